@@ -1,0 +1,124 @@
+"""GPU programming in Python that cannot race or corrupt memory. The names in `__all__` are the public API."""
+
+from tilewright.dtypes import (
+    DType,
+    bfloat16,
+    float8_e4m3fn,
+    float8_e5m2,
+    float16,
+    float32,
+    float64,
+    int8,
+    int16,
+    int32,
+    int64,
+    tfloat32,
+    uint8,
+    uint16,
+    uint32,
+    uint64,
+)
+from tilewright.dtypes import bool_ as bool
+from tilewright.errors import (
+    BoundsError,
+    CompileError,
+    DeviceError,
+    DivergenceError,
+    Error,
+    OutOfMemoryError,
+    OwnershipError,
+    RaceError,
+)
+from tilewright.language import random
+from tilewright.language.arithmetic import astype, reinterpret, where
+from tilewright.language.functions import (
+    abs,
+    acos,
+    acosh,
+    asin,
+    asinh,
+    atan,
+    atan2,
+    atanh,
+    cbrt,
+    cdiv,
+    ceil,
+    clip,
+    clz,
+    copysign,
+    cos,
+    cosh,
+    erf,
+    erfc,
+    exp,
+    exp2,
+    expm1,
+    floor,
+    fma,
+    fmod,
+    hypot,
+    isfinite,
+    isinf,
+    isnan,
+    log,
+    log1p,
+    log2,
+    log10,
+    maximum,
+    minimum,
+    next_power_of_2,
+    popcount,
+    power,
+    rint,
+    rsqrt,
+    sigmoid,
+    sign,
+    sin,
+    sinh,
+    sqrt,
+    tan,
+    tanh,
+    trunc,
+)
+from tilewright.language.products import matmul
+from tilewright.language.reductions import (
+    all,
+    any,
+    argmax,
+    argmin,
+    cumprod,
+    cumsum,
+    max,
+    mean,
+    min,
+    prod,
+    reduce,
+    scan,
+    sum,
+)
+from tilewright.language.shapes import broadcast_to, concatenate, permute, reshape, stack
+from tilewright.language.tile import Tile
+from tilewright.language.views import In, Out, block_index, grid_shape
+from tilewright.launch.kernel import Kernel, kernel
+from tilewright.launch.signature import Const
+from tilewright.ops.copying import tensor
+from tilewright.ops.creation import arange, empty, eye, full, linspace, ones, rand, randn, zeros
+from tilewright.runtime.devices import synchronize
+from tilewright.tensors.foreign import from_dlpack, partition
+from tilewright.tensors.tensor import Partition, Tensor
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "BoundsError", "CompileError", "Const", "DType", "DeviceError", "DivergenceError", "Error", "In", "Kernel", "Out",
+    "OutOfMemoryError", "OwnershipError", "Partition", "RaceError", "Tensor", "Tile", "abs", "acos", "acosh", "all",
+    "any", "arange", "argmax", "argmin", "asin", "asinh", "astype", "atan", "atan2", "atanh", "bfloat16",
+    "block_index", "bool", "broadcast_to", "cbrt", "cdiv", "ceil", "clip", "clz", "concatenate", "copysign", "cos",
+    "cosh", "cumprod", "cumsum", "empty", "erf", "erfc", "exp", "exp2", "expm1", "eye", "float16", "float32",
+    "float64", "float8_e4m3fn", "float8_e5m2", "floor", "fma", "fmod", "from_dlpack", "full", "grid_shape", "hypot",
+    "int16", "int32", "int64", "int8", "isfinite", "isinf", "isnan", "kernel", "linspace", "log", "log10", "log1p",
+    "log2", "matmul", "max", "maximum", "mean", "min", "minimum", "next_power_of_2", "ones", "partition", "permute",
+    "popcount", "power", "prod", "rand", "randn", "random", "reduce", "reinterpret", "reshape", "rint", "rsqrt",
+    "scan", "sigmoid", "sign", "sin", "sinh", "sqrt", "stack", "sum", "synchronize", "tan", "tanh", "tensor",
+    "tfloat32", "trunc", "uint16", "uint32", "uint64", "uint8", "where", "zeros",
+]  # fmt: skip

@@ -1,0 +1,71 @@
+"""Compiles CUDA C++ with NVRTC, which needs no GPU and no toolkit."""
+
+import functools
+import os
+import re
+from typing import Any, NamedTuple
+
+from tilewright.cuda import cache
+from tilewright.errors import CompileError
+
+# Fusing is off because `lowering.fusion` does it. The suppressed notes are about unused helpers and their templates.
+_OPTIONS = ("-std=c++17", "--fmad=false", "--ptxas-options=-v", "-diag-suppress=68,111,128,177,186,514,550")
+
+
+class Binary(NamedTuple):
+    cubin: bytes
+    log: str
+
+    @property
+    def spills(self) -> int:
+        return sum(map(int, re.findall(r"(\d+) bytes spill stores", self.log)))
+
+    @property
+    def registers(self) -> int:
+        return max(map(int, re.findall(r"Used (\d+) registers", self.log)), default=0)
+
+
+@functools.cache
+def _library() -> tuple[Any, str]:
+    """NVRTC's bindings, and its identity for the cache's keys."""
+    try:
+        from cuda.bindings import nvrtc
+        from cuda.pathfinder import load_nvidia_dynamic_lib
+
+        path = load_nvidia_dynamic_lib("nvrtc").abs_path
+        _, major, minor = nvrtc.nvrtcVersion()
+    except Exception as error:
+        advice = "On Linux, install it with `pip install cuda-bindings nvidia-cuda-nvrtc`."
+        raise CompileError(f"compiling for a GPU needs NVRTC, which did not load: {error}", advice) from None
+    # The version has no patch number, so the file stands for it.
+    status = os.stat(path) if path and os.path.exists(path) else None
+    return nvrtc, f"{major}.{minor} {status and (status.st_size, status.st_mtime_ns)}"
+
+
+def compile_source(text: str, kernel: str, target: str) -> Binary:
+    nvrtc, identity = _library()
+    options = (f"-arch={target}", *_OPTIONS)
+    key = cache.key_of(text, identity, *options)
+    stored = cache.read(key)
+    if stored is None:
+        stored = _run(nvrtc, text, options, f"NVRTC could not compile `{kernel}` for {target}")
+        cache.write(key, stored)
+    log, _, cubin = stored.partition(b"\0")
+    return Binary(cubin, log.decode(errors="replace"))
+
+
+def _run(nvrtc: Any, text: str, options: tuple[str, ...], failure: str) -> bytes:
+    """The log, a zero byte, and the cubin."""
+    _, program = nvrtc.nvrtcCreateProgram(text.encode(), b"kernel.cu", 0, [], [])
+    try:
+        (status,) = nvrtc.nvrtcCompileProgram(program, len(options), [option.encode() for option in options])
+        log = bytearray(nvrtc.nvrtcGetProgramLogSize(program)[1])
+        nvrtc.nvrtcGetProgramLog(program, log)
+        log = log.replace(b"\0", b"")
+        if status:
+            raise CompileError(f"{failure}: {status.name}\n{log.decode(errors='replace').strip()[:4000]}")
+        cubin = bytearray(nvrtc.nvrtcGetCUBINSize(program)[1])
+        nvrtc.nvrtcGetCUBIN(program, cubin)
+        return bytes(log + b"\0" + cubin)
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)

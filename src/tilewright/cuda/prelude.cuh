@@ -1,0 +1,110 @@
+// What every generated kernel starts with. It includes nothing, so NVRTC needs no toolkit.
+#define DEVICE static __device__ __forceinline__
+typedef signed char i8;
+typedef short i16;
+typedef int i32;
+typedef long long i64;
+typedef unsigned char u8;
+typedef unsigned short u16;
+typedef unsigned int u32;
+typedef unsigned long long u64;
+struct __align__(64) TensorMap { u64 opaque[16]; };
+
+// Integers, with Python's rounding. Division by 0 gives 0, and the minimum divided by -1 wraps.
+template <class T, class U> DEVICE T floor_divide(T a, T b) {
+  if (b == 0 || b == -1) return b ? (T)(0 - (U)a) : 0;
+  return a / b - (a % b != 0 && (a < 0) != (b < 0));
+}
+template <class T> DEVICE T floor_modulo(T a, T b) {
+  if (b == 0 || b == -1) return 0;
+  T r = a % b;
+  return r != 0 && (r < 0) != (b < 0) ? r + b : r;
+}
+template <class T, class U> DEVICE T ceil_divide(T a, T b) {
+  if (b == 0 || (b < 1 && b == (T)-1)) return b ? (T)(0 - (U)a) : 0;
+  return a / b + (a % b != 0 && (a < 1) == (b < 1));
+}
+template <class T, class U> DEVICE T integer_power(T base, T exponent) {
+  if (exponent < 1 && exponent != 0) return base == 1 || base == (T)-1 ? (exponent & 1 ? base : 1) : 0;
+  U result = 1;
+  for (U square = base; exponent; exponent >>= 1, square *= square) result *= exponent & 1 ? square : 1;
+  return result;
+}
+DEVICE int count_ones(u32 x) { return __popc(x); }
+DEVICE int count_ones(u64 x) { return __popcll(x); }
+DEVICE int leading_zeros(u32 x) { return __clz(x); }
+DEVICE int leading_zeros(u64 x) { return __clzll(x); }
+
+// Floats.
+template <class T> DEVICE T floor_remainder(T a, T b) {
+  T r = fmod(a, b);
+  return r == 0 ? copysign((T)0, b) : (r < 0) != (b < 0) ? r + b : r;
+}
+template <class T> DEVICE T floor_quotient(T a, T b) {
+  if (b == 0) return a / b;
+  T r = fmod(a, b), q = (a - r) / b - (r != 0 && (r < 0) != (b < 0)), whole = floor(q);
+  return q == 0 ? copysign((T)0, a / b) : whole + (q - whole > (T)0.5);
+}
+DEVICE float least(float a, float b) { asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b)); return a; }
+DEVICE float greatest(float a, float b) { asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b)); return a; }
+DEVICE double least(double a, double b) { return a != a || b != b ? a + b : fmin(a, b); }
+DEVICE double greatest(double a, double b) { return a != a || b != b ? a + b : fmax(a, b); }
+DEVICE float fast_exp2(float x) { asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x)); return x; }
+
+// Many elements over one divisor: one reciprocal, then a multiplication and one correcting step for each.
+// The scale keeps the reciprocal normal. The correction is NaN beside an infinity, and loses the sign of a zero.
+struct Divisor { float value, inverse, scale; };
+DEVICE Divisor prepare_divisor(float b) {
+  float scale = fabsf(b) > 0x1p124f ? 0x1p-24f : fabsf(b) < 0x1p-124f ? 0x1p24f : 1.0f;
+  return {b * scale, __frcp_rn(b * scale), scale};
+}
+DEVICE float divide(float a, Divisor b) {
+  float rough = a * b.inverse, fine = fmaf(fmaf(-rough, b.value, a), b.inverse, rough);
+  return (fine < rough || fine > rough ? fine : rough) * b.scale;
+}
+
+// Narrow floats are held as their bits.
+DEVICE float from_float16(u16 x) { float r; asm("cvt.f32.f16 %0, %1;" : "=f"(r) : "h"(x)); return r; }
+DEVICE float from_bfloat16(u16 x) { return __uint_as_float((u32)x << 16); }
+DEVICE float from_float8_e5m2(u8 x) { return from_float16(x << 8); }
+DEVICE float from_float8_e4m3fn(u8 x) {
+  return from_float16((x & 127) == 127 ? 0x7e00 : (x & 128) << 8 | (x & 127) << 7) * 256;
+}
+DEVICE u32 pair_float16(float low, float high) {
+  u32 r; asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(r) : "f"(high), "f"(low)); return r;
+}
+DEVICE u32 pair_bfloat16(float low, float high) {
+  u32 r; asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(r) : "f"(high), "f"(low)); return r;
+}
+DEVICE u32 round_off(u32 bits, int count) { return (bits + (1 << count - 1) - 1 + (bits >> count & 1)) >> count; }
+// Below the least normal value, adding a number whose last bit is worth the least subnormal does the rounding.
+template <int FRACTION, int BIAS, u32 TOP> DEVICE u8 to_float8(float x) {
+  float size = fabsf(x), grain = __uint_as_float((127 + 24 - BIAS - FRACTION) << 23);
+  u32 small = __float_as_uint(size + grain) - __float_as_uint(grain);
+  u32 normal = min(round_off(__float_as_uint(size), 23 - FRACTION) - ((127 - BIAS) << FRACTION), TOP);
+  return x != x ? 127 : (size < __uint_as_float((128 - BIAS) << 23) ? small : normal) | __float_as_uint(x) >> 24 & 128;
+}
+DEVICE u8 to_float8_e4m3fn(float x) { return to_float8<3, 7, 0x7e>(x); }
+DEVICE u8 to_float8_e5m2(float x) { return to_float8<2, 15, 0x7c>(x); }
+DEVICE float to_tfloat32(float x) { return __uint_as_float(x != x ? 0x7fc00000 : round_off(__float_as_uint(x), 13) << 13); }
+// Toward zero, with the last bit set if inexact, so that rounding once more is still right.
+DEVICE float sticky(float x, bool inexact) { return __uint_as_float(__float_as_uint(x) | inexact); }
+DEVICE float round_to_odd(double x) { float r = __double2float_rz(x); return sticky(r, x == x && r != x); }
+DEVICE float round_to_odd(i64 x) { float r = __ll2float_rz(x); return sticky(r, (i64)r != x); }
+DEVICE float round_to_odd(u64 x) { float r = __ull2float_rz(x); return sticky(r, (u64)r != x); }
+
+DEVICE u64 matrix_descriptor(u32 address, u64 rest) { return (address & 0x3FFFF) >> 4 | rest; }
+
+DEVICE void report(i64* claims, i64* reports, i64 ticket, i64 site, i64 block, i64 first, i64 second) {
+  i64 slot = ticket & SLOTS - 1;
+  if (((volatile i64*)claims)[slot] == ticket || atomicExch((u64*)claims + slot, ticket) == ticket) return;
+  volatile i64* row = reports + (1 + slot) * ROW;
+  row[0] = ticket; row[1] = site; row[2] = block; row[3] = first; row[4] = second;
+  *(volatile i64*)reports = 1;
+}
+DEVICE void record(i64* records, i64 ticket, i64 block, i64 sequence, i64 message, i64 position, u64 bits) {
+  u64 number = atomicAdd((u64*)records, 1ull);
+  if (number >= MAX_RECORDS) return;
+  i64* row = records + (1 + number) * ROW;
+  row[0] = ticket; row[1] = block; row[2] = sequence; row[3] = message; row[4] = position; row[5] = bits;
+}

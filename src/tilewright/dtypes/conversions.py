@@ -1,0 +1,71 @@
+"""What `astype` means. NumPy leaves much of this undefined, and rounds twice on the way to the narrow floats."""
+
+import numbers
+from typing import Any
+
+import numpy as np
+
+from tilewright.dtypes.scalars import DType, as_dtype, bool_, float8_e4m3fn, float32, float64, tfloat32
+
+
+def convert(array: Any, target: DType) -> Any:
+    """Convert a NumPy array or scalar: integers wrap, floats round once, and float to integer saturates."""
+    array = np.asarray(array)
+    if array.dtype == target.numpy and target is not tfloat32:
+        return array
+    source = as_dtype(array.dtype)
+    with np.errstate(all="ignore"):
+        if source.is_float and source.size < 4:
+            array, source = array.astype(np.float32), float32
+        if target is bool_:
+            return np.asarray(array != 0)
+        if target.is_integer:
+            return _saturate(array, target) if source.is_float else array.astype(target.numpy)
+        if target in (float32, float64):
+            return array.astype(target.numpy)
+        single = array.astype(np.float32, copy=False) if source is float32 or source.size < 4 else _round_to_odd(array)
+        if target is tfloat32:
+            return _round_to_tfloat32(single)
+        if target is float8_e4m3fn:
+            single = np.asarray(np.clip(single, -448, 448))
+        return single.astype(target.numpy)
+
+
+def literal(value: Any, dtype: DType) -> Any:
+    """A number as a NumPy scalar of `dtype`. A Python integer must fit."""
+    if isinstance(value, np.generic):
+        return convert(value, dtype)[()]
+    if not isinstance(value, numbers.Real):
+        raise TypeError(f"expected a number to make a {dtype}, not {type(value).__name__}")
+    if isinstance(value, int) and dtype.is_integer:
+        low, high = dtype.limits
+        if not low <= value <= high:
+            raise ValueError(f"{value} does not fit in {dtype}, which holds {low} to {high}")
+        return dtype.numpy.type(value)
+    exact = np.int64(value) if isinstance(value, int) and abs(value) < 2**63 else np.float64(float(value))
+    return convert(exact, dtype)[()]
+
+
+def _saturate(array: Any, target: DType) -> Any:
+    low, high = target.limits
+    array = array.astype(np.float64)
+    above = array >= float(high + 1)
+    inside = np.where(above | np.isnan(array), 0, np.maximum(array, float(low))).astype(target.numpy)
+    return np.where(above, target.numpy.type(high), inside)
+
+
+def _round_to_odd(array: Any) -> Any:
+    """To float32, toward zero, with the last bit set if inexact, so that a second rounding is still right."""
+    if array.dtype.kind in "iu" and array.itemsize == 8:
+        sticky = ((array >> 11) | ((array & 2047) != 0)) << 11
+        array = np.where(np.abs(array.astype(np.float64)) >= 2.0**53, sticky, array)
+    double = array.astype(np.float64)
+    single = double.astype(np.float32)
+    bits = single.view(np.uint32) - (np.abs(single) > np.abs(double))
+    return np.asarray(bits | ((single != double) & ~np.isnan(double))).view(np.float32)
+
+
+def _round_to_tfloat32(single: Any) -> Any:
+    bits = single.view(np.uint32)
+    rounded = np.asarray((bits + 0xFFF + (bits >> 13 & 1)) & 0xFFFFE000).view(np.float32)
+    return np.where(np.isnan(single), np.float32("nan"), rounded)

@@ -1,0 +1,62 @@
+"""The frontend's entry point."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from types import FunctionType
+from typing import Any
+
+from tilewright.dtypes import DType
+from tilewright.errors import CompileError
+from tilewright.frontend import calls
+from tilewright.frontend.frames import Compilation, Frame
+from tilewright.frontend.guards import Guard, admit
+from tilewright.frontend.source import locate
+from tilewright.frontend.statements import Statements, run_function
+from tilewright.ir.builder import Builder
+from tilewright.ir.program import Argument, Program, Root
+from tilewright.ir.rewrite import simplify
+from tilewright.ir.verify import verify
+from tilewright.language import checks, trace
+from tilewright.language.tile import Tile
+from tilewright.language.views import whole_tensor
+
+
+@dataclass(frozen=True)
+class Scalar:
+    """A parameter that is sent by value."""
+
+    dtype: DType
+    weak: bool = False
+
+
+def build_program(function: FunctionType, parameters: dict[str, Any], rank: int) -> tuple[Program, list[Guard]]:
+    """The IR of a kernel. Each parameter is a `Root`, a `Scalar`, or a constant; `rank` is the grid's."""
+    roots = {name: root for name, root in parameters.items() if isinstance(root, Root)}
+    program = Program(function.__name__, roots, rank)
+    compilation = Compilation(program, Builder(program.body, share=False))
+    closure = calls.closure_of(function, compilation.surroundings)
+    program.location = compilation.builder.location = locate(closure.source.node, closure.source, None)
+    outermost = Statements(compilation, Frame(closure.source, function, {}, frozenset()))
+    token = trace.ACTIVE.set(trace.Trace(program, compilation.builder, outermost.call))
+    try:
+        variables = {name: _parameter(name, kind, compilation.builder) for name, kind in parameters.items()}
+        run_function(compilation, closure, variables)
+    except checks.CertainFaultError as fault:
+        raise fault.error from None
+    except RecursionError:
+        raise CompileError(
+            "this kernel is nested too deeply", "Split its longest expression.", program.location
+        ) from None
+    finally:
+        trace.ACTIVE.reset(token)
+    verify(program, "tile")
+    return simplify(program), compilation.surroundings.guards
+
+
+def _parameter(name: str, kind: Any, builder: Builder) -> Any:
+    if isinstance(kind, Root):
+        return whole_tensor(kind)
+    if isinstance(kind, Scalar):
+        return Tile(builder.argument(Argument("scalar", name), kind.dtype), weak=kind.weak)
+    return admit(kind, name)

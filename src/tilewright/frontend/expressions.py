@@ -1,0 +1,226 @@
+"""Evaluates a kernel's expressions."""
+
+from __future__ import annotations
+
+import ast
+import functools
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+from tilewright.dtypes import DType
+from tilewright.errors import CompileError
+from tilewright.frontend import calls, library
+from tilewright.frontend.control import Control
+from tilewright.frontend.frames import Closure, Frame, assigned_names
+from tilewright.frontend.guards import MISSING, admit
+from tilewright.frontend.merging import Variables
+from tilewright.frontend.source import FunctionNode, locate
+from tilewright.language import arithmetic, checks, operands
+from tilewright.language.tile import Tile
+from tilewright.language.views import In, Tiles
+
+OPERATORS: dict[type, Callable[[Any, Any], Any]] = {
+    ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul, ast.Div: operator.truediv,
+    ast.FloorDiv: operator.floordiv, ast.Mod: operator.mod, ast.Pow: operator.pow, ast.MatMult: operator.matmul,
+    ast.LShift: operator.lshift, ast.RShift: operator.rshift, ast.BitAnd: operator.and_, ast.BitOr: operator.or_,
+    ast.BitXor: operator.xor, ast.Lt: operator.lt, ast.LtE: operator.le, ast.Gt: operator.gt, ast.GtE: operator.ge,
+    ast.Eq: operator.eq, ast.NotEq: operator.ne,
+}  # fmt: skip
+_UNARY: dict[type, Callable[[Any], Any]] = {
+    ast.USub: operator.neg, ast.UAdd: operator.pos, ast.Invert: operator.invert, ast.Not: library.negate,
+}  # fmt: skip
+_UNSUPPORTED = {
+    "Try": "`try`", "TryStar": "`try`", "With": "`with`", "Raise": "`raise`", "Global": "`global`",
+    "Nonlocal": "`nonlocal`", "Import": "`import`", "ImportFrom": "`import`", "ClassDef": "a class definition",
+    "Delete": "`del`", "Match": "`match`", "Yield": "`yield`", "YieldFrom": "`yield`", "Await": "`await`",
+    "Set": "a set", "SetComp": "a set", "DictComp": "a dict comprehension", "AsyncFunctionDef": "`async`",
+}  # fmt: skip
+_ADVICE = {"Raise": "Use `assert`.", "Match": "Use `if` and `elif`.", "Nonlocal": "Return the new value instead."}
+_CONSTANT_MODULES = ("tilewright", "math", "numpy", "operator")
+
+
+class Expressions(Control):
+    def visit(self, node: ast.AST) -> Any:
+        """Compile one node. Whatever goes wrong becomes an error that points at it."""
+        outer = self.builder.location
+        self.builder.location = here = locate(node, self.frame.source, self.frame.caller)
+        kind = type(node).__name__
+        try:
+            if not hasattr(self, kind):
+                advice = _ADVICE.get(kind, "Move it out of the kernel.")
+                raise CompileError(f"a kernel cannot hold {_UNSUPPORTED.get(kind, kind)}", advice)
+            return getattr(self, kind)(node)
+        except CompileError as error:
+            error.location = error.location or here
+            raise
+        except (checks.CertainFaultError, RecursionError):
+            raise
+        except Exception as error:
+            raise CompileError(str(error) or type(error).__name__, location=here) from None
+        finally:
+            self.builder.location = outer
+
+    def inline(self, closure: Closure, variables: Variables) -> Any:
+        raise NotImplementedError
+
+    def assign(self, target: ast.expr, value: Any) -> None:
+        raise NotImplementedError
+
+    def call(self, function: Any, *args: Any, **options: Any) -> Any:
+        function, args, options = calls.unwrap(function, args, options)
+        target = calls.resolve(function, args, self.compilation.surroundings)
+        if isinstance(target, Closure):
+            return self.inline(target, calls.bind(target, args, options))
+        return target(*args, **options)
+
+    def closure(self, node: FunctionNode) -> Closure:
+        keywords = zip(node.args.kwonlyargs, node.args.kw_defaults, strict=True)
+        keyword_defaults = {arg.arg: self.visit(default) for arg, default in keywords if default is not None}
+        source = self.frame.source._replace(node=node)
+        return Closure(source, self.frame.function, self._items(node.args.defaults), keyword_defaults, self.frame)
+
+    def subscript(self, container: Any, key: Any) -> Any:
+        if isinstance(container, tuple) and isinstance(operands.known(key), Tile):
+            raise CompileError("a tuple's index must be a constant", "Loop over the tuple itself, which unrolls.")
+        if not isinstance(container, Tile | In | Tiles | tuple | dict | str | range):
+            raise CompileError(f"a kernel cannot index {operands.name_of(container)}")
+        return admit(container[key], "this item")
+
+    def Constant(self, node: ast.Constant) -> Any:
+        return node.value
+
+    def Name(self, node: ast.Name) -> Any:
+        return self.frame.look_up(node.id, self.compilation.surroundings)
+
+    def Attribute(self, node: ast.Attribute) -> Any:
+        holder = self.visit(node.value)
+        if isinstance(holder, np.generic) and hasattr(Tile, node.attr):
+            holder = operands.to_tile(holder)
+        elif isinstance(holder, int | float) and node.attr == "astype":
+            return functools.partial(arithmetic.astype, holder)
+        if isinstance(holder, Tile | In | Tiles | Closure | checks.Text | library.Span):
+            public = not node.attr.startswith("_") and isinstance(holder, Tile | In | Tiles)
+            value = getattr(holder, node.attr) if public and hasattr(type(holder), node.attr) else MISSING
+        elif isinstance(holder, DType | tuple | str | int | float | dict) or (
+            isinstance(holder, ModuleType) and holder.__name__.partition(".")[0] in _CONSTANT_MODULES
+        ):
+            value = getattr(holder, node.attr, MISSING)
+        else:
+            value = self.compilation.surroundings.attribute(holder, node.attr)
+        if value is MISSING:
+            advice = "In a kernel a list cannot change; build a new one." if isinstance(holder, tuple) else ""
+            shown = holder.__name__ if isinstance(holder, ModuleType) else operands.name_of(holder)
+            raise CompileError(f"{shown} has no attribute `{node.attr}`", advice)
+        return admit(value, ast.unparse(node))
+
+    def Subscript(self, node: ast.Subscript) -> Any:
+        return self.subscript(self.visit(node.value), self.visit(node.slice))
+
+    def Slice(self, node: ast.Slice) -> slice:
+        return slice(*(part and self.visit(part) for part in (node.lower, node.upper, node.step)))
+
+    def Tuple(self, node: ast.Tuple | ast.List) -> tuple[Any, ...]:
+        return self._items(node.elts)
+
+    List = Tuple
+
+    def Dict(self, node: ast.Dict) -> dict[Any, Any]:
+        result: dict[Any, Any] = {}
+        for key, value in zip(node.keys, node.values, strict=True):
+            result |= self.visit(value) if key is None else {self.visit(key): self.visit(value)}
+        return result
+
+    def BinOp(self, node: ast.BinOp) -> Any:
+        return library.binary(OPERATORS[type(node.op)], self.visit(node.left), self.visit(node.right))
+
+    def UnaryOp(self, node: ast.UnaryOp) -> Any:
+        value = self.visit(node.operand)
+        return _UNARY[type(node.op)](operands.to_tile(value) if isinstance(value, np.generic) else value)
+
+    def BoolOp(self, node: ast.BoolOp) -> Any:
+        def rest(values: Sequence[ast.expr]) -> Any:
+            first = self.visit(values[0])
+            if len(values) == 1:
+                return first
+            sides = (lambda: rest(values[1:]), lambda: first)
+            return self.choose(library.truth(first), *(sides if isinstance(node.op, ast.And) else sides[::-1]))
+
+        return rest(node.values)
+
+    def Compare(self, node: ast.Compare) -> Any:
+        def rest(left: Any, at: int) -> Any:
+            right = self.visit(node.comparators[at])
+            result = _compare(node.ops[at], left, right)
+            if at + 1 == len(node.ops):
+                return result
+            if operands.shape_of(result):
+                return result & rest(right, at + 1)
+            return self.choose(library.truth(result), lambda: rest(right, at + 1), lambda: False)
+
+        return rest(self.visit(node.left), 0)
+
+    def IfExp(self, node: ast.IfExp) -> Any:
+        condition = library.truth(self.visit(node.test))
+        return self.choose(condition, lambda: self.visit(node.body), lambda: self.visit(node.orelse))
+
+    def NamedExpr(self, node: ast.NamedExpr) -> Any:
+        value = self.visit(node.value)
+        self.assign(node.target, value)
+        return value
+
+    def Lambda(self, node: ast.Lambda) -> Closure:
+        return self.closure(node)
+
+    def Call(self, node: ast.Call) -> Any:
+        function, args = self.visit(node.func), self._items(node.args)
+        options: Variables = {}
+        for keyword in node.keywords:
+            options |= self.visit(keyword.value) if keyword.arg is None else {keyword.arg: self.visit(keyword.value)}
+        return self.call(function, *args, **options)
+
+    def JoinedStr(self, node: ast.JoinedStr) -> str | checks.Text:
+        parts = [part for value in node.values for part in checks.text_of(self.visit(value))]
+        strings = [part for part in parts if isinstance(part, str)]
+        return "".join(strings) if len(strings) == len(parts) else checks.Text(tuple(parts))
+
+    def FormattedValue(self, node: ast.FormattedValue) -> checks.Text:
+        spec = self.visit(node.format_spec) if node.format_spec else ""
+        return checks.Text(tuple(checks.text_of(self.visit(node.value), spec, quoted=node.conversion == ord("r"))))
+
+    def ListComp(self, node: ast.ListComp | ast.GeneratorExp) -> tuple[Any, ...]:
+        names = frozenset(assigned_names(*(clause.target for clause in node.generators)))
+        first = library.items_of(self.visit(node.generators[0].iter))
+        frame: Frame = replace(self.frame, variables={}, local_names=names, parent=self.frame)
+        return tuple(type(self)(self.compilation, frame)._generate(node.elt, node.generators, first))
+
+    GeneratorExp = ListComp
+
+    def _generate(self, element: ast.expr, clauses: list[ast.comprehension], items: Sequence[Any]) -> Iterator[Any]:
+        for item in items:
+            self.assign(clauses[0].target, item)
+            if not all(self.visit(condition) for condition in clauses[0].ifs):
+                continue
+            if len(clauses) == 1:
+                yield self.visit(element)
+            else:
+                yield from self._generate(element, clauses[1:], library.items_of(self.visit(clauses[1].iter)))
+
+    def _items(self, nodes: Sequence[ast.expr]) -> tuple[Any, ...]:
+        items: list[Any] = []
+        for node in nodes:
+            items += library.items_of(self.visit(node.value)) if isinstance(node, ast.Starred) else [self.visit(node)]
+        return tuple(items)
+
+
+def _compare(op: ast.cmpop, left: Any, right: Any) -> Any:
+    if isinstance(op, ast.Is | ast.IsNot):
+        return (left is right) == isinstance(op, ast.Is)
+    if isinstance(op, ast.In | ast.NotIn):
+        found = library.contains(left, right)
+        return found if isinstance(op, ast.In) else library.negate(found)
+    return library.binary(OPERATORS[type(op)], left, right)

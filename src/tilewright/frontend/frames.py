@@ -1,0 +1,110 @@
+"""The state of one inlined call, and of the whole compilation."""
+
+from __future__ import annotations
+
+import ast
+import builtins
+import functools
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from types import FunctionType
+from typing import Any
+
+from tilewright.errors import CompileError, Location
+from tilewright.frontend.guards import MISSING, Surroundings, admit
+from tilewright.frontend.merging import Junction, Unusable, Variables
+from tilewright.frontend.source import Source
+from tilewright.ir.builder import Builder
+from tilewright.ir.program import Program
+
+MAX_INLINE_DEPTH = 32
+MAX_UNROLLED_TRIPS = 1024
+
+
+@dataclass
+class Compilation:
+    program: Program
+    builder: Builder
+    surroundings: Surroundings = field(default_factory=Surroundings)
+    junctions: list[Junction] = field(default_factory=list)  # the open ones; the first is the kernel's end
+    depth: int = 0  # of inlined calls
+    conditional: int = 0  # run-time branches and loops around the current statement
+
+    @contextmanager
+    def junction(self) -> Iterator[Junction]:
+        self.junctions.append(Junction())
+        try:
+            yield self.junctions[-1]
+        finally:
+            self.junctions.pop()
+
+    def checkpoint(self) -> list[tuple[list[Any], int]]:
+        logs: list[list[Any]] = [self.program.sites, self.program.messages, self.builder.region.ops]
+        return [(log, len(log)) for log in (*logs, *(junction.edges for junction in self.junctions))]
+
+    @staticmethod
+    def roll_back(checkpoint: list[tuple[list[Any], int]]) -> None:
+        for log, length in checkpoint:
+            del log[length:]
+
+
+@dataclass(eq=False)
+class Frame:
+    """A nested function or a comprehension has a `parent`, in which it looks names up."""
+
+    source: Source
+    function: FunctionType
+    variables: Variables
+    local_names: frozenset[str]
+    parent: Frame | None = None
+    caller: Location | None = None
+
+    def look_up(self, name: str, surroundings: Surroundings) -> Any:
+        if name in self.variables:
+            value = self.variables[name]
+            if isinstance(value, Unusable):
+                raise value.error(f"`{name}`")
+            return value
+        if name in self.local_names:
+            raise CompileError(f"`{name}` is used before it is assigned")
+        if self.parent is not None:
+            return self.parent.look_up(name, surroundings)
+        cells = dict(zip(self.function.__code__.co_freevars, self.function.__closure__ or (), strict=True))
+        if name in cells:
+            value = surroundings.attribute(cells[name], "cell_contents")
+        elif (value := surroundings.item(self.function.__globals__, name)) is MISSING:
+            value = getattr(builtins, name, MISSING)
+        if value is MISSING:
+            raise CompileError(f"the name `{name}` is not defined")
+        return admit(value, name)
+
+
+@dataclass(eq=False)
+class Closure:
+    """A function that a kernel can inline."""
+
+    source: Source
+    function: FunctionType
+    defaults: tuple[Any, ...]
+    keyword_defaults: dict[str, Any]
+    parent: Frame | None = None
+
+    def __repr__(self) -> str:
+        return f"the function `{getattr(self.source.node, 'name', '<lambda>')}`"
+
+
+@functools.lru_cache(maxsize=1024)
+def assigned_names(*nodes: ast.AST) -> tuple[str, ...]:
+    """The names that these statements bind in their own scope."""
+    names: dict[str, None] = {}
+    pending = list(nodes)
+    while pending:
+        node = pending.pop()
+        if isinstance(node, ast.FunctionDef):
+            names[node.name] = None
+        elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
+            names[node.id] = None
+        elif not isinstance(node, ast.Lambda | ast.comprehension):
+            pending += ast.iter_child_nodes(node)
+    return tuple(names)

@@ -1,0 +1,197 @@
+"""What Python's own functions mean in a kernel."""
+
+from __future__ import annotations
+
+import builtins
+import functools
+import math
+import operator
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tilewright import dtypes
+from tilewright.errors import CompileError
+from tilewright.frontend.frames import MAX_UNROLLED_TRIPS
+from tilewright.language import arithmetic, checks, functions, operands, trace
+from tilewright.language.tile import Tile
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Span:
+    """A `range` with a run-time bound."""
+
+    start: Any
+    stop: Any
+    step: Any
+
+    def __repr__(self) -> str:
+        return "a range with run-time bounds"
+
+
+def is_symbolic(value: Any) -> bool:
+    if isinstance(value, tuple):
+        return any(map(is_symbolic, value))
+    return isinstance(value, Tile)
+
+
+def items_of(iterable: Any) -> tuple[Any, ...]:
+    """The items of something that can be unrolled."""
+    if isinstance(iterable, Span):
+        raise CompileError("only a `for` statement can walk over a range with run-time bounds")
+    items = tuple(item for item, _ in zip(iterable, range(MAX_UNROLLED_TRIPS + 1), strict=False))
+    if len(items) > MAX_UNROLLED_TRIPS:
+        raise CompileError(f"cannot unroll more than {MAX_UNROLLED_TRIPS} items", "Loop over a range instead.")
+    return items
+
+
+def truth(value: Any) -> bool | Tile:
+    """A condition: a constant, or a run-time bool scalar."""
+    if not isinstance(value, Tile):
+        return bool(value)
+    if value.size > 1:
+        advice = "Use tw.where, `&`, `|` and `~` on its elements, or reduce it with .any() or .all()."
+        raise CompileError(f"{value!r} is neither true nor false", advice)
+    scalar = (value.reshape(()) if value.shape else value).astype(dtypes.bool_)
+    return operands.known(scalar)
+
+
+def negate(value: Any) -> Any:
+    condition = truth(value)
+    return ~condition if isinstance(condition, Tile) else not condition
+
+
+def binary(function: Callable[[Any, Any], Any], a: Any, b: Any) -> Any:
+    if operands.is_number(a) and operands.is_number(b):
+        a, b = (operands.to_tile(x) if isinstance(x, np.generic) else x for x in (a, b))
+    elif isinstance(a, tuple) and isinstance(b, tuple) and function in (operator.eq, operator.ne):
+        equal = len(a) == len(b) and _all([binary(operator.eq, x, y) for x, y in zip(a, b, strict=True)])
+        return equal if function is operator.eq else negate(equal)
+    elif hasattr(a, "tiles") or hasattr(b, "tiles"):
+        operands.require_numbers(a, b)
+    elif isinstance(a, Tile) or isinstance(b, Tile):
+        if function in (operator.eq, operator.ne):
+            return function is operator.ne
+    try:
+        return function(a, b)
+    except ZeroDivisionError:
+        rows: dict[Any, str] = {operator.truediv: "div", operator.floordiv: "floordiv", operator.mod: "mod"}
+        return arithmetic.elementwise(rows.get(function, "pow"), a, b)
+
+
+def contains(item: Any, container: Any) -> Any:
+    if not is_symbolic((item, container)):
+        return item in container
+    return _any([binary(operator.eq, item, other) for other in items_of(container)])
+
+
+def _range(*bounds: Any) -> range | Span:
+    numbers = [operands.known(bound) for bound in bounds]
+    if not is_symbolic(tuple(numbers)) or len(numbers) > 3:
+        return range(*numbers)
+    start, stop, step = (0, numbers[0], 1) if len(numbers) == 1 else (*numbers, 1)[:3]
+    return Span(*(operands.known(operands.to_scalar_index(x, "a bound of range")) for x in (start, stop, step)))
+
+
+def _reversed(iterable: Any) -> Any:
+    if isinstance(iterable, Span):
+        start, stop, step = iterable.start, iterable.stop, iterable.step
+        last = start + (functions.cdiv(stop - start, step) - 1) * step
+        return Span(last, start - step, -step)
+    return iterable[::-1] if isinstance(iterable, range) else items_of(iterable)[::-1]
+
+
+def _extreme(builtin: Any, pairwise: Callable[[Any, Any], Any], method: str) -> Callable[..., Any]:
+    def extreme(*args: Any, **options: Any) -> Any:
+        if len(args) == 1 and isinstance(args[0], Tile):
+            return getattr(args[0], method)(0)
+        items = items_of(args[0]) if len(args) == 1 else args
+        if options or not items or not all(map(operands.is_number, items)):
+            return builtin(items, **options)
+        return functools.reduce(pairwise, items)
+
+    return extreme
+
+
+def _any(items: Any) -> Any:
+    return functools.reduce(operator.or_, map(truth, items_of(items)), False)
+
+
+def _all(items: Any) -> Any:
+    return functools.reduce(operator.and_, map(truth, items_of(items)), True)
+
+
+def _fold(function: Callable[[Any, Any], Any], items: Any, *initial: Any) -> Any:
+    return functools.reduce(lambda a, b: trace.current().call(function, a, b), items_of(items), *initial)
+
+
+def _map(function: Any, *iterables: Any) -> tuple[Any, ...]:
+    return tuple(trace.current().call(function, *row) for row in zip(*map(items_of, iterables), strict=False))
+
+
+def _to_float(x: Any) -> Tile:
+    return x.astype(dtypes.float32) if x.shape else Tile(operands.to_value(x, dtypes.float64), weak=True)
+
+
+def _whole(rounding: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    return lambda x: rounding(x).astype(dtypes.int64)
+
+
+# These serve every call.
+ALWAYS: dict[Any, Callable[..., Any]] = {
+    range: _range,
+    reversed: _reversed,
+    min: _extreme(min, functions.minimum, "min"),
+    max: _extreme(max, functions.maximum, "max"),
+    any: _any,
+    all: _all,
+    sum: lambda items, start=0: _fold(operator.add, items, start),
+    math.prod: lambda items, start=1: _fold(operator.mul, items, start),
+    functools.reduce: _fold,
+    map: _map,
+    print: checks.print_,
+    tuple: lambda items=(): items_of(items),
+    list: lambda items=(): items_of(items),
+    zip: lambda *iterables, strict=False: tuple(zip(*map(items_of, iterables), strict=strict)),
+    enumerate: lambda items, start=0: tuple(enumerate(items_of(items), start)),
+    len: lambda x: x.shape[0] if hasattr(x, "tiles") else len(x),
+    **{function: function for function in (isinstance, slice, dict, callable, functools.partial)},
+}
+# These serve calls with a run-time argument. On constants, Python's own function runs.
+ON_TILES: dict[Any, Callable[..., Any]] = {
+    abs: functions.abs,
+    pow: operator.pow,
+    divmod: lambda a, b: (a // b, a % b),
+    bool: truth,
+    int: lambda x: x.astype(dtypes.int64),
+    float: _to_float,
+    round: _whole(functions.rint),
+    math.floor: _whole(functions.floor),
+    math.ceil: _whole(functions.ceil),
+    math.trunc: _whole(functions.trunc),
+    math.fabs: lambda x: functions.abs(x * 1.0),
+    math.pow: lambda a, b: (a * 1.0) ** b,
+    math.log: functions.log_to_base,
+}
+ON_TILES |= {
+    getattr(math, name): function
+    for name, function in vars(functions).items()
+    if callable(getattr(math, name, None)) and not name.startswith("_") and getattr(math, name) not in ON_TILES
+}
+
+_PURE_BUILTINS = {getattr(builtins, name) for name in ["abs", "bin", "bool", "chr", "divmod", "float", "format", "hex", "int", "ord", "pow"]}
+_PURE_BUILTINS |= {repr, round, sorted, str, type, frozenset}
+_PURE_MODULES = ("math", "numpy", "itertools", "ml_dtypes", "ml_dtypes._finfo", "ml_dtypes._iinfo")
+_DICT_READERS = ("get", "items", "keys", "values")
+
+
+def is_pure(function: Any) -> bool:
+    """Whether calling `function` on constants, while compiling, is the same as calling it in every block."""
+    owner = getattr(function, "__self__", None)
+    if isinstance(owner, dict):
+        return function.__name__ in _DICT_READERS
+    if isinstance(owner, int | float | str | tuple | range | np.generic) or isinstance(function, np.ufunc):
+        return True
+    return getattr(function, "__module__", None) in _PURE_MODULES or any(function is f for f in _PURE_BUILTINS)

@@ -1,0 +1,250 @@
+"""Compiles a kernel's statements, and inlines the functions that it calls."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+from tilewright.dtypes import bool_, int64
+from tilewright.errors import CompileError
+from tilewright.frontend import library
+from tilewright.frontend.expressions import OPERATORS, Expressions
+from tilewright.frontend.frames import MAX_INLINE_DEPTH, MAX_UNROLLED_TRIPS, Closure, Compilation, Frame, assigned_names
+from tilewright.frontend.merging import Junction, Unusable, Variables
+from tilewright.language import checks, functions, operands
+from tilewright.language.tile import Tile
+from tilewright.language.views import In, Tiles
+
+_RETURNED = "<returned>"
+
+
+class Statements(Expressions):
+    """Each statement's method returns whether control can go on to the next."""
+
+    def __init__(self, compilation: Compilation, frame: Frame) -> None:
+        super().__init__(compilation, frame)
+        self.on_return = self.on_break = self.on_continue = Junction()
+
+    def inline(self, closure: Closure, variables: Variables) -> Any:
+        if self.compilation.depth >= MAX_INLINE_DEPTH:
+            advice = "Calls are inlined, so recursion must end on a constant. Write it as a loop."
+            raise CompileError(f"calls are nested more than {MAX_INLINE_DEPTH} deep", advice)
+        self.compilation.depth += 1
+        try:
+            return run_function(self.compilation, closure, variables)
+        finally:
+            self.compilation.depth -= 1
+
+    def block(self, statements: Sequence[ast.stmt]) -> bool:
+        return all(self.visit(statement) for statement in statements)
+
+    def assign(self, target: ast.expr, value: Any) -> None:
+        if isinstance(target, ast.Name):
+            self.frame.variables[target.id] = value
+        elif isinstance(target, ast.Subscript):
+            _set_item(self.visit(target.value), self.visit(target.slice), value)
+        elif isinstance(target, ast.Tuple | ast.List):
+            for inner, item in zip(target.elts, _unpack(target.elts, value), strict=True):
+                self.assign(inner.value if isinstance(inner, ast.Starred) else inner, item)
+        else:
+            raise CompileError("a kernel cannot assign to an attribute", "Results leave a kernel through a tw.Out.")
+
+    def Expr(self, node: ast.Expr) -> bool:
+        self.visit(node.value)
+        return True
+
+    def Pass(self, node: ast.Pass) -> bool:
+        return True
+
+    def Assign(self, node: ast.Assign) -> bool:
+        value = self.visit(node.value)
+        for target in node.targets:
+            self.assign(target, value)
+        return True
+
+    def AnnAssign(self, node: ast.AnnAssign) -> bool:
+        if node.value is not None:
+            self.assign(node.target, self.visit(node.value))
+        return True
+
+    def AugAssign(self, node: ast.AugAssign) -> bool:
+        function = OPERATORS[type(node.op)]
+        if isinstance(node.target, ast.Subscript):
+            container, key = self.visit(node.target.value), self.visit(node.target.slice)
+            old = self.subscript(container, key)
+            old = old.load() if isinstance(old, In) else old
+            _set_item(container, key, library.binary(function, old, self.visit(node.value)))
+        else:
+            self.assign(node.target, library.binary(function, self.visit(node.target), self.visit(node.value)))
+        return True
+
+    def FunctionDef(self, node: ast.FunctionDef) -> bool:
+        if node.decorator_list:
+            raise CompileError("a function inside a kernel cannot have decorators", "Define it outside the kernel.")
+        self.frame.variables[node.name] = self.closure(node)
+        return True
+
+    def Return(self, node: ast.Return) -> bool:
+        value = node.value and self.visit(node.value)
+        if self.on_return is self.compilation.junctions[0]:
+            if value is not None:
+                raise CompileError("a kernel cannot return a value", "Store it in a tw.Out parameter.")
+            return self.jump(self.on_return, {})
+        return self.jump(self.on_return, self.frame.variables | {_RETURNED: value})
+
+    def Break(self, node: ast.Break) -> bool:
+        return self.jump(self.on_break)
+
+    def Continue(self, node: ast.Continue) -> bool:
+        return self.jump(self.on_continue)
+
+    def If(self, node: ast.If) -> bool:
+        return self.branch(self._test(node.test), lambda: self.block(node.body), lambda: self.block(node.orelse))
+
+    def Assert(self, node: ast.Assert) -> bool:
+        value = self.visit(node.test)
+        holds = library.truth(value.all() if operands.shape_of(value) else value)
+        if holds is not True:
+            checkpoint = self.compilation.checkpoint()
+            text = self.visit(node.msg) if node.msg else f"assert {ast.unparse(node.test)} failed"
+            self.compilation.roll_back(checkpoint)
+            if isinstance(text, checks.Text) or library.is_symbolic(text):
+                text = f"assert {ast.unparse(node.test)} failed: {ast.unparse(node.msg or node.test)}"
+            exits_before = any(junction.edges for junction in self.compilation.junctions)
+            checks.assert_(holds, str(text), reached=not self.compilation.conditional and not exits_before)
+        return True
+
+    def For(self, node: ast.For) -> bool:
+        iterable = self.visit(node.iter)
+
+        def trips() -> Iterator[None]:
+            return (self.assign(node.target, item) for item in library.items_of(iterable))
+
+        if not isinstance(iterable, range | library.Span) or not iterable:
+            return self._breakable(node, lambda: self._unrolled(node, trips()))
+        short = isinstance(iterable, range) and not iterable[MAX_UNROLLED_TRIPS:]
+        return self._rolled_or_unrolled(node, lambda: self._counted(node, iterable), trips if short else None)
+
+    def While(self, node: ast.While) -> bool:
+        def trips() -> Iterator[None]:
+            for _ in range(MAX_UNROLLED_TRIPS):
+                going = self._test(node.test)
+                if isinstance(going, Tile):
+                    break
+                if not going:
+                    return
+                yield
+            raise _CannotUnrollError("this loop's condition is not constant")
+
+        def trip(finished: Junction, again: Junction) -> bool:
+            # A failed load gives zero, so without this the loop could wait for ever.
+            faulted = Tile(self.builder.value("faulted", (), bool_))
+            self.branch(faulted, lambda: self.jump(self.compilation.junctions[0], {}))
+            going = self.branch(self._test(node.test), lambda: True, lambda: self.jump(finished))
+            return going and self._body(node, again)
+
+        def rolled() -> bool:
+            assigned = assigned_names(node.test, *node.body)
+            return self.scope(lambda finished: self.loop(assigned, lambda again, _: trip(finished, again)))
+
+        return self._rolled_or_unrolled(node, rolled, trips)
+
+    def _test(self, node: ast.expr) -> bool | Tile:
+        return library.truth(self.visit(node))
+
+    def _rolled_or_unrolled(
+        self, node: ast.For | ast.While, rolled: Callable[[], bool], trips: Callable[[], Iterable[None]] | None
+    ) -> bool:
+        """A loop with constant control unrolls if its body needs constants, say to index a tuple or size a tile."""
+        checkpoint, variables = self.compilation.checkpoint(), dict(self.frame.variables)
+        try:
+            return self._breakable(node, rolled)
+        except CompileError as error:
+            if trips is None:
+                raise
+            self.compilation.roll_back(checkpoint)
+            self.frame.variables = variables
+            try:
+                return self._breakable(node, lambda: self._unrolled(node, trips()))
+            except _CannotUnrollError:
+                raise error from None
+            except CompileError as second:
+                raise second from None
+
+    def _breakable(self, node: ast.For | ast.While, loop: Callable[[], bool]) -> bool:
+        def whole(end: Junction) -> bool:
+            outer = self.on_break, self.on_continue
+            self.on_break = end
+            try:
+                finished = loop()
+            finally:
+                self.on_break, self.on_continue = outer
+            return finished and self.block(node.orelse)
+
+        return self.scope(whole)
+
+    def _body(self, node: ast.For | ast.While, on_continue: Junction) -> bool:
+        self.on_continue = on_continue
+        return self.block(node.body)
+
+    def _unrolled(self, node: ast.For | ast.While, trips: Iterable[None]) -> bool:
+        return all(self.scope(lambda end: self._body(node, end)) for _ in trips)
+
+    def _counted(self, node: ast.For, span: range | library.Span) -> bool:
+        start, stop, step = span.start, span.stop, span.step
+        varying = isinstance(step, Tile)
+        if varying or step == 0:
+            checks.require(step != 0, "shape", "the step of a range must not be zero")
+            start, stop = 0, functions.cdiv(stop - start, operands.to_tile(step))
+
+        def trip(again: Junction, index: Any) -> bool:
+            self.assign(node.target, span.start + index * step if varying else index)
+            return self._body(node, again)
+
+        bounds = [operands.to_value(bound, int64) for bound in (start, stop)]
+        assigned = assigned_names(node.target, *node.body)
+        return self.loop(assigned, trip, bounds, step=1 if varying else step or 1, surely_runs=isinstance(span, range))
+
+
+class _CannotUnrollError(CompileError):
+    pass
+
+
+def run_function(compilation: Compilation, closure: Closure, variables: Variables) -> Any:
+    """Compile a call in place, and give its result."""
+    node = closure.source.node
+    body = [node.body] if isinstance(node, ast.Lambda) else node.body
+    caller = compilation.builder.location if compilation.junctions else None
+    frame = Frame(closure.source, closure.function, variables, frozenset(assigned_names(*body)), closure.parent, caller)
+    function = Statements(compilation, frame)
+    if isinstance(node, ast.Lambda):
+        return function.visit(node.body)
+
+    def whole(end: Junction) -> bool:
+        function.on_return = end
+        return function.block(node.body) and function.Return(ast.Return(None))
+
+    if not function.scope(whole) and compilation.junctions:
+        raise CompileError(f"{closure!r} never returns")
+    result = frame.variables.get(_RETURNED)
+    if isinstance(result, Unusable):
+        raise result.error(f"the result of {closure!r}")
+    return result
+
+
+def _set_item(container: Any, key: Any, value: Any) -> None:
+    if not isinstance(container, In | Tiles | Tile):
+        raise CompileError(f"a kernel cannot change {operands.name_of(container)}", "Build a new value instead.")
+    container[key] = value
+
+
+def _unpack(targets: Sequence[ast.expr], value: Any) -> tuple[Any, ...]:
+    items = library.items_of(value)
+    star = next((i for i, target in enumerate(targets) if isinstance(target, ast.Starred)), None)
+    if star is not None and len(items) >= len(targets) - 1:
+        end = len(items) - (len(targets) - 1 - star)
+        return (*items[:star], items[star:end], *items[end:])
+    if len(items) != len(targets):
+        raise CompileError(f"cannot unpack {len(items)} values into {len(targets)} names")
+    return items

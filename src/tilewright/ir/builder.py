@@ -1,0 +1,214 @@
+"""Appends operations to a region, folding constants and identities on the way."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from tilewright.dtypes import DType, bool_, int32, int64, literal
+from tilewright.errors import Location
+from tilewright.ir.core import Label, Op, Region, Shape, Value
+from tilewright.ir.elementwise import ELEMENTWISE
+from tilewright.ir.evaluate import EVALUATORS
+from tilewright.ir.operations import POINTWISE
+from tilewright.ir.program import Argument
+
+Operand = Value | int | float
+Type = tuple[DType, Shape]
+_FOLDABLE = POINTWISE | {"pick", "join"}
+
+
+def _binary(kind: str) -> Callable[[Builder, Operand, Operand], Value]:
+    return lambda builder, a, b: builder.apply(kind, a, b)
+
+
+class Builder:
+    """With `share`, a pure operation that an enclosing region already holds is not made again."""
+
+    def __init__(self, region: Region, *, share: bool = True) -> None:
+        self.region = region
+        self.location: Location | None = None
+        self._share = share
+        self._known: list[dict[Any, Value]] = [{}]
+
+    @contextmanager
+    def inside(self, region: Region) -> Iterator[Region]:
+        outer, self.region = self.region, region
+        self._known.append({})
+        try:
+            yield region
+        finally:
+            self._known.pop()
+            self.region = outer
+
+    def recall(self, key: Any) -> Value | None:
+        """The value remembered under `key`, if it is in reach from here."""
+        return next((known[key] for known in reversed(self._known) if key in known), None)
+
+    def remember(self, key: Any, value: Value) -> Value:
+        self._known[-1][key] = value
+        return value
+
+    def emit(
+        self,
+        kind: str,
+        args: Sequence[Value] = (),
+        types: Sequence[Type] = (),
+        regions: Sequence[Region] = (),
+        **attrs: Any,
+    ) -> Op:
+        op = Op(kind, args, attrs, regions, self.location)
+        for dtype, shape in types:
+            op.add_result(dtype, shape)
+        self.region.ops.append(op)
+        return op
+
+    def value(self, kind: str, args: Sequence[Value], dtype: DType, shape: Shape = (), **attrs: Any) -> Value:
+        """Emit an operation that has one result."""
+        return self.emit(kind, args, [(dtype, shape)], **attrs).result
+
+    def pure(self, kind: str, args: Sequence[Value], dtype: DType, shape: Shape = (), **attrs: Any) -> Value:
+        if kind in _FOLDABLE and all(arg.op.kind == "const" for arg in args):
+            op = Op(kind, args, attrs)
+            op.add_result(dtype, shape)
+            with np.errstate(all="ignore"):
+                folded = EVALUATORS[kind](op, *(arg.op.attrs["value"][None] for arg in args))
+            return self.table(folded[0], dtype)
+        if not self._share:
+            return self.value(kind, args, dtype, shape, **attrs)
+        key = (kind, *args, dtype, shape, *attrs.values())
+        return self.recall(key) or self.remember(key, self.value(kind, args, dtype, shape, **attrs))
+
+    def const(self, number: Any, dtype: DType = int32) -> Value:
+        return self.table(literal(number, dtype), dtype)
+
+    def table(self, numbers: Any, dtype: DType = int32) -> Value:
+        """A constant for each register, or just one."""
+        array = np.asarray(numbers, dtype.numpy)
+        array = array.reshape(()) if array.size == 1 else array
+        key = (dtype, array.tobytes())
+        known = self.recall(key) if self._share else None
+        return known or self.remember(key, self.value("const", (), dtype, array.shape, value=array))
+
+    def argument(self, which: Argument, dtype: DType = int64) -> Value:
+        return self.pure("argument", (), dtype, which=which)
+
+    def apply(self, kind: str, *operands: Operand) -> Value:
+        """An element-wise operation. Python numbers take the type of the other operands."""
+        dtype = next((x.dtype for x in operands[kind == "where" :] if isinstance(x, Value)), int32)
+        args = [x if isinstance(x, Value) else self.const(x, dtype) for x in operands]
+        shape = max((arg.shape for arg in args), key=len)
+        args = [_unsplat(arg) for arg in args]
+        result = self._identity(kind, args)
+        if result is None:
+            inner = max((arg.shape for arg in args), key=len)
+            result = self.pure(kind, args, ELEMENTWISE[kind].result_type(dtype), inner)
+        return self.broadcast(result, shape)
+
+    def _identity(self, kind: str, args: list[Value]) -> Value | None:
+        if kind == "where":
+            return self._select_identity(*args)
+        if len(args) != 2 or args[0].dtype.is_float:
+            return None
+        x, y = args
+        if x.constant is not None and kind in ("add", "mul", "and", "or", "xor"):
+            x, y = y, x
+        number = y.constant
+        if x is y and kind in ("minimum", "maximum", "and", "or"):
+            return x
+        if number is None or x.constant is not None:
+            return None
+        ones = -1 if y.dtype.kind == "int" else y.dtype.limits[1]
+        neutral = {"add": 0, "sub": 0, "or": 0, "xor": 0, "shl": 0, "shr": 0, "mul": 1, "floordiv": 1, "and": ones}
+        if neutral.get(kind) == number:
+            return x
+        if {"mul": 0, "and": 0, "or": ones}.get(kind) == number:
+            return y
+        if kind in ("floordiv", "mod") and number > 0 and number & (number - 1) == 0:
+            return self.shr(x, number.bit_length() - 1) if kind == "floordiv" else self.and_(x, number - 1)
+        return None
+
+    def _select_identity(self, condition: Value, a: Value, b: Value) -> Value | None:
+        if a is b or condition.constant is not None:
+            return a if a is b or condition.constant else b
+        if b is condition or b.constant is False:
+            return self.and_(condition, a)
+        return self.or_(condition, b) if a is condition or a.constant is True else None
+
+    add, sub, mul = _binary("add"), _binary("sub"), _binary("mul")
+    and_, or_, xor = _binary("and"), _binary("or"), _binary("xor")
+    shl, shr, floordiv, mod = _binary("shl"), _binary("shr"), _binary("floordiv"), _binary("mod")
+    lt, le, eq, ne = _binary("lt"), _binary("le"), _binary("eq"), _binary("ne")
+    minimum, maximum = _binary("minimum"), _binary("maximum")
+
+    def where(self, condition: Value, a: Operand, b: Operand) -> Value:
+        return self.apply("where", condition, a, b)
+
+    def true(self) -> Value:
+        return self.const(True, bool_)
+
+    def cast(self, value: Value, dtype: DType) -> Value:
+        if value.op.kind == "cast" and value.dtype is int64 and value.op.args[0].dtype is int32:
+            value = value.op.args[0]
+        if value.dtype is dtype:
+            return value
+        inner = _unsplat(value)
+        return self.broadcast(self.pure("cast", [inner], dtype, inner.shape), value.shape)
+
+    def bitcast(self, value: Value, dtype: DType) -> Value:
+        return value if value.dtype is dtype else self.pure("bitcast", [value], dtype, value.shape)
+
+    def reshape(self, value: Value, shape: Shape) -> Value:
+        if value.op.kind == "reshape":
+            value = value.op.args[0]
+        if value.shape == shape:
+            return value
+        inner = _unsplat(value)
+        return self.pure("reshape", [value], value.dtype, shape) if inner.shape else self.broadcast(inner, shape)
+
+    def broadcast(self, value: Value, shape: Shape) -> Value:
+        if value.shape == shape:
+            return value
+        value = _unsplat(value)
+        if value.shape:
+            value = self.reshape(value, (1,) * (len(shape) - len(value.shape)) + value.shape)
+        return value if value.shape == shape else self.pure("broadcast", [value], value.dtype, shape)
+
+    def exit(self, target: Label, values: Sequence[Value] = ()) -> Op:
+        return self.emit("exit", values, target=target)
+
+    def branch(
+        self,
+        condition: Value,
+        then: Callable[[], Sequence[Value] | None],
+        otherwise: Callable[[], Sequence[Value] | None] = lambda: None,
+    ) -> list[Value]:
+        """An `if` whose two sides are built by calling these functions, which return the sides' results."""
+        if condition.constant is not None:
+            return list((then if condition.constant else otherwise)() or ())
+        label, regions = Label(), [Region(), Region()]
+        for region, build in zip(regions, (then, otherwise), strict=True):
+            with self.inside(region):
+                values = self.exit(label, build() or ()).args
+        return self.emit("if", [condition], types_of(values), regions, label=label).results
+
+    def count(
+        self, start: Value, stop: Value, initial: Sequence[Value], body: Callable[..., Sequence[Value] | None]
+    ) -> list[Value]:
+        """A `for` whose body is built by `body(index, *carried)`, which returns the next carried values."""
+        label, region = Label(), Region([Value(v.dtype, v.shape) for v in (start, *initial)])
+        with self.inside(region):
+            self.exit(label, body(*region.params) or ())
+        return self.emit("for", [start, stop, *initial], types_of(initial), [region], label=label, step=1).results
+
+
+def types_of(values: Sequence[Value]) -> list[Type]:
+    return [(value.dtype, value.shape) for value in values]
+
+
+def _unsplat(value: Value) -> Value:
+    """The scalar that fills a tile, or the tile itself."""
+    return value.op.args[0] if value.op.kind == "broadcast" and not value.op.args[0].shape else value

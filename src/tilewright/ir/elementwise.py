@@ -1,0 +1,162 @@
+"""The element-wise operations: one row each, with its types, its meaning and its CUDA spelling.
+
+Operands have one type, and floats are float32 or float64: the language widens the narrow ones first.
+In a spelling, `T` is the operands' C type and `U` an unsigned type at least as wide, in which integers wrap.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tilewright.dtypes import DType, bool_, float32, float64, widened
+
+
+@dataclass(frozen=True)
+class Elementwise:
+    """`cuda` is keyed by dtype, by kind, by "integer" or by "any"; its keys are the types that the row accepts."""
+
+    name: str
+    arity: int
+    numpy: Callable[..., Any]
+    cuda: dict[Any, str]
+    predicate: bool = False
+
+    def spelling(self, dtype: DType) -> str | None:
+        keys = (dtype, dtype.kind, "integer" if dtype.is_integer else None, "any")
+        return next((self.cuda[key] for key in keys if key in self.cuda), None)
+
+    def accepts(self, dtype: DType) -> bool:
+        return self.spelling(dtype) is not None and (widened(dtype) is dtype or self.name == "where")
+
+    def result_type(self, dtype: DType) -> DType:
+        return bool_ if self.predicate else dtype
+
+
+def _libm(name: str, numpy: Callable[..., Any], arity: int = 1, single: str = "") -> Elementwise:
+    operands = "(" + ", ".join(f"{{{i}}}" for i in range(arity)) + ")"
+    return Elementwise(name, arity, numpy, {float32: (single or name + "f") + operands, float64: name + operands})
+
+
+def _wrapping(name: str, symbol: str, numpy: Callable[..., Any]) -> Elementwise:
+    integer = "({T})(({U}){0} " + symbol + " ({U}){1})"
+    return Elementwise(name, 2, numpy, {"float": f"{{0}} {symbol} {{1}}", "integer": integer})
+
+
+def _bitwise(name: str, symbol: str, numpy: Callable[..., Any]) -> Elementwise:
+    return Elementwise(name, 2, numpy, dict.fromkeys(("bool", "integer"), f"{{0}} {symbol} {{1}}"))
+
+
+def _comparison(name: str, symbol: str, numpy: Callable[..., Any]) -> Elementwise:
+    return Elementwise(name, 2, numpy, {"any": f"{{0}} {symbol} {{1}}"}, predicate=True)
+
+
+def _in_double(function: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda *xs: np.asarray(function(*(np.asarray(x, np.float64) for x in xs))).astype(xs[0].dtype)
+
+
+def _bits(x: Any) -> Any:
+    return np.asarray(x).view(f"u{x.itemsize}")
+
+
+def _leading_zeros(x: Any) -> Any:
+    smeared = _bits(x)
+    for shift in range(x.itemsize.bit_length() + 2):
+        smeared = smeared | smeared >> (1 << shift)
+    return (8 * x.itemsize - np.bitwise_count(smeared)).astype(x.dtype)
+
+
+def _power(base: Any, exponent: Any) -> Any:
+    if base.dtype.kind != "i":
+        return np.power(base, exponent)
+    # A negative power is a fraction, which truncates to 0 unless the base is 1 or -1.
+    whole = np.power(base, np.where(exponent < 0, exponent & 1, exponent))
+    return np.where((exponent < 0) & (base != 1) & (base != -1), 0, whole)
+
+
+def _fused_multiply_add(a: Any, b: Any, c: Any) -> Any:
+    wide = np.float64 if a.dtype == np.float32 else np.longdouble
+    return (np.asarray(a, wide) * b + c).astype(a.dtype)
+
+
+_ROWS = [
+    _wrapping("add", "+", np.add),
+    _wrapping("sub", "-", np.subtract),
+    _wrapping("mul", "*", np.multiply),
+    Elementwise("div", 2, np.divide, {"float": "{0} / {1}"}),
+    Elementwise("floordiv", 2, np.floor_divide, {
+        "uint": "{1} ? {0} / {1} : 0", "int": "floor_divide<{T}, {U}>({0}, {1})", "float": "floor_quotient({0}, {1})",
+    }),
+    Elementwise("mod", 2, np.remainder, {
+        "uint": "{1} ? {0} % {1} : 0", "int": "floor_modulo<{T}>({0}, {1})", "float": "floor_remainder({0}, {1})",
+    }),
+    Elementwise("cdiv", 2, lambda a, b: np.floor_divide(a, b) + (np.remainder(a, b) != 0), {
+        "integer": "ceil_divide<{T}, {U}>({0}, {1})",
+    }),
+    Elementwise("pow", 2, _power, {
+        float32: "powf({0}, {1})", float64: "pow({0}, {1})", "integer": "integer_power<{T}, {U}>({0}, {1})",
+    }),
+    Elementwise("neg", 1, np.negative, {"float": "-{0}", "integer": "({T})(0 - ({U}){0})"}),
+    Elementwise("abs", 1, np.abs, {
+        float32: "fabsf({0})", float64: "fabs({0})", "int": "{0} < 0 ? ({T})(0 - ({U}){0}) : {0}",
+        "uint": "{0}", "bool": "{0}",
+    }),
+    Elementwise("minimum", 2, np.minimum, {"float": "least({0}, {1})", "any": "{0} < {1} ? {0} : {1}"}),
+    Elementwise("maximum", 2, np.maximum, {"float": "greatest({0}, {1})", "any": "{0} > {1} ? {0} : {1}"}),
+    Elementwise("where", 3, np.where, {"any": "{0} ? {1} : {2}"}),
+    _bitwise("and", "&", np.bitwise_and),
+    _bitwise("or", "|", np.bitwise_or),
+    _bitwise("xor", "^", np.bitwise_xor),
+    Elementwise("not", 1, np.invert, {"bool": "!{0}", "integer": "~{0}"}),
+    Elementwise("shl", 2, np.left_shift, {"integer": "({U}){1} < {bits} ? ({T})(({U}){0} << {1}) : 0"}),
+    Elementwise("shr", 2, np.right_shift, {
+        "uint": "{1} < {bits} ? {0} >> {1} : 0", "int": "{0} >> (({U}){1} < {bits} ? {1} : {bits} - 1)",
+    }),
+    Elementwise("popcount", 1, lambda x: np.bitwise_count(_bits(x)).astype(x.dtype), {
+        "integer": "count_ones(({U})(u{bits}){0})",
+    }),
+    Elementwise("clz", 1, _leading_zeros, {"integer": "leading_zeros(({U})(u{bits}){0}) - (8 * sizeof({U}) - {bits})"}),
+    _comparison("lt", "<", np.less),
+    _comparison("le", "<=", np.less_equal),
+    _comparison("eq", "==", np.equal),
+    _comparison("ne", "!=", np.not_equal),
+    _libm("exp", np.exp),
+    _libm("exp2", np.exp2, single="fast_exp2"),
+    _libm("expm1", np.expm1),
+    _libm("log", np.log),
+    _libm("log2", np.log2),
+    _libm("log10", np.log10),
+    _libm("log1p", np.log1p),
+    _libm("sqrt", np.sqrt),
+    _libm("rsqrt", _in_double(lambda x: 1 / np.sqrt(x))),
+    _libm("cbrt", np.cbrt),
+    _libm("sin", np.sin),
+    _libm("cos", np.cos),
+    _libm("tan", np.tan),
+    _libm("asin", np.arcsin),
+    _libm("acos", np.arccos),
+    _libm("atan", np.arctan),
+    _libm("sinh", np.sinh),
+    _libm("cosh", np.cosh),
+    _libm("tanh", np.tanh),
+    _libm("asinh", np.arcsinh),
+    _libm("acosh", np.arccosh),
+    _libm("atanh", np.arctanh),
+    _libm("erf", _in_double(np.frompyfunc(math.erf, 1, 1))),
+    _libm("erfc", _in_double(np.frompyfunc(math.erfc, 1, 1))),
+    _libm("floor", np.floor),
+    _libm("ceil", np.ceil),
+    _libm("trunc", np.trunc),
+    _libm("rint", np.rint),
+    _libm("atan2", np.arctan2, 2),
+    _libm("hypot", np.hypot, 2),
+    _libm("copysign", np.copysign, 2),
+    _libm("fmod", np.fmod, 2),
+    _libm("fma", _fused_multiply_add, 3),
+]  # fmt: skip
+
+ELEMENTWISE = {row.name: row for row in _ROWS}

@@ -1,0 +1,118 @@
+"""A whole kernel: its tensor parameters, its views of them, and the places where it can fail or print."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+from tilewright.dtypes import DType
+from tilewright.errors import BoundsError, Location, describe
+from tilewright.ir.core import Region, Value
+
+
+class Argument(NamedTuple):
+    """One number that the launch passes: `name` is a parameter's, and `axis` a tensor's or the grid's."""
+
+    kind: Literal["map", "pointer", "scalar", "ticket", "shape", "stride", "grid", "reporting"]
+    name: str = ""
+    axis: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Root:
+    """A tensor parameter, as far as the frontend knows it."""
+
+    name: str
+    dtype: DType
+    single: tuple[bool, ...]  # the axes of length 1, which `load_like` broadcasts
+    piece: tuple[int | None, ...] | None = None  # the partition's shape, for an output
+
+    @property
+    def ndim(self) -> int:
+        return len(self.single)
+
+    @property
+    def writable(self) -> bool:
+        return self.piece is not None
+
+
+class Window(NamedTuple):
+    """The operands of a `view` operation.
+
+    Index `i` along view axis `a` moves `i * steps[a]` along root axis `axes[a]`, from the element at `starts`.
+    An axis of None is one that `x[None]` added. Nothing is touched unless `enabled`, which a failed check clears.
+    """
+
+    root: Root
+    axes: tuple[int | None, ...]
+    steps: tuple[int, ...]
+    enabled: Value
+    starts: list[Value]
+    extents: list[Value]
+
+    @staticmethod
+    def of(view: Value) -> Window:
+        root, axes, steps = (view.op.attrs[name] for name in ("root", "axes", "steps"))
+        enabled, *rest = view.op.args
+        return Window(root, axes, steps, enabled, rest[: root.ndim], rest[root.ndim :])
+
+
+@dataclass(frozen=True, slots=True)
+class Site:
+    """A check. `message` is a format string that may use the two numbers which a failure reports."""
+
+    kind: Literal["bounds", "shape", "assert"]
+    message: str
+    location: Location | None
+    advice: str = ""
+
+    def error(self, first: int, second: int, block: tuple[int, ...]) -> Exception:
+        message = self.message.format(first, second, last=second - 1)
+        if self.kind == "shape":
+            return ValueError(describe(message, self.location, self.advice))
+        message += f" (block {', '.join(map(str, block)) or 0})"
+        if self.kind == "assert":
+            return AssertionError(describe(message, self.location, self.advice))
+        return BoundsError(message, self.advice, self.location)
+
+
+class Printed(NamedTuple):
+    """A run-time value in a `print`."""
+
+    dtype: DType
+    shape: tuple[int, ...]
+    spec: str
+
+
+@dataclass(frozen=True, slots=True)
+class Message:
+    """What one `print` writes: text, and places for run-time values."""
+
+    parts: tuple[str | Printed, ...]
+
+    @property
+    def fields(self) -> list[Printed]:
+        return [part for part in self.parts if isinstance(part, Printed)]
+
+    def render(self, arrays: list[Any]) -> str:
+        values = iter(arrays)
+        return "".join(part if isinstance(part, str) else _show(next(values), part) for part in self.parts)
+
+
+def _show(array: Any, part: Printed) -> str:
+    if part.shape:
+        return str(array)
+    return format(array.item(), part.spec) if part.spec else str(array[()])
+
+
+@dataclass
+class Program:
+    """A kernel for one set of argument types and constants."""
+
+    name: str
+    roots: dict[str, Root]
+    rank: int  # of the grid
+    body: Region = field(default_factory=Region)
+    sites: list[Site] = field(default_factory=list)
+    messages: list[Message] = field(default_factory=list)
+    location: Location | None = None

@@ -1,0 +1,57 @@
+"""A lowered kernel, which describes one thread, and the hardware descriptions that its operations carry."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from tilewright.dtypes import DType
+from tilewright.ir.program import Program
+
+WARP, WARPGROUP = 32, 128
+
+
+class TensorMap(NamedTuple):
+    """How to build a TMA descriptor at launch. `axes` are the root's, contiguous one first; `box` follows them."""
+
+    root: str
+    axes: tuple[int, ...]
+    box: tuple[int, ...]
+    swizzle: int  # bytes in one row of the box
+
+
+class SharedOperand(NamedTuple):
+    """How `wgmma` finds a matrix in shared memory: rows of `swizzle` bytes, in boxes `box_stride` bytes apart."""
+
+    transposed: bool  # M or N is contiguous, rather than K
+    swizzle: int
+    box_stride: int
+
+
+class WgmmaStep(NamedTuple):
+    """One instruction: its first accumulator register, and its operands' byte offsets or first register."""
+
+    accumulator: int
+    left: int
+    right: int
+
+
+class Wgmma(NamedTuple):
+    """A group of m64 instructions, each of `columns` columns and 32 bytes of K. `left` is None if in registers."""
+
+    dtype: DType
+    columns: int
+    left: SharedOperand | None
+    right: SharedOperand
+    steps: tuple[WgmmaStep, ...]
+
+
+@dataclass
+class ThreadProgram:
+    program: Program
+    threads: int
+    shared_bytes: int
+    pieces_per_block: int = 1
+    resident: bool = False  # blocks loop over pieces, so any number of blocks will do
+    maps: list[TensorMap] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)  # what the passes decided, for `explain`

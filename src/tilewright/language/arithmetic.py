@@ -1,0 +1,90 @@
+"""The typing rules of element-wise operations and conversions."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from tilewright import dtypes
+from tilewright.dtypes import DType, bool_, float32, float64
+from tilewright.errors import CompileError
+from tilewright.ir.elementwise import ELEMENTWISE
+from tilewright.language import operands, trace
+from tilewright.language.tile import Tile
+
+_ON_BOOLS = {"add": "or", "mul": "and"}
+_KEEP_INTEGERS = ("floor", "ceil", "trunc", "rint")
+
+
+def elementwise(name: str, *xs: Any) -> Any:
+    """One row of the element-wise table, with promotion and broadcasting."""
+    if all(isinstance(x, int | float) and operands.is_weak(x) for x in xs):
+        return _on_literals(name, xs)
+    name, dtype = operation_type(name, operands.common_type(*xs))
+    if name in _KEEP_INTEGERS and not dtype.is_float:
+        return xs[0]
+    if name == "pow" and type(xs[1]) in (int, float) and xs[1] == 2:
+        return elementwise("mul", *[astype(xs[0], dtype)] * 2)
+    builder, row = trace.current().builder, ELEMENTWISE[name]
+    weak = all(map(operands.is_weak, xs))
+    working = float64 if weak else dtypes.widened(dtype)
+    shape = operands.common_shape(*map(operands.shape_of, xs))
+    # Narrow floats are computed in float32, but their operands take the narrow type first, as in NumPy.
+    values = [builder.cast(operands.to_value(x, working if weak else dtype), working) for x in xs]
+    result = builder.apply(name, *(builder.broadcast(value, shape) for value in values))
+    if row.predicate or weak:
+        return Tile(result, weak=not row.predicate)
+    return Tile(builder.cast(result, dtype))
+
+
+def operation_type(name: str, dtype: DType) -> tuple[str, DType]:
+    """The row that serves `name` on operands of this common type, and the type that they are converted to."""
+    row = ELEMENTWISE[name]
+    if dtype is dtypes.tfloat32:
+        dtype = float32
+    if row.accepts(dtypes.widened(dtype)) or name in _KEEP_INTEGERS:
+        return name, dtype
+    if dtype is bool_ and name in _ON_BOOLS:
+        return _ON_BOOLS[name], dtype
+    if dtype is bool_ and name in ("sub", "neg"):
+        raise TypeError("`-` does not apply to bools; use `^` or `~`, or convert with astype")
+    if dtype is bool_ and row.accepts(dtypes.int8):
+        return name, dtypes.int8
+    if row.accepts(float32):
+        return name, float32
+    raise TypeError(f"`{name}` applies to integers, not to {dtype}")
+
+
+def _on_literals(name: str, xs: tuple[Any, ...]) -> Any:
+    name, dtype = operation_type(name, operands.common_type(*xs))
+    if name in _KEEP_INTEGERS and not dtype.is_float:
+        return xs[0]
+    with np.errstate(all="ignore"):
+        arrays = [np.array([dtypes.literal(x, float64 if dtype.is_float else dtype)]) for x in xs]
+        return ELEMENTWISE[name].numpy(*arrays).item()
+
+
+def where(condition: Any, a: Any, b: Any) -> Tile:
+    """`a` where `condition` holds, and `b` elsewhere."""
+    builder = trace.current().builder
+    dtype, shape = operands.common_type(a, b), operands.common_shape(*map(operands.shape_of, (condition, a, b)))
+    values = [operands.to_value(x, to, shape) for x, to in ((condition, bool_), (a, dtype), (b, dtype))]
+    return Tile(builder.broadcast(builder.apply("where", *values), shape))
+
+
+def astype(x: Any, dtype: Any) -> Tile:
+    """Convert a tile or a number to `dtype`."""
+    return Tile(operands.to_value(x, dtypes.as_dtype(dtype)))
+
+
+def reinterpret(x: Any, dtype: Any) -> Tile:
+    """The bits of `x`, as another type of the same size."""
+    value, target = operands.to_value(x), dtypes.as_dtype(dtype)
+    if value.dtype.size != target.size:
+        raise CompileError(
+            f"cannot reinterpret {value.dtype} as {target}: their sizes differ", "Use astype to convert."
+        )
+    if target in (bool_, dtypes.tfloat32) and value.dtype is not target:
+        raise CompileError(f"cannot reinterpret as {target}: not every bit pattern is one", "Use astype to convert.")
+    return Tile(trace.current().builder.bitcast(value, target))

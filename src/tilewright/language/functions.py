@@ -1,0 +1,118 @@
+"""Element-wise functions, under NumPy's names."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from tilewright.ir.elementwise import ELEMENTWISE
+from tilewright.language import arithmetic, operands
+from tilewright.language.tile import Tile
+
+
+def _function(row: str, doc: str, name: str = "") -> Callable[..., Any]:
+    arity = ELEMENTWISE[row].arity
+
+    def function(*xs: Any) -> Any:
+        if len(xs) != arity:
+            raise TypeError(f"{function.__name__}() takes {arity} argument{'s' * (arity > 1)}, not {len(xs)}")
+        return arithmetic.elementwise(row, *xs)
+
+    function.__name__ = function.__qualname__ = name or row
+    function.__doc__ = doc
+    return function
+
+
+abs = _function("abs", "The absolute value.")
+minimum = _function("minimum", "The lesser of two values, or NaN if either is.")
+maximum = _function("maximum", "The greater of two values, or NaN if either is.")
+exp = _function("exp", "e to the power x.")
+exp2 = _function("exp2", "2 to the power x. On the GPU, float32 results below 2**-126 are 0.")
+expm1 = _function("expm1", "exp(x) - 1, accurate near 0.")
+log = _function("log", "The natural logarithm.")
+log2 = _function("log2", "The logarithm to base 2.")
+log10 = _function("log10", "The logarithm to base 10.")
+log1p = _function("log1p", "log(1 + x), accurate near 0.")
+sqrt = _function("sqrt", "The square root.")
+rsqrt = _function("rsqrt", "1 / sqrt(x).")
+cbrt = _function("cbrt", "The cube root.")
+power = _function("pow", "x ** y.", "power")
+sin = _function("sin", "The sine.")
+cos = _function("cos", "The cosine.")
+tan = _function("tan", "The tangent.")
+asin = _function("asin", "The inverse sine.")
+acos = _function("acos", "The inverse cosine.")
+atan = _function("atan", "The inverse tangent.")
+atan2 = _function("atan2", "The angle of the point (x, y), given y and x.")
+sinh = _function("sinh", "The hyperbolic sine.")
+cosh = _function("cosh", "The hyperbolic cosine.")
+tanh = _function("tanh", "The hyperbolic tangent.")
+asinh = _function("asinh", "The inverse hyperbolic sine.")
+acosh = _function("acosh", "The inverse hyperbolic cosine.")
+atanh = _function("atanh", "The inverse hyperbolic tangent.")
+erf = _function("erf", "The error function.")
+erfc = _function("erfc", "1 - erf(x), accurate for large x.")
+floor = _function("floor", "Round down, keeping the type.")
+ceil = _function("ceil", "Round up, keeping the type.")
+trunc = _function("trunc", "Round toward zero, keeping the type.")
+rint = _function("rint", "Round to the nearest whole number, ties to even, keeping the type.")
+hypot = _function("hypot", "sqrt(x * x + y * y), without overflow.")
+copysign = _function("copysign", "The size of x with the sign of y.")
+fmod = _function("fmod", "The remainder of float division toward zero, which has the sign of x.")
+popcount = _function("popcount", "The number of one bits in an integer.")
+clz = _function("clz", "The number of zero bits above an integer's highest one bit.")
+
+
+def fma(a: Any, b: Any, c: Any) -> Any:
+    """a * b + c, rounded once."""
+    return arithmetic.elementwise("fma", a, b, c) if operands.common_type(a, b, c).is_float else a * b + c
+
+
+def clip(x: Any, low: Any = None, high: Any = None) -> Any:
+    """`x`, raised to `low` and then lowered to `high`. Either may be None."""
+    x = x if low is None else maximum(x, low)
+    return x if high is None else minimum(x, high)
+
+
+def isnan(x: Any) -> Any:
+    """Whether `x` is NaN."""
+    return x != x
+
+
+def isinf(x: Any) -> Any:
+    """Whether `x` is infinite."""
+    return (x == x) & isnan(x * 0)
+
+
+def isfinite(x: Any) -> Any:
+    """Whether `x` is neither infinite nor NaN."""
+    return x * 0 == 0
+
+
+def sign(x: Any) -> Any:
+    """-1, 0 or 1 in the type of `x`, or NaN."""
+    positive = arithmetic.where(x > 0, 1, x)
+    return positive if positive.dtype.kind in ("uint", "bool") else arithmetic.where(x < 0, -1, positive)
+
+
+def sigmoid(x: Any) -> Any:
+    """1 / (1 + exp(-x))."""
+    return 1 / (1 + exp(x * -1.0))
+
+
+def cdiv(a: Any, b: Any) -> Any:
+    """Integer division that rounds up, on the host or in a kernel."""
+    if isinstance(a, Tile) or isinstance(b, Tile):
+        return arithmetic.elementwise("cdiv", a, b)
+    return -(-operator.index(a) // operator.index(b))
+
+
+def next_power_of_2(n: int) -> int:
+    """The least power of two that is at least `n`, which must be a constant."""
+    return 1 << max(operator.index(n) - 1, 0).bit_length()
+
+
+def log_to_base(x: Any, base: Any = math.e) -> Any:
+    return log(x) if base is math.e else log(x) / log(base)

@@ -1,0 +1,172 @@
+"""Between a kernel's values (tiles, Python numbers, NumPy scalars) and IR values."""
+
+from __future__ import annotations
+
+import math
+from functools import reduce
+from typing import Any
+
+import numpy as np
+
+from tilewright import dtypes
+from tilewright.dtypes import DType
+from tilewright.errors import CompileError
+from tilewright.ir.core import Shape, Value
+from tilewright.language import trace
+from tilewright.language.tile import Tile
+
+MAX_TILE_ELEMENTS = 1 << 20
+MAX_TILE_RANK = 20
+
+
+def is_number(x: Any) -> bool:
+    return isinstance(x, Tile | int | float | np.generic) and not isinstance(x, str)
+
+
+def is_weak(x: Any) -> bool:
+    """Whether `x` is a Python number, which takes the type of the other operand."""
+    return x._weak if isinstance(x, Tile) else not isinstance(x, np.generic)
+
+
+def name_of(x: Any) -> str:
+    """`x` as an error message mentions it."""
+    text = repr(x)
+    return text if len(text) < 80 and "\n" not in text else f"a {type(x).__name__}"
+
+
+def require_numbers(*xs: Any) -> None:
+    for x in xs:
+        if not is_number(x):
+            advice = "Read a tile from it first, with load_like, load, tiles or gather." if hasattr(x, "tiles") else ""
+            raise CompileError(f"expected a tile or a number, not {name_of(x)}", advice)
+
+
+def common_type(*xs: Any) -> DType:
+    require_numbers(*xs)
+    typed = [dtypes.as_dtype(x.dtype) for x in xs if not is_weak(x)]
+    found = reduce(dtypes.promote, typed) if typed else None
+    for x in filter(is_weak, xs):
+        found = dtypes.promote_weak(found, bool if isinstance(x, bool) else int if isinstance(x, int) else float)
+    assert found is not None
+    return found
+
+
+def shape_of(x: Any) -> Shape:
+    return x.shape if isinstance(x, Tile) else ()
+
+
+def common_shape(*shapes: Shape) -> Shape:
+    try:
+        return tile_shape(np.broadcast_shapes(*shapes))
+    except ValueError:
+        raise CompileError(f"tiles of shapes {' and '.join(map(str, shapes))} do not broadcast together") from None
+
+
+def to_value(x: Any, dtype: DType | None = None, shape: Shape | None = None) -> Value:
+    """`x` converted to `dtype`, and unless it is a scalar, broadcast to `shape`."""
+    require_numbers(x)
+    builder, dtype = trace.current().builder, dtype or common_type(x)
+    if not isinstance(x, Tile):
+        return builder.const(x, dtype)
+    value = builder.cast(x._value, dtype)
+    return builder.broadcast(value, shape) if value.shape and shape is not None else value
+
+
+def to_tile(x: Any) -> Tile:
+    """`x` with a type of its own."""
+    return Tile(to_value(x))
+
+
+def to_stored(x: Any, dtype: DType, what: str) -> Value:
+    """`x` converted as a store converts it."""
+    source = common_type(x)
+    zero_or_one = type(x) is int and x in (0, 1)
+    if not dtypes.can_store(source, dtype) and not zero_or_one:
+        raise CompileError(
+            f"{what} is {source}, which does not convert to {dtype} by itself", "Convert it with astype."
+        )
+    return to_value(x, dtype)
+
+
+def to_index(x: Any, what: str = "an index") -> Tile:
+    """An integer scalar or tile, as int64."""
+    if not is_number(x) or not common_type(x).is_integer:
+        raise CompileError(f"{what} must be an integer, not {name_of(x)}")
+    return Tile(to_value(x, dtypes.int64))
+
+
+def to_scalar_index(x: Any, what: str = "an index") -> Tile:
+    if shape_of(x):
+        raise CompileError(f"{what} must be a scalar, not {name_of(x)}")
+    return to_index(x, what)
+
+
+def to_mask(x: Any, shape: Shape) -> Value:
+    if common_type(x) is not dtypes.bool_:
+        raise CompileError(f"a mask must be bool, not {name_of(x)}", "Compare it, for example with `!= 0`.")
+    if common_shape(shape_of(x), shape) != shape:
+        raise CompileError(f"a mask of shape {shape_of(x)} does not broadcast to {shape}")
+    return to_value(x, dtypes.bool_, shape)
+
+
+def known(x: Any) -> Any:
+    """The Python number that `x` is sure to be, or else `x`."""
+    if isinstance(x, Tile):
+        return x if x._value.constant is None else x._value.constant
+    return x.item() if isinstance(x, np.generic) else x
+
+
+def constant_int(x: Any, what: str) -> int:
+    number = known(x)
+    if isinstance(number, Tile):
+        advice = "Use a literal, a global, the partition's shape or a tw.Const parameter."
+        raise CompileError(f"{what} must be a compile-time constant, not {number!r}", advice)
+    if not isinstance(number, int):
+        raise CompileError(f"{what} must be an integer, not {name_of(x)}")
+    return int(number)
+
+
+def as_tuple(x: Any) -> tuple[Any, ...]:
+    return tuple(x) if isinstance(x, tuple | list) else (x,)
+
+
+def tile_shape(shape: Any) -> Shape:
+    sizes = tuple(constant_int(size, "a tile's size") for size in as_tuple(shape))
+    for size in sizes:
+        if size < 1 or size & (size - 1):
+            above = 1 << max(size, 1).bit_length()
+            advice = (
+                f"Use {above // 2} or {above}. What lies past the edge of a view reads as `fill`, and is not stored."
+            )
+            raise CompileError(f"a tile's sizes must be powers of two (1, 2, 4, 8, ...), not {size}", advice)
+    if math.prod(sizes) > MAX_TILE_ELEMENTS or len(sizes) > MAX_TILE_RANK:
+        limit = f"{MAX_TILE_ELEMENTS} elements and {MAX_TILE_RANK} axes"
+        raise CompileError(f"a tile of shape {sizes} is too large: the limit is {limit}", "Loop over smaller tiles.")
+    return sizes
+
+
+def axis_number(axis: Any, ndim: int) -> int:
+    number = constant_int(axis, "an axis")
+    if not -ndim <= number < ndim:
+        raise CompileError(f"axis {number} is out of range for {ndim} axes")
+    return number % ndim
+
+
+def axis_order(order: Any, ndim: int) -> tuple[int, ...]:
+    axes = tuple(axis_number(axis, ndim) for axis in as_tuple(order))
+    if sorted(axes) != list(range(ndim)):
+        raise CompileError(f"{order} does not name each of the {ndim} axes once")
+    return axes
+
+
+def expand_key(key: Any, ndim: int) -> list[Any]:
+    """A subscript with one entry for each axis, besides its `None`s."""
+    entries = list(key) if isinstance(key, tuple) else [key]
+    dots = [i for i, entry in enumerate(entries) if entry is ...]
+    given = sum(entry is not None and entry is not ... for entry in entries)
+    if given > ndim or len(dots) > 1:
+        raise CompileError(
+            f"too many indices: {given} for {ndim} axes" if given > ndim else "only one `...` is allowed"
+        )
+    at = dots[0] if dots else len(entries)
+    return entries[:at] + [slice(None)] * (ndim - given) + entries[at + 1 :]

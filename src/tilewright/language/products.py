@@ -1,0 +1,31 @@
+"""The matrix product of tiles."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from tilewright import dtypes
+from tilewright.errors import CompileError
+from tilewright.language import operands, shapes, trace
+from tilewright.language.tile import Tile
+
+
+def matmul(a: Any, b: Any) -> Any:
+    """`a @ b`, with NumPy's rules for vectors and batches, accumulated in float32 or int32 at least."""
+    dtype = operands.common_type(a, b)
+    if not operands.shape_of(a) or not operands.shape_of(b):
+        raise CompileError("`@` needs tiles, not scalars", "Use `*` to scale.")
+    left, right = a[None, :] if a.ndim == 1 else a, b[:, None] if b.ndim == 1 else b
+    (m, k), n = left.shape[-2:], right.shape[-1]
+    if k != right.shape[-2]:
+        raise CompileError(f"tiles of shapes {a.shape} and {b.shape} do not multiply: {k} is not {right.shape[-2]}")
+    batch = operands.common_shape(left.shape[:-2], right.shape[:-2])
+    result_shape = operands.tile_shape((*batch, *(m,) * (a.ndim > 1), *(n,) * (b.ndim > 1)))
+    real_batch = tuple(size for size in batch if size > 1)
+
+    def matrices(x: Tile) -> Any:
+        return x.astype(dtype).broadcast_to((*batch, *x.shape[-2:])).reshape((*real_batch, *x.shape[-2:]))._value
+
+    zero = shapes.zeros((*real_batch, m, n), dtypes.accumulator(dtype))._value
+    product = trace.current().builder.pure("dot", [matrices(left), matrices(right), zero], zero.dtype, zero.shape)
+    return Tile(product).reshape(result_shape)

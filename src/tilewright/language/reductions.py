@@ -1,0 +1,167 @@
+"""Reductions and scans of tiles."""
+
+from __future__ import annotations
+
+import builtins
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from tilewright import dtypes
+from tilewright.errors import CompileError
+from tilewright.ir.builder import types_of
+from tilewright.ir.core import Label, Region, Value
+from tilewright.ir.predicate import without_branches
+from tilewright.language import arithmetic, operands, shapes, trace
+from tilewright.language.tile import Axes, Tile
+
+Combine = Callable[[Sequence[Tile], Sequence[Tile]], Sequence[Any]]
+
+
+def _combiner(combine: Combine, values: list[Value]) -> tuple[Region, Label]:
+    builder, label = trace.current().builder, Label()
+    with builder.inside(Region([Value(value.dtype) for value in values * 2])) as region:
+        tiles = [Tile(param) for param in region.params]
+        results = combine(tiles[: len(values)], tiles[len(values) :])
+        if len(results) != len(values) or builtins.any(map(operands.shape_of, results)):
+            raise CompileError("a combining function must return one scalar for each tile that it combines")
+        what = "the combining function's result"
+        builder.exit(label, [operands.to_stored(x, v.dtype, what) for x, v in zip(results, values, strict=True)])
+    return without_branches(region, label), label
+
+
+def _reduce(combine: Combine, tiles: Sequence[Any], axis: Axes, keepdims: bool, commutative: bool = True) -> list[Tile]:
+    values = _same_shape(tiles)
+    shape = values[0].shape
+    named = range(len(shape)) if axis is None else operands.as_tuple(axis)
+    axes = tuple(sorted(operands.axis_number(each, len(shape)) for each in named))
+    if len(set(axes)) != len(axes):
+        raise CompileError(f"{axis} names an axis twice")
+    kept = tuple(1 if i in axes else size for i, size in enumerate(shape))
+    if kept != shape:
+        region, label = _combiner(combine, values)
+        types = [(value.dtype, kept) for value in values]
+        emit = trace.current().builder.emit
+        values = emit("reduce", values, types, [region], label=label, axes=axes, commutative=commutative).results
+    final = kept if keepdims else tuple(size for i, size in enumerate(shape) if i not in axes)
+    return [shapes.reshape(Tile(value), final) for value in values]
+
+
+def _scan(combine: Combine, tiles: Sequence[Any], axis: int | None) -> list[Tile]:
+    values = _same_shape([shapes.reshape(tile, -1) for tile in tiles] if axis is None else tiles)
+    number = operands.axis_number(axis or 0, len(values[0].shape))
+    region, label = _combiner(combine, values)
+    op = trace.current().builder.emit("scan", values, types_of(values), [region], label=label, axis=number)
+    return [Tile(value) for value in op.results]
+
+
+def _same_shape(tiles: Sequence[Any]) -> list[Value]:
+    shape = operands.common_shape(*map(operands.shape_of, tiles))
+    return [shapes.broadcast_to(tile, shape)._value for tile in tiles]
+
+
+def _row(name: str) -> Combine:
+    return lambda a, b: [arithmetic.elementwise(name, a[0], b[0])]
+
+
+def _user(function: Callable[[Any, Any], Any], several: bool) -> Combine:
+    call = trace.current().call
+    if several:
+        return lambda a, b: operands.as_tuple(call(function, tuple(a), tuple(b)))
+    return lambda a, b: [call(function, a[0], b[0])]
+
+
+def _accumulating(x: Any) -> Tile:
+    return arithmetic.astype(x, dtypes.accumulator(operands.common_type(x)))
+
+
+def _widened(x: Any) -> Tile:
+    return arithmetic.astype(x, dtypes.widened(operands.common_type(x)))
+
+
+def reduce(fn: Callable[[Any, Any], Any], tile: Any, axis: Axes = None, *, keepdims: bool = False) -> Any:
+    """Combine elements, in order, with an associative `fn(a, b)`. Given a tuple of tiles, `fn` works on tuples."""
+    several = isinstance(tile, tuple)
+    results = _reduce(_user(fn, several), operands.as_tuple(tile), axis, keepdims, commutative=False)
+    return tuple(results) if several else results[0]
+
+
+def scan(fn: Callable[[Any, Any], Any], tile: Any, axis: int | None = None) -> Any:
+    """Each element combined with all before it by an associative `fn(a, b)`. Tuples work as in `reduce`."""
+    several = isinstance(tile, tuple)
+    results = _scan(_user(fn, several), operands.as_tuple(tile), axis)
+    return tuple(results) if several else results[0]
+
+
+def sum(x: Any, axis: Axes = None, *, keepdims: bool = False) -> Any:
+    """The sum, in float32 or int32 at least."""
+    return _reduce(_row("add"), [_accumulating(x)], axis, keepdims)[0]
+
+
+def prod(x: Any, axis: Axes = None, *, keepdims: bool = False) -> Any:
+    """The product, in float32 or int32 at least."""
+    return _reduce(_row("mul"), [_accumulating(x)], axis, keepdims)[0]
+
+
+def mean(x: Any, axis: Axes = None, *, keepdims: bool = False) -> Any:
+    """The mean of all elements along `axis`, filled ones too."""
+    total = sum(arithmetic.astype(x, dtypes.promote(operands.common_type(x), dtypes.float32)), axis, keepdims=keepdims)
+    return total * (total.size / operands.to_tile(x).size)
+
+
+def min(x: Any, axis: Axes = None, *, keepdims: bool = False) -> Any:
+    """The least element, or NaN if there is one."""
+    return _reduce(_row("minimum"), [_widened(x)], axis, keepdims)[0].astype(operands.common_type(x))
+
+
+def max(x: Any, axis: Axes = None, *, keepdims: bool = False) -> Any:
+    """The greatest element, or NaN if there is one."""
+    return _reduce(_row("maximum"), [_widened(x)], axis, keepdims)[0].astype(operands.common_type(x))
+
+
+def any(x: Any, axis: Axes = None, *, keepdims: bool = False) -> Any:
+    """Whether any element is true."""
+    return _reduce(_row("or"), [arithmetic.astype(x, dtypes.bool_)], axis, keepdims)[0]
+
+
+def all(x: Any, axis: Axes = None, *, keepdims: bool = False) -> Any:
+    """Whether every element is true."""
+    return _reduce(_row("and"), [arithmetic.astype(x, dtypes.bool_)], axis, keepdims)[0]
+
+
+def first_extreme(better: Callable[[Any, Any], Any], a: Sequence[Tile], b: Sequence[Tile]) -> list[Tile]:
+    """Of two (value, position) pairs, the better value's; a NaN is best, and the lower position breaks ties."""
+    (x, i), (y, j) = a, b
+    x_wins, y_wins = better(x, y) | ((x != x) & (y == y)), better(y, x) | ((y != y) & (x == x))
+    first = x_wins | (~y_wins & (i < j))
+    return [arithmetic.where(first, x, y), arithmetic.where(first, i, j)]
+
+
+def _position(better: Callable[[Any, Any], Any], x: Any, axis: int | None, keepdims: bool) -> Tile:
+    tile = _widened(x)
+    if axis is None:
+        places = shapes.arange(tile.size).reshape(tile.shape)
+    else:
+        places = shapes.positions(tile.shape, operands.axis_number(axis, tile.ndim))
+    found = _reduce(lambda a, b: first_extreme(better, a, b), [tile, places.astype(dtypes.int32)], axis, keepdims)
+    return found[1].astype(dtypes.int64)
+
+
+def argmin(x: Any, axis: int | None = None, *, keepdims: bool = False) -> Any:
+    """The position of the first NaN, or else of the first least element."""
+    return _position(operator.lt, x, axis, keepdims)
+
+
+def argmax(x: Any, axis: int | None = None, *, keepdims: bool = False) -> Any:
+    """The position of the first NaN, or else of the first greatest element."""
+    return _position(operator.gt, x, axis, keepdims)
+
+
+def cumsum(x: Any, axis: int | None = None) -> Any:
+    """Running sums, in float32 or int32 at least."""
+    return _scan(_row("add"), [_accumulating(x)], axis)[0]
+
+
+def cumprod(x: Any, axis: int | None = None) -> Any:
+    """Running products, in float32 or int32 at least."""
+    return _scan(_row("mul"), [_accumulating(x)], axis)[0]

@@ -1,0 +1,126 @@
+"""One call's arguments, checked, as the compiler and the planner see them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from tilewright.errors import OwnershipError
+from tilewright.frontend.guards import constant_key, is_constant
+from tilewright.ir.program import Argument, Root
+from tilewright.launch.signature import Parameter
+from tilewright.lowering.target import Hints, Memory, Setting, Target
+from tilewright.runtime.devices import get_device
+from tilewright.safety.bounds import MAX_LENGTH
+from tilewright.tensors.geometry import Geometry
+from tilewright.tensors.tensor import Partition, Tensor
+
+MAX_HARDWARE_BLOCKS = 2**31 - 1
+
+
+class Call:
+    """It keeps no tensor, so a plan can hold it for as long as it likes."""
+
+    def __init__(
+        self, name: str, parameters: Sequence[Parameter], values: Sequence[Any], grid: Sequence[int] | None
+    ) -> None:
+        self.geometries: dict[str, Geometry] = {}
+        self.scalars: dict[str, Any] = {}
+        self.types: dict[str, Any] = {}  # what the frontend is told
+        grids = {}
+        for parameter, value in zip(parameters, values, strict=True):
+            key = parameter.name
+            if parameter.scalar is not None:
+                self.scalars[key], self.types[key] = value, parameter.scalar
+            elif parameter.kind == "const" or (parameter.kind == "in" and value is None):
+                self.types[key] = _constant(key, value)
+            elif parameter.kind == "out" and isinstance(value, Partition):
+                self._add_tensor(key, value._cut.geometry, value._cut.piece)
+                grids[key] = value._cut.grid
+            elif parameter.kind == "in" and isinstance(value, Tensor):
+                self._add_tensor(key, value._geometry, None)
+            else:
+                raise TypeError(_wrong_tensor(parameter, value))
+        self.grid = _common_grid(name, grids, grid)
+        self.pieces = math.prod(self.grid)
+        devices = {geometry.device: key for key, geometry in self.geometries.items()}
+        if len(devices) > 1:
+            places = " and ".join(f"`{key}` is on {device}" for device, key in devices.items())
+            raise ValueError(f"a kernel's tensors must be on one device, but {places}; move one with .to(device)")
+        self.device = next(iter(devices), None) or get_device()
+        self.key = (
+            len(self.grid),
+            *(
+                x if x.__class__ is Root or p.scalar else constant_key(x)
+                for p, x in zip(parameters, self.types.values(), strict=True)
+            ),
+        )
+
+    def _add_tensor(self, name: str, geometry: Geometry, piece: tuple[int | None, ...] | None) -> None:
+        self.geometries[name] = geometry
+        # Only `load_like` looks at lengths of 1, and only in inputs.
+        single = tuple(length == 1 and piece is None for length in geometry.shape)
+        self.types[name] = Root(name, geometry.dtype, single, piece)
+
+    def refuse_unwritable(self) -> None:
+        for name, geometry in self.geometries.items():
+            if self.types[name].writable and geometry.readonly:
+                raise OwnershipError(f"`{name}` is read-only, so a kernel cannot write it; pass a copy")
+            if self.types[name].writable and geometry.at(0).overlaps_itself():
+                raise OwnershipError(f"`{name}` overlaps itself, as a broadcast view does, so a kernel cannot write it")
+
+    def argument(self, which: Argument) -> Any:
+        """One of the numbers that the launch passes, or None for a scalar that this call has forgotten."""
+        if which.kind == "scalar":
+            return self.scalars.get(which.name)
+        if which.kind == "grid":
+            return self.grid[which.axis]
+        geometry = self.geometries[which.name]
+        return (geometry.shape if which.kind == "shape" else geometry.strides)[which.axis]
+
+    def keep_scalars(self, names: set[str]) -> None:
+        """Forget the other scalars: a plan serves any values of those."""
+        self.scalars = {name: value for name, value in self.scalars.items() if name in names}
+
+    def setting(self, target: Target, hints: Hints) -> Setting:
+        memory = tuple(
+            (name, Memory.of(g.shape, g.strides, g.skew, g.dtype.size)) for name, g in self.geometries.items()
+        )
+        multiples = frozenset(name for name, value in self.scalars.items() if int(value) % 16 == 0)
+        return Setting(target, memory, multiples, hints, self.pieces > MAX_HARDWARE_BLOCKS)
+
+
+def _constant(name: str, value: Any) -> Any:
+    if not is_constant(value) or isinstance(value, Tensor):
+        choices = "a number, a dtype, a tuple, a string, None or a function"
+        raise TypeError(f"`{name}` is a tw.Const, which takes {choices}, not {type(value).__name__}")
+    return value
+
+
+def _wrong_tensor(parameter: Parameter, value: Any) -> str:
+    name, given = parameter.name, type(value).__name__
+    if parameter.kind == "out":
+        return f"`{name}` is a tw.Out, so pass {name}.partition(shape), or tw.partition({name}, shape), not a {given}"
+    return f"`{name}` is a tw.In, so pass a tensor, a DLPack array or None, not a {given}"
+
+
+def _trimmed(grid: Sequence[int]) -> list[int]:
+    counts = list(grid)
+    while counts and counts[-1] == 1:
+        counts.pop()
+    return counts
+
+
+def _common_grid(kernel: str, outputs: dict[str, tuple[int, ...]], given: Sequence[int] | None) -> tuple[int, ...]:
+    grids = [(f"`{name}`", grid) for name, grid in outputs.items()]
+    grids += [] if given is None else [("using(grid=...)", tuple(given))]
+    if not grids:
+        raise ValueError(f"`{kernel}` has no tw.Out to give its grid, so launch it as {kernel}.using(grid=...)(...)")
+    (first, grid), *others = grids
+    for name, other in others:
+        if _trimmed(other) != _trimmed(grid):
+            raise ValueError(f"a launch has one grid, but {first} gives {grid} and {name} gives {other}")
+    if math.prod(grid) > MAX_LENGTH:
+        raise ValueError(f"the grid {grid} has more than 2**56 blocks")
+    return grid

@@ -1,0 +1,98 @@
+"""Generates the small Python functions on a launch's fast path, where each microsecond shows."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+from tilewright.frontend.guards import MISSING, Guard, constant_key
+from tilewright.launch.signature import Parameter
+
+
+def define(name: str, lines: Sequence[str], namespace: dict[str, Any]) -> Any:
+    exec(compile("\n".join(lines), f"<tilewright {name}>", "exec"), namespace)
+    return namespace["make"]
+
+
+def entry_maker(name: str, parameters: Sequence[Parameter], deciding: Collection[str]) -> Callable[..., Any]:
+    """Gives `make(plans, slow)`, which gives the function that users call, and one that only finds its key.
+
+    The function looks its plan up by what is quick to get: geometries, constants, and the scalars that decide checks.
+    Whatever is unusual, wrong or new goes to `slow`.
+    """
+    namespace: dict[str, Any] = {"_tw_key": constant_key, "_tw_int": int, "_tw_float": float, "_tw_bool": bool}
+    namespace["_tw_misses"] = (KeyError, AttributeError)
+    positional, keywords, conversions, key = [], [], [], []
+    for i, parameter in enumerate(parameters):
+        x, kind = parameter.name, parameter.kind
+        namespace[f"_tw_default{i}"] = parameter.default
+        (keywords if parameter.keyword_only else positional).append(f"{x}=_tw_default{i}, ")
+        if parameter.scalar is not None:
+            namespace[f"_tw_convert{i}"] = parameter.convert
+            unusual = "True" if kind == "typed" else f"{x}.__class__ is not _tw_{kind}"
+            unusual += f" or not {-(2**63)} <= {x} < {2**63}" * (kind == "int")
+            conversions.append(f"if {unusual}: {x} = _tw_convert{i}({x})")
+        key += {
+            "out": [f"{x}._cut"],
+            "in": [f"None if {x} is None else {x}._geometry"],
+            "const": [f"{x} if {x}.__class__ is _tw_int else _tw_key({x})"],
+        }.get(kind, [x] * (x in deciding))
+    everything = "".join(f"{parameter.name}, " for parameter in parameters)
+    joined = "".join(f"{part}, " for part in key)
+    return define(name, [
+        "def make(_tw_plans, _tw_slow):",
+        f"    def launch({''.join(positional)}*_tw_extra, {''.join(keywords)}**_tw_unknown):",
+        "        try:",
+        *(f"            {line}" for line in conversions),
+        f"            _tw_run = _tw_plans[({joined})]",
+        "        except _tw_misses:",
+        "            _tw_run = None",
+        f"        if _tw_run is None or _tw_extra or _tw_unknown or _tw_run({everything}):",
+        f"            _tw_slow([{everything}], _tw_extra, _tw_unknown)",
+        f"    return launch, lambda {everything}: ({joined})",
+    ], namespace)  # fmt: skip
+
+
+def run_maker(name: str, kinds: Sequence[str], guards: Sequence[Guard], is_current: Callable[[], bool]) -> Any:
+    """Gives `make(plan, fire, ...)`, which gives the function that runs a plan, or returns True if it is out of date.
+
+    `kinds` has, for each parameter, "in", "out", "scalar", or "" for a constant.
+    """
+    namespace: dict[str, Any] = {"MISSING": MISSING, "is_current": is_current}
+    unchanged = ["True"]
+    for i, guard in enumerate(guards):
+        namespace |= {f"holder{i}": guard.holder, f"seen{i}": guard.seen}
+        now = f"holder{i}.get({guard.name!r}, MISSING)" if guard.is_item else f"holder{i}.{guard.name}"
+        unchanged.append(f"{now} is seen{i}" if guard.by_identity else "False")
+    tensors = [i for i, kind in enumerate(kinds) if kind in ("in", "out")]
+    pairs = conflicting_pairs([kinds[i] == "out" for i in tensors])
+    sent = "".join([*(f"p{i}, " for i in tensors), *(f"a{i}, " for i, kind in enumerate(kinds) if kind == "scalar")])
+    ready = [f"a{i}._storage.{'writable' if kinds[i] == 'out' else 'readable'}_on is stream" for i in tensors]
+    return define(name, [
+        "def make(plan, fire, lock, current_stream, log, unseen, limits):",
+        *(f"    low{n}, high{n} = limits[{n}]" for n in range(len(pairs))),
+        f"    def run({''.join(f'a{i}, ' for i in range(len(kinds)))}):",
+        "        try:",
+        f"            same = {' and '.join(unchanged)}",
+        "        except (ValueError, AttributeError):",
+        "            same = False",
+        "        if not same and not is_current(): return True",
+        *(f"        a{i} = a{i}._tensor" for i in tensors if kinds[i] == "out"),
+        *(f"        p{i} = a{i}._pointer" for i in tensors),
+        *(
+            f"        if low{n} < p{tensors[a]} - p{tensors[b]} < high{n}: "
+            f"plan.refuse_overlap({a}, {b}, p{tensors[a]} - p{tensors[b]})"
+            for n, (a, b) in enumerate(pairs)
+        ),
+        "        stream = current_stream()",
+        "        with lock:",
+        f"            if {' and '.join([*ready, 'not log', 'not unseen'])}:",
+        f"                return fire(stream.handle, 0, {sent})",
+        f"            plan.run_carefully(stream, [{''.join(f'a{i}._storage, ' for i in tensors)}], ({sent}))",
+        "    return run",
+    ], namespace)  # fmt: skip
+
+
+def conflicting_pairs(writes: Sequence[bool]) -> list[tuple[int, int]]:
+    return [(a, b) for a, b in itertools.combinations(range(len(writes)), 2) if writes[a] or writes[b]]

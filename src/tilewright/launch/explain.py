@@ -1,0 +1,21 @@
+"""The text of `kernel.explain`."""
+
+from tilewright.launch.call import Call
+from tilewright.launch.forms import Compiled, Variant
+
+
+def explanation(compiled: Compiled, variant: Variant, call: Call) -> str:
+    lowered = variant.lowered
+    lines = [
+        f"{lowered.program.name} for {variant.target.name}",
+        f"  grid {call.grid}; {lowered.threads} threads in a block, which works on {lowered.pieces_per_block} at a time",
+        f"  {variant.binary.registers} registers, {compiled.spills} bytes spilled, "
+        f"{lowered.shared_bytes} bytes of shared memory",
+        "checks",
+        *([f"  line {check.line}: {check.where:6}  {check.text}" for check in compiled.checks] or ["  none"]),
+        "layouts and pipeline",
+        *(f"  {note}" for note in lowered.notes),
+        "ptxas",
+        *(f"  {line.strip()}" for line in compiled.log.splitlines() if line.strip()),
+    ]
+    return "\n".join(lines)

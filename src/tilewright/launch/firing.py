@@ -1,0 +1,114 @@
+"""The last step of a launch. A `fire(stream, ticket, *pointers, *scalars)` function hands the work to its device."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import struct
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from tilewright.ir.program import Argument, Program
+from tilewright.ir.threads import TensorMap
+from tilewright.launch.call import Call
+from tilewright.launch.codegen import define
+from tilewright.launch.forms import Variant
+from tilewright.launch.signature import Parameter
+from tilewright.runtime import driver
+from tilewright.runtime.gpu import CudaDevice
+from tilewright.simulator import warps
+from tilewright.simulator.blocks import Failure, run_blocks
+
+Fire = Callable[..., Failure | None]
+# One buffer holds a CUlaunchConfig, whose stream is followed by its empty list of attributes, and then the arguments.
+_STREAM_OFFSET, _ARGUMENTS_OFFSET = 32, 64
+_SCALAR_FORMATS = {"int": "q", "float": "d", "bool": "?7x", "typed": "8s"}
+_EMULATED_CAPACITY = 2  # few enough that resident blocks take several pieces each
+
+
+def on_gpu(variant: Variant, call: Call, scalars: Sequence[Parameter], device: CudaDevice) -> Fire:
+    lowered, arguments = variant.lowered, variant.source.arguments
+    function, capacity = variant.load(device)
+    if "fire" not in variant.generated:
+        variant.generated["fire"] = _fire_maker(variant, list(call.geometries), scalars)
+    fixed = [
+        device.reporting_address(which.name) if which.kind == "reporting" else call.argument(which)
+        for which in arguments
+        if which.kind in ("shape", "stride", "grid", "reporting")
+    ]
+    size = sum(128 if which.kind == "map" else 8 for which in arguments)
+    buffer = ctypes.create_string_buffer(_ARGUMENTS_OFFSET + size + 64)
+    struct.pack_into(
+        "<7I", buffer, 0, variant.blocks(call.pieces, capacity), 1, 1, lowered.threads, 1, 1, lowered.shared_bytes
+    )
+    struct.pack_into(f"<{len(fixed)}q", buffer, _ARGUMENTS_OFFSET + size - 8 * len(fixed), *fixed)
+    pointers = (ctypes.c_void_p * 1)(ctypes.addressof(buffer) + _ARGUMENTS_OFFSET)
+    handle, launch = ctypes.c_void_p(function), driver.launch_function()
+
+    def retry() -> None:
+        """The usual cause of a failure is that this thread has another context current, or none."""
+        with device:
+            status = launch(buffer, handle, pointers, None)
+        if status:
+            raise driver.error_for(status)
+
+    maps = [functools.lru_cache(64)(functools.partial(_encode, device, call, recipe)) for recipe in lowered.maps]
+    return variant.generated["fire"](buffer, handle, pointers, launch, retry, *maps)
+
+
+def _encode(device: CudaDevice, call: Call, recipe: TensorMap, pointer: int) -> bytes:
+    geometry = call.geometries[recipe.root]
+    shape, strides = ([numbers[axis] for axis in recipe.axes] for numbers in (geometry.shape, geometry.strides))
+    return device.tensor_map(pointer, geometry.dtype.size, shape, strides, recipe.box, recipe.swizzle)
+
+
+def _fire_maker(variant: Variant, tensors: list[str], scalars: Sequence[Parameter]) -> Any:
+    names = [*tensors, *(parameter.name for parameter in scalars)]
+    kinds = {parameter.name: parameter.kind for parameter in scalars}
+    fields = [(f"Q{_ARGUMENTS_OFFSET - _STREAM_OFFSET - 8}x", "stream")]
+    for kind, name, axis in variant.source.arguments:
+        if kind == "map":
+            fields.append(("128s", f"map{axis}(a{names.index(variant.lowered.maps[axis].root)})"))
+        elif kind == "scalar":
+            fields.append(
+                (_SCALAR_FORMATS[kinds[name]], f"a{names.index(name)}{'.tobytes()' * (kinds[name] == 'typed')}")
+            )
+        elif kind in ("pointer", "ticket"):
+            fields.append(("Q", "ticket" if kind == "ticket" else f"a{names.index(name)}"))
+    formats, values = zip(*fields, strict=True)
+    return define(variant.lowered.program.name, [
+        f"def make(buffer, handle, pointers, launch, retry, {''.join(f'map{i}, ' for i in range(len(variant.lowered.maps)))}):",
+        f"    def fire(stream, ticket, {''.join(f'a{i}, ' for i in range(len(names)))}):",
+        f"        pack(buffer, {_STREAM_OFFSET}, {', '.join(values)})",
+        "        if launch(buffer, handle, pointers, None): retry()",
+        "    return fire",
+    ], {"pack": struct.Struct("<" + "".join(formats)).pack_into})  # fmt: skip
+
+
+def _on_host(call: Call, scalars: Sequence[Parameter], run: Callable[[dict[str, Any], Any], Failure | None]) -> Fire:
+    def fire(stream: int, ticket: int, *sent: Any) -> Failure | None:
+        tensors = {
+            name: g.at(pointer).as_array() for (name, g), pointer in zip(call.geometries.items(), sent, strict=False)
+        }
+        numbers = {parameter.name: value for parameter, value in zip(scalars, sent[len(tensors) :], strict=True)}
+
+        def argument(which: Argument) -> Any:
+            return numbers[which.name] if which.kind == "scalar" else call.argument(which)
+
+        return run(tensors, argument)
+
+    return fire
+
+
+def on_simulator(program: Program, call: Call, scalars: Sequence[Parameter]) -> Fire:
+    return _on_host(call, scalars, lambda tensors, argument: run_blocks(program, tensors, argument, call.grid))
+
+
+def on_emulator(variant: Variant, call: Call, scalars: Sequence[Parameter], show: Callable[[Any], None]) -> Fire:
+    def run(tensors: dict[str, Any], argument: Any) -> Failure | None:
+        launch = warps.Launch(variant.lowered, tensors, argument, variant.blocks(call.pieces, _EMULATED_CAPACITY))
+        launch.run()
+        show(launch.records)
+        return launch.failure
+
+    return _on_host(call, scalars, run)

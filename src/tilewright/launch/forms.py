@@ -1,0 +1,132 @@
+"""The compiled forms of a kernel: one for each set of argument types, and of that, one variant for each setting."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass, field
+from types import FunctionType
+from typing import Any, Literal, NamedTuple
+
+from tilewright.cuda import nvrtc
+from tilewright.cuda.source import CudaSource, print_cuda
+from tilewright.errors import CompileError
+from tilewright.frontend.build import build_program
+from tilewright.ir.core import Op
+from tilewright.ir.program import Program, Root, Window
+from tilewright.launch.call import Call
+from tilewright.lowering.lower import lower
+from tilewright.lowering.target import Setting
+from tilewright.runtime.faults import Use
+from tilewright.runtime.gpu import CudaDevice
+from tilewright.safety.bounds import Bounds, Verdict
+
+
+class Check(NamedTuple):
+    """One bounds check: "proved" for all arguments, settled at "launch" for these, or made on the "device"."""
+
+    line: int
+    where: Literal["proved", "launch", "device"]
+    file: str
+    text: str
+
+
+@dataclass(frozen=True)
+class Compiled:
+    """What `kernel.compile` gives: the CUDA C++, the cubin, the bytes spilled, ptxas's log, and the bounds checks."""
+
+    cuda: str = field(repr=False)
+    cubin: bytes = field(repr=False)
+    spills: int
+    log: str = field(repr=False)
+    checks: tuple[Check, ...]
+
+
+class Form:
+    def __init__(self, function: FunctionType, call: Call) -> None:
+        self.program, self.guards = build_program(function, call.types, len(call.grid))
+        self.bounds = Bounds(self.program)
+        self.deciding = self.bounds.deciding_scalars()
+        self.prints = any(op.kind == "print" for op in self.program.body.walk())
+        self.generated: dict[str, Any] = {}  # Python code for launching this form
+        self._specialised: dict[Verdict, tuple[Program, list[Use]]] = {}
+        self._variants: dict[tuple[Verdict, Setting], Variant] = {}
+
+    def is_current(self) -> bool:
+        return all(guard.holds() for guard in self.guards)
+
+    def specialised(self, verdict: Verdict) -> tuple[Program, list[Use]]:
+        """The program under a verdict, and how it uses each tensor."""
+        if verdict not in self._specialised:
+            program = self.bounds.specialise(verdict)
+            self._specialised[verdict] = program, [_use(program, root) for root in program.roots.values()]
+        return self._specialised[verdict]
+
+    def variant(self, verdict: Verdict, setting: Setting) -> Variant:
+        if (verdict, setting) not in self._variants:
+            self._variants[verdict, setting] = Variant(self.specialised(verdict)[0], setting)
+        return self._variants[verdict, setting]
+
+    def checks(self, verdict: Verdict) -> tuple[Check, ...]:
+        found = []
+        for number in sorted(self.bounds.sites):
+            site = self.program.sites[number]
+            where: Any = (
+                "device"
+                if number in verdict.device_checks
+                else "launch"
+                if number in self.bounds.unproved
+                else "proved"
+            )
+            if site.kind != "assert" and site.location is not None:
+                place = site.location
+                found.append(Check(place.line, where, place.file, place.text[place.start : place.end]))
+        return tuple(found)
+
+
+class Variant:
+    def __init__(self, program: Program, setting: Setting) -> None:
+        self.target = setting.target
+        try:
+            self.lowered = lower(program, setting)
+        except CompileError:
+            raise
+        except Exception as error:
+            advice = "This is a fault in tilewright. Please report it, with this kernel."
+            raise CompileError(f"`{program.name}` could not be lowered: {error!r}", advice, program.location) from error
+        self.generated: dict[str, Any] = {}
+        self._loaded: dict[CudaDevice, tuple[int, int]] = {}
+
+    @functools.cached_property
+    def source(self) -> CudaSource:
+        return print_cuda(self.lowered)
+
+    @functools.cached_property
+    def binary(self) -> nvrtc.Binary:
+        return nvrtc.compile_source(self.source.text, self.lowered.program.name, self.target.name)
+
+    def load(self, device: CudaDevice) -> tuple[int, int]:
+        if device not in self._loaded:
+            lowered = self.lowered
+            self._loaded[device] = device.load(
+                self.binary.cubin, self.source.entry, lowered.threads, lowered.shared_bytes
+            )
+        return self._loaded[device]
+
+    def blocks(self, pieces: int, capacity: int) -> int:
+        """How many hardware blocks to launch, on a GPU that holds `capacity` at once."""
+        needed = -(-pieces // self.lowered.pieces_per_block)
+        return min(needed, capacity) if self.lowered.resident else needed
+
+
+def _use(program: Program, root: Root) -> Use:
+    accesses = [op for op in program.body.walk() if op.kind in ("load", "gather", "store")]
+    kinds = {op.kind for op in accesses if Window.of(op.args[0]).root == root}
+    replaces = any(op.kind == "store" and _fills_piece(op, root) for op in program.body.ops)
+    return Use(reads=bool(kinds - {"store"}), writes=root.writable, replaces=replaces)
+
+
+def _fills_piece(store: Op, root: Root) -> bool:
+    window, (_, value, mask, *offsets) = Window.of(store.args[0]), store.args
+    unconditional = mask.constant is True and window.enabled.constant is True
+    whole = window.root == root and store.args[0].op.attrs["is_piece"]
+    return unconditional and whole and value.shape == root.piece and all(x.constant == 0 for x in offsets)

@@ -1,0 +1,193 @@
+"""`@tw.kernel`."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+import operator
+import sys
+import threading
+from collections.abc import Callable
+from types import FunctionType
+from typing import TYPE_CHECKING, Any
+
+from tilewright.errors import CompileError
+from tilewright.frontend.guards import MISSING
+from tilewright.frontend.source import remember_source
+from tilewright.launch import codegen
+from tilewright.launch.call import Call
+from tilewright.launch.explain import explanation
+from tilewright.launch.forms import Compiled, Form, Variant
+from tilewright.launch.plan import Plan
+from tilewright.launch.signature import parameters_of
+from tilewright.lowering.target import Hints, Target
+from tilewright.tensors import foreign
+from tilewright.tensors.geometry import as_shape, integers
+from tilewright.tensors.tensor import Tensor
+
+_MAX_PLANS, _MAX_FORMS, _MAX_OPTIONS = 1024, 256, 256
+
+
+class _Definition:
+    """What a kernel shares with its `using` versions."""
+
+    def __init__(self, function: FunctionType, scope: dict[str, Any]) -> None:
+        self.function, self.name = function, function.__name__
+        self.parameters = parameters_of(function, scope)
+        self.lock = threading.RLock()
+        self.deciding: frozenset[str] = frozenset()
+        self.versions: dict[Any, Kernel] = {}
+        self.entry_maker = functools.cache(lambda deciding: codegen.entry_maker(self.name, self.parameters, deciding))
+        self._forms: dict[Any, Form] = {}
+
+    def form_for(self, call: Call) -> Form:
+        with self.lock:
+            form = self._forms.get(call.key)
+            if form is None or not form.is_current():
+                form = _remember(self._forms, call.key, Form(self.function, call), _MAX_FORMS)
+                self.deciding |= form.deciding
+        call.keep_scalars(form.deciding)
+        return form
+
+    def refuse_call(self, problem: str) -> TypeError:
+        listed = ", ".join(f"{parameter.name}: {parameter.shown}" for parameter in self.parameters)
+        return TypeError(f"{self.name}({listed}) {problem}")
+
+
+class Kernel:
+    """A tile kernel. Calling it launches one block for each piece of its outputs."""
+
+    def __init__(self, definition: _Definition, grid: tuple[int, ...] | None, hints: Hints) -> None:
+        self._definition, self._grid, self._hints = definition, grid, hints
+        self._make_entry()
+        functools.update_wrapper(self, definition.function, updated=())
+
+    if TYPE_CHECKING:
+
+        def __call__(self, *args: Any, **options: Any) -> None: ...
+
+    else:
+        # A method would cost a second Python frame in every launch.
+        __call__ = property(operator.attrgetter("_entry"))
+
+    def using(self, *, grid: Any = None, warps: int | None = None, stages: int | None = None) -> Kernel:
+        """This kernel with launch options. `warps` and `stages` are hints, which never change the meaning."""
+        hints = Hints(_hint(warps, "warps") or self._hints.warps, _hint(stages, "stages") or self._hints.stages)
+        key = self._grid if grid is None else as_shape(grid), hints
+        versions = self._definition.versions
+        return versions.get(key) or _remember(versions, key, Kernel(self._definition, *key), _MAX_OPTIONS)
+
+    def compile(self, *args: Any, target: str | None = None, **options: Any) -> Compiled:
+        """Compile for these arguments without launching. The target is by default their GPU's, or else sm_90a."""
+        return self._compile(args, options, target)[0]
+
+    def explain(self, *args: Any, target: str | None = None, **options: Any) -> str:
+        """What `compile` made of these arguments, as text: resources, checks, layouts and the pipeline."""
+        return explanation(*self._compile(args, options, target))
+
+    def __repr__(self) -> str:
+        return f"<kernel {self._definition.name}>"
+
+    def _compile(
+        self, args: tuple[Any, ...], options: dict[str, Any], target: str | None
+    ) -> tuple[Compiled, Variant, Call]:
+        definition = self._definition
+        try:
+            given = inspect.signature(definition.function, follow_wrapped=False).bind(*args, **options).arguments
+        except TypeError as error:
+            raise definition.refuse_call(f"cannot take these arguments: {error}") from None
+        values = self._native([given.get(parameter.name, parameter.default) for parameter in definition.parameters])
+        call = Call(definition.name, definition.parameters, values, self._grid)
+        chosen = Target.named(target if target is not None else getattr(call.device, "target", "sm_90a"))
+        form = definition.form_for(call)
+        verdict = form.bounds.judge(call.argument)
+        variant = form.variant(verdict, call.setting(chosen, self._hints))
+        binary = variant.binary
+        return (
+            Compiled(variant.source.text, binary.cubin, binary.spills, binary.log, form.checks(verdict)),
+            variant,
+            call,
+        )
+
+    def _make_entry(self) -> None:
+        self._deciding = self._definition.deciding
+        self._plans: dict[Any, Callable[..., Any]] = {}
+        self._entry, self._key_of = self._definition.entry_maker(self._deciding)(self._plans, self._launch_slowly)
+
+    def _launch_slowly(self, values: list[Any], extra: tuple[Any, ...], unknown: dict[str, Any]) -> None:
+        """A launch that is the first of its kind, is wrong, or has other libraries' arrays."""
+        definition = self._definition
+        missing = [p.name for p, value in zip(definition.parameters, values, strict=True) if value is MISSING]
+        if extra or unknown or missing:
+            problems = [f"got {len(extra)} argument{'s' * (len(extra) > 1)} too many"] * bool(extra)
+            problems += [f"has no parameter `{name}`" for name in unknown]
+            raise definition.refuse_call(", and ".join([*problems, *(f"is missing `{name}`" for name in missing)]))
+        arrays = [value._array if isinstance(value, foreign.ForeignPartition) else value for value in values]
+        device, stream = next(filter(None, map(foreign.library_stream, arrays)), (None, None))
+        token = device.stream.set(stream) if device and stream else None
+        try:
+            self._launch(self._native(values))
+        finally:
+            if device and stream and token:
+                device.stream.reset(token)
+                device.mark(stream)
+        for value, array in zip(values, arrays, strict=True):
+            if value is not array and foreign.is_torch(array) and not array.is_inference():
+                sys.modules["torch"].autograd.graph.increment_version(array)
+
+    def _native(self, values: list[Any]) -> list[Any]:
+        """The values with scalars converted, and other libraries' arrays as tensors."""
+        converted = []
+        for parameter, value in zip(self._definition.parameters, values, strict=True):
+            if parameter.scalar is not None:
+                value = parameter.convert(value)
+            elif isinstance(value, foreign.ForeignPartition):
+                value = foreign.borrow(value._array).partition(value.shape)
+            elif parameter.kind == "in" and not isinstance(value, Tensor) and foreign.is_array(value):
+                value = foreign.borrow(value)
+            converted.append(value)
+        return converted
+
+    def _launch(self, values: list[Any]) -> None:
+        definition = self._definition
+        with definition.lock, contextlib.suppress(AttributeError):  # an argument of the wrong kind, which `Call` names
+            run = None
+            run = self._plans.get(self._key_of(*values))
+        if run is not None and not run(*values):
+            return
+        with definition.lock:
+            call = Call(definition.name, definition.parameters, values, self._grid)
+            form = definition.form_for(call)
+            if self._deciding != definition.deciding:
+                self._make_entry()
+            run = Plan(form, call, definition.parameters, self._hints).runner()
+            _remember(self._plans, self._key_of(*values), run, _MAX_PLANS)
+        if run(*values):
+            raise CompileError(
+                f"something that `{definition.name}` reads changes all the time", "Pass it as an argument."
+            )
+
+
+def kernel(function: Callable[..., None]) -> Kernel:
+    """Make a tile kernel of `function`, whose body describes one block.
+
+    Annotate each parameter with `tw.In`, `tw.Out`, `tw.Const`, `int`, `float`, `bool` or an element type.
+    """
+    if not isinstance(function, FunctionType):
+        raise TypeError(f"@tw.kernel needs a plain Python function, not {type(function).__name__}")
+    remember_source(function)
+    return Kernel(_Definition(function, dict(sys._getframe(1).f_locals)), None, Hints())
+
+
+def _hint(value: Any, name: str) -> int | None:
+    if value is not None and (isinstance(value, tuple | list) or integers(value, name)[0] < 1):
+        raise ValueError(f"`{name}` must be a positive integer, not {value!r}")
+    return value and operator.index(value)
+
+
+def _remember(cache: dict[Any, Any], key: Any, value: Any, limit: int) -> Any:
+    if len(cache) >= limit:
+        cache.pop(next(iter(cache)), None)
+    cache[key] = value
+    return value

@@ -1,0 +1,1 @@
+"""Turns a program on tiles into a program for one thread."""

@@ -1,0 +1,226 @@
+"""Lowers the operations on tiles, for the threads that compute."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from tilewright.dtypes import bool_, int32, int64, uint64, unsigned
+from tilewright.ir.builder import types_of
+from tilewright.ir.core import Op, Region, Value
+from tilewright.ir.program import Window
+from tilewright.lowering import exchange, reductions
+from tilewright.lowering.emitter import Emitter, Held, vector
+from tilewright.lowering.layouts import Layout, axis_bits, inverted, log2, projection, row_major
+from tilewright.lowering.plan import REARRANGING, Plan, bits_in_load
+from tilewright.lowering.products import Product, Staged
+from tilewright.lowering.rings import Buffers
+from tilewright.lowering.roles import Role
+from tilewright.lowering.streams import source_load
+
+
+class _Touch(NamedTuple):
+    """An access to an output. Two with one `pattern` touch each element from the same thread."""
+
+    root: str
+    writes: bool
+    pattern: Any = None
+
+
+class Worker(Role):
+    def __init__(self, emit: Emitter, plan: Plan, buffers: Buffers, layouts: dict[Value, Layout]) -> None:
+        super().__init__(emit, plan, buffers)
+        self.layouts = layouts
+        self.faulted = emit.value("variable", [emit.const(False, bool_)], bool_)
+        self.printed = emit.value("variable", [emit.const(0)], int32)
+        # A ring of one stage must be released before its next load can start, so nothing may stay in flight.
+        self.overlapped = plan.overlapped if any(stages > 1 for stages in buffers.stages.values()) else {}
+        self._unordered: list[tuple[int, _Touch]] = []  # each with the count of barriers when it happened
+
+    def layout_of(self, value: Value) -> Layout:
+        return self.layouts.get(value) or row_major(value.size, self.plan.thread_bits)
+
+    def held(self, value: Value) -> Held:
+        return Held(self.get(value, self.layout_of(value)), self.layout_of(value))
+
+    def get(self, value: Value, layout: Layout) -> Value:
+        if not value.shape or (value in self.values and self.layouts[value] == layout):
+            return self.values[value]
+        known = self.emit.recall((value, layout))
+        if known is not None:
+            return known
+        if value in self.plan.recomputed or value.op.kind == "broadcast":
+            return self.emit.remember((value, layout), self.compute(value.op, layout))
+        return self.emit.remember((value, layout), exchange.convert(self.emit, self.held(value), layout))
+
+    def lower_one(self, op: Op) -> None:
+        lazy = op.results and (op.result in self.plan.recomputed or self.plan.streams.is_streamed(op.result))
+        if not lazy or op.kind == "load":
+            super().lower_one(op)
+        for ring, cursor in self.cursors.items():
+            if ring.last_use is op:
+                loop = self._overlapping_loop(op)
+                if loop is None or ring.loads[0] not in loop.regions[0].ops:
+                    cursor.release(self.emit.true())
+                else:
+                    first = self.values[loop.args[0]]
+                    cursor.release(self.emit.ne(self.values[loop.regions[0].params[0]], first), previous=True)
+                cursor.advance()
+
+    def compute(self, op: Op, layout: Layout) -> Value:
+        emit = self.emit
+        if op.kind == "arange":
+            return emit.cast(emit.coordinates(layout, axis_bits(op.result.shape)[0]), op.result.dtype)
+        if op.kind not in REARRANGING:
+            return super().compute(op, layout)
+        bits = projection(op) if op.kind == "broadcast" else inverted(projection(op))
+        source = layout.through(bits)
+        return emit.renamed(Held(self.get(op.args[0], source), source), [bits.get(bit, 0) for bit in layout.registers])
+
+    def on_slice(self, op: Op) -> Value:
+        return exchange.take_slice(self.emit, op, self.held(op.args[0]), self.layout_of(op.result))
+
+    def on_load(self, op: Op) -> Value | None:
+        ring = self.plan.streams.ring_of.get(op)
+        if ring is not None:
+            if op is ring.loads[-1]:
+                self.cursors[ring].await_full()
+            return None
+        access, wanted = self.plan.accesses.of(op), self.layout_of(op.result)
+        layout = wanted if wanted.copies else access.nearest_layout(wanted)
+        self._order(op, layout)
+        return exchange.convert(self.emit, Held(self.memory.load(op, access, layout), layout), wanted)
+
+    def on_store(self, op: Op) -> None:
+        access, (_, value, mask, *_) = self.plan.accesses.of(op), op.args
+        held = next((self.layouts[tile] for tile in (value, mask) if tile in self.layouts), None)
+        layout = access.nearest_layout(held) if held else access.natural_layout(self.plan.thread_bits)
+        layout = layout.leading(access.vector_bits(layout))
+        registers, allowed = self.get(value, layout), self.get(mask, layout)
+        self._order(op, layout)
+        self.memory.store(op, access, Held(registers, layout), allowed)
+
+    def on_gather(self, op: Op) -> Value:
+        self._order(op, None)
+        return super().on_gather(op)
+
+    def _order(self, op: Op, layout: Layout | None) -> None:
+        """Put a barrier before an access to an output that another thread's earlier access may conflict with."""
+        root = Window.of(op.args[0]).root
+        if not root.writable:
+            return
+        offsets = op.args[2 if op.kind == "load" else 3 :]
+        shape = (op.args[1] if op.kind == "store" else op.result).shape
+        pattern = (op.args[0], *offsets, shape, layout.threads) if layout and not layout.copies else None
+        touch = _Touch(root.name, op.kind == "store", pattern)
+        if any(
+            since == self.emit.barriers
+            and earlier.root == touch.root
+            and (earlier.writes or touch.writes)
+            and (pattern is None or earlier.pattern != pattern)
+            for since, earlier in self._unordered
+        ):
+            self.emit.barrier()
+        self._unordered.append((self.emit.barriers, touch))
+
+    def lower_region(self, op: Op, region: Region) -> Region:
+        # A barrier in a region may be skipped, and a loop's accesses also precede those of its next trip.
+        accesses = [inner for inner in op.walk() if inner.kind in ("load", "store", "gather")]
+        inside = [_Touch(Window.of(inner.args[0]).root.name, inner.kind == "store") for inner in accesses]
+        before = [touch for since, touch in self._unordered if since == self.emit.barriers]
+        self._unordered = [(self.emit.barriers, touch) for touch in before + inside * (op.kind in ("for", "loop"))]
+        lowered = super().lower_region(op, region)
+        self._unordered = [(self.emit.barriers, touch) for touch in dict.fromkeys(before + inside)]
+        return lowered
+
+    def on_reduce(self, op: Op) -> None:
+        layout = next((self.layouts[tile] for tile in op.args if tile in self.layouts), self.layout_of(op.args[0]))
+        axes = axis_bits(op.args[0].shape)
+        chosen = op.attrs["axes"] if op.kind == "reduce" else [op.attrs["axis"]]
+        bits = sorted(bit for axis in chosen for bit in axes[axis])
+        method = reductions.reduce_any_order if op.attrs.get("commutative") else reductions.reduce_in_order
+        method = reductions.scan if op.kind == "scan" else method
+        tiles = [self.get(tile, layout) for tile in op.args]
+        results = method(self.emit, lambda a, b: self._combine(op.regions[0], a, b), tiles, layout, bits)
+        for result, (registers, found) in zip(op.results, results, strict=True):
+            held = Held(registers, found.through(projection(op)))
+            self.values[result] = exchange.convert(self.emit, held, self.layout_of(result))
+
+    on_scan = on_reduce
+
+    def _combine(self, region: Region, a: list[Value], b: list[Value]) -> list[Value]:
+        self.values.update(zip(region.params, [*a, *b], strict=True))
+        self.lower(region.ops[:-1])
+        return [self.emit.broadcast(self.values[result], a[0].shape) for result in region.ops[-1].args]
+
+    def on_dot(self, op: Op) -> Value:
+        layout, engine = self.layouts[op.result], self.plan.engines[op]
+        left, right = (self._operand(operand) for operand in op.args[:2])
+        total = Product(self.emit, op, engine, layout).multiply(left, right, self.get(op.args[2], layout))
+        if engine != "wgmma":
+            return total
+        loop = self._overlapping_loop(op)
+        if loop is None:
+            return self.emit.value("wgmma_wait", [total], total.dtype, total.shape, pending=0)
+        self.emit.emit("wgmma_wait", pending=len(self.overlapped[loop]))  # for this product's previous trip
+        return total
+
+    def _operand(self, value: Value) -> Held | Staged:
+        load = source_load(value)
+        if load is None or load not in self.plan.streams.ring_of:
+            return self.held(value)
+        tile = self.cursors[self.plan.streams.ring_of[load]].tile(load).through(bits_in_load(value))
+        return Staged(tile, value.shape, self.plan.contiguous_axis(value))
+
+    def _overlapping_loop(self, dot: Op) -> Op | None:
+        return next((loop for loop, dots in self.overlapped.items() if dot in dots), None)
+
+    def on_for(self, op: Op) -> None:
+        super().on_for(op)
+        if op not in self.overlapped:
+            return
+        emit = self.emit
+        totals = [op.results[op.carried.index(dot.args[2])] for dot in self.overlapped[op]]
+        flying = [self.values[total] for total in totals]
+        self.values.update(
+            zip(totals, emit.emit("wgmma_wait", flying, types_of(flying), pending=0).results, strict=True)
+        )
+        start, stop = (self.values[bound] for bound in op.args[:2])
+        for ring, cursor in self.cursors.items():
+            if ring.loads[0] in op.regions[0].ops:
+                cursor.release(emit.lt(start, stop) if op.attrs["step"] > 0 else emit.lt(stop, start), previous=True)
+
+    def on_check(self, op: Op) -> Value:
+        emit, inside = self.emit, super().on_check(op)
+        index, limit, active = (self.get(arg, self.layout_of(op.result)) for arg in op.args)
+        self._report(op, emit.and_(active, emit.apply("not", inside)), index, limit)
+        return inside
+
+    def on_require(self, op: Op) -> None:
+        condition, first, second = (self.values[arg] for arg in op.args)
+        self._report(op, self.emit.apply("not", condition), first, second)
+
+    def _report(self, op: Op, failed: Value, first: Value, second: Value) -> None:
+        emit, first = self.emit, self.emit.broadcast(first, failed.shape)
+        while failed.shape:
+            (low, high), firsts = emit.split(failed, 2), emit.split(first, 2)
+            failed, first = emit.or_(low, high), emit.where(low, *firsts)
+        emit.emit("report", [failed, self.place.number, first, second], site=op.attrs["site"])
+        emit.emit("set", [self.faulted, emit.or_(emit.value("get", [self.faulted], bool_), failed)])
+
+    def on_faulted(self, op: Op) -> Value:
+        own = self.emit.value("get", [self.faulted], bool_)
+        if not any(check.kind == "check" and check.result.shape for check in self.plan.ops):
+            return own  # every thread makes the scalar checks, so they agree
+        return self.emit.value("barrier_any", [own], bool_, threads=self.plan.threads)
+
+    def on_print(self, op: Op) -> None:
+        emit, start = self.emit, 0
+        sequence = emit.value("get", [self.printed], int32)
+        emit.emit("set", [self.printed, emit.add(sequence, 1)])
+        for registers, layout in [self.held(value) for value in op.args] or [Held(sequence, self.uniform)]:
+            size = layout.count << len(layout.threads) - layout.copies.bit_count()
+            positions = emit.add(emit.coordinates(layout, [1 << i for i in range(log2(size))]), start)
+            raw = registers if registers.dtype is bool_ else emit.bitcast(registers, unsigned(registers.dtype.size))
+            args = [emit.is_owner(layout.copies), self.place.number, sequence, emit.cast(positions, int64)]
+            emit.emit("record", [*args, emit.broadcast(emit.cast(raw, uint64), vector(layout.count))], **op.attrs)
+            start += size

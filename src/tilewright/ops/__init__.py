@@ -1,0 +1,1 @@
+"""Operations on whole tensors, written as kernels in the public language."""

@@ -1,0 +1,138 @@
+"""New tensors. Several of these names also make tiles, when a kernel calls them."""
+
+import math
+import numbers
+import operator
+import secrets
+from typing import Any
+
+import numpy as np
+
+from tilewright import dtypes
+from tilewright.dtypes import DType, float32, float64, int64
+from tilewright.language import random, shapes
+from tilewright.language.arithmetic import where
+from tilewright.language.trace import in_kernels
+from tilewright.language.views import Out
+from tilewright.launch.kernel import kernel
+from tilewright.launch.signature import Const
+from tilewright.runtime.devices import get_device
+from tilewright.tensors.geometry import as_shape
+from tilewright.tensors.tensor import Partition, Tensor, allocate, storable
+
+_PIECE = 1024
+
+
+@in_kernels(shapes.zeros)
+def zeros(shape: Any, dtype: Any = None, device: Any = None) -> Any:
+    """A tensor of zeros, or in a kernel a tile. `dtype` is float32 by default."""
+    return allocate(as_shape(shape), storable(float32 if dtype is None else dtype), get_device(device))
+
+
+def empty(shape: Any, dtype: Any = None, device: Any = None) -> Tensor:
+    """A tensor to be overwritten. Until then it reads as zeros."""
+    return zeros(shape, dtype, device)
+
+
+@in_kernels(shapes.full)
+def full(shape: Any, value: Any, dtype: Any = None, device: Any = None) -> Any:
+    """A tensor filled with `value`, or in a kernel a tile. `dtype` is float32 by default, or a typed value's own."""
+    if not isinstance(value, numbers.Real | np.generic):
+        raise TypeError(f"a tensor is filled with a number, not {type(value).__name__}")
+    out = zeros(shape, getattr(value, "dtype", None) if dtype is None else dtype, device)
+    out[...] = value
+    return out
+
+
+@in_kernels(shapes.ones)
+def ones(shape: Any, dtype: Any = None, device: Any = None) -> Any:
+    """A tensor of ones, or in a kernel a tile. `dtype` is float32 by default."""
+    return full(shape, 1, dtype, device)
+
+
+@in_kernels(shapes.arange)
+def arange(start: Any, stop: Any = None, step: Any = 1, dtype: Any = None, device: Any = None) -> Any:
+    """`start`, `start + step`, ... up to `stop`: int64 for integers, else float32. In a kernel, a tile."""
+    start, stop = (0, start) if stop is None else (start, stop)
+    if step == 0:
+        raise ValueError("the step of arange must not be zero")
+    if all(isinstance(bound, numbers.Integral) for bound in (start, stop, step)):
+        start, stop, step = map(operator.index, (start, stop, step))
+        out = zeros(max(-((start - stop) // step), 0), int64 if dtype is None else dtype, device)
+        for end in (start, start + (out.size - 1) * step) if out.size else ():
+            dtypes.literal(end, out.dtype if out.dtype.is_integer else int64)
+        _count_integers(_pieces(out), start, step)
+        return out
+    count = (float(stop) - float(start)) / float(step)
+    if not math.isfinite(count):
+        raise ValueError(f"arange({start}, {stop}, {step}) has no finite length")
+    out = zeros(max(math.ceil(count), 0), dtype, device)
+    _count_floats(_pieces(out), start, step, -1, 0.0)
+    return out
+
+
+def linspace(
+    start: float, stop: float, num: int = 50, dtype: Any = None, device: Any = None, *, endpoint: bool = True
+) -> Tensor:
+    """`num` evenly spaced numbers from `start` to `stop`."""
+    out = zeros(operator.index(num), dtype, device)
+    last = num - 1 if endpoint and num > 1 else -1
+    _count_floats(_pieces(out), start, (float(stop) - float(start)) / max(num - endpoint, 1), last, stop)
+    return out
+
+
+def eye(n: int, m: int | None = None, dtype: Any = None, device: Any = None) -> Tensor:
+    """An `n` by `m` matrix with ones at (i, i)."""
+    shape = as_shape((n, n if m is None else m))
+    if 0 in shape:
+        raise ValueError(f"eye needs at least one row and one column, not {shape}")
+    out = zeros(shape, dtype, device)
+    out.reshape(-1)[:: shape[1] + 1][: min(shape)] = 1
+    return out
+
+
+def rand(shape: Any, dtype: Any = None, device: Any = None, *, seed: int | None = None) -> Tensor:
+    """Floats drawn evenly from [0, 1). One seed gives the same numbers on every device."""
+    return _random(random.uniform, shape, dtype, device, seed)
+
+
+def randn(shape: Any, dtype: Any = None, device: Any = None, *, seed: int | None = None) -> Tensor:
+    """Floats drawn from the standard normal distribution. One seed gives the same numbers, to rounding, everywhere."""
+    return _random(random.normal, shape, dtype, device, seed)
+
+
+def _random(draw: Any, shape: Any, dtype: Any, device: Any, seed: int | None) -> Tensor:
+    out = zeros(shape, _floating(dtype), device)
+    _draw(_pieces(out), secrets.randbits(64) if seed is None else operator.index(seed) % 2**64, draw)
+    return out
+
+
+def _floating(dtype: Any) -> DType:
+    found = storable(float32 if dtype is None else dtype)
+    if not found.is_float:
+        raise TypeError(f"random tensors need a float type, not {found}")
+    return found
+
+
+def _pieces(out: Tensor) -> Partition:
+    return out.reshape(-1).partition(_PIECE) if out.size else out.reshape(0).partition(_PIECE)
+
+
+def _positions(out: Out) -> Any:
+    return out.offset[0] + arange(out.shape[0])
+
+
+@kernel
+def _count_integers(out: Out, start: int, step: int) -> None:
+    out.store((start + _positions(out) * step).astype(out.dtype))
+
+
+@kernel
+def _count_floats(out: Out, start: float, step: float, last: int, stop: float) -> None:
+    i = _positions(out)
+    out.store(where(i == last, stop, start + i.astype(float64) * step).astype(out.dtype))
+
+
+@kernel
+def _draw(out: Out, seed: dtypes.uint64, draw: Const) -> None:  # type: ignore[valid-type]
+    out.store(draw(seed, _positions(out), out.dtype))

@@ -1,0 +1,79 @@
+"""Strided memory, and whether two such regions share a byte."""
+
+from __future__ import annotations
+
+import math
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+_MAX_WORK = 1_000_000
+
+
+class Strided(NamedTuple):
+    """`strides` are in elements."""
+
+    pointer: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    itemsize: int
+
+    @property
+    def bounds(self) -> tuple[int, int]:
+        """The first byte's address, and that after the last."""
+        if 0 in self.shape:
+            return self.pointer, self.pointer
+        reaches = [(size - 1) * stride * self.itemsize for size, stride in zip(self.shape, self.strides, strict=True)]
+        return self.pointer + sum(min(r, 0) for r in reaches), self.pointer + sum(
+            max(r, 0) for r in reaches
+        ) + self.itemsize
+
+    @property
+    def is_dense(self) -> bool:
+        """Whether each byte between the bounds belongs to exactly one element."""
+        low, high = self.bounds
+        return high - low == math.prod(self.shape) * self.itemsize and not self.overlaps_itself()
+
+    def as_array(self, owner: Any = None, *, readonly: bool = False) -> Any:
+        """A NumPy array of raw bits at this address, which keeps `owner` alive. On a GPU it must never be read."""
+        interface = {
+            "version": 3,
+            "data": (self.pointer or self.itemsize, readonly),
+            "shape": self.shape,
+            "strides": tuple(stride * self.itemsize for stride in self.strides),
+            "typestr": f"<u{self.itemsize}" if self.itemsize in (1, 2, 4, 8) else f"|V{self.itemsize}",
+        }
+        return np.asarray(SimpleNamespace(__array_interface__=interface, owner=owner))
+
+    def overlaps(self, other: Strided) -> bool:
+        """Exact, except that a question too hard to settle counts as an overlap."""
+        (low, high), (other_low, other_high) = self.bounds, other.bounds
+        if max(low, other_low) >= min(high, other_high):
+            return False
+        try:
+            return bool(np.shares_memory(self.as_array(), other.as_array(), max_work=_MAX_WORK))  # type: ignore[arg-type]
+        except (np.exceptions.TooHardError, OverflowError):
+            return True
+
+    def overlaps_itself(self) -> bool:
+        axes = sorted((abs(stride), size) for size, stride in zip(self.shape, self.strides, strict=True) if size > 1)
+        reach = 0
+        for i, (stride, size) in enumerate(axes if 0 not in self.shape else ()):
+            if stride <= reach:
+                # Two elements whose slowest differing axis is this one: one is at index 0 along it, the other beyond.
+                strides, sizes = zip(*axes[: i + 1], strict=True)
+                first = Strided(1 << 20, (*sizes[:-1], 1), strides, 1)
+                if first.overlaps(Strided((1 << 20) + stride, (*sizes[:-1], size - 1), strides, 1)):
+                    return True
+            reach += stride * (size - 1)
+        return False
+
+    def covers(self, other: Strided) -> bool:
+        """Whether `other` surely lies wholly in this region."""
+        (low, high), (other_low, other_high) = self.bounds, other.bounds
+        return low <= other_low and other_high <= high and (self.is_dense or self._canonical() == other._canonical())
+
+    def _canonical(self) -> Any:
+        axes = sorted((abs(stride), size) for size, stride in zip(self.shape, self.strides, strict=True) if size > 1)
+        return self.bounds, axes, self.itemsize

@@ -1,0 +1,1 @@
+"""Decides which checks a kernel needs. A proof that is unsure keeps the check."""

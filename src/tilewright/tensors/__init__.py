@@ -1,0 +1,1 @@
+"""Tensors: views of storage, their partitions, and their exchange with other libraries."""

@@ -1,0 +1,96 @@
+"""Everything about a tensor but its address. Equal geometries are one object, so a launch finds its plan by identity."""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+from typing import Any
+
+from tilewright.dtypes import DType
+from tilewright.runtime.device import Device
+from tilewright.runtime.overlap import Strided
+from tilewright.safety.bounds import MAX_LENGTH
+
+Shape = tuple[int, ...]
+MAX_RANK = 16
+_MAX_CUTS = 64
+
+
+class Geometry:
+    """`skew` is the address modulo 16. `low` and `high` bound the tensor's bytes, from its first element's address."""
+
+    __slots__ = ("cuts", "device", "dtype", "high", "low", "readonly", "shape", "size", "skew", "strides")
+
+    def __init__(self, device: Device, dtype: DType, shape: Shape, strides: Shape, skew: int, readonly: bool) -> None:
+        self.size = math.prod(shape)
+        if len(shape) > MAX_RANK:
+            raise ValueError(f"a tensor has at most {MAX_RANK} axes, not {len(shape)}")
+        if math.prod(max(size, 1) for size in shape) > MAX_LENGTH:
+            raise ValueError(f"the size of shape {shape} overflows: a tensor has at most 2**56 elements")
+        self.device, self.dtype, self.shape, self.strides = device, dtype, shape, strides
+        self.skew, self.readonly = skew, readonly
+        self.low, self.high = self.at(0).bounds
+        self.cuts: dict[Any, Cut] = {}
+
+    def at(self, pointer: int) -> Strided:
+        return Strided(pointer, self.shape, self.strides, self.dtype.size)
+
+    def cut(self, piece: Any) -> Cut:
+        sizes = tuple(piece) if isinstance(piece, tuple | list) else (piece,)
+        if len(sizes) != len(self.shape):
+            raise ValueError(f"a partition needs one size for each axis of shape {self.shape}, not {piece!r}")
+        sizes = tuple(size if size is None else _integer(size, "a piece's size") for size in sizes)
+        if any(size is not None and not 0 < size <= MAX_LENGTH for size in sizes):
+            raise ValueError(f"a piece's size must be a positive integer, or None for the whole axis, not {piece!r}")
+        if len(self.cuts) > _MAX_CUTS:
+            self.cuts.clear()
+        cut = self.cuts.get(sizes) or self.cuts.setdefault(sizes, Cut(self, sizes))
+        return cut if isinstance(piece, tuple | list) else self.cuts.setdefault(sizes[0], cut)
+
+
+geometry = functools.lru_cache(maxsize=8192)(Geometry)
+
+
+class Cut:
+    """A geometry with the shape of its pieces."""
+
+    __slots__ = ("geometry", "grid", "piece")
+
+    def __init__(self, whole: Geometry, piece: tuple[int | None, ...]) -> None:
+        self.geometry, self.piece = whole, piece
+        self.grid = tuple(
+            1 if size is None else -(-length // size) for length, size in zip(whole.shape, piece, strict=True)
+        )
+
+
+def _integer(number: Any, what: str) -> int:
+    try:
+        return operator.index(number)
+    except TypeError:
+        raise TypeError(f"{what} must be an integer, not {number!r}") from None
+
+
+def integers(numbers: Any, what: str) -> Shape:
+    return tuple(_integer(n, what) for n in (numbers if isinstance(numbers, tuple | list) else (numbers,)))
+
+
+def as_shape(shape: Any) -> Shape:
+    sizes = integers(shape, "a size")
+    if any(size < 0 for size in sizes):
+        raise ValueError(f"a size cannot be negative, as in {sizes}")
+    return sizes
+
+
+def axis_number(axis: Any, ndim: int) -> int:
+    number = _integer(axis, "an axis")
+    if not -ndim <= number < ndim:
+        raise ValueError(f"axis {number} is out of range for {ndim} axes")
+    return number % ndim
+
+
+def row_major_strides(shape: Shape) -> Shape:
+    strides = [1] * len(shape)
+    for axis in range(len(shape) - 1, 0, -1):
+        strides[axis - 1] = strides[axis] * max(shape[axis], 1)
+    return tuple(strides)

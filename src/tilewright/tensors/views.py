@@ -1,0 +1,71 @@
+"""NumPy's view arithmetic: each function gives a new shape and strides, and `index` an offset too."""
+
+from __future__ import annotations
+
+import math
+import operator
+from typing import Any
+
+import numpy as np
+
+from tilewright.errors import BoundsError
+from tilewright.tensors.geometry import Geometry, Shape, as_shape, axis_number, integers, row_major_strides
+
+
+def index(old: Geometry, key: Any) -> tuple[Shape, Shape, int]:
+    entries = list(key) if isinstance(key, tuple) else [key]
+    dots = [i for i, entry in enumerate(entries) if entry is ...]
+    given = sum(entry is not None and entry is not ... for entry in entries)
+    if given > len(old.shape) or len(dots) > 1:
+        raise IndexError(f"too many indices for a tensor of shape {old.shape}")
+    at = dots[0] if dots else len(entries)
+    entries[at : at + 1] = [slice(None)] * (len(old.shape) - given)
+    axes, offset, remaining = [], 0, enumerate(zip(old.shape, old.strides, strict=True))
+    for entry in entries:
+        if entry is None:
+            axes.append((1, 0))
+            continue
+        axis, (size, stride) = next(remaining)
+        if isinstance(entry, slice):
+            span = range(size)[entry]
+            axes.append((len(span), stride * (span.step if len(span) > 1 else 1)))
+            offset += stride * span.start if span else 0
+        elif isinstance(entry, int | np.integer) and not isinstance(entry, bool):
+            if not -size <= entry < size:
+                raise BoundsError(f"index {entry} is out of range for axis {axis}, which has size {size}")
+            offset += stride * (operator.index(entry) % size)
+        else:
+            raise TypeError(f"a tensor is indexed by integers, slices, None and ..., not by {type(entry).__name__}")
+    return tuple(size for size, _ in axes), tuple(stride for _, stride in axes), offset
+
+
+def permute(old: Geometry, order: Any) -> tuple[Shape, Shape]:
+    axes = [axis_number(axis, len(old.shape)) for axis in integers(order, "an axis")]
+    if sorted(axes) != list(range(len(old.shape))):
+        raise ValueError(f"{order} does not name each of the {len(old.shape)} axes once")
+    return tuple(old.shape[axis] for axis in axes), tuple(old.strides[axis] for axis in axes)
+
+
+def broadcast(old: Geometry, shape: Any) -> tuple[Shape, Shape]:
+    shape = as_shape(shape)
+    lead = len(shape) - len(old.shape)
+    if lead < 0 or any(size not in (1, new) for size, new in zip(old.shape, shape[lead:], strict=True)):
+        raise ValueError(f"a tensor of shape {old.shape} does not broadcast to {shape}")
+    axes = zip(old.shape, old.strides, shape[lead:], strict=True)
+    return shape, (0,) * lead + tuple(stride if size == new else 0 for size, stride, new in axes)
+
+
+def reshape(old: Geometry, shape: Any) -> tuple[Shape, Shape | None]:
+    """The strides are None if no view has this shape."""
+    sizes = list(integers(shape, "a size"))
+    if sizes.count(-1) == 1 and 0 not in sizes:
+        sizes[sizes.index(-1)] = old.size // -math.prod(sizes)
+    if math.prod(sizes) != old.size or any(size < 0 for size in sizes):
+        raise ValueError(f"reshape must preserve the tensor's size: {old.shape} cannot become {shape}")
+    if old.size <= 1:
+        return tuple(sizes), row_major_strides(tuple(sizes))
+    try:
+        view = old.at(0).as_array().reshape(sizes, copy=False)
+    except ValueError:
+        return tuple(sizes), None
+    return tuple(sizes), tuple(stride // old.dtype.size for stride in view.strides)
