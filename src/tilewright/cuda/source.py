@@ -129,7 +129,7 @@ class _Printer:
         out, label, header = self.out, self._open(op, op.carried, op.initial), "for (;;)"
         if op.kind == "for":
             index, step, (start, stop) = op.regions[0].params[0], op.attrs["step"], map(self._one, op.args[:2])
-            i, kind, unsigned = out.name("i"), c_type(index.dtype), f"u{index.dtype.bits}"
+            i, kind, unsigned = out.name("index"), c_type(index.dtype), f"u{index.dtype.bits}"
             out.elements[index] = [i]
             left = f"({unsigned}){stop} - {i}" if step > 0 else f"({unsigned}){i} - {stop}"
             # A longer step could carry the index past the end of its type.

@@ -73,6 +73,8 @@ class Expressions(Control):
 
     def call(self, function: Any, *args: Any, **options: Any) -> Any:
         function, args, options = calls.unwrap(function, args, options)
+        if function is getattr or function is hasattr:
+            return self._getattr(*args) if function is getattr else self.attribute(*args) is not MISSING
         target = calls.resolve(function, args, self.compilation.surroundings)
         if isinstance(target, Closure):
             return self.inline(target, calls.bind(target, args, options))
@@ -97,26 +99,31 @@ class Expressions(Control):
     def Name(self, node: ast.Name) -> Any:
         return self.frame.look_up(node.id, self.compilation.surroundings)
 
-    def Attribute(self, node: ast.Attribute) -> Any:
-        holder = self.visit(node.value)
-        if isinstance(holder, np.generic) and hasattr(Tile, node.attr):
+    def attribute(self, holder: Any, name: str) -> Any:
+        """`holder.name`, or MISSING."""
+        if isinstance(holder, np.generic) and hasattr(Tile, name):
             holder = operands.to_tile(holder)
-        elif isinstance(holder, int | float) and node.attr == "astype":
+        elif isinstance(holder, int | float) and name == "astype":
             return functools.partial(arithmetic.astype, holder)
         if isinstance(holder, Tile | In | Tiles | Closure | checks.Text | library.Span):
-            public = not node.attr.startswith("_") and isinstance(holder, Tile | In | Tiles)
-            value = getattr(holder, node.attr) if public and hasattr(type(holder), node.attr) else MISSING
-        elif isinstance(holder, DType | tuple | str | int | float | dict) or (
+            public = not name.startswith("_") and isinstance(holder, Tile | In | Tiles)
+            return getattr(holder, name) if public and hasattr(type(holder), name) else MISSING
+        if isinstance(holder, DType | tuple | str | int | float | dict) or (
             isinstance(holder, ModuleType) and holder.__name__.partition(".")[0] in _CONSTANT_MODULES
         ):
-            value = getattr(holder, node.attr, MISSING)
-        else:
-            value = self.compilation.surroundings.attribute(holder, node.attr)
-        if value is MISSING:
+            return getattr(holder, name, MISSING)
+        return self.compilation.surroundings.attribute(holder, name)
+
+    def _getattr(self, holder: Any, name: str, default: Any = MISSING) -> Any:
+        value = self.attribute(holder, name)
+        if value is MISSING and default is MISSING:
             advice = "In a kernel a list cannot change; build a new one." if isinstance(holder, tuple) else ""
             shown = holder.__name__ if isinstance(holder, ModuleType) else operands.name_of(holder)
-            raise CompileError(f"{shown} has no attribute `{node.attr}`", advice)
-        return admit(value, ast.unparse(node))
+            raise CompileError(f"{shown} has no attribute `{name}`", advice)
+        return default if value is MISSING else admit(value, name)
+
+    def Attribute(self, node: ast.Attribute) -> Any:
+        return self._getattr(self.visit(node.value), node.attr)
 
     def Subscript(self, node: ast.Subscript) -> Any:
         return self.subscript(self.visit(node.value), self.visit(node.slice))

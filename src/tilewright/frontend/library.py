@@ -181,7 +181,10 @@ ON_TILES |= {
     if callable(getattr(math, name, None)) and not name.startswith("_") and getattr(math, name) not in ON_TILES
 }
 
-_PURE_BUILTINS = {getattr(builtins, name) for name in ["abs", "bin", "bool", "chr", "divmod", "float", "format", "hex", "int", "ord", "pow"]}
+_PURE_BUILTINS = {
+    getattr(builtins, name)
+    for name in ["abs", "bin", "bool", "chr", "divmod", "float", "format", "hex", "int", "ord", "pow"]
+}
 _PURE_BUILTINS |= {repr, round, sorted, str, type, frozenset}
 _PURE_MODULES = ("math", "numpy", "itertools", "ml_dtypes", "ml_dtypes._finfo", "ml_dtypes._iinfo")
 _DICT_READERS = ("get", "items", "keys", "values")

@@ -1,9 +1,12 @@
 """Finds the syntax tree of a Python function."""
 
 import ast
+import dis
 import functools
 import linecache
+import os
 import sys
+import time
 import weakref
 from types import CodeType, FunctionType
 from typing import NamedTuple
@@ -11,6 +14,7 @@ from typing import NamedTuple
 from tilewright.errors import CompileError, Location
 
 FunctionNode = ast.FunctionDef | ast.Lambda
+_TELLING = ("LOAD", "STORE", "BINARY", "UNARY", "COMPARE")
 
 
 class Source(NamedTuple):
@@ -21,15 +25,43 @@ class Source(NamedTuple):
 
 # By identity, because code objects from different cells or versions of a file can compare equal.
 _TEXTS: dict[int, str] = {}
+_VERSIONS: dict[str, dict[str, None]] = {}  # every text that each file has been seen to have
+_STARTED = time.time()
 
 
 def remember_source(function: FunctionType) -> str:
-    """The text of the function's file, as it was when first asked for: it may be edited while the program runs."""
+    """The text that the function was made from, or "" if it is lost: its file may be edited while the program runs."""
     code = function.__code__
     if id(code) not in _TEXTS:
-        _TEXTS[id(code)] = _read(code.co_filename, function.__globals__)
+        file, text = code.co_filename, _read(code.co_filename, function.__globals__)
+        if os.path.isfile(file):
+            versions = _VERSIONS.setdefault(file, {})
+            versions[text] = None
+            if len(versions) > 1 or os.path.getmtime(file) > _STARTED:
+                # An import hook, such as pytest's, may have changed the code, which then matches no text.
+                fallback = text if any(name.startswith("@") for name in function.__globals__) else ""
+                text = next((old for old in (text, *versions) if _outline(code) in _outlines(old)), fallback)
+        _TEXTS[id(code)] = text
         weakref.finalize(code, _TEXTS.pop, id(code), None)
     return _TEXTS[id(code)]
+
+
+def _outline(code: CodeType) -> tuple[object, ...]:
+    """The names, constants and operators of a function, in order."""
+    steps = [step for step in dis.get_instructions(code) if step.opname.startswith(_TELLING)]
+    operands = (_outline(step.argval) if isinstance(step.argval, CodeType) else repr(step.argval) for step in steps)
+    return code.co_name, code.co_firstlineno, *operands
+
+
+@functools.lru_cache(maxsize=32)
+def _outlines(text: str) -> set[tuple[object, ...]]:
+    try:
+        pending = [compile(text, "", "exec", dont_inherit=True)]
+    except SyntaxError:
+        return set()
+    for code in pending:
+        pending += [constant for constant in code.co_consts if isinstance(constant, CodeType)]
+    return set(map(_outline, pending))
 
 
 def find_source(function: FunctionType) -> Source:
@@ -37,7 +69,7 @@ def find_source(function: FunctionType) -> Source:
     candidates = [node for node in _functions(text).get(code.co_firstlineno, []) if _matches(node, code)]
     if not candidates:
         location = Location(code.co_filename, code.co_firstlineno, code.co_name)
-        if text and not code.co_filename.startswith("<"):
+        if os.path.isfile(code.co_filename):
             raise CompileError(f"the file that defines `{code.co_name}` has changed", "Import it again.", location)
         advice = "Define it in a file, in a notebook cell or with `python -c`, not on standard input or through exec."
         raise CompileError(f"Python kept no source for `{code.co_name}`, and tilewright needs it", advice, location)

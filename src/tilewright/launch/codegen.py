@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import keyword
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
@@ -64,7 +65,10 @@ def run_maker(name: str, kinds: Sequence[str], guards: Sequence[Guard], is_curre
     for i, guard in enumerate(guards):
         namespace |= {f"holder{i}": guard.holder, f"seen{i}": guard.seen}
         now = f"holder{i}.get({guard.name!r}, MISSING)" if guard.is_item else f"holder{i}.{guard.name}"
-        unchanged.append(f"{now} is seen{i}" if guard.by_identity else "False")
+        quick = guard.by_identity and (
+            guard.is_item or (guard.name.isidentifier() and not keyword.iskeyword(guard.name))
+        )
+        unchanged.append(f"{now} is seen{i}" if quick else "False")
     tensors = [i for i, kind in enumerate(kinds) if kind in ("in", "out")]
     pairs = conflicting_pairs([kinds[i] == "out" for i in tensors])
     sent = "".join([*(f"p{i}, " for i in tensors), *(f"a{i}, " for i, kind in enumerate(kinds) if kind == "scalar")])

@@ -241,12 +241,14 @@ class _Warp(Interpreter):
             b = operand(right[0] + step.right, product.right, np.arange(product.columns))
             share = (a @ b.T)[matrices.result_fragment(product.columns)]
             total[:, step.accumulator : step.accumulator + product.columns // 2] += share.astype(total.dtype)
-        self.in_flight.append([(addresses, product.dtype) for addresses in reads])
+        self.in_flight.append([(where, product.dtype, self.block.shadows[""].written[where]) for where in reads])
         return total
 
     def on_wgmma_wait(self, op: Op, active: Mask, *values: Any) -> list[Any]:
         while len(self.in_flight) > op.attrs["pending"]:
-            for addresses, dtype in self.in_flight.popleft():  # it may have been reading until now
+            for addresses, dtype, version in self.in_flight.popleft():  # it may have been reading until now
+                if (self.block.shadows[""].written[addresses] != version).any():
+                    raise MachineError("race: shared memory was overwritten while a wgmma was reading it")
                 self._read_shared(addresses, dtype)
         return list(values)
 

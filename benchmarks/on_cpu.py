@@ -1,0 +1,33 @@
+"""The simulator, beside NumPy."""
+
+import functools
+import tracemalloc
+from collections.abc import Iterator
+
+import kernels
+import numpy as np
+from harness import Figure, host_seconds, require_close
+
+import tilewright as tw
+
+_MEMORY_LIMIT_MB = 512
+
+
+def simulator() -> Iterator[Figure]:
+    for name, kernel, peer, shape, piece in (
+        ("add, 2^24 float32", kernels.add, np.add, (1 << 24,), 256),
+        ("matmul, 1024^3 float32", kernels.matmul, np.matmul, (1024, 1024), (128, 256)),
+    ):
+        out, x, y = (np.random.default_rng(seed).standard_normal(shape, np.float32) for seed in range(3))
+        ours = functools.partial(kernel, tw.partition(out, piece), x, y)
+        tracemalloc.start()
+        ours()
+        peak = tracemalloc.get_traced_memory()[1] / 1e6
+        tracemalloc.stop()
+        require_close(name, out, peer(x.astype(np.float64), y), 1e-6)
+        seconds = host_seconds([ours, functools.partial(peer, x, y, out=out)], rounds=5, calls=2)
+        yield Figure(f"simulator: {name}", "ms", seconds[0] * 1e3, "NumPy", seconds[1] * 1e3, 0.1)
+        yield Figure(f"simulator: {name}, extra memory", "MB", peak, "the limit", _MEMORY_LIMIT_MB, 1.0)
+
+
+BENCHMARKS = [simulator]

@@ -1,0 +1,110 @@
+"""One suite runs on every device present.
+
+- `cpu` is the simulator.
+- `sm_80` and `sm_90a` lower each kernel for that target, compile it with NVRTC, and simulate its threads.
+- `cuda` is the GPU, and `cuda-portable` the GPU without TMA and wgmma.
+"""
+
+import contextlib
+import functools
+import os
+import sys
+import tempfile
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+import tilewright as tw
+from tilewright.launch import firing
+from tilewright.runtime import allocator, devices, driver
+from tilewright.runtime.gpu import CudaDevice
+from tilewright.runtime.host import HostDevice
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, max_examples=25, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+HAS_NVRTC = sys.platform == "linux"
+GPU = [
+    pytest.param(name, marks=[pytest.mark.gpu, pytest.mark.skipif(not driver.device_count(), reason="needs a GPU")])
+    for name in ("cuda", "cuda-portable")
+]
+
+
+def pytest_addoption(parser):
+    parser.addoption("--exact-allocations", action="store_true", help="no rounding up, so compute-sanitizer sees edges")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "gpu: runs on the GPU")
+    if "TILEWRIGHT_CACHE" not in os.environ:
+        folder = tempfile.TemporaryDirectory(prefix="tilewright-")
+        config.add_cleanup(folder.cleanup)
+        os.environ["TILEWRIGHT_CACHE"] = folder.name
+    if config.getoption("--exact-allocations"):
+        allocator.size_class = lambda nbytes: max(nbytes, 1)
+
+
+@functools.cache
+def _open(name):
+    if name in ("cpu", "cuda"):
+        return devices.get_device(name)
+    if name.startswith("sm_"):
+        return HostDevice(emulates=name)
+    portable = CudaDevice(0)
+    portable.target = portable.target.removesuffix("a")
+    return portable
+
+
+def _select(name, monkeypatch):
+    chosen, emulate = _open(name), firing.on_emulator
+
+    def compile_and_emulate(variant, *rest):
+        assert not HAS_NVRTC or "C75" not in variant.binary.log, "ptxas serialised a wgmma or ignored setmaxnreg"
+        return emulate(variant, *rest)
+
+    monkeypatch.setitem(devices.OPEN, chosen.name, chosen)
+    monkeypatch.setenv("TILEWRIGHT_DEVICE", chosen.name)
+    monkeypatch.setattr(firing, "on_emulator", compile_and_emulate)
+    yield name
+    tw.synchronize()
+
+
+@pytest.fixture(params=["cpu", "sm_90a", GPU[0]])
+def device(request, monkeypatch):
+    yield from _select(request.param, monkeypatch)
+
+
+@pytest.fixture(params=["cpu", "sm_80", "sm_90a", *GPU])
+def every_target(request, monkeypatch):
+    """For matrix products, the one thing that is lowered differently for each target."""
+    yield from _select(request.param, monkeypatch)
+
+
+@pytest.fixture(params=["cpu", GPU[0]])
+def real_device(request, monkeypatch):
+    """For what is too large to simulate thread by thread, or does not depend on lowering."""
+    yield from _select(request.param, monkeypatch)
+
+
+@pytest.fixture(params=GPU[:1])
+def gpu(request, monkeypatch):
+    yield from _select(request.param, monkeypatch)
+
+
+@pytest.fixture
+def cpu(monkeypatch):
+    yield from _select("cpu", monkeypatch)
+
+
+@pytest.fixture
+def nvrtc(cpu):
+    if not HAS_NVRTC:
+        pytest.skip("needs NVRTC")
+
+
+@pytest.fixture(autouse=True)
+def _no_fault_outlives_its_test():
+    yield
+    with contextlib.suppress(Exception):
+        tw.synchronize()

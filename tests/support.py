@@ -1,0 +1,63 @@
+"""Helpers that many tests share."""
+
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import numpy as np
+
+import tilewright as tw
+
+ROOT = Path(__file__).parent.parent
+
+
+def normal(*shape, dtype=tw.float32, seed=0):
+    """A tensor of random numbers, and its values in float64."""
+    tensor = tw.tensor(np.random.default_rng([seed, *shape]).normal(size=shape), dtype)
+    return tensor, tensor.numpy().astype(np.float64)
+
+
+def integers(*shape, dtype=np.int32, low=-9, high=10, seed=0):
+    return np.random.default_rng([seed, *shape]).integers(low, high, shape).astype(dtype)
+
+
+@tw.kernel
+def _apply(out: tw.Out, a: tw.In, b: tw.In, c: tw.In, fn: tw.Const, shapes: tw.Const, DTYPE: tw.Const):
+    result = fn(*[x.load((0,) * x.ndim, shape) for x, shape in zip((a, b, c), shapes, strict=False)])
+    assert DTYPE is None or result.dtype == DTYPE, "the result has another type"
+    out.store(result)
+
+
+def on_tiles(fn, *arrays, like, warps=None, same_type=True):
+    """`fn` of the arrays as tiles, in one block. The result has the shape and type of `like`."""
+    like = np.asarray(like)
+    out = tw.zeros(like.shape, like.dtype)
+    tensors = [*map(tw.tensor, arrays), None, None, None][:3]
+    shapes = tuple(tuple(map(tw.next_power_of_2, np.shape(array))) for array in arrays)
+    piece = tuple(map(tw.next_power_of_2, like.shape))
+    _apply.using(warps=warps)(out.partition(piece), *tensors, fn, shapes, out.dtype if same_type else None)
+    return out.numpy()
+
+
+def check_tiles(fn, *arrays, expected, rtol=0, **options):
+    result, expected = on_tiles(fn, *arrays, like=expected, **options), np.asarray(expected)
+    if expected.dtype.kind in "biu":
+        np.testing.assert_array_equal(result, expected)
+    else:
+        np.testing.assert_allclose(result.astype(np.float64), expected.astype(np.float64), rtol=rtol, atol=rtol / 10)
+
+
+def python(*args, stdin=None, **environment):
+    """Run another Python process on this checkout."""
+    paths = os.pathsep.join(str(ROOT / folder) for folder in ("src", "examples"))
+    command = [sys.executable, *(textwrap.dedent(str(arg)) for arg in args)]
+    env = {**os.environ, "PYTHONPATH": paths, **environment}
+    return subprocess.run(command, input=stdin, env=env, capture_output=True, text=True, timeout=300)
+
+
+def output_of(*args, **options):
+    done = python(*args, **options)
+    assert done.returncode == 0, done.stderr
+    return done.stdout.strip()
