@@ -8,11 +8,13 @@ from tilewright.ir.core import Op
 from tilewright.ir.elementwise import ELEMENTWISE
 
 
-def elementwise(out: Writer, op: Op) -> list[str]:
+def elementwise(out: Writer, op: Op, readers: list[Op]) -> list[str]:
     dtype, kind = op.args[-1].dtype, c_type(op.result.dtype)
     rows = list(zip(*(out.spread(arg, op.result.size) for arg in op.args), strict=True))
     if op.kind == "div" and dtype is float32 and 4 * len({b for _, b in rows}) <= len(set(rows)):
-        return [out.define(kind, f"divide({a}, {out.define('Divisor', f'prepare_divisor({b})')})") for a, b in rows]
+        narrowed = all(reader.kind == "cast" and reader.result.dtype in (float16, bfloat16) for reader in readers)
+        name = "divide_roughly" if narrowed else "divide"
+        return [out.define(kind, f"{name}({a}, {out.define('Divisor', f'prepare_divisor({b})')})") for a, b in rows]
     spelling = ELEMENTWISE[op.kind].spelling(dtype) or ""
     names = {"T": c_type(dtype), "U": f"u{max(dtype.bits, 32)}", "bits": dtype.bits}
     if op.kind == "where":  # on a constant table, as in a scan, this is only a renaming

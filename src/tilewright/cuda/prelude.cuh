@@ -58,6 +58,7 @@ DEVICE Divisor prepare_divisor(float b) {
   float scale = fabsf(b) > 0x1p124f ? 0x1p-24f : fabsf(b) < 0x1p-124f ? 0x1p24f : 1.0f;
   return {b * scale, __frcp_rn(b * scale), scale};
 }
+DEVICE float divide_roughly(float a, Divisor b) { return a * b.inverse * b.scale; }  // enough for a narrow result
 DEVICE float divide(float a, Divisor b) {
   float rough = a * b.inverse, fine = fmaf(fmaf(-rough, b.value, a), b.inverse, rough);
   return (fine < rough || fine > rough ? fine : rough) * b.scale;

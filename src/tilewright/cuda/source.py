@@ -10,8 +10,7 @@ from typing import NamedTuple, get_args, get_type_hints
 from tilewright.cuda import abi, arithmetic
 from tilewright.cuda.instructions import Instructions
 from tilewright.cuda.writer import Writer, c_literal, c_type
-from tilewright.ir.core import Op, Region, Value
-from tilewright.ir.elementwise import ELEMENTWISE
+from tilewright.ir.core import Op, Region, Value, users
 from tilewright.ir.program import Argument
 from tilewright.ir.threads import WARP, ThreadProgram
 
@@ -63,6 +62,7 @@ def print_cuda(lowered: ThreadProgram) -> CudaSource:
 class _Printer:
     def __init__(self, lowered: ThreadProgram) -> None:
         self.threads = lowered.threads
+        self._readers = users(lowered.program.body)
         self.out = Writer()
         self.fields: dict[Argument, tuple[str, str]] = {}
         self.instructions = Instructions(self.out, self.field)
@@ -80,7 +80,7 @@ class _Printer:
                 self._exit(op, falls_through=owner is not None and op.attrs["target"] is owner.attrs["label"])
                 continue
             method = getattr(self, "on_" + op.kind, None) or getattr(self.instructions, "on_" + op.kind, None)
-            elements = arithmetic.elementwise(self.out, op) if op.kind in ELEMENTWISE else method(op)  # type: ignore[misc]
+            elements = method(op) if method else arithmetic.elementwise(self.out, op, self._readers[op.result])
             if elements is not None:
                 self.out.elements[op.result] = elements
 

@@ -43,7 +43,12 @@ class Control:
             return (then if condition else otherwise)()
 
         def side(compute: Callable[[], Any]) -> Piece:
-            return lambda: self.frame.variables.__setitem__(_RESULT, compute()) is None
+            def piece() -> bool:
+                result = compute()
+                self.frame.variables[_RESULT] = result
+                return True
+
+            return piece
 
         junction, regions = self._sides(side(then), side(otherwise))
         forms = junction.forms()
@@ -82,7 +87,7 @@ class Control:
         step: int = 1,
         surely_runs: bool = False,
     ) -> bool:
-        """A `for` over `bounds`, or without them an endless loop. `body` takes the next trip's junction and the index."""
+        """A `for` over `bounds`, or without them an endless loop. `body` gets the next trip and the index."""
         before, location = self.frame.variables, self.builder.location
         forms = {name: merging.carried_form(before[name]) for name in assigned if name in before}
         checkpoint = self.compilation.checkpoint()

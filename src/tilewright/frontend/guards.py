@@ -30,7 +30,7 @@ class _Identity:
 
 
 def fingerprint(value: Any, depth: int = 0) -> Any:
-    """A hashable key, equal for two constants only if they compile alike: 1, 1.0 and True differ, as do 0.0 and -0.0."""
+    """A hashable key, equal for two constants only if they compile alike: 1, 1.0 and True all differ."""
     kind = type(value)
     if kind in (int, str, DType) or value is None:
         return value

@@ -71,9 +71,8 @@ def binary(function: Callable[[Any, Any], Any], a: Any, b: Any) -> Any:
         return equal if function is operator.eq else negate(equal)
     elif hasattr(a, "tiles") or hasattr(b, "tiles"):
         operands.require_numbers(a, b)
-    elif isinstance(a, Tile) or isinstance(b, Tile):
-        if function in (operator.eq, operator.ne):
-            return function is operator.ne
+    elif (isinstance(a, Tile) or isinstance(b, Tile)) and function in (operator.eq, operator.ne):
+        return function is operator.ne
     try:
         return function(a, b)
     except ZeroDivisionError:

@@ -109,7 +109,7 @@ def _matches(node: FunctionNode, code: CodeType) -> bool:
     body = node.body
     first, last = (body.lineno, body.col_offset), (body.end_lineno or 0, body.end_col_offset or 0)
     spans = [((row, left), (end_row, right)) for row, end_row, left, right in code.co_positions() if right]
-    inside = [first <= start and end <= last for start, end in spans]  # type: ignore[operator]
+    inside = [first <= start and end <= last for start, end in spans]
     return not spans or any(inside)
 
 

@@ -119,7 +119,9 @@ class Statements(Expressions):
         iterable = self.visit(node.iter)
 
         def trips() -> Iterator[None]:
-            return (self.assign(node.target, item) for item in library.items_of(iterable))
+            for item in library.items_of(iterable):
+                self.assign(node.target, item)
+                yield
 
         if not isinstance(iterable, range | library.Span) or not iterable:
             return self._breakable(node, lambda: self._unrolled(node, trips()))

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from tilewright.dtypes import bool_, int64
-from tilewright.ir.core import Op
+from tilewright.ir.core import Op, Value
 from tilewright.ir.elementwise import ELEMENTWISE
 
 # pure: may be shared and dropped. reads: may be dropped. effect: must stay.
@@ -40,6 +40,14 @@ def _elementwise(op: Op) -> bool:
     ) and (op.kind != "where" or op.args[0].dtype is bool_)
 
 
+def _is_flag(value: Value) -> bool:
+    return value.dtype is bool_ and not value.shape
+
+
+def _counts(op: Op) -> bool:
+    return op.args[0].dtype is op.args[1].dtype is op.regions[0].params[0].dtype
+
+
 def _broadcast(op: Op) -> bool:
     source, target = op.args[0].shape, op.result.shape
     return not source or (len(source) == len(target) and all(s in (1, t) for s, t in zip(source, target, strict=True)))
@@ -62,8 +70,8 @@ def _access(op: Op, leading: int) -> bool:
 
 _ROWS = [
     # Control. An exit to a loop starts its next trip; an exit to anything else gives that operation's results.
-    Operation("if", "condition", "label", "control", rule=lambda op: op.args[0].dtype is bool_ and not op.args[0].shape),
-    Operation("for", "start stop *initial", "label step", "control", rule=lambda op: op.args[0].dtype is op.args[1].dtype),
+    Operation("if", "condition", "label", "control", rule=lambda op: _is_flag(op.args[0])),
+    Operation("for", "start stop *initial", "label step", "control", rule=_counts),
     Operation("loop", "*initial", "label", "control"),
     Operation("scope", "", "label", "control"),
     Operation("exit", "*values", "target", "control"),

@@ -361,7 +361,7 @@ def _spread_indices(entries: list[Any], axes: tuple[Axis, ...]) -> list[Tile]:
     for place, i in enumerate(sliced):
         entry = entries[i]
         stop = axes[i].size if entry.stop is None else entry.stop
-        bounds = [operands.constant_int(x, "a bound of a slice in gather") for x in (entry.start or 0, stop)]
+        start, stop = (operands.constant_int(x, "a bound of a slice in gather") for x in (entry.start or 0, stop))
         trailing = len(sliced) - 1 - place + rank * (place < lead)
-        tiles[i] = shapes.arange(*bounds, 1 if entry.step is None else entry.step).reshape((-1,) + (1,) * trailing)
+        tiles[i] = shapes.arange(start, stop, 1 if entry.step is None else entry.step).reshape((-1,) + (1,) * trailing)
     return [tiles[i] for i in range(len(entries))]

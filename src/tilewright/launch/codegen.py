@@ -24,7 +24,9 @@ def entry_maker(name: str, parameters: Sequence[Parameter], deciding: Collection
     """
     namespace: dict[str, Any] = {"_tw_key": constant_key, "_tw_int": int, "_tw_float": float, "_tw_bool": bool}
     namespace["_tw_misses"] = (KeyError, AttributeError)
-    positional, keywords, conversions, key = [], [], [], []
+    positional: list[str] = []
+    keywords: list[str] = []
+    conversions, key = [], []
     for i, parameter in enumerate(parameters):
         x, kind = parameter.name, parameter.kind
         namespace[f"_tw_default{i}"] = parameter.default

@@ -8,7 +8,7 @@ def explanation(compiled: Compiled, variant: Variant, call: Call) -> str:
     lowered = variant.lowered
     lines = [
         f"{lowered.program.name} for {variant.target.name}",
-        f"  grid {call.grid}; {lowered.threads} threads in a block, which works on {lowered.pieces_per_block} at a time",
+        f"  grid {call.grid}; a block has {lowered.threads} threads and {lowered.pieces_per_block} pieces",
         f"  {variant.binary.registers} registers, {compiled.spills} bytes spilled, "
         f"{lowered.shared_bytes} bytes of shared memory",
         "checks",

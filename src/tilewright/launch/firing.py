@@ -75,9 +75,10 @@ def _fire_maker(variant: Variant, tensors: list[str], scalars: Sequence[Paramete
             )
         elif kind in ("pointer", "ticket"):
             fields.append(("Q", "ticket" if kind == "ticket" else f"a{names.index(name)}"))
+    maps = "".join(f"map{i}, " for i in range(len(variant.lowered.maps)))
     formats, values = zip(*fields, strict=True)
     return define(variant.lowered.program.name, [
-        f"def make(buffer, handle, pointers, launch, retry, {''.join(f'map{i}, ' for i in range(len(variant.lowered.maps)))}):",
+        f"def make(buffer, handle, pointers, launch, retry, {maps}):",
         f"    def fire(stream, ticket, {''.join(f'a{i}, ' for i in range(len(names)))}):",
         f"        pack(buffer, {_STREAM_OFFSET}, {', '.join(values)})",
         "        if launch(buffer, handle, pointers, None): retry()",

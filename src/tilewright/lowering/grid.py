@@ -19,7 +19,7 @@ _BAND = 16
 class Place(NamedTuple):
     """A piece's position in the grid, and its row-major number."""
 
-    index: list[Value]
+    position: list[Value]
     number: Value
 
 

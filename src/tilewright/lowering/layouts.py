@@ -7,7 +7,7 @@ thread's number selects one bit of that index, written as a mask. A thread bit o
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from tilewright.ir.core import Op, Shape
 
@@ -41,7 +41,8 @@ def without(bits: Iterable[int], *taken: Iterable[int]) -> list[int]:
     return [bit for bit in bits if bit not in dropped]
 
 
-class Layout(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Layout:
     registers: tuple[int, ...]
     threads: tuple[int, ...]
 

@@ -86,7 +86,8 @@ def _describe(plan: Plan, layouts: dict[Value, Layout], buffers: Buffers) -> lis
             text = f"{what}, {'x'.join(map(str, tile.shape))} {tile.dtype}: layout {layouts[tile].describe(tile.shape)}"
             if op.kind in ("load", "store"):
                 access = plan.accesses.of(op)
-                text += f"; {tile.dtype.size << len(access.vector_bits(access.nearest_layout(layouts[tile])))}-byte accesses"
+                width = tile.dtype.size << len(access.vector_bits(access.nearest_layout(layouts[tile])))
+                text += f"; {width}-byte accesses"
             plan.note(op, text)
     for ring, stages in buffers.stages.items():
         names = " and ".join(f"`{load.args[0].op.attrs['root'].name}`" for load in ring.loads)

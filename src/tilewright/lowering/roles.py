@@ -66,7 +66,7 @@ class Role:
         return self.emit.argument(op.attrs["which"], op.result.dtype)
 
     def on_block_index(self, op: Op) -> Value:
-        return self.place.index[op.attrs["axis"]]
+        return self.place.position[op.attrs["axis"]]
 
     def on_view(self, op: Op) -> None:
         pass

@@ -59,7 +59,7 @@ def swizzled(shape: Shape, inner: int, dtype: DType) -> dict[int, int]:
 def addresses(
     emit: Emitter, tile: SharedTile, threads: Sequence[int], registers: Sequence[int], moved: tuple[Value, int] | None
 ) -> Value:
-    """One address for each combination of the `registers` bits. `moved` is a further offset, and the bits it may have."""
+    """One address for each combination of the `registers` bits. `moved` is one more offset, and a mask of it."""
     images = [tile.places.get(bit, 0) for bit in threads]
     own, varying = emit.linear(emit.thread, images), functools.reduce(operator.or_, images, 0)
     if moved is not None:

@@ -21,7 +21,7 @@ Arguments = Callable[[Argument], Interval | None]
 
 
 class Ranges:
-    """`reached` has the values that a block may compute, `found` their ranges, and `doubtful` the sites that may fail."""
+    """`reached` has the values that a block may compute, `found` their ranges, `doubtful` the sites that may fail."""
 
     def __init__(self, program: Program, arguments: Arguments, sites: Collection[int]) -> None:
         self.found: dict[Value, Interval] = {}

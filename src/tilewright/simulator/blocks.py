@@ -9,14 +9,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tilewright.dtypes import convert
-from tilewright.ir.core import Op
+from tilewright.ir.core import Op, Value
 from tilewright.ir.elementwise import ELEMENTWISE
 from tilewright.ir.evaluate import EVALUATORS, first_failure
 from tilewright.ir.program import Argument, Program
 from tilewright.simulator.interpreter import Interpreter, Mask, from_bits
 from tilewright.simulator.windows import View
 
-_CHUNK_BYTES = 32 << 20
+_CHUNK_BYTES = 16 << 20
 _MAX_CHUNK_BLOCKS = 1 << 16
 _UFUNC_COMBINERS = ("add", "mul", "minimum", "maximum", "and", "or", "xor")
 
@@ -40,9 +40,11 @@ def run_blocks(
     """Run every block on `tensors`, NumPy arrays of raw unsigned bits. The first failed check ends the run."""
     each = sum(value.size * value.dtype.size for op in program.body.walk() for value in op.results)
     chunk, total = min(max(_CHUNK_BYTES // max(each, 1), 1), _MAX_CHUNK_BLOCKS), math.prod(grid)
+    values: dict[Value, Any] = {}  # kept between chunks: freeing it all at once makes the system take the pages back
     for start in range(0, total, chunk):
         numbers = np.arange(start, min(start + chunk, total))
         blocks = _Blocks(program, tensors, argument, np.unravel_index(numbers, grid) if grid else ())
+        blocks.values = values
         try:
             with np.errstate(all="ignore"):
                 list(blocks.run(program.body, np.ones(len(numbers), bool)))
@@ -95,7 +97,7 @@ class _Blocks(Interpreter):
 
     def on_print(self, op: Op, active: Mask, *arrays: Any) -> None:
         message = self.program.messages[op.attrs["message"]]
-        for block in np.flatnonzero(active):
+        for block in np.flatnonzero(active).tolist():
             self.printed.append((block, message.render([array[block % len(array), ...] for array in arrays])))
 
     def on_dot(self, op: Op, active: Mask, left: Any, right: Any, addend: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Everything about a tensor but its address. Equal geometries are one object, so a launch finds its plan by identity."""
+"""Everything about a tensor but its address. Equal geometries are one object, which makes a quick key."""
 
 from __future__ import annotations
 
