@@ -1,8 +1,12 @@
 """GPU programming in Python that cannot race or corrupt memory. The names in `__all__` are the public API."""
 
+from tilewright import types
 from tilewright.dtypes import (
     DType,
     bfloat16,
+    char,
+    complex64,
+    complex128,
     float8_e4m3fn,
     float8_e5m2,
     float16,
@@ -12,11 +16,13 @@ from tilewright.dtypes import (
     int16,
     int32,
     int64,
+    int128,
     tfloat32,
     uint8,
     uint16,
     uint32,
     uint64,
+    uint128,
 )
 from tilewright.dtypes import bool_ as bool
 from tilewright.errors import (
@@ -35,6 +41,13 @@ from tilewright.language.functions import (
     abs,
     acos,
     acosh,
+    arccos,
+    arccosh,
+    arcsin,
+    arcsinh,
+    arctan,
+    arctan2,
+    arctanh,
     asin,
     asinh,
     atan,
@@ -70,6 +83,7 @@ from tilewright.language.functions import (
     popcount,
     power,
     rint,
+    round,
     rsqrt,
     sigmoid,
     sign,
@@ -112,13 +126,14 @@ __version__ = "0.1.0"
 __all__ = [
     "BoundsError", "CompileError", "Const", "DType", "DeviceError", "DivergenceError", "Error", "In", "Kernel", "Out",
     "OutOfMemoryError", "OwnershipError", "Partition", "RaceError", "Tensor", "Tile", "abs", "acos", "acosh", "all",
-    "any", "arange", "argmax", "argmin", "asin", "asinh", "astype", "atan", "atan2", "atanh", "bfloat16",
-    "block_index", "bool", "broadcast_to", "cbrt", "cdiv", "ceil", "clip", "clz", "concatenate", "copysign", "cos",
-    "cosh", "cumprod", "cumsum", "empty", "erf", "erfc", "exp", "exp2", "expm1", "eye", "float16", "float32",
-    "float64", "float8_e4m3fn", "float8_e5m2", "floor", "fma", "fmod", "from_dlpack", "full", "grid_shape", "hypot",
+    "any", "arange", "arccos", "arccosh", "arcsin", "arcsinh", "arctan", "arctan2", "arctanh", "argmax", "argmin",
+    "asin", "asinh", "astype", "atan", "atan2", "atanh", "bfloat16", "block_index", "bool", "broadcast_to", "cbrt",
+    "cdiv", "ceil", "char", "clip", "clz", "complex128", "complex64", "concatenate", "copysign", "cos", "cosh",
+    "cumprod", "cumsum", "empty", "erf", "erfc", "exp", "exp2", "expm1", "eye", "float16", "float32", "float64",
+    "float8_e4m3fn", "float8_e5m2", "floor", "fma", "fmod", "from_dlpack", "full", "grid_shape", "hypot", "int128",
     "int16", "int32", "int64", "int8", "isfinite", "isinf", "isnan", "kernel", "linspace", "log", "log10", "log1p",
     "log2", "matmul", "max", "maximum", "mean", "min", "minimum", "next_power_of_2", "ones", "partition", "permute",
-    "popcount", "power", "prod", "rand", "randn", "random", "reduce", "reinterpret", "reshape", "rint", "rsqrt",
-    "scan", "sigmoid", "sign", "sin", "sinh", "sqrt", "stack", "sum", "synchronize", "tan", "tanh", "tensor",
-    "tfloat32", "trunc", "uint16", "uint32", "uint64", "uint8", "where", "zeros",
+    "popcount", "power", "prod", "rand", "randn", "random", "reduce", "reinterpret", "reshape", "rint", "round",
+    "rsqrt", "scan", "sigmoid", "sign", "sin", "sinh", "sqrt", "stack", "sum", "synchronize", "tan", "tanh", "tensor",
+    "tfloat32", "trunc", "types", "uint128", "uint16", "uint32", "uint64", "uint8", "where", "zeros",
 ]  # fmt: skip

@@ -52,7 +52,7 @@ CASES = {
     "z[tw.arange(4)] = t": "twice",
     "z.store(None)": "expected a tile",
     "z.store('a')": "expected a tile",
-    "z.store(1j)": "expected a tile",
+    "z.store(1j)": "does not convert",
     "z.store(TABLE[0])": "only as an argument",
     "z.store(TENSOR)": "only as an argument",
     "z.shape = 3": "attribute",

@@ -167,7 +167,8 @@ def test_importing_loads_no_cuda_library_and_no_pytorch():
     script = """
         import os, sys, tilewright
         maps = open("/proc/self/maps").read() if os.path.exists("/proc/self/maps") else ""
-        print([name for name in ("libcuda", "libnvrtc") if name in maps], [m for m in ("torch", "cuda.bindings") if m in sys.modules])
+        print([name for name in ("libcuda", "libnvrtc") if name in maps], end=" ")
+        print([name for name in ("torch", "cuda.bindings") if name in sys.modules])
     """
     assert output_of("-c", script) == "[] []"
 

@@ -9,8 +9,8 @@ import tilewright as tw
 from tilewright.safety import bounds
 
 BINARY = (
-    operator.add, operator.sub, operator.mul, operator.floordiv, operator.mod, operator.and_, operator.or_, operator.xor,
-    operator.lshift, operator.rshift, min, max, tw.cdiv,
+    operator.add, operator.sub, operator.mul, operator.floordiv, operator.mod, operator.and_, operator.or_,
+    operator.xor, operator.lshift, operator.rshift, min, max, tw.cdiv,
 )  # fmt: skip
 UNARY = (operator.neg, abs, operator.invert, tw.int8, tw.uint8, tw.int32)
 COMPARISONS = (operator.lt, operator.le, operator.eq, operator.ne, operator.ge)

@@ -53,7 +53,7 @@ def test_ranges_and_eye(real_device):
         (lambda: tw.eye(0), ValueError, "row"),
         (lambda: tw.full(1, 300, tw.uint8), ValueError, "does not fit"),
         (lambda: tw.tensor([300], tw.uint8), ValueError, "does not fit"),
-        (lambda: tw.tensor(["a"]), TypeError, "element type"),
+        (lambda: tw.tensor(["ab"]), TypeError, "element type"),
         (lambda: tw.rand(1, tw.int32), TypeError, "float"),
         (lambda: tw.arange(0, 1, 0), ValueError, "zero"),
         (lambda: tw.zeros(12).reshape(5, 5), ValueError, "reshape must preserve the tensor's size"),
@@ -107,3 +107,20 @@ def test_copies_are_independent(real_device):
     copies = [tensor.copy(), copy.deepcopy(tensor), tw.tensor(tensor), tensor.numpy()]
     source[:], tensor[0] = 5, 2
     assert tensor.tolist() == [2, 1, 1] and all(np.array_equal(each, [1, 1, 1]) for each in copies)
+
+
+def test_repr_is_like_numpys(cpu):
+    assert repr(tw.tensor([1.5, 2], tw.bfloat16)) == "tensor([1.5, 2. ], dtype=bfloat16, device='cpu')"
+    assert repr(tw.tensor(3)) == "tensor(3, dtype=int64, device='cpu')"
+    assert repr(tw.zeros((0, 3))) == "tensor([], shape=(0, 3), dtype=float32, device='cpu')"
+    values = np.arange(7 * 500 * 9).reshape(7, 500, 9)
+    assert np.array2string(values, separator=", ", prefix="tensor(") in repr(tw.tensor(values))
+    assert "..." in repr(tw.ones(1).broadcast_to(2**50))
+
+
+def test_pythons_protocols(real_device):
+    tensor = tw.arange(6).reshape(3, 2)
+    assert len(tensor) == 3 and [row.tolist() for row in tensor] == [[0, 1], [2, 3], [4, 5]]
+    assert (bool(tensor[0, 0]), bool(tensor[0, 1:]), float(tensor[2, 1]), "abcd"[tensor[1, 0]]) == (False, True, 5, "c")
+    with pytest.raises(TypeError):
+        iter(tensor[0, 0])

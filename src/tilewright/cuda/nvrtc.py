@@ -42,9 +42,9 @@ def _library() -> tuple[Any, str]:
     return nvrtc, f"{major}.{minor} {status and (status.st_size, status.st_mtime_ns)}"
 
 
-def compile_source(text: str, kernel: str, target: str) -> Binary:
+def compile_source(text: str, kernel: str, target: str, *extra_options: str) -> Binary:
     nvrtc, identity = _library()
-    options = (f"-arch={target}", *_OPTIONS)
+    options = (f"-arch={target}", *_OPTIONS, *extra_options)
     key = cache.key_of(text, identity, *options)
     stored = cache.read(key)
     if stored is None:

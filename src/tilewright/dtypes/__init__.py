@@ -1,13 +1,27 @@
 """Element types, and the rules that promote and convert them."""
 
-from tilewright.dtypes.conversions import convert, literal
-from tilewright.dtypes.promotion import accumulator, can_store, promote, promote_weak, widened
+from tilewright.dtypes.composites import storable
+from tilewright.dtypes.conversions import convert, literal, require_convertible
+from tilewright.dtypes.element import DType
+from tilewright.dtypes.promotion import (
+    accumulator,
+    can_store,
+    is_numeric,
+    promote,
+    promote_weak,
+    python_kind,
+    require_numeric,
+    widened,
+)
 from tilewright.dtypes.scalars import (
+    NUMBERS,
     SCALARS,
-    DType,
     as_dtype,
     bfloat16,
     bool_,
+    char,
+    complex64,
+    complex128,
     float8_e4m3fn,
     float8_e5m2,
     float16,
@@ -17,16 +31,21 @@ from tilewright.dtypes.scalars import (
     int16,
     int32,
     int64,
+    int128,
     tfloat32,
     uint8,
     uint16,
     uint32,
     uint64,
+    uint128,
     unsigned,
+    words_of,
 )
 
 __all__ = [
-    "SCALARS", "DType", "accumulator", "as_dtype", "bfloat16", "bool_", "can_store", "convert", "float8_e4m3fn",
-    "float8_e5m2", "float16", "float32", "float64", "int8", "int16", "int32", "int64", "literal", "promote",
-    "promote_weak", "tfloat32", "uint8", "uint16", "uint32", "uint64", "unsigned", "widened",
+    "DType", "NUMBERS", "SCALARS", "accumulator", "as_dtype", "bfloat16", "bool_", "can_store", "char", "complex128",
+    "complex64", "convert", "float16", "float32", "float64", "float8_e4m3fn", "float8_e5m2", "int128", "int16",
+    "int32", "int64", "int8", "is_numeric", "literal", "promote", "promote_weak", "python_kind",
+    "require_convertible", "require_numeric", "storable", "tfloat32", "uint128", "uint16", "uint32", "uint64",
+    "uint8", "unsigned", "widened", "words_of",
 ]  # fmt: skip

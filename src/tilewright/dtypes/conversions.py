@@ -5,7 +5,16 @@ from typing import Any
 
 import numpy as np
 
-from tilewright.dtypes.scalars import DType, as_dtype, bool_, float8_e4m3fn, float32, float64, tfloat32
+from tilewright.dtypes.element import DType
+from tilewright.dtypes.promotion import is_numeric
+from tilewright.dtypes.scalars import as_dtype, bool_, float8_e4m3fn, float32, float64, tfloat32
+
+
+def require_convertible(source: DType, target: DType) -> None:
+    if source is not target and not (is_numeric(source) and is_numeric(target)):
+        raise TypeError(f"{source} does not convert to {target}")
+    if source.kind == "complex" and target.kind not in ("complex", "bool"):
+        raise TypeError(f"{source} does not convert to {target}, which would drop a part; take .real, .imag or abs()")
 
 
 def convert(array: Any, target: DType) -> Any:
@@ -14,6 +23,7 @@ def convert(array: Any, target: DType) -> Any:
     if array.dtype == target.numpy and target is not tfloat32:
         return array
     source = as_dtype(array.dtype)
+    require_convertible(source, target)
     with np.errstate(all="ignore"):
         if source.is_float and source.size < 4:
             array, source = array.astype(np.float32), float32
@@ -21,7 +31,7 @@ def convert(array: Any, target: DType) -> Any:
             return np.asarray(array != 0)
         if target.is_integer:
             return _saturate(array, target) if source.is_float else array.astype(target.numpy)
-        if target in (float32, float64):
+        if target in (float32, float64) or target.kind == "complex":
             return array.astype(target.numpy)
         single = array.astype(np.float32, copy=False) if source is float32 or source.size < 4 else _round_to_odd(array)
         if target is tfloat32:
@@ -35,6 +45,8 @@ def literal(value: Any, dtype: DType) -> Any:
     """A number as a NumPy scalar of `dtype`. A Python integer must fit."""
     if isinstance(value, np.generic):
         return convert(value, dtype)[()]
+    if isinstance(value, complex):
+        return convert(np.complex128(value), dtype)[()]
     if not isinstance(value, numbers.Real):
         raise TypeError(f"expected a number to make a {dtype}, not {type(value).__name__}")
     if isinstance(value, int) and dtype.is_integer:

@@ -2,17 +2,36 @@
 
 import numpy as np
 
-from tilewright.dtypes.scalars import DType, as_dtype, bool_, float16, float32, int32, int64, tfloat32
+from tilewright.dtypes.element import DType
+from tilewright.dtypes.scalars import as_dtype, complex64, complex128, float16, float32, float64, int32, tfloat32
 
-_RANK = {"bool": 0, "int": 1, "uint": 1, "float": 2}
+_RANK = {"bool": 0, "int": 1, "uint": 1, "float": 2, "complex": 3}
+
+
+def is_numeric(dtype: DType) -> bool:
+    return dtype.kind in _RANK
+
+
+def require_numeric(dtype: DType) -> DType:
+    if dtype.kind not in _RANK:
+        advice = {"atomic": "move it back with into_plain()", "int128": "it can only be stored and copied"}
+        advice["char"] = advice["int128"]
+        raise TypeError(f"there is no arithmetic on {dtype}; {advice.get(dtype.kind, 'compute with its parts')}")
+    return dtype
+
+
+def _rank(dtype: DType) -> int:
+    return _RANK[require_numeric(dtype).kind]
 
 
 def promote(a: DType, b: DType) -> DType:
     """The common type of two typed operands."""
     if a is b:
         return a
-    if _RANK[a.kind] != _RANK[b.kind]:
-        return a if _RANK[a.kind] > _RANK[b.kind] else b
+    if max(_rank(a), _rank(b)) == _RANK["complex"]:
+        return complex128 if {a, b} & {float64, complex128} else complex64
+    if _rank(a) != _rank(b):
+        return max(a, b, key=_rank)
     if a.is_float:
         if a.size == b.size:
             return float16 if a.size == 1 else float32
@@ -25,14 +44,21 @@ def promote(a: DType, b: DType) -> DType:
 
 
 def promote_weak(typed: DType | None, weak: type) -> DType:
-    """The common type of a typed operand, if there is one, and a Python `bool`, `int` or `float`."""
-    alone = {bool: bool_, int: int64, float: float32}[weak]
-    return typed if typed is not None and _RANK[typed.kind] >= _RANK[alone.kind] else alone
+    """The common type of a typed operand, if there is one, and a Python `bool`, `int`, `float` or `complex`."""
+    alone = as_dtype(weak)
+    if typed is None or _rank(typed) < _rank(alone):
+        return complex128 if typed is float64 else alone
+    return typed
+
+
+def python_kind(number: object) -> type:
+    """Which of Python's number types this is. A run-time weak scalar counts as a float."""
+    return next((kind for kind in (bool, int, complex) if isinstance(number, kind)), float)
 
 
 def can_store(source: DType, target: DType) -> bool:
     """Whether a store converts by itself: within a kind, or up a kind."""
-    return _RANK[source.kind] <= _RANK[target.kind]
+    return source is target or (is_numeric(source) and is_numeric(target) and _rank(source) <= _rank(target))
 
 
 def widened(dtype: DType) -> DType:
@@ -42,4 +68,4 @@ def widened(dtype: DType) -> DType:
 
 def accumulator(dtype: DType) -> DType:
     """The type of a sum, a product or a matrix product."""
-    return int32 if not dtype.is_float and dtype.size < 4 else widened(dtype)
+    return int32 if _rank(dtype) < _RANK["float"] and dtype.size < 4 else widened(dtype)

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 from types import FunctionType
 from typing import Any
 
-from tilewright.dtypes import DType
+from tilewright.dtypes import DType, uint64
 from tilewright.errors import CompileError
 from tilewright.frontend import calls
 from tilewright.frontend.frames import Compilation, Frame
@@ -14,10 +16,11 @@ from tilewright.frontend.guards import Guard, admit
 from tilewright.frontend.source import locate
 from tilewright.frontend.statements import Statements, run_function
 from tilewright.ir.builder import Builder
+from tilewright.ir.core import Value
 from tilewright.ir.program import Argument, Program, Root
 from tilewright.ir.rewrite import simplify
 from tilewright.ir.verify import verify
-from tilewright.language import checks, trace
+from tilewright.language import checks, composite, trace
 from tilewright.language.tile import Tile
 from tilewright.language.views import whole_tensor
 
@@ -44,6 +47,8 @@ def build_program(function: FunctionType, parameters: dict[str, Any], rank: int)
         run_function(compilation, closure, variables)
     except checks.CertainFaultError as fault:
         raise fault.error from None
+    except TypeError as error:  # of a parameter; those in the body have their line already
+        raise CompileError(str(error), location=program.location) from None
     except RecursionError:
         raise CompileError(
             "this kernel is nested too deeply", "Split its longest expression.", program.location
@@ -57,6 +62,25 @@ def build_program(function: FunctionType, parameters: dict[str, Any], rank: int)
 def _parameter(name: str, kind: Any, builder: Builder) -> Any:
     if isinstance(kind, Root):
         return whole_tensor(kind)
+    if isinstance(kind, Scalar) and not kind.dtype.is_real:
+        return composite.decode(
+            kind.dtype, (), lambda i: Tile(builder.argument(Argument("words", name, i), uint64)), uint64
+        )
     if isinstance(kind, Scalar):
         return Tile(builder.argument(Argument("scalar", name), kind.dtype), weak=kind.weak)
     return admit(kind, name)
+
+
+@functools.cache
+def result_type(function: Callable[..., Any], operands: tuple[DType, ...]) -> DType:
+    """What one of the language's own functions gives for scalars of these types. It may raise TypeError."""
+    program = Program("", {}, 0)
+    token = trace.ACTIVE.set(trace.Trace(program, Builder(program.body), function))
+    try:
+        unknown = (
+            composite.from_values(dtype, (), (Value(leaf) for leaf, _ in composite.leaf_layout(dtype)))
+            for dtype in operands
+        )
+        return function(*unknown).dtype
+    finally:
+        trace.ACTIVE.reset(token)

@@ -19,7 +19,7 @@ from tilewright.frontend.frames import Closure
 from tilewright.frontend.guards import Surroundings, admit
 from tilewright.frontend.merging import Variables
 from tilewright.frontend.source import find_source
-from tilewright.language import arithmetic, functions, operands, trace
+from tilewright.language import composite, functions, operands, trace
 
 
 def resolve(function: Any, args: tuple[Any, ...], surroundings: Surroundings) -> Closure | Callable[..., Any]:
@@ -30,13 +30,17 @@ def resolve(function: Any, args: tuple[Any, ...], surroundings: Surroundings) ->
     if not callable(function):
         raise CompileError(f"{operands.name_of(function)} cannot be called")
     if isinstance(function, dtypes.DType) or (isinstance(function, type) and issubclass(function, np.generic)):
-        return functools.partial(_typed, dtypes.as_dtype(function))
+        return functools.partial(composite.construct, dtypes.as_dtype(function))
     if inspect.isroutine(function) or isinstance(function, type):
         tables = (trace.KERNEL_MEANINGS, library.ALWAYS, library.ON_TILES if library.is_symbolic(args) else {})
         for table in tables:
             if function in table:
                 return table[function]
-    if module == "_operator" or (module.startswith("tilewright.language") and inspect.isroutine(function)):
+    if (
+        module == "_operator"
+        or module == "tilewright.dtypes.composites"
+        or (module.startswith("tilewright.language") and inspect.isroutine(function))
+    ):
         return function
     if isinstance(function, type) and issubclass(function, tuple) and hasattr(function, "_fields"):
         return function
@@ -71,10 +75,6 @@ def unwrap(function: Any, args: tuple[Any, ...], options: Variables) -> tuple[An
 
 def _is_ours(function: Any) -> bool:
     return str(getattr(function, "__module__", "")).startswith("tilewright.")
-
-
-def _typed(dtype: dtypes.DType, value: Any = 0) -> Any:
-    return arithmetic.astype(value, dtype)
 
 
 def _settled(result: Any, name: str) -> Any:

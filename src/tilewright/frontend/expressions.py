@@ -20,8 +20,8 @@ from tilewright.frontend.frames import Closure, Frame, assigned_names
 from tilewright.frontend.guards import MISSING, admit
 from tilewright.frontend.merging import Variables
 from tilewright.frontend.source import FunctionNode, locate
-from tilewright.language import arithmetic, checks, operands
-from tilewright.language.tile import Tile
+from tilewright.language import arithmetic, checks, composite, operands
+from tilewright.language.tile import Composite, Tile
 from tilewright.language.views import In, Tiles
 
 OPERATORS: dict[type, Callable[[Any, Any], Any]] = {
@@ -101,14 +101,16 @@ class Expressions(Control):
 
     def attribute(self, holder: Any, name: str) -> Any:
         """`holder.name`, or MISSING."""
-        if isinstance(holder, np.generic) and hasattr(Tile, name):
+        if isinstance(holder, np.void) or (isinstance(holder, np.generic) and hasattr(Tile, name)):
             holder = operands.to_tile(holder)
-        elif isinstance(holder, int | float) and name == "astype":
+        if isinstance(holder, Composite) and (field := composite.member(holder, name)) is not None:
+            return field
+        if isinstance(holder, int | float | complex) and name == "astype":
             return functools.partial(arithmetic.astype, holder)
         if isinstance(holder, Tile | In | Tiles | Closure | checks.Text | library.Span):
             public = not name.startswith("_") and isinstance(holder, Tile | In | Tiles)
             return getattr(holder, name) if public and hasattr(type(holder), name) else MISSING
-        if isinstance(holder, DType | tuple | str | int | float | dict) or (
+        if isinstance(holder, DType | tuple | str | int | float | complex | dict) or (
             isinstance(holder, ModuleType) and holder.__name__.partition(".")[0] in _CONSTANT_MODULES
         ):
             return getattr(holder, name, MISSING)

@@ -34,8 +34,8 @@ def fingerprint(value: Any, depth: int = 0) -> Any:
     kind = type(value)
     if kind in (int, str, DType) or value is None:
         return value
-    if isinstance(value, bool | float | np.generic | np.dtype | range):
-        return kind, value.tobytes() if isinstance(value, np.generic) else repr(value)
+    if isinstance(value, bool | float | complex | np.generic | np.dtype | range):
+        return kind, (value.dtype, value.tobytes()) if isinstance(value, np.generic) else repr(value)
     if depth > 16:
         return _Identity(value)
     if isinstance(value, tuple | list):
@@ -67,7 +67,7 @@ def is_constant(value: Any) -> bool:
     """Whether `value` may be passed as a `tw.Const`."""
     if isinstance(value, tuple):
         return all(map(is_constant, value))
-    simple = int | float | str | np.generic | np.dtype | enum.Enum | None
+    simple = int | float | complex | str | np.generic | np.dtype | enum.Enum | None
     return isinstance(value, simple) or callable(value) or type(value).__name__ == "dtype"
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import builtins
 import functools
 import math
 import operator
@@ -15,7 +14,7 @@ import numpy as np
 from tilewright import dtypes
 from tilewright.errors import CompileError
 from tilewright.frontend.frames import MAX_UNROLLED_TRIPS
-from tilewright.language import arithmetic, checks, functions, operands, trace
+from tilewright.language import arithmetic, checks, complex_math, functions, operands, trace
 from tilewright.language.tile import Tile
 
 
@@ -166,6 +165,7 @@ ON_TILES: dict[Any, Callable[..., Any]] = {
     bool: truth,
     int: lambda x: x.astype(dtypes.int64),
     float: _to_float,
+    complex: lambda real, imag=0: complex_math.make(real, imag),
     round: _whole(functions.rint),
     math.floor: _whole(functions.floor),
     math.ceil: _whole(functions.ceil),
@@ -180,12 +180,10 @@ ON_TILES |= {
     if callable(getattr(math, name, None)) and not name.startswith("_") and getattr(math, name) not in ON_TILES
 }
 
-_PURE_BUILTINS = {
-    getattr(builtins, name)
-    for name in ["abs", "bin", "bool", "chr", "divmod", "float", "format", "hex", "int", "ord", "pow"]
-}
-_PURE_BUILTINS |= {repr, round, sorted, str, type, frozenset}
-_PURE_MODULES = ("math", "numpy", "itertools", "ml_dtypes", "ml_dtypes._finfo", "ml_dtypes._iinfo")
+_PURE_BUILTINS = (
+    abs, bin, bool, chr, complex, divmod, float, format, frozenset, hex, int, ord, pow, repr, round, sorted, str, type,
+)  # fmt: skip
+_PURE_MODULES = ("math", "cmath", "numpy", "itertools", "ml_dtypes", "ml_dtypes._finfo", "ml_dtypes._iinfo")
 _DICT_READERS = ("get", "items", "keys", "values")
 
 
@@ -194,6 +192,6 @@ def is_pure(function: Any) -> bool:
     owner = getattr(function, "__self__", None)
     if isinstance(owner, dict):
         return function.__name__ in _DICT_READERS
-    if isinstance(owner, int | float | str | tuple | range | np.generic) or isinstance(function, np.ufunc):
+    if isinstance(owner, int | float | complex | str | tuple | range | np.generic) or isinstance(function, np.ufunc):
         return True
     return getattr(function, "__module__", None) in _PURE_MODULES or any(function is f for f in _PURE_BUILTINS)

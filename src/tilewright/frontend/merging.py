@@ -11,9 +11,10 @@ from tilewright.errors import CompileError
 from tilewright.frontend.guards import fingerprint
 from tilewright.ir.builder import Builder, Type
 from tilewright.ir.core import Label, Region, Shape, Value, next_serial
-from tilewright.language import operands, trace
+from tilewright.language import arithmetic, composite, operands
+from tilewright.language.indexing import Axis
 from tilewright.language.tile import Tile
-from tilewright.language.views import Axis, In, Out, Tiles
+from tilewright.language.views import In, Out, Tiles
 
 Variables = dict[str, Any]
 
@@ -75,13 +76,18 @@ def _assemble(kind: Any, parts: list[Any]) -> Any:
 
 def _same(a: Any, b: Any) -> bool:
     if isinstance(a, Tile) and isinstance(b, Tile):
-        return a._value is b._value and a._weak == b._weak
+        return (a.dtype, a.shape, a._weak, composite.values_of(a)) == (
+            b.dtype,
+            b.shape,
+            b._weak,
+            composite.values_of(b),
+        )
     return a is b or (not isinstance(a, tuple | Tile) and bool(fingerprint(a) == fingerprint(b)))
 
 
 def _older_than(value: Any, mark: int) -> bool:
     if isinstance(value, Tile):
-        return value._value.serial < mark
+        return all(leaf.serial < mark for leaf in composite.values_of(value))
     split = _split(value)
     return split is None or isinstance(value, Out) or all(_older_than(part, mark) for part in split[1])
 
@@ -130,7 +136,7 @@ def slot_types(forms: Sequence[Form]) -> list[Type]:
     types: list[Type] = []
     for form in forms:
         if isinstance(form, Slot):
-            types.append((form.dtype, form.shape))
+            types += [(leaf, form.shape) for leaf, _ in composite.leaf_layout(form.dtype)]
         elif isinstance(form, Compound):
             types += slot_types(form.parts)
     return types
@@ -138,7 +144,7 @@ def slot_types(forms: Sequence[Form]) -> list[Type]:
 
 def _flatten(form: Form, value: Any) -> Iterator[Value]:
     if isinstance(form, Slot):
-        yield trace.current().builder.broadcast(operands.to_value(value, form.dtype), form.shape)
+        yield from composite.values_of(arithmetic.astype(value, form.dtype).broadcast_to(form.shape))
     elif isinstance(form, Compound):
         split = _split(value)
         assert split is not None
@@ -148,7 +154,7 @@ def _flatten(form: Form, value: Any) -> Iterator[Value]:
 
 def _rebuild(form: Form, values: Iterator[Value]) -> Any:
     if isinstance(form, Slot):
-        return Tile(next(values), weak=form.weak)
+        return Tile(next(values), weak=True) if form.weak else composite.from_values(form.dtype, form.shape, values)
     if isinstance(form, Compound):
         return _assemble(form.kind, [_rebuild(part, values) for part in form.parts])
     return form.value if isinstance(form, Fixed) else form

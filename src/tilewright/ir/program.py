@@ -11,18 +11,26 @@ from tilewright.ir.core import Region, Value
 
 
 class Argument(NamedTuple):
-    """One number that the launch passes: `name` is a parameter's, and `axis` a tensor's or the grid's."""
+    """One number that the launch passes: `name` is a parameter's, and `axis` a tensor's or the grid's.
 
-    kind: Literal["map", "pointer", "scalar", "ticket", "shape", "stride", "grid", "reporting"]
+    A scalar that has parts is sent as 64-bit words, numbered by `axis`.
+    """
+
+    kind: Literal["map", "pointer", "scalar", "words", "ticket", "shape", "stride", "grid", "reporting"]
     name: str = ""
     axis: int = 0
 
 
 @dataclass(frozen=True, slots=True)
 class Root:
-    """A tensor parameter, as far as the frontend knows it."""
+    """A tensor parameter, as far as the frontend knows it.
+
+    Memory holds real numbers of `dtype`. An `element` with parts is a run of unsigned words, along one more axis unless
+    it is a single word.
+    """
 
     name: str
+    element: DType
     dtype: DType
     single: tuple[bool, ...]  # the axes of length 1, which `load_like` broadcasts
     piece: tuple[int | None, ...] | None = None  # the partition's shape, for an output
@@ -30,6 +38,14 @@ class Root:
     @property
     def ndim(self) -> int:
         return len(self.single)
+
+    @property
+    def has_word_axis(self) -> bool:
+        return self.element.size != self.dtype.size
+
+    @property
+    def visible_ndim(self) -> int:
+        return self.ndim - self.has_word_axis
 
     @property
     def writable(self) -> bool:

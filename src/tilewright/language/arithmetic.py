@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import numpy as np
 
 from tilewright import dtypes
 from tilewright.dtypes import DType, bool_, float32, float64
-from tilewright.errors import CompileError
 from tilewright.ir.elementwise import ELEMENTWISE
-from tilewright.language import operands, trace
+from tilewright.language import complex_math, composite, operands, trace
+from tilewright.language.dispatch import elementwise_on_tensors, on_tensors
 from tilewright.language.tile import Tile
 
 _ON_BOOLS = {"add": "or", "mul": "and"}
@@ -21,11 +22,14 @@ def elementwise(name: str, *xs: Any) -> Any:
     """One row of the element-wise table, with promotion and broadcasting."""
     if all(isinstance(x, int | float) and operands.is_weak(x) for x in xs):
         return _on_literals(name, xs)
-    name, dtype = operation_type(name, operands.common_type(*xs))
+    dtype = dtypes.require_numeric(operands.common_type(*xs))
+    if name == "pow" and type(xs[1]) in (int, float) and xs[1] == 2 and dtype is not bool_:
+        return elementwise("mul", *[astype(xs[0], dtype)] * 2)
+    if dtype.kind == "complex":
+        return complex_math.elementwise(name, dtype, xs)
+    name, dtype = operation_type(name, dtype)
     if name in _KEEP_INTEGERS and not dtype.is_float:
         return xs[0]
-    if name == "pow" and type(xs[1]) in (int, float) and xs[1] == 2:
-        return elementwise("mul", *[astype(xs[0], dtype)] * 2)
     builder, row = trace.current().builder, ELEMENTWISE[name]
     weak = all(map(operands.is_weak, xs))
     working = float64 if weak else dtypes.widened(dtype)
@@ -65,26 +69,37 @@ def _on_literals(name: str, xs: tuple[Any, ...]) -> Any:
         return ELEMENTWISE[name].numpy(*arrays).item()
 
 
-def where(condition: Any, a: Any, b: Any) -> Tile:
+@elementwise_on_tensors
+def where(condition: Any, a: Any, b: Any) -> Any:
     """`a` where `condition` holds, and `b` elsewhere."""
     builder = trace.current().builder
     dtype, shape = operands.common_type(a, b), operands.common_shape(*map(operands.shape_of, (condition, a, b)))
-    values = [operands.to_value(x, to, shape) for x, to in ((condition, bool_), (a, dtype), (b, dtype))]
-    return Tile(builder.broadcast(builder.apply("where", *values), shape))
+    chooser = operands.to_value(astype(condition, bool_), bool_, shape)
+    sides = (composite.values_of(astype(x, dtype).broadcast_to(shape)) for x in (a, b))
+    return composite.from_values(dtype, shape, (builder.where(chooser, x, y) for x, y in zip(*sides, strict=True)))
 
 
-def astype(x: Any, dtype: Any) -> Tile:
-    """Convert a tile or a number to `dtype`."""
-    return Tile(operands.to_value(x, dtypes.as_dtype(dtype)))
+@on_tensors
+def astype(x: Any, dtype: Any) -> Any:
+    """Convert a tile, a tensor or a number to `dtype`."""
+    target = dtypes.as_dtype(dtype)
+    if target.is_real and operands.common_type(x).is_real:
+        return Tile(operands.to_value(x, target))
+    return composite.convert(x, target)
 
 
-def reinterpret(x: Any, dtype: Any) -> Tile:
+@on_tensors
+def reinterpret(x: Any, dtype: Any) -> Any:
     """The bits of `x`, as another type of the same size."""
-    value, target = operands.to_value(x), dtypes.as_dtype(dtype)
-    if value.dtype.size != target.size:
-        raise CompileError(
-            f"cannot reinterpret {value.dtype} as {target}: their sizes differ", "Use astype to convert."
-        )
-    if target in (bool_, dtypes.tfloat32) and value.dtype is not target:
-        raise CompileError(f"cannot reinterpret as {target}: not every bit pattern is one", "Use astype to convert.")
-    return Tile(trace.current().builder.bitcast(value, target))
+    tile, target = operands.to_tile(x), dtypes.as_dtype(dtype)
+    if tile.dtype is target:
+        return tile
+    problem = f"cannot reinterpret {tile.dtype} as {target}"
+    if tile.dtype.size != target.size:
+        raise TypeError(f"{problem}: their sizes differ; astype converts")
+    if not target.any_bits or target is dtypes.tfloat32:
+        raise TypeError(f"{problem}: not every bit pattern is one; astype converts")
+    if not tile.dtype.no_padding:
+        raise TypeError(f"{problem}: that could expose padding")
+    word = dtypes.unsigned(math.gcd(target.size, 8))
+    return composite.decode(target, tile.shape, composite.encode(tile, word).__getitem__, word)

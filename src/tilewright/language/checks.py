@@ -8,8 +8,8 @@ from typing import Any
 from tilewright.dtypes import bool_, int64
 from tilewright.errors import CompileError, describe
 from tilewright.ir.program import Message, Printed
-from tilewright.language import operands, trace
-from tilewright.language.tile import Tile
+from tilewright.language import composite, operands, trace
+from tilewright.language.tile import Composite, Tile
 
 
 def in_range(index: Tile, limit: Any, message: str, active: Any = True) -> Tile:
@@ -51,6 +51,8 @@ class Text:
 def text_of(x: Any, spec: str = "", *, quoted: bool = False) -> list[str | tuple[Tile, str]]:
     if isinstance(x, Text):
         return list(x.parts)
+    if isinstance(x, Composite):
+        return [x.dtype.name, *text_of(tuple(composite.parts_of(x).values()))]
     if isinstance(x, Tile):
         if spec and x.shape:
             raise CompileError("only a scalar takes a format")

@@ -9,6 +9,7 @@ from typing import Any
 
 from tilewright.ir.elementwise import ELEMENTWISE
 from tilewright.language import arithmetic, operands
+from tilewright.language.dispatch import elementwise_on_tensors
 from tilewright.language.tile import Tile
 
 
@@ -22,7 +23,7 @@ def _function(row: str, doc: str, name: str = "") -> Callable[..., Any]:
 
     function.__name__ = function.__qualname__ = name or row
     function.__doc__ = doc
-    return function
+    return elementwise_on_tensors(function)
 
 
 abs = _function("abs", "The absolute value.")
@@ -62,9 +63,11 @@ hypot = _function("hypot", "sqrt(x * x + y * y), without overflow.")
 copysign = _function("copysign", "The size of x with the sign of y.")
 fmod = _function("fmod", "The remainder of float division toward zero, which has the sign of x.")
 popcount = _function("popcount", "The number of one bits in an integer.")
+arcsin, arccos, arctan, arctan2, arcsinh, arccosh, arctanh, round = asin, acos, atan, atan2, asinh, acosh, atanh, rint
 clz = _function("clz", "The number of zero bits above an integer's highest one bit.")
 
 
+@elementwise_on_tensors
 def fma(a: Any, b: Any, c: Any) -> Any:
     """a * b + c, rounded once."""
     return arithmetic.elementwise("fma", a, b, c) if operands.common_type(a, b, c).is_float else a * b + c
@@ -72,31 +75,46 @@ def fma(a: Any, b: Any, c: Any) -> Any:
 
 def clip(x: Any, low: Any = None, high: Any = None) -> Any:
     """`x`, raised to `low` and then lowered to `high`. Either may be None."""
-    x = x if low is None else maximum(x, low)
-    return x if high is None else minimum(x, high)
+    if low is None or high is None:
+        return +x if low is high else minimum(x, high) if low is None else maximum(x, low)
+    return _between(x, low, high)
 
 
+@elementwise_on_tensors
+def _between(x: Any, low: Any, high: Any) -> Any:
+    return minimum(maximum(x, low), high)
+
+
+@elementwise_on_tensors
 def isnan(x: Any) -> Any:
     """Whether `x` is NaN."""
     return x != x
 
 
+@elementwise_on_tensors
 def isinf(x: Any) -> Any:
     """Whether `x` is infinite."""
-    return (x == x) & isnan(x * 0)
+    return (
+        ~(isfinite(x.real) | isnan(x.real)) | ~(isfinite(x.imag) | isnan(x.imag))
+        if isinstance(x, Tile)
+        else math.isinf(x)
+    )
 
 
+@elementwise_on_tensors
 def isfinite(x: Any) -> Any:
     """Whether `x` is neither infinite nor NaN."""
     return x * 0 == 0
 
 
+@elementwise_on_tensors
 def sign(x: Any) -> Any:
     """-1, 0 or 1 in the type of `x`, or NaN."""
     positive = arithmetic.where(x > 0, 1, x)
     return positive if positive.dtype.kind in ("uint", "bool") else arithmetic.where(x < 0, -1, positive)
 
 
+@elementwise_on_tensors
 def sigmoid(x: Any) -> Any:
     """1 / (1 + exp(-x))."""
     return 1 / (1 + exp(x * -1.0))

@@ -12,7 +12,7 @@ from tilewright import dtypes
 from tilewright.dtypes import DType
 from tilewright.errors import CompileError
 from tilewright.ir.core import Shape, Value
-from tilewright.language import trace
+from tilewright.language import arithmetic, trace
 from tilewright.language.tile import Tile
 
 MAX_TILE_ELEMENTS = 1 << 20
@@ -20,7 +20,7 @@ MAX_TILE_RANK = 20
 
 
 def is_number(x: Any) -> bool:
-    return isinstance(x, Tile | int | float | np.generic) and not isinstance(x, str)
+    return isinstance(x, Tile | int | float | complex | np.generic) and not isinstance(x, str)
 
 
 def is_weak(x: Any) -> bool:
@@ -46,7 +46,7 @@ def common_type(*xs: Any) -> DType:
     typed = [dtypes.as_dtype(x.dtype) for x in xs if not is_weak(x)]
     found = reduce(dtypes.promote, typed) if typed else None
     for x in filter(is_weak, xs):
-        found = dtypes.promote_weak(found, bool if isinstance(x, bool) else int if isinstance(x, int) else float)
+        found = dtypes.promote_weak(found, dtypes.python_kind(x))
     assert found is not None
     return found
 
@@ -66,6 +66,8 @@ def to_value(x: Any, dtype: DType | None = None, shape: Shape | None = None) -> 
     """`x` converted to `dtype`, and unless it is a scalar, broadcast to `shape`."""
     require_numbers(x)
     builder, dtype = trace.current().builder, dtype or common_type(x)
+    if not dtype.is_real:
+        raise TypeError(f"expected a real number, not {name_of(x)}")
     if not isinstance(x, Tile):
         return builder.const(x, dtype)
     value = builder.cast(x._value, dtype)
@@ -74,18 +76,18 @@ def to_value(x: Any, dtype: DType | None = None, shape: Shape | None = None) -> 
 
 def to_tile(x: Any) -> Tile:
     """`x` with a type of its own."""
-    return Tile(to_value(x))
+    return arithmetic.astype(x, common_type(x))
 
 
-def to_stored(x: Any, dtype: DType, what: str) -> Value:
+def to_stored(x: Any, dtype: DType, what: str) -> Tile:
     """`x` converted as a store converts it."""
     source = common_type(x)
-    zero_or_one = type(x) is int and x in (0, 1)
+    zero_or_one = type(x) is int and (x == 0 or (x == 1 and dtype is dtypes.bool_))
     if not dtypes.can_store(source, dtype) and not zero_or_one:
         raise CompileError(
             f"{what} is {source}, which does not convert to {dtype} by itself", "Convert it with astype."
         )
-    return to_value(x, dtype)
+    return arithmetic.astype(x, dtype)
 
 
 def to_index(x: Any, what: str = "an index") -> Tile:
@@ -112,7 +114,7 @@ def to_mask(x: Any, shape: Shape) -> Value:
 def known(x: Any) -> Any:
     """The Python number that `x` is sure to be, or else `x`."""
     if isinstance(x, Tile):
-        return x if x._value.constant is None else x._value.constant
+        return x if not x.dtype.is_real or x._value.constant is None else x._value.constant
     return x.item() if isinstance(x, np.generic) else x
 
 

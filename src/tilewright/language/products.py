@@ -6,13 +6,19 @@ from typing import Any
 
 from tilewright import dtypes
 from tilewright.errors import CompileError
-from tilewright.language import operands, shapes, trace
+from tilewright.language import arithmetic, complex_math, operands, shapes, trace
+from tilewright.language.dispatch import OnHost
 from tilewright.language.tile import Tile
 
 
 def matmul(a: Any, b: Any) -> Any:
     """`a @ b`, with NumPy's rules for vectors and batches, accumulated in float32 or int32 at least."""
-    dtype = operands.common_type(a, b)
+    if isinstance(a, OnHost) or isinstance(b, OnHost):
+        return a @ b
+    dtype = dtypes.require_numeric(operands.common_type(a, b))
+    if dtype.kind == "complex":
+        z, w = (arithmetic.astype(x, dtype) for x in (a, b))
+        return complex_math.make(z.real @ w.real + -z.imag @ w.imag, z.real @ w.imag + z.imag @ w.real)
     if not operands.shape_of(a) or not operands.shape_of(b):
         raise CompileError("`@` needs tiles, not scalars", "Use `*` to scale.")
     left, right = a[None, :] if a.ndim == 1 else a, b[:, None] if b.ndim == 1 else b

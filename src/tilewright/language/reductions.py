@@ -9,55 +9,64 @@ from typing import Any
 
 from tilewright import dtypes
 from tilewright.errors import CompileError
-from tilewright.ir.builder import types_of
 from tilewright.ir.core import Label, Region, Value
 from tilewright.ir.predicate import without_branches
-from tilewright.language import arithmetic, operands, shapes, trace
+from tilewright.language import arithmetic, composite, operands, shapes, trace
+from tilewright.language.dispatch import on_tensors
 from tilewright.language.tile import Axes, Tile
 
 Combine = Callable[[Sequence[Tile], Sequence[Tile]], Sequence[Any]]
 
 
-def _combiner(combine: Combine, values: list[Value]) -> tuple[Region, Label]:
+def _combiner(combine: Combine, tiles: list[Tile]) -> tuple[Region, Label]:
     builder, label = trace.current().builder, Label()
-    with builder.inside(Region([Value(value.dtype) for value in values * 2])) as region:
-        tiles = [Tile(param) for param in region.params]
-        results = combine(tiles[: len(values)], tiles[len(values) :])
-        if len(results) != len(values) or builtins.any(map(operands.shape_of, results)):
+    with builder.inside(Region([Value(value.dtype) for value in _values(tiles) * 2])) as region:
+        params = iter(region.params)
+        results = combine(*([composite.from_values(tile.dtype, (), params) for tile in tiles] for _ in range(2)))
+        if len(results) != len(tiles) or builtins.any(map(operands.shape_of, results)):
             raise CompileError("a combining function must return one scalar for each tile that it combines")
         what = "the combining function's result"
-        builder.exit(label, [operands.to_stored(x, v.dtype, what) for x, v in zip(results, values, strict=True)])
+        builder.exit(
+            label, _values([operands.to_stored(x, t.dtype, what) for x, t in zip(results, tiles, strict=True)])
+        )
     return without_branches(region, label), label
 
 
-def _reduce(combine: Combine, tiles: Sequence[Any], axis: Axes, keepdims: bool, commutative: bool = True) -> list[Tile]:
-    values = _same_shape(tiles)
-    shape = values[0].shape
+def _emit(kind: str, combine: Combine, tiles: list[Tile], shape: tuple[int, ...], **attrs: Any) -> list[Tile]:
+    region, label = _combiner(combine, tiles)
+    types = [(value.dtype, shape) for value in _values(tiles)]
+    results = iter(trace.current().builder.emit(kind, _values(tiles), types, [region], label=label, **attrs).results)
+    return [composite.from_values(tile.dtype, shape, results) for tile in tiles]
+
+
+def _reduce(combine: Combine, given: Sequence[Any], axis: Axes, keepdims: bool, commutative: bool = True) -> list[Tile]:
+    tiles = _same_shape(given)
+    shape = tiles[0].shape
     named = range(len(shape)) if axis is None else operands.as_tuple(axis)
     axes = tuple(sorted(operands.axis_number(each, len(shape)) for each in named))
     if len(set(axes)) != len(axes):
         raise CompileError(f"{axis} names an axis twice")
     kept = tuple(1 if i in axes else size for i, size in enumerate(shape))
     if kept != shape:
-        region, label = _combiner(combine, values)
-        types = [(value.dtype, kept) for value in values]
-        emit = trace.current().builder.emit
-        values = emit("reduce", values, types, [region], label=label, axes=axes, commutative=commutative).results
+        # A complex product is commutative only until it is fused and rounded, and copies of it must agree exactly.
+        exact = commutative and builtins.all(tile.dtype.is_real for tile in tiles)
+        tiles = _emit("reduce", combine, tiles, kept, axes=axes, commutative=exact)
     final = kept if keepdims else tuple(size for i, size in enumerate(shape) if i not in axes)
-    return [shapes.reshape(Tile(value), final) for value in values]
+    return [tile.reshape(final) for tile in tiles]
 
 
-def _scan(combine: Combine, tiles: Sequence[Any], axis: int | None) -> list[Tile]:
-    values = _same_shape([shapes.reshape(tile, -1) for tile in tiles] if axis is None else tiles)
-    number = operands.axis_number(axis or 0, len(values[0].shape))
-    region, label = _combiner(combine, values)
-    op = trace.current().builder.emit("scan", values, types_of(values), [region], label=label, axis=number)
-    return [Tile(value) for value in op.results]
+def _scan(combine: Combine, given: Sequence[Any], axis: int | None) -> list[Tile]:
+    tiles = _same_shape([shapes.reshape(tile, -1) for tile in given] if axis is None else given)
+    return _emit("scan", combine, tiles, tiles[0].shape, axis=operands.axis_number(axis or 0, tiles[0].ndim))
 
 
-def _same_shape(tiles: Sequence[Any]) -> list[Value]:
+def _same_shape(tiles: Sequence[Any]) -> list[Tile]:
     shape = operands.common_shape(*map(operands.shape_of, tiles))
-    return [shapes.broadcast_to(tile, shape)._value for tile in tiles]
+    return [shapes.broadcast_to(tile, shape) for tile in tiles]
+
+
+def _values(tiles: Sequence[Tile]) -> list[Value]:
+    return [value for tile in tiles for value in composite.values_of(tile)]
 
 
 def _row(name: str) -> Combine:
@@ -76,7 +85,10 @@ def _accumulating(x: Any) -> Tile:
 
 
 def _widened(x: Any) -> Tile:
-    return arithmetic.astype(x, dtypes.widened(operands.common_type(x)))
+    dtype = dtypes.require_numeric(operands.common_type(x))
+    if not dtype.is_real:
+        raise TypeError("complex numbers have no order")
+    return arithmetic.astype(x, dtypes.widened(dtype))
 
 
 def reduce(fn: Callable[[Any, Any], Any], tile: Any, axis: Axes = None, *, keepdims: bool = False) -> Any:
@@ -93,37 +105,44 @@ def scan(fn: Callable[[Any, Any], Any], tile: Any, axis: int | None = None) -> A
     return tuple(results) if several else results[0]
 
 
+@on_tensors
 def sum(x: Any, axis: Axes = None, *, keepdims: bool = False) -> Any:
     """The sum, in float32 or int32 at least."""
     return _reduce(_row("add"), [_accumulating(x)], axis, keepdims)[0]
 
 
+@on_tensors
 def prod(x: Any, axis: Axes = None, *, keepdims: bool = False) -> Any:
     """The product, in float32 or int32 at least."""
     return _reduce(_row("mul"), [_accumulating(x)], axis, keepdims)[0]
 
 
+@on_tensors
 def mean(x: Any, axis: Axes = None, *, keepdims: bool = False) -> Any:
     """The mean of all elements along `axis`, filled ones too."""
     total = sum(arithmetic.astype(x, dtypes.promote(operands.common_type(x), dtypes.float32)), axis, keepdims=keepdims)
     return total * (total.size / operands.to_tile(x).size)
 
 
+@on_tensors
 def min(x: Any, axis: Axes = None, *, keepdims: bool = False) -> Any:
     """The least element, or NaN if there is one."""
     return _reduce(_row("minimum"), [_widened(x)], axis, keepdims)[0].astype(operands.common_type(x))
 
 
+@on_tensors
 def max(x: Any, axis: Axes = None, *, keepdims: bool = False) -> Any:
     """The greatest element, or NaN if there is one."""
     return _reduce(_row("maximum"), [_widened(x)], axis, keepdims)[0].astype(operands.common_type(x))
 
 
+@on_tensors
 def any(x: Any, axis: Axes = None, *, keepdims: bool = False) -> Any:
     """Whether any element is true."""
     return _reduce(_row("or"), [arithmetic.astype(x, dtypes.bool_)], axis, keepdims)[0]
 
 
+@on_tensors
 def all(x: Any, axis: Axes = None, *, keepdims: bool = False) -> Any:
     """Whether every element is true."""
     return _reduce(_row("and"), [arithmetic.astype(x, dtypes.bool_)], axis, keepdims)[0]
@@ -147,11 +166,13 @@ def _position(better: Callable[[Any, Any], Any], x: Any, axis: int | None, keepd
     return found[1].astype(dtypes.int64)
 
 
+@on_tensors
 def argmin(x: Any, axis: int | None = None, *, keepdims: bool = False) -> Any:
     """The position of the first NaN, or else of the first least element."""
     return _position(operator.lt, x, axis, keepdims)
 
 
+@on_tensors
 def argmax(x: Any, axis: int | None = None, *, keepdims: bool = False) -> Any:
     """The position of the first NaN, or else of the first greatest element."""
     return _position(operator.gt, x, axis, keepdims)

@@ -11,12 +11,13 @@ import numpy as np
 from tilewright import dtypes
 from tilewright.errors import CompileError
 from tilewright.language import arithmetic, operands, trace
-from tilewright.language.tile import Tile
+from tilewright.language.dispatch import on_tensors
+from tilewright.language.tile import Tile, leafwise
 
 
 def full(shape: Any, value: Any, dtype: Any = None) -> Tile:
     if dtype is None:
-        dtype = dtypes.float32 if operands.is_weak(value) else value.dtype
+        dtype = operands.common_type(value, 0.0) if operands.is_weak(value) else value.dtype
     return broadcast_to(arithmetic.astype(value, dtype), shape)
 
 
@@ -40,6 +41,8 @@ def positions(shape: tuple[int, ...], axis: int) -> Tile:
     return reshape(arange(shape[axis]), tuple(size if i == axis else 1 for i, size in enumerate(shape)))
 
 
+@on_tensors
+@leafwise
 def broadcast_to(x: Any, shape: Any) -> Tile:
     """`x` repeated along new leading axes and along axes of size 1."""
     value, shape = operands.to_value(x), operands.tile_shape(shape)
@@ -48,6 +51,8 @@ def broadcast_to(x: Any, shape: Any) -> Tile:
     return Tile(trace.current().builder.broadcast(value, shape))
 
 
+@on_tensors
+@leafwise
 def reshape(x: Any, shape: Any) -> Tile:
     """The same elements, in row-major order, with another shape. One size may be -1."""
     value = operands.to_value(x)
@@ -59,6 +64,8 @@ def reshape(x: Any, shape: Any) -> Tile:
     return Tile(trace.current().builder.reshape(value, operands.tile_shape(sizes)))
 
 
+@on_tensors
+@leafwise
 def permute(x: Any, order: Any) -> Tile:
     """The tile whose axis i is axis `order[i]` of `x`."""
     value = operands.to_value(x)
@@ -69,6 +76,7 @@ def permute(x: Any, order: Any) -> Tile:
     return Tile(trace.current().builder.pure("permute", [value], value.dtype, shape, order=order))
 
 
+@leafwise
 def index(x: Tile, key: Any) -> Tile:
     """NumPy's basic indexing, with constants."""
     spans: list[range] = []

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import functools
+import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from tilewright import dtypes
 from tilewright.dtypes import DType, float32
 from tilewright.errors import CompileError
 from tilewright.ir.core import Value
@@ -38,12 +41,29 @@ class Tile:
         return float32 if self._weak else self._value.dtype
 
     @property
+    def real(self) -> Tile:
+        return self._leaves[0] if dtypes.require_numeric(self.dtype).kind == "complex" else self
+
+    @property
+    def imag(self) -> Tile:
+        is_complex = dtypes.require_numeric(self.dtype).kind == "complex"
+        return self._leaves[1] if is_complex else shapes.zeros(self.shape, self.dtype)
+
+    def conj(self) -> Tile:
+        """The complex conjugate."""
+        return complex_math.make(self.real, -self.imag) if self.dtype.kind == "complex" else self.real
+
+    @property
+    def _leaves(self) -> tuple[Tile, ...]:
+        return (self,)
+
+    @property
     def ndim(self) -> int:
         return len(self.shape)
 
     @property
     def size(self) -> int:
-        return self._value.size
+        return math.prod(self.shape)
 
     @property
     def T(self) -> Tile:
@@ -163,5 +183,69 @@ class Tile:
         return f"a {self.dtype} tile of shape {self.shape}" if self.shape else f"a run-time {self.dtype}"
 
 
-# These modules make tiles, so they can be loaded only once the class exists.
-from tilewright.language import arithmetic, functions, operands, products, reductions, shapes  # noqa: E402
+class Composite(Tile):
+    """A tile of complex numbers, structs, vectors, arrays or tuples. One integer indexes the last three's elements."""
+
+    __slots__ = ("_dtype", "_real_parts", "_shape")
+
+    def __init__(self, dtype: DType, shape: tuple[int, ...], leaves: tuple[Tile, ...]) -> None:
+        self._dtype, self._shape, self._real_parts, self._weak = dtype, shape, leaves, False
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._shape
+
+    @property
+    def dtype(self) -> DType:
+        return self._dtype
+
+    @property
+    def _leaves(self) -> tuple[Tile, ...]:
+        return self._real_parts
+
+    def __getattr__(self, name: str) -> Tile:
+        if name == "_value":
+            raise TypeError(f"expected a real number, not {self!r}")
+        if (found := composite.member(self, name)) is None:
+            raise AttributeError(f"{self!r} has no attribute `{name}`")
+        return found
+
+    @property
+    def _is_sequence(self) -> bool:
+        return self.dtype.kind in ("vector", "array", "tuple")
+
+    def __getitem__(self, key: Any) -> Tile:
+        return (
+            composite.component(self, key) if self._is_sequence and operands.is_number(key) else shapes.index(self, key)
+        )
+
+    def __len__(self) -> int:
+        return len(list(self.dtype.parts)) if self._is_sequence else super().__len__()
+
+
+def leafwise(function: Callable[..., Tile]) -> Callable[..., Tile]:
+    """Extend a function that only rearranges its first argument's elements to tiles whose elements have parts."""
+
+    @functools.wraps(function)
+    def rearrange(x: Any, *args: Any, **options: Any) -> Tile:
+        x = operands.to_tile(x)
+        if not isinstance(x, Composite):
+            return function(x, *args, **options)
+        leaves = tuple(function(leaf, *args, **options) for leaf in x._leaves)
+        sample = leaves[0] if leaves else function(shapes.zeros(x.shape), *args, **options)
+        return Composite(x.dtype, sample.shape, leaves)
+
+    return rearrange
+
+
+# These modules make tiles, so they can be loaded only once the classes exist.
+from tilewright.language import (  # noqa: E402
+    arithmetic,
+    complex_math,
+    composite,
+    functions,
+    operands,
+    products,
+    reductions,
+    shapes,
+)

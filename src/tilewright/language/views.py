@@ -2,24 +2,15 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import Any
 
 from tilewright.dtypes import DType, bool_, int64
 from tilewright.errors import CompileError, describe
 from tilewright.ir.core import Shape, Value
 from tilewright.ir.program import Argument, Root
-from tilewright.language import arithmetic, checks, functions, operands, shapes, trace
+from tilewright.language import arithmetic, checks, composite, functions, operands, shapes, trace
+from tilewright.language.indexing import Axis, distance, spread_indices
 from tilewright.language.tile import Tile
-
-
-class Axis(NamedTuple):
-    """One axis of a view. `size` is what `shape` shows; it exceeds `extent` only at the ragged edge of a piece."""
-
-    root: int | None
-    step: int
-    extent: Any
-    size: Any
-    single: bool  # known to have length 1, so that `load_like` can broadcast it
 
 
 class In:
@@ -36,7 +27,7 @@ class In:
 
     @property
     def dtype(self) -> DType:
-        return self._root.dtype
+        return self._root.element
 
     @property
     def ndim(self) -> int:
@@ -62,8 +53,18 @@ class In:
         return self._load(offset, shape, fill, forward=offset is None)
 
     def _load(self, offset: Any, shape: Shape, fill: Any, *, forward: bool = True) -> Tile:
-        args = [self._emit(), self._fill(fill), *self._offsets(offset)]
-        return Tile(trace.current().builder.value("load", args, self.dtype, shape, forward=forward))
+        return self._read("load", shape, [], fill, self._offsets(offset), forward=forward)
+
+    def _read(self, kind: str, shape: Shape, mask: list[Value], fill: Any, at: list[Value], **attrs: Any) -> Tile:
+        builder, root, fills = trace.current().builder, self._root, self._words(self._fill(fill))
+
+        def word(i: int) -> Tile:
+            return Tile(builder.value(kind, [self._emit(i), *mask, fills[i]._value, *at], root.dtype, shape, **attrs))
+
+        return word(0) if self.dtype.is_real else composite.decode(self.dtype, shape, word, root.dtype)
+
+    def _words(self, tile: Tile) -> list[Tile]:
+        return [tile] if self.dtype.is_real else composite.encode(tile, self._root.dtype)
 
     def load_like(self, piece: Out, *, fill: Any = 0) -> Tile:
         """The tile where `piece` lies. This view must have the partitioned tensor's shape, or broadcast to it."""
@@ -83,23 +84,22 @@ class In:
                 )
                 checks.require(axis.extent == length, "shape", message, axis.extent, length)
         spread = [True] * lead + [axis.single for axis in self._axes]
-        offset = [0 if once else start for once, start in zip(spread, piece._starts, strict=True)]
+        offset = [0 if once else start for once, start in zip(spread, piece.offset, strict=True)]
         sizes = [1 if once else size for once, size in zip(spread, shape, strict=True)]
         tile = self._load(offset[lead:], tuple(sizes[lead:]), fill).broadcast_to(shape)
         inside = piece._inside([i for i, once in enumerate(spread) if once])
-        return arithmetic.where(inside, tile, Tile(self._fill(fill)))
+        return arithmetic.where(inside, tile, self._fill(fill))
 
     def gather(self, index: Any, *, mask: Any = True, fill: Any = 0) -> Tile:
         """The elements at an integer tile, or at a tuple of tiles, scalars and constant slices, as in NumPy."""
-        indices = _spread_indices(operands.expand_key(index, self.ndim), self._axes)
+        indices = spread_indices(operands.expand_key(index, self.ndim), self._axes)
         shape = operands.common_shape(*(tile.shape for tile in indices), operands.shape_of(mask))
         active = Tile(operands.to_mask(mask, shape))
         allowed = active
         for i, tile in enumerate(indices):
             allowed &= self._check(i, tile, active)
-        args = [operands.to_value(allowed, bool_, shape), self._fill(fill)]
-        args += [operands.to_value(tile, int64, shape) for tile in indices]
-        return Tile(trace.current().builder.value("gather", [self._emit(), *args], self.dtype, shape))
+        at = [operands.to_value(tile, int64, shape) for tile in indices]
+        return self._read("gather", shape, [operands.to_value(allowed, bool_, shape)], fill, at)
 
     def store(self, tile: Any, *, offset: Any = None, mask: Any = True) -> None:
         """Write `tile`, broadcast to the whole piece, or as it is at `offset`. Nothing past the edge is written."""
@@ -117,9 +117,9 @@ class In:
         shape = self._whole_shape("store") if offset is None else (1,) * (self.ndim - len(sizes)) + sizes
         if len(shape) != self.ndim or len(sizes) > self.ndim or operands.common_shape(sizes, shape) != shape:
             raise CompileError(f"a tile of shape {value.shape} does not fit {self._name}, of shape {self.shape}")
-        value = builder.broadcast(builder.reshape(value, sizes), shape)
-        args = [self._emit(), value, operands.to_mask(mask, shape), *self._offsets(offset)]
-        builder.emit("store", args, forward=forward)
+        for i, word in enumerate(self._words(value.reshape(sizes).broadcast_to(shape))):
+            args = [self._emit(i), word._value, operands.to_mask(mask, shape), *self._offsets(offset)]
+            builder.emit("store", args, forward=forward)
 
     def __getitem__(self, key: Any) -> Any:
         entries = operands.expand_key(key, self.ndim)
@@ -179,7 +179,7 @@ class In:
                 backward_start = step < 0 and which == 0
                 ok &= self._check(i, bound) if backward_start else checks.in_range(bound, axis.extent + 1, message)
                 ends[which] = operands.known(bound)
-        span = _distance(*(ends if step > 0 else ends[::-1]))
+        span = distance(*(ends if step > 0 else ends[::-1]))
         length = functions.maximum(span if abs(step) == 1 else functions.cdiv(span, abs(step)), 0)
         extent = arithmetic.where(ok, length, 0)
         size = length if isinstance(length, int) else extent
@@ -190,14 +190,15 @@ class In:
         message = f"index {{0}} is out of range for axis {i} of {whose}, which has size {{1}}"
         return checks.in_range(index, self._axes[i].extent, message, active)
 
-    def _emit(self) -> Value:
-        numbers = [operands.to_value(x, int64) for x in (*self._starts, *(axis.extent for axis in self._axes))]
+    def _emit(self, word: int) -> Value:
+        starts = (*self._starts, word) if self._root.has_word_axis else self._starts
+        numbers = [operands.to_value(x, int64) for x in (*starts, *(axis.extent for axis in self._axes))]
         axes, steps = tuple(axis.root for axis in self._axes), tuple(axis.step for axis in self._axes)
         args = [operands.to_value(self._enabled, bool_), *numbers]
         attrs = {"root": self._root, "axes": axes, "steps": steps, "is_piece": isinstance(self, Out)}
-        return trace.current().builder.pure("view", args, self.dtype, (), **attrs)
+        return trace.current().builder.pure("view", args, self._root.dtype, (), **attrs)
 
-    def _fill(self, fill: Any) -> Value:
+    def _fill(self, fill: Any) -> Tile:
         if operands.shape_of(fill):
             raise CompileError("`fill` must be a scalar", "Use tw.where to choose among tiles.")
         return operands.to_stored(fill, self.dtype, "`fill`")
@@ -229,7 +230,9 @@ class Out(In):
     def __init__(self, root: Root) -> None:
         assert root.piece is not None
         index, starts, axes = [], [], []
-        for i, (size, place) in enumerate(zip(root.piece, (*block_index(), *(0,) * root.ndim), strict=False)):
+        for i, (size, place) in enumerate(
+            zip(root.piece[: root.visible_ndim], (*block_index(), *(0,) * root.ndim), strict=False)
+        ):
             length = _length(root, i)
             index.append(0 if size is None else place)
             starts.append(0 if size is None else place * size)
@@ -292,7 +295,7 @@ class Tiles:
 
     def __setitem__(self, key: Any, tile: Any) -> None:
         view, offset = self._locate(key)
-        stored = Tile(operands.to_stored(tile, view.dtype, "the stored value"))
+        stored = operands.to_stored(tile, view.dtype, "the stored value")
         view._store(stored.broadcast_to(self._shape), offset)
 
     def __iter__(self) -> Any:
@@ -317,8 +320,8 @@ def whole_tensor(root: Root) -> In:
     """The value of a tensor parameter."""
     if root.writable:
         return Out(root)
-    lengths = [_length(root, i) for i in range(root.ndim)]
-    return In(root, (0,) * root.ndim, tuple(Axis(i, 1, n, n, root.single[i]) for i, n in enumerate(lengths)))
+    lengths = [_length(root, i) for i in range(root.visible_ndim)]
+    return In(root, (0,) * len(lengths), tuple(Axis(i, 1, n, n, root.single[i]) for i, n in enumerate(lengths)))
 
 
 def block_index() -> tuple[Any, ...]:
@@ -335,33 +338,3 @@ def grid_shape() -> tuple[Any, ...]:
 
 def _length(root: Root, axis: int) -> Tile:
     return Tile(trace.current().builder.argument(Argument("shape", root.name, axis)))
-
-
-def _distance(start: Any, stop: Any) -> Any:
-    """`stop - start`, as a constant for `x[i : i + 4]`."""
-    if isinstance(start, Tile) and isinstance(stop, Tile) and stop._value.op.kind == "add":
-        for base, amount in (stop._value.op.args, stop._value.op.args[::-1]):
-            if base is start._value and amount.constant is not None:
-                return amount.constant
-    return stop - start
-
-
-def _spread_indices(entries: list[Any], axes: tuple[Axis, ...]) -> list[Tile]:
-    """One index tile for each axis, shaped so that together they broadcast to NumPy's result."""
-    if any(entry is None for entry in entries):
-        raise CompileError("gather does not take None", "Add the axis to its result instead.")
-    chosen = [i for i, entry in enumerate(entries) if not isinstance(entry, slice)]
-    sliced = [i for i in range(len(entries)) if i not in chosen]
-    tiles = {i: operands.to_index(entries[i]) for i in chosen}
-    rank = max((tile.ndim for tile in tiles.values()), default=0)
-    # NumPy leaves adjacent index arrays in place, and moves separated ones to the front.
-    lead = chosen[0] if chosen and chosen[-1] - chosen[0] == len(chosen) - 1 else 0
-    for i, tile in tiles.items():
-        tiles[i] = tile.reshape(tile.shape + (1,) * (len(sliced) - lead)) if tile.shape else tile
-    for place, i in enumerate(sliced):
-        entry = entries[i]
-        stop = axes[i].size if entry.stop is None else entry.stop
-        start, stop = (operands.constant_int(x, "a bound of a slice in gather") for x in (entry.start or 0, stop))
-        trailing = len(sliced) - 1 - place + rank * (place < lead)
-        tiles[i] = shapes.arange(start, stop, 1 if entry.step is None else entry.step).reshape((-1,) + (1,) * trailing)
-    return [tiles[i] for i in range(len(entries))]

@@ -58,10 +58,16 @@ class Call:
         )
 
     def _add_tensor(self, name: str, geometry: Geometry, piece: tuple[int | None, ...] | None) -> None:
+        element, geometry = geometry.dtype, geometry.in_words()
+        if element.has_atomic:
+            raise TypeError(
+                f"`{name}` is a tensor of {element}, which is neither a tw.In nor a tw.Out; use into_plain()"
+            )
+        piece = piece if piece is None or element.size == geometry.dtype.size else (*piece, None)
         self.geometries[name] = geometry
         # Only `load_like` looks at lengths of 1, and only in inputs.
         single = tuple(length == 1 and piece is None for length in geometry.shape)
-        self.types[name] = Root(name, geometry.dtype, single, piece)
+        self.types[name] = Root(name, element, geometry.dtype, single, piece)
 
     def refuse_unwritable(self) -> None:
         for name, geometry in self.geometries.items():
@@ -72,7 +78,7 @@ class Call:
 
     def argument(self, which: Argument) -> Any:
         """One of the numbers that the launch passes, or None for a scalar that this call has forgotten."""
-        if which.kind == "scalar":
+        if which.kind in ("scalar", "words"):
             return self.scalars.get(which.name)
         if which.kind == "grid":
             return self.grid[which.axis]

@@ -73,6 +73,8 @@ def _fire_maker(variant: Variant, tensors: list[str], scalars: Sequence[Paramete
             fields.append(
                 (_SCALAR_FORMATS[kinds[name]], f"a{names.index(name)}{'.tobytes()' * (kinds[name] == 'typed')}")
             )
+        elif kind == "words":
+            fields.append(("Q", f"a{names.index(name)}[{axis}]"))
         elif kind in ("pointer", "ticket"):
             fields.append(("Q", "ticket" if kind == "ticket" else f"a{names.index(name)}"))
     maps = "".join(f"map{i}, " for i in range(len(variant.lowered.maps)))
@@ -94,6 +96,8 @@ def _on_host(call: Call, scalars: Sequence[Parameter], run: Callable[[dict[str, 
         numbers = {parameter.name: value for parameter, value in zip(scalars, sent[len(tensors) :], strict=True)}
 
         def argument(which: Argument) -> Any:
+            if which.kind == "words":
+                return numbers[which.name][which.axis]
             return numbers[which.name] if which.kind == "scalar" else call.argument(which)
 
         return run(tensors, argument)

@@ -150,23 +150,28 @@ class Kernel:
         return converted
 
     def _launch(self, values: list[Any]) -> None:
-        definition = self._definition
-        with definition.lock, contextlib.suppress(AttributeError):  # an argument of the wrong kind, which `Call` names
-            run = None
+        run = None
+        with self._definition.lock, contextlib.suppress(AttributeError):  # `Call` names an argument of the wrong kind
             run = self._plans.get(self._key_of(*values))
-        if run is not None and not run(*values):
-            return
+        if (run is None or run(*values)) and self._runner(values)(*values):
+            message = f"something that `{self._definition.name}` reads changes each time that it is read"
+            raise CompileError(message, "Pass it as an argument.")
+
+    def _runner(self, values: list[Any], *, any_scalars: bool = False) -> Callable[..., Any]:
+        """Plan a launch. The function that comes back runs it, or returns True if a constant has changed since.
+
+        With `any_scalars` the plan assumes nothing about the scalars' values, and is the caller's to keep.
+        """
+        definition = self._definition
         with definition.lock:
             call = Call(definition.name, definition.parameters, values, self._grid)
             form = definition.form_for(call)
             if self._deciding != definition.deciding:
                 self._make_entry()
+            if any_scalars:
+                call.keep_scalars(set())
             run = Plan(form, call, definition.parameters, self._hints).runner()
-            _remember(self._plans, self._key_of(*values), run, _MAX_PLANS)
-        if run(*values):
-            raise CompileError(
-                f"something that `{definition.name}` reads changes all the time", "Pass it as an argument."
-            )
+            return run if any_scalars else _remember(self._plans, self._key_of(*values), run, _MAX_PLANS)
 
 
 def kernel(function: Callable[..., None]) -> Kernel:

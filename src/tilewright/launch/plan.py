@@ -36,6 +36,7 @@ class Plan:
         call.refuse_unwritable()
         if call.pieces:
             self._compile(hints)
+        self._written = [i for i, use in enumerate(self.uses) if use.writes]
         self.needs_ticket = isinstance(self.device, CudaDevice) and bool(call.pieces) and (self.can_fail or form.prints)
         # A fresh storage need not be zeroed first if this many bytes of it are surely written, and none are read.
         self._replaced_bytes = [
@@ -92,6 +93,9 @@ class Plan:
         device, watch = self.device, self.device.watch
         if watch.unseen or (watch.log and (device.alarmed() or watch.is_full)):
             device.settle()
+        for i in self._written:
+            if storages[i].share is not None:
+                storages[i].refuse_if_shared()
         for storage, use, replaced in zip(storages, self.uses, self._replaced_bytes, strict=True):
             storage.prepare(stream, write=use.writes, replaces_all=replaced == storage.nbytes)
         ticket = watch.ticket() if self.needs_ticket else 0
@@ -102,7 +106,7 @@ class Plan:
             touched = [(weakref.ref(s), s.damage, pointer) for s, pointer in zip(storages, sent, strict=False)]
             watch.record(self, ticket, touched, failure and self.fault(*failure))
         # Nobody waits on another library's CPU array before reading it, so its fault cannot wait either.
-        if failure and any(s.is_foreign and use.writes for s, use in zip(storages, self.uses, strict=True)):
+        if failure and any(storages[i].is_foreign for i in self._written):
             watch.raise_unseen()
 
     def region(self, argument: int, pointer: int) -> Strided:

@@ -6,6 +6,7 @@ import contextlib
 import inspect
 import numbers
 import operator
+import reprlib
 from dataclasses import dataclass
 from types import FunctionType
 from typing import TYPE_CHECKING, Any, Literal
@@ -13,6 +14,7 @@ from typing import TYPE_CHECKING, Any, Literal
 import numpy as np
 
 from tilewright import dtypes
+from tilewright.dtypes import host_data
 from tilewright.errors import CompileError, Location
 from tilewright.frontend.build import Scalar
 from tilewright.frontend.guards import MISSING, getattr_or_missing
@@ -29,7 +31,12 @@ else:
 Kind = Literal["in", "out", "const", "int", "float", "bool", "typed"]
 _KINDS: dict[Any, Kind] = {In: "in", Out: "out", Const: "const", int: "int", float: "float", bool: "bool"}
 _SCALARS = {"int": Scalar(dtypes.int64), "float": Scalar(dtypes.float64, weak=True), "bool": Scalar(dtypes.bool_)}
+_MAX_VALUE_BYTES = 1024
 _CHOICES = "Annotate it with tw.In, tw.Out, tw.Const, int, float, bool or an element type."
+
+
+class Words(tuple[int, ...]):
+    """A checked value of a type that has parts, as 64-bit words."""
 
 
 @dataclass(frozen=True)
@@ -46,13 +53,16 @@ class Parameter:
         dtype = self.scalar.dtype
         if value is MISSING:
             raise KeyError(self.name)  # the launcher's slow path explains it
-        kinds = {"bool": bool | np.bool_, "float": numbers.Real | np.generic}.get(
-            dtype.kind, numbers.Integral | np.bool_
-        )
-        if not isinstance(value, kinds) or isinstance(value, np.complexfloating | np.flexible):
-            raise TypeError(f"`{self.name}` takes {self.shown}, not {type(value).__name__}")
         try:
+            if not dtype.is_real:
+                return _as_words(value, dtype)
+            kinds = {"bool": bool, "float": numbers.Real}.get(dtype.kind, numbers.Integral)
+            typed = isinstance(value, np.generic) and dtypes.can_store(dtypes.as_dtype(value.dtype), dtype)
+            if not typed and not isinstance(value, kinds):
+                raise TypeError
             number = dtypes.literal(operator.index(value) if isinstance(value, np.integer) else value, dtype)
+        except TypeError:
+            raise TypeError(f"`{self.name}` takes {self.shown}, not {reprlib.repr(value)}") from None
         except (ValueError, OverflowError) as error:
             raise ValueError(f"`{self.name}`: {error}") from None
         return number if self.kind == "typed" else number.item()
@@ -63,6 +73,15 @@ class Parameter:
         return named.get(self.kind) or (
             f"tw.{self.scalar.dtype}" if self.kind == "typed" and self.scalar else self.kind
         )
+
+
+def _as_words(value: Any, dtype: dtypes.DType) -> Words:
+    if isinstance(value, Words):
+        return value
+    array, _ = host_data.to_array(value, dtype)
+    if host_data.element_shape(array, dtype):
+        raise TypeError
+    return Words(np.frombuffer(array.tobytes() + bytes(-dtype.size % 8), np.uint64).tolist())
 
 
 def parameters_of(function: FunctionType, scope: dict[str, Any]) -> list[Parameter]:
@@ -77,10 +96,13 @@ def parameters_of(function: FunctionType, scope: dict[str, Any]) -> list[Paramet
         kind, scalar = _KINDS.get(annotation) if isinstance(annotation, type) else None, None
         with contextlib.suppress(TypeError):
             if kind is None and not isinstance(annotation, str):
-                kind, scalar = "typed", Scalar(dtypes.as_dtype(annotation))
+                kind, scalar = "typed", Scalar(dtypes.storable(annotation))
         if kind is None:
             problem = "has no annotation" if annotation is given.empty else f"is annotated {annotation!r}"
             raise CompileError(f"the parameter `{name}` {problem}", _CHOICES, location)
+        if scalar and scalar.dtype.size > _MAX_VALUE_BYTES:
+            message = f"`{name}` has {scalar.dtype.size} bytes, and a value may have {_MAX_VALUE_BYTES}"
+            raise CompileError(message, "Pass it in a tensor.", location)
         default = MISSING if given.default is given.empty else given.default
         found.append(Parameter(name, kind, scalar or _SCALARS.get(kind), default, given.kind is given.KEYWORD_ONLY))
     return found

@@ -18,7 +18,7 @@ from tilewright.launch.kernel import kernel
 from tilewright.launch.signature import Const
 from tilewright.runtime.devices import get_device
 from tilewright.tensors.geometry import as_shape
-from tilewright.tensors.tensor import Partition, Tensor, allocate, storable
+from tilewright.tensors.tensor import Partition, Tensor, allocate
 
 _PIECE = 1024
 
@@ -26,7 +26,7 @@ _PIECE = 1024
 @in_kernels(shapes.zeros)
 def zeros(shape: Any, dtype: Any = None, device: Any = None) -> Any:
     """A tensor of zeros, or in a kernel a tile. `dtype` is float32 by default."""
-    return allocate(as_shape(shape), storable(float32 if dtype is None else dtype), get_device(device))
+    return allocate(as_shape(shape), dtypes.storable(float32 if dtype is None else dtype), get_device(device))
 
 
 def empty(shape: Any, dtype: Any = None, device: Any = None) -> Tensor:
@@ -37,9 +37,12 @@ def empty(shape: Any, dtype: Any = None, device: Any = None) -> Tensor:
 @in_kernels(shapes.full)
 def full(shape: Any, value: Any, dtype: Any = None, device: Any = None) -> Any:
     """A tensor filled with `value`, or in a kernel a tile. `dtype` is float32 by default, or a typed value's own."""
-    if not isinstance(value, numbers.Real | np.generic):
-        raise TypeError(f"a tensor is filled with a number, not {type(value).__name__}")
-    out = zeros(shape, getattr(value, "dtype", None) if dtype is None else dtype, device)
+    own = complex if type(value) is complex else value.dtype if isinstance(value, np.generic) else None
+    dtype = dtypes.storable(next(given for given in (dtype, own, float32) if given is not None))
+    if dtype.kind == "atomic":
+        plain = full(shape, value, dtype.fields[0].dtype, device)
+        return plain._move(dtype)
+    out = zeros(shape, dtype, device)
     out[...] = value
     return out
 
@@ -108,7 +111,7 @@ def _random(draw: Any, shape: Any, dtype: Any, device: Any, seed: int | None) ->
 
 
 def _floating(dtype: Any) -> DType:
-    found = storable(float32 if dtype is None else dtype)
+    found = dtypes.storable(float32 if dtype is None else dtype)
     if not found.is_float:
         raise TypeError(f"random tensors need a float type, not {found}")
     return found

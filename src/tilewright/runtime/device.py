@@ -9,6 +9,8 @@ from typing import Any
 
 from tilewright.runtime.faults import Watch
 
+BLOCK_ALIGNMENT = 256
+
 
 class Stream:
     """An ordered queue of work. A foreign stream may be destroyed at any time, so it keeps its last event instead."""

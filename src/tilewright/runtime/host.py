@@ -7,9 +7,7 @@ from typing import Any
 import numpy as np
 
 from tilewright.errors import OutOfMemoryError
-from tilewright.runtime.device import Block, Device, Stream
-
-_ALIGNMENT = 256
+from tilewright.runtime.device import BLOCK_ALIGNMENT, Block, Device, Stream
 
 
 class HostDevice(Device):
@@ -25,10 +23,10 @@ class HostDevice(Device):
             # The system promises more than it has, and would end the process only when the pages are touched.
             if hasattr(os, "sysconf") and nbytes > os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"):
                 raise MemoryError
-            memory = np.zeros(nbytes + _ALIGNMENT, np.uint8)
+            memory = np.zeros(nbytes + BLOCK_ALIGNMENT, np.uint8)
         except MemoryError:
             raise OutOfMemoryError(f"cpu has no room for {nbytes} bytes") from None
-        return Block(-(-memory.ctypes.data // _ALIGNMENT) * _ALIGNMENT, nbytes, zeroed=True, keep=memory)
+        return Block(-(-memory.ctypes.data // BLOCK_ALIGNMENT) * BLOCK_ALIGNMENT, nbytes, zeroed=True, keep=memory)
 
     def release(self, owner: Any, streams: set[Stream]) -> None:
         pass

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import gc
+from collections.abc import Callable
 from typing import Any
 
-from tilewright.runtime.device import Device, Stream
+from tilewright.errors import OwnershipError
+from tilewright.runtime.device import BLOCK_ALIGNMENT, Device, Stream
 from tilewright.runtime.faults import Damage
 from tilewright.runtime.overlap import Strided
 
@@ -13,8 +16,8 @@ class Storage:
     """`readable_on` and `writable_on` name a stream whose use needs no bookkeeping, which makes launches quick."""
 
     __slots__ = (
-        "__weakref__", "address", "damage", "device", "is_foreign", "nbytes", "owner", "readable_on", "readers",
-        "unfilled", "writable_on", "writer",
+        "__weakref__", "address", "damage", "device", "export", "is_foreign", "lent_copies", "nbytes", "owner",
+        "readable_on", "readers", "share", "unfilled", "writable_on", "writer",
     )  # fmt: skip
 
     def __init__(self, device: Device, address: int, nbytes: int, owner: Any, *, is_foreign: bool = True) -> None:
@@ -25,18 +28,36 @@ class Storage:
         self.writable_on: Stream | None = None
         self.unfilled = False
         self.damage = Damage()
+        self.lent_copies: tuple[Any, ...] = ()
+        self.share: Callable[[], Any] | None = None  # a weak reference to what read-only aliases hold
+        self.export: Callable[[], Any] | None = None  # the same for what other libraries hold
 
     @staticmethod
-    def allocate(device: Device, nbytes: int) -> Storage:
+    def allocate(device: Device, nbytes: int, align: int = 1) -> Storage:
         """Fresh memory. It reads as zeros, but is filled only if its first use does not overwrite it."""
-        block = device.allocate(nbytes)
-        storage = Storage(device, block.address, nbytes, block, is_foreign=False)
+        block = device.allocate(nbytes + align if align > BLOCK_ALIGNMENT else nbytes)
+        storage = Storage(device, block.address + -block.address % align, nbytes, block, is_foreign=False)
         storage.readers, storage.unfilled = block.streams, not block.zeroed and nbytes > 0
         return storage
 
     def __del__(self) -> None:
         if self.owner is not None:
             self.device.release(self.owner, self.readers if self.writer is None else self.readers | {self.writer})
+
+    def is_shared(self) -> bool:
+        """Whether a read-only alias is alive. One that only a garbage cycle holds is not."""
+        if self.share is not None and self.share() is not None:
+            gc.collect()
+        with self.device.lock:
+            if self.share is not None and self.share() is None:
+                self.share = None
+            return self.share is not None
+
+    def refuse_if_shared(self) -> None:
+        if self.is_shared():
+            raise OwnershipError(
+                "this tensor is shared, so it cannot be written; drop what share() gave, or write a copy"
+            )
 
     def prepare(self, stream: Stream, *, write: bool, replaces_all: bool = False) -> None:
         """Order `stream` after conflicting uses. The caller holds the device's lock, and calls `used` once it has."""
@@ -58,7 +79,7 @@ class Storage:
         self.unfilled = False
         if not self.damage:
             self.readable_on = stream
-            self.writable_on = stream if self.writer is stream and not self.readers else None
+            self.writable_on = stream if self.writer is stream and not self.readers and not self.share else None
 
     def upload(self, source: int) -> None:
         """Replace all of a fresh storage with host memory."""

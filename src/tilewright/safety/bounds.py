@@ -27,11 +27,11 @@ class Verdict(NamedTuple):
 
 
 def _any_launch(which: Argument) -> Interval | None:
-    return None if which.kind == "scalar" else (int(which.kind == "grid"), MAX_LENGTH)
+    return None if which.kind in ("scalar", "words") else (int(which.kind == "grid"), MAX_LENGTH)
 
 
-def _small_launch(which: Argument) -> Interval:
-    return int(which.kind != "scalar"), 1024
+def _small_launch(which: Argument) -> Interval | None:
+    return None if which.kind == "words" else (int(which.kind != "scalar"), 1024)
 
 
 class Bounds:
@@ -42,14 +42,15 @@ class Bounds:
         # The values worth narrowing are those that fit on small tensors. Each launch then asks if they all still do.
         small = Ranges(program, _small_launch, ()).found
         self.narrowable = {v for v, found in small.items() if v.dtype is int64 and within(found, int32.limits)}
-        self.narrowable &= self._index_values()
+        self.narrowable &= self._index_values(self.narrowable)
         self._dry_runs: dict[frozenset[int], DryRun] = {}
 
-    def _index_values(self) -> set[Value]:
+    def _index_values(self, small: set[Value]) -> set[Value]:
         """The values that addresses, masks, branches and loop bounds are computed from."""
         pending: list[Value] = []
         for op in self.program.body.walk():
-            if op.kind in ("lt", "le", "eq", "ne", "view", "check", "gather", "load"):
+            compares = op.kind in ("lt", "le", "eq", "ne") and small.issuperset(op.args)
+            if compares or op.kind in ("view", "check", "gather", "load"):
                 pending += op.args
             elif op.kind in ("store", "for"):
                 pending += op.args[2:] if op.kind == "store" else [*op.args[:2], op.regions[0].params[0]]

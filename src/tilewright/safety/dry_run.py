@@ -77,7 +77,8 @@ class _Block:
                 raise _FoundError(op.attrs["site"], *failure[1:])
             return np.ones((1, *op.result.shape), bool) if op.results else None
         if op.kind == "argument":
-            return np.array([self.argument(op.attrs["which"])], op.result.dtype.numpy)
+            number = self.argument(op.attrs["which"])
+            return None if number is None else np.array([number], op.result.dtype.numpy)
         if op.kind == "block_index":
             return np.array([self.index[op.attrs["axis"]]], np.int64)
         if op.kind == "faulted":

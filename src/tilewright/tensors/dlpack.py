@@ -12,14 +12,23 @@ from tilewright.tensors.geometry import row_major_strides
 
 VERSION = (1, 1)
 _READ_ONLY = 1
-_CODES = {"int": 0, "uint": 1, "float": 2, "bfloat16": 4, "bool": 6, "float8_e4m3fn": 10, "float8_e5m2": 12}
+_CODES = {
+    "int": 0,
+    "uint": 1,
+    "float": 2,
+    "bfloat16": 4,
+    "complex": 5,
+    "bool": 6,
+    "float8_e4m3fn": 10,
+    "float8_e5m2": 12,
+}
 
 
 def _code(dtype: DType) -> tuple[int, int]:
     return _CODES.get(dtype.name, _CODES[dtype.kind]), dtype.bits
 
 
-_DTYPES = {_code(dtype): dtype for dtype in dtypes.SCALARS}
+_DTYPES = {_code(dtype): dtype for dtype in dtypes.NUMBERS}
 
 
 class _Tensor(ctypes.Structure):

@@ -14,6 +14,7 @@ from tilewright.runtime.gpu import CudaDevice
 from tilewright.runtime.overlap import Strided
 from tilewright.runtime.storage import Storage
 from tilewright.tensors import dlpack
+from tilewright.tensors.ownership import Handle
 from tilewright.tensors.tensor import Partition, Tensor, view_of
 
 _CPU, _CUDA, _CUDA_HOST, _CUDA_MANAGED = 1, 2, 3, 13
@@ -108,6 +109,8 @@ def _refuse_unusual(x: Any) -> None:
 def _describe_numpy(array: Any) -> dlpack.Described:
     """Directly, because NumPy's own DLPack does not know bfloat16 or float8."""
     dtype = dtypes.as_dtype(array.dtype)
+    if not dtype.size or not (dtype.any_bits or dtype is dtypes.bool_):
+        raise TypeError(f"an array of {dtype} cannot be shared, since nothing keeps it valid; copy it with tw.tensor")
     if any(stride % dtype.size and size > 1 for size, stride in zip(array.shape, array.strides, strict=True)):
         raise ValueError(f"the strides {array.strides} are misaligned for {dtype}")
     strides = tuple(stride // dtype.size for stride in array.strides)
@@ -123,4 +126,4 @@ def _shared(device: Device, described: dlpack.Described, owner: Any) -> Tensor:
         raise ValueError(
             f"the pointer {region.pointer:#x} is misaligned for {dtype}" if region.pointer else "a null pointer"
         )
-    return view_of(Storage(device, low, high - low, owner), region, dtype, readonly=readonly)
+    return view_of(Storage(device, low, high - low, owner), region, dtype, Handle(), readonly=readonly)

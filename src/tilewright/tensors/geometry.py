@@ -7,13 +7,13 @@ import math
 import operator
 from typing import Any
 
-from tilewright.dtypes import DType
+from tilewright.dtypes import DType, words_of
 from tilewright.runtime.device import Device
 from tilewright.runtime.overlap import Strided
 from tilewright.safety.bounds import MAX_LENGTH
 
 Shape = tuple[int, ...]
-MAX_RANK = 16
+MAX_RANK = 32
 _MAX_CUTS = 64
 
 
@@ -35,6 +35,16 @@ class Geometry:
 
     def at(self, pointer: int) -> Strided:
         return Strided(pointer, self.shape, self.strides, self.dtype.size)
+
+    def in_words(self) -> Geometry:
+        """The same memory as real numbers: an element with parts is one word, or several along one more axis."""
+        if self.dtype.is_real:
+            return self
+        word, count = words_of(self.dtype)
+        shape, strides = self.shape, self.strides
+        if count != 1:
+            shape, strides = (*shape, count), (*(stride * count for stride in strides), 1)
+        return geometry(self.device, word, shape, strides, self.skew, self.readonly)
 
     def cut(self, piece: Any) -> Cut:
         sizes = tuple(piece) if isinstance(piece, tuple | list) else (piece,)
@@ -94,3 +104,10 @@ def row_major_strides(shape: Shape) -> Shape:
     for axis in range(len(shape) - 1, 0, -1):
         strides[axis - 1] = strides[axis] * max(shape[axis], 1)
     return tuple(strides)
+
+
+def dense_like(device: Device, dtype: DType, shape: Shape, model: Shape | None) -> Geometry:
+    """A geometry with no gaps, whose axes lie in the order of the `model` strides, or else in row-major order."""
+    order = sorted(range(len(shape)), key=lambda axis: -abs(model[axis]) if model else 0)
+    strides = dict(zip(order, row_major_strides(tuple(shape[axis] for axis in order)), strict=True))
+    return geometry(device, dtype, shape, tuple(strides[axis] for axis in range(len(shape))), 0, False)

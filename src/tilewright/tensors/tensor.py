@@ -2,31 +2,33 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+import operator
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from tilewright import dtypes
-from tilewright.dtypes import DType
+from tilewright.dtypes import DType, composites, host_data
+from tilewright.errors import OwnershipError
 from tilewright.runtime.device import Device
 from tilewright.runtime.devices import get_device
-from tilewright.runtime.gpu import CudaDevice
 from tilewright.runtime.overlap import Strided
 from tilewright.runtime.storage import Storage
-from tilewright.tensors import dlpack, views
+from tilewright.tensors import display, exporting, ownership, views
 from tilewright.tensors.geometry import Cut, Geometry, Shape, geometry, row_major_strides
+from tilewright.tensors.operators import OPERATIONS, Arithmetic
+from tilewright.tensors.ownership import Handle
 
-# The methods that launch kernels. `tilewright.ops` fills this in, because kernels in turn need tensors.
-OPERATIONS: dict[str, Callable[..., Any]] = {}
 _new = object.__new__
 
 
-class Tensor:
+class Tensor(Arithmetic):
     """A strided view of memory on one device. Make one with `tw.tensor`, `tw.zeros`, `tw.from_dlpack` and the like."""
 
-    __slots__ = ("__weakref__", "_geometry", "_pointer", "_storage")
+    __slots__ = ("__weakref__", "_geometry", "_handle", "_pointer", "_storage")
     _geometry: Geometry
+    _handle: Handle | None
     _pointer: int
     _storage: Storage
 
@@ -68,6 +70,8 @@ class Tensor:
 
     def partition(self, shape: Any) -> Partition:
         """This tensor cut into pieces of `shape`, one for each block. A size of None takes the whole axis."""
+        if self._storage.share is not None:
+            self._storage.refuse_if_shared()
         partition = _new(Partition)
         try:
             partition._cut = self._geometry.cuts[shape]
@@ -76,10 +80,108 @@ class Tensor:
         partition._tensor = self
         return partition
 
+    def try_partition(self, shape: Any) -> Partition | None:
+        """Like `partition`, but None if this tensor is shared."""
+        return None if self._storage.is_shared() else self.partition(shape)
+
+    def share(self) -> Tensor:
+        """A read-only alias that keeps its values: while it or a view of it is alive, the storage cannot be written.
+
+        Memory that another library can write is copied first.
+        """
+        self._refuse_atomic("shared")
+        handle = ownership.share(self._storage, self._handle)
+        if handle is None:
+            return self.copy().share()
+        return view_of(self._storage, self._region, self.dtype, handle, readonly=True)
+
+    def into_atomic(self, scope: str = "device") -> Tensor:
+        """Move this tensor's memory, with no copy, to a tensor of atomics. This must be its only handle."""
+        return self._move(composites.atomic(self.dtype, scope))
+
+    def into_plain(self) -> Tensor:
+        """Move an atomic tensor's memory, with no copy, back to a plain one. This must be its only handle."""
+        if self.dtype.kind != "atomic":
+            raise TypeError(f"into_plain needs an atomic tensor, and this one holds {self.dtype}")
+        return self._move(self.dtype.fields[0].dtype)
+
+    def _move(self, dtype: DType) -> Tensor:
+        storage, region = self._storage, self._region
+        with storage.device.lock:
+            if self._geometry.readonly or region.overlaps_itself():
+                storage.refuse_if_shared()
+                raise OwnershipError("a view that is read-only, or that overlaps itself, cannot be moved; move a copy")
+            ownership.refuse_unless_sole_owner(self, storage)
+            self.__class__ = _Moved
+            try:  # again, now that no other thread can start a view
+                ownership.refuse_unless_sole_owner(self, storage)
+            except OwnershipError:
+                self.__class__ = Tensor
+                raise
+            vars(Tensor)["_storage"].__delete__(self)
+        return view_of(storage, region, dtype, Handle())
+
+    def _refuse_atomic(self, what: str) -> None:
+        if self.dtype.has_atomic:
+            raise TypeError(f"a tensor of {self.dtype} cannot be {what}; move it back with into_plain()")
+
+    def reinterpret(self, dtype: Any) -> Tensor:
+        """A view of the same bytes as another type, which regroups the last axis if the sizes differ.
+
+        It is read-only unless every bit pattern is a value of both types, and neither has padding.
+        """
+        handle, own, target = self._handle, self._geometry, dtypes.storable(dtype)
+        region = Strided(self._pointer, *views.reinterpret(own, self._pointer, target), target.size)
+        writable = not own.readonly and own.dtype.any_bits and target.no_padding
+        if not own.dtype.any_bits and self._storage.is_foreign:
+            return self.copy().reinterpret(target)  # another library's bools may hold any bytes
+        return view_of(self._storage, region, target, handle, readonly=not writable)
+
+    def can_reinterpret(self, dtype: Any) -> bool:
+        """Whether `reinterpret(dtype)` would succeed."""
+        try:
+            views.reinterpret(self._geometry, self._pointer, dtypes.storable(dtype))
+        except (TypeError, ValueError):
+            return False
+        return True
+
+    @property
+    def real(self) -> Tensor:
+        """A view of the real parts."""
+        return self._part(0) if dtypes.require_numeric(self.dtype).kind == "complex" else self[...]
+
+    @property
+    def imag(self) -> Tensor:
+        """A view of the imaginary parts, or zeros."""
+        is_complex = dtypes.require_numeric(self.dtype).kind == "complex"
+        return self._part(1) if is_complex else allocate(self.shape, self.dtype, self._geometry.device)
+
+    def _part(self, which: int) -> Tensor:
+        return self[..., None].reinterpret(self.dtype.fields[which].dtype)[..., which]
+
     def _view(self, shape: Shape, strides: Shape, offset: int = 0) -> Tensor:
-        old = self._geometry
+        handle, old = self._handle, self._geometry  # in this order, so that a move on another thread sees this view
         region = Strided(self._pointer + offset * old.dtype.size, shape, strides, old.dtype.size)
-        return view_of(self._storage, region, old.dtype, readonly=old.readonly)
+        return view_of(self._storage, region, old.dtype, handle, readonly=old.readonly)
+
+    def _borrow(self, shape: Shape, strides: Shape) -> Tensor:
+        """A view for an operation's own use, which does not count as a handle."""
+        view = self._view(shape, strides)
+        view._handle = None
+        return view
+
+    def _in_words(self) -> Tensor:
+        self._refuse_atomic("copied")
+        words = self._geometry.in_words()
+        return view_of(self._storage, words.at(self._pointer), words.dtype, None, readonly=words.readonly)
+
+    def _broadcast_strides(self, shape: Shape) -> Shape:
+        return views.broadcast(self._geometry, shape)[1]
+
+    def _overlaps(self, other: Tensor) -> bool:
+        own, theirs = self._geometry, other._geometry
+        near = theirs.low - own.high < self._pointer - other._pointer < theirs.high - own.low
+        return near and own.device is theirs.device and self._region.overlaps(other._region)
 
     @property
     def _region(self) -> Strided:
@@ -89,7 +191,9 @@ class Tensor:
         return self._view(*views.index(self._geometry, key))
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        OPERATIONS["assign"](self[key], value)
+        view = self[key]
+        view._handle = None
+        OPERATIONS["assign"](view, value)
 
     @property
     def T(self) -> Tensor:
@@ -111,44 +215,45 @@ class Tensor:
 
     def copy(self) -> Tensor:
         """A row-major copy."""
-        return self.astype(self.dtype)
+        return OPERATIONS["copy"](self)
 
     def astype(self, dtype: Any) -> Tensor:
         """A converted copy. Floats round to nearest even; float to integer truncates, saturates and maps NaN to 0."""
-        return OPERATIONS["astype"](self, storable(dtype))
+        return OPERATIONS["astype"](self, dtypes.storable(dtype))
 
     def to(self, device: Any) -> Tensor:
         """This tensor if it is on `device` already, and else a copy there."""
         target = get_device(device)
-        return self if target is self._geometry.device else from_array(self.numpy(), target)
+        return self if target is self._geometry.device else tensor_of(self.numpy(), self.dtype, target)
 
     def numpy(self) -> Any:
-        """Wait for this tensor, and copy it to a NumPy array."""
+        """Wait for this tensor, and copy it to a NumPy array. Padding reads as zeros."""
         own, region = self._geometry, self._region
-        if own.high - own.low > 2 * own.size * own.dtype.size + 4096:  # mostly gaps: gather it on the device first
-            return self.copy().numpy()
-        raw = np.empty(own.high - own.low, np.uint8)
+        nbytes = own.high - own.low
+        if nbytes > 2 * own.size * own.dtype.size + 4096 and not own.dtype.has_atomic:
+            return self.copy().numpy()  # it is mostly gaps, so gather it on the device first
+        raw = np.empty(nbytes, np.uint8)
         stream = own.device.stream.get()
         with own.device.lock:
             self._storage.expose(stream, write=False)
-            if own.size:
-                own.device.download(raw.ctypes.data, self._pointer + own.low, raw.nbytes, stream)
+            if nbytes:
+                own.device.download(raw.ctypes.data, self._pointer + own.low, nbytes, stream)
         self._storage.raise_if_damaged(region)
-        if own.strides == row_major_strides(own.shape):
-            bits = raw.view(f"u{own.dtype.size}").reshape(own.shape)
-        else:
-            bits = own.at(raw.ctypes.data - own.low).as_array(raw).copy()
-        return np.asarray(bits != 0) if own.dtype is dtypes.bool_ else bits.view(own.dtype.numpy)
+        if not nbytes:
+            return host_data.blank(own.shape, own.dtype)
+        strides = [stride * own.dtype.size for stride in own.strides]
+        array = np.ndarray(own.shape, own.dtype.numpy, raw, -own.low, strides)
+        return host_data.to_array(array, own.dtype)[0]
 
     def item(self) -> Any:
-        """Wait for a tensor of one element, and give that as a Python number."""
+        """Wait for a tensor of one element, and give that as a Python value."""
         if self.size != 1:
             raise ValueError(f"item() needs exactly one element, and this tensor has shape {self.shape}")
-        return self.numpy().item()
+        return self._borrow((), ()).tolist()
 
     def tolist(self) -> Any:
         """Wait for this tensor, and give it as nested lists."""
-        return self.numpy().tolist()
+        return host_data.to_python(self.numpy(), self.dtype)
 
     def sync(self) -> Tensor:
         """Wait until this tensor has been computed, and raise the fault of a kernel that it came from."""
@@ -174,8 +279,22 @@ class Tensor:
             raise ValueError(f"a tensor of shape {self.shape} is neither true nor false")
         return bool(self.item())
 
+    def __int__(self) -> int:
+        return int(self.item())
+
+    def __float__(self) -> float:
+        return float(self.item())
+
+    def __complex__(self) -> complex:
+        return complex(self.item())
+
+    def __index__(self) -> int:
+        if self.shape or not self.dtype.is_integer:
+            raise TypeError("only an integer tensor with no axes is an index")
+        return operator.index(self.item())
+
     def __repr__(self) -> str:
-        return f"Tensor(shape={self.shape}, dtype={self.dtype}, device={self.device!r})"
+        return display.format_tensor(self)
 
     def __reduce__(self) -> Any:
         raise TypeError("a tensor cannot be pickled; save its .numpy() instead")
@@ -197,42 +316,25 @@ class Tensor:
     def __dlpack__(
         self, *, stream: Any = None, max_version: Any = None, dl_device: Any = None, copy: bool | None = None
     ) -> Any:
-        own = self._geometry
-        if dl_device is not None and tuple(dl_device) != own.device.dlpack_id:
-            if copy is False or dl_device[0] != 1:
-                raise BufferError(f"a tensor on {self.device} cannot be shared with DLPack device {dl_device}")
-            return self.to("cpu").__dlpack__(max_version=max_version)
-        if copy:
-            return self.copy().__dlpack__(stream=stream, max_version=max_version)
-        self._export(stream)
-        described = dlpack.Described(self._region, own.dtype, own.readonly)
-        return dlpack.make(described, own.device.dlpack_id, self._storage, max_version)
+        return exporting.to_dlpack(self, stream, max_version, dl_device, copy)
 
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:
-        own = self._geometry
-        if not isinstance(own.device, CudaDevice):
-            raise AttributeError("only a tensor on a GPU has __cuda_array_interface__")
-        self._export(None)
-        return {
-            "version": 3,
-            "shape": own.shape,
-            "typestr": own.dtype.numpy.str,
-            "data": (self._pointer if own.size else 0, own.readonly),
-            "strides": tuple(stride * own.dtype.size for stride in own.strides),
-            "stream": 1,
-        }
+        return exporting.cuda_array_interface(self)
 
-    def _export(self, handle: int | None) -> None:
-        """Make this tensor complete for another library's stream, given as DLPack numbers them."""
-        device = self._geometry.device
-        self._storage.raise_if_damaged(self._region)
-        if isinstance(device, CudaDevice) and handle != -1:
-            stream = device.foreign_stream(handle or 0)
-            self._storage.expose(stream, write=not self._geometry.readonly)
-            device.mark(stream)
-        else:
-            self._storage.expose(self._storage.writer or device.stream.get(), write=False)
+
+class _Moved(Tensor):
+    """What a tensor becomes when its memory has been moved."""
+
+    __slots__ = ()
+
+    def _gone(self) -> Any:
+        raise OwnershipError("this tensor was moved; use the one that into_atomic() or into_plain() gave")
+
+    _geometry = _pointer = _storage = property(_gone)  # type: ignore[assignment]
+
+    def __repr__(self) -> str:
+        return "tensor(<moved>)"
 
 
 class Partition:
@@ -259,34 +361,32 @@ class Partition:
         return f"Partition(of shape {self._cut.geometry.shape}, into pieces of {self.shape})"
 
 
-def storable(dtype: Any) -> DType:
-    dtype = dtypes.as_dtype(dtype)
-    if dtype is dtypes.tfloat32:
-        raise TypeError("tfloat32 exists only in kernels; keep the tensor in float32")
-    return dtype
-
-
-def view_of(storage: Storage, region: Strided, dtype: DType, *, readonly: bool = False) -> Tensor:
+def view_of(
+    storage: Storage, region: Strided, dtype: DType, handle: Handle | None, *, readonly: bool = False
+) -> Tensor:
     tensor = _new(Tensor)
     tensor._geometry = geometry(storage.device, dtype, region.shape, region.strides, region.pointer % 16, readonly)
-    tensor._storage, tensor._pointer = storage, region.pointer
+    tensor._storage, tensor._pointer, tensor._handle = storage, region.pointer, handle
     return tensor
 
 
 def allocate(shape: Shape, dtype: DType, device: Device) -> Tensor:
     """A row-major tensor of zeros."""
+    return allocate_as(geometry(device, dtype, shape, row_major_strides(shape), 0, False))
+
+
+def allocate_as(dense: Geometry) -> Tensor:
     tensor = _new(Tensor)
-    tensor._geometry = own = geometry(device, dtype, shape, row_major_strides(shape), 0, False)
-    tensor._storage = Storage.allocate(device, own.high)
-    tensor._pointer = tensor._storage.address
+    tensor._geometry, tensor._handle = dense, Handle()
+    tensor._storage = storage = Storage.allocate(dense.device, dense.high, dense.dtype.align)
+    tensor._pointer = storage.address
     return tensor
 
 
-def from_array(array: Any, device: Device) -> Tensor:
-    """A copy of a NumPy array."""
-    dtype = dtypes.as_dtype(array.dtype)
-    array = np.asarray(array.view(np.uint8) != 0 if dtype is dtypes.bool_ else array, order="C")
-    tensor = allocate(array.shape, dtype, device)
-    if array.size:
+def tensor_of(data: Any, dtype: DType | None, device: Device) -> Tensor:
+    """A checked copy of host data."""
+    array, dtype = host_data.to_array(data, dtype)
+    tensor = allocate(host_data.element_shape(array, dtype), dtype, device)
+    if array.nbytes:
         tensor._storage.upload(array.ctypes.data)
     return tensor

@@ -8,7 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from tilewright.dtypes import DType
 from tilewright.errors import BoundsError
+from tilewright.runtime.overlap import Strided
 from tilewright.tensors.geometry import Geometry, Shape, as_shape, axis_number, integers, row_major_strides
 
 
@@ -65,7 +67,28 @@ def reshape(old: Geometry, shape: Any) -> tuple[Shape, Shape | None]:
     if old.size <= 1:
         return tuple(sizes), row_major_strides(tuple(sizes))
     try:
-        view = old.at(0).as_array().reshape(sizes, copy=False)
+        view = Strided(1, old.shape, old.strides, 1).as_array().reshape(sizes, copy=False)
     except ValueError:
         return tuple(sizes), None
-    return tuple(sizes), tuple(stride // old.dtype.size for stride in view.strides)
+    return tuple(sizes), view.strides
+
+
+def reinterpret(old: Geometry, pointer: int, target: DType) -> tuple[Shape, Shape]:
+    source, problem = old.dtype, f"cannot reinterpret {old.dtype} as {target}"
+    if not source.no_padding:
+        raise TypeError(f"{problem}: {source} may have bytes that are no part of its value")
+    if not target.any_bits:
+        raise TypeError(f"{problem}: not every bit pattern is a {target}")
+    if old.size and pointer % target.align:
+        raise ValueError(f"{problem}: the data lacks the alignment of {target.align} bytes")
+    if source.size == target.size:
+        return old.shape, old.strides
+    if not old.shape or not target.size or old.shape[-1] * source.size % target.size:
+        raise ValueError(f"{problem}: the length of the last axis of {old.shape} is not a whole number of them")
+    shape = (*old.shape[:-1], old.shape[-1] * source.size // target.size)
+    if 0 in shape:
+        return shape, row_major_strides(shape)
+    steps = [stride * source.size * (size > 1) for size, stride in zip(old.shape, old.strides, strict=True)]
+    if steps[-1] != source.size * (old.shape[-1] > 1) or any(step % target.size for step in steps[:-1]):
+        raise ValueError(f"{problem}: the strides {old.strides} do not keep each one whole and aligned")
+    return shape, (*(step // target.size for step in steps[:-1]), 1)

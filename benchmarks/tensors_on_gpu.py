@@ -1,0 +1,77 @@
+"""Arithmetic on tensors, beside PyTorch and CuPy."""
+
+import functools
+import operator
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from harness import Figure, device_seconds, host_seconds, require_close
+
+import tilewright as tw
+
+_COUNT, _SIDE = 1 << 28, 1 << 14
+
+
+def _permuted(x: Any) -> Any:
+    return x.reshape(512, 512, 1024).permute(2, 0, 1)
+
+
+def _square(x: Any) -> Any:
+    return x.reshape(_SIDE, _SIDE)
+
+
+def _assign(a: Any, b: Any) -> Any:
+    a[...] = b
+    return a
+
+
+def _narrow(a: Any) -> Any:
+    return a.astype(tw.bfloat16) if isinstance(a, tw.Tensor) else a.to(torch.bfloat16)
+
+
+# Each works on our tensors and on PyTorch's: its name, the bytes that it moves for each element, and itself.
+_BESIDE_PYTORCH: list[tuple[str, int, Callable[..., Any]]] = [
+    ("a += s", 8, lambda a, b, double: operator.iadd(a, 1.5)),
+    ("a *= b", 12, lambda a, b, double: operator.imul(a, b)),
+    ("float32 *= float64", 16, lambda a, b, double: operator.imul(a, double)),
+    ("sum", 4, lambda a, b, double: b.sum()),
+    ("astype, float32 to bfloat16", 6, lambda a, b, double: _narrow(a)),
+]
+_BESIDE_A_COPY: list[tuple[str, int, Callable[..., Any], float]] = [
+    ("a *= s, permuted 3-D", 8, lambda a, b, double: operator.imul(_permuted(a), 1.001), 0.90),
+    ("a[...] = b.T, 16384^2", 8, lambda a, b, double: _assign(_square(a), _square(b).T), 0.80),
+    ("a += b.T, 16384^2", 12, lambda a, b, double: operator.iadd(_square(a), _square(b).T), 0.80),
+]
+
+
+def arithmetic() -> Iterator[Figure]:
+    a = torch.randn(_COUNT, device="cuda")
+    b, double = (1 + torch.randn(_COUNT, device="cuda", dtype=dtype) / 100 for dtype in (torch.float32, torch.float64))
+    ours = [tw.from_dlpack(x) for x in (a, b, double)]
+
+    def checked(name: str, function: Callable[..., Any]) -> Callable[[], Any]:
+        expected = function(a.clone(), b, double).double()
+        require_close(name, torch.from_dlpack(function(*ours)).double(), expected, 1e-6)
+        return functools.partial(function, *ours)
+
+    for name, moved, function in _BESIDE_PYTORCH:
+        seconds = device_seconds([checked(name, function), functools.partial(function, a, b, double)])
+        speed, peer = (moved * _COUNT / t / 1e9 for t in seconds)
+        yield Figure(f"{name}, 2^28", "GB/s", speed, "PyTorch", peer, 0.97)
+    for name, moved, function, target in _BESIDE_A_COPY:
+        seconds = device_seconds([checked(name, function), lambda: a.copy_(b)])
+        yield Figure(name, "GB/s", moved * _COUNT / seconds[0] / 1e9, "a copy", 8 * _COUNT / seconds[1] / 1e9, target)
+
+
+def small_arithmetic() -> Iterator[Figure]:
+    import cupy
+
+    x, y = tw.randn(1024), tw.randn(1024)
+    a, b = cupy.asarray(x.numpy()), cupy.asarray(y.numpy())
+    require_close("x + y", (x + y).numpy(), (a + b).get(), 0)
+    seconds = host_seconds([lambda: x + y, lambda: a + b], 21, 500, torch.cuda.synchronize)
+    yield Figure("host time of x + y", "us", seconds[0] * 1e6, "CuPy", seconds[1] * 1e6, 1.0)
+
+
+BENCHMARKS = [arithmetic, small_arithmetic]

@@ -1,0 +1,89 @@
+"""Composite element types: `tw.types`."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import operator
+import sys
+from typing import Any
+
+from tilewright.dtypes.element import DType, Field, define, in_c_layout
+from tilewright.dtypes.scalars import array_of, as_dtype, tfloat32
+
+SCOPES = ("block", "device", "system")
+_MAX_BYTES = 1 << 30
+
+
+def storable(spec: Any) -> DType:
+    """An element type that memory can hold."""
+    dtype = as_dtype(spec)
+    if dtype is tfloat32:
+        raise TypeError("tfloat32 exists only in kernels; keep the values in float32")
+    return dtype
+
+
+def vector(dtype: Any, n: int) -> DType:
+    """`n` numbers, from 1 to 4, with the size and alignment of CUDA's `float4` and its like."""
+    element, n = storable(dtype), operator.index(n)
+    if not element.is_real:
+        raise TypeError(f"a vector holds real numbers, not {element}; use tw.types.array")
+    if not 1 <= n <= 4:
+        raise ValueError(f"a vector has 1, 2, 3 or 4 elements, not {n}; use tw.types.array")
+    return array_of(element, n, element.size if n == 3 else min(n * element.size, 16))
+
+
+def array(dtype: Any, n: int) -> DType:
+    """`n` elements of any type, aligned as one is. `n` may be 0."""
+    element, n = storable(dtype), operator.index(n)
+    if not 0 <= n * max(element.size, 1) <= _MAX_BYTES:
+        raise ValueError(f"an array type holds from 0 to 2**30 bytes, so it cannot have {n} elements")
+    return array_of(element, n)
+
+
+def tuple(*dtypes: Any) -> DType:
+    """Unnamed members of several types. Its bytes can never be reinterpreted."""
+    return _tuple_of(*map(storable, dtypes))
+
+
+@functools.cache
+def _tuple_of(*members: DType) -> DType:
+    name = f"tuple({', '.join(map(str, members))})"
+    return in_c_layout(name, "tuple", {f"f{i}": member for i, member in enumerate(members)})
+
+
+def struct(cls: type | None = None, *, align: int | None = None) -> Any:
+    """Make an element type, in C's layout, of a class of annotated fields. `align` raises its alignment."""
+    if align is not None and (not 0 < operator.index(align) <= _MAX_BYTES or align & (align - 1)):
+        raise ValueError(f"an alignment must be a power of two, not {align}")
+    scope = dict(sys._getframe(1).f_locals)
+
+    def make(cls: type) -> DType:
+        if not isinstance(cls, type) or cls.__bases__ != (object,):
+            raise TypeError("@tw.types.struct needs a plain class, with no base class")
+        annotations = inspect.get_annotations(cls, locals=scope, eval_str=True)
+        if others := [name for name in vars(cls) if not name.startswith("_")]:
+            raise TypeError(f"a struct holds only annotated fields, with no values or methods, but has `{others[0]}`")
+        members = {name: storable(annotation) for name, annotation in annotations.items()}
+        return in_c_layout(cls.__name__, "struct", members, align or 1)
+
+    return make if cls is None else make(cls)
+
+
+def atomic(dtype: Any, scope: str = "device") -> DType:
+    """An element that only atomic operations touch. `scope` is "block", "device" or "system"."""
+    element = storable(dtype)
+    if scope not in SCOPES:
+        raise ValueError(f"{scope!r} is not a scope; choose from {', '.join(map(repr, SCOPES))}")
+    if element.size != element.align or element.size not in (1, 2, 4, 8) or element.has_atomic:
+        raise TypeError(
+            f"{element} cannot be atomic: that needs a plain type of 1, 2, 4 or 8 bytes, aligned to its size"
+        )
+    return _atomic_of(element, scope)
+
+
+@functools.cache
+def _atomic_of(element: DType, scope: str) -> DType:
+    return define(
+        f"atomic({element}, {scope!r})", "atomic", element.numpy, element.align, (Field("value", element, 0),)
+    )

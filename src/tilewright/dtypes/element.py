@@ -1,0 +1,130 @@
+"""What an element type is. Its properties follow from its parts, and nobody can declare them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+Kind = Literal[
+    "bool", "int", "uint", "float", "complex", "int128", "char", "vector", "array", "tuple", "struct", "atomic"
+]
+NAMED: dict[str, DType] = {}
+
+
+class Field(NamedTuple):
+    name: str
+    dtype: DType
+    offset: int
+
+
+class DType:
+    """An element type. Calling it makes a value: `tw.uint32(0)`.
+
+    `size` and `align` are in bytes. `any_bits` says that every bit pattern is a value, and `no_padding` that every
+    byte is part of the value.
+    """
+
+    __slots__ = (
+        "align", "any_bits", "bits", "count", "fields", "has_atomic", "is_float", "is_integer", "is_real", "kind",
+        "name", "no_padding", "numpy", "size",
+    )  # fmt: skip
+    name: str
+    kind: Kind
+    numpy: np.dtype[Any]
+    size: int
+    align: int
+    any_bits: bool
+    no_padding: bool
+    bits: int
+    is_float: bool
+    is_integer: bool
+    is_real: bool  # one number in one register; the others are taken apart before they reach the IR
+    has_atomic: bool
+    fields: tuple[Field, ...]
+    count: int  # how often the fields repeat, which is once except in a vector or an array
+
+    def __init__(self, *args: Any, **options: Any) -> None:
+        raise TypeError("make an element type with tw.types")
+
+    def __init_subclass__(cls) -> None:
+        raise TypeError("element types cannot be subclassed; make one with tw.types")
+
+    def __setattr__(self, name: str, value: object) -> None:
+        raise AttributeError("element types cannot be changed")
+
+    def __delattr__(self, name: str) -> None:
+        raise AttributeError("element types cannot be changed")
+
+    @property
+    def parts(self) -> Iterator[Field]:
+        """Each field, or each element of a vector or an array."""
+        if self.kind not in ("vector", "array"):
+            return iter(self.fields)
+        element = self.fields[0].dtype
+        return (Field(str(i), element, i * element.size) for i in range(self.count))
+
+    @property
+    def limits(self) -> tuple[int, int]:
+        """The least and greatest value of an integer or bool type."""
+        if self.name.startswith("int"):
+            return -(1 << self.bits - 1), (1 << self.bits - 1) - 1
+        return 0, 1 if self.kind == "bool" else (1 << self.bits) - 1
+
+    def __call__(self, *values: Any, **named: Any) -> Any:
+        from tilewright.dtypes.host_data import build
+
+        return build(self, values, named)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if NAMED.get(self.name) is not self:
+            raise TypeError(f"the composite type {self} cannot be pickled")
+        return _named, (self.name,)
+
+    def __deepcopy__(self, memo: Any = None) -> DType:
+        return self
+
+    __copy__ = __deepcopy__
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+def _named(name: str) -> DType:
+    return NAMED[name]
+
+
+def define(name: str, kind: Kind, layout: Any, align: int = 0, fields: tuple[Field, ...] = (), count: int = 1) -> DType:
+    """`layout` is anything that makes a NumPy dtype. A structured one learns which type it came from."""
+    dtype = object.__new__(DType)
+    numpy = np.dtype(layout, metadata={"tilewright": dtype}) if isinstance(layout, dict) else np.dtype(layout)
+    parts, size = [field.dtype for field in fields], numpy.itemsize
+    opaque = kind in ("tuple", "atomic")  # their layout is ours to change, or their bytes change by themselves
+    filled = not parts or sum(part.size for part in parts) * count == size
+    properties = {
+        "name": name, "kind": kind, "numpy": numpy, "size": size, "align": align or size, "bits": 8 * size,
+        "fields": fields, "count": count, "is_float": kind == "float", "is_integer": kind in ("int", "uint"),
+        "is_real": kind in ("bool", "int", "uint", "float"),
+        "any_bits": not opaque and kind not in ("bool", "char") and all(part.any_bits for part in parts),
+        "no_padding": not opaque and filled and all(part.no_padding for part in parts),
+        "has_atomic": kind == "atomic" or any(part.has_atomic for part in parts),
+    }  # fmt: skip
+    for key, value in properties.items():
+        object.__setattr__(dtype, key, value)
+    return dtype
+
+
+def in_c_layout(name: str, kind: Kind, members: dict[str, DType], align: int = 1) -> DType:
+    """Each member at the next offset that suits it, and the whole padded to its alignment."""
+    fields, end = [], 0
+    for key, member in members.items():
+        fields.append(Field(key, member, -(-end // member.align) * member.align))
+        end, align = fields[-1].offset + member.size, max(align, member.align)
+    layout = {
+        "names": list(members),
+        "formats": [field.dtype.numpy for field in fields],
+        "offsets": [field.offset for field in fields],
+        "itemsize": -(-end // align) * align,
+    }
+    return define(name, kind, layout, align, tuple(fields))

@@ -1,0 +1,107 @@
+"""The element-wise operations on complex numbers, in terms of those on their parts."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+from tilewright.dtypes import DType
+from tilewright.language import arithmetic, composite, functions, operands
+from tilewright.language.tile import Tile
+
+
+def make(real: Any, imag: Any) -> Tile:
+    """`complex(real, imag)`."""
+    return composite.construct(operands.common_type(real, imag, 1j), real, imag)
+
+
+def _divide(z: Tile, w: Tile) -> Tile:
+    """Smith's method, which squares nothing and so does not overflow early."""
+    where, flat = arithmetic.where, abs(w.real) >= abs(w.imag)
+    large, small = where(flat, w.real, w.imag), where(flat, w.imag, w.real)
+    first, second = where(flat, z.real, z.imag), where(flat, z.imag, z.real)
+    ratio = where(w == 0, 0, small / large)
+    scale, imag = where(w == 0, 0, large + small * ratio), second - first * ratio
+    return make((first + second * ratio) / scale, where(flat, imag, -imag) / scale)
+
+
+def _scaled(factor: Tile, x: Tile) -> Tile:
+    """`factor * x`, where a zero stays zero even beside an infinite factor."""
+    return arithmetic.where(x == 0, x, factor * x)
+
+
+def _exp(z: Tile) -> Tile:
+    size = functions.exp(z.real)
+    return make(size * functions.cos(z.imag), _scaled(size, functions.sin(z.imag)))
+
+
+def _log(z: Tile, base: float = math.e) -> Tile:
+    return make(functions.log(abs(z)) / math.log(base), functions.atan2(z.imag, z.real) / math.log(base))
+
+
+def _sqrt(z: Tile) -> Tile:
+    where, large = arithmetic.where, functions.sqrt(abs(z) / 2 + abs(z.real) / 2)
+    small = where(large == 0, 0, abs(z.imag) / (2 * large))
+    return make(where(z.real >= 0, large, small), functions.copysign(where(z.real >= 0, small, large), z.imag))
+
+
+def _power(z: Tile, w: Tile) -> Tile:
+    at_zero = arithmetic.where((w.real > 0), 0, make(math.nan, math.nan))
+    return arithmetic.where(w == 0, 1, arithmetic.where(z == 0, at_zero, _exp(w * _log(z))))
+
+
+def _sinh(z: Tile) -> Tile:
+    return make(functions.sinh(z.real) * functions.cos(z.imag), _scaled(functions.cosh(z.real), functions.sin(z.imag)))
+
+
+def _cosh(z: Tile) -> Tile:
+    return make(functions.cosh(z.real) * functions.cos(z.imag), _scaled(functions.sinh(z.real), functions.sin(z.imag)))
+
+
+def _tanh(z: Tile) -> Tile:
+    along, across = functions.tanh(z.real), functions.tan(z.imag)
+    return make(along, across) / make(1, along * across)
+
+
+def _turned(function: Callable[[Tile], Tile]) -> Callable[[Tile], Tile]:
+    """z -> -i f(i z), which makes a circular function of a hyperbolic one."""
+
+    def circular(z: Tile) -> Tile:
+        w = function(make(-z.imag, z.real))
+        return make(w.imag, -w.real)
+
+    return circular
+
+
+_RULES: dict[str, Callable[..., Tile]] = {
+    "add": lambda z, w: make(z.real + w.real, z.imag + w.imag),
+    "sub": lambda z, w: make(z.real - w.real, z.imag - w.imag),
+    "mul": lambda z, w: make(z.real * w.real - z.imag * w.imag, z.real * w.imag + z.imag * w.real),
+    "div": _divide,
+    "pow": _power,
+    "fma": lambda a, b, c: a * b + c,
+    "neg": lambda z: make(-z.real, -z.imag),
+    "abs": lambda z: functions.hypot(z.real, z.imag),
+    "eq": lambda z, w: (z.real == w.real) & (z.imag == w.imag),
+    "ne": lambda z, w: (z.real != w.real) | (z.imag != w.imag),
+    "exp": _exp,
+    "log": _log,
+    "log2": functools.partial(_log, base=2),
+    "log10": functools.partial(_log, base=10),
+    "sqrt": _sqrt,
+    "rsqrt": lambda z: 1 / _sqrt(z),
+    "sinh": _sinh,
+    "cosh": _cosh,
+    "tanh": _tanh,
+    "sin": _turned(_sinh),
+    "cos": lambda z: _cosh(make(-z.imag, z.real)),
+    "tan": _turned(_tanh),
+}
+
+
+def elementwise(name: str, dtype: DType, xs: tuple[Any, ...]) -> Tile:
+    if name not in _RULES:
+        raise TypeError(f"`{name}` does not apply to complex numbers")
+    return _RULES[name](*(arithmetic.astype(x, dtype) for x in xs))

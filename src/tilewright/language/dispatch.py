@@ -1,0 +1,42 @@
+"""Lets one name serve tiles in a kernel and tensors on the host."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, cast
+
+from tilewright.language.trace import Function
+
+
+class OnHost:
+    """The base of `Tensor`, which the language otherwise does not know."""
+
+    __slots__ = ()
+
+    @staticmethod
+    def _map(function: Callable[..., Any], *operands: Any) -> Any:
+        raise NotImplementedError
+
+
+def on_tensors(function: Function) -> Function:
+    """Given a tensor first, call its method of the same name."""
+
+    @functools.wraps(function)
+    def either(x: Any, *args: Any, **options: Any) -> Any:
+        if isinstance(x, OnHost):
+            return getattr(x, function.__name__)(*args, **options)
+        return function(x, *args, **options)
+
+    return cast(Function, either)
+
+
+def elementwise_on_tensors(function: Function) -> Function:
+    """Given any tensor, run the function on every element, in one kernel."""
+
+    @functools.wraps(function)
+    def either(*operands: Any) -> Any:
+        for operand in operands:
+            if isinstance(operand, OnHost):
+                return operand._map(function, *operands)
+        return function(*operands)
+
+    return cast(Function, either)

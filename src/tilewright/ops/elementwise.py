@@ -1,0 +1,97 @@
+"""Operators and element-wise functions on tensors."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import operator
+from typing import Any
+
+from tilewright import dtypes
+from tilewright.dtypes import DType, float64
+from tilewright.frontend.build import result_type
+from tilewright.language.arithmetic import where
+from tilewright.ops import mapping
+from tilewright.ops.mapping import PREPARED, Function, as_operand, common_type, key_of
+from tilewright.tensors.operators import OPERATIONS
+from tilewright.tensors.tensor import Tensor, allocate_as
+
+_WHERE = inspect.unwrap(where)
+
+
+def apply(function: Function, *operands: Any) -> Tensor:
+    """A new tensor of `function` at each element."""
+    device = next(x for x in operands if isinstance(x, Tensor))._geometry.device
+    operands = tuple(_required(as_operand(x, device), x) for x in operands)
+    choosing = function is _WHERE  # the one function whose first operand takes no part in promotion
+    if choosing and not isinstance(operands[0], Tensor):
+        operands = (bool(operands[0]), *operands[1:])
+    key = (function, *map(key_of, operands))
+    prepared = PREPARED.get(key)
+    if prepared is None or prepared.launch(out := allocate_as(prepared.result), operands):
+        prepared = mapping.remember(key, mapping.compute(function, operands, common_type(operands[choosing:])))
+        prepared.launch(out := allocate_as(prepared.result), operands)
+    return out
+
+
+def binary(function: Function, a: Any, b: Any) -> Any:
+    if a.__class__ is b.__class__ and (prepared := PREPARED.get((function, a._geometry, b._geometry))):
+        if not prepared.launch(out := allocate_as(prepared.result), (a, b)):
+            return out
+    elif function is operator.pow and type(b) in (int, float) and b == 2 and common_type((a, b)) is a.dtype:
+        return apply(operator.mul, a, a)  # exact, as in a kernel
+    device = (a if isinstance(a, Tensor) else b)._geometry.device
+    a, b = as_operand(a, device), as_operand(b, device)
+    return NotImplemented if a is NotImplemented or b is NotImplemented else apply(function, a, b)
+
+
+def update(function: Function, target: Tensor, other: Any) -> Any:
+    """`target op= other`: computed in the promoted type, and converted back as `astype` does."""
+    other = as_operand(other, target._geometry.device)
+    if other is NotImplemented:
+        return NotImplemented
+    key = ("update", function, target._geometry, key_of(other))
+    prepared = PREPARED.get(key) or mapping.remember(key, _prepare_update(function, target, other))
+    if isinstance(other, Tensor) and target._overlaps(other):
+        target._storage.refuse_if_shared()
+        return update(function, target, other.copy())
+    if prepared.launch(target, (other,)):
+        mapping.remember(key, _prepare_update(function, target, other)).launch(target, (other,))
+    return target
+
+
+def _prepare_update(function: Function, target: Tensor, other: Any) -> mapping.Prepared:
+    working = dtypes.require_numeric(common_type((target, other)))
+    if working.kind == "complex" and target.dtype.kind != "complex":
+        raise TypeError(f"a {target.dtype} tensor cannot be updated in place with a complex number")
+    if working.is_float and not target.dtype.is_float:
+        working = float64
+    if function is operator.truediv and not working.is_float and working.kind != "complex":
+        function = _divide_toward_zero
+    else:
+        result_type(function, (working, working))  # raises if the operator does not apply
+    return mapping.prepare(_in_type(function, working), target, (other,), working, update=True)
+
+
+@functools.cache
+def _in_type(function: Function, dtype: DType) -> Function:
+    return lambda a, b: function(a.astype(dtype), b.astype(dtype))
+
+
+def _divide_toward_zero(a: Any, b: Any) -> Any:
+    floor = a // b
+    return floor + ((a % b != 0) & (floor < 0))
+
+
+def _conjugate(x: Any) -> Any:
+    return x.conj()
+
+
+def _required(operand: Any, given: Any) -> Any:
+    if operand is NotImplemented:
+        raise TypeError(f"expected a tensor or a number, not {type(given).__name__}")
+    return operand
+
+
+OPERATIONS.update(map=apply, operator=binary, update=update)
+OPERATIONS["conj"] = lambda x: mapping.once(_conjugate, x, dtypes.require_numeric(x.dtype))

@@ -1,0 +1,157 @@
+"""Runs a function on every element of some tensors and numbers, in one launch."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tilewright import dtypes
+from tilewright.dtypes import DType
+from tilewright.frontend.build import result_type
+from tilewright.language.views import In, Out
+from tilewright.launch.kernel import Kernel, kernel
+from tilewright.launch.signature import Const
+from tilewright.ops.arrangement import merged_axes, piece_for
+from tilewright.runtime.device import Device
+from tilewright.tensors import foreign
+from tilewright.tensors.geometry import Geometry, Shape, dense_like
+from tilewright.tensors.tensor import Partition, Tensor, allocate_as, tensor_of
+
+Function = Callable[..., Any]
+_NUMBERS = (int, float, complex, np.generic)
+_MAX_PREPARED = 4096
+_new = object.__new__
+
+
+@functools.cache
+def _kernel_for(A: Any, B: Any, C: Any) -> Kernel:
+    """Each operand is a tensor, a number of some type, or absent."""
+
+    @kernel
+    def elementwise(out: Out, a: A, b: B, c: C, fn: Const, UPDATE: Const) -> None:
+        given = [x.load_like(out) if isinstance(x, In) else x for x in (a, b, c) if x is not None]
+        out.store(fn(*[out.load()] * UPDATE, *given).astype(out.dtype))
+
+    return elementwise
+
+
+class Prepared(NamedTuple):
+    """A launch for operands of one geometry. It runs on the operands themselves: merging axes moves no pointer."""
+
+    result: Geometry
+    run: Callable[..., Any]
+    converters: tuple[tuple[int, Callable[[Any], Any]], ...]
+    padding: tuple[Any, ...]
+
+    def launch(self, out: Tensor, operands: Sequence[Any]) -> Any:
+        if self.converters:
+            operands = list(operands)
+            for i, convert in self.converters:
+                operands[i] = convert(operands[i])
+        partition = _new(Partition)
+        partition._tensor = out
+        return self.run(partition, *operands, *self.padding)
+
+
+PREPARED: dict[Any, Prepared] = {}
+
+
+def key_of(operand: Any) -> Any:
+    return operand._geometry if operand.__class__ is Tensor else operand.__class__
+
+
+def as_operand(x: Any, device: Device) -> Any:
+    """A tensor or a number, or NotImplemented. Host data is copied to `device`."""
+    if isinstance(x, Tensor) or (isinstance(x, _NUMBERS) and not isinstance(x, np.flexible)):
+        return x
+    if isinstance(x, np.ndarray) and x.ndim == 0:
+        return as_operand(x[()], device)
+    if isinstance(x, np.ndarray | list | tuple):
+        return tensor_of(x, None, device)
+    return foreign.from_dlpack(x) if foreign.is_array(x) else NotImplemented
+
+
+def common_type(operands: Sequence[Any]) -> DType:
+    typed = [dtypes.as_dtype(x.dtype) for x in operands if isinstance(x, Tensor | np.generic)]
+    found = functools.reduce(dtypes.promote, typed) if typed else None
+    for x in operands:
+        found = found if isinstance(x, Tensor | np.generic) else dtypes.promote_weak(found, dtypes.python_kind(x))
+    assert found is not None
+    return found
+
+
+def common_device(tensors: Sequence[Tensor]) -> Device:
+    devices = {x._geometry.device for x in tensors}
+    if len(devices) > 1:
+        places = " and ".join(sorted(device.name for device in devices))
+        raise ValueError(f"tensors must be on one device, not on {places}; move one with .to(device)")
+    return devices.pop()
+
+
+def compute(function: Function, operands: Sequence[Any], number_type: DType, dtype: DType | None = None) -> Prepared:
+    """Prepare a launch into a new tensor, which follows the operands' order in memory."""
+    tensors = [x for x in operands if isinstance(x, Tensor)]
+    shape = _broadcast([x.shape for x in tensors])
+    dtype = dtype or result_type(function, tuple(x.dtype if isinstance(x, Tensor) else number_type for x in operands))
+    model = next((x.strides for x in tensors if x.shape == shape and 0 not in x.strides), None)
+    result = dense_like(common_device(tensors), dtype, shape, model)
+    return prepare(function, allocate_as(result), operands, number_type)
+
+
+def prepare(
+    function: Function, out: Tensor, operands: Sequence[Any], number_type: DType, *, update: bool = False
+) -> Prepared:
+    """Prepare a launch into tensors like `out`. With `update`, the function first gets `out`'s own old element."""
+    tensors = [out, *(x for x in operands if isinstance(x, Tensor))]
+    common_device(tensors)
+    if _broadcast([x.shape for x in tensors]) != out.shape:
+        raise ValueError(f"an operand of shape {tensors[-1].shape} does not broadcast to the target's, {out.shape}")
+    shape, strides = merged_axes(out.shape, [x._broadcast_strides(out.shape) for x in tensors])
+    piece = piece_for(shape, strides, max(x.dtype.size for x in tensors))
+    # An axis that an input repeats along gets length 1, which `load_like` then reads once.
+    inputs = (
+        x._borrow(tuple(size if step else min(size, 1) for size, step in zip(shape, steps, strict=True)), steps)
+        for x, steps in zip(tensors[1:], strides[1:], strict=True)
+    )
+    values = [next(inputs) if isinstance(x, Tensor) else dtypes.literal(0, number_type) for x in operands]
+    absent = (None,) * (3 - len(values))
+    chosen = _kernel_for(*(In if x is None or isinstance(x, Tensor) else number_type for x in (*operands, *absent)))
+    padding = (*absent, function, update)
+    run = chosen._runner([out._borrow(shape, strides[0]).partition(piece), *values, *padding], any_scalars=True)
+    converters = tuple(
+        (i, _converter(number_type, chosen, i)) for i, x in enumerate(operands) if not isinstance(x, Tensor)
+    )
+    return Prepared(out._geometry, run, converters, padding)
+
+
+def remember(key: Any, prepared: Prepared) -> Prepared:
+    if len(PREPARED) >= _MAX_PREPARED:
+        PREPARED.clear()
+    PREPARED[key] = prepared
+    return prepared
+
+
+def _converter(dtype: DType, chosen: Kernel, slot: int) -> Callable[[Any], Any]:
+    if dtype.is_real:
+        return lambda number: dtypes.literal(number, dtype)
+    return chosen._definition.parameters[1 + slot].convert
+
+
+def _broadcast(shapes: list[Shape]) -> Shape:
+    try:
+        return tuple(np.broadcast_shapes(*shapes))
+    except ValueError:
+        raise ValueError(f"tensors of shapes {' and '.join(map(str, shapes))} do not broadcast together") from None
+
+
+def once(function: Function, x: Tensor, dtype: DType) -> Tensor:
+    """A new tensor of `dtype`, with `function` of each element of `x`."""
+    key = (function, x._geometry, dtype)
+    prepared = PREPARED.get(key)
+    if prepared is None or prepared.launch(out := allocate_as(prepared.result), (x,)):
+        prepared = remember(key, compute(function, (x,), dtype, dtype))
+        prepared.launch(out := allocate_as(prepared.result), (x,))
+    return out
