@@ -13,12 +13,14 @@ import tempfile
 
 import pytest
 from hypothesis import HealthCheck, settings
+from late_device import LateDevice
 
 import tilewright as tw
 from tilewright.launch import firing
 from tilewright.runtime import allocator, devices, driver
 from tilewright.runtime.gpu import CudaDevice
 from tilewright.runtime.host import HostDevice
+from tilewright.tensors import transfer
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=25, suppress_health_check=list(HealthCheck)
@@ -108,3 +110,31 @@ def _no_fault_outlives_its_test():
     yield
     with contextlib.suppress(Exception):
         tw.synchronize()
+
+
+@pytest.fixture
+def late(monkeypatch):
+    """Two devices that put work off, "late:0" and "late:1"."""
+    for name in ("late:0", "late:1"):
+        monkeypatch.setitem(devices.OPEN, name, LateDevice(name))
+    monkeypatch.setenv("TILEWRIGHT_DEVICE", "late:0")
+    pool, host = LateDevice("pinned").allocator, devices.OPEN["cpu"].default_queue
+    monkeypatch.setattr(transfer, "pinned_block", lambda nbytes: pool.allocate(nbytes, host))
+    yield "late"
+    tw.synchronize()
+
+
+@pytest.fixture(params=["late", GPU[0]])
+def queued(request):
+    """A device whose work does not run at once."""
+    return request.getfixturevalue("late") if request.param == "late" else request.getfixturevalue("_on_gpu")
+
+
+@pytest.fixture(params=["cpu", "late", GPU[0]])
+def any_device(request):
+    return request.getfixturevalue("_on_gpu" if request.param == "cuda" else request.param)
+
+
+@pytest.fixture
+def _on_gpu(monkeypatch):
+    yield from _select("cuda", monkeypatch)

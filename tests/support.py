@@ -61,3 +61,22 @@ def output_of(*args, **options):
     done = python(*args, **options)
     assert done.returncode == 0, done.stderr
     return done.stdout.strip()
+
+
+_SPIN = """
+extern "C" __global__ void spin(long long cycles) { for (long long start = clock64(); clock64() - start < cycles;) {} }
+"""
+_spin = tw.unsafe.load_cuda(_SPIN, "spin").using(grid=1, threads=1)
+
+
+def hold_back(milliseconds=300):
+    """Delay the current stream of a GPU. A late device holds everything back by itself."""
+    if os.environ["TILEWRIGHT_DEVICE"].startswith("cuda"):
+        _spin(int(milliseconds * 1.7e6))
+
+
+def twice(scenario):
+    """Run a test twice. The first run loads its kernels, which may wait for the whole GPU; `warm` says which it is."""
+    scenario(warm=False)
+    tw.synchronize()
+    scenario(warm=True)

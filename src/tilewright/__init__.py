@@ -1,6 +1,6 @@
 """GPU programming in Python that cannot race or corrupt memory. The names in `__all__` are the public API."""
 
-from tilewright import types
+from tilewright import types, unsafe
 from tilewright.dtypes import (
     DType,
     bfloat16,
@@ -117,23 +117,35 @@ from tilewright.launch.kernel import Kernel, kernel
 from tilewright.launch.signature import Const
 from tilewright.ops.copying import tensor
 from tilewright.ops.creation import arange, empty, eye, full, linspace, ones, rand, randn, zeros
-from tilewright.runtime.devices import synchronize
+from tilewright.runtime.devices import empty_cache, memory_stats, synchronize
+from tilewright.runtime.graph import Graph, capture
+from tilewright.runtime.streams import Event, Stream
+from tilewright.tensors.deferred import Operation, defer, join
 from tilewright.tensors.foreign import from_dlpack, partition
 from tilewright.tensors.tensor import Partition, Tensor
+from tilewright.tensors.transfer import pinned
 
 __version__ = "0.1.0"
 
 __all__ = [
-    "BoundsError", "CompileError", "Const", "DType", "DeviceError", "DivergenceError", "Error", "In", "Kernel", "Out",
-    "OutOfMemoryError", "OwnershipError", "Partition", "RaceError", "Tensor", "Tile", "abs", "acos", "acosh", "all",
-    "any", "arange", "arccos", "arccosh", "arcsin", "arcsinh", "arctan", "arctan2", "arctanh", "argmax", "argmin",
-    "asin", "asinh", "astype", "atan", "atan2", "atanh", "bfloat16", "block_index", "bool", "broadcast_to", "cbrt",
-    "cdiv", "ceil", "char", "clip", "clz", "complex128", "complex64", "concatenate", "copysign", "cos", "cosh",
-    "cumprod", "cumsum", "empty", "erf", "erfc", "exp", "exp2", "expm1", "eye", "float16", "float32", "float64",
-    "float8_e4m3fn", "float8_e5m2", "floor", "fma", "fmod", "from_dlpack", "full", "grid_shape", "hypot", "int128",
-    "int16", "int32", "int64", "int8", "isfinite", "isinf", "isnan", "kernel", "linspace", "log", "log10", "log1p",
-    "log2", "matmul", "max", "maximum", "mean", "min", "minimum", "next_power_of_2", "ones", "partition", "permute",
-    "popcount", "power", "prod", "rand", "randn", "random", "reduce", "reinterpret", "reshape", "rint", "round",
-    "rsqrt", "scan", "sigmoid", "sign", "sin", "sinh", "sqrt", "stack", "sum", "synchronize", "tan", "tanh", "tensor",
-    "tfloat32", "trunc", "types", "uint128", "uint16", "uint32", "uint64", "uint8", "where", "zeros",
+    "BoundsError", "CompileError", "Const", "DType", "DeviceError", "DivergenceError", "Error", "Event", "Graph",
+    "In", "Kernel", "Operation", "Out", "OutOfMemoryError", "OwnershipError", "Partition", "RaceError", "Stream",
+    "Tensor", "Tile", "abs", "acos", "acosh", "all", "any", "arange", "arccos", "arccosh", "arcsin", "arcsinh",
+    "arctan", "arctan2", "arctanh", "argmax", "argmin", "asin", "asinh", "astype", "atan", "atan2", "atanh",
+    "bfloat16", "block_index", "bool", "broadcast_to", "capture", "cbrt", "cdiv", "ceil", "char", "clip", "clz",
+    "complex128", "complex64", "concatenate", "copysign", "cos", "cosh", "cumprod", "cumsum", "defer", "empty",
+    "empty_cache", "erf", "erfc", "exp", "exp2", "expm1", "eye", "float16", "float32", "float64", "float8_e4m3fn",
+    "float8_e5m2", "floor", "fma", "fmod", "from_dlpack", "full", "grid_shape", "hypot", "int128", "int16", "int32",
+    "int64", "int8", "isfinite", "isinf", "isnan", "join", "kernel", "linspace", "log", "log10", "log1p", "log2",
+    "matmul", "max", "maximum", "mean", "memory_stats", "min", "minimum", "next_power_of_2", "ones", "partition",
+    "permute", "pinned", "popcount", "power", "prod", "rand", "randn", "random", "reduce", "reinterpret", "reshape",
+    "rint", "round", "rsqrt", "scan", "sigmoid", "sign", "sin", "sinh", "sqrt", "stack", "sum", "synchronize", "tan",
+    "tanh", "tensor", "tfloat32", "trunc", "types", "uint128", "uint16", "uint32", "uint64", "uint8", "unsafe",
+    "where", "zeros",
 ]  # fmt: skip
+
+
+def __getattr__(name: str) -> object:
+    if name != "torch":  # loaded on first use, because it imports PyTorch
+        raise AttributeError(f"module 'tilewright' has no attribute {name!r}")
+    return __import__("tilewright.torch", fromlist=["custom_op"])

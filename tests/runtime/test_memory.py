@@ -1,15 +1,13 @@
+import gc
 import itertools
 
-import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tilewright as tw
 from tilewright.runtime.allocator import Allocator
-from tilewright.runtime.device import Stream
 from tilewright.runtime.host import HostDevice
 from tilewright.runtime.overlap import Strided
-from tilewright.runtime.storage import Storage
 
 AXES = st.lists(st.tuples(st.integers(0, 4), st.integers(-7, 7)), max_size=3)
 REGIONS = st.builds(
@@ -35,7 +33,7 @@ def test_overlap_is_exact(a, b):
 
 
 def test_the_allocator_reuses_blocks_and_gives_them_back_when_memory_runs_out():
-    held, addresses = {}, itertools.count(1)
+    held, addresses, queue = {}, itertools.count(1), HostDevice().default_queue
 
     def obtain(nbytes):
         if sum(held.values()) + nbytes <= 1 << 20:
@@ -43,44 +41,28 @@ def test_the_allocator_reuses_blocks_and_gives_them_back_when_memory_runs_out():
             return address
         return None
 
-    allocator = Allocator(obtain, lambda freed: [held.pop(address) for address in freed])
-    first = allocator.allocate(600_000)
-    assert allocator.allocate(600_000) is None
-    allocator.freed.append(first)
-    assert allocator.allocate(600_000) is first
-    allocator.freed.append(first)
-    assert allocator.allocate(1_000_000).address != first.address and len(held) == 1
+    allocator = Allocator(obtain, held.pop)
+    first = allocator.allocate(600_000, queue)
+    assert allocator.allocate(600_000, queue) is None
+    first.home.append(first)
+    assert allocator.stats() == {"allocated": 0, "cached": first.nbytes, "reserved": first.nbytes}
+    assert allocator.allocate(600_000, queue) is first
+    first.home.append(first)
+    assert allocator.allocate(1_000_000, queue).address != first.address and len(held) == 1
 
 
-class Recording(HostDevice):
-    def __init__(self):
-        super().__init__()
-        self.waits = []
-
-    def order(self, stream, after):
-        self.waits.append((stream.handle, after.handle))
-
-
-@pytest.mark.parametrize(
-    ("uses", "waits"),
-    [
-        ("w1 r1 w1", []),
-        ("w1 r2 r2 r3", [(2, 1), (3, 1)]),
-        ("r1 r2 w3", [(3, 1), (3, 2)]),
-        ("w1 r2 w1", [(1, 2), (2, 1)]),
-    ],
-)
-def test_a_stream_waits_only_for_conflicting_uses(uses, waits):
-    device, streams = Recording(), {str(n): Stream(n) for n in (1, 2, 3)}
-    storage = Storage.allocate(device, 16)
-    for kind, name in uses.split():
-        if (storage.writable_on if kind == "w" else storage.readable_on) is not streams[name]:
-            storage.expose(streams[name], write=kind == "w")
-    assert sorted(device.waits) == waits
+def test_memory_stats_follow_tensors(real_device):
+    gc.collect()
+    before = tw.memory_stats()["allocated"]
+    tensor = tw.ones(1 << 20)
+    assert tw.memory_stats()["allocated"] >= before + (4 << 20)
+    del tensor
+    tw.empty_cache()
+    assert tw.memory_stats() == {"allocated": before, "cached": 0, "reserved": before}
 
 
 def test_cached_memory_is_given_back_to_make_room(gpu):
     total = tw.zeros(1)._geometry.device.total_bytes
     for share in (0.2, 0.23, 0.27, 0.31, 0.36):
-        assert tw.zeros(int(total * share), tw.uint8)[-1].item() == 0
-    tw.zeros(1)._geometry.device.allocator.empty()
+        assert tw.zeros(int(total * share), tw.uint8)[-1].copy().item() == 0
+    tw.empty_cache()

@@ -5,6 +5,7 @@ import pytest
 from kernels import add
 
 import tilewright as tw
+from tilewright.dtypes import NUMBERS
 
 WRITES = [
     lambda t: t.partition(4),
@@ -78,9 +79,7 @@ def test_work_on_other_threads_never_changes_who_owns_a_tensor(real_device):
 
 
 @pytest.mark.parametrize("scope", ["block", "device", "system"])
-@pytest.mark.parametrize(
-    "name", "bool uint8 int16 int32 uint32 int64 uint64 float16 bfloat16 float32 float64 complex64".split()
-)
+@pytest.mark.parametrize("name", [dtype.name for dtype in NUMBERS if dtype.size <= 8])
 def test_a_move_keeps_the_memory_and_the_order_of_work(real_device, name, scope):
     old = tw.ones((3, 500), name)
     pointer, device, dtype = old.data_ptr, old.device, old.dtype

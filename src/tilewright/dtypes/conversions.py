@@ -43,6 +43,8 @@ def convert(array: Any, target: DType) -> Any:
 
 def literal(value: Any, dtype: DType) -> Any:
     """A number as a NumPy scalar of `dtype`. A Python integer must fit."""
+    if type(value) is float and (dtype is float64 or (dtype is float32 and -3e38 < value < 3e38)):
+        return dtype.numpy.type(value)  # the common case, without the cost of the general one
     if isinstance(value, np.generic):
         return convert(value, dtype)[()]
     if isinstance(value, complex):

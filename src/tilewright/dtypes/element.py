@@ -98,7 +98,8 @@ def _named(name: str) -> DType:
 def define(name: str, kind: Kind, layout: Any, align: int = 0, fields: tuple[Field, ...] = (), count: int = 1) -> DType:
     """`layout` is anything that makes a NumPy dtype. A structured one learns which type it came from."""
     dtype = object.__new__(DType)
-    numpy = np.dtype(layout, metadata={"tilewright": dtype}) if isinstance(layout, dict) else np.dtype(layout)
+    options: dict[str, Any] = {"metadata": {"tilewright": dtype}} if isinstance(layout, dict) else {}
+    numpy = np.dtype(layout, **options)
     parts, size = [field.dtype for field in fields], numpy.itemsize
     opaque = kind in ("tuple", "atomic")  # their layout is ours to change, or their bytes change by themselves
     filled = not parts or sum(part.size for part in parts) * count == size

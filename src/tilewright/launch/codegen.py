@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import itertools
 import keyword
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
 from tilewright.frontend.guards import MISSING, Guard, constant_key
 from tilewright.launch.signature import Parameter
+from tilewright.runtime.recording import CAPTURES
+from tilewright.tensors import pytorch
 
 
 def define(name: str, lines: Sequence[str], namespace: dict[str, Any]) -> Any:
@@ -16,14 +18,16 @@ def define(name: str, lines: Sequence[str], namespace: dict[str, Any]) -> Any:
     return namespace["make"]
 
 
-def entry_maker(name: str, parameters: Sequence[Parameter], deciding: Collection[str]) -> Callable[..., Any]:
+def entry_maker(
+    name: str, parameters: Sequence[Parameter], deciding: Collection[str], for_pytorch: bool
+) -> Callable[..., Any]:
     """Gives `make(plans, slow)`, which gives the function that users call, and one that only finds its key.
 
     The function looks its plan up by what is quick to get: geometries, constants, and the scalars that decide checks.
     Whatever is unusual, wrong or new goes to `slow`.
     """
     namespace: dict[str, Any] = {"_tw_key": constant_key, "_tw_int": int, "_tw_float": float, "_tw_bool": bool}
-    namespace["_tw_misses"] = (KeyError, AttributeError)
+    namespace["_tw_misses"] = (KeyError, AttributeError, *[RuntimeError, TypeError] * for_pytorch)
     positional: list[str] = []
     keywords: list[str] = []
     conversions, key = [], []
@@ -37,8 +41,8 @@ def entry_maker(name: str, parameters: Sequence[Parameter], deciding: Collection
             unusual += f" or not {-(2**63)} <= {x} < {2**63}" * (kind == "int")
             conversions.append(f"if {unusual}: {x} = _tw_convert{i}({x})")
         key += {
-            "out": [f"{x}._cut"],
-            "in": [f"None if {x} is None else {x}._geometry"],
+            "out": [f"{x}.shape, " + _pytorch_key(f"{x}._array") if for_pytorch else f"{x}._cut"],
+            "in": [f"None if {x} is None else " + (f"({_pytorch_key(x)})" if for_pytorch else f"{x}._geometry")],
             "const": [f"{x} if {x}.__class__ is _tw_int else _tw_key({x})"],
         }.get(kind, [x] * (x in deciding))
     everything = "".join(f"{parameter.name}, " for parameter in parameters)
@@ -57,7 +61,9 @@ def entry_maker(name: str, parameters: Sequence[Parameter], deciding: Collection
     ], namespace)  # fmt: skip
 
 
-def run_maker(name: str, kinds: Sequence[str], guards: Sequence[Guard], is_current: Callable[[], bool]) -> Any:
+def run_maker(
+    name: str, kinds: Sequence[str], guards: Sequence[Guard], is_current: Callable[[], bool], for_pytorch: bool
+) -> Any:
     """Gives `make(plan, fire, ...)`, which gives the function that runs a plan, or returns True if it is out of date.
 
     `kinds` has, for each parameter, "in", "out", "scalar", or "" for a constant.
@@ -74,30 +80,62 @@ def run_maker(name: str, kinds: Sequence[str], guards: Sequence[Guard], is_curre
     tensors = [i for i, kind in enumerate(kinds) if kind in ("in", "out")]
     pairs = conflicting_pairs([kinds[i] == "out" for i in tensors])
     sent = "".join([*(f"p{i}, " for i in tensors), *(f"a{i}, " for i, kind in enumerate(kinds) if kind == "scalar")])
-    ready = [f"a{i}._storage.{'writable' if kinds[i] == 'out' else 'readable'}_on is stream" for i in tensors]
+    outputs = [i for i in tensors if kinds[i] == "out"]
+    namespace["CAPTURES"] = CAPTURES
+    if for_pytorch:
+        namespace |= {
+            "stream_of": pytorch.current_stream(),
+            "keep_for": pytorch.keep_for,
+            "written": pytorch.mark_written(),
+        }
+        # PyTorch orders its own memory, unless one of our tensors is the same memory and may be on another stream.
+        issue = [
+            "stream = stream_of(ordinal)",
+            "if CAPTURES or ((stream or device.has_streams) and device.imports.visible): return True",
+            f"if stream: keep_for(stream, ({_listed('a', tensors)}))",
+            "with lock:",
+            f"    if watched or unseen or log: plan.run(device.foreign_queue(stream), (), ({sent}))",
+            f"    else: fire(stream, 0, {sent})",
+            f"written(({_listed('a', outputs)}))",
+        ]
+    else:
+        ready = [f"a{i}._storage.{'writable' if i in outputs else 'readable'}_on is queue" for i in tensors]
+        issue = [
+            "queue = current_queue()",
+            "with lock:",
+            f"    if {' and '.join([*ready, 'not (watched or log or unseen or CAPTURES)'])}:",
+            f"        return fire(queue.handle, 0, {sent})",
+            f"    plan.run(queue, [{''.join(f'a{i}._storage, ' for i in tensors)}], ({sent}))",
+        ]
     return define(name, [
-        "def make(plan, fire, lock, current_stream, log, unseen, limits):",
+        "def make(plan, device, watched, limits):",
+        "    fire, lock, current_queue, ordinal = plan.fire, device.lock, device.queue.get, device.dlpack_id[1]",
+        "    log, unseen = device.watch.log, device.watch.unseen",
         *(f"    low{n}, high{n} = limits[{n}]" for n in range(len(pairs))),
-        f"    def run({''.join(f'a{i}, ' for i in range(len(kinds)))}):",
+        f"    def run({_listed('a', range(len(kinds)))}):",
         "        try:",
         f"            same = {' and '.join(unchanged)}",
         "        except (ValueError, AttributeError):",
         "            same = False",
         "        if not same and not is_current(): return True",
-        *(f"        a{i} = a{i}._tensor" for i in tensors if kinds[i] == "out"),
-        *(f"        p{i} = a{i}._pointer" for i in tensors),
+        *(f"        a{i} = a{i}.{'_array' if for_pytorch else '_tensor'}" for i in outputs),
+        *(f"        p{i} = a{i}.{'data_ptr()' if for_pytorch else '_pointer'}" for i in tensors),
         *(
             f"        if low{n} < p{tensors[a]} - p{tensors[b]} < high{n}: "
             f"plan.refuse_overlap({a}, {b}, p{tensors[a]} - p{tensors[b]})"
             for n, (a, b) in enumerate(pairs)
         ),
-        "        stream = current_stream()",
-        "        with lock:",
-        f"            if {' and '.join([*ready, 'not log', 'not unseen'])}:",
-        f"                return fire(stream.handle, 0, {sent})",
-        f"            plan.run_carefully(stream, [{''.join(f'a{i}._storage, ' for i in tensors)}], ({sent}))",
+        *(f"        {line}" for line in issue),
         "    return run",
     ], namespace)  # fmt: skip
+
+
+def _listed(prefix: str, numbers: Iterable[int]) -> str:
+    return "".join(f"{prefix}{i}, " for i in numbers)
+
+
+def _pytorch_key(x: str) -> str:
+    return f"{x}.shape, {x}.stride(), {x}.dtype, {x}.get_device(), {x}.data_ptr() & 15, {x}.is_neg(), {x}.__class__"
 
 
 def conflicting_pairs(writes: Sequence[bool]) -> list[tuple[int, int]]:

@@ -32,7 +32,7 @@ def on_gpu(variant: Variant, call: Call, scalars: Sequence[Parameter], device: C
     if "fire" not in variant.generated:
         variant.generated["fire"] = _fire_maker(variant, list(call.geometries), scalars)
     fixed = [
-        device.reporting_address(which.name) if which.kind == "reporting" else call.argument(which)
+        device.reports.address(which.name) if which.kind == "reporting" else call.argument(which)
         for which in arguments
         if which.kind in ("shape", "stride", "grid", "reporting")
     ]
@@ -89,6 +89,8 @@ def _fire_maker(variant: Variant, tensors: list[str], scalars: Sequence[Paramete
 
 
 def _on_host(call: Call, scalars: Sequence[Parameter], run: Callable[[dict[str, Any], Any], Failure | None]) -> Fire:
+    device: Any = call.device
+
     def fire(stream: int, ticket: int, *sent: Any) -> Failure | None:
         tensors = {
             name: g.at(pointer).as_array() for (name, g), pointer in zip(call.geometries.items(), sent, strict=False)
@@ -100,7 +102,7 @@ def _on_host(call: Call, scalars: Sequence[Parameter], run: Callable[[dict[str, 
                 return numbers[which.name][which.axis]
             return numbers[which.name] if which.kind == "scalar" else call.argument(which)
 
-        return run(tensors, argument)
+        return device.submit(stream, lambda: run(tensors, argument))
 
     return fire
 

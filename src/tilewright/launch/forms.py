@@ -16,7 +16,7 @@ from tilewright.ir.program import Program, Root, Window
 from tilewright.launch.call import Call
 from tilewright.lowering.lower import lower
 from tilewright.lowering.target import Setting
-from tilewright.runtime.faults import Use
+from tilewright.runtime.faults import Access
 from tilewright.runtime.gpu import CudaDevice
 from tilewright.safety.bounds import Bounds, Verdict
 
@@ -48,17 +48,17 @@ class Form:
         self.deciding = self.bounds.deciding_scalars()
         self.prints = any(op.kind == "print" for op in self.program.body.walk())
         self.generated: dict[str, Any] = {}  # Python code for launching this form
-        self._specialised: dict[Verdict, tuple[Program, list[Use]]] = {}
+        self._specialised: dict[Verdict, tuple[Program, list[Access]]] = {}
         self._variants: dict[tuple[Verdict, Setting], Variant] = {}
 
     def is_current(self) -> bool:
         return all(guard.holds() for guard in self.guards)
 
-    def specialised(self, verdict: Verdict) -> tuple[Program, list[Use]]:
+    def specialised(self, verdict: Verdict) -> tuple[Program, list[Access]]:
         """The program under a verdict, and how it uses each tensor."""
         if verdict not in self._specialised:
             program = self.bounds.specialise(verdict)
-            self._specialised[verdict] = program, [_use(program, root) for root in program.roots.values()]
+            self._specialised[verdict] = program, [_access(program, root) for root in program.roots.values()]
         return self._specialised[verdict]
 
     def variant(self, verdict: Verdict, setting: Setting) -> Variant:
@@ -118,11 +118,11 @@ class Variant:
         return min(needed, capacity) if self.lowered.resident else needed
 
 
-def _use(program: Program, root: Root) -> Use:
+def _access(program: Program, root: Root) -> Access:
     accesses = [op for op in program.body.walk() if op.kind in ("load", "gather", "store")]
     kinds = {op.kind for op in accesses if Window.of(op.args[0]).root == root}
     replaces = any(op.kind == "store" and _fills_piece(op, root) for op in program.body.ops)
-    return Use(reads=bool(kinds - {"store"}), writes=root.writable, replaces=replaces)
+    return Access(reads=bool(kinds - {"store"}), writes=root.writable, replaces=replaces)
 
 
 def _fills_piece(store: Op, root: Root) -> bool:

@@ -20,9 +20,9 @@ from tilewright.launch.call import Call
 from tilewright.launch.explain import explanation
 from tilewright.launch.forms import Compiled, Form, Variant
 from tilewright.launch.plan import Plan
-from tilewright.launch.signature import parameters_of
+from tilewright.launch.signature import adapted, parameters_of
 from tilewright.lowering.target import Hints, Target
-from tilewright.tensors import foreign
+from tilewright.tensors import foreign, pytorch
 from tilewright.tensors.geometry import as_shape, integers
 from tilewright.tensors.tensor import Tensor
 
@@ -38,7 +38,7 @@ class _Definition:
         self.lock = threading.RLock()
         self.deciding: frozenset[str] = frozenset()
         self.versions: dict[Any, Kernel] = {}
-        self.entry_maker = functools.cache(lambda deciding: codegen.entry_maker(self.name, self.parameters, deciding))
+        self.entry_maker = functools.cache(functools.partial(codegen.entry_maker, self.name, self.parameters))
         self._forms: dict[Any, Form] = {}
 
     def form_for(self, call: Call) -> Form:
@@ -97,7 +97,7 @@ class Kernel:
             given = inspect.signature(definition.function, follow_wrapped=False).bind(*args, **options).arguments
         except TypeError as error:
             raise definition.refuse_call(f"cannot take these arguments: {error}") from None
-        values = self._native([given.get(parameter.name, parameter.default) for parameter in definition.parameters])
+        values = self._borrowed(self._converted([given.get(p.name, p.default) for p in definition.parameters]))
         call = Call(definition.name, definition.parameters, values, self._grid)
         chosen = Target.named(target if target is not None else getattr(call.device, "target", "sm_90a"))
         form = definition.form_for(call)
@@ -113,7 +113,27 @@ class Kernel:
     def _make_entry(self) -> None:
         self._deciding = self._definition.deciding
         self._plans: dict[Any, Callable[..., Any]] = {}
-        self._entry, self._key_of = self._definition.entry_maker(self._deciding)(self._plans, self._launch_slowly)
+        self._pytorch_plans: dict[Any, Callable[..., Any]] = {}
+        self._entry, self._key_of = self._definition.entry_maker(self._deciding, False)(
+            self._plans, self._launch_slowly
+        )
+
+    def _learn_pytorch_launch(self, values: list[Any], plan: Plan) -> None:
+        """Give the next launch on PyTorch tensors like these a quick path of its own, which is then tried first."""
+        definition = self._definition
+        with definition.lock:
+            if not self._pytorch_plans:
+                native, names = self._entry, [parameter.name for parameter in definition.parameters]
+
+                def otherwise(given: list[Any], extra: tuple[Any, ...], unknown: dict[str, Any]) -> None:
+                    if extra or unknown:
+                        self._launch_slowly(given, extra, unknown)
+                    native(**dict(zip(names, given, strict=True)))
+
+                self._entry, self._pytorch_key_of = definition.entry_maker(self._deciding, True)(
+                    self._pytorch_plans, otherwise
+                )
+            _remember(self._pytorch_plans, self._pytorch_key_of(*values), plan.runner(for_pytorch=True), _MAX_PLANS)
 
     def _launch_slowly(self, values: list[Any], extra: tuple[Any, ...], unknown: dict[str, Any]) -> None:
         """A launch that is the first of its kind, is wrong, or has other libraries' arrays."""
@@ -123,39 +143,44 @@ class Kernel:
             problems = [f"got {len(extra)} argument{'s' * (len(extra) > 1)} too many"] * bool(extra)
             problems += [f"has no parameter `{name}`" for name in unknown]
             raise definition.refuse_call(", and ".join([*problems, *(f"is missing `{name}`" for name in missing)]))
+        if pytorch.TRACING.get():
+            return
+        values = self._converted(values)
         arrays = [value._array if isinstance(value, foreign.ForeignPartition) else value for value in values]
-        device, stream = next(filter(None, map(foreign.library_stream, arrays)), (None, None))
-        token = device.stream.set(stream) if device and stream else None
-        try:
-            self._launch(self._native(values))
-        finally:
-            if device and stream and token:
-                device.stream.reset(token)
-                device.mark(stream)
-        for value, array in zip(values, arrays, strict=True):
-            if value is not array and foreign.is_torch(array) and not array.is_inference():
-                sys.modules["torch"].autograd.graph.increment_version(array)
+        with foreign.on_their_stream(arrays):
+            plan = self._launch(self._borrowed(values))
+        tensors = [x for x, p in zip(arrays, definition.parameters, strict=True) if p.name in plan.call.geometries]
+        written = [
+            x for x, access in zip(tensors, plan.accesses, strict=True) if access.writes and pytorch.is_tensor(x)
+        ]
+        if written:
+            pytorch.mark_written()(written)
+        if tensors and all(pytorch.is_tensor(x) and x.is_cuda and not x.is_complex() for x in tensors):
+            self._learn_pytorch_launch(values, plan)
 
-    def _native(self, values: list[Any]) -> list[Any]:
-        """The values with scalars converted, and other libraries' arrays as tensors."""
-        converted = []
+    def _converted(self, values: list[Any]) -> list[Any]:
+        pairs = zip(self._definition.parameters, values, strict=True)
+        return [p.convert(x) if p.scalar else x if p.kind == "const" else adapted(x) for p, x in pairs]
+
+    def _borrowed(self, values: list[Any]) -> list[Any]:
+        """The values, with other libraries' arrays as tensors."""
+        borrowed = []
         for parameter, value in zip(self._definition.parameters, values, strict=True):
-            if parameter.scalar is not None:
-                value = parameter.convert(value)
-            elif isinstance(value, foreign.ForeignPartition):
+            if isinstance(value, foreign.ForeignPartition):
                 value = foreign.borrow(value._array).partition(value.shape)
             elif parameter.kind == "in" and not isinstance(value, Tensor) and foreign.is_array(value):
                 value = foreign.borrow(value)
-            converted.append(value)
-        return converted
+            borrowed.append(value)
+        return borrowed
 
-    def _launch(self, values: list[Any]) -> None:
-        run = None
+    def _launch(self, values: list[Any]) -> Plan:
+        run: Any = None
         with self._definition.lock, contextlib.suppress(AttributeError):  # `Call` names an argument of the wrong kind
             run = self._plans.get(self._key_of(*values))
-        if (run is None or run(*values)) and self._runner(values)(*values):
+        if (run is None or run(*values)) and (run := self._runner(values))(*values):
             message = f"something that `{self._definition.name}` reads changes each time that it is read"
             raise CompileError(message, "Pass it as an argument.")
+        return run.plan
 
     def _runner(self, values: list[Any], *, any_scalars: bool = False) -> Callable[..., Any]:
         """Plan a launch. The function that comes back runs it, or returns True if a constant has changed since.

@@ -7,6 +7,7 @@ import inspect
 import numbers
 import operator
 import reprlib
+from collections.abc import Callable
 from dataclasses import dataclass
 from types import FunctionType
 from typing import TYPE_CHECKING, Any, Literal
@@ -31,6 +32,7 @@ else:
 Kind = Literal["in", "out", "const", "int", "float", "bool", "typed"]
 _KINDS: dict[Any, Kind] = {In: "in", Out: "out", Const: "const", int: "int", float: "float", bool: "bool"}
 _SCALARS = {"int": Scalar(dtypes.int64), "float": Scalar(dtypes.float64, weak=True), "bool": Scalar(dtypes.bool_)}
+ADAPTERS: dict[type, Callable[[Any], Any]] = {}
 _MAX_VALUE_BYTES = 1024
 _CHOICES = "Annotate it with tw.In, tw.Out, tw.Const, int, float, bool or an element type."
 
@@ -53,6 +55,7 @@ class Parameter:
         dtype = self.scalar.dtype
         if value is MISSING:
             raise KeyError(self.name)  # the launcher's slow path explains it
+        value = adapted(value)
         try:
             if not dtype.is_real:
                 return _as_words(value, dtype)
@@ -73,6 +76,12 @@ class Parameter:
         return named.get(self.kind) or (
             f"tw.{self.scalar.dtype}" if self.kind == "typed" and self.scalar else self.kind
         )
+
+
+def adapted(value: Any) -> Any:
+    """What an object of a type from `tw.unsafe.register_argument` stands for, or else the object."""
+    adapter = next((ADAPTERS[kind] for kind in type(value).__mro__ if kind in ADAPTERS), None) if ADAPTERS else None
+    return value if adapter is None else adapter(value)
 
 
 def _as_words(value: Any, dtype: dtypes.DType) -> Words:

@@ -8,7 +8,7 @@ from tilewright import dtypes
 from tilewright.dtypes import DType
 from tilewright.ops import mapping
 from tilewright.runtime.devices import get_device
-from tilewright.tensors import foreign
+from tilewright.tensors import foreign, transfer
 from tilewright.tensors.operators import OPERATIONS
 from tilewright.tensors.tensor import Tensor, allocate, tensor_of
 
@@ -24,9 +24,7 @@ def _store(out: Tensor, source: Any) -> None:
         if source.dtype is out.dtype and not out.dtype.is_real:
             out, source = out._in_words(), source._in_words()  # however many parts an element has
     key = ("store", out._geometry, mapping.key_of(source))
-    prepared = mapping.PREPARED.get(key)
-    if prepared is None or prepared.launch(out, (source,)):
-        mapping.remember(key, mapping.prepare(_unchanged, out, (source,), out.dtype)).launch(out, (source,))
+    mapping.into(out, key, (source,), lambda: mapping.prepare(_unchanged, out, (source,), out.dtype))
 
 
 def copy(x: Tensor) -> Tensor:
@@ -37,7 +35,7 @@ def copy(x: Tensor) -> Tensor:
 
 def astype(x: Tensor, dtype: DType) -> Tensor:
     dtypes.require_convertible(x.dtype, dtype)
-    return mapping.once(_unchanged, x, dtype) if dtypes.is_numeric(dtype) else copy(x)
+    return mapping.converted(_unchanged, x, dtype) if dtypes.is_numeric(dtype) else copy(x)
 
 
 def assign(out: Tensor, value: Any) -> None:
@@ -49,10 +47,12 @@ def assign(out: Tensor, value: Any) -> None:
         _store(out, value)
         return
     shareable = foreign.is_array(value) and not isinstance(value, np.ndarray)
-    source = foreign.from_dlpack(value).to(device) if shareable else tensor_of(value, out.dtype, device)
+    source = foreign.from_dlpack(value) if shareable else tensor_of(value, out.dtype, device)
     while source.ndim > out.ndim and source.shape[0] == 1:
         source = source._borrow(source.shape[1:], source.strides[1:])
-    if not out._overlaps(source):
+    if source._geometry.device is not device:
+        transfer.assign_across(out, source)
+    elif not out._overlaps(source):
         _store(out, source)
     elif source._geometry is not out._geometry or source._pointer != out._pointer or out._geometry.readonly:
         _store(out, copy(source))
@@ -69,4 +69,4 @@ def tensor(data: Any, dtype: Any = None, device: Any = None) -> Tensor:
     return tensor_of(data, dtype, get_device(device))
 
 
-OPERATIONS.update(copy=copy, astype=astype, assign=assign)
+OPERATIONS.update(copy=copy, astype=astype, assign=assign, to=transfer.moved_to)

@@ -14,7 +14,7 @@ from tilewright.language.arithmetic import where
 from tilewright.ops import mapping
 from tilewright.ops.mapping import PREPARED, Function, as_operand, common_type, key_of
 from tilewright.tensors.operators import OPERATIONS
-from tilewright.tensors.tensor import Tensor, allocate_as
+from tilewright.tensors.tensor import Tensor
 
 _WHERE = inspect.unwrap(where)
 
@@ -27,16 +27,14 @@ def apply(function: Function, *operands: Any) -> Tensor:
     if choosing and not isinstance(operands[0], Tensor):
         operands = (bool(operands[0]), *operands[1:])
     key = (function, *map(key_of, operands))
-    prepared = PREPARED.get(key)
-    if prepared is None or prepared.launch(out := allocate_as(prepared.result), operands):
-        prepared = mapping.remember(key, mapping.compute(function, operands, common_type(operands[choosing:])))
-        prepared.launch(out := allocate_as(prepared.result), operands)
-    return out
+    return mapping.into_new(
+        key, operands, lambda: mapping.compute(function, operands, common_type(operands[choosing:]))
+    )
 
 
 def binary(function: Function, a: Any, b: Any) -> Any:
     if a.__class__ is b.__class__ and (prepared := PREPARED.get((function, a._geometry, b._geometry))):
-        if not prepared.launch(out := allocate_as(prepared.result), (a, b)):
+        if (out := prepared.launch_into_new((a, b))) is not None:
             return out
     elif function is operator.pow and type(b) in (int, float) and b == 2 and common_type((a, b)) is a.dtype:
         return apply(operator.mul, a, a)  # exact, as in a kernel
@@ -50,13 +48,10 @@ def update(function: Function, target: Tensor, other: Any) -> Any:
     other = as_operand(other, target._geometry.device)
     if other is NotImplemented:
         return NotImplemented
-    key = ("update", function, target._geometry, key_of(other))
-    prepared = PREPARED.get(key) or mapping.remember(key, _prepare_update(function, target, other))
     if isinstance(other, Tensor) and target._overlaps(other):
-        target._storage.refuse_if_shared()
-        return update(function, target, other.copy())
-    if prepared.launch(target, (other,)):
-        mapping.remember(key, _prepare_update(function, target, other)).launch(target, (other,))
+        other = other.copy()
+    key = ("update", function, target._geometry, key_of(other))
+    mapping.into(target, key, (other,), lambda: _prepare_update(function, target, other))
     return target
 
 
@@ -94,4 +89,4 @@ def _required(operand: Any, given: Any) -> Any:
 
 
 OPERATIONS.update(map=apply, operator=binary, update=update)
-OPERATIONS["conj"] = lambda x: mapping.once(_conjugate, x, dtypes.require_numeric(x.dtype))
+OPERATIONS["conj"] = lambda x: mapping.converted(_conjugate, x, dtypes.require_numeric(x.dtype))

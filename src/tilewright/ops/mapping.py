@@ -16,6 +16,7 @@ from tilewright.launch.kernel import Kernel, kernel
 from tilewright.launch.signature import Const
 from tilewright.ops.arrangement import merged_axes, piece_for
 from tilewright.runtime.device import Device
+from tilewright.runtime.recording import CAPTURES
 from tilewright.tensors import foreign
 from tilewright.tensors.geometry import Geometry, Shape, dense_like
 from tilewright.tensors.tensor import Partition, Tensor, allocate_as, tensor_of
@@ -54,6 +55,20 @@ class Prepared(NamedTuple):
         partition = _new(Partition)
         partition._tensor = out
         return self.run(partition, *operands, *self.padding)
+
+    def launch_into_new(self, operands: Sequence[Any]) -> Tensor | None:
+        """A new tensor of the results, or None if this launch is out of date."""
+        out = allocate_as(self.result)
+        storage = out._storage
+        device = storage.device
+        if storage.uses is device.written_by_default and not CAPTURES:
+            # Nobody sees it unless the launch overwrites it all, so it can take the quick path from the start.
+            storage.unfilled, storage.readable_on, storage.writable_on = (
+                False,
+                device.default_queue,
+                device.default_queue,
+            )
+        return None if self.launch(out, operands) else out
 
 
 PREPARED: dict[Any, Prepared] = {}
@@ -147,11 +162,19 @@ def _broadcast(shapes: list[Shape]) -> Shape:
         raise ValueError(f"tensors of shapes {' and '.join(map(str, shapes))} do not broadcast together") from None
 
 
-def once(function: Function, x: Tensor, dtype: DType) -> Tensor:
-    """A new tensor of `dtype`, with `function` of each element of `x`."""
-    key = (function, x._geometry, dtype)
+def into_new(key: Any, operands: Sequence[Any], plan: Callable[[], Prepared]) -> Tensor:
     prepared = PREPARED.get(key)
-    if prepared is None or prepared.launch(out := allocate_as(prepared.result), (x,)):
-        prepared = remember(key, compute(function, (x,), dtype, dtype))
-        prepared.launch(out := allocate_as(prepared.result), (x,))
+    while prepared is None or (out := prepared.launch_into_new(operands)) is None:
+        prepared = remember(key, plan())
     return out
+
+
+def into(out: Tensor, key: Any, operands: Sequence[Any], plan: Callable[[], Prepared]) -> None:
+    prepared = PREPARED.get(key)
+    while prepared is None or prepared.launch(out, operands):
+        prepared = remember(key, plan())
+
+
+def converted(function: Function, x: Tensor, dtype: DType) -> Tensor:
+    """A new tensor of `dtype`, with `function` of each element of `x`."""
+    return into_new((function, x._geometry, dtype), (x,), lambda: compute(function, (x,), dtype, dtype))

@@ -4,89 +4,177 @@ from __future__ import annotations
 
 import abc
 import threading
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, NamedTuple
 
 from tilewright.runtime.faults import Watch
+from tilewright.runtime.imports import Imports
 
 BLOCK_ALIGNMENT = 256
+EVERYWHERE = 1 << 64
+# One step of a graph: a function that issues it to a stream's handle, and the earlier steps that it must follow.
+Step = tuple[Callable[[int], Any], Sequence[int]]
 
 
-class Stream:
-    """An ordered queue of work. A foreign stream may be destroyed at any time, so it keeps its last event instead."""
+class Marker(abc.ABC):
+    """A point in a stream's work."""
 
-    __slots__ = ("handle", "last_event")
+    @abc.abstractmethod
+    def wait(self) -> None: ...
 
-    def __init__(self, handle: int) -> None:
-        self.handle = handle
-        self.last_event: Any = None
+    @abc.abstractmethod
+    def is_reached(self) -> bool: ...
+
+    @abc.abstractmethod
+    def milliseconds_until(self, later: Any) -> float: ...
+
+
+class Queue:
+    """A stream. Another library's may be destroyed at any time, so it keeps a marker from its last use instead."""
+
+    __slots__ = ("__weakref__", "device", "handle", "is_foreign", "last_marker")
+
+    def __init__(self, device: Device, handle: int, *, is_foreign: bool = False) -> None:
+        self.device, self.handle, self.is_foreign = device, handle, is_foreign
+        self.last_marker: Marker | None = None
+
+    def position(self, *, sleepy: bool = False) -> Marker:
+        """A marker after all the work so far. A wait for a sleepy one wakes later, but leaves the core free."""
+        return self.last_marker or self.device.record(self, sleepy=sleepy)
+
+    def wait_for(self, other: Queue) -> None:
+        """Make later work wait for what `other` has been given so far."""
+        if other.device is self.device or not other.device.is_synchronous:
+            self.device.order(self, other.position())
+        if other.device is not self.device and other.device.watch.log:
+            other.device.collect()  # only that device's log knows whether the data that crosses is sound
+
+
+class Use(NamedTuple):
+    """A stream's reading or writing of some addresses. `ordered` has the streams that have waited for it."""
+
+    low: int
+    high: int
+    queue: Queue
+    writes: bool
+    ordered: frozenset[Queue] = frozenset()
+
+
+class Block:
+    """Memory. `uses` may still be in flight, `zeroed` says that it needs no filling, and `home` takes it back."""
+
+    __slots__ = ("address", "home", "keep", "nbytes", "uses", "zeroed")
+
+    def __init__(self, address: int, nbytes: int, home: Any, *, zeroed: bool = False, keep: Any = None) -> None:
+        self.address, self.nbytes, self.home, self.zeroed, self.keep = address, nbytes, home, zeroed, keep
+        self.uses: tuple[Use, ...] = ()
 
 
 class Device(abc.ABC):
-    """One lock covers each launch's checks, the launch itself and its bookkeeping."""
+    """One lock covers each launch's checks, the launch itself and its bookkeeping. Streams are given by handle."""
 
     dlpack_id: tuple[int, int]
+    is_synchronous = False  # whether work is done by the time that it has been issued
 
     def __init__(self, name: str) -> None:
         self.name = name
         self.lock = threading.RLock()
-        self.default_stream = Stream(0)
-        self.stream: ContextVar[Stream] = ContextVar("stream", default=self.default_stream)  # noqa: B039
+        self.default_queue = Queue(self, 0)
+        self.queue: ContextVar[Queue] = ContextVar("queue", default=self.default_queue)
+        self.written_by_default = (Use(0, EVERYWHERE, self.default_queue, True),)  # the usual state of a storage
         self.watch = Watch()
+        self.imports = Imports()
+        self._service: Queue | None = None
+
+    @property
+    def service_queue(self) -> Queue:
+        """A stream for the runtime's own fills, which no user's work holds up."""
+        self._service = self._service or self.new_queue()
+        return self._service
 
     @abc.abstractmethod
     def allocate(self, nbytes: int) -> Block: ...
 
     @abc.abstractmethod
-    def release(self, owner: Any, streams: set[Stream]) -> None:
-        """Let go of a block, or of foreign memory's owner, once `streams` are done with it. Safe in a finaliser."""
+    def memory_stats(self) -> dict[str, int]: ...
 
     @abc.abstractmethod
-    def zero(self, address: int, nbytes: int, stream: Stream) -> None: ...
+    def empty_cache(self) -> None: ...
 
     @abc.abstractmethod
-    def upload(self, address: int, source: int, nbytes: int, stream: Stream) -> None:
-        """Copy from pageable host memory, which may change as soon as this returns."""
+    def new_queue(self) -> Queue: ...
 
     @abc.abstractmethod
-    def download(self, destination: int, address: int, nbytes: int, stream: Stream) -> None:
-        """Copy to host memory, and wait."""
+    def zero(self, stream: int, address: int, nbytes: int) -> None: ...
 
     @abc.abstractmethod
-    def order(self, stream: Stream, after: Stream) -> None:
-        """Make later work on `stream` wait for what `after` has been given so far."""
+    def copy(self, stream: int, target: int, source: int, nbytes: int) -> None:
+        """Queue a copy between any two memories that this device can reach."""
 
     @abc.abstractmethod
-    def drain(self, stream: Stream | None = None) -> None:
-        """Wait for one stream, or for all."""
+    def upload(self, stream: int, target: int, source: int, nbytes: int) -> None:
+        """Copy from host memory that may change as soon as this returns."""
 
     @abc.abstractmethod
-    def is_idle(self, stream: Stream) -> bool: ...
+    def record(self, queue: Queue, *, sleepy: bool = False, timed: bool = False) -> Marker: ...
+
+    @abc.abstractmethod
+    def order(self, queue: Queue, marker: Marker) -> None:
+        """Make later work on `queue` wait for a marker, which may be another device's."""
+
+    @abc.abstractmethod
+    def drain(self) -> None:
+        """Wait for every stream."""
+
+    @abc.abstractmethod
+    def build_graph(self, steps: Sequence[Step]) -> Callable[[int], Any]:
+        """A function that issues all the steps to a stream, as one operation."""
+
+    def is_capturing(self, queue: Queue) -> bool:
+        """Whether another library is recording its stream into a graph."""
+        return False
+
+    def despite_capture(self) -> AbstractContextManager[Any]:
+        return nullcontext()
 
     def alarmed(self) -> bool:
         """Whether a kernel has reported a fault that has not been collected yet."""
         return False
 
-    def collect_reports(self) -> tuple[dict[int, Any], dict[int, Any]]:
-        """Wait for all work, then give the failures and the printed records, by ticket."""
+    def read_reports(self) -> tuple[dict[int, Any], dict[int, Any]]:
+        """The failures and the printed records, by ticket, of work that has ended."""
         return {}, {}
 
-    def settle(self) -> None:
-        """Learn how the launches that could fail have ended, and raise a fault that nobody has seen yet."""
-        if self.watch.log:
-            with self.lock:
-                self.watch.resolve(*self.collect_reports())
+    def collect(self) -> None:
+        """Wait for the logged launches, and learn how they ended."""
+        watch = self.watch
+        for queue in list(watch.queues):  # first without the lock, so that other threads can go on launching
+            queue.position().wait()
+        with self.lock:
+            for queue in watch.queues:
+                queue.position().wait()
+            watch.resolve(*self.read_reports())
+
+    def raise_known_fault(self) -> None:
+        """Before new work is issued."""
+        if self.alarmed() or self.watch.is_full:
+            self.collect()
         self.watch.raise_unseen()
+
+    def settle(self, *, waited: bool = True) -> None:
+        """Raise a fault that nobody has seen yet. This blocks only if there is something to learn by it."""
+        watch = self.watch
+        if self.alarmed() or (watch.log and (watch.damaged or (waited and (watch.prints or self._log_has_ended())))):
+            self.collect()
+        watch.raise_unseen()
+
+    def _log_has_ended(self) -> bool:
+        return all(self.is_idle(queue) for queue in list(self.watch.queues))
+
+    def is_idle(self, queue: Queue) -> bool:
+        return queue.position().is_reached()
 
     def __repr__(self) -> str:
         return self.name
-
-
-class Block:
-    """Device memory. `streams` may still be using it, and `zeroed` says that it needs no filling."""
-
-    __slots__ = ("address", "keep", "nbytes", "streams", "zeroed")
-
-    def __init__(self, address: int, nbytes: int, *, zeroed: bool = False, keep: Any = None) -> None:
-        self.address, self.nbytes, self.zeroed, self.keep = address, nbytes, zeroed, keep
-        self.streams: set[Stream] = set()

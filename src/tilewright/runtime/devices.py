@@ -1,18 +1,21 @@
 """Finds devices by name."""
 
 import atexit
+import contextlib
 import os
 import re
 import sys
 import threading
 import traceback
+from collections.abc import Iterable, Iterator
 from typing import Any
 
-from tilewright.errors import DeviceError
+from tilewright.errors import DeviceError, OutOfMemoryError
 from tilewright.runtime import driver
-from tilewright.runtime.device import Device
+from tilewright.runtime.device import Block, Device
 from tilewright.runtime.gpu import CudaDevice
-from tilewright.runtime.host import HostDevice
+from tilewright.runtime.host import HostDevice, physical_bytes
+from tilewright.runtime.recording import refuse_while_recording
 
 OPEN: dict[str, Device] = {"cpu": HostDevice()}
 _opening = threading.Lock()
@@ -41,17 +44,63 @@ def _open(name: str) -> Device:
     return OPEN[name]
 
 
+@contextlib.contextmanager
+def locked(devices: Iterable[Device]) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for device in sorted(devices, key=lambda device: device.name):
+            stack.enter_context(device.lock)
+        yield
+
+
+def _usable() -> list[Device]:
+    return [device for device in list(OPEN.values()) if not getattr(device, "is_forked", False)]
+
+
+def settle_all() -> None:
+    """After a wait, raise a kernel's fault if one has come to light."""
+    for device in _usable():
+        device.settle()
+
+
 def synchronize() -> None:
     """Wait for all work on every device in use, and raise a kernel's fault if there was one."""
-    for device in list(OPEN.values()):
+    refuse_while_recording("wait")
+    for device in _usable():
         device.drain()
-        device.settle()
+    settle_all()
+
+
+def memory_stats(device: Any = None) -> dict[str, int]:
+    """Bytes that tensors and graphs hold ("allocated"), that are kept for reuse ("cached"), and both ("reserved")."""
+    return get_device(device).memory_stats()
+
+
+def empty_cache() -> None:
+    """Give the memory that is kept for reuse back to the driver, once the work on it has ended."""
+    refuse_while_recording("empty the cache")
+    for device in _usable():
+        device.empty_cache()
+
+
+def pinned_block(nbytes: int) -> Block:
+    """Page-locked host memory, or plain memory if there is no GPU to lock it for."""
+    limit = physical_bytes() // 2  # locked pages cannot be swapped, so more would starve the system
+    gpu = next((device for device in _usable() if isinstance(device, CudaDevice)), None)
+    gpu = gpu or (get_device("cuda") if driver.device_count() else None)  # type: ignore[assignment]
+    block = None
+    if nbytes <= limit:
+        block = gpu.pinned.allocate(nbytes, OPEN["cpu"].default_queue) if gpu else OPEN["cpu"].allocate(nbytes)
+    if block is None:
+        raise OutOfMemoryError(f"cannot pin {nbytes} bytes; the limit is half of host memory, {limit} bytes")
+    return block
 
 
 @atexit.register
 def _raise_at_exit(process: int = os.getpid()) -> None:
     try:
-        for device in list(OPEN.values()) if os.getpid() == process else ():
+        for device in _usable() if os.getpid() == process else ():
+            if device.watch.log or device.watch.has_standing:
+                device.drain()
             device.settle()
     except Exception as error:
         traceback.print_exception(error.with_traceback(None))
@@ -66,7 +115,8 @@ def _after_fork() -> None:
     for device in OPEN.values():
         device.lock._at_fork_reinit()  # type: ignore[attr-defined]
         if isinstance(device, CudaDevice):
-            device.watch.distrust()  # sends every launch down the path that notices the fork
+            device.is_forked = True
+            device.watch.log.append(())  # sends every launch down the path that notices the fork
 
 
 if hasattr(os, "register_at_fork"):

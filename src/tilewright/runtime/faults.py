@@ -1,14 +1,14 @@
 """Tracks which memory holds the results of a kernel that failed.
 
 A fault is found long after its launch, and later launches may have read what it wrote. So from the first launch that
-can fail until the next wait, launches are logged, and the log is replayed once the outcomes are known.
+can fail until its end is known, launches are logged, and the log is then replayed with the outcomes.
 """
 
 from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 from tilewright.cuda import abi
 from tilewright.runtime.overlap import Strided
@@ -25,80 +25,92 @@ class Damage(list[tuple[Strided, Fault]]):
         return next((fault for damaged, fault in self if damaged.overlaps(region)), None)
 
 
-class Use(NamedTuple):
-    """How a launch uses one argument. `replaces` says that it writes every element."""
+class Access(NamedTuple):
+    """How some work uses one argument. `replaces` says that it writes every element."""
 
     reads: bool
     writes: bool
     replaces: bool
 
 
-class Launched(Protocol):
-    uses: Sequence[Use]
+class Entry(NamedTuple):
+    """`touched` has a weak reference to each argument's storage, its damage, and the argument's pointer."""
 
-    def region(self, argument: int, pointer: int) -> Strided: ...
-
-    def fault(self, site: int, block: int, first: int, second: int) -> Fault: ...
-
-    def show(self, records: list[tuple[int, ...]]) -> None: ...
+    work: Any
+    ticket: int  # or 0, if it cannot fail or has run already
+    touched: list[tuple[Any, Damage, int]]
 
 
 class Watch:
     def __init__(self) -> None:
-        self.log: list[Any] = []
+        self.log: list[Sequence[Entry]] = []
+        self.queues: set[Any] = set()  # that the log's work went to
+        self.prints = False  # whether any of it may print
         self.unseen: list[Fault] = []
-        self.damaged = False  # whether any storage ever was; until then no launch needs to look
+        self.damaged = False  # whether any storage ever was
+        self.standing_memory: set[Any] = set()  # what other libraries' graphs use
+        self._standing: dict[int, Any] = {}
         self._tickets = itertools.count(1)
 
     @property
     def is_full(self) -> bool:
         return len(self.log) >= abi.SLOTS
 
+    @property
+    def has_standing(self) -> bool:
+        return bool(self._standing)
+
     def ticket(self) -> int:
         return next(self._tickets)
 
-    def distrust(self) -> None:
-        self.log.append(None)
+    def standing_ticket(self, work: Any) -> int:
+        """A ticket for a launch in another library's graph, which runs without our knowing when."""
+        self._standing[ticket := self.ticket()] = work
+        return ticket
 
-    def record(
-        self, launch: Launched, ticket: int, touched: list[tuple[Any, Damage, int]], fault: Fault | None
-    ) -> None:
-        """`touched` has a weak reference to each argument's storage, its damage, and the argument's pointer.
-
-        A launch with no ticket cannot fail, or has run already and met `fault`.
-        """
-        if ticket or self.log:
-            self.log.append((launch, ticket, touched))
-        elif fault or any(damage for _, damage, _ in touched):
-            self.spread(launch, fault, touched)
+    def record(self, entries: Sequence[Entry], queue: Any, failures: Sequence[Any] = ()) -> None:
+        """`failures` has the outcomes of work that has run already."""
+        if self.log or any(entry.ticket for entry in entries):
+            self.log.append(entries)
+            self.queues.add(queue)
+            self.prints = self.prints or any(entry.work.prints for entry in entries)
+            return
+        for entry, failure in zip(entries, itertools.chain(failures, itertools.repeat(None)), strict=False):
+            self._spread(entry, failure and entry.work.fault(*failure))
 
     def resolve(self, failures: dict[int, Any], records: dict[int, Any]) -> None:
-        for launch, ticket, touched in self.log:
-            if ticket in records:
-                launch.show(records[ticket])
-            fault = launch.fault(*failures[ticket]) if ticket in failures else None
-            if fault or any(damage for _, damage, _ in touched):
-                self.spread(launch, fault, touched)
+        standing = [Entry(work, ticket, []) for ticket, work in self._standing.items()]
+        entries = [*itertools.chain(*self.log), *standing] if failures or records or self.damaged else []
+        # A graph's tickets are old, so one may share its slot with a new one. Then a report counts against both.
+        faults = {e.ticket % abi.SLOTS: e.work.fault(*failures[e.ticket]) for e in entries if e.ticket in failures}
+        for entry in entries:
+            if entry.ticket in records:
+                entry.work.show(records.pop(entry.ticket))
+            self._spread(entry, faults.get(entry.ticket % abi.SLOTS) if entry.ticket else None)
         self.log.clear()
+        self.queues.clear()
+        self.prints = False
 
-    def spread(self, launch: Launched, own: Fault | None, touched: list[tuple[Any, Damage, int]]) -> None:
-        """A launch's outputs are damaged if it failed or read damage, and healed if it replaced them."""
-        regions = [launch.region(i, pointer) for i, (_, _, pointer) in enumerate(touched)]
-        rows = list(zip(launch.uses, touched, regions, strict=True))
-        inherited = next(
-            filter(None, (damage.fault_in(region) for use, (_, damage, _), region in rows if use.reads)), None
-        )
+    def _spread(self, entry: Entry, own: Fault | None) -> None:
+        """Work damages its outputs if it failed or read damage, and heals them if it replaced them."""
         if own and not self.unseen:
             self.unseen.append(own)
-        fault = inherited or own
-        for use, (reference, damage, _), region in rows:
-            if use.writes and (fault or use.replaces):
-                damage[:] = [entry for entry in damage if not region.covers(entry[0])]
-            if use.writes and fault:
+        if not own and not any(damage for _, damage, _ in entry.touched):
+            return
+        rows = [
+            (entry.work.accesses[i], reference, damage, entry.work.region(i, pointer))
+            for i, (reference, damage, pointer) in enumerate(entry.touched)
+        ]
+        fault = next(filter(None, (damage.fault_in(region) for access, _, damage, region in rows if access.reads)), own)
+        for access, reference, damage, region in rows:
+            if access.writes and (fault or access.replaces):
+                damage[:] = [old for old in damage if not region.covers(old[0])]
+            if access.writes and fault:
                 damage.append((region, fault))
                 self.damaged = True
                 if (storage := reference()) is not None:
                     storage.readable_on = storage.writable_on = None
+                    storage.device.watch.damaged = True
 
     def raise_unseen(self) -> None:
         if self.unseen:

@@ -2,23 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
-import os
-import warnings
-from collections import defaultdict, deque
-from collections.abc import Sequence
+import weakref
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-import numpy as np
-
-from tilewright.cuda import abi
 from tilewright.errors import DeviceError, OutOfMemoryError
 from tilewright.runtime import driver
 from tilewright.runtime.allocator import Allocator
-from tilewright.runtime.device import Block, Device, Stream
+from tilewright.runtime.device import Block, Device, Marker, Queue, Step
 from tilewright.runtime.driver import check
-
-_ROW_BYTES = 8 * abi.ROW
+from tilewright.runtime.reports import Reports
 
 
 class CudaDevice(Device):
@@ -35,16 +30,19 @@ class CudaDevice(Device):
         self.target = f"sm_{major}{minor}{'a' * (major == 9)}"
         self.total_bytes = check(api.cuDeviceTotalMem(handle))
         self.allocator = Allocator(self._obtain, self._give_back)
+        self.pinned = Allocator(self._obtain_pinned, self._give_back_pinned)
+        self.reports = Reports(self)
+        self.is_forked = False
+        self.has_streams = False
         self._context = check(api.cuDevicePrimaryCtxRetain(handle))
-        self._process = os.getpid()
-        self._foreign_streams: dict[int, Stream] = {}
-        self._dropped: deque[tuple[Any, set[Stream]]] = deque()
-        self._leases: deque[tuple[Any, list[Any]]] = deque()  # foreign owners, and the events that they outlive
-        self._reporting: dict[str, int] = {}
-        self._reports: Any = None
+        self._foreign_queues: dict[int, Queue] = {}
+        # Finalisers only append to these. Streams and events are used again, and graphs destroyed later.
+        self._spare_streams: list[int] = []
+        self.spare_events: dict[int, list[Any]] = {}
+        self._dead_graphs: list[Any] = []
 
     def __enter__(self) -> Any:
-        self.refuse_if_forked()
+        self._refuse_if_forked()
         if int(check(self.api.cuCtxGetCurrent())) == 0:
             check(self.api.cuCtxSetCurrent(self._context))  # a thread with no context keeps ours, for quick launches
         check(self.api.cuCtxPushCurrent(self._context))
@@ -53,98 +51,148 @@ class CudaDevice(Device):
     def __exit__(self, *exception: object) -> None:
         self.api.cuCtxPopCurrent()
 
-    def refuse_if_forked(self) -> None:
-        if os.getpid() != self._process:
+    def _refuse_if_forked(self) -> None:
+        if self.is_forked:
             raise DeviceError("a GPU that was in use before a fork cannot be used in the child; start it with spawn")
 
+    @contextlib.contextmanager
+    def despite_capture(self) -> Iterator[Any]:
+        """Allow the calls, such as allocation, that CUDA forbids while another library records a graph."""
+        with self as api:
+            mode = check(api.cuThreadExchangeStreamCaptureMode(api.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED))
+            try:
+                yield api
+            finally:
+                api.cuThreadExchangeStreamCaptureMode(mode)
+
+    def is_capturing(self, queue: Queue) -> bool:
+        with self as api:
+            return bool(check(api.cuStreamIsCapturing(queue.handle)))
+
     def allocate(self, nbytes: int) -> Block:
-        with self.lock:
-            if self._dropped or self._leases:
-                self.end_leases()
-            block = self.allocator.allocate(nbytes) if nbytes <= self.total_bytes else None
+        block = self.allocator.allocate(nbytes, self.queue.get()) if nbytes <= self.total_bytes else None
         if block is None:
             raise OutOfMemoryError(f"{self.name} has no room for {nbytes} bytes; it has {self.total_bytes} in all")
         return block
 
     def _obtain(self, nbytes: int) -> int | None:
+        with self.despite_capture() as api:
+            return _address(api.cuMemAlloc(nbytes))
+
+    def _give_back(self, address: int) -> None:
         with self as api:
-            result = api.cuMemAlloc(nbytes)
-        return None if result[0] == driver.OUT_OF_MEMORY else int(check(result))
+            check(api.cuMemFree(address))
 
-    def _give_back(self, addresses: list[int]) -> None:
-        self.drain()
+    def _obtain_pinned(self, nbytes: int) -> int | None:
+        with self.despite_capture() as api:
+            return _address(api.cuMemHostAlloc(nbytes, api.CU_MEMHOSTALLOC_PORTABLE))
+
+    def _give_back_pinned(self, address: int) -> None:
         with self as api:
-            for address in addresses:
-                check(api.cuMemFree(address))
+            check(api.cuMemFreeHost(address))
 
-    def release(self, owner: Any, streams: set[Stream]) -> None:
-        if owner.__class__ is Block:
-            owner.streams = streams
-            self.allocator.freed.append(owner)
-        elif streams:
-            self._dropped.append((owner, streams))
+    def memory_stats(self) -> dict[str, int]:
+        return self.allocator.stats()
 
-    def end_leases(self) -> None:
-        """Let go of the foreign memory that no queued work can still touch."""
-        with self.lock, self as api:
-            while self._dropped:
-                owner, streams = self._dropped.popleft()
-                self._leases.append((owner, [stream.last_event or _Event(api, stream) for stream in streams]))
-            while self._leases and not any(api.cuEventQuery(event.handle)[0] for event in self._leases[0][1]):
-                self._leases.popleft()
+    def empty_cache(self) -> None:
+        self.allocator.empty()
+        self.pinned.empty()
+        self._destroy_dead_graphs()
 
-    def foreign_stream(self, handle: int) -> Stream:
+    def new_queue(self) -> Queue:
+        self.has_streams = True
+        try:
+            handle = self._spare_streams.pop()
+        except IndexError:
+            with self.despite_capture() as api:
+                handle = int(check(api.cuStreamCreate(api.CUstream_flags.CU_STREAM_NON_BLOCKING)))
+        queue = Queue(self, handle)
+        weakref.finalize(queue, self._spare_streams.insert, 0, handle)
+        return queue
+
+    def foreign_queue(self, handle: int) -> Queue:
         if handle in (0, 1):  # 1 is CU_STREAM_LEGACY
-            return self.default_stream
-        return self._foreign_streams.setdefault(handle, Stream(handle))
+            return self.default_queue
+        known = self._foreign_queues.get(handle)
+        return known or self._foreign_queues.setdefault(handle, Queue(self, handle, is_foreign=True))
 
-    def mark(self, stream: Stream) -> None:
-        """Note how far a foreign stream has got, while it surely exists."""
-        if stream is not self.default_stream:
-            with self as api:
-                stream.last_event = _Event(api, stream)
-
-    def zero(self, address: int, nbytes: int, stream: Stream) -> None:
+    def zero(self, stream: int, address: int, nbytes: int) -> None:
         with self as api:
-            check(api.cuMemsetD8Async(address, 0, nbytes, stream.handle))
+            check(api.cuMemsetD8Async(address, 0, nbytes, stream))
 
-    def upload(self, address: int, source: int, nbytes: int, stream: Stream) -> None:
+    def copy(self, stream: int, target: int, source: int, nbytes: int) -> None:
         with self as api:
-            check(api.cuMemcpyHtoDAsync(address, source, nbytes, stream.handle))
+            check(api.cuMemcpyAsync(target, source, nbytes, stream))
+
+    def upload(self, stream: int, target: int, source: int, nbytes: int) -> None:
+        with self as api:
+            check(api.cuMemcpyHtoDAsync(target, source, nbytes, stream))
             # The driver stages pageable memory before it returns, but reads another library's pinned memory later.
-            kind = api.CUpointer_attribute.CU_POINTER_ATTRIBUTE_MEMORY_TYPE
-            if not api.cuPointerGetAttribute(kind, source)[0]:
-                check(api.cuStreamSynchronize(stream.handle))
+            if not api.cuPointerGetAttribute(api.CUpointer_attribute.CU_POINTER_ATTRIBUTE_MEMORY_TYPE, source)[0]:
+                check(api.cuStreamSynchronize(stream))
 
-    def download(self, destination: int, address: int, nbytes: int, stream: Stream) -> None:
-        with self as api:
-            check(api.cuMemcpyDtoHAsync(destination, address, nbytes, stream.handle))
-            check(api.cuStreamSynchronize(stream.handle))
+    def record(self, queue: Queue, *, sleepy: bool = False, timed: bool = False) -> Marker:
+        return _Event(self, queue, sleepy=sleepy, timed=timed)
 
-    def order(self, stream: Stream, after: Stream) -> None:
+    def order(self, queue: Queue, marker: Marker) -> None:
+        if not isinstance(marker, _Event):
+            return marker.wait()
         with self as api:
-            event = after.last_event or _Event(api, after)
-            check(api.cuStreamWaitEvent(stream.handle, event.handle, 0))
+            return check(api.cuStreamWaitEvent(queue.handle, marker.handle, 0))
 
-    def drain(self, stream: Stream | None = None) -> None:
+    def drain(self) -> None:
         with self as api:
-            if stream is not None and stream.last_event:
-                check(api.cuEventSynchronize(stream.last_event.handle))
-            else:
-                check(api.cuCtxSynchronize() if stream is None else api.cuStreamSynchronize(stream.handle))
-        if self._dropped or self._leases:
-            self.end_leases()
+            check(api.cuCtxSynchronize())
+        with self.lock:
+            self.imports.end_leases()
 
-    def is_idle(self, stream: Stream) -> bool:
+    def is_idle(self, queue: Queue) -> bool:
+        if queue.last_marker:
+            return queue.last_marker.is_reached()
         with self as api:
-            result = (
-                api.cuEventQuery(stream.last_event.handle) if stream.last_event else api.cuStreamQuery(stream.handle)
-            )
-        return result[0] != driver.NOT_READY and check(result) is None
+            return _is_done(api.cuStreamQuery(queue.handle))
+
+    def build_graph(self, steps: Sequence[Step]) -> Callable[[int], Any]:
+        """Each step is issued to a private capturing stream, after its own dependencies have been set there."""
+        self._destroy_dead_graphs()
+        queue = self.new_queue()
+        nodes: list[list[Any]] = []
+        with self.despite_capture() as api:
+            replace = api.CUstreamUpdateCaptureDependencies_flags.CU_STREAM_SET_CAPTURE_DEPENDENCIES
+            check(api.cuStreamBeginCapture(queue.handle, api.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED))
+            try:
+                for issue, after in steps:
+                    earlier = list({int(node): node for number in after for node in nodes[number]}.values())
+                    check(api.cuStreamUpdateCaptureDependencies(queue.handle, earlier, None, len(earlier), replace))
+                    issue(queue.handle)
+                    nodes.append([api.CUgraphNode(int(node)) for node in api.cuStreamGetCaptureInfo(queue.handle)[4]])
+                # The capture may end only when the stream depends on every node.
+                needed = {number for _, after in steps for number in after}
+                last = list({int(n): n for i, own in enumerate(nodes) if i not in needed for n in own}.values())
+                check(api.cuStreamUpdateCaptureDependencies(queue.handle, last, None, len(last), replace))
+            finally:
+                ended = api.cuStreamEndCapture(queue.handle)
+            graph = check(ended)
+            instantiated = api.cuGraphInstantiate(graph, 0)
+            api.cuGraphDestroy(graph)
+        executable = check(instantiated)
+
+        def launch(stream: int) -> None:
+            if api.cuGraphLaunch(executable, stream)[0]:
+                with self:
+                    check(api.cuGraphLaunch(executable, stream))
+
+        weakref.finalize(launch, self._dead_graphs.append, executable)
+        return launch
+
+    def _destroy_dead_graphs(self) -> None:
+        with self.lock, self.despite_capture() as api:
+            while self._dead_graphs:
+                check(api.cuGraphExecDestroy(self._dead_graphs.pop()))
 
     def load(self, cubin: bytes, entry: str, threads: int, shared_bytes: int) -> tuple[int, int]:
         """A kernel's function, and how many of its blocks the GPU holds at once."""
-        with self as api:
+        with self.despite_capture() as api:
             function = check(api.cuModuleGetFunction(check(api.cuModuleLoadData(cubin)), entry.encode()))
             limit = api.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
             check(api.cuFuncSetAttribute(function, limit, shared_bytes))
@@ -175,62 +223,47 @@ class CudaDevice(Device):
             )  # fmt: skip
         return ctypes.string_at(check(result).getPtr(), 128)
 
-    def reporting_address(self, name: str) -> int:
-        """The address of one of the buffers in `cuda.abi`."""
-        with self.lock, self as api:
-            if name not in self._reporting:
-                nbytes = _ROW_BYTES * (1 + (abi.MAX_RECORDS if name == "records" else abi.SLOTS))
-                if name == "reports":
-                    host = int(check(api.cuMemHostAlloc(nbytes, api.CU_MEMHOSTALLOC_DEVICEMAP)))
-                    self._reports = np.ctypeslib.as_array(
-                        (ctypes.c_int64 * abi.ROW * (1 + abi.SLOTS)).from_address(host)
-                    )
-                    self._reports[...] = 0
-                    self._reporting[name] = int(check(api.cuMemHostGetDevicePointer(host, 0)))
-                else:
-                    self._reporting[name] = self.allocate(nbytes).address
-                    self.zero(self._reporting[name], nbytes, self.default_stream)
-                    self.drain(self.default_stream)
-            return self._reporting[name]
-
     def alarmed(self) -> bool:
-        self.refuse_if_forked()
-        return self._reports is not None and bool(self._reports[0, 0])
+        self._refuse_if_forked()
+        return bool(self.reports.alarm[0])
 
-    def collect_reports(self) -> tuple[dict[int, Any], dict[int, Any]]:
-        self.drain()
-        failures = {}
-        if self.alarmed():
-            failures = {row[0]: tuple(row[1:5]) for row in self._reports[1:].tolist() if row[0]}
-            self._reports[...] = 0
-        return failures, self._collect_records() if "records" in self._reporting else {}
-
-    def _collect_records(self) -> dict[int, Any]:
-        address, stream, head = self._reporting["records"], self.default_stream, np.zeros(1, np.int64)
-        self.download(head.ctypes.data, address, 8, stream)
-        count, records = int(head[0]), defaultdict(list)
-        if count:
-            rows = np.zeros((min(count, abi.MAX_RECORDS), abi.ROW), np.uint64)
-            self.download(rows.ctypes.data, address + _ROW_BYTES, rows.nbytes, stream)
-            self.zero(address, 8, stream)
-            self.drain(stream)
-            for ticket, *record in rows.tolist():
-                records[ticket].append(tuple(record))
-        if count > abi.MAX_RECORDS:
-            warnings.warn(
-                f"kernels printed {count} numbers, and only {abi.MAX_RECORDS} fit between two waits", stacklevel=2
-            )
-        return records
+    def read_reports(self) -> tuple[dict[int, Any], dict[int, Any]]:
+        return self.reports.failures(), self.reports.records()
 
 
-class _Event:
-    """A point in a stream's work."""
+class _Event(Marker):
+    def __init__(self, device: CudaDevice, queue: Queue, *, sleepy: bool, timed: bool) -> None:
+        self._device = device
+        with device as api:
+            kinds = api.CUevent_flags
+            flags = kinds.CU_EVENT_BLOCKING_SYNC * sleepy | kinds.CU_EVENT_DISABLE_TIMING * (not timed)
+            self._spare = device.spare_events.setdefault(flags, [])
+            try:
+                self.handle = self._spare.pop()
+            except IndexError:
+                self.handle = check(api.cuEventCreate(flags))
+            check(api.cuEventRecord(self.handle, queue.handle))
 
-    def __init__(self, api: Any, stream: Stream) -> None:
-        self._destroy, self._process = api.cuEventDestroy, os.getpid()
-        self.handle = check(api.cuEventCreate(api.CUevent_flags.CU_EVENT_DISABLE_TIMING))
-        check(api.cuEventRecord(self.handle, stream.handle))
+    def __del__(self) -> None:
+        if hasattr(self, "handle"):
+            self._spare.append(self.handle)
 
-    def __del__(self, current_process: Any = os.getpid) -> None:
-        if hasattr(self, "handle") and current_process() == self._process:
-            self._destroy(self.handle)
+    def wait(self) -> None:
+        with self._device as api:
+            check(api.cuEventSynchronize(self.handle))
+
+    def is_reached(self) -> bool:
+        with self._device as api:
+            return _is_done(api.cuEventQuery(self.handle))
+
+    def milliseconds_until(self, later: Any) -> float:
+        with self._device as api:
+            return float(check(api.cuEventElapsedTime(self.handle, later.handle)))
+
+
+def _address(result: tuple[Any, ...]) -> int | None:
+    return None if result[0] == driver.OUT_OF_MEMORY else int(check(result))
+
+
+def _is_done(result: tuple[Any, ...]) -> bool:
+    return result[0] != driver.NOT_READY and check(result) is None

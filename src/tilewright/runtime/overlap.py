@@ -30,10 +30,14 @@ class Strided(NamedTuple):
         ) + self.itemsize
 
     @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.itemsize
+
+    @property
     def is_dense(self) -> bool:
         """Whether each byte between the bounds belongs to exactly one element."""
         low, high = self.bounds
-        return high - low == math.prod(self.shape) * self.itemsize and not self.overlaps_itself()
+        return high - low == self.nbytes and not self.overlaps_itself()
 
     def as_array(self, owner: Any = None, *, readonly: bool = False) -> Any:
         """A NumPy array of raw bits at this address, which keeps `owner` alive. On a GPU it must never be read."""

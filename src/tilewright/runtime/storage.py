@@ -7,42 +7,45 @@ from collections.abc import Callable
 from typing import Any
 
 from tilewright.errors import OwnershipError
-from tilewright.runtime.device import BLOCK_ALIGNMENT, Device, Stream
+from tilewright.runtime.device import BLOCK_ALIGNMENT, EVERYWHERE, Block, Device, Queue, Use
 from tilewright.runtime.faults import Damage
-from tilewright.runtime.overlap import Strided
+from tilewright.runtime.recording import CAPTURES, RECORDING
+
+_MAX_USES = 64
+_new = object.__new__
 
 
 class Storage:
-    """`readable_on` and `writable_on` name a stream whose use needs no bookkeeping, which makes launches quick."""
+    """Most fields keep their defaults for life, so they live in the class, and an allocation sets only a few."""
 
-    __slots__ = (
-        "__weakref__", "address", "damage", "device", "export", "is_foreign", "lent_copies", "nbytes", "owner",
-        "readable_on", "readers", "share", "unfilled", "writable_on", "writer",
-    )  # fmt: skip
-
-    def __init__(self, device: Device, address: int, nbytes: int, owner: Any, *, is_foreign: bool = True) -> None:
-        self.device, self.address, self.nbytes, self.owner, self.is_foreign = device, address, nbytes, owner, is_foreign
-        self.writer: Stream | None = None
-        self.readers: set[Stream] = set()
-        self.readable_on: Stream | None = None
-        self.writable_on: Stream | None = None
-        self.unfilled = False
-        self.damage = Damage()
-        self.lent_copies: tuple[Any, ...] = ()
-        self.share: Callable[[], Any] | None = None  # a weak reference to what read-only aliases hold
-        self.export: Callable[[], Any] | None = None  # the same for what other libraries hold
-
-    @staticmethod
-    def allocate(device: Device, nbytes: int, align: int = 1) -> Storage:
-        """Fresh memory. It reads as zeros, but is filled only if its first use does not overwrite it."""
-        block = device.allocate(nbytes + align if align > BLOCK_ALIGNMENT else nbytes)
-        storage = Storage(device, block.address + -block.address % align, nbytes, block, is_foreign=False)
-        storage.readers, storage.unfilled = block.streams, not block.zeroed and nbytes > 0
-        return storage
+    device: Device
+    address: int
+    nbytes: int
+    block: Block | None = None  # None for another library's memory
+    uses: tuple[Use, ...] = ()
+    # A stream whose reading, or writing, of all this storage needs no bookkeeping, which is what makes launches quick.
+    readable_on: Queue | None = None
+    writable_on: Queue | None = None
+    unfilled = False  # it reads as zeros, but holds whatever it held before
+    is_foreign = False
+    is_pinned = False
+    owner: Any = None  # of another library's memory
+    twins: tuple[Storage, ...] = ()  # older storages of the same addresses, which hear of this one's uses
+    damage: Damage | None = None
+    share: Callable[[], Any] | None = None  # a weak reference to what read-only aliases hold
+    export: Callable[[], Any] | None = None  # the same for what other libraries hold
+    lent_copies: tuple[Any, ...] = ()
+    moves = 0  # between plain and atomic
+    born_in: Any = None  # the capture that allocated it, until that has recorded its first use
 
     def __del__(self) -> None:
-        if self.owner is not None:
-            self.device.release(self.owner, self.readers if self.writer is None else self.readers | {self.writer})
+        block = self.block
+        if block is None:
+            if self.uses and not self.device.is_synchronous:
+                self.device.imports.drop(self.owner, self.address, self.address + self.nbytes, self.uses)
+        elif block.home is not None:
+            block.uses = self.uses
+            block.home.append(block)
 
     def is_shared(self) -> bool:
         """Whether a read-only alias is alive. One that only a garbage cycle holds is not."""
@@ -55,49 +58,88 @@ class Storage:
 
     def refuse_if_shared(self) -> None:
         if self.is_shared():
-            raise OwnershipError(
-                "this tensor is shared, so it cannot be written; drop what share() gave, or write a copy"
-            )
+            advice = "drop what share() gave, run or drop the deferred operation that holds it, or write a copy"
+            raise OwnershipError(f"this tensor is shared, so it cannot be written; {advice}")
 
-    def prepare(self, stream: Stream, *, write: bool, replaces_all: bool = False) -> None:
-        """Order `stream` after conflicting uses. The caller holds the device's lock, and calls `used` once it has."""
-        if write or self.unfilled:
-            for earlier in (self.writer, *self.readers):
-                if earlier is not None and earlier is not stream:
-                    self.device.order(stream, earlier)
-            self.writer, self.readers, self.readable_on, self.writable_on = stream, set(), None, None
-            if self.unfilled and not replaces_all:
-                self.device.zero(self.address, self.nbytes, stream)
-                self.unfilled = False
-        elif stream is not self.writer and stream not in self.readers:
-            if self.writer is not None:
-                self.device.order(stream, self.writer)
-            self.readers.add(stream)
-            self.writable_on = None
+    def known_damage(self) -> Damage:
+        if self.damage is None:
+            self.damage = Damage()
+        return self.damage
 
-    def used(self, stream: Stream) -> None:
+    def prepare(self, queue: Queue, low: int, high: int, *, write: bool, replaces_all: bool = False) -> None:
+        """Order `queue` after the conflicting uses of some addresses, and note this one. The caller holds the lock."""
+        whole = low <= self.address and high >= self.address + self.nbytes
+        if self.unfilled and not replaces_all:
+            # Filled on a stream of its own, so that streams which go on to use different parts do not meet here.
+            apart = not whole and queue is not self.device.default_queue and not self.device.is_synchronous
+            filler = self.device.service_queue if apart else queue
+            self._note(filler, 0, EVERYWHERE, write=True)
+            filler.device.zero(filler.handle, self.address, self.nbytes)
         self.unfilled = False
-        if not self.damage:
-            self.readable_on = stream
-            self.writable_on = stream if self.writer is stream and not self.readers and not self.share else None
+        for twin in self.twins:
+            twin.prepare(queue, low, high, write=write)
+        # Until a second stream comes, the default one claims everything, and its later launches are quick on any view.
+        whole = whole or (queue is self.device.default_queue and all(use.queue is queue for use in self.uses))
+        self._note(queue, *((0, EVERYWHERE) if whole else (low, high)), write=write)
+        if whole and not self.damage and not self.twins and not queue.is_foreign:
+            self.readable_on = queue
+            self.writable_on = queue if write and not self.share else self.writable_on
 
-    def upload(self, source: int) -> None:
-        """Replace all of a fresh storage with host memory."""
-        stream = self.device.stream.get()
-        with self.device.lock:
-            self.prepare(stream, write=True, replaces_all=True)
-            self.device.upload(self.address, source, self.nbytes, stream)
-            self.used(stream)
+    def _note(self, queue: Queue, low: int, high: int, *, write: bool) -> None:
+        if write or self.writable_on is not queue:
+            self.writable_on = None
+            self.readable_on = None if write else self.readable_on
+        kept, covered = [], False
+        for use in self.uses:
+            if max(low, use.low) < min(high, use.high):
+                if use.queue is not queue and (write or (use.writes and queue not in use.ordered)):
+                    queue.wait_for(use.queue)
+                    use = use._replace(ordered=(use.ordered if len(use.ordered) < _MAX_USES else frozenset()) | {queue})
+                if write and low <= use.low and use.high <= high:
+                    continue
+                covered |= not write and use.queue is queue and use.low <= low and high <= use.high
+            kept.append(use)
+        uses = (*kept, Use(low, high, queue, write)) if low < high and not covered else tuple(kept)
+        usual = self.device.written_by_default
+        self.uses = usual if uses == usual else uses
+        if len(uses) > _MAX_USES:
+            self.uses, self.readable_on, self.writable_on = _summarised(uses), None, None
 
-    def expose(self, stream: Stream, *, write: bool) -> None:
-        """Make the contents real and complete for work that someone else will put on `stream`."""
-        with self.device.lock:
-            self.prepare(stream, write=write)
-            self.used(stream)
+    def writers(self, low: int, high: int) -> set[Queue]:
+        """The streams that may still be writing some addresses."""
+        uses = (use for storage in (self, *self.twins) for use in storage.uses)
+        return set() if self.unfilled else {u.queue for u in uses if u.writes and max(low, u.low) < min(high, u.high)}
 
-    def raise_if_damaged(self, region: Strided) -> None:
-        self.device.settle()
-        if fault := self.damage.fault_in(region):
-            error = fault()
-            error.add_note("This tensor holds the results of that kernel, until it is wholly overwritten.")
-            raise error
+
+def allocate_storage(device: Device, nbytes: int, align: int = 1, block: Block | None = None) -> Storage:
+    """Fresh memory. It reads as zeros, but is filled only if its first use does not overwrite it."""
+    block = block or device.allocate(nbytes + align if align > BLOCK_ALIGNMENT else nbytes)
+    storage = _new(Storage)
+    storage.device, storage.block, storage.nbytes, storage.uses = device, block, nbytes, block.uses
+    storage.address, storage.unfilled = block.address + -block.address % align, not block.zeroed and nbytes > 0
+    if CAPTURES:
+        storage.born_in = RECORDING.get()
+    return storage
+
+
+def foreign_storage(device: Device, low: int, high: int, owner: Any) -> Storage:
+    """Another library's memory, which `owner` keeps alive."""
+    storage = _new(Storage)
+    storage.device, storage.address, storage.nbytes = device, low, high - low
+    storage.owner, storage.is_foreign = owner, True
+    if not device.is_synchronous:
+        with device.lock:
+            queue = device.queue.get()
+            storage.uses = (Use(0, EVERYWHERE, queue, True),)  # its library has put its own work before this stream's
+            device.imports.link(storage, queue)
+    return storage
+
+
+def _summarised(uses: tuple[Use, ...]) -> tuple[Use, ...]:
+    """One range for each stream's reads and one for its writes, and none for a stream that is idle."""
+    ranges: dict[tuple[Queue, bool], tuple[int, int]] = {}
+    for use in uses[:-1]:
+        low, high = ranges.get((use.queue, use.writes), (use.low, use.high))
+        ranges[use.queue, use.writes] = min(low, use.low), max(high, use.high)
+    busy = (Use(*span, *key) for key, span in ranges.items() if not key[0].device.is_idle(key[0]))
+    return (*busy, uses[-1])

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from tilewright import dtypes
 from tilewright.runtime.gpu import CudaDevice
+from tilewright.runtime.recording import refuse_while_recording
 from tilewright.tensors import dlpack, ownership
 
 if TYPE_CHECKING:
@@ -56,12 +57,20 @@ def cuda_array_interface(tensor: Tensor) -> dict[str, Any]:
 
 def _complete(tensor: Tensor, handle: int | None) -> None:
     """Make a tensor complete for another library's stream, given as DLPack numbers them."""
+    refuse_while_recording("export a tensor")
     storage = tensor._storage
     device = storage.device
-    storage.raise_if_damaged(tensor._region)
-    if isinstance(device, CudaDevice) and handle != _NO_ORDERING:
-        stream = device.foreign_stream(handle or 0)
-        storage.expose(stream, write=not tensor._geometry.readonly)
-        device.mark(stream)
+    write = not tensor._geometry.readonly
+    if isinstance(device, CudaDevice):
+        with device.lock:
+            device.imports.visible.add(storage)
+            if handle == _NO_ORDERING:
+                tensor._expose(next(iter(tensor._writers()), device.queue.get()), write=False)
+            else:
+                queue = device.foreign_queue(handle or 0)
+                tensor._expose(queue, write=write)
+                queue.last_marker = device.record(queue, sleepy=True) if queue.is_foreign else None
     else:
-        storage.expose(storage.writer or device.stream.get(), write=False)
+        tensor._expose(device.queue.get(), write=write)
+    device.settle(waited=False)
+    tensor._raise_if_damaged()

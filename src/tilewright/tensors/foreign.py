@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+import contextlib
 import sys
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
 
 from tilewright import dtypes
-from tilewright.runtime.device import Device, Stream
+from tilewright.runtime.device import Device
 from tilewright.runtime.devices import get_device
-from tilewright.runtime.gpu import CudaDevice
 from tilewright.runtime.overlap import Strided
-from tilewright.runtime.storage import Storage
-from tilewright.tensors import dlpack
+from tilewright.runtime.recording import current_recording
+from tilewright.runtime.storage import foreign_storage
+from tilewright.tensors import dlpack, pytorch
+from tilewright.tensors.geometry import piece_shape
 from tilewright.tensors.ownership import Handle
 from tilewright.tensors.tensor import Partition, Tensor, view_of
 
@@ -23,11 +26,13 @@ _CPU, _CUDA, _CUDA_HOST, _CUDA_MANAGED = 1, 2, 3, 13
 class ForeignPartition:
     """A partition of another library's array, which is looked at afresh in each launch."""
 
-    __slots__ = ("_array", "grid", "shape")
+    __slots__ = ("_array", "shape")
 
     def __init__(self, array: Any, shape: Any) -> None:
-        checked = from_dlpack(array).partition(shape)
-        self._array, self.shape, self.grid = array, checked.shape, checked.grid
+        _require_array(array)
+        self._array = array
+        whole = array.shape if hasattr(array, "shape") else from_dlpack(array).shape
+        self.shape = shape if pytorch.TRACING.get() else piece_shape(shape, whole)
 
 
 def partition(x: Any, shape: Any) -> Partition | ForeignPartition:
@@ -39,71 +44,71 @@ def is_array(x: Any) -> bool:
     return hasattr(type(x), "__dlpack__")
 
 
-def _is_instance(x: Any, module: str, name: str) -> bool:
-    return module in sys.modules and isinstance(x, getattr(sys.modules[module], name, ()))
+def _is_cupy(x: Any) -> bool:
+    return isinstance(x, getattr(sys.modules.get("cupy"), "ndarray", ()))
 
 
-def is_torch(x: Any) -> bool:
-    return _is_instance(x, "torch", "Tensor")
+def _require_array(x: Any) -> None:
+    if not is_array(x):
+        raise TypeError(f"expected a tensor or a DLPack array, not {type(x).__name__}; tw.tensor copies other data")
 
 
-def library_stream(x: Any) -> tuple[CudaDevice, Stream] | None:
-    """The current stream of PyTorch or CuPy, if `x` is one of their GPU arrays."""
-    if is_torch(x) and x.is_cuda:
-        ordinal, handle = x.device.index, sys.modules["torch"].cuda.current_stream(x.device).cuda_stream
-    elif _is_instance(x, "cupy", "ndarray"):
-        ordinal, handle = x.device.id, sys.modules["cupy"].cuda.get_current_stream(x.device.id).ptr
-    else:
-        return None
-    device = get_device(f"cuda:{ordinal}")
-    assert isinstance(device, CudaDevice)
-    return device, device.foreign_stream(handle)
+@contextlib.contextmanager
+def on_their_stream(values: Iterable[Any]) -> Iterator[None]:
+    """Make current the stream of the first PyTorch or CuPy array on a GPU among these."""
+    for x in values:
+        if pytorch.is_tensor(x) and x.is_cuda:
+            ordinal, handle = x.get_device(), pytorch.current_stream()(x.get_device())
+        elif _is_cupy(x):
+            ordinal, handle = x.device.id, sys.modules["cupy"].cuda.get_current_stream(x.device.id).ptr
+        else:
+            continue
+        device: Any = get_device(f"cuda:{ordinal}")
+        token = device.queue.set(device.foreign_queue(handle))
+        try:
+            yield
+        finally:
+            device.queue.reset(token)
+        return
+    yield
 
 
 def from_dlpack(x: Any) -> Tensor:
     """A tensor that shares the memory of a NumPy, PyTorch, CuPy, JAX or other DLPack array."""
     if isinstance(x, Tensor):
         return x[...]
-    if not is_array(x):
-        raise TypeError(f"expected a tensor or a DLPack array, not {type(x).__name__}; tw.tensor copies other data")
+    _require_array(x)
     if isinstance(x, np.ndarray):
-        return _shared(get_device("cpu"), _describe_numpy(x), x)
-    x = x.detach() if is_torch(x) else x
+        return imported(get_device("cpu"), _describe_numpy(x), x)
+    if pytorch.is_tensor(x):
+        pytorch.refuse_unusual(x)
+        x = x.detach()
     kind, ordinal = x.__dlpack_device__()
     if kind not in (_CPU, _CUDA, _CUDA_HOST, _CUDA_MANAGED):
         raise ValueError(f"an array on DLPack device type {int(kind)} is on neither the CPU nor a CUDA GPU")
     device = get_device("cpu" if kind in (_CPU, _CUDA_HOST) else f"cuda:{ordinal}")
-    stream = device.stream.get()
-    options = {}
-    if isinstance(device, CudaDevice):
-        options["stream"] = stream.handle or 1
-        device.end_leases()
-    if is_torch(x):
-        _refuse_unusual(x)
+    options = {} if device.is_synchronous else {"stream": device.queue.get().handle or 1}
     try:
         capsule = x.__dlpack__(max_version=dlpack.VERSION, **options)
     except TypeError:  # an exporter from before DLPack 1.0
         capsule = x.__dlpack__(**options)
     described = dlpack.read(capsule)
     immutable = type(x).__module__.startswith("jax")
-    tensor = _shared(device, described._replace(readonly=described.readonly or immutable), capsule)
-    tensor._storage.writer = stream  # the exporter has ordered its work before this stream's
-    return tensor
+    return imported(device, described._replace(readonly=described.readonly or immutable), capsule)
 
 
 def borrow(x: Any) -> Tensor:
     """Like `from_dlpack`, for one launch on the array's own stream, where PyTorch keeps its memory alive itself."""
-    if not is_torch(x) or not x.is_cuda:
+    if not pytorch.is_tensor(x) or not x.is_cuda or current_recording():
         return from_dlpack(x)
-    _refuse_unusual(x)
-    dtype = dtypes.as_dtype(x.dtype)
+    pytorch.refuse_unusual(x)
+    dtype, device = dtypes.as_dtype(x.dtype), get_device(f"cuda:{x.get_device()}")
+    if (handle := pytorch.current_stream()(x.get_device())) != device.queue.get().handle:
+        return from_dlpack(x)  # another library's array chose the stream
+    if handle:
+        pytorch.keep_for(handle, (x,))
     region = Strided(x.data_ptr(), tuple(x.shape), x.stride(), dtype.size)
-    return _shared(get_device(f"cuda:{x.device.index}"), dlpack.Described(region, dtype, False), None)
-
-
-def _refuse_unusual(x: Any) -> None:
-    if x.layout is not sys.modules["torch"].strided or x.is_neg() or x.is_conj():
-        raise ValueError("a PyTorch tensor must be strided, with no pending negation or conjugation")
+    return imported(device, dlpack.Described(region, dtype, False), None)
 
 
 def _describe_numpy(array: Any) -> dlpack.Described:
@@ -119,11 +124,11 @@ def _describe_numpy(array: Any) -> dlpack.Described:
     )
 
 
-def _shared(device: Device, described: dlpack.Described, owner: Any) -> Tensor:
+def imported(device: Device, described: dlpack.Described, owner: Any) -> Tensor:
     region, dtype, readonly = described
     low, high = region.bounds
     if high > low and (region.pointer % dtype.align or not region.pointer):
         raise ValueError(
             f"the pointer {region.pointer:#x} is misaligned for {dtype}" if region.pointer else "a null pointer"
         )
-    return view_of(Storage(device, low, high - low, owner), region, dtype, Handle(), readonly=readonly)
+    return view_of(foreign_storage(device, low, high, owner), region, dtype, Handle(), readonly=readonly)

@@ -47,12 +47,7 @@ class Geometry:
         return geometry(self.device, word, shape, strides, self.skew, self.readonly)
 
     def cut(self, piece: Any) -> Cut:
-        sizes = tuple(piece) if isinstance(piece, tuple | list) else (piece,)
-        if len(sizes) != len(self.shape):
-            raise ValueError(f"a partition needs one size for each axis of shape {self.shape}, not {piece!r}")
-        sizes = tuple(size if size is None else _integer(size, "a piece's size") for size in sizes)
-        if any(size is not None and not 0 < size <= MAX_LENGTH for size in sizes):
-            raise ValueError(f"a piece's size must be a positive integer, or None for the whole axis, not {piece!r}")
+        sizes = piece_shape(piece, self.shape)
         if len(self.cuts) > _MAX_CUTS:
             self.cuts.clear()
         cut = self.cuts.get(sizes) or self.cuts.setdefault(sizes, Cut(self, sizes))
@@ -72,6 +67,17 @@ class Cut:
         self.grid = tuple(
             1 if size is None else -(-length // size) for length, size in zip(whole.shape, piece, strict=True)
         )
+
+
+def piece_shape(piece: Any, shape: Shape) -> tuple[int | None, ...]:
+    sizes = tuple(piece) if isinstance(piece, tuple | list) else (piece,)
+    if len(sizes) != len(shape):
+        raise ValueError(f"a partition needs one size for each axis of shape {tuple(shape)}, not {piece!r}")
+    sizes = tuple([size if size is None else _integer(size, "a piece's size") for size in sizes])
+    for size in sizes:
+        if size is not None and not 0 < size <= MAX_LENGTH:
+            raise ValueError(f"a piece's size must be a positive integer, or None for the whole axis, not {piece!r}")
+    return sizes
 
 
 def _integer(number: Any, what: str) -> int:

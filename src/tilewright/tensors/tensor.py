@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from typing import Any
 
 import numpy as np
@@ -11,10 +11,12 @@ import numpy as np
 from tilewright import dtypes
 from tilewright.dtypes import DType, composites, host_data
 from tilewright.errors import OwnershipError
-from tilewright.runtime.device import Device
-from tilewright.runtime.devices import get_device
+from tilewright.runtime import streams
+from tilewright.runtime.device import Device, Queue
+from tilewright.runtime.devices import get_device, settle_all
 from tilewright.runtime.overlap import Strided
-from tilewright.runtime.storage import Storage
+from tilewright.runtime.recording import CAPTURES, current_recording, refuse_while_recording
+from tilewright.runtime.storage import Storage, allocate_storage
 from tilewright.tensors import display, exporting, ownership, views
 from tilewright.tensors.geometry import Cut, Geometry, Shape, geometry, row_major_strides
 from tilewright.tensors.operators import OPERATIONS, Arithmetic
@@ -34,6 +36,10 @@ class Tensor(Arithmetic):
 
     def __init__(self, *args: Any, **options: Any) -> None:
         raise TypeError("make a tensor with tw.tensor, tw.zeros or tw.from_dlpack")
+
+    def __init_subclass__(cls) -> None:
+        if cls.__module__ != __name__:
+            raise TypeError("Tensor cannot be subclassed; wrap one, and see tw.unsafe.register_argument")
 
     @property
     def shape(self) -> Shape:
@@ -65,8 +71,23 @@ class Tensor(Arithmetic):
     @property
     def data_ptr(self) -> int:
         """The address of the first element."""
-        self._storage.expose(self._geometry.device.stream.get(), write=False)
+        self._expose(self._geometry.device.queue.get(), write=False)
         return self._pointer
+
+    def _expose(self, queue: Queue, *, write: bool) -> None:
+        """Make the contents real and complete for work that someone else will put on `queue`."""
+        with self._geometry.device.lock:
+            self._storage.prepare(queue, *self._region.bounds, write=write)
+
+    def _writers(self) -> set[Queue]:
+        with self._geometry.device.lock:
+            return self._storage.writers(*self._region.bounds)
+
+    def _raise_if_damaged(self) -> None:
+        if self._storage.damage and (fault := self._storage.damage.fault_in(self._region)):
+            error = fault()
+            error.add_note("This tensor holds the results of that kernel, until it is wholly overwritten.")
+            raise error
 
     def partition(self, shape: Any) -> Partition:
         """This tensor cut into pieces of `shape`, one for each block. A size of None takes the whole axis."""
@@ -119,6 +140,7 @@ class Tensor(Arithmetic):
                 self.__class__ = Tensor
                 raise
             vars(Tensor)["_storage"].__delete__(self)
+            storage.moves += 1
         return view_of(storage, region, dtype, Handle())
 
     def _refuse_atomic(self, what: str) -> None:
@@ -224,21 +246,26 @@ class Tensor(Arithmetic):
     def to(self, device: Any) -> Tensor:
         """This tensor if it is on `device` already, and else a copy there."""
         target = get_device(device)
-        return self if target is self._geometry.device else tensor_of(self.numpy(), self.dtype, target)
+        return self if target is self._geometry.device else OPERATIONS["to"](self, target)
 
     def numpy(self) -> Any:
         """Wait for this tensor, and copy it to a NumPy array. Padding reads as zeros."""
-        own, region = self._geometry, self._region
+        refuse_while_recording("read a tensor")
+        own = self._geometry
         nbytes = own.high - own.low
         if nbytes > 2 * own.size * own.dtype.size + 4096 and not own.dtype.has_atomic:
             return self.copy().numpy()  # it is mostly gaps, so gather it on the device first
-        raw = np.empty(nbytes, np.uint8)
-        stream = own.device.stream.get()
+        raw, queue = np.empty(nbytes, np.uint8), own.device.queue.get()
+        streams.wait(streams.positions(self._writers()))  # first without the lock, which other threads need
         with own.device.lock:
-            self._storage.expose(stream, write=False)
-            if nbytes:
-                own.device.download(raw.ctypes.data, self._pointer + own.low, nbytes, stream)
-        self._storage.raise_if_damaged(region)
+            if self._storage.unfilled:
+                nbytes = 0
+            elif nbytes:
+                self._expose(queue, write=False)
+                own.device.copy(queue.handle, raw.ctypes.data, self._pointer + own.low, nbytes)
+                queue.position().wait()
+        settle_all()
+        self._raise_if_damaged()
         if not nbytes:
             return host_data.blank(own.shape, own.dtype)
         strides = [stride * own.dtype.size for stride in own.strides]
@@ -257,14 +284,18 @@ class Tensor(Arithmetic):
 
     def sync(self) -> Tensor:
         """Wait until this tensor has been computed, and raise the fault of a kernel that it came from."""
-        if self._storage.writer is not None:
-            self._geometry.device.drain(self._storage.writer)
-        self._storage.raise_if_damaged(self._region)
+        streams.wait(streams.positions(self._writers()))
+        self._raise_if_damaged()
         return self
 
     def ready(self) -> bool:
         """Whether `sync` would return at once."""
-        return self._storage.writer is None or self._geometry.device.is_idle(self._storage.writer)
+        return all(queue.device.is_idle(queue) for queue in self._writers())
+
+    def __await__(self) -> Generator[Any, None, Tensor]:
+        yield from streams.wait_asynchronously(streams.positions(self._writers(), sleepy=True)).__await__()
+        self._raise_if_damaged()
+        return self
 
     def __len__(self) -> int:
         if not self.shape:
@@ -331,7 +362,7 @@ class _Moved(Tensor):
     def _gone(self) -> Any:
         raise OwnershipError("this tensor was moved; use the one that into_atomic() or into_plain() gave")
 
-    _geometry = _pointer = _storage = property(_gone)  # type: ignore[assignment]
+    _geometry = _pointer = _storage = property(_gone)
 
     def __repr__(self) -> str:
         return "tensor(<moved>)"
@@ -378,7 +409,7 @@ def allocate(shape: Shape, dtype: DType, device: Device) -> Tensor:
 def allocate_as(dense: Geometry) -> Tensor:
     tensor = _new(Tensor)
     tensor._geometry, tensor._handle = dense, Handle()
-    tensor._storage = storage = Storage.allocate(dense.device, dense.high, dense.dtype.align)
+    tensor._storage = storage = allocate_storage(dense.device, dense.high, dense.dtype.align)
     tensor._pointer = storage.address
     return tensor
 
@@ -388,5 +419,10 @@ def tensor_of(data: Any, dtype: DType | None, device: Device) -> Tensor:
     array, dtype = host_data.to_array(data, dtype)
     tensor = allocate(host_data.element_shape(array, dtype), dtype, device)
     if array.nbytes:
-        tensor._storage.upload(array.ctypes.data)
-    return tensor
+        queue, storage = device.queue.get(), tensor._storage
+        with device.lock:
+            storage.born_in = None
+            storage.prepare(queue, *tensor._region.bounds, write=True, replaces_all=True)
+            device.upload(queue.handle, storage.address, array.ctypes.data, array.nbytes)
+    # Each replay of a graph must start from this data, whatever the graph goes on to do with the tensor.
+    return tensor.copy() if CAPTURES and current_recording() else tensor

@@ -1,0 +1,114 @@
+"""Launches a CUDA kernel that tilewright did not compile."""
+
+from __future__ import annotations
+
+import copy
+import ctypes
+import struct
+from typing import Any
+
+import numpy as np
+
+from tilewright.cuda import nvrtc
+from tilewright.errors import DeviceError
+from tilewright.launch.signature import adapted
+from tilewright.runtime.devices import get_device
+from tilewright.runtime.driver import check
+from tilewright.runtime.faults import Access
+from tilewright.runtime.gpu import CudaDevice
+from tilewright.runtime.work import Work
+from tilewright.tensors import foreign
+from tilewright.tensors.geometry import as_shape
+from tilewright.tensors.tensor import Tensor
+
+
+class ExternalKernel:
+    """What `tw.unsafe.load_cuda` gives."""
+
+    def __init__(self, code: str | bytes, name: str) -> None:
+        if not isinstance(code, str | bytes) or not isinstance(name, str):
+            raise TypeError("load_cuda takes CUDA C++ as a str or a cubin as bytes, and the function's name")
+        self._code, self._name = code, name
+        self._loaded: dict[tuple[CudaDevice, int], tuple[int, list[int]]] = {}
+        self._sizes: tuple[int, ...] = ()
+        self._shared_bytes = 0
+
+    def using(self, *, grid: Any, threads: Any, shared_bytes: int = 0) -> ExternalKernel:
+        """This kernel with its grid and block, each of up to three sizes, and its dynamic shared memory."""
+        shapes = [as_shape(grid), as_shape(threads)]
+        if any(len(shape) > 3 for shape in shapes):
+            raise ValueError("a CUDA grid or block has at most three axes")
+        configured = copy.copy(self)
+        configured._sizes = tuple(size for shape in shapes for size in (*shape, 1, 1, 1)[:3])
+        (configured._shared_bytes,) = as_shape(shared_bytes)
+        return configured
+
+    def __call__(self, *args: Any) -> None:
+        if not self._sizes:
+            raise TypeError(f"launch `{self._name}` as kernel.using(grid=..., threads=...)(*args)")
+        given = [adapted(arg) for arg in args]
+        with foreign.on_their_stream(given):
+            self._launch([foreign.from_dlpack(x) if foreign.is_array(x) else x for x in given])
+
+    def _launch(self, args: list[Any]) -> None:
+        tensors = [x for x in args if isinstance(x, Tensor)]
+        device, *others = {x._geometry.device for x in tensors} or [get_device()]
+        if others or not isinstance(device, CudaDevice):
+            raise ValueError(f"`{self._name}` is CUDA code, so its tensors must all be on one GPU")
+        function, sizes = self._load(device)
+        if len(args) != len(sizes):
+            raise TypeError(f"`{self._name}` takes {len(sizes)} arguments, not {len(args)}")
+        buffers = [ctypes.create_string_buffer(_bytes_of(x, size), size) for x, size in zip(args, sizes, strict=True)]
+
+        def fire(stream: int, ticket: int, *pointers: int) -> None:
+            addresses = (ctypes.c_void_p * len(buffers))(*map(ctypes.addressof, buffers))
+            with device as api:
+                check(
+                    api.cuLaunchKernel(
+                        function, *self._sizes, self._shared_bytes, stream, ctypes.addressof(addresses), 0
+                    )
+                )
+
+        accesses = [Access(True, not x._geometry.readonly, False) for x in tensors]
+        work = Work(device, [x._geometry.at(0) for x in tensors], accesses, fire)
+        if 0 not in self._sizes[:3]:
+            with device.lock:
+                work.run(device.queue.get(), [x._storage for x in tensors], [x._pointer for x in tensors])
+
+    def _load(self, device: CudaDevice) -> tuple[int, list[int]]:
+        key = device, self._shared_bytes
+        if key not in self._loaded:
+            code = self._code
+            cubin = (
+                code
+                if isinstance(code, bytes)
+                else nvrtc.compile_source(code, self._name, device.target, "--fmad=true").cubin
+            )
+            try:
+                function, _ = device.load(cubin, self._name, 32, self._shared_bytes)
+            except DeviceError as error:
+                raise DeviceError(f'cannot load `{self._name}`, which must be declared extern "C": {error}') from None
+            sizes: list[int] = []
+            with device as api:
+                while not (found := api.cuFuncGetParamInfo(function, len(sizes)))[0]:
+                    sizes.append(found[2])
+            self._loaded[key] = function, sizes
+        return self._loaded[key]
+
+
+def _bytes_of(value: Any, size: int) -> bytes:
+    if isinstance(value, Tensor) or value is None:
+        raw = struct.pack("Q", 0 if value is None else value._pointer)
+    elif isinstance(value, np.generic):
+        raw = value.tobytes()
+    elif isinstance(value, float):
+        raw = struct.pack("f" if size == 4 else "d", value)
+    elif isinstance(value, int):
+        if not -(1 << 8 * size - 1) <= value < 1 << 8 * size:
+            raise ValueError(f"{value} does not fit in a parameter of {size} bytes")
+        raw = value.to_bytes(size, "little", signed=value < 0)
+    else:
+        raise TypeError(f"a CUDA kernel takes tensors, numbers and None, not {type(value).__name__}")
+    if len(raw) != size:
+        raise TypeError(f"a {type(value).__name__} has {len(raw)} bytes, but the parameter has {size}")
+    return raw

@@ -1,0 +1,23 @@
+"""Whether work is being recorded into a graph rather than run."""
+
+from contextvars import ContextVar
+from typing import Any
+
+from tilewright.errors import Error
+
+RECORDING: ContextVar[Any] = ContextVar("recording", default=None)
+CAPTURES: list[Any] = []  # those open on any thread; while there is one, every launch looks at `RECORDING`
+
+
+class CaptureError(Error, RuntimeError):
+    """Something cannot be done while a graph is being recorded."""
+
+
+def current_recording() -> Any:
+    recording = RECORDING.get()
+    return recording if recording in CAPTURES else None  # a task may outlive the capture that it started in
+
+
+def refuse_while_recording(what: str) -> None:
+    if CAPTURES and current_recording() is not None:
+        raise CaptureError(f"cannot {what} inside tw.capture(), which records work and runs nothing")
