@@ -1,6 +1,6 @@
 import pytest
 from kernels import add
-from support import ROOT, output_of
+from support import ROOT, hold_back, output_of
 
 import tilewright as tw
 
@@ -119,3 +119,11 @@ def test_the_sharded_example(real_device):
     assert "matches" in output_of(
         *launcher, ROOT / "examples" / "sharded_matmul.py", GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo"
     )
+
+
+def test_another_librarys_pinned_memory_may_change_at_once(gpu):
+    host = torch.ones(1 << 20).pin_memory()
+    hold_back(50)
+    made = tw.tensor(host.numpy())
+    host.fill_(2)
+    assert (made.numpy() == 1).all()

@@ -119,7 +119,7 @@ def test_programs_on_several_threads_at_once(queued):
 
 @pytest.mark.parametrize(
     ("holder", "name", "without"),
-    [(Queue, "wait_for", lambda self, other: None), (graphs, "_dependencies", lambda nodes: [[] for _ in nodes])],
+    [(Queue, "wait_for", lambda *args: None), (graphs, "_dependencies", lambda nodes: [[] for _ in nodes])],
 )
 def test_the_model_notices_a_missing_wait(late, monkeypatch, holder, name, without):
     monkeypatch.setattr(holder, name, without)

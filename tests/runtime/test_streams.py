@@ -252,3 +252,17 @@ def test_two_imports_of_one_memory_are_ordered_and_the_owner_outlives_the_work(q
         tw.synchronize()
         tw.synchronize()
         assert alive() is None
+
+
+def test_a_second_round_of_a_pipeline_does_not_wait_for_the_slices_before_it(late):
+    tensor, first, second = tw.zeros((3, 8)), tw.Stream(), tw.Stream()
+    for _ in range(2):
+        tw.synchronize()
+        for i in range(3):
+            with first:
+                tensor[i] = 1
+            with second:
+                tensor[i] += 1
+    first.sync()
+    line = tensor._geometry.device.lines[second.handle]
+    assert line.issued - line.done >= 3 and (tensor.numpy() == 2).all()

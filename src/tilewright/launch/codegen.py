@@ -28,6 +28,7 @@ def entry_maker(
     """
     namespace: dict[str, Any] = {"_tw_key": constant_key, "_tw_int": int, "_tw_float": float, "_tw_bool": bool}
     namespace["_tw_misses"] = (KeyError, AttributeError, *[RuntimeError, TypeError] * for_pytorch)
+    namespace["_tw_plain"] = for_pytorch and pytorch.plain_classes()
     positional: list[str] = []
     keywords: list[str] = []
     conversions, key = [], []
@@ -135,7 +136,8 @@ def _listed(prefix: str, numbers: Iterable[int]) -> str:
 
 
 def _pytorch_key(x: str) -> str:
-    return f"{x}.shape, {x}.stride(), {x}.dtype, {x}.get_device(), {x}.data_ptr() & 15, {x}.is_neg(), {x}.__class__"
+    shape = f"_tw_plain[{x}.__class__] and {x}.shape"
+    return f"{shape}, {x}.stride(), {x}.dtype, {x}.get_device(), {x}.data_ptr() & 15, {x}.is_neg()"
 
 
 def conflicting_pairs(writes: Sequence[bool]) -> list[tuple[int, int]]:

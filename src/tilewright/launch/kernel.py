@@ -155,7 +155,7 @@ class Kernel:
         ]
         if written:
             pytorch.mark_written()(written)
-        if tensors and all(pytorch.is_tensor(x) and x.is_cuda and not x.is_complex() for x in tensors):
+        if tensors and all(map(pytorch.is_plain_on_gpu, tensors)):
             self._learn_pytorch_launch(values, plan)
 
     def _converted(self, values: list[Any]) -> list[Any]:

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import abc
+import math
 import threading
+from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from contextvars import ContextVar
@@ -14,6 +16,7 @@ from tilewright.runtime.imports import Imports
 
 BLOCK_ALIGNMENT = 256
 EVERYWHERE = 1 << 64
+_KEPT_MARKERS = 32
 # One step of a graph: a function that issues it to a stream's handle, and the earlier steps that it must follow.
 Step = tuple[Callable[[int], Any], Sequence[int]]
 
@@ -34,31 +37,47 @@ class Marker(abc.ABC):
 class Queue:
     """A stream. Another library's may be destroyed at any time, so it keeps a marker from its last use instead."""
 
-    __slots__ = ("__weakref__", "device", "handle", "is_foreign", "last_marker")
+    __slots__ = ("__weakref__", "device", "handle", "is_foreign", "issued", "last_marker", "markers")
 
     def __init__(self, device: Device, handle: int, *, is_foreign: bool = False) -> None:
         self.device, self.handle, self.is_foreign = device, handle, is_foreign
         self.last_marker: Marker | None = None
+        self.issued = 0  # operations, apart from quick launches
+        self.markers: deque[tuple[int, Marker]] = deque(maxlen=_KEPT_MARKERS)
 
     def position(self, *, sleepy: bool = False) -> Marker:
         """A marker after all the work so far. A wait for a sleepy one wakes later, but leaves the core free."""
         return self.last_marker or self.device.record(self, sleepy=sleepy)
 
-    def wait_for(self, other: Queue) -> None:
-        """Make later work wait for what `other` has been given so far."""
-        if other.device is self.device or not other.device.is_synchronous:
+    def wait_for(self, other: Queue, count: float = math.inf) -> None:
+        """Make later work wait for `other`'s first `count` operations, or else for all that it has been given so far.
+
+        Markers are recorded only when somebody has to wait. They are kept, because an old one that is late enough
+        spares the waiter whatever `other` has been given since.
+        """
+        if other.device is self.device:
+            marker = next((marker for issued, marker in other.markers if issued >= count), None)
+            if marker is None:
+                other.markers.append((other.issued, marker := other.position()))
+            self.device.order(self, marker)
+        elif not other.device.is_synchronous:
             self.device.order(self, other.position())
         if other.device is not self.device and other.device.watch.log:
             other.device.collect()  # only that device's log knows whether the data that crosses is sound
 
 
 class Use(NamedTuple):
-    """A stream's reading or writing of some addresses. `ordered` has the streams that have waited for it."""
+    """A stream's reading or writing of some addresses. `ordered` has the streams that have waited for it.
+
+    `until` is the stream's count of operations that includes it. A use of everything has none, because it also
+    stands for the quick launches that follow.
+    """
 
     low: int
     high: int
     queue: Queue
     writes: bool
+    until: float = math.inf
     ordered: frozenset[Queue] = frozenset()
 
 

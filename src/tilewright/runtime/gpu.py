@@ -128,7 +128,9 @@ class CudaDevice(Device):
         with self as api:
             check(api.cuMemcpyHtoDAsync(target, source, nbytes, stream))
             # The driver stages pageable memory before it returns, but reads another library's pinned memory later.
-            if not api.cuPointerGetAttribute(api.CUpointer_attribute.CU_POINTER_ATTRIBUTE_MEMORY_TYPE, source)[0]:
+            if check(api.cuPointerGetAttributes(1, [api.CUpointer_attribute.CU_POINTER_ATTRIBUTE_MEMORY_TYPE], source))[
+                0
+            ]:
                 check(api.cuStreamSynchronize(stream))
 
     def record(self, queue: Queue, *, sleepy: bool = False, timed: bool = False) -> Marker:

@@ -100,6 +100,7 @@ class Graph:
             for storage, writes, low, high in pending:
                 storage.prepare(queue, low, high, write=writes)
             failures = self._issue(queue.handle)
+            queue.issued += 1
             if self._watched or watch.log or watch.damaged:
                 watch.record(self._entries, queue, failures or ())
 

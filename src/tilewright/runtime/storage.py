@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -93,13 +94,15 @@ class Storage:
         for use in self.uses:
             if max(low, use.low) < min(high, use.high):
                 if use.queue is not queue and (write or (use.writes and queue not in use.ordered)):
-                    queue.wait_for(use.queue)
+                    queue.wait_for(use.queue, use.until)
                     use = use._replace(ordered=(use.ordered if len(use.ordered) < _MAX_USES else frozenset()) | {queue})
-                if write and low <= use.low and use.high <= high:
+                own = use.queue is queue
+                if low <= use.low and use.high <= high and (write or (own and not use.writes)):
                     continue
-                covered |= not write and use.queue is queue and use.low <= low and high <= use.high
+                covered |= not write and own and use.high == EVERYWHERE
             kept.append(use)
-        uses = (*kept, Use(low, high, queue, write)) if low < high and not covered else tuple(kept)
+        until = math.inf if high == EVERYWHERE else queue.issued + 1
+        uses = (*kept, Use(low, high, queue, write, until)) if low < high and not covered else tuple(kept)
         usual = self.device.written_by_default
         self.uses = usual if uses == usual else uses
         if len(uses) > _MAX_USES:

@@ -72,6 +72,7 @@ class Work:
             for storage in spared:
                 storage.unfilled, storage.readable_on, storage.writable_on = True, None, None
             raise
+        queue.issued += 1
         if queue.is_foreign and (ticket or watch.log or any(s.block or s.owner or s.twins for s in storages)):
             queue.last_marker = device.record(queue, sleepy=True)
         if ticket or watch.log or failure or any(storage.damage for storage in storages):

@@ -20,6 +20,17 @@ def refuse_unusual(x: Any) -> None:
         raise ValueError("a PyTorch tensor must be strided, with no pending negation or conjugation")
 
 
+def plain_classes() -> dict[type, bool]:
+    """Not the subclasses, whose memory may be anything or, as with fake tensors, nothing."""
+    torch = sys.modules["torch"]
+    return {torch.Tensor: True, torch.nn.Parameter: True}
+
+
+def is_plain_on_gpu(x: Any) -> bool:
+    """Whether its shape, strides, type, device and negation say everything about it."""
+    return is_tensor(x) and type(x) in plain_classes() and x.is_cuda and not x.is_complex()
+
+
 @functools.cache
 def current_stream() -> Any:
     """A function from a device's number to its current stream's handle."""
@@ -31,7 +42,8 @@ def current_stream() -> Any:
 @functools.cache
 def mark_written() -> Any:
     """A function that bumps the version counters of a tuple of tensors."""
-    return sys.modules["torch"].autograd.graph.increment_version
+    torch = sys.modules["torch"]
+    return getattr(torch._C, "_increment_version", torch.autograd.graph.increment_version)
 
 
 @functools.cache
