@@ -86,7 +86,6 @@ class LateDevice(HostDevice):
     def drain(self):
         for line in self.lines[::-1]:
             Point(line).wait()
-        self.imports.end_leases()
 
     def build_graph(self, steps):
         order = []

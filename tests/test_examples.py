@@ -43,6 +43,7 @@ def reference_attention(q, k, v, causal):
         (tw.float16, 130, 64, 64, True),
         (tw.float16, 40, 32, 16, False),
         (tw.float32, 70, 32, 32, True),
+        (tw.float32, 60, 128, 128, False),
     ],
 )
 def test_attention(every_target, dtype, length, width, rows, causal):

@@ -1,6 +1,6 @@
 """GPU programming in Python that cannot race or corrupt memory. The names in `__all__` are the public API."""
 
-from tilewright import types, unsafe
+from tilewright import random, types, unsafe
 from tilewright.dtypes import (
     DType,
     bfloat16,
@@ -35,7 +35,6 @@ from tilewright.errors import (
     OwnershipError,
     RaceError,
 )
-from tilewright.language import random
 from tilewright.language.arithmetic import astype, reinterpret, where
 from tilewright.language.functions import (
     abs,

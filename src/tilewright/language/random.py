@@ -11,8 +11,6 @@ from tilewright.errors import CompileError
 from tilewright.language import arithmetic, functions, operands
 from tilewright.language.tile import Tile
 
-__all__ = ["bits", "normal", "uniform"]
-
 _MULTIPLIERS = (0xD2511F53, 0xCD9E8D57)
 _KEY_STEPS = (0x9E3779B9, 0xBB67AE85)
 

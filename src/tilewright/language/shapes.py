@@ -16,17 +16,15 @@ from tilewright.language.tile import Tile, leafwise
 
 
 def full(shape: Any, value: Any, dtype: Any = None) -> Tile:
-    if dtype is None:
-        dtype = operands.common_type(value, 0.0) if operands.is_weak(value) else value.dtype
-    return broadcast_to(arithmetic.astype(value, dtype), shape)
+    return broadcast_to(arithmetic.astype(value, operands.common_type(value) if dtype is None else dtype), shape)
 
 
 def zeros(shape: Any, dtype: Any = None) -> Tile:
-    return full(shape, 0, dtype)
+    return full(shape, 0, dtypes.float32 if dtype is None else dtype)
 
 
 def ones(shape: Any, dtype: Any = None) -> Tile:
-    return full(shape, 1, dtype)
+    return full(shape, 1, dtypes.float32 if dtype is None else dtype)
 
 
 def arange(start: Any, stop: Any = None, step: Any = 1, dtype: Any = None) -> Tile:

@@ -27,9 +27,23 @@ _REGISTER_SPLIT = {256: (40, 232), 512: (32, 112)}
 
 
 def lower(program: Program, setting: Setting) -> ThreadProgram:
-    plan = Plan(fuse(program), setting)
-    layouts = assign_layouts(plan)
-    limit, stages = setting.target.shared_bytes, min(setting.hints.stages or _DEFAULT_STAGES, _MAX_STAGES)
+    fused, limit = fuse(program), setting.target.shared_bytes
+    lowered = _fitted(Plan(fused, setting))
+    if lowered.shared_bytes > limit and lowered.maps:
+        # Without rings, all the products share one area.
+        lowered = _fitted(Plan(fused, setting, no_streams="its ring would not fit in shared memory"))
+    if lowered.shared_bytes > limit:
+        sizes = f"{lowered.shared_bytes // 1024} KiB of shared memory, and {setting.target.name} has {limit // 1024}"
+        raise CompileError(f"this kernel needs {sizes} KiB", "Use smaller tiles.", program.location)
+    prune(lowered.program.body)
+    verify(lowered.program, "thread")
+    return lowered
+
+
+def _fitted(plan: Plan) -> ThreadProgram:
+    """The kernel with as many stages as fit, or else with one."""
+    layouts, limit = assign_layouts(plan), plan.setting.target.shared_bytes
+    stages = min(plan.setting.hints.stages or _DEFAULT_STAGES, _MAX_STAGES)
     scratch = 0  # known only once the code has been made, so a tight fit takes a second round
     while True:
         while stages > 1 and Buffers(plan, stages).nbytes + scratch > limit:
@@ -37,17 +51,9 @@ def lower(program: Program, setting: Setting) -> ThreadProgram:
         buffers = Buffers(plan, stages)
         lowered = _build(plan, layouts, buffers)
         scratch = lowered.shared_bytes - buffers.nbytes
-        if lowered.shared_bytes <= limit:
-            break
-        if stages == 1:
-            sizes = (
-                f"{lowered.shared_bytes // 1024} KiB of shared memory, and {setting.target.name} has {limit // 1024}"
-            )
-            raise CompileError(f"this kernel needs {sizes} KiB", "Use smaller tiles.", program.location)
-    prune(lowered.program.body)
-    verify(lowered.program, "thread")
-    lowered.notes = _describe(plan, layouts, buffers)
-    return lowered
+        if lowered.shared_bytes <= limit or stages == 1:
+            lowered.notes = _describe(plan, layouts, buffers)
+            return lowered
 
 
 def _build(plan: Plan, layouts: dict[Value, Layout], buffers: Buffers) -> ThreadProgram:

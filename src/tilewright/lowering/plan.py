@@ -21,12 +21,13 @@ _WARPS_OF_SMALL_PIECES = 4
 
 
 class Plan:
-    def __init__(self, program: Program, setting: Setting) -> None:
+    def __init__(self, program: Program, setting: Setting, no_streams: str = "") -> None:
+        """`no_streams` is a reason to load nothing by TMA."""
         self.program, self.setting = program, setting
         self.ops = list(program.body.walk())
         self.notes: list[str] = []
         self.accesses = Accesses(setting, self.ops)
-        self.streams = Streams(program, setting, self.accesses)
+        self.streams = Streams(program, setting, self.accesses, no_streams)
         self.recomputed = _recomputed(self.ops)
         self.engines = {op: self._engine(op) for op in self.ops if op.kind == "dot"}
         self.chained = any(_comes_from_product(dot.args[0]) for dot in self.engines)

@@ -52,7 +52,8 @@ def _keeps_matrix(op: Op) -> bool:
 class Streams:
     """`rings` holds the loads that stream, and `refusals` says why the other operands of products do not."""
 
-    def __init__(self, program: Program, setting: Setting, accesses: Accesses) -> None:
+    def __init__(self, program: Program, setting: Setting, accesses: Accesses, veto: str) -> None:
+        self._veto = veto
         self._program, self._setting, self._accesses = program, setting, accesses
         self._users = users(program.body)
         self.rings: list[Ring] = []
@@ -73,7 +74,7 @@ class Streams:
             if not dots:
                 continue
             last = max(i for i, other in enumerate(region.ops) if any(inner in dots for inner in other.walk()))
-            refusal = self._why_not(op, self._accesses.of(op), dots)
+            refusal = self._veto or self._why_not(op, self._accesses.of(op), dots)
             if len(dots) < len(uses):
                 refusal = "it is also used outside a product"
             elif any(other.escapes() for other in region.ops[at : last + 1]):

@@ -36,7 +36,10 @@ def empty(shape: Any, dtype: Any = None, device: Any = None) -> Tensor:
 
 @in_kernels(shapes.full)
 def full(shape: Any, value: Any, dtype: Any = None, device: Any = None) -> Any:
-    """A tensor filled with `value`, or in a kernel a tile. `dtype` is float32 by default, or a typed value's own."""
+    """A tensor filled with `value`, or in a kernel a tile. A typed value keeps its type by default.
+
+    A Python number gives a float32 tensor, and a tile of the number's own kind.
+    """
     own = complex if type(value) is complex else value.dtype if isinstance(value, np.generic) else None
     dtype = dtypes.storable(next(given for given in (dtype, own, float32) if given is not None))
     if dtype.kind == "atomic":

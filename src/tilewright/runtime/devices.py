@@ -59,6 +59,9 @@ def _usable() -> list[Device]:
 def settle_all() -> None:
     """After a wait, raise a kernel's fault if one has come to light."""
     for device in _usable():
+        if device.imports.has_leases:
+            with device.lock:
+                device.imports.end_leases()
         device.settle()
 
 

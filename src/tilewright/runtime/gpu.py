@@ -145,8 +145,6 @@ class CudaDevice(Device):
     def drain(self) -> None:
         with self as api:
             check(api.cuCtxSynchronize())
-        with self.lock:
-            self.imports.end_leases()
 
     def is_idle(self, queue: Queue) -> bool:
         if queue.last_marker:

@@ -38,8 +38,6 @@ class _Recording:
     def add(self, work: Work, storages: Sequence[Storage], sent: Sequence[Any]) -> None:
         if self.nodes and work.device is not self.nodes[0].work.device:
             raise CaptureError(f"a graph runs on one device, not on {self.nodes[0].work.device} and {work.device}")
-        if any(storage.is_foreign and storage.owner is None for storage in storages):
-            raise CaptureError("a graph must keep its memory alive, and nothing owns this; give from_pointer an owner")
         for i, storage in enumerate(storages):
             self.moves[storage] = storage.moves
             if storage.born_in is self:  # then making it is part of the graph, and each replay starts from zeros

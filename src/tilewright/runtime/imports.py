@@ -29,6 +29,10 @@ class Imports:
         if owner is not None:
             self._dropped.append((owner, low, high, uses))
 
+    @property
+    def has_leases(self) -> bool:
+        return bool(self._dropped or self._leases)
+
     def end_leases(self) -> None:
         while self._dropped:
             owner, low, high, uses = self._dropped.popleft()

@@ -1,0 +1,24 @@
+#!/usr/bin/env bash
+# Runs the kernel tests on the GPU under compute-sanitizer: tests/sanitize.sh [TOOL], with memcheck by default.
+# Each file gets a process of its own, because the sanitizer hangs on pytest-xdist's workers.
+set -uo pipefail
+cd "$(dirname "$0")/.."
+
+# Left out: tests that start other processes, or that launch so much that the sanitizer would take hours.
+skipped="demo or nobody_waited or above_2 or larger_than or report_slots or in_flight or every_pair"
+
+# API errors are off because cuda-bindings, as it loads, asks the driver for functions that may be newer than it.
+check() {
+  local log status
+  log=$(compute-sanitizer --tool "$1" --report-api-errors no --error-exitcode 1 \
+    python -m pytest -q -m gpu --exact-allocations -k "not ($skipped)" "$2" 2>&1)
+  status=$?
+  echo "$2: $(grep -E ' passed| failed|SUMMARY' <<<"$log" | tr '\n' ' ')"
+  [ "$status" = 0 ] || { head -n 40 <<<"$log"; return 1; }
+}
+export -f check
+export skipped
+
+printf '%s\n' tests/test_examples.py tests/{dtypes,language,lowering,ops}/test_*.py tests/frontend/test_python.py \
+  tests/safety/test_bounds.py tests/runtime/test_graphs.py |
+  xargs -P "$(nproc)" -I FILE bash -c 'check "$0" FILE' "${1:-memcheck}"
