@@ -43,8 +43,9 @@ class CudaDevice(Device):
 
     def __enter__(self) -> Any:
         self._refuse_if_forked()
-        if int(check(self.api.cuCtxGetCurrent())) == 0:
-            check(self.api.cuCtxSetCurrent(self._context))  # a thread with no context keeps ours, for quick launches
+        # Quick launches need a current context. To CUDA's runtime, none means device 0, so that one may be left set.
+        if self.dlpack_id[1] == 0 and int(check(self.api.cuCtxGetCurrent())) == 0:
+            check(self.api.cuCtxSetCurrent(self._context))
         check(self.api.cuCtxPushCurrent(self._context))
         return self.api
 
@@ -178,9 +179,8 @@ class CudaDevice(Device):
         executable = check(instantiated)
 
         def launch(stream: int) -> None:
-            if api.cuGraphLaunch(executable, stream)[0]:
-                with self:
-                    check(api.cuGraphLaunch(executable, stream))
+            with self:
+                check(api.cuGraphLaunch(executable, stream))
 
         weakref.finalize(launch, self._dead_graphs.append, executable)
         return launch
