@@ -14,7 +14,7 @@ from typing import NamedTuple
 from tilewright.errors import CompileError, Location
 
 FunctionNode = ast.FunctionDef | ast.Lambda
-_TELLING = ("LOAD", "STORE", "BINARY", "UNARY", "COMPARE")
+_TELLING = ("LOAD", "STORE", "BINARY", "UNARY", "COMPARE", "RETURN_CONST")
 
 
 class Source(NamedTuple):
