@@ -137,7 +137,8 @@ def _listed(prefix: str, numbers: Iterable[int]) -> str:
 
 def _pytorch_key(x: str) -> str:
     shape = f"_tw_plain[{x}.__class__] and {x}.shape"
-    return f"{shape}, {x}.stride(), {x}.dtype, {x}.get_device(), {x}.data_ptr() & 15, {x}.is_neg()"
+    strides = f"{x}.is_contiguous() or {x}.stride()"
+    return f"{shape}, {strides}, {x}.dtype, {x}.get_device(), {x}.data_ptr() & 15, {x}.is_neg()"
 
 
 def conflicting_pairs(writes: Sequence[bool]) -> list[tuple[int, int]]:

@@ -43,17 +43,19 @@ def on_gpu(variant: Variant, call: Call, scalars: Sequence[Parameter], device: C
     )
     struct.pack_into(f"<{len(fixed)}q", buffer, _ARGUMENTS_OFFSET + size - 8 * len(fixed), *fixed)
     pointers = (ctypes.c_void_p * 1)(ctypes.addressof(buffer) + _ARGUMENTS_OFFSET)
-    handle, launch = ctypes.c_void_p(function), driver.launch_function()
+    # Converted once, which spares ctypes doing it in every call.
+    call_args = (ctypes.byref(buffer), ctypes.c_void_p.from_param(function), ctypes.byref(pointers), None)
+    launch = driver.launch_function()
 
     def retry() -> None:
         """The usual cause of a failure is that this thread has another context current, or none."""
         with device:
-            status = launch(buffer, handle, pointers, None)
+            status = launch(*call_args)
         if status:
             raise driver.error_for(status)
 
     maps = [functools.lru_cache(64)(functools.partial(_encode, device, call, recipe)) for recipe in lowered.maps]
-    return variant.generated["fire"](buffer, handle, pointers, launch, retry, *maps)
+    return variant.generated["fire"](buffer, call_args, launch, retry, *maps)
 
 
 def _encode(device: CudaDevice, call: Call, recipe: TensorMap, pointer: int) -> bytes:
@@ -80,10 +82,10 @@ def _fire_maker(variant: Variant, tensors: list[str], scalars: Sequence[Paramete
     maps = "".join(f"map{i}, " for i in range(len(variant.lowered.maps)))
     formats, values = zip(*fields, strict=True)
     return define(variant.lowered.program.name, [
-        f"def make(buffer, handle, pointers, launch, retry, {maps}):",
+        f"def make(buffer, call_args, launch, retry, {maps}):",
         f"    def fire(stream, ticket, {''.join(f'a{i}, ' for i in range(len(names)))}):",
         f"        pack(buffer, {_STREAM_OFFSET}, {', '.join(values)})",
-        "        if launch(buffer, handle, pointers, None): retry()",
+        "        if launch(*call_args): retry()",
         "    return fire",
     ], {"pack": struct.Struct("<" + "".join(formats)).pack_into})  # fmt: skip
 
