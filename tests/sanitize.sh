@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Runs the kernel tests on the GPU under compute-sanitizer: tests/sanitize.sh [TOOL], with memcheck by default.
-# Each file gets a process of its own, because the sanitizer hangs on pytest-xdist's workers.
+# Each file gets a process of its own, because a run under pytest-xdist stalls.
 set -uo pipefail
 cd "$(dirname "$0")/.."
 
