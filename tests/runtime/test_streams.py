@@ -266,3 +266,26 @@ def test_a_second_round_of_a_pipeline_does_not_wait_for_the_slices_before_it(lat
     first.sync()
     line = tensor._geometry.device.lines[second.handle]
     assert line.issued - line.done >= 3 and (tensor.numpy() == 2).all()
+
+
+def test_a_dropped_operation_in_flight_keeps_its_memory(queued):
+    @twice
+    def scenario(warm):
+        out = tw.zeros(3000)
+
+        def slow(x):
+            hold_back()
+            out[...] = x
+
+        async def start_and_drop():
+            task = asyncio.ensure_future(tw.join(tw.defer(slow, tw.ones(3000))))
+            await asyncio.sleep(0)
+            task.cancel()
+            with contextlib.suppress(asyncio.CancelledError):
+                await task
+            del task
+            gc.collect()
+            return [tw.full(3000, 9.0).sync() for _ in range(4)]
+
+        nines = asyncio.run(start_and_drop())
+        assert set(out.tolist()) == {1} and all(set(tensor.tolist()) == {9} for tensor in nines)

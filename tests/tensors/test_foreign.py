@@ -3,6 +3,7 @@ import gc
 import numpy as np
 import pytest
 from kernels import add, matmul
+from support import hold_back, twice
 
 import tilewright as tw
 
@@ -100,3 +101,15 @@ def test_cupy_both_ways(gpu):
         add(tw.partition(z, 64), x, cupy.ones(100, cupy.float32))
         assert z.sum() == 5050
     assert cupy.asarray(x[::2]).sum() == cupy.from_dlpack(x[::2]).sum() == 2450
+
+
+def test_an_export_for_stream_minus_one_adds_no_ordering(gpu):
+    @twice
+    def scenario(warm):
+        with tw.Stream():
+            hold_back()
+            sevens = tw.full(4096, 7.0)
+        sevens.__dlpack__(stream=-1)
+        tw.Event().record().sync()  # on the default stream, which any other export would have held back
+        assert not (warm and sevens.ready())
+        assert set(sevens.tolist()) == {7}
