@@ -62,6 +62,10 @@ class CompileError(_LocatedError):
 class RaceError(CompileError):
     """Two threads of a block may touch one element with no barrier between them."""
 
+    def __str__(self) -> str:
+        # The message shows both lines, so only a chain of calls is worth adding.
+        return describe(self.message, self.location if self.location and self.location.caller else None, self.advice)
+
 
 class DivergenceError(CompileError):
     """Only some members of a group may reach a group operation."""

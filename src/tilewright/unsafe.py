@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from tilewright import dtypes
+from tilewright.language.escapes import asm, unchecked
 from tilewright.launch.external import ExternalKernel
 from tilewright.launch.signature import ADAPTERS
 from tilewright.runtime.devices import get_device
@@ -17,7 +18,7 @@ from tilewright.tensors.dlpack import Described
 from tilewright.tensors.geometry import as_shape, integers, row_major_strides
 from tilewright.tensors.tensor import Partition, Tensor
 
-__all__ = ["from_pointer", "load_cuda", "register_argument"]
+__all__ = ["asm", "from_pointer", "load_cuda", "register_argument", "unchecked"]
 
 
 def from_pointer(

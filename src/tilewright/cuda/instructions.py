@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+from tilewright.cuda.threads import SCOPES, add_suffix
 from tilewright.cuda.writer import Writer, c_type, register_list, word_type
 from tilewright.dtypes import DType, bfloat16, float16, int8, tfloat32, uint8
 from tilewright.ir.core import Op
-from tilewright.ir.program import Argument
+from tilewright.ir.program import Argument, Root
 from tilewright.ir.threads import SharedOperand, Wgmma
 
 _PTX_TYPES = {float16: "f16", bfloat16: "bf16", tfloat32: "tf32", int8: "s8", uint8: "u8"}
@@ -47,21 +48,30 @@ class Instructions:
     def _store(self, op: Op, space: str, addresses: list[str]) -> None:
         out, values, width = self.out, op.args[2], op.attrs["width"]
         suffix, letter, count = _transfer(values.dtype, width)
+        name = f"st.{space}{suffix}"
+        if op.attrs.get("adds"):
+            name = (
+                f"red.{space}.{add_suffix(values.dtype)}{'x2' * (values.dtype.size == 2)}{f'.v{count}' * (count > 1)}"
+            )
         elements = out.spread(values, len(addresses) * width)
         for i, (address, mask) in enumerate(zip(addresses, out.spread(op.args[1], len(addresses)), strict=True)):
             words = [f'"{letter}"({word})' for word in out.pack(elements[i * width : (i + 1) * width], values.dtype)]
-            out.asm(f"st.{space}{suffix} [%0], {register_list(1, count)};", (), [address, *words], mask)
+            out.asm(f"{name} [%0], {register_list(1, count)};", (), [address, *words], mask)
 
     def on_load_global(self, op: Op) -> list[str]:
-        addresses, writable = self._global(op), op.attrs["root"].writable
+        addresses, root = self._global(op), op.attrs["root"]
         masks, (fill,) = self.out.spread(op.args[1], len(addresses)), self.out.elements[op.args[2]]
-        return self._load(op, "global" if writable else "global.nc", addresses, masks, fill, ordered=writable)
+        return self._load(
+            op, _space(root) if root.writable else "global.nc", addresses, masks, fill, ordered=root.writable
+        )
 
     def on_store_global(self, op: Op) -> None:
-        self._store(op, "global", self._global(op))
+        self._store(op, _space(op.attrs["root"]), self._global(op))
 
     def on_load_shared(self, op: Op) -> list[str]:
-        return self._load(op, "shared", self._shared(op), ["true"] * op.args[0].size, "0", ordered=True)
+        return self._load(
+            op, "shared", self._shared(op), self.out.spread(op.args[1], op.args[0].size), "0", ordered=True
+        )
 
     def on_store_shared(self, op: Op) -> None:
         self._store(op, "shared", self._shared(op))
@@ -176,6 +186,10 @@ class Instructions:
         descriptor = f'"l"(&{self.argument(Argument("map", axis=op.attrs["map"]))})'
         inputs = [*self._shared(op), descriptor, *self._shared(op, 1), *coordinates]
         self.out.asm(f"{name} [%0], [%1, {register_list(3, len(coordinates))}], [%2];", (), inputs)
+
+
+def _space(root: Root) -> str:
+    return f"relaxed.{SCOPES[root.scope]}.global" if root.scope else "global"
 
 
 def _transfer(dtype: DType, width: int) -> tuple[str, str, int]:

@@ -96,9 +96,15 @@ DEVICE float round_to_odd(u64 x) { float r = __ull2float_rz(x); return sticky(r,
 
 DEVICE u64 matrix_descriptor(u32 address, u64 rest) { return (address & 0x3FFFF) >> 4 | rest; }
 
+template <class T, int N> DEVICE void clear(T (&array)[N]) {
+#pragma unroll (N <= 256 ? N : 1)
+  for (int i = 0; i < N; ++i) array[i] = 0;
+}
+
+DEVICE bool has_reported(i64* claims, i64 ticket) { return ((volatile i64*)claims)[ticket & SLOTS - 1] == ticket; }
 DEVICE void report(i64* claims, i64* reports, i64 ticket, i64 site, i64 block, i64 first, i64 second) {
   i64 slot = ticket & SLOTS - 1;
-  if (((volatile i64*)claims)[slot] == ticket || atomicExch((u64*)claims + slot, ticket) == ticket) return;
+  if (has_reported(claims, ticket) || atomicExch((u64*)claims + slot, ticket) == ticket) return;
   volatile i64* row = reports + (1 + slot) * ROW;
   row[0] = ticket; row[1] = site; row[2] = block; row[3] = first; row[4] = second;
   *(volatile i64*)reports = 1;

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import functools
+import math
 import re
 from importlib import resources
 from typing import NamedTuple, get_args, get_type_hints
 
 from tilewright.cuda import abi, arithmetic
 from tilewright.cuda.instructions import Instructions
+from tilewright.cuda.threads import ThreadInstructions
 from tilewright.cuda.writer import Writer, c_literal, c_type
 from tilewright.ir.core import Op, Region, Value, users
 from tilewright.ir.program import Argument
@@ -22,6 +24,7 @@ _HARDWARE = {
     "blocks": "gridDim.x",
 }
 _TOO_LARGE_TO_UNROLL = ("wgmma", "mma", "barrier", "mbarrier_wait")
+_MAX_UNROLLED = 8192
 
 
 class CudaSource(NamedTuple):
@@ -53,10 +56,27 @@ def print_cuda(lowered: ThreadProgram) -> CudaSource:
         f'extern "C" __global__ void __launch_bounds__({bounds}) {entry}(const __grid_constant__ Arguments given) {{',
         "  extern __shared__ __align__(1024) char memory[];",
         "  const u32 shared = __cvta_generic_to_shared(memory);",
+        *(f"  {declaration}" for _, declaration in printer.thread_instructions.locals.values()),
         *printer.out.lines,
         "}\n",
     ]
     return CudaSource("\n".join(lines), entry, arguments)
+
+
+def _unrolled_size(op: Op) -> float:
+    """The number of operations once this one, and the constant loops in it, are unrolled."""
+    inside = sum(
+        min(_unrolled_size(inner), _MAX_UNROLLED) if _trips(inner) else len(list(inner.walk()))
+        for region in op.regions
+        for inner in region.ops
+    )
+    return (_trips(op) or math.inf) * inside
+
+
+def _trips(op: Op) -> int:
+    if op.kind != "for" or any(bound.constant is None for bound in op.args[:2]):
+        return 0
+    return max(-((op.args[0].constant - op.args[1].constant) // op.attrs["step"]), 0)
 
 
 class _Printer:
@@ -66,6 +86,7 @@ class _Printer:
         self.out = Writer()
         self.fields: dict[Argument, tuple[str, str]] = {}
         self.instructions = Instructions(self.out, self.field)
+        self.thread_instructions = ThreadInstructions(self.out, self.field, lowered.threads)
         self._targets: dict[object, tuple[str, list[Value]]] = {}
         self._jumped: set[str] = set()
 
@@ -79,7 +100,8 @@ class _Printer:
             if op.kind == "exit":
                 self._exit(op, falls_through=owner is not None and op.attrs["target"] is owner.attrs["label"])
                 continue
-            method = getattr(self, "on_" + op.kind, None) or getattr(self.instructions, "on_" + op.kind, None)
+            printers = (self, self.instructions, self.thread_instructions)
+            method = next(filter(None, (getattr(printer, "on_" + op.kind, None) for printer in printers)), None)
             elements = method(op) if method else arithmetic.elementwise(self.out, op, self._readers[op.result])
             if elements is not None:
                 self.out.elements[op.result] = elements
@@ -133,10 +155,14 @@ class _Printer:
             out.elements[index] = [i]
             left = f"({unsigned}){stop} - {i}" if step > 0 else f"({unsigned}){i} - {stop}"
             # A longer step could carry the index past the end of its type.
-            advance = f"{i} += {step}" if abs(step) == 1 else f"{i} = {left} > {abs(step)}ull ? {i} + {step} : {stop}"
+            end, (low, high) = op.args[1].constant, index.dtype.limits
+            is_safe = abs(step) == 1 or (end is not None and low <= end + step <= high)
+            advance = f"{i} += {step}" if is_safe else f"{i} = {left} > {abs(step)}ull ? {i} + {step} : {stop}"
             header = f"for ({kind} {i} = {start}; {i} {'<' if step > 0 else '>'} {stop}; {advance})"
         if any(inner.kind in _TOO_LARGE_TO_UNROLL for inner in op.walk()):
             out.line("#pragma unroll 1")
+        elif _unrolled_size(op) <= _MAX_UNROLLED and any(inner.kind.endswith("_local") for inner in op.walk()):
+            out.line("#pragma unroll")  # constant indices keep a local array in registers
         with out.braces(header):
             with out.braces():
                 self.region(op.regions[0], op)
@@ -200,6 +226,9 @@ class _Printer:
         failed, *numbers = map(self._one, op.args)
         args = [*self._reporting("claims", "reports"), str(op.attrs["site"]), *numbers]
         self.out.line(f"if ({failed}) report({', '.join(args)});")
+
+    def on_launch_faulted(self, op: Op) -> list[str]:
+        return [self.out.declare("bool", f"has_reported({', '.join(self._reporting('claims'))})")]
 
     def on_record(self, op: Op) -> None:
         mask, block, sequence = map(self._one, op.args[:3])

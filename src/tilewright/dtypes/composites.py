@@ -82,6 +82,10 @@ def atomic(dtype: Any, scope: str = "device") -> DType:
     return _atomic_of(element, scope)
 
 
+def scope_of(dtype: DType) -> str:
+    return next(scope for scope in SCOPES if _atomic_of(dtype.fields[0].dtype, scope) is dtype)
+
+
 @functools.cache
 def _atomic_of(element: DType, scope: str) -> DType:
     return define(

@@ -22,7 +22,7 @@ from tilewright.ir.rewrite import simplify
 from tilewright.ir.verify import verify
 from tilewright.language import checks, composite, trace
 from tilewright.language.tile import Tile
-from tilewright.language.views import whole_tensor
+from tilewright.language.views import whole
 
 
 @dataclass(frozen=True)
@@ -33,10 +33,12 @@ class Scalar:
     weak: bool = False
 
 
-def build_program(function: FunctionType, parameters: dict[str, Any], rank: int) -> tuple[Program, list[Guard]]:
+def build_program(
+    function: FunctionType, parameters: dict[str, Any], rank: int, threads: tuple[int, ...], ordered: bool
+) -> tuple[Program, list[Guard]]:
     """The IR of a kernel. Each parameter is a `Root`, a `Scalar`, or a constant; `rank` is the grid's."""
     roots = {name: root for name, root in parameters.items() if isinstance(root, Root)}
-    program = Program(function.__name__, roots, rank)
+    program = Program(function.__name__, roots, rank, threads=threads, ordered=ordered)
     compilation = Compilation(program, Builder(program.body, share=False))
     closure = calls.closure_of(function, compilation.surroundings)
     program.location = compilation.builder.location = locate(closure.source.node, closure.source, None)
@@ -61,7 +63,7 @@ def build_program(function: FunctionType, parameters: dict[str, Any], rank: int)
 
 def _parameter(name: str, kind: Any, builder: Builder) -> Any:
     if isinstance(kind, Root):
-        return whole_tensor(kind)
+        return whole(kind)
     if isinstance(kind, Scalar) and not kind.dtype.is_real:
         return composite.decode(
             kind.dtype, (), lambda i: Tile(builder.argument(Argument("words", name, i), uint64)), uint64

@@ -16,6 +16,7 @@ from tilewright.frontend.frames import Compilation, Frame
 from tilewright.frontend.merging import Form, Junction, Unusable, Variables
 from tilewright.ir.core import Region, Value
 from tilewright.ir.operations import POINTWISE
+from tilewright.language import trace
 from tilewright.language.tile import Tile
 
 Piece = Callable[[], bool]
@@ -72,7 +73,7 @@ class Control:
             if body(junction):
                 self.jump(junction)
         self.builder.location = location
-        if [edge for edge, _ in junction.edges] == [region]:
+        if [edge for edge, _ in junction.edges] == [region] and not junction.strays:
             self.builder.region.ops += region.ops
             self.frame.variables = junction.edges[0][1]
             return True
@@ -98,8 +99,9 @@ class Control:
                 region.params = [*index, *(Value(*kind) for kind in merging.slot_types(list(forms.values())))]
                 entering = merging.rebuild(forms, region.params[len(index) :])
                 self.frame.variables = before | entering
-                if body(again, Tile(index[0]) if index else None):
-                    self.jump(again)
+                with trace.current().in_loop():
+                    if body(again, Tile(index[0]) if index else None):
+                        self.jump(again)
             # Carried values widen until one more trip changes no type.
             widened = {name: _widen(forms[name], entering[name], again, name) for name in forms}
             if widened == forms:
@@ -168,4 +170,4 @@ class Control:
 
 
 def _widen(form: Form, entering: Any, again: Junction, name: str) -> Form:
-    return form if isinstance(form, Unusable) else merging.form_of([entering, *again.values_of(name)], again.mark)
+    return form if isinstance(form, Unusable) else again.form_of([entering, *again.values_of(name)])

@@ -22,7 +22,7 @@ from tilewright.frontend.merging import Variables
 from tilewright.frontend.source import FunctionNode, locate
 from tilewright.language import arithmetic, checks, composite, operands
 from tilewright.language.tile import Composite, Tile
-from tilewright.language.views import In, Tiles
+from tilewright.language.trace import KernelObject
 
 OPERATORS: dict[type, Callable[[Any, Any], Any]] = {
     ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul, ast.Div: operator.truediv,
@@ -89,7 +89,9 @@ class Expressions(Control):
     def subscript(self, container: Any, key: Any) -> Any:
         if isinstance(container, tuple) and isinstance(operands.known(key), Tile):
             raise CompileError("a tuple's index must be a constant", "Loop over the tuple itself, which unrolls.")
-        if not isinstance(container, Tile | In | Tiles | tuple | dict | str | range):
+        if not isinstance(container, Tile | KernelObject | tuple | dict | str | range) or not hasattr(
+            container, "__getitem__"
+        ):
             raise CompileError(f"a kernel cannot index {operands.name_of(container)}")
         return admit(container[key], "this item")
 
@@ -107,8 +109,8 @@ class Expressions(Control):
             return field
         if isinstance(holder, int | float | complex) and name == "astype":
             return functools.partial(arithmetic.astype, holder)
-        if isinstance(holder, Tile | In | Tiles | Closure | checks.Text | library.Span):
-            public = not name.startswith("_") and isinstance(holder, Tile | In | Tiles)
+        if isinstance(holder, Tile | KernelObject | Closure | checks.Text | library.Span):
+            public = not name.startswith("_") and isinstance(holder, Tile | KernelObject)
             return getattr(holder, name) if public and hasattr(type(holder), name) else MISSING
         if isinstance(holder, DType | tuple | str | int | float | complex | dict) or (
             isinstance(holder, ModuleType) and holder.__name__.partition(".")[0] in _CONSTANT_MODULES

@@ -33,15 +33,19 @@ class Compilation:
 
     @contextmanager
     def junction(self) -> Iterator[Junction]:
-        self.junctions.append(Junction())
+        junction = Junction()
+        self.junctions.append(junction)
         try:
-            yield self.junctions[-1]
+            yield junction
         finally:
             self.junctions.pop()
+        if not junction.edges and self.junctions:
+            self.junctions[-1].strays += junction.strays
+            junction.strays = []
 
     def checkpoint(self) -> list[tuple[list[Any], int]]:
         logs: list[list[Any]] = [self.program.sites, self.program.messages, self.builder.region.ops]
-        return [(log, len(log)) for log in (*logs, *(junction.edges for junction in self.junctions))]
+        return [(log, len(log)) for log in (*logs, *(log for j in self.junctions for log in (j.edges, j.strays)))]
 
     @staticmethod
     def roll_back(checkpoint: list[tuple[list[Any], int]]) -> None:
@@ -107,4 +111,16 @@ def assigned_names(*nodes: ast.AST) -> tuple[str, ...]:
             names[node.id] = None
         elif not isinstance(node, ast.Lambda | ast.comprehension):
             pending += ast.iter_child_nodes(node)
+    return tuple(names)
+
+
+@functools.lru_cache(maxsize=1024)
+def stored_into(*nodes: ast.AST) -> tuple[str, ...]:
+    """The names whose parts these statements assign, as `p` in `p.x = 0`."""
+    names = []
+    for inner in (inner for node in nodes for inner in ast.walk(node)):
+        if isinstance(inner, ast.Attribute | ast.Subscript) and isinstance(inner.ctx, ast.Store):
+            while isinstance(inner, ast.Attribute | ast.Subscript):
+                inner = inner.value
+            names += [inner.id] if isinstance(inner, ast.Name) else []
     return tuple(names)

@@ -2,21 +2,25 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from tilewright.dtypes import DType, float64
+from tilewright.dtypes import DType, bool_, float64
 from tilewright.errors import CompileError
 from tilewright.frontend.guards import fingerprint
 from tilewright.ir.builder import Builder, Type
 from tilewright.ir.core import Label, Region, Shape, Value, next_serial
-from tilewright.language import arithmetic, composite, operands
+from tilewright.ir.program import Array
+from tilewright.language import arithmetic, arrays, composite, operands
 from tilewright.language.indexing import Axis
 from tilewright.language.tile import Tile
-from tilewright.language.views import In, Out, Tiles
+from tilewright.language.views import Out
+from tilewright.language.windows import Grid, View
 
 Variables = dict[str, Any]
+_MAX_COPIED = 256
 
 
 @dataclass(frozen=True)
@@ -54,24 +58,40 @@ class Compound:
     parts: tuple[Form, ...]
 
 
-Form = Fixed | Slot | Compound | Unusable
+@dataclass(frozen=True)
+class Copied:
+    """Different local arrays of one shape: their elements are passed, and a new array takes them."""
+
+    dtype: DType
+    shape: Shape
+    has_flags: bool
+    sources: frozenset[Array] = field(compare=False)
+
+    @property
+    def slots(self) -> list[Slot]:
+        return [
+            Slot(dtype, ()) for dtype in (self.dtype, bool_)[: 1 + self.has_flags] for _ in range(math.prod(self.shape))
+        ]
+
+
+Form = Fixed | Slot | Compound | Copied | Unusable
 
 
 def _split(value: Any) -> tuple[Any, Sequence[Any]] | None:
     """A compound value's constant kind, and its parts."""
     if isinstance(value, tuple):
         return type(value), value
-    if isinstance(value, In):
-        return (In, value._root), (value._starts, value._axes, value._enabled)
-    if isinstance(value, Tiles):
-        return (Tiles, value._shape), (value._view, value._fill)
+    if isinstance(value, View):
+        return (value._plain_class(), value._root), (value._starts, value._axes, value._enabled)
+    if isinstance(value, Grid):
+        return (type(value), value._shape), (value._view, value._fill)
     return None
 
 
 def _assemble(kind: Any, parts: list[Any]) -> Any:
     if isinstance(kind, type):
         return tuple(parts) if kind is tuple else kind(*parts)
-    return In(kind[1], *parts) if kind[0] is In else Tiles(parts[0], kind[1], parts[1])
+    return kind[0](kind[1], *parts) if issubclass(kind[0], View) else kind[0](parts[0], kind[1], parts[1])
 
 
 def _same(a: Any, b: Any) -> bool:
@@ -112,6 +132,10 @@ def form_of(values: Sequence[Any], mark: int) -> Form:
             return differ
         weak = dtype.is_float and all(map(operands.is_weak, values))
         return Slot(float64 if weak else dtype, shape, weak)
+    if all(map(arrays.is_whole_local, values)) and len({(value.dtype, value.shape) for value in values}) == 1:
+        sources = frozenset(value._root.array for value in values)
+        if len(sources) > 1 and math.prod(first.shape) <= _MAX_COPIED:
+            return Copied(first.dtype, first.shape, any(array.validity for array in sources), sources)
     splits = [split for split in map(_split, values) if split is not None]
     if len(splits) < len(values) or len({(kind, len(parts)) for kind, parts in splits}) > 1:
         return differ
@@ -137,14 +161,20 @@ def slot_types(forms: Sequence[Form]) -> list[Type]:
     for form in forms:
         if isinstance(form, Slot):
             types += [(leaf, form.shape) for leaf, _ in composite.leaf_layout(form.dtype)]
-        elif isinstance(form, Compound):
-            types += slot_types(form.parts)
+        elif isinstance(form, Compound | Copied):
+            types += slot_types(form.parts if isinstance(form, Compound) else form.slots)
     return types
 
 
 def _flatten(form: Form, value: Any) -> Iterator[Value]:
     if isinstance(form, Slot):
         yield from composite.values_of(arithmetic.astype(value, form.dtype).broadcast_to(form.shape))
+    elif isinstance(form, Copied):
+        elements, flags = arrays.contents(value)
+        for slot, part in zip(
+            form.slots, [*elements, *(flags or [operands.to_tile(True)] * len(elements))], strict=False
+        ):
+            yield from _flatten(slot, part)
     elif isinstance(form, Compound):
         split = _split(value)
         assert split is not None
@@ -157,7 +187,22 @@ def _rebuild(form: Form, values: Iterator[Value]) -> Any:
         return Tile(next(values), weak=True) if form.weak else composite.from_values(form.dtype, form.shape, values)
     if isinstance(form, Compound):
         return _assemble(form.kind, [_rebuild(part, values) for part in form.parts])
+    if isinstance(form, Copied):
+        parts, count = [_rebuild(slot, values) for slot in form.slots], math.prod(form.shape)
+        view = arrays.holding(form.shape, parts[:count], parts[count:] or None)
+        view._root.array.copied_from = form.sources.union(*(source.copied_from for source in form.sources))
+        view._root.array.label = max(source.label for source in form.sources)
+        return view
     return form.value if isinstance(form, Fixed) else form
+
+
+def _disabled_by_zeros(form: Form) -> Form:
+    """The same form, except that zeros in its slots give views that touch nothing."""
+    if not isinstance(form, Compound):
+        return form
+    parts = tuple(map(_disabled_by_zeros, form.parts))
+    is_view = isinstance(form.kind, tuple) and issubclass(form.kind[0], View)
+    return Compound(form.kind, (*parts[:-1], Slot(bool_, ())) if is_view else parts)
 
 
 def flatten(forms: dict[str, Form], variables: Variables) -> list[Value]:
@@ -171,11 +216,15 @@ def rebuild(forms: dict[str, Form], values: Sequence[Value]) -> Variables:
 
 @dataclass
 class Junction:
-    """A point that control may reach along several edges, each of which ends a region."""
+    """A point that control may reach along several edges, each of which ends a region.
+
+    `strays` are the ends of regions that give up after a fault. They have no values to offer, and pass zeros.
+    """
 
     label: Label = field(default_factory=Label)
     mark: int = field(default_factory=next_serial)
     edges: list[tuple[Region, Variables]] = field(default_factory=list)
+    strays: list[Region] = field(default_factory=list)
 
     def arrive(self, builder: Builder, variables: Variables) -> None:
         self.edges.append((builder.region, dict(variables)))
@@ -183,11 +232,18 @@ class Junction:
     def values_of(self, name: str) -> list[Any]:
         return [variables.get(name, UNASSIGNED) for _, variables in self.edges]
 
+    def form_of(self, values: Sequence[Any]) -> Form:
+        form = form_of(values, self.mark)
+        return _disabled_by_zeros(form) if self.strays else form
+
     def forms(self) -> dict[str, Form]:
         names = dict.fromkeys(name for _, variables in self.edges for name in variables)
-        return {name: form_of(self.values_of(name), self.mark) for name in names}
+        return {name: self.form_of(self.values_of(name)) for name in names}
 
     def emit_exits(self, builder: Builder, forms: dict[str, Form]) -> None:
         for region, variables in self.edges:
             with builder.inside(region):
                 builder.exit(self.label, flatten(forms, variables))
+        for region in self.strays:
+            with builder.inside(region):
+                builder.exit(self.label, [builder.const(0, dtype) for dtype, _ in slot_types(list(forms.values()))])

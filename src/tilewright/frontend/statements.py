@@ -10,11 +10,21 @@ from tilewright.dtypes import bool_, int64
 from tilewright.errors import CompileError
 from tilewright.frontend import library
 from tilewright.frontend.expressions import OPERATORS, Expressions
-from tilewright.frontend.frames import MAX_INLINE_DEPTH, MAX_UNROLLED_TRIPS, Closure, Compilation, Frame, assigned_names
+from tilewright.frontend.frames import (
+    MAX_INLINE_DEPTH,
+    MAX_UNROLLED_TRIPS,
+    Closure,
+    Compilation,
+    Frame,
+    assigned_names,
+    stored_into,
+)
 from tilewright.frontend.merging import Junction, Unusable, Variables
-from tilewright.language import checks, functions, operands
-from tilewright.language.tile import Tile
+from tilewright.language import checks, composite, functions, operands
+from tilewright.language.scratch import Storage
+from tilewright.language.tile import Composite, Tile
 from tilewright.language.views import In, Tiles
+from tilewright.language.windows import View
 
 _RETURNED = "<returned>"
 
@@ -42,13 +52,48 @@ class Statements(Expressions):
     def assign(self, target: ast.expr, value: Any) -> None:
         if isinstance(target, ast.Name):
             self.frame.variables[target.id] = value
-        elif isinstance(target, ast.Subscript):
-            _set_item(self.visit(target.value), self.visit(target.slice), value)
+            _christen(value, target.id)
+        elif isinstance(target, ast.Subscript | ast.Attribute):
+            self._place(target)[1](value)
         elif isinstance(target, ast.Tuple | ast.List):
             for inner, item in zip(target.elts, _unpack(target.elts, value), strict=True):
                 self.assign(inner.value if isinstance(inner, ast.Starred) else inner, item)
-        else:
-            raise CompileError("a kernel cannot assign to an attribute", "Results leave a kernel through a tw.Out.")
+
+    def _place(self, node: ast.expr) -> tuple[Callable[[], Any], Callable[[Any], None]]:
+        """The functions that read and write what `node` names. Its subscripts are evaluated once."""
+        if not isinstance(node, ast.Subscript | ast.Attribute):
+            return lambda: self.visit(node), lambda value: self._rebind(node, value)
+        read_holder, write_holder = self._place(node.value)
+        holder = read_holder()
+        key = node.attr if isinstance(node, ast.Attribute) else self.visit(node.slice)
+
+        def write(value: Any) -> None:
+            if isinstance(holder, Composite) and not holder.shape:
+                write_holder(composite.with_part(holder, key, value))
+            elif isinstance(node, ast.Attribute):
+                raise CompileError("a kernel cannot assign to an attribute", "Results leave a kernel through a tw.Out.")
+            elif not isinstance(holder, View | Tiles | Tile):
+                raise CompileError(f"a kernel cannot change {operands.name_of(holder)}", "Build a new value instead.")
+            else:
+                self._refuse_if_maybe_copied(holder)
+                holder[key] = value  # type: ignore[index]
+
+        return lambda: (self._getattr if isinstance(node, ast.Attribute) else self.subscript)(holder, key), write
+
+    def _rebind(self, node: ast.expr, value: Any) -> None:
+        """A struct or a vector is a value, so changing a part gives its variable a new one."""
+        if not isinstance(node, ast.Name) or node.id not in self.frame.variables:
+            raise CompileError(f"`{ast.unparse(node)}` cannot be changed here", "Put it in a variable first.")
+        self.assign(node, value)
+
+    def _refuse_if_maybe_copied(self, holder: Any) -> None:
+        """In Python two names for one array see each other's writes, which a copy cannot offer."""
+        array = holder._root.array if isinstance(holder, View) else None
+        for name, other in self.frame.variables.items() if array else ():
+            twin = other._root.array if isinstance(other, View) else None
+            if array and twin and (twin in array.copied_from or array in twin.copied_from):
+                advice = "Give each name an array of its own, and copy the elements."
+                raise CompileError(f"on some paths `{name}` is this same array, so it cannot be written here", advice)
 
     def Expr(self, node: ast.Expr) -> bool:
         self.visit(node.value)
@@ -70,13 +115,10 @@ class Statements(Expressions):
 
     def AugAssign(self, node: ast.AugAssign) -> bool:
         function = OPERATORS[type(node.op)]
-        if isinstance(node.target, ast.Subscript):
-            container, key = self.visit(node.target.value), self.visit(node.target.slice)
-            old = self.subscript(container, key)
-            old = old.load() if isinstance(old, In) else old
-            _set_item(container, key, library.binary(function, old, self.visit(node.value)))
-        else:
-            self.assign(node.target, library.binary(function, self.visit(node.target), self.visit(node.value)))
+        read, write = self._place(node.target)
+        old = read()
+        old = old.load() if isinstance(old, In) and isinstance(node.target, ast.Subscript) else old
+        write(library.binary(function, old, self.visit(node.value)))
         return True
 
     def FunctionDef(self, node: ast.FunctionDef) -> bool:
@@ -140,17 +182,33 @@ class Statements(Expressions):
             raise _CannotUnrollError("this loop's condition is not constant")
 
         def trip(finished: Junction, again: Junction) -> bool:
-            # A failed load gives zero, so without this the loop could wait for ever.
-            faulted = Tile(self.builder.value("faulted", (), bool_))
-            self.branch(faulted, lambda: self.jump(self.compilation.junctions[0], {}))
-            going = self.branch(self._test(node.test), lambda: True, lambda: self.jump(finished))
+            test = self._test(node.test)
+            going = self.branch(test, lambda: True, lambda: self.jump(finished))
+            if going:
+                # A failed load gives zero, so without this the loop could wait for ever.
+                faulted = Tile(self.builder.value("faulted", (), bool_, voters=0))
+                self.branch(faulted, lambda: give_up(finished, can_end=test is not True))
             return going and self._body(node, again)
 
+        def give_up(finished: Junction, *, can_end: bool) -> bool:
+            """A block drops its piece. A thread only leaves the loop, because others may wait for it later."""
+            if not self.compilation.program.threads:
+                return self.jump(self.compilation.junctions[0], {})
+            if can_end:
+                return self.jump(finished)
+            finished.strays.append(self.builder.region)
+            return False
+
         def rolled() -> bool:
-            assigned = assigned_names(node.test, *node.body)
+            assigned = self._changed(node.test, *node.body)
             return self.scope(lambda finished: self.loop(assigned, lambda again, _: trip(finished, again)))
 
         return self._rolled_or_unrolled(node, rolled, trips)
+
+    def _changed(self, *nodes: ast.AST) -> tuple[str, ...]:
+        """The variables that a loop gives new values, whole or in part."""
+        in_part = [name for name in stored_into(*nodes) if isinstance(self.frame.variables.get(name), Composite)]
+        return tuple(dict.fromkeys([*assigned_names(*nodes), *in_part]))
 
     def _test(self, node: ast.expr) -> bool | Tile:
         return library.truth(self.visit(node))
@@ -201,11 +259,16 @@ class Statements(Expressions):
             start, stop = 0, functions.cdiv(stop - start, operands.to_tile(step))
 
         def trip(again: Junction, index: Any) -> bool:
-            self.assign(node.target, span.start + index * step if varying else index)
+            if varying:
+                numbers = [
+                    operands.to_value(x, int64) for x in (span.start + index * step, span.start, span.stop, step)
+                ]
+                index = Tile(self.builder.pure("stepped", numbers, int64))
+            self.assign(node.target, index)
             return self._body(node, again)
 
         bounds = [operands.to_value(bound, int64) for bound in (start, stop)]
-        assigned = assigned_names(node.target, *node.body)
+        assigned = self._changed(node.target, *node.body)
         return self.loop(assigned, trip, bounds, step=1 if varying else step or 1, surely_runs=isinstance(span, range))
 
 
@@ -235,10 +298,12 @@ def run_function(compilation: Compilation, closure: Closure, variables: Variable
     return result
 
 
-def _set_item(container: Any, key: Any, value: Any) -> None:
-    if not isinstance(container, In | Tiles | Tile):
-        raise CompileError(f"a kernel cannot change {operands.name_of(container)}", "Build a new value instead.")
-    container[key] = value
+def _christen(value: Any, name: str) -> None:
+    """Errors call an array by its first variable."""
+    if isinstance(value, View) and value._root.array:
+        value._root.array.label = value._root.array.label or name
+    elif isinstance(value, Storage):
+        value._label = value._label or name
 
 
 def _unpack(targets: Sequence[ast.expr], value: Any) -> tuple[Any, ...]:

@@ -204,6 +204,20 @@ class Builder:
             self.exit(label, body(*region.params) or ())
         return self.emit("for", [start, stop, *initial], types_of(initial), [region], label=label, step=1).results
 
+    def repeat(self, initial: Sequence[Value], body: Callable[..., tuple[Value, Sequence[Value]]]) -> list[Value]:
+        """A loop whose `body(*carried)` gives whether to go round again, and the next values, which are its results."""
+        done, again, scope, trip = Label(), Label(), Region(), Region([Value(v.dtype, v.shape) for v in initial])
+        with self.inside(trip):
+            going, values = body(*trip.params)
+            sides = [Region(), Region()]
+            for side, target in zip(sides, (again, done), strict=True):
+                with self.inside(side):
+                    self.exit(target, values)
+            self.emit("if", [going], (), sides, label=Label())
+        with self.inside(scope):
+            self.emit("loop", initial, (), [trip], label=again)
+        return self.emit("scope", (), types_of(initial), [scope], label=done).results
+
 
 def types_of(values: Sequence[Value]) -> list[Type]:
     return [(value.dtype, value.shape) for value in values]

@@ -49,6 +49,7 @@ EVALUATORS: dict[str, Callable[..., Any]] = {
     "const": lambda op: np.asarray(op.attrs["value"])[None],
     "cast": lambda op, array: convert(array, op.result.dtype),
     "bitcast": lambda op, array: array.view(op.result.dtype.numpy),
+    "stepped": lambda op, array, *bounds: array,
     "arange": lambda op: np.arange(op.result.size, dtype=op.result.dtype.numpy)[None],
     "broadcast": _broadcast,
     "reshape": lambda op, array: array.reshape(len(array), *op.result.shape),

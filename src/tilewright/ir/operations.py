@@ -80,6 +80,7 @@ _ROWS = [
     Operation("argument", "", "which"),
     Operation("cast", "value", rule=_fit_result),
     Operation("bitcast", "value", rule=lambda op: _fit_result(op) and op.args[0].dtype.size == op.result.dtype.size),
+    Operation("stepped", "value start stop step", level="tile"),  # `value`, which is one of range(start, stop, step)
     # Tiles.
     Operation("block_index", "", "axis", level="tile"),
     Operation("arange", "", level="tile"),
@@ -95,11 +96,26 @@ _ROWS = [
     Operation("view", "enabled *starts_and_extents", "root axes steps is_piece", level="tile"),
     Operation("load", "view fill *offsets", "forward", "reads", "tile", lambda op: _access(op, 2)),
     Operation("gather", "view mask fill *indices", effect="reads", level="tile", rule=lambda op: _access(op, 3)),
-    Operation("store", "view value mask *offsets", "forward", "effect", "tile", lambda op: _access(op, 3)),
+    Operation("store", "view value mask *offsets", "forward adds", "effect", "tile", lambda op: _access(op, 3)),
+    # Memory by a root's own coordinates. Masks hold the checks' results, and where one is false a read gives zero.
+    # `read` and `write` move a run of elements that lie `step` apart along `axis`.
+    Operation("read", "mask *coordinates", "root axis step", "reads", "tile"),
+    Operation("write", "mask *coordinates_and_values", "root axis step", "effect", "tile"),
+    Operation("atomic", "mask value expected *coordinates", "root operation order", "effect", "tile", _fit_result),
+    Operation("allocate", "", "root", "effect"),
+    # Groups of `size` threads. The proof of uniformity raises `present` to the widest group that arrives together.
+    # With `ragged`, the last group may lack members.
+    Operation("thread_rank", "", level="tile"),
+    Operation("sync", "", "size present ragged name", "effect"),
+    Operation("vote", "flag", "size present ragged name", "effect"),
+    Operation("match", "value", "size present ragged name", "effect"),
+    Operation("shuffle", "value source", "size present ragged name mode", "effect"),
+    Operation("agree", "value", "size present ragged name", "effect", "tile"),
+    Operation("asm", "*operands", "text simulate", "effect"),
     # Faults. `check` gives whether 0 <= index < limit, and reports where it is active and that is false.
     Operation("check", "index limit active", "site", "effect", "tile", _fit_result),
     Operation("require", "condition first second", "site", "effect", "tile"),
-    Operation("faulted", "", effect="reads", level="tile"),
+    Operation("faulted", "", "voters", "reads", "tile"),
     Operation("print", "*values", "message", "effect", "tile"),
     # Threads. A value of shape (n,) is n registers, and a scalar operand stands for all of them.
     Operation("hardware", "", "register", "reads", "thread"),
@@ -113,10 +129,16 @@ _ROWS = [
     Operation("barrier_any", "flag", "threads", "effect", "thread"),
     # Each address of these moves `width` consecutive registers.
     Operation("load_global", "offsets mask fill", "root width", "reads", "thread"),
-    Operation("store_global", "offsets mask values", "root width", "effect", "thread"),
-    Operation("load_shared", "addresses", "width", "reads", "thread"),
+    Operation("store_global", "offsets mask values", "root width adds", "effect", "thread"),
+    Operation("load_shared", "addresses mask", "width", "reads", "thread"),
     Operation("store_shared", "addresses mask values", "width", "effect", "thread"),
     Operation("load_matrices", "addresses", "count transposed", "reads", "thread"),
+    Operation("load_local", "index mask", "root", "reads", "thread"),
+    Operation("store_local", "index mask value", "root", "effect", "thread"),
+    # Places are offsets in a tensor, or addresses in shared memory.
+    Operation("update", "places mask values expected", "root operation order", "effect", "thread"),
+    Operation("take_turn", "last", effect="effect", level="thread"),
+    Operation("launch_faulted", "", effect="reads", level="thread"),
     Operation("report", "failed block first second", "site", "effect", "thread"),
     Operation("record", "mask block sequence positions values", "message", "effect", "thread"),
     # Tensor cores and the copy engine.
@@ -134,5 +156,7 @@ _ROWS = [
 _ROWS += [Operation(row.name, " ".join("abc"[: row.arity]), rule=_elementwise) for row in ELEMENTWISE.values()]
 
 OPERATIONS = {row.name: row for row in _ROWS}
+GROUP_OPERATIONS = frozenset({"sync", "vote", "match", "shuffle", "agree"})
+
 # Operations whose result at each position depends on their operands at that position alone.
 POINTWISE = frozenset({*ELEMENTWISE, "cast", "bitcast"})

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 from tilewright.dtypes import DType
 from tilewright.errors import BoundsError, Location, describe
-from tilewright.ir.core import Region, Value
+from tilewright.ir.core import Op, Region, Value
 
 
 class Argument(NamedTuple):
@@ -16,14 +17,27 @@ class Argument(NamedTuple):
     A scalar that has parts is sent as 64-bit words, numbered by `axis`.
     """
 
-    kind: Literal["map", "pointer", "scalar", "words", "ticket", "shape", "stride", "grid", "reporting"]
+    kind: Literal["map", "pointer", "scalar", "words", "ticket", "turns", "shape", "stride", "grid", "reporting"]
     name: str = ""
     axis: int = 0
 
 
+@dataclass(eq=False)
+class Array:
+    """Memory that a thread kernel makes for itself. Its first variable gives its `label`, and scratch memory grows."""
+
+    space: Literal["shared", "local"]
+    sizes: tuple[int, ...]
+    location: Location | None
+    label: str = ""
+    area: object = None  # the scratch area that it lies in; each size of group has an array of its own over it
+    validity: Root | None = None  # for cooperative items, whether each holds a value
+    copied_from: frozenset[Array] = frozenset()  # the arrays whose place it took, where paths of control met
+
+
 @dataclass(frozen=True, slots=True)
 class Root:
-    """A tensor parameter, as far as the frontend knows it.
+    """A tensor parameter, as far as the frontend knows it, or a kernel's own `array`.
 
     Memory holds real numbers of `dtype`. An `element` with parts is a run of unsigned words, along one more axis unless
     it is a single word.
@@ -34,6 +48,17 @@ class Root:
     dtype: DType
     single: tuple[bool, ...]  # the axes of length 1, which `load_like` broadcasts
     piece: tuple[int | None, ...] | None = None  # the partition's shape, for an output
+    scope: str = ""  # if every access is atomic, among which threads
+    array: Array | None = None
+    unchecked: bool = False  # the user vouches for bounds and races
+
+    @property
+    def label(self) -> str:
+        return self.array.label or f"tw.{self.array.space}(...)" if self.array else self.name
+
+    @property
+    def space(self) -> str:
+        return self.array.space if self.array else "global"
 
     @property
     def ndim(self) -> int:
@@ -49,7 +74,7 @@ class Root:
 
     @property
     def writable(self) -> bool:
-        return self.piece is not None
+        return self.piece is not None or bool(self.scope) or self.array is not None
 
 
 class Window(NamedTuple):
@@ -73,6 +98,13 @@ class Window(NamedTuple):
         return Window(root, axes, steps, enabled, rest[: root.ndim], rest[root.ndim :])
 
 
+ACCESSES = ("load", "gather", "store", "read", "write", "atomic")
+
+
+def root_of(access: Op) -> Root:
+    return access.attrs.get("root") or access.args[0].op.attrs["root"]
+
+
 @dataclass(frozen=True, slots=True)
 class Site:
     """A check. `message` is a format string that may use the two numbers which a failure reports."""
@@ -82,11 +114,11 @@ class Site:
     location: Location | None
     advice: str = ""
 
-    def error(self, first: int, second: int, block: tuple[int, ...]) -> Exception:
+    def error(self, first: int, second: int, block: tuple[int, ...], thread: int | None = None) -> Exception:
         message = self.message.format(first, second, last=second - 1)
         if self.kind == "shape":
             return ValueError(describe(message, self.location, self.advice))
-        message += f" (block {', '.join(map(str, block)) or 0})"
+        message += f" (block {', '.join(map(str, block)) or 0}{'' if thread is None else f', thread {thread}'})"
         if self.kind == "assert":
             return AssertionError(describe(message, self.location, self.advice))
         return BoundsError(message, self.advice, self.location)
@@ -132,3 +164,10 @@ class Program:
     sites: list[Site] = field(default_factory=list)
     messages: list[Message] = field(default_factory=list)
     location: Location | None = None
+    threads: tuple[int, ...] = ()  # a thread kernel's block; its body then describes one thread, and has no tiles
+    ordered: bool = False  # whether a block may wait for a lower-numbered one
+
+    @property
+    def block_size(self) -> int:
+        """How many times the body runs in each block. Faults and prints are numbered by these runs."""
+        return math.prod(self.threads)

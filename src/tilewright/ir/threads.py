@@ -9,6 +9,7 @@ from tilewright.dtypes import DType
 from tilewright.ir.program import Program
 
 WARP, WARPGROUP = 32, 128
+BLOCK = 1024  # the most threads in a block; as the size of a group it means the whole block
 
 
 class TensorMap(NamedTuple):

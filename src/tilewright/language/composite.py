@@ -73,6 +73,24 @@ def component(tile: Composite, index: Any) -> Tile:
     return result
 
 
+def with_part(tile: Composite, key: Any, value: Any) -> Tile:
+    """`tile` with another value for the member that `key` names, or for the element that it numbers."""
+    parts, number = parts_of(tile), operands.known(key)
+    if isinstance(key, str):
+        if member(tile, key) is None:
+            raise AttributeError(f"{tile!r} has no field `{key}`")
+        parts[str("xyzw".index(key)) if tile.dtype.kind == "vector" else key] = value
+    elif not tile._is_sequence:
+        raise TypeError(f"{tile!r} has no numbered elements")
+    elif tile.dtype.kind == "tuple" or isinstance(number, int) and 0 <= number < len(parts):
+        parts[list(parts)[operands.constant_int(key, "a tuple's index")]] = value
+    else:
+        at, new = operands.to_index(key), operands.to_stored(value, tile.dtype.fields[0].dtype, "the stored value")
+        checks.in_range(at, len(parts), f"index {{0}} is out of range for a {tile.dtype}")
+        parts = {name: arithmetic.where(at == i, new, old) for i, (name, old) in enumerate(parts.items())}
+    return construct(tile.dtype, *parts.values())
+
+
 def construct(dtype: DType, *values: Any, **named: Any) -> Tile:
     """What calling a type gives in a kernel."""
     whole = dtypes.is_numeric(dtype) or dtype.kind in ("char", "int128")

@@ -135,6 +135,9 @@ def as_tuple(x: Any) -> tuple[Any, ...]:
 
 def tile_shape(shape: Any) -> Shape:
     sizes = tuple(constant_int(size, "a tile's size") for size in as_tuple(shape))
+    if sizes and trace.current().program.threads:
+        advice = "Index one element, make an array with tw.local or tw.shared, or move items with tw.coop."
+        raise CompileError(f"a thread kernel has no tiles, and this one would have shape {sizes}", advice)
     for size in sizes:
         if size < 1 or size & (size - 1):
             above = 1 << max(size, 1).bit_length()

@@ -1,14 +1,22 @@
 """The kernel that is being compiled, which the language's functions add to."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
+from tilewright.errors import CompileError
 from tilewright.ir.builder import Builder
 from tilewright.ir.program import Program, Site
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+class KernelObject:
+    """The base of the language's objects other than tiles. A kernel sees their public attributes."""
+
+    __slots__ = ()
 
 
 @dataclass
@@ -16,6 +24,16 @@ class Trace:
     program: Program
     builder: Builder
     call: Callable[..., Any]  # inlines a user's function
+    loops: int = 0  # run-time loops around the current statement
+    scratch: dict[int, Any] = field(default_factory=dict)  # for each size of group, the storage that no call named
+
+    @contextmanager
+    def in_loop(self) -> Iterator[None]:
+        self.loops += 1
+        try:
+            yield
+        finally:
+            self.loops -= 1
 
     def site(self, kind: Any, message: str, advice: str = "") -> int:
         self.program.sites.append(Site(kind, message, self.builder.location, advice))
@@ -31,6 +49,13 @@ def current() -> Trace:
     trace = ACTIVE.get()
     if trace is None:
         raise TypeError("this works only inside a kernel; decorate the function with @tw.kernel")
+    return trace
+
+
+def of_threads(what: str) -> Trace:
+    trace = current()
+    if not trace.program.threads:
+        raise CompileError(f"{what} works only in a thread kernel", "Decorate it with @tw.thread_kernel(threads=...).")
     return trace
 
 

@@ -6,13 +6,14 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from tilewright.dtypes.composites import atomic, scope_of
 from tilewright.errors import OwnershipError
 from tilewright.frontend.guards import constant_key, is_constant
 from tilewright.ir.program import Argument, Root
-from tilewright.launch.signature import Parameter
-from tilewright.lowering.target import Hints, Memory, Setting, Target
+from tilewright.launch.signature import Options, Parameter
+from tilewright.lowering.target import Memory, Setting, Target
 from tilewright.runtime.devices import get_device
-from tilewright.safety.bounds import MAX_LENGTH
+from tilewright.safety.ranges import MAX_LENGTH
 from tilewright.tensors.geometry import Geometry
 from tilewright.tensors.tensor import Partition, Tensor
 
@@ -22,9 +23,8 @@ MAX_HARDWARE_BLOCKS = 2**31 - 1
 class Call:
     """It keeps no tensor, so a plan can hold it for as long as it likes."""
 
-    def __init__(
-        self, name: str, parameters: Sequence[Parameter], values: Sequence[Any], grid: Sequence[int] | None
-    ) -> None:
+    def __init__(self, name: str, parameters: Sequence[Parameter], values: Sequence[Any], options: Options) -> None:
+        self.options = options
         self.geometries: dict[str, Geometry] = {}
         self.scalars: dict[str, Any] = {}
         self.types: dict[str, Any] = {}  # what the frontend is told
@@ -40,10 +40,16 @@ class Call:
                 grids[key] = value._cut.grid
             elif parameter.kind == "in" and isinstance(value, Tensor):
                 self._add_tensor(key, value._geometry, None)
+            elif parameter.kind == "atomic" and isinstance(value, Tensor):
+                self._add_atomic(key, value._geometry)
             else:
                 raise TypeError(_wrong_tensor(parameter, value))
-        self.grid = _common_grid(name, grids, grid)
+        self.grid = _common_grid(name, grids, options.grid)
         self.pieces = math.prod(self.grid)
+        if options.ordered and self.pieces > MAX_HARDWARE_BLOCKS:
+            raise ValueError(
+                f"an ordered kernel may have {MAX_HARDWARE_BLOCKS} blocks, and the grid {self.grid} has more"
+            )
         devices = {geometry.device: key for key, geometry in self.geometries.items()}
         if len(devices) > 1:
             places = " and ".join(f"`{key}` is on {device}" for device, key in devices.items())
@@ -51,6 +57,7 @@ class Call:
         self.device = next(iter(devices), None) or get_device()
         self.key = (
             len(self.grid),
+            options.threads,
             *(
                 x if x.__class__ is Root or p.scalar else constant_key(x)
                 for p, x in zip(parameters, self.types.values(), strict=True)
@@ -60,14 +67,28 @@ class Call:
     def _add_tensor(self, name: str, geometry: Geometry, piece: tuple[int | None, ...] | None) -> None:
         element, geometry = geometry.dtype, geometry.in_words()
         if element.has_atomic:
-            raise TypeError(
-                f"`{name}` is a tensor of {element}, which is neither a tw.In nor a tw.Out; use into_plain()"
-            )
+            raise TypeError(f"`{name}` is a tensor of {element}, which can only be a tw.Atomic; or use into_plain()")
         piece = piece if piece is None or element.size == geometry.dtype.size else (*piece, None)
         self.geometries[name] = geometry
         # Only `load_like` looks at lengths of 1, and only in inputs.
         single = tuple(length == 1 and piece is None for length in geometry.shape)
         self.types[name] = Root(name, element, geometry.dtype, single, piece)
+
+    def _add_atomic(self, name: str, geometry: Geometry) -> None:
+        given = geometry.dtype
+        element, scope = (given.fields[0].dtype, scope_of(given)) if given.kind == "atomic" else (given, "device")
+        if scope == "block":
+            raise TypeError(
+                f"`{name}` is atomic only within a block, and every block sees it; use into_atomic('device')"
+            )
+        try:
+            atomic(element)
+        except TypeError as error:
+            raise TypeError(f"`{name}` is a tw.Atomic, but {error}") from None
+        self.geometries[name] = words = geometry.in_words()
+        self.types[name] = Root(
+            name, element, element if element.is_real else words.dtype, (False,) * len(words.shape), scope=scope
+        )
 
     def refuse_unwritable(self) -> None:
         for name, geometry in self.geometries.items():
@@ -89,12 +110,12 @@ class Call:
         """Forget the other scalars: a plan serves any values of those."""
         self.scalars = {name: value for name, value in self.scalars.items() if name in names}
 
-    def setting(self, target: Target, hints: Hints) -> Setting:
+    def setting(self, target: Target) -> Setting:
         memory = tuple(
             (name, Memory.of(g.shape, g.strides, g.skew, g.dtype.size)) for name, g in self.geometries.items()
         )
         multiples = frozenset(name for name, value in self.scalars.items() if int(value) % 16 == 0)
-        return Setting(target, memory, multiples, hints, self.pieces > MAX_HARDWARE_BLOCKS)
+        return Setting(target, memory, multiples, self.options.hints, self.pieces > MAX_HARDWARE_BLOCKS)
 
 
 def _constant(name: str, value: Any) -> Any:
@@ -108,6 +129,8 @@ def _wrong_tensor(parameter: Parameter, value: Any) -> str:
     name, given = parameter.name, type(value).__name__
     if parameter.kind == "out":
         return f"`{name}` is a tw.Out, so pass {name}.partition(shape), or tw.partition({name}, shape), not a {given}"
+    if parameter.kind == "atomic":
+        return f"`{name}` is a tw.Atomic, so pass a whole tensor or a DLPack array, not a {given}"
     return f"`{name}` is a tw.In, so pass a tensor, a DLPack array or None, not a {given}"
 
 

@@ -44,6 +44,7 @@ def entry_maker(
         key += {
             "out": [f"{x}.shape, " + _pytorch_key(f"{x}._array") if for_pytorch else f"{x}._cut"],
             "in": [f"None if {x} is None else " + (f"({_pytorch_key(x)})" if for_pytorch else f"{x}._geometry")],
+            "atomic": [f"({_pytorch_key(x)})" if for_pytorch else f"{x}._geometry"],
             "const": [f"{x} if {x}.__class__ is _tw_int else _tw_key({x})"],
         }.get(kind, [x] * (x in deciding))
     everything = "".join(f"{parameter.name}, " for parameter in parameters)
@@ -67,7 +68,7 @@ def run_maker(
 ) -> Any:
     """Gives `make(plan, fire, ...)`, which gives the function that runs a plan, or returns True if it is out of date.
 
-    `kinds` has, for each parameter, "in", "out", "scalar", or "" for a constant.
+    `kinds` has, for each parameter, "in", "out", "atomic", "scalar", or "" for a constant.
     """
     namespace: dict[str, Any] = {"MISSING": MISSING, "is_current": is_current}
     unchanged = ["True"]
@@ -78,10 +79,10 @@ def run_maker(
             guard.is_item or (guard.name.isidentifier() and not keyword.iskeyword(guard.name))
         )
         unchanged.append(f"{now} is seen{i}" if quick else "False")
-    tensors = [i for i, kind in enumerate(kinds) if kind in ("in", "out")]
-    pairs = conflicting_pairs([kinds[i] == "out" for i in tensors])
+    tensors = [i for i, kind in enumerate(kinds) if kind in ("in", "out", "atomic")]
+    pairs = conflicting_pairs([kinds[i] != "in" for i in tensors])
     sent = "".join([*(f"p{i}, " for i in tensors), *(f"a{i}, " for i, kind in enumerate(kinds) if kind == "scalar")])
-    outputs = [i for i in tensors if kinds[i] == "out"]
+    outputs = [i for i in tensors if kinds[i] != "in"]
     namespace["CAPTURES"] = CAPTURES
     if for_pytorch:
         namespace |= {
@@ -119,7 +120,7 @@ def run_maker(
         "        except (ValueError, AttributeError):",
         "            same = False",
         "        if not same and not is_current(): return True",
-        *(f"        a{i} = a{i}.{'_array' if for_pytorch else '_tensor'}" for i in outputs),
+        *(f"        a{i} = a{i}.{'_array' if for_pytorch else '_tensor'}" for i in outputs if kinds[i] == "out"),
         *(f"        p{i} = a{i}.{'data_ptr()' if for_pytorch else '_pointer'}" for i in tensors),
         *(
             f"        if low{n} < p{tensors[a]} - p{tensors[b]} < high{n}: "

@@ -13,8 +13,8 @@ def explanation(compiled: Compiled, variant: Variant, call: Call) -> str:
         f"{lowered.shared_bytes} bytes of shared memory",
         "checks",
         *([f"  line {check.line}: {check.where:6}  {check.text}" for check in compiled.checks] or ["  none"]),
-        "layouts and pipeline",
-        *(f"  {note}" for note in lowered.notes),
+        "shared memory" if lowered.program.threads else "layouts and pipeline",
+        *(f"  {note}" for note in lowered.notes or ["none"]),
         "ptxas",
         *(f"  {line.strip()}" for line in compiled.log.splitlines() if line.strip()),
     ]

@@ -55,7 +55,7 @@ def on_gpu(variant: Variant, call: Call, scalars: Sequence[Parameter], device: C
             raise driver.error_for(status)
 
     maps = [functools.lru_cache(64)(functools.partial(_encode, device, call, recipe)) for recipe in lowered.maps]
-    return variant.generated["fire"](buffer, call_args, launch, retry, *maps)
+    return variant.generated["fire"](buffer, call_args, launch, retry, device.turns.counter, *maps)
 
 
 def _encode(device: CudaDevice, call: Call, recipe: TensorMap, pointer: int) -> bytes:
@@ -77,12 +77,14 @@ def _fire_maker(variant: Variant, tensors: list[str], scalars: Sequence[Paramete
             )
         elif kind == "words":
             fields.append(("Q", f"a{names.index(name)}[{axis}]"))
+        elif kind == "turns":
+            fields.append(("Q", "counter(stream)"))
         elif kind in ("pointer", "ticket"):
             fields.append(("Q", "ticket" if kind == "ticket" else f"a{names.index(name)}"))
     maps = "".join(f"map{i}, " for i in range(len(variant.lowered.maps)))
     formats, values = zip(*fields, strict=True)
     return define(variant.lowered.program.name, [
-        f"def make(buffer, call_args, launch, retry, {maps}):",
+        f"def make(buffer, call_args, launch, retry, counter, {maps}):",
         f"    def fire(stream, ticket, {''.join(f'a{i}, ' for i in range(len(names)))}):",
         f"        pack(buffer, {_STREAM_OFFSET}, {', '.join(values)})",
         "        if launch(*call_args): retry()",

@@ -12,13 +12,14 @@ from tilewright.cuda.source import CudaSource, print_cuda
 from tilewright.errors import CompileError
 from tilewright.frontend.build import build_program
 from tilewright.ir.core import Op
-from tilewright.ir.program import Program, Root, Window
+from tilewright.ir.program import ACCESSES, Program, Root, Window, root_of
 from tilewright.launch.call import Call
 from tilewright.lowering.lower import lower
 from tilewright.lowering.target import Setting
 from tilewright.runtime.faults import Access
 from tilewright.runtime.gpu import CudaDevice
 from tilewright.safety.bounds import Bounds, Verdict
+from tilewright.safety.threads import prove_threads
 
 
 class Check(NamedTuple):
@@ -43,8 +44,10 @@ class Compiled:
 
 class Form:
     def __init__(self, function: FunctionType, call: Call) -> None:
-        self.program, self.guards = build_program(function, call.types, len(call.grid))
-        self.bounds = Bounds(self.program)
+        options = call.options
+        program, self.guards = build_program(function, call.types, len(call.grid), options.threads, options.ordered)
+        self.program, passing = prove_threads(program) if options.threads else (program, frozenset())
+        self.bounds = Bounds(self.program, passing)
         self.deciding = self.bounds.deciding_scalars()
         self.prints = any(op.kind == "print" for op in self.program.body.walk())
         self.generated: dict[str, Any] = {}  # Python code for launching this form
@@ -119,10 +122,9 @@ class Variant:
 
 
 def _access(program: Program, root: Root) -> Access:
-    accesses = [op for op in program.body.walk() if op.kind in ("load", "gather", "store")]
-    kinds = {op.kind for op in accesses if Window.of(op.args[0]).root == root}
+    kinds = {op.kind for op in program.body.walk() if op.kind in ACCESSES and root_of(op).name == root.name}
     replaces = any(op.kind == "store" and _fills_piece(op, root) for op in program.body.ops)
-    return Access(reads=bool(kinds - {"store"}), writes=root.writable, replaces=replaces)
+    return Access(reads=bool(kinds - {"store", "write"} or root.scope), writes=root.writable, replaces=replaces)
 
 
 def _fills_piece(store: Op, root: Root) -> bool:

@@ -1,26 +1,28 @@
-"""`@tw.kernel`."""
+"""`@tw.kernel` and `@tw.thread_kernel`."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
 import inspect
+import math
 import operator
 import sys
 import threading
 from collections.abc import Callable
 from types import FunctionType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, overload
 
 from tilewright.errors import CompileError
 from tilewright.frontend.guards import MISSING
 from tilewright.frontend.source import remember_source
+from tilewright.ir.threads import BLOCK
 from tilewright.launch import codegen
 from tilewright.launch.call import Call
 from tilewright.launch.explain import explanation
 from tilewright.launch.forms import Compiled, Form, Variant
 from tilewright.launch.plan import Plan
-from tilewright.launch.signature import adapted, parameters_of
+from tilewright.launch.signature import Options, adapted, parameters_of
 from tilewright.lowering.target import Hints, Target
 from tilewright.tensors import foreign, pytorch
 from tilewright.tensors.geometry import as_shape, integers
@@ -56,10 +58,10 @@ class _Definition:
 
 
 class Kernel:
-    """A tile kernel. Calling it launches one block for each piece of its outputs."""
+    """A tile kernel or a thread kernel. Calling it launches one block for each piece of its outputs."""
 
-    def __init__(self, definition: _Definition, grid: tuple[int, ...] | None, hints: Hints) -> None:
-        self._definition, self._grid, self._hints = definition, grid, hints
+    def __init__(self, definition: _Definition, options: Options) -> None:
+        self._definition, self._options = definition, options
         self._make_entry()
         functools.update_wrapper(self, definition.function, updated=())
 
@@ -71,12 +73,23 @@ class Kernel:
         # A method would cost a second Python frame in every launch.
         __call__ = property(operator.attrgetter("_entry"))
 
-    def using(self, *, grid: Any = None, warps: int | None = None, stages: int | None = None) -> Kernel:
-        """This kernel with launch options. `warps` and `stages` are hints, which never change the meaning."""
-        hints = Hints(_hint(warps, "warps") or self._hints.warps, _hint(stages, "stages") or self._hints.stages)
-        key = self._grid if grid is None else as_shape(grid), hints
-        versions = self._definition.versions
-        return versions.get(key) or _remember(versions, key, Kernel(self._definition, *key), _MAX_OPTIONS)
+    def using(
+        self, *, grid: Any = None, warps: int | None = None, stages: int | None = None, threads: Any = None
+    ) -> Kernel:
+        """This kernel with launch options.
+
+        `warps` and `stages` are a tile kernel's hints, which never change its meaning. `threads` is a thread kernel's.
+        """
+        own, versions = self._options, self._definition.versions
+        if threads is not None and not own.threads:
+            raise TypeError(f"`{self._definition.name}` is a tile kernel, so it has no `threads`; its hint is `warps`")
+        options = Options(
+            own.grid if grid is None else as_shape(grid),
+            Hints(_hint(warps, "warps") or own.hints.warps, _hint(stages, "stages") or own.hints.stages),
+            own.threads if threads is None else _block_shape(threads),
+            own.ordered,
+        )
+        return versions.get(options) or _remember(versions, options, Kernel(self._definition, options), _MAX_OPTIONS)
 
     def compile(self, *args: Any, target: str | None = None, **options: Any) -> Compiled:
         """Compile for these arguments without launching. The target is by default their GPU's, or else sm_90a."""
@@ -98,11 +111,11 @@ class Kernel:
         except TypeError as error:
             raise definition.refuse_call(f"cannot take these arguments: {error}") from None
         values = self._borrowed(self._converted([given.get(p.name, p.default) for p in definition.parameters]))
-        call = Call(definition.name, definition.parameters, values, self._grid)
+        call = Call(definition.name, definition.parameters, values, self._options)
         chosen = Target.named(target if target is not None else getattr(call.device, "target", "sm_90a"))
         form = definition.form_for(call)
         verdict = form.bounds.judge(call.argument)
-        variant = form.variant(verdict, call.setting(chosen, self._hints))
+        variant = form.variant(verdict, call.setting(chosen))
         binary = variant.binary
         return (
             Compiled(variant.source.text, binary.cubin, binary.spills, binary.log, form.checks(verdict)),
@@ -168,7 +181,7 @@ class Kernel:
         for parameter, value in zip(self._definition.parameters, values, strict=True):
             if isinstance(value, foreign.ForeignPartition):
                 value = foreign.borrow(value._array).partition(value.shape)
-            elif parameter.kind == "in" and not isinstance(value, Tensor) and foreign.is_array(value):
+            elif parameter.kind in ("in", "atomic") and not isinstance(value, Tensor) and foreign.is_array(value):
                 value = foreign.borrow(value)
             borrowed.append(value)
         return borrowed
@@ -189,25 +202,65 @@ class Kernel:
         """
         definition = self._definition
         with definition.lock:
-            call = Call(definition.name, definition.parameters, values, self._grid)
+            call = Call(definition.name, definition.parameters, values, self._options)
             form = definition.form_for(call)
             if self._deciding != definition.deciding:
                 self._make_entry()
             if any_scalars:
                 call.keep_scalars(set())
-            run = Plan(form, call, definition.parameters, self._hints).runner()
+            run = Plan(form, call, definition.parameters).runner()
             return run if any_scalars else _remember(self._plans, self._key_of(*values), run, _MAX_PLANS)
 
 
-def kernel(function: Callable[..., None]) -> Kernel:
+Decorator = Callable[[Callable[..., None]], Kernel]
+
+
+@overload
+def kernel(function: Callable[..., None], *, ordered: bool = False) -> Kernel: ...
+@overload
+def kernel(*, ordered: bool = False) -> Decorator: ...
+def kernel(function: Any = MISSING, *, ordered: bool = False) -> Any:
     """Make a tile kernel of `function`, whose body describes one block.
 
-    Annotate each parameter with `tw.In`, `tw.Out`, `tw.Const`, `int`, `float`, `bool` or an element type.
+    Annotate each parameter with `tw.In`, `tw.Out`, `tw.Atomic`, `tw.Const`, `int`, `float`, `bool` or an element type.
+    With `ordered`, a block may wait for an atomic that a lower-numbered block sets.
     """
-    if not isinstance(function, FunctionType):
-        raise TypeError(f"@tw.kernel needs a plain Python function, not {type(function).__name__}")
-    remember_source(function)
-    return Kernel(_Definition(function, dict(sys._getframe(1).f_locals)), None, Hints())
+    make = _decorator("kernel", Options(ordered=bool(ordered)))
+    return make if function is MISSING else make(function)
+
+
+@overload
+def thread_kernel(function: Callable[..., None], *, threads: Any, ordered: bool = False) -> Kernel: ...
+@overload
+def thread_kernel(*, threads: Any, ordered: bool = False) -> Decorator: ...
+def thread_kernel(function: Any = MISSING, *, threads: Any = None, ordered: bool = False) -> Any:
+    """Make a thread kernel of `function`, whose body describes one thread.
+
+    `threads` is the size of a block, a number or a tuple, 1024 in all at most. The rest is as in `tw.kernel`.
+    """
+    if threads is None:
+        raise TypeError("a thread kernel needs the size of its block, as in @tw.thread_kernel(threads=128)")
+    make = _decorator("thread_kernel", Options(threads=_block_shape(threads), ordered=bool(ordered)))
+    return make if function is MISSING else make(function)
+
+
+def _decorator(name: str, options: Options) -> Decorator:
+    scope = dict(sys._getframe(2).f_locals)
+
+    def make(function: Callable[..., None]) -> Kernel:
+        if not isinstance(function, FunctionType):
+            raise TypeError(f"@tw.{name} needs a plain Python function, not {type(function).__name__}")
+        remember_source(function)
+        return Kernel(_Definition(function, scope), options)
+
+    return make
+
+
+def _block_shape(threads: Any) -> tuple[int, ...]:
+    sizes = integers(threads, "`threads`")
+    if not sizes or min(sizes) < 1 or math.prod(sizes) > BLOCK:
+        raise ValueError(f"`threads` must be from 1 to {BLOCK}, or a tuple whose product is, not {threads!r}")
+    return sizes
 
 
 def _hint(value: Any, name: str) -> int | None:

@@ -14,7 +14,7 @@ from tilewright.launch import codegen, firing
 from tilewright.launch.call import Call
 from tilewright.launch.forms import Form
 from tilewright.launch.signature import Parameter
-from tilewright.lowering.target import Hints, Target
+from tilewright.lowering.target import Target
 from tilewright.runtime.faults import Access, Fault
 from tilewright.runtime.gpu import CudaDevice
 from tilewright.runtime.work import Work
@@ -24,7 +24,7 @@ _MAX_DISTANCES = 1024
 
 
 class Plan(Work):
-    def __init__(self, form: Form, call: Call, parameters: Sequence[Parameter], hints: Hints) -> None:
+    def __init__(self, form: Form, call: Call, parameters: Sequence[Parameter]) -> None:
         self.form, self.call, self.parameters = form, call, parameters
         self._apart: set[tuple[int, int, int]] = set()
         call.refuse_unwritable()
@@ -34,18 +34,18 @@ class Plan(Work):
             verdict = form.bounds.judge(call.argument)
             if (error := form.bounds.certain_fault(verdict, call.argument, call.grid)) is not None:
                 raise error
-            accesses, fire = form.specialised(verdict)[1], self._compile(verdict, hints)
+            accesses, fire = form.specialised(verdict)[1], self._compile(verdict)
             self.can_fail, self.prints = bool(verdict.device_checks), form.prints
             self.needs_ticket = isinstance(call.device, CudaDevice) and (self.can_fail or self.prints)
         super().__init__(call.device, [geometry.at(0) for geometry in call.geometries.values()], accesses, fire)
 
-    def _compile(self, verdict: Verdict, hints: Hints) -> firing.Fire:
+    def _compile(self, verdict: Verdict) -> firing.Fire:
         form, call, device = self.form, self.call, self.call.device
         scalars = [parameter for parameter in self.parameters if parameter.scalar]
         target = device.target if isinstance(device, CudaDevice) else getattr(device, "emulates", None)
         if target is None:
             return firing.on_simulator(form.specialised(verdict)[0], call, scalars)
-        variant = form.variant(verdict, call.setting(Target.named(target), hints))
+        variant = form.variant(verdict, call.setting(Target.named(target)))
         if isinstance(device, CudaDevice):
             return firing.on_gpu(variant, call, scalars, device)
         return firing.on_emulator(variant, call, scalars, self.show)
@@ -79,8 +79,10 @@ class Plan(Work):
         self._apart.add((a, b, distance))
 
     def fault(self, site: int, block: int, first: int, second: int) -> Fault:
+        program = self.form.program
+        block, thread = divmod(block, program.block_size)
         index = tuple(int(i) for i in np.unravel_index(block, self.call.grid))
-        return functools.partial(self.form.program.sites[site].error, first, second, index)
+        return functools.partial(program.sites[site].error, first, second, index, thread if program.threads else None)
 
     def show(self, records: list[tuple[int, ...]]) -> None:
         """Print, block by block, the lines whose every element was recorded."""

@@ -10,7 +10,7 @@ import reprlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from types import FunctionType
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -19,7 +19,9 @@ from tilewright.dtypes import host_data
 from tilewright.errors import CompileError, Location
 from tilewright.frontend.build import Scalar
 from tilewright.frontend.guards import MISSING, getattr_or_missing
+from tilewright.language.atomics import Atomic
 from tilewright.language.views import In, Out
+from tilewright.lowering.target import Hints
 
 if TYPE_CHECKING:
     Const = Any
@@ -29,12 +31,29 @@ else:
         """Annotates a parameter that is known at compile time: a number, dtype, tuple, string, None or function."""
 
 
-Kind = Literal["in", "out", "const", "int", "float", "bool", "typed"]
-_KINDS: dict[Any, Kind] = {In: "in", Out: "out", Const: "const", int: "int", float: "float", bool: "bool"}
+Kind = Literal["in", "out", "atomic", "const", "int", "float", "bool", "typed"]
+_KINDS: dict[Any, Kind] = {
+    In: "in",
+    Out: "out",
+    Atomic: "atomic",
+    Const: "const",
+    int: "int",
+    float: "float",
+    bool: "bool",
+}
 _SCALARS = {"int": Scalar(dtypes.int64), "float": Scalar(dtypes.float64, weak=True), "bool": Scalar(dtypes.bool_)}
 ADAPTERS: dict[type, Callable[[Any], Any]] = {}
 _MAX_VALUE_BYTES = 1024
-_CHOICES = "Annotate it with tw.In, tw.Out, tw.Const, int, float, bool or an element type."
+_CHOICES = "Annotate it with tw.In, tw.Out, tw.Atomic, tw.Const, int, float, bool or an element type."
+
+
+class Options(NamedTuple):
+    """What the decorator and `using` say about a launch. A tile kernel has no `threads`."""
+
+    grid: tuple[int, ...] | None = None
+    hints: Hints = Hints()
+    threads: tuple[int, ...] = ()
+    ordered: bool = False
 
 
 class Words(tuple[int, ...]):
@@ -72,7 +91,7 @@ class Parameter:
 
     @property
     def shown(self) -> str:
-        named = {"in": "tw.In", "out": "tw.Out", "const": "tw.Const"}
+        named = {"in": "tw.In", "out": "tw.Out", "atomic": "tw.Atomic", "const": "tw.Const"}
         return named.get(self.kind) or (
             f"tw.{self.scalar.dtype}" if self.kind == "typed" and self.scalar else self.kind
         )

@@ -99,4 +99,5 @@ class Accesses:
         start, offset, extent = window.starts[memory.order[0]], offsets[inner], window.extents[inner]
         width = min(memory.alignment, self.factor(start), self.factor(offset), shape[inner])
         width = width if window.steps[inner] == 1 else 1
+        width = min(width, self._setting.target.widest_add(window.root.dtype)) if op.attrs.get("adds") else width
         return Access(window, shape, offsets, order, inner, width, self.factor(extent) >= width)

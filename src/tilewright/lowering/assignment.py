@@ -64,7 +64,7 @@ class _Graph:
                 ]
 
     def _connect(self, op: Op, targets: dict[object, list[Value]]) -> None:
-        if op.kind in POINTWISE or op.kind in ("gather", "check", "store", "scan"):
+        if op.kind in POINTWISE or op.kind in ("gather", "check", "store", "scan", "atomic", "asm"):
             self._alike([*op.args, *op.results])
         elif op.kind == "dot":
             self._alike([op.args[2], op.result])

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tilewright.dtypes import int32
+from tilewright.dtypes import bool_, int32, int64, uint32, uint64, unsigned
 from tilewright.ir.builder import Builder
 from tilewright.ir.core import Region, Shape, Value
 from tilewright.ir.threads import WARP
@@ -27,6 +27,13 @@ class Held(NamedTuple):
 
 def vector(count: int) -> Shape:
     return (count,) if count > 1 else ()
+
+
+def is_narrow(value: Value) -> bool:
+    """Whether an int64 scalar surely fits in 32 bits."""
+    if value.constant is not None:
+        return bool(abs(value.constant) < 2**31)
+    return value.op.kind == "cast" and value.op.args[0].dtype is int32
 
 
 class Emitter(Builder):
@@ -89,6 +96,16 @@ class Emitter(Builder):
     def coordinates(self, layout: Layout, bits: Sequence[int]) -> Value:
         own, registers = self.coordinate_parts(layout, bits)
         return self.broadcast(self.add(own, self.table(registers)), vector(layout.count))
+
+    def in_range(self, index: Value, limit: Value) -> Value:
+        """Whether 0 <= index < limit, in one comparison, which has 32 bits if the operands came from that many."""
+        narrow = all(is_narrow(x) for x in (index, limit))
+        signed, dtype = (int32, uint32) if narrow else (int64, uint64)
+        index, limit = self.cast(index, signed), self.maximum(self.cast(limit, signed), 0)
+        return self.lt(self.cast(index, dtype), self.cast(limit, dtype))
+
+    def raw_bits(self, value: Value) -> Value:
+        return self.cast(value if value.dtype is bool_ else self.bitcast(value, unsigned(value.dtype.size)), uint64)
 
     def is_owner(self, copies: int) -> Value:
         """Whether this is the one thread, of those that hold the same elements, that writes them."""

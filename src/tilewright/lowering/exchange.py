@@ -73,6 +73,17 @@ def partner(emit: Emitter, held: Held, bit: int) -> Value:
     return emit.join(results)
 
 
+def from_owners(emit: Emitter, held: Held) -> Value:
+    """Give the threads that hold copies of an element the value that its owner has."""
+    size, bits = held.registers.dtype.size, without((*held.layout.registers, *held.layout.threads))
+    tile = SharedTile(
+        emit.scratch(size << len(bits)), held.registers.dtype, {bit: size << i for i, bit in enumerate(bits)}
+    )
+    write_shared(emit, tile, held)
+    emit.barrier()
+    return read_shared(emit, tile, held.layout)
+
+
 def take_slice(emit: Emitter, op: Op, held: Held, layout: Layout) -> Value:
     """A constant slice: a renaming if every thread already has what it needs, or else through shared memory."""
     source_axes, axes = axis_bits(op.args[0].shape), axis_bits(op.result.shape)

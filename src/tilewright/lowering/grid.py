@@ -23,9 +23,26 @@ class Place(NamedTuple):
     number: Value
 
 
-def is_resident(plan: Plan) -> bool:
-    """Whether a block walks over many pieces. With a pipeline, the next piece's loads then overlap this one's end."""
-    return bool(plan.streams.rings) or plan.setting.huge_grid
+class Tour(NamedTuple):
+    """How blocks go over a grid. A `resident` one takes many pieces, walking a `band` of two axes if there is one."""
+
+    rank: int
+    huge: bool
+    resident: bool
+    pieces_per_block: int = 1
+    band: tuple[int, int] | None = None
+
+    @staticmethod
+    def of(plan: Plan) -> Tour:
+        # With a pipeline, the next piece's loads overlap this one's end.
+        resident = bool(plan.streams.rings) or plan.setting.huge_grid
+        return Tour(plan.program.rank, plan.setting.huge_grid, resident, plan.pieces_per_block, band_axes(plan))
+
+    def sizes(self, emit: Emitter) -> tuple[list[Value], Value]:
+        """The number of pieces along each axis, and in all."""
+        dtype = uint64 if self.huge else uint32
+        sizes = [emit.cast(emit.argument(Argument("grid", axis=axis)), dtype) for axis in range(self.rank)]
+        return sizes, functools.reduce(emit.mul, sizes, emit.const(1, dtype))
 
 
 def band_axes(plan: Plan) -> tuple[int, int] | None:
@@ -38,22 +55,34 @@ def band_axes(plan: Plan) -> tuple[int, int] | None:
     return min(pairs, default=None)
 
 
-def for_each_piece(emit: Emitter, plan: Plan, body: Callable[[Place], None]) -> None:
-    dtype = uint64 if plan.setting.huge_grid else uint32
-    sizes = [emit.cast(emit.argument(Argument("grid", axis=axis)), dtype) for axis in range(plan.program.rank)]
-    total = functools.reduce(emit.mul, sizes, emit.const(1, dtype))
+def take_turn(emit: Emitter, tour: Tour, address: Value, barrier: Callable[[], None]) -> Value:
+    """This block's number among those that have started. The hardware does not promise to start them in order."""
+
+    def ask() -> None:
+        number = emit.value("take_turn", [emit.sub(tour.sizes(emit)[1], 1)], uint32)
+        emit.emit("store_shared", [address, emit.true(), number], width=1)
+
+    emit.branch(emit.eq(emit.hardware_thread, 0), ask)
+    barrier()
+    return emit.value("load_shared", [address, emit.true()], uint32, width=1)
+
+
+def for_each_piece(emit: Emitter, tour: Tour, body: Callable[[Place], None], turn: Value | None = None) -> None:
+    """`turn` stands in for the hardware's number of this block."""
+    sizes, total = tour.sizes(emit)
+    dtype = total.dtype
     block, blocks = (
         emit.cast(emit.value("hardware", (), uint32, register=name), dtype) for name in ("block", "blocks")
     )
-    first = emit.mul(block, plan.pieces_per_block)
-    if plan.pieces_per_block > 1:
+    first = emit.mul(turn or block, tour.pieces_per_block)
+    if tour.pieces_per_block > 1:
         first = emit.add(first, emit.cast(emit.warp, dtype))
 
     def run(number: Value) -> None:
-        body(_locate(emit, number, sizes, band_axes(plan), dtype))
+        body(_locate(emit, number, sizes, tour.band, dtype))
 
-    if not is_resident(plan):
-        emit.branch(emit.lt(first, total) if plan.pieces_per_block > 1 else emit.true(), lambda: run(first))
+    if not tour.resident:
+        emit.branch(emit.lt(first, total) if tour.pieces_per_block > 1 else emit.true(), lambda: run(first))
         return
     # Not `emit.count`, whose step is a constant.
     done, again, scope, trip = Label(), Label(), Region(), Region([Value(dtype)])
@@ -67,7 +96,7 @@ def for_each_piece(emit: Emitter, plan: Plan, body: Callable[[Place], None]) -> 
             emit.exit(test)
         emit.emit("if", [emit.lt(number, total)], (), [stay, leave], label=test)
         run(number)
-        emit.exit(again, [emit.add(number, emit.mul(blocks, plan.pieces_per_block))])
+        emit.exit(again, [emit.add(number, emit.mul(blocks, tour.pieces_per_block))])
         emit.loop_depth -= 1
     with emit.inside(scope):
         emit.emit("loop", [first], (), [trip], label=again)

@@ -19,6 +19,7 @@ from tilewright.lowering.plan import Plan
 from tilewright.lowering.rings import Buffers
 from tilewright.lowering.roles import Copier
 from tilewright.lowering.target import Setting
+from tilewright.lowering.threads import lower_threads
 from tilewright.lowering.worker import Worker
 
 _DEFAULT_STAGES, _MAX_STAGES = 5, 8
@@ -28,13 +29,17 @@ _REGISTER_SPLIT = {256: (40, 232), 512: (32, 112)}
 
 def lower(program: Program, setting: Setting) -> ThreadProgram:
     fused, limit = fuse(program), setting.target.shared_bytes
-    lowered = _fitted(Plan(fused, setting))
+    lowered = lower_threads(fused, setting) if program.threads else _fitted(Plan(fused, setting))
     if lowered.shared_bytes > limit and lowered.maps:
         # Without rings, all the products share one area.
         lowered = _fitted(Plan(fused, setting, no_streams="its ring would not fit in shared memory"))
     if lowered.shared_bytes > limit:
         sizes = f"{lowered.shared_bytes // 1024} KiB of shared memory, and {setting.target.name} has {limit // 1024}"
-        raise CompileError(f"this kernel needs {sizes} KiB", "Use smaller tiles.", program.location)
+        raise CompileError(
+            f"this kernel needs {sizes} KiB",
+            f"Use smaller {'arrays' if program.threads else 'tiles'}.",
+            program.location,
+        )
     prune(lowered.program.body)
     verify(lowered.program, "thread")
     return lowered
@@ -59,18 +64,19 @@ def _fitted(plan: Plan) -> ThreadProgram:
 def _build(plan: Plan, layouts: dict[Value, Layout], buffers: Buffers) -> ThreadProgram:
     emit = Emitter(plan.threads, plan.pieces_per_block, buffers.nbytes)
     split = _REGISTER_SPLIT.get(plan.threads) if plan.streams.rings else None
-    threads = plan.threads * plan.pieces_per_block
+    threads, tour = plan.threads * plan.pieces_per_block, grid.Tour.of(plan)
+    turn = grid.take_turn(emit, tour, emit.scratch(4), emit.barrier) if plan.program.ordered else None
 
     def compute() -> None:
         if split:
             emit.emit("set_registers", count=split[1], grow=True)
-        grid.for_each_piece(emit, plan, Worker(emit, plan, buffers, layouts).run)
+        grid.for_each_piece(emit, tour, Worker(emit, plan, buffers, layouts).run, turn)
 
     def copy() -> None:
         if split:
             emit.emit("set_registers", count=split[0], grow=False)
         first = emit.eq(emit.hardware_thread, plan.threads)
-        emit.branch(first, lambda: grid.for_each_piece(emit, plan, Copier(emit, plan, buffers).run))
+        emit.branch(first, lambda: grid.for_each_piece(emit, tour, Copier(emit, plan, buffers).run))
 
     if plan.streams.rings:
         threads += WARPGROUP if split else WARP  # registers change hands only between whole warpgroups
@@ -80,7 +86,7 @@ def _build(plan: Plan, layouts: dict[Value, Layout], buffers: Buffers) -> Thread
     else:
         compute()
     program = replace(plan.program, body=emit.region)
-    return ThreadProgram(program, threads, emit.finish(), plan.pieces_per_block, grid.is_resident(plan), buffers.maps)
+    return ThreadProgram(program, threads, emit.finish(), plan.pieces_per_block, tour.resident, buffers.maps)
 
 
 def _describe(plan: Plan, layouts: dict[Value, Layout], buffers: Buffers) -> list[str]:

@@ -6,9 +6,10 @@ from collections.abc import Callable, Sequence
 
 from tilewright.dtypes import int32, int64
 from tilewright.ir.core import Op, Value
-from tilewright.ir.program import Argument, Window
+from tilewright.ir.program import Argument, Root, Window
+from tilewright.lowering import atomics
 from tilewright.lowering.access import Access
-from tilewright.lowering.emitter import Emitter, Held, vector
+from tilewright.lowering.emitter import Emitter, Held, is_narrow, vector
 from tilewright.lowering.layouts import Layout, axis_bits
 from tilewright.lowering.target import Setting
 
@@ -39,7 +40,11 @@ class GlobalMemory:
             offsets, inside = self._locate(op, access, ordered.lacking(bits))
             allowed = emit.and_(emit.and_(mask, emit.is_owner(layout.copies)), inside)
             args = [offsets, allowed, emit.renamed(held, ordered.registers)]
-            emit.emit("store_global", args, root=access.window.root, width=1 << len(bits))
+            root, adds = access.window.root, op.attrs["adds"]
+            if adds and not bits:
+                atomics.update(emit, self.setting.target, root, "add", "relaxed", [*args, args[2]])
+            else:
+                emit.emit("store_global", args, root=root, width=1 << len(bits), adds=adds)
             return []
 
         self._widest(op, access, [] if mask.shape else access.vector_bits(layout), move)
@@ -55,6 +60,14 @@ class GlobalMemory:
             self.scalar(op.args[2]),
         ]
         return emit.value("load_global", args, op.result.dtype, vector(count), root=window.root, width=1)
+
+    def update(self, op: Op, operands: list[Value], coordinates: Sequence[Value], count: int) -> Value:
+        emit, (root, operation, order) = self.emit, op.attrs.values()
+        offsets = emit.const(0, int64)
+        for axis, coordinate in enumerate(coordinates):
+            offsets = emit.add(offsets, emit.mul(coordinate, root_stride(emit, self.setting, root, axis)))
+        args = [emit.broadcast(offsets, vector(count)), *operands]
+        return atomics.update(emit, self.setting.target, root, operation, order, args)
 
     def _widest(self, op: Op, access: Access, bits: list[int], move: Callable[[list[int]], list[Value]]) -> list[Value]:
         """Move vectors, except in a tile whose edge may cut through one."""
@@ -84,7 +97,7 @@ class GlobalMemory:
         """How many of the tile's coordinates along `axis` lie before the view's end, as int32."""
         emit, size = self.emit, access.shape[axis]
         extent, offset = self.scalar(access.window.extents[axis]), self.scalar(access.offsets[axis])
-        if op.attrs["forward"] and _is_narrow(extent) and _is_narrow(offset):
+        if op.attrs["forward"] and is_narrow(extent) and is_narrow(offset):
             return emit.minimum(emit.sub(emit.cast(extent, int32), emit.cast(offset, int32)), size)
         # This can wrap only for an offset so far below zero that the tile is outside anyway.
         return emit.cast(emit.minimum(emit.maximum(emit.sub(extent, offset), 0), size), int32)
@@ -102,13 +115,11 @@ class GlobalMemory:
         return self.emit.mul(self._root_stride(window, root_axis), window.steps[axis])
 
     def _root_stride(self, window: Window, axis: int) -> Value:
-        memory = self.setting.memory_of(window.root.name)
-        if memory.contiguous and memory.order[0] == axis:
-            return self.emit.const(1, int64)
-        return self.emit.argument(Argument("stride", window.root.name, axis))
+        return root_stride(self.emit, self.setting, window.root, axis)
 
 
-def _is_narrow(value: Value) -> bool:
-    if value.constant is not None:
-        return bool(abs(value.constant) < 2**31)
-    return value.op.kind == "cast" and value.op.args[0].dtype is int32
+def root_stride(emit: Emitter, setting: Setting, root: Root, axis: int) -> Value:
+    memory = setting.memory_of(root.name)
+    if memory.contiguous and memory.order[0] == axis:
+        return emit.const(1, int64)
+    return emit.argument(Argument("stride", root.name, axis))

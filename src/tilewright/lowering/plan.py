@@ -27,7 +27,7 @@ class Plan:
         self.ops = list(program.body.walk())
         self.notes: list[str] = []
         self.accesses = Accesses(setting, self.ops)
-        self.streams = Streams(program, setting, self.accesses, no_streams)
+        self.streams = Streams(program, setting, self.accesses, "the kernel is ordered" * program.ordered or no_streams)
         self.recomputed = _recomputed(self.ops)
         self.engines = {op: self._engine(op) for op in self.ops if op.kind == "dot"}
         self.chained = any(_comes_from_product(dot.args[0]) for dot in self.engines)
@@ -35,7 +35,7 @@ class Plan:
         self.threads = self._threads()
         self.thread_bits = log2(self.threads)
         self.overlapped = self._overlapped()
-        small = self.threads == WARP and self._largest() <= _SMALL_PIECE and not self.engines
+        small = self.threads == WARP and self._largest() <= _SMALL_PIECE and not self.engines and not program.ordered
         self.pieces_per_block = _WARPS_OF_SMALL_PIECES if small else 1
         for load, refusal in self.streams.refusals.items():
             self.note(load, f"`{load.args[0].op.attrs['root'].name}` is not loaded by TMA: {refusal}")

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from tilewright.dtypes import uint64
 from tilewright.ir.core import Label, Op, Region, Value
 from tilewright.ir.elementwise import ELEMENTWISE
 from tilewright.ir.rewrite import needed
@@ -74,8 +73,7 @@ class Role:
     def on_check(self, op: Op) -> Value:
         emit, layout = self.emit, self.layout_of(op.result)
         index, limit = (self.get(arg, layout) for arg in op.args[:2])
-        inside = emit.lt(emit.cast(index, uint64), emit.cast(emit.maximum(limit, 0), uint64))
-        return emit.broadcast(inside, vector(layout.count))
+        return emit.broadcast(emit.in_range(index, limit), vector(layout.count))
 
     def on_gather(self, op: Op) -> Value:
         layout = self.layout_of(op.result)

@@ -85,7 +85,8 @@ def read_shared(emit: Emitter, tile: SharedTile, layout: Layout, moved: tuple[Va
         ordered = layout.leading(bits)
         places = addresses(emit, tile, layout.threads, ordered.registers[len(bits) :], moved)
         held = Held(
-            emit.value("load_shared", [places], tile.dtype, vector(layout.count), width=1 << len(bits)), ordered
+            emit.value("load_shared", [places, emit.true()], tile.dtype, vector(layout.count), width=1 << len(bits)),
+            ordered,
         )
     return emit.renamed(held, layout.registers)
 

@@ -13,6 +13,7 @@ from tilewright.lowering.engines import operand_type
 from tilewright.lowering.target import VECTOR_BYTES, Setting
 
 SWIZZLE_REPEAT = 1024  # bytes after which the widest swizzle repeats; every staged tile is aligned to it
+_ONCE_ONLY = ("faulted", "atomic", "asm")  # the copy warp cannot repeat these for itself
 
 
 @dataclass(eq=False)
@@ -123,7 +124,7 @@ class Streams:
             return f"{tile.dtype} is converted on the way"
         ops, values = needed(self._program.body, lambda op: op is load)
         reads_output = any(op.kind == "gather" and Window.of(op.args[0]).root.writable for op in ops)
-        if reads_output or any(value.shape for value in values) or any(op.kind == "faulted" for op in ops):
+        if reads_output or any(value.shape for value in values) or any(op.kind in _ONCE_ONLY for op in ops):
             return "whether or where it loads depends on what the block computes"
         return ""
 

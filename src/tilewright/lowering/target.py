@@ -7,6 +7,8 @@ import re
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from tilewright.dtypes import DType, bfloat16, float16, float32
+
 VECTOR_BYTES = 16
 TMA_MAX_LENGTH = 1 << 30
 _SHARED_KIB = {80: 163, 87: 163, 90: 227, 100: 227, 103: 227, 110: 227}
@@ -20,6 +22,16 @@ class Target:
     @property
     def hopper(self) -> bool:
         return self.name == "sm_90a"
+
+    @property
+    def generation(self) -> int:
+        return int(self.name.removeprefix("sm_").removesuffix("a"))
+
+    def widest_add(self, dtype: DType) -> int:
+        """How many neighbouring elements one instruction can add to, each atomically."""
+        if self.generation >= 90 and dtype in (float16, bfloat16, float32):
+            return VECTOR_BYTES // dtype.size
+        return 2 if dtype is float16 else 1
 
     @staticmethod
     def named(name: str) -> Target:

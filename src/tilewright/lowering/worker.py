@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from tilewright.dtypes import bool_, int32, int64, uint64, unsigned
+from tilewright.dtypes import bool_, int32, int64
 from tilewright.ir.builder import types_of
-from tilewright.ir.core import Op, Region, Value
-from tilewright.ir.program import Window
+from tilewright.ir.core import Op, Region, Value, users
+from tilewright.ir.program import ACCESSES, root_of
 from tilewright.lowering import exchange, reductions
 from tilewright.lowering.emitter import Emitter, Held, vector
 from tilewright.lowering.layouts import Layout, axis_bits, inverted, log2, projection, row_major
@@ -19,7 +19,7 @@ from tilewright.lowering.streams import source_load
 
 
 class _Touch(NamedTuple):
-    """An access to an output. Two with one `pattern` touch each element from the same thread."""
+    """An access to an output. Two with one `pattern` touch each element from the same thread, or commute."""
 
     root: str
     writes: bool
@@ -34,6 +34,7 @@ class Worker(Role):
         self.printed = emit.value("variable", [emit.const(0)], int32)
         # A ring of one stage must be released before its next load can start, so nothing may stay in flight.
         self.overlapped = plan.overlapped if any(stages > 1 for stages in buffers.stages.values()) else {}
+        self._read = set(users(plan.program.body))
         self._unordered: list[tuple[int, _Touch]] = []  # each with the count of barriers when it happened
 
     def layout_of(self, value: Value) -> Layout:
@@ -103,20 +104,50 @@ class Worker(Role):
         self._order(op, None)
         return super().on_gather(op)
 
+    def on_atomic(self, op: Op) -> Value:
+        """Of the threads that hold copies of an element, one acts. Barriers extend its order to the whole block."""
+        emit, layout, order = self.emit, self.layout_of(op.result), op.attrs["order"]
+        mask, value, expected, *coordinates = (self.get(arg, layout) for arg in op.args)
+        if order in ("release", "acq_rel", "seq_cst"):
+            emit.barrier()
+        self._order(op, None)
+        old = self.memory.update(
+            op, [emit.and_(mask, emit.is_owner(layout.copies)), value, expected], coordinates, layout.count
+        )
+        if layout.copies and op.result in self._read:
+            return exchange.from_owners(emit, Held(old, layout))
+        if order in ("acquire", "acq_rel", "seq_cst"):
+            emit.barrier()
+        return old
+
+    def on_asm(self, op: Op) -> None:
+        layout = self.layout_of(op.result) if op.results else self.uniform
+        types = [(result.dtype, vector(layout.count)) for result in op.results]
+        lowered = self.emit.emit("asm", [self.get(arg, layout) for arg in op.args], types, **op.attrs)
+        self.values.update(zip(op.results, lowered.results, strict=True))
+
+    def _touch(self, op: Op) -> _Touch:
+        operation, pattern = op.attrs.get("operation"), None
+        if op.attrs.get("adds") or (operation == "add" and op.result not in self._read):
+            pattern = "adds"
+        elif operation and not op.result.shape:
+            pattern = "the first thread"
+        return _Touch(root_of(op).name, op.kind == "store" or operation not in (None, "load"), pattern)
+
     def _order(self, op: Op, layout: Layout | None) -> None:
         """Put a barrier before an access to an output that another thread's earlier access may conflict with."""
-        root = Window.of(op.args[0]).root
-        if not root.writable:
+        if not root_of(op).writable:
             return
-        offsets = op.args[2 if op.kind == "load" else 3 :]
-        shape = (op.args[1] if op.kind == "store" else op.result).shape
-        pattern = (op.args[0], *offsets, shape, layout.threads) if layout and not layout.copies else None
-        touch = _Touch(root.name, op.kind == "store", pattern)
+        touch = self._touch(op)
+        if layout and not layout.copies and not touch.pattern:
+            offsets = op.args[2 if op.kind == "load" else 3 :]
+            shape = (op.args[1] if op.kind == "store" else op.result).shape
+            touch = touch._replace(pattern=(op.args[0], *offsets, shape, layout.threads))
         if any(
             since == self.emit.barriers
             and earlier.root == touch.root
             and (earlier.writes or touch.writes)
-            and (pattern is None or earlier.pattern != pattern)
+            and (touch.pattern is None or earlier.pattern != touch.pattern)
             for since, earlier in self._unordered
         ):
             self.emit.barrier()
@@ -124,8 +155,7 @@ class Worker(Role):
 
     def lower_region(self, op: Op, region: Region) -> Region:
         # A barrier in a region may be skipped, and a loop's accesses also precede those of its next trip.
-        accesses = [inner for inner in op.walk() if inner.kind in ("load", "store", "gather")]
-        inside = [_Touch(Window.of(inner.args[0]).root.name, inner.kind == "store") for inner in accesses]
+        inside = [self._touch(inner) for inner in op.walk() if inner.kind in ACCESSES]
         before = [touch for since, touch in self._unordered if since == self.emit.barriers]
         self._unordered = [(self.emit.barriers, touch) for touch in before + inside * (op.kind in ("for", "loop"))]
         lowered = super().lower_region(op, region)
@@ -209,7 +239,9 @@ class Worker(Role):
 
     def on_faulted(self, op: Op) -> Value:
         own = self.emit.value("get", [self.faulted], bool_)
-        if not any(check.kind == "check" and check.result.shape for check in self.plan.ops):
+        if any(root.scope for root in self.plan.program.roots.values()):  # the loop may wait for a block that failed
+            own = self.emit.or_(own, self.emit.value("launch_faulted", (), bool_))
+        elif not any(check.kind == "check" and check.result.shape for check in self.plan.ops):
             return own  # every thread makes the scalar checks, so they agree
         return self.emit.value("barrier_any", [own], bool_, threads=self.plan.threads)
 
@@ -220,7 +252,6 @@ class Worker(Role):
         for registers, layout in [self.held(value) for value in op.args] or [Held(sequence, self.uniform)]:
             size = layout.count << len(layout.threads) - layout.copies.bit_count()
             positions = emit.add(emit.coordinates(layout, [1 << i for i in range(log2(size))]), start)
-            raw = registers if registers.dtype is bool_ else emit.bitcast(registers, unsigned(registers.dtype.size))
             args = [emit.is_owner(layout.copies), self.place.number, sequence, emit.cast(positions, int64)]
-            emit.emit("record", [*args, emit.broadcast(emit.cast(raw, uint64), vector(layout.count))], **op.attrs)
+            emit.emit("record", [*args, emit.broadcast(emit.raw_bits(registers), vector(layout.count))], **op.attrs)
             start += size

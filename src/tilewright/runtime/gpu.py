@@ -14,6 +14,7 @@ from tilewright.runtime.allocator import Allocator
 from tilewright.runtime.device import Block, Device, Marker, Queue, Step
 from tilewright.runtime.driver import check
 from tilewright.runtime.reports import Reports
+from tilewright.runtime.turns import Turns
 
 
 class CudaDevice(Device):
@@ -31,7 +32,7 @@ class CudaDevice(Device):
         self.total_bytes = check(api.cuDeviceTotalMem(handle))
         self.allocator = Allocator(self._obtain, self._give_back)
         self.pinned = Allocator(self._obtain_pinned, self._give_back_pinned)
-        self.reports = Reports(self)
+        self.reports, self.turns = Reports(self), Turns(self)
         self.is_forked = False
         self.has_streams = False
         self._context = check(api.cuDevicePrimaryCtxRetain(handle))

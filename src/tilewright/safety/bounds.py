@@ -13,9 +13,8 @@ from tilewright.ir.program import Argument, Program
 from tilewright.ir.rewrite import Rewriter, needed
 from tilewright.safety.dry_run import DryRun
 from tilewright.safety.intervals import Interval, within
-from tilewright.safety.ranges import Ranges
+from tilewright.safety.ranges import Ranges, any_launch
 
-MAX_LENGTH = 1 << 56  # of an axis; tensors enforce it, so that index arithmetic has room before it wraps
 _WIDTH_MATTERS = ("popcount", "clz")
 
 
@@ -26,19 +25,16 @@ class Verdict(NamedTuple):
     narrow: bool  # whether the indices fit in 32 bits
 
 
-def _any_launch(which: Argument) -> Interval | None:
-    return None if which.kind in ("scalar", "words") else (int(which.kind == "grid"), MAX_LENGTH)
-
-
 def _small_launch(which: Argument) -> Interval | None:
     return None if which.kind == "words" else (int(which.kind != "scalar"), 1024)
 
 
 class Bounds:
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: Program, passing: frozenset[int] = frozenset()) -> None:
+        """`passing` has the checks that another proof has settled."""
         self.program = program
         self.sites = frozenset(op.attrs["site"] for op in program.body.walk() if "site" in op.attrs)
-        self.unproved = frozenset(Ranges(program, _any_launch, self.sites).doubtful)
+        self.unproved = frozenset(Ranges(program, any_launch, self.sites - passing).doubtful)
         # The values worth narrowing are those that fit on small tensors. Each launch then asks if they all still do.
         small = Ranges(program, _small_launch, ()).found
         self.narrowable = {v for v, found in small.items() if v.dtype is int64 and within(found, int32.limits)}
@@ -52,6 +48,8 @@ class Bounds:
             compares = op.kind in ("lt", "le", "eq", "ne") and small.issuperset(op.args)
             if compares or op.kind in ("view", "check", "gather", "load"):
                 pending += op.args
+            elif op.kind in ("read", "write", "atomic"):
+                pending += op.args[3 if op.kind == "atomic" else 1 :][: op.attrs["root"].ndim]
             elif op.kind in ("store", "for"):
                 pending += op.args[2:] if op.kind == "store" else [*op.args[:2], op.regions[0].params[0]]
         found: set[Value] = set()
@@ -101,6 +99,8 @@ class _Specialiser(Rewriter):
         builder = self.builder
         if "site" in op.attrs and op.attrs["site"] not in self.kept:
             return [builder.broadcast(builder.true(), result.shape) for result in op.results]
+        if op.kind == "stepped":
+            return args[:1]
         if op.kind == "faulted" and not self.kept:
             return [builder.const(False, bool_)]
         if op.kind == "for" and self.narrow.issuperset([*op.args[:2], op.regions[0].params[0]]):

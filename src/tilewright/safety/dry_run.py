@@ -1,6 +1,7 @@
 """Looks for a fault that a launch is sure to meet, so that it can be raised before anything is written.
 
-It follows the grid's corner blocks through the first and last trip of each loop, as far as that needs no memory.
+It follows the grid's corner blocks, and their first and last threads, through the first and last trip of each loop, as
+far as that needs no memory.
 """
 
 from __future__ import annotations
@@ -30,19 +31,22 @@ class DryRun:
 
     def find(self, argument: Callable[[Argument], Any], grid: Sequence[int]) -> Exception | None:
         corners = itertools.product(*(sorted({0, count - 1}) for count in grid))
+        threads = sorted({0, self._program.block_size - 1}) if self._program.threads else [None]
         with np.errstate(all="ignore"):
-            for block in itertools.islice(corners, _MAX_CORNERS):
+            for block, thread in itertools.product(itertools.islice(corners, _MAX_CORNERS), threads):
                 try:
-                    _Block(self._relevant, argument, block).run(self._program.body)
+                    _Block(self._relevant, argument, block, thread).run(self._program.body)
                 except _FoundError as found:
                     site, first, second = found.args
-                    return self._program.sites[site].error(first, second, block)
+                    return self._program.sites[site].error(first, second, block, thread)
         return None
 
 
 class _Block:
-    def __init__(self, relevant: set[Op], argument: Callable[[Argument], Any], index: tuple[int, ...]) -> None:
-        self.relevant, self.argument, self.index = relevant, argument, index
+    def __init__(
+        self, relevant: set[Op], argument: Callable[[Argument], Any], index: tuple[int, ...], thread: Any
+    ) -> None:
+        self.relevant, self.argument, self.index, self.thread = relevant, argument, index, thread
         self.known: dict[Value, Any] = {}
         self.steps = _MAX_STEPS
 
@@ -81,6 +85,8 @@ class _Block:
             return None if number is None else np.array([number], op.result.dtype.numpy)
         if op.kind == "block_index":
             return np.array([self.index[op.attrs["axis"]]], np.int64)
+        if op.kind == "thread_rank":
+            return np.array([self.thread], np.int32)
         if op.kind == "faulted":
             return np.array([False])
         return EVALUATORS[op.kind](op, *args) if op.kind in EVALUATORS else None

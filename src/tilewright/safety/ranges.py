@@ -18,6 +18,11 @@ from tilewright.safety.linear import Form, Prover, combine
 
 # The range of an argument, or None for any value of its type.
 Arguments = Callable[[Argument], Interval | None]
+MAX_LENGTH = 1 << 56  # of an axis; tensors enforce it, so that index arithmetic has room before it wraps
+
+
+def any_launch(which: Argument) -> Interval | None:
+    return None if which.kind in ("scalar", "words") else (int(which.kind == "grid"), MAX_LENGTH)
 
 
 class Ranges:
@@ -30,10 +35,10 @@ class Ranges:
         self._program, self._arguments, self._sites = program, arguments, sites
         self._narrowed: dict[Value, Interval] = {}  # by the conditions that hold here
         self._facts: list[Callable[[], Form]] = []  # put into words only when a proof needs them
-        self._exact: set[Value] = set()
+        self.exact: set[Value] = set()  # results that cannot have wrapped
         self._inputs: dict[Argument | int, Value] = {}
         self._arrivals: dict[Label, list[Interval | None]] = {}
-        self._prover = Prover(self.of, self._exact)
+        self._prover = Prover(self.of, self.exact)
         self._walk(program.body)
 
     def of(self, value: Value) -> Interval:
@@ -67,7 +72,7 @@ class Ranges:
             return
         if found is not None and intervals.within(found, result.dtype.limits):
             self.found[result] = found
-            self._exact.add(result)
+            self.exact.add(result)
 
     def _on_const(self, op: Op) -> None:
         if not op.result.dtype.is_float:
@@ -84,6 +89,23 @@ class Ranges:
         count = self._arguments(Argument("grid", axis=op.attrs["axis"])) or op.result.dtype.limits
         self.found[op.result] = (0, max(count[1] - 1, 0))
 
+    def _on_thread_rank(self, op: Op) -> None:
+        self.found[op.result] = (0, self._program.block_size - 1)
+
+    def _on_stepped(self, op: Op) -> None:
+        """The loop counts its trips from `stop - start`, so this holds only if that cannot wrap."""
+        (value, start, stop, step), gap, index = op.args, self._prover.gap, op.result
+        first, end, steps = self.of(start), self.of(stop), self.of(step)
+        self.found[index] = self.of(value)
+        if not intervals.within(intervals.RULES["sub"](end, first) or end, (-(2**63) + 1, 2**63 - 1)):
+            return
+        if steps[0] >= 0 and first[0] < end[1]:
+            self.found[index] = first[0], end[1] - 1
+            self._facts += [lambda: gap(start, index), lambda: gap(index, stop, 1)]
+        elif steps[1] <= 0 and end[0] < first[1]:
+            self.found[index] = end[0] + 1, first[1]
+            self._facts += [lambda: gap(index, start), lambda: gap(stop, index, 1)]
+
     def _on_arange(self, op: Op) -> None:
         self.found[op.result] = (0, op.result.size - 1)
 
@@ -99,7 +121,7 @@ class Ranges:
             with self._supposing():
                 sides += [self.of(value)] if self._assume(op.args[0], outcome) else []
         self.found[op.result] = intervals.hull(sides[0], sides[-1]) if sides else op.result.dtype.limits
-        self._exact.add(op.result)
+        self.exact.add(op.result)
 
     def _on_reduce(self, op: Op) -> None:
         """A combiner that only ever chooses one of its operands, as `max` and `argmax` do, keeps their range."""

@@ -1,22 +1,28 @@
-"""Control flow for many blocks, or many threads, at once. A mask says which of them are at the current operation."""
+"""Control flow for many blocks, or many threads, at once. A mask says which of these lanes are at an operation.
+
+The lanes that are furthest behind run first, so all meet again after a branch or a loop. Lanes that spin on an atomic
+step aside until the others can go no further, as they would on a GPU.
+"""
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from types import GeneratorType
 from typing import Any
 
 import numpy as np
 
 from tilewright.dtypes import DType, bool_
-from tilewright.ir.core import Label, Op, Region, Value
+from tilewright.errors import DeviceError, describe
+from tilewright.ir.core import Op, Value
 from tilewright.ir.evaluate import EVALUATORS, expand
+from tilewright.ir.operations import GROUP_OPERATIONS
 from tilewright.ir.program import Argument
+from tilewright.ir.threads import BLOCK
+from tilewright.simulator.races import MachineError
+from tilewright.simulator.stretches import Flattened, Stretch
 
 Mask = Any
-# A step yields whenever it has to wait for others, and returns who goes on.
-Step = Generator[None, None, Mask]
 
 
 def from_bits(bits: Any, dtype: DType) -> Any:
@@ -27,70 +33,116 @@ def from_bits(bits: Any, dtype: DType) -> Any:
 class Interpreter:
     """A method `on_x(op, active, *operands)` runs an `x`, and gives its result or its list of results."""
 
-    def __init__(self, argument: Callable[[Argument], Any]) -> None:
-        self.argument = argument
-        self.values: dict[Value, Any] = {}
-        self._arrived: dict[Label, tuple[Mask, list[Any]]] = {}
+    patience = 1  # the turns that a spinning loop takes before it steps aside
 
-    def run(self, region: Region, active: Mask) -> Iterator[None]:
+    def __init__(self, code: Flattened, argument: Callable[[Argument], Any], lanes: Mask, block_lanes: int) -> None:
+        """`lanes` are those that exist, and each `block_lanes` of them belong to one block."""
+        self.code, self.argument, self.lanes, self.block_lanes = code, argument, lanes, block_lanes
+        self.values: dict[Value, Any] = {}
+        self._waiting: dict[int, Mask] = {0: lanes}  # by the position of their next stretch
+        self._spinning: dict[int, Mask] = {}
+        self._turns = 0
+
+    def run(self) -> Iterator[None]:
+        """Yields whenever it has to wait for others."""
         values = self.values
-        for op in region.ops:
-            args = [values[arg] for arg in op.args]
-            if op.kind in EVALUATORS:
-                values[op.result] = EVALUATORS[op.kind](op, *args)
-            elif op.kind == "exit":
-                self._arrive(op.attrs["target"], active, args)
-            elif op.kind in ("if", "scope", "for", "loop"):
-                active = yield from (self._repeat if op.kind in ("for", "loop") else self._branch)(op, active, args)
-                if active is None:
-                    return
-            else:
-                result = getattr(self, "on_" + op.kind)(op, active, *args)
+        while self._waiting or self._spinning:
+            stretch, active = self._next()
+            if stretch is None:
+                yield
+                continue
+            for op in stretch.ops:
+                args = [values[arg] for arg in op.args]
+                evaluator = EVALUATORS.get(op.kind)
+                result = evaluator(op, *args) if evaluator else getattr(self, "on_" + op.kind)(op, active, *args)
                 if isinstance(result, GeneratorType):
                     result = yield from result
-                values.update(zip(op.results, result if isinstance(result, list) else [result], strict=False))
+                self._assign(op.results, result if isinstance(result, list) else [result], active, self.code.waits)
+            getattr(self, "_" + stretch.ending)(stretch, active, [values[value] for value in stretch.values])
+
+    def _next(self) -> tuple[Stretch | None, Mask]:
+        for position in sorted(self._waiting):
+            stretch, here = self.code.stretches[position], self._waiting.pop(position)
+            ready = here
+            if self.code.waits and stretch.ops and stretch.ops[0].kind in GROUP_OPERATIONS:
+                ready = here & self.whole_groups(here, stretch.ops[0].attrs["present"])
+                _gather(self._waiting, position, here & ~ready)
+            if ready is here or ready.any():
+                return stretch, ready
+        if not self._spinning:
+            raise MachineError("deadlock: the members of a group wait in different places")
+        while self._spinning:
+            _gather(self._waiting, *self._spinning.popitem())
+        return None, None
+
+    def in_groups(self, array: Any, size: int) -> Any:
+        """An array with a row for each group."""
+        return np.broadcast_to(array, self.lanes.shape).reshape(-1, self.block_lanes if size == BLOCK else size)
+
+    def whole_groups(self, active: Mask, size: int) -> Mask:
+        rows = self.in_groups(active | ~self.lanes, size)
+        return np.repeat(rows.all(axis=1), rows.shape[1])
+
+    def _assign(self, slots: Sequence[Value], arrays: Sequence[Any], active: Mask, keep_others: bool) -> None:
+        for slot, new in zip(slots, arrays, strict=False):
+            if keep_others and slot in self.values and new is not None:
+                new = np.where(expand(active, new.ndim - 1), new, self.values[slot])
+            self.values[slot] = new
+
+    def _send(self, target: Stretch, active: Mask, arrays: Sequence[Any], queue: dict[int, Mask] | None = None) -> None:
+        if active.any():
+            self._assign(target.slots, arrays, active, self.code.waits or target.position in self._waiting)
+            _gather(self._waiting if queue is None else queue, target.position, active)
+
+    def _stop(self, stretch: Stretch, active: Mask, arrays: list[Any]) -> None:
+        pass
+
+    def _jump(self, stretch: Stretch, active: Mask, arrays: list[Any]) -> None:
+        self._send(stretch.targets[0], active, arrays)
+
+    def _spin(self, stretch: Stretch, active: Mask, arrays: list[Any]) -> None:
+        self._turns += 1
+        self._send(stretch.targets[0], active, arrays, None if self._turns % self.patience else self._spinning)
+
+    def _branch(self, stretch: Stretch, active: Mask, arrays: list[Any]) -> None:
+        self._send(stretch.targets[0], active & arrays[0], ())
+        self._send(stretch.targets[1], active & ~arrays[0], ())
+
+    def _enter(self, stretch: Stretch, active: Mask, carried: list[Any]) -> None:
+        assert stretch.control is not None
+        start, stop = (self.values[bound] for bound in stretch.control.args[:2])
+        self._go_round(
+            stretch, active, start < stop if stretch.control.attrs["step"] > 0 else stop < start, start, carried
+        )
+
+    def _advance(self, stretch: Stretch, active: Mask, carried: list[Any]) -> None:
+        assert stretch.control is not None
+        step, stop = stretch.control.attrs["step"], self.values[stretch.control.args[1]]
+        index = self.values[stretch.targets[0].slots[0]]
+        left = (stop.astype(np.int64) - index if step > 0 else index.astype(np.int64) - stop).view(np.uint64)
+        following = index + np.array(step % 2**64, np.uint64).astype(index.dtype)
+        self._go_round(stretch, active, left > abs(step), following, carried)
+
+    def _go_round(self, stretch: Stretch, active: Mask, going: Mask, index: Any, carried: list[Any]) -> None:
+        self._send(stretch.targets[1], active & ~going, carried)
+        self._send(stretch.targets[0], active & going, [index, *carried])
 
     def on_argument(self, op: Op, active: Mask) -> Any:
         return np.array([self.argument(op.attrs["which"])], op.result.dtype.numpy)
 
-    def _arrive(self, label: Label, active: Mask, arrays: Sequence[Any]) -> None:
-        if label in self._arrived:
-            earlier, olds = self._arrived[label]
-            arrays = [np.where(expand(active, new.ndim - 1), new, old) for new, old in zip(arrays, olds, strict=True)]
-            active = active | earlier
-        self._arrived[label] = active, list(arrays)
+    def on_asm(self, op: Op, active: Mask, *arrays: Any) -> list[Any]:
+        if op.attrs["simulate"] is None:
+            advice = "Run it on a GPU, or give asm a `simulate` function."
+            raise DeviceError(describe("the cpu device cannot run inline PTX", op.location, advice))
+        shape = op.result.shape if op.results else ()
+        chosen = np.broadcast_to(expand(active, len(shape)), (len(active), *shape))
+        given = op.attrs["simulate"](*(np.broadcast_to(expand(x, len(shape)), chosen.shape)[chosen] for x in arrays))
+        results = [np.zeros(chosen.shape, value.dtype.numpy) for value in op.results]
+        for result, numbers in zip(results, given if len(results) > 1 else [given], strict=False):
+            result[chosen] = numbers
+        return results
 
-    def _collect(self, label: Label, slots: Sequence[Value]) -> Mask:
-        active, arrays = self._arrived.pop(label, (None, []))
-        self.values.update(zip(slots, arrays, strict=False))
-        return active
 
-    def _branch(self, op: Op, active: Mask, args: list[Any]) -> Step:
-        sides = [active & args[0], active & ~args[0]] if args else [active]
-        for side, region in zip(sides, op.regions, strict=True):
-            if side.any():
-                yield from self.run(region, side)
-        return self._collect(op.attrs["label"], op.results)
-
-    def _repeat(self, op: Op, active: Mask, args: list[Any]) -> Step:
-        body, finished, counted = op.regions[0], Label(), op.kind == "for"
-        self.values.update(zip(op.carried, args[2 * counted :], strict=True))
-        if counted:
-            start, stop, step = args[0], args[1], op.attrs["step"]
-            low, high = (start, stop) if step > 0 else (stop, start)
-            distance = np.where(low < high, high.astype(np.int64) - low, 0).view(np.uint64)
-        for trip in itertools.count():
-            if counted:
-                going = distance > trip * abs(step)
-                if not going.all():
-                    if (active & ~going).any():
-                        self._arrive(finished, active & ~going, [self.values[slot] for slot in op.carried])
-                    active = active & going
-                    if not active.any():
-                        break
-                self.values[body.params[0]] = start + np.array(trip * step % 2**64, np.uint64).astype(start.dtype)
-            yield from self.run(body, active)
-            active = self._collect(op.attrs["label"], op.carried)
-            if active is None:
-                break
-        return self._collect(finished, op.results)
+def _gather(queue: dict[int, Mask], position: int, lanes: Mask) -> None:
+    if lanes.any():
+        queue[position] = queue[position] | lanes if position in queue else lanes

@@ -6,38 +6,61 @@ from typing import Any
 
 import numpy as np
 
-WHOLE_WARP = -1  # in place of a lane, for an access that a warp makes as one
-_SEVERAL = -2
+from tilewright.ir.threads import WARP
+
+WHOLE_WARP = WARP  # in place of a lane, for an access that a warp makes as one
+_BITS = np.uint64(1) << np.arange(WARP + 1, dtype=np.uint64)
 
 
 class MachineError(Exception):
     """Lowered code did what hardware would not forgive: a race, a deadlock, or a stray or misaligned access."""
 
 
+class Clock:
+    """What one warp has seen: each warp's time, and when each two of its own lanes last waited for each other."""
+
+    def __init__(self, warp: int, warps: int) -> None:
+        self.warp, self.times = warp, np.zeros(warps, np.int32)
+        self.met = np.zeros((WARP + 1, WARP + 1), np.int32)
+        self.tick()
+
+    @property
+    def now(self) -> int:
+        return int(self.times[self.warp])
+
+    def tick(self, together: Any = True) -> None:
+        """Start a new time, which the pairs of lanes in `together` enter with all that the other did."""
+        self.times[self.warp] += 1
+        self.met[np.broadcast_to(together, self.met.shape)] = self.now
+        np.fill_diagonal(self.met, self.now + 1)
+
+
 class Shadow:
-    """For each unit of one memory, its last write, and each warp's last read since."""
+    """For each unit of one memory, its last write, and each warp's last reads since."""
 
     def __init__(self, name: str, size: int, warps: int) -> None:
         self.name = name
         self.writer, self.writer_lane, self.written = (np.zeros(size, np.int32) for _ in range(3))
-        self.read, self.reader_lane = (np.zeros((warps, size), np.int32) for _ in range(2))
+        self.read, self.readers = np.zeros((warps, size), np.int32), np.zeros((warps, size), np.uint64)
 
-    def access(self, warp: int, clock: Any, places: Any, lanes: Any, *, write: bool) -> None:
+    def access(self, clock: Clock, places: Any, lanes: Any, *, write: bool) -> None:
         places, lanes = (array.reshape(-1) for array in np.broadcast_arrays(places, lanes))
-        now, writer, written = clock[warp], self.writer[places], self.written[places]
-        other_lane = (writer == warp) & (written == now) & (self.writer_lane[places] != lanes)
-        self._refuse((written > clock[writer]) | other_lane, places, warp, "after a write")
-        read_now = self.read[warp, places] == now
-        other_reader = read_now & (self.reader_lane[warp, places] != lanes)
-        if write:
-            self._refuse(
-                (self.read[:, places] > clock[:, None]).any(axis=0) | other_reader, places, warp, "after a read"
-            )
-            self.writer[places], self.written[places], self.writer_lane[places] = warp, now, lanes
-            self._refuse(self.writer_lane[places] != lanes, places, warp, "in two lanes at once")
-        else:
-            self.read[warp, places], self.reader_lane[warp, places] = now, lanes
-            self.reader_lane[warp, places[other_reader | (self.reader_lane[warp, places] != lanes)]] = _SEVERAL
+        warp, writer, written = clock.warp, self.writer[places], self.written[places]
+        other_lane = (writer == warp) & (written >= clock.met[self.writer_lane[places], lanes])
+        self._refuse((written > clock.times[writer]) | other_lane, places, warp, "after a write")
+        read = self.read[warp, places]
+        readers = np.where(read >= clock.met.min(), self.readers[warp, places], 0)
+        if not write:
+            self.read[warp, places], self.readers[warp, places] = clock.now, readers
+            np.bitwise_or.at(self.readers[warp], places, _BITS[lanes])
+            return
+        unordered = (self.read[:, places] > clock.times[:, None]).any(axis=0)
+        if (readers & ~_BITS[lanes]).any():
+            unordered |= ((readers[:, None] & _BITS != 0) & (read[:, None] >= clock.met[lanes])).any(axis=1)
+        self._refuse(unordered, places, warp, "after a read")
+        self.writer[places], self.written[places], self.writer_lane[places] = warp, clock.now, lanes
+        self.readers[warp, places] = 0
+        self._refuse(self.writer_lane[places] != lanes, places, warp, "in two lanes at once")
 
     def _refuse(self, unordered: Any, places: Any, warp: int, when: str) -> None:
         if unordered.any():

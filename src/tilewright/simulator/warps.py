@@ -5,6 +5,7 @@ It is slow, and meant for tests on small shapes.
 
 from __future__ import annotations
 
+import math
 from collections import deque
 from collections.abc import Callable, Generator
 from dataclasses import dataclass, field
@@ -16,12 +17,14 @@ from numpy.lib.stride_tricks import as_strided
 from tilewright.dtypes import DType
 from tilewright.ir.core import Op
 from tilewright.ir.evaluate import expand
-from tilewright.ir.program import Argument
-from tilewright.ir.threads import WARP, ThreadProgram
-from tilewright.simulator import matrices
+from tilewright.ir.program import Argument, Array
+from tilewright.ir.threads import BLOCK, WARP, ThreadProgram
+from tilewright.simulator import atomics, matrices
 from tilewright.simulator.blocks import Failure
-from tilewright.simulator.interpreter import Interpreter, Mask, from_bits
-from tilewright.simulator.races import WHOLE_WARP, MachineError, Shadow
+from tilewright.simulator.groups import Groups
+from tilewright.simulator.interpreter import Mask, from_bits
+from tilewright.simulator.races import WHOLE_WARP, Clock, MachineError, Shadow
+from tilewright.simulator.stretches import Flattened
 
 _LANES = np.arange(WARP)
 Waiting = Generator[None, None, Any]
@@ -39,9 +42,10 @@ class Launch:
     records: list[tuple[int, ...]] = field(default_factory=list)
 
     def run(self) -> None:
+        code = Flattened(self.lowered.program.body)
         with np.errstate(all="ignore"):
             for number in range(self.blocks):
-                _Block(self, number).run()
+                _Block(self, number).run(code)
 
 
 @dataclass
@@ -68,15 +72,14 @@ class _Barrier:
 
 class _Block:
     def __init__(self, launch: Launch, number: int) -> None:
-        self.launch, self.number, self.warps = launch, number, launch.lowered.threads // WARP
+        self.launch, self.number, self.warps = launch, number, -(-launch.lowered.threads // WARP)
         self.shared = np.full(launch.lowered.shared_bytes, 0xFF, np.uint8)
         self.shadows = {"": Shadow("shared memory", len(self.shared), self.warps)}
         self.barriers: dict[Any, _Barrier] = {}
         self.events = 0
 
-    def run(self) -> None:
-        body = self.launch.lowered.program.body
-        running = [_Warp(self, number).run(body, np.ones(WARP, bool)) for number in range(self.warps)]
+    def run(self, code: Flattened) -> None:
+        running = [_Warp(self, code, number).run() for number in range(self.warps)]
         while running:
             before = self.events, len(running)
             running = [warp for warp in running if next(warp, StopIteration) is None]
@@ -84,12 +87,13 @@ class _Block:
                 raise MachineError("deadlock: every warp waits")
 
 
-class _Warp(Interpreter):
-    def __init__(self, block: _Block, number: int) -> None:
-        super().__init__(block.launch.argument)
-        self.block, self.number = block, number
-        self.clock = np.zeros(block.warps, np.int32)
-        self.clock[number] = 1
+class _Warp(Groups):
+    patience = 2 * WARP  # more than a warp's own compare-and-swap loop needs
+
+    def __init__(self, block: _Block, code: Flattened, number: int) -> None:
+        super().__init__(code, block.launch.argument, number * WARP + _LANES < block.launch.lowered.threads, WARP)
+        self.block, self.number, self.clock = block, number, Clock(number, block.warps)
+        self.locals: dict[Array, Any] = {}
         self.in_flight: deque[list[Any]] = deque()  # for each wgmma group, the addresses that it reads
 
     def on_hardware(self, op: Op, active: Mask) -> Any:
@@ -111,7 +115,27 @@ class _Warp(Interpreter):
 
     def on_barrier(self, op: Op, active: Mask, flag: Any = False) -> Waiting:
         _converged(op, active)
-        count = op.attrs["threads"] // WARP
+        return self._meet(op.attrs["threads"] // WARP, flag)
+
+    on_barrier_any = on_barrier
+
+    def on_sync(self, op: Op, active: Mask) -> Waiting | None:
+        self.require_members(op, active)
+        if op.attrs["size"] == BLOCK:
+            return self._meet(self.block.warps, False)
+        group, whole = np.append(_LANES // op.attrs["size"], 0), op.attrs["size"] == WARP
+        here = np.append(active, whole)
+        self.clock.tick(whole or (group[:, None] == group) & here[:, None] & here)
+        return None
+
+    def on_vote(self, op: Op, active: Mask, flags: Any) -> Waiting:
+        ballot = super().on_vote(op, active, flags)
+        if op.attrs["size"] == BLOCK:
+            ballot = (yield from self._meet(self.block.warps, ballot)).astype(np.uint32)
+        return ballot
+
+    def _meet(self, count: int, flag: Any) -> Waiting:
+        """Wait for `count` warps, and give whether any had the flag."""
         barrier = self.block.barriers.setdefault((count, self.number // count), _Barrier(count))
         phase = barrier.phase
         barrier.votes[phase] |= bool(np.any(flag))
@@ -119,29 +143,27 @@ class _Warp(Interpreter):
         yield from self._await(barrier, lambda: barrier.phase != phase)
         return np.array([barrier.votes[phase]])
 
-    on_barrier_any = on_barrier
-
     def _signal(self, barrier: _Barrier, arrivals: int, nbytes: int = 0) -> None:
-        barrier.update(self.clock, arrivals, nbytes)
-        self.clock[self.number] += 1
+        barrier.update(self.clock.times, arrivals, nbytes)
+        self.clock.tick()
         self.block.events += 1
 
     def _await(self, barrier: _Barrier, is_over: Callable[[], bool]) -> Waiting:
         while not is_over():
             yield
-        self.clock = np.maximum(self.clock, barrier.published)
+        self.clock.times = np.maximum(self.clock.times, barrier.published)
         self.block.events += 1
 
     def _elements(self, op: Op, active: Mask, starts: Any, mask: Any, stride: int) -> tuple[Any, Any, Any]:
         """For each register that an access moves: its place, whether it takes part, and its lane."""
-        width = op.attrs["width"]
+        width = op.attrs.get("width", 1)
         starts = _lanes(expand(starts, 1))
         chosen = np.repeat(np.broadcast_to(active[:, None] & expand(mask, 1), starts.shape), width, axis=1)
         places = (starts[:, :, None] + stride * np.arange(width)).reshape(WARP, -1)
         return places, chosen, np.broadcast_to(_LANES[:, None], chosen.shape)[chosen]
 
     def _global(self, op: Op, active: Mask, offsets: Any, mask: Any) -> tuple[Any, Any, Any]:
-        root, block, width = op.attrs["root"], self.block, op.attrs["width"]
+        root, block, width = op.attrs["root"], self.block, op.attrs.get("width", 1)
         tensor = block.launch.tensors[root.name]
         places, chosen, lanes = self._elements(op, active, offsets, mask, 1)
         places = places[chosen]
@@ -153,12 +175,10 @@ class _Warp(Interpreter):
             raise MachineError(f"a stray access outside `{root.name}`")
         if ((places[::width] + tensor.ctypes.data // tensor.itemsize) % width).any():
             raise MachineError(f"a misaligned access to `{root.name}`")
-        if root.writable:
+        if root.writable and not root.scope and op.kind != "update":
             if root.name not in block.shadows:
                 block.shadows[root.name] = Shadow(root.name, size, block.warps)
-            block.shadows[root.name].access(
-                self.number, self.clock, places - low, lanes, write=op.kind == "store_global"
-            )
+            block.shadows[root.name].access(self.clock, places - low, lanes, write=op.kind == "store_global")
         lowest = tensor[(*(slice(None, None, -1 if reach < 0 else 1) for reach in reaches), ...)]
         return as_strided(lowest, (size,), (tensor.itemsize,)), places - low, chosen
 
@@ -170,7 +190,46 @@ class _Warp(Interpreter):
 
     def on_store_global(self, op: Op, active: Mask, offsets: Any, mask: Any, values: Any) -> None:
         memory, places, chosen = self._global(op, active, offsets, mask)
-        memory[places] = np.broadcast_to(expand(values, 1), chosen.shape)[chosen].view(memory.dtype)
+        bits = _chosen(values, chosen).view(memory.dtype)
+        atomics.update(memory, [places], "add" if op.attrs["adds"] else "store", op.args[2].dtype, bits, bits)
+
+    def on_update(self, op: Op, active: Mask, places: Any, mask: Any, *operands: Any) -> Any:
+        """To the race detector an atomic is a read: it conflicts with plain writes alone."""
+        dtype = op.result.dtype
+        if op.attrs["root"].array:
+            addresses, chosen, lanes = self._elements(op, active, places, mask, 1)
+            memory, index = self._shared(addresses[chosen], dtype, lanes)
+        else:
+            memory, index, chosen = self._global(op, active, places, mask)
+        old, operands = (
+            np.zeros(chosen.shape, memory.dtype),
+            tuple(_chosen(x, chosen).view(memory.dtype) for x in operands),
+        )
+        old[chosen] = atomics.update(memory, [index], op.attrs["operation"], dtype, *operands)
+        self.block.events += 1
+        return from_bits(old, dtype).reshape(WARP, *op.result.shape)
+
+    def on_take_turn(self, op: Op, active: Mask, last: Any) -> Any:
+        return np.array([self.block.number], np.uint32)
+
+    def on_allocate(self, op: Op, active: Mask) -> None:
+        array, dtype = op.attrs["root"].array, op.attrs["root"].dtype
+        self.locals.setdefault(array, np.empty((WARP, math.prod(array.sizes)), dtype.numpy))[active] = 0
+
+    def _local(self, op: Op, chosen: Mask, index: Any) -> tuple[Any, Any]:
+        memory, index = self.locals[op.attrs["root"].array], _lanes(index)[chosen]
+        if ((index < 0) | (index >= memory.shape[1])).any():
+            raise MachineError("a stray access to a local array")
+        return memory, (_LANES[chosen], index)
+
+    def on_load_local(self, op: Op, active: Mask, index: Any, mask: Any) -> Any:
+        (memory, places), result = self._local(op, active & mask, index), np.zeros(WARP, op.result.dtype.numpy)
+        result[active & mask] = memory[places]
+        return result
+
+    def on_store_local(self, op: Op, active: Mask, index: Any, mask: Any, value: Any) -> None:
+        memory, places = self._local(op, active & mask, index)
+        memory[places] = _lanes(value)[active & mask]
 
     def _shared(
         self, addresses: Any, dtype: DType, lanes: Any, *, write: bool = False, align: int = 1
@@ -184,25 +243,25 @@ class _Warp(Interpreter):
         ):
             raise MachineError("a stray or misaligned access to shared memory")
         places = addresses[..., None] + np.arange(dtype.size)
-        self.block.shadows[""].access(self.number, self.clock, places, np.asarray(lanes)[..., None], write=write)
+        self.block.shadows[""].access(self.clock, places, np.asarray(lanes)[..., None], write=write)
         return shared.view(f"u{dtype.size}"), addresses // dtype.size
 
     def _read_shared(self, addresses: Any, dtype: DType, lanes: Any = WHOLE_WARP, align: int = 1) -> Any:
         memory, index = self._shared(addresses, dtype, lanes, align=align)
         return from_bits(memory[index], dtype)
 
-    def on_load_shared(self, op: Op, active: Mask, addresses: Any) -> Any:
-        _converged(op, active)
-        places, _, _ = self._elements(op, active, addresses, np.ones(1, bool), op.result.dtype.size)
-        return self._read_shared(places, op.result.dtype, _LANES[:, None], op.attrs["width"]).reshape(
-            WARP, *op.result.shape
-        )
+    def on_load_shared(self, op: Op, active: Mask, addresses: Any, mask: Any) -> Any:
+        dtype = op.result.dtype
+        places, chosen, lanes = self._elements(op, active, addresses, mask, dtype.size)
+        result = np.zeros(chosen.shape, dtype.numpy)
+        result[chosen] = self._read_shared(places[chosen], dtype, lanes, op.attrs["width"])
+        return result.reshape(WARP, *op.result.shape)
 
     def on_store_shared(self, op: Op, active: Mask, addresses: Any, mask: Any, values: Any) -> None:
         dtype = op.args[2].dtype
         places, chosen, lanes = self._elements(op, active, addresses, mask, dtype.size)
         memory, index = self._shared(places[chosen], dtype, lanes, write=True, align=op.attrs["width"])
-        memory[index] = np.broadcast_to(expand(values, 1), chosen.shape)[chosen].view(memory.dtype)
+        memory[index] = _chosen(values, chosen).view(memory.dtype)
 
     def on_load_matrices(self, op: Op, active: Mask, addresses: Any) -> Any:
         _converged(op, active)
@@ -296,14 +355,22 @@ class _Warp(Interpreter):
         if launch.failure is None and (active & failed).any():
             launch.failure = Failure(op.attrs["site"], *(_scalar(number, active & failed) for number in numbers))
 
+    def on_launch_faulted(self, op: Op, active: Mask) -> Any:
+        return np.array([self.block.launch.failure is not None])
+
     def on_record(self, op: Op, active: Mask, mask: Any, block: Any, sequence: Any, positions: Any, bits: Any) -> None:
-        head = _scalar(block, active), _scalar(sequence, active), op.attrs["message"]
-        columns = (_lanes(expand(array, 1))[active & mask].ravel().tolist() for array in (positions, bits))
-        self.block.launch.records += [(*head, *pair) for pair in zip(*columns, strict=True)]
+        for lane in np.flatnonzero(active & mask):
+            head = int(_lanes(block)[lane]), int(_lanes(sequence)[lane]), op.attrs["message"]
+            columns = (_lanes(expand(array, 1))[lane].tolist() for array in (positions, bits))
+            self.block.launch.records += [(*head, *pair) for pair in zip(*columns, strict=True)]
 
 
 def _lanes(array: Any) -> Any:
     return np.broadcast_to(array, (WARP, *array.shape[1:]))
+
+
+def _chosen(values: Any, chosen: Any) -> Any:
+    return np.broadcast_to(expand(values, 1), chosen.shape)[chosen]
 
 
 def _scalar(array: Any, active: Mask) -> int:

@@ -57,6 +57,16 @@ class View(NamedTuple):
         result[chosen] = self.tensor[tuple(places)]
         return result
 
+    def elements(self, offsets: Sequence[Any], shape: Shape) -> tuple[list[Any], Any]:
+        """The coordinates of a tile's elements, and which of them are inside the view."""
+        ndim, inside = len(shape), expand(self.enabled, len(shape))
+        indices = [
+            expand(offset, ndim) + own for offset, own in zip(offsets, np.indices(shape, sparse=True), strict=True)
+        ]
+        for index, extent in zip(indices, self.extents, strict=True):
+            inside = inside & (index >= 0) & (index < expand(extent, ndim))
+        return self.coordinates(indices, ndim)[1:], inside
+
     def _filled(self, count: int, shape: Shape, fill: Any) -> Any:
         return np.broadcast_to(expand(fill, len(shape)), (count, *shape)).copy()
 

@@ -1,0 +1,145 @@
+"""Prints what thread kernels add: group operations, local arrays, atomics and inline PTX."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Callable
+
+from tilewright.cuda.writer import Writer, c_type, from_bits, to_bits, word_type
+from tilewright.dtypes import DType, bfloat16
+from tilewright.ir.core import Op
+from tilewright.ir.program import Argument, Array, Root
+from tilewright.ir.threads import BLOCK, WARP
+
+SCOPES = {"block": "cta", "device": "gpu", "system": "sys"}
+_LETTERS = {1: "h", 2: "h", 4: "r", 8: "l"}
+
+
+class ThreadInstructions:
+    """A method `on_x` prints an `x`, and gives its result's elements."""
+
+    def __init__(self, out: Writer, argument: Callable[[Argument], str], threads: int) -> None:
+        self.out, self.argument, self.threads = out, argument, threads
+        self.locals: dict[Array, tuple[str, str]] = {}  # each one's name and declaration
+
+    def _first(self, op: Op) -> list[str]:
+        return [self.out.elements[arg][0] for arg in op.args]
+
+    def _members(self, op: Op) -> str:
+        """The lanes that arrive together. A whole warp's mask is a constant, which makes the instruction cheaper."""
+        present, whole = min(op.attrs["present"], WARP), self.threads // WARP * WARP
+        mask = "~0u" if present == WARP else f"{(1 << present) - 1}u << (threadIdx.x & {WARP - present})"
+        if whole < self.threads:
+            mask = f"({mask}) & (threadIdx.x < {whole} ? ~0u : {(1 << self.threads - whole) - 1}u)"
+        return mask
+
+    def _own_bits(self, op: Op, ballot: str) -> list[str]:
+        size = op.attrs["size"]
+        own = ballot if size >= WARP else f"{ballot} >> (threadIdx.x & {WARP - size}) & {(1 << size) - 1}u"
+        return [self.out.declare("u32", own)]
+
+    def on_sync(self, op: Op) -> None:
+        self.out.line("__syncthreads();" if op.attrs["size"] == BLOCK else f"__syncwarp({self._members(op)});")
+
+    def on_vote(self, op: Op) -> list[str]:
+        (flag,), is_block = self._first(op), op.attrs["size"] == BLOCK
+        return self._own_bits(
+            op, f"__syncthreads_or({flag})" if is_block else f"__ballot_sync({self._members(op)}, {flag})"
+        )
+
+    def on_match(self, op: Op) -> list[str]:
+        return self._own_bits(op, f"__match_any_sync({self._members(op)}, {self._first(op)[0]})")
+
+    def on_shuffle(self, op: Op) -> list[str]:
+        out, dtype, (value, source) = self.out, op.result.dtype, self._first(op)
+        name = "__shfl_sync" if op.attrs["mode"] == "index" else f"__shfl_{op.attrs['mode']}_sync"
+        moved = f"{name}({self._members(op)}, {out.pack([value], dtype)[0]}, {source}, {op.attrs['size']})"
+        return out.unpack([out.declare(c_type(word_type(dtype)), moved)], dtype, 1)
+
+    def _local(self, root: Root) -> str:
+        assert root.array is not None
+        name = f"local{len(self.locals)}"
+        return self.locals.setdefault(root.array, (name, f"{c_type(root.dtype)} {name}[{_length(root)}];"))[0]
+
+    def on_allocate(self, op: Op) -> None:
+        root = op.attrs["root"]
+        self.out.line(f"clear({self._local(root)});")
+
+    def on_load_local(self, op: Op) -> list[str]:
+        (index, mask), name = self._first(op), self._local(op.attrs["root"])
+        return [self.out.declare(c_type(op.result.dtype), f"{mask} ? {name}[{index}] : 0")]
+
+    def on_store_local(self, op: Op) -> None:
+        index, mask, value = self._first(op)
+        self.out.line(f"if ({mask}) {self._local(op.attrs['root'])}[{index}] = {value};")
+
+    def on_update(self, op: Op) -> list[str]:
+        out, (root, operation, order), count = self.out, op.attrs.values(), op.result.size
+        dtype, scope = root.dtype, "cta" if root.array else SCOPES[root.scope or "device"]
+        if order == "seq_cst":
+            out.asm(f"fence.sc.{scope};")
+            order = {"load": "acquire", "store": "release"}.get(operation, "acq_rel")
+        how, letter, word = f"{order}.{scope}.{root.space}", _LETTERS[dtype.size], f"u{max(dtype.bits, 16)}"
+        results = []
+        for place, mask, value, expected in zip(*(out.spread(arg, count) for arg in op.args), strict=True):
+            base = "" if root.array else self.argument(Argument("pointer", root.name))
+            address = f'"l"({base} + (u64){place} * {dtype.size})' if base else f'"r"(shared + {place})'
+            value, expected = (f'"{letter}"(({word}){to_bits(x, dtype)})' for x in (value, expected))
+            old = out.declare(word, "0")
+            if operation == "load":
+                text, inputs = f"ld.{how}.u{dtype.bits} %0, [%1];", []
+            elif operation == "store":
+                text, inputs = f"st.{how}.u{dtype.bits} [%1], %2;", [value]
+            elif operation == "compare_exchange":
+                text, inputs = f"atom.{how}.cas.b{dtype.bits} %0, [%1], %2, %3;", [expected, value]
+            else:
+                text, inputs = f"atom.{how}.{_atom_suffix(operation, dtype)} %0, [%1], %2;", [value]
+            out.asm(
+                text,
+                [f'"{"=" if mask == "true" and operation != "store" else "+"}{letter}"({old})'],
+                [address, *inputs],
+                mask,
+            )
+            results.append(out.declare(c_type(dtype), from_bits(old, dtype)))
+        return results
+
+    def on_take_turn(self, op: Op) -> list[str]:
+        return [self.out.declare("u32", f"atomicInc((u32*){self.argument(Argument('turns'))}, {self._first(op)[0]})")]
+
+    def on_asm(self, op: Op) -> None:
+        out, count = self.out, op.result.size if op.results else 1
+        for result in op.results:
+            out.elements[result] = []
+        for i in range(count):
+            names = [out.declare(_register(result.dtype)[0]) for result in op.results]
+            outputs = [f'"={_register(r.dtype)[1]}"({name})' for r, name in zip(op.results, names, strict=True)]
+            inputs = [f'"{_register(x.dtype)[1]}"(({_register(x.dtype)[0]}){out.spread(x, count)[i]})' for x in op.args]
+            out.asm(json.dumps(op.attrs["text"])[1:-1], outputs, inputs)
+            for result, name in zip(op.results, names, strict=True):
+                out.elements[result].append(out.declare(c_type(result.dtype), name))
+
+
+def _length(root: Root) -> int:
+    assert root.array is not None
+    return math.prod(root.array.sizes)
+
+
+def _register(dtype: DType) -> tuple[str, str]:
+    """The C type and the constraint with which inline PTX holds a value."""
+    kind = c_type(dtype)
+    if kind in ("float", "double"):
+        return kind, kind[0]
+    return f"{'i' if dtype.kind == 'int' else 'u'}{max(dtype.bits, 16)}", _LETTERS[dtype.size]
+
+
+def add_suffix(dtype: DType) -> str:
+    if not dtype.is_float:
+        return f"add.u{dtype.bits}"
+    return f"add.{'noftz.' * (dtype.size == 2)}{'b' * (dtype is bfloat16)}f{dtype.bits}"
+
+
+def _atom_suffix(operation: str, dtype: DType) -> str:
+    if operation in ("min", "max"):
+        return f"{operation}.{'s' if dtype.kind == 'int' else 'u'}{dtype.bits}"
+    return add_suffix(dtype) if operation == "add" else f"{operation[:4]}.b{dtype.bits}"

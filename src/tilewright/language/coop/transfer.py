@@ -1,0 +1,154 @@
+"""A group's loads and stores of consecutive elements."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from tilewright.dtypes import int32, int64
+from tilewright.errors import CompileError
+from tilewright.ir.threads import BLOCK, WARP
+from tilewright.language import arithmetic, arrays, elements, functions, operands
+from tilewright.language.collective import Team
+from tilewright.language.coop import rearranging
+from tilewright.language.coop.items import Items, branch, choice, item_count, team_of
+from tilewright.language.tile import Tile
+from tilewright.language.views import In
+from tilewright.language.windows import View
+
+_ANY_GROUP = ("direct", "striped", "vectorize", "transpose")
+_BLOCKS_ONLY = ("warp_transpose", "warp_transpose_timesliced")
+
+
+def load(
+    group: Any,
+    x: Any,
+    count: int,
+    *,
+    offset: Any = 0,
+    algorithm: str = "direct",
+    valid: Any = None,
+    default: Any = None,
+    storage: Any = None,
+) -> Any:
+    """A local array of `count` items for each thread, from the elements of `x` at `offset` on.
+
+    Thread t's item i is element t * count + i, or with "striped" t + i * group.size. Only the first `valid` elements
+    are read. The other items are `default`, or without one invalid until they are assigned.
+    """
+    team = team_of(group, "load")
+    run = _Run(team, x, item_count(count), offset, algorithm, valid)
+    if default is not None:
+        default = operands.to_stored(default, x.dtype, "`default`")
+        team.agree(default, "`default`")
+    values = run.transposed(Items(run.read()), storage, to_striped=False).values
+    if run.is_full is True:
+        return Items(values).as_array()
+    real = run.real(run.first, run.step) if algorithm == "striped" else run.real(team.rank * run.count, 1)
+    if default is None:
+        return Items(values, real).as_array()
+    return Items([arithmetic.where(flag, value, default) for flag, value in zip(real, values, strict=True)]).as_array()
+
+
+def store(
+    group: Any,
+    x: Any,
+    items: Any,
+    *,
+    offset: Any = 0,
+    algorithm: str = "direct",
+    valid: Any = None,
+    storage: Any = None,
+) -> None:
+    """Write each thread's items to `x`, arranged as `load` gives them. Only the first `valid` elements are written.
+
+    An algorithm that transposes leaves `items` in the striped order that it wrote.
+    """
+    team, given = team_of(group, "store"), Items.of(items, "items")
+    run = _Run(team, x, len(given.values), offset, algorithm, valid)
+    if isinstance(x, In):
+        x._require_writable()
+    moved = run.transposed(given, storage, to_striped=True)
+    if moved is not given and isinstance(items, View):
+        arrays.fill(items, *moved)
+    values = moved.require_valid(run.real(run.first, run.step))
+    run.write([operands.to_stored(value, x.dtype, "an item") for value in values])
+
+
+class _Run:
+    """The elements that one call moves. In memory, this thread's lie at `first`, `first + step` and so on."""
+
+    def __init__(self, team: Team, view: Any, count: int, offset: Any, algorithm: str, valid: Any) -> None:
+        if not isinstance(view, View) or view.ndim != 1 or view._root.space == "local":
+            shown = f"{view!r}, with {view.ndim} axes" if isinstance(view, View) else operands.name_of(view)
+            raise CompileError(f"{team.name} needs a tensor or a shared array with one axis, not {shown}")
+        whose = "a block" if team.span == BLOCK else "a warp group"
+        choice(algorithm, _ANY_GROUP + _BLOCKS_ONLY * (team.span == BLOCK), f"an algorithm for {whose}")
+        if algorithm in _BLOCKS_ONLY and team.size % WARP:
+            raise CompileError(f"{algorithm!r} needs whole warps, and this block has {team.size} threads")
+        self.team, self.view, self.count, self.algorithm = team, view, count, algorithm
+        self.offset, total = operands.to_scalar_index(offset, "`offset`"), team.size * count
+        team.agree(self.offset, "`offset`")
+        self.valid: Any = total
+        if valid is not None:
+            valid = operands.to_scalar_index(valid, "`valid`")
+            team.agree(valid, "`valid`")
+            self.valid = operands.known(functions.minimum(valid, total))
+        self.is_full, self.allowed = self.valid == total, self._check()
+        if algorithm in _BLOCKS_ONLY:
+            self.first, self.step = team.warps.index * (WARP * count) + team.warps.rank, WARP
+        else:
+            self.first, self.step = (
+                (team.rank * count, 1) if algorithm in ("direct", "vectorize") else (team.rank, team.size)
+            )
+
+    def _check(self) -> Tile:
+        """The first element and the last stand for all."""
+        active = self.valid > 0
+        return self.view._check(0, self.offset, active) & self.view._check(0, self.offset + self.valid - 1, active)
+
+    def real(self, first: Tile, step: int) -> list[Tile]:
+        """Whether each of these positions is below `valid`."""
+        limit = arithmetic.astype(functions.maximum(self.valid, 0), int32)
+        return [first + i * step < limit for i in range(self.count)]
+
+    def read(self) -> list[Tile]:
+        def in_part() -> list[Tile]:
+            return [elements.read(self.view, [place], mask)[0] for place, mask in self._one_by_one()]
+
+        return branch(
+            self.is_full,
+            lambda: elements.read(self.view, [self._start()], self.allowed, self.count, self.step),
+            in_part,
+        )
+
+    def write(self, values: Sequence[Tile]) -> None:
+        def whole() -> list[Tile]:
+            elements.write(self.view, [self._start()], self.allowed, values, self.step)
+            return []
+
+        def in_part() -> list[Tile]:
+            for (place, mask), value in zip(self._one_by_one(), values, strict=True):
+                elements.write(self.view, [place], mask, [value])
+            return []
+
+        branch(self.is_full, whole, in_part)
+
+    def transposed(self, items: Items, storage: Any, *, to_striped: bool) -> Items:
+        team = self.team
+        if self.algorithm == "warp_transpose_timesliced":
+            return rearranging.transposed_in_turns(team, items, storage, to_striped=to_striped)
+        if self.algorithm == "warp_transpose":
+            return rearranging.transposed(team.warps, items, storage, to_striped=to_striped, waits=team)
+        return (
+            rearranging.transposed(team, items, storage, to_striped=to_striped)
+            if self.algorithm == "transpose"
+            else items
+        )
+
+    def _start(self) -> Tile:
+        return self.offset + self.first.astype(int64)
+
+    def _one_by_one(self) -> list[tuple[Tile, Tile]]:
+        start, real = self._start(), self.real(self.first, self.step)
+        return [(start + i * self.step, self.allowed & flag) for i, flag in enumerate(real)]

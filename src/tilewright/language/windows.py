@@ -1,0 +1,209 @@
+"""What every kind of view has: its place in its root, its subscripts and its checks."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, Self
+
+from tilewright.dtypes import DType, bool_, int64
+from tilewright.errors import CompileError
+from tilewright.ir.core import Shape, Value
+from tilewright.ir.program import Root
+from tilewright.language import arithmetic, checks, composite, functions, operands, trace
+from tilewright.language.indexing import Axis, distance, spread_indices
+from tilewright.language.tile import Tile
+
+
+class View(trace.KernelObject):
+    __slots__ = ("_axes", "_enabled", "_root", "_starts")
+
+    def __init__(self, root: Root, starts: tuple[Any, ...], axes: tuple[Axis, ...], enabled: Any = True) -> None:
+        self._root, self._starts, self._axes, self._enabled = root, starts, axes, enabled
+
+    @property
+    def shape(self) -> tuple[Any, ...]:
+        return tuple(axis.size for axis in self._axes)
+
+    @property
+    def dtype(self) -> DType:
+        return self._root.element
+
+    @property
+    def ndim(self) -> int:
+        return len(self._axes)
+
+    @property
+    def T(self) -> Self:
+        """The view with its axes reversed."""
+        return self.permute(tuple(reversed(range(self.ndim))))
+
+    def permute(self, *order: Any) -> Self:
+        """The view whose axis i is axis `order[i]` of this one."""
+        axes = operands.axis_order(order[0] if len(order) == 1 else order, self.ndim)
+        return self._like(self._starts, tuple(self._axes[axis] for axis in axes), self._enabled)
+
+    def __iter__(self) -> Any:
+        raise CompileError(f"cannot iterate over {self!r}", "Loop over range(x.shape[0]), and index it.")
+
+    def __repr__(self) -> str:
+        return f"the {'array' if self._root.array else 'tensor'} {self._name}"
+
+    @property
+    def _name(self) -> str:
+        return f"`{self._root.label}`"
+
+    @classmethod
+    def _plain_class(cls) -> Any:
+        """The class of this one's views."""
+        return cls
+
+    def _like(self, starts: tuple[Any, ...], axes: tuple[Axis, ...], enabled: Any) -> Self:
+        return self._plain_class()(self._root, starts, axes, enabled)
+
+    def _view(self, entries: list[Any]) -> Self:
+        starts, axes, enabled = list(self._starts), [], self._enabled
+        remaining = enumerate(self._axes)
+        for entry in entries:
+            if entry is None:
+                axes.append(Axis(None, 1, 1, 1, True))
+                continue
+            i, axis = next(remaining)
+            if isinstance(entry, slice):
+                first, ok, narrowed = self._slice(i, entry)
+                axes.append(narrowed)
+            else:
+                first = operands.to_scalar_index(entry)
+                ok = self._check(i, first)
+            enabled &= ok
+            if axis.root is not None:
+                starts[axis.root] += first * axis.step
+        return self._like(tuple(starts), tuple(axes), enabled)
+
+    def _slice(self, i: int, entry: slice) -> tuple[Any, Any, Axis]:
+        axis = self._axes[i]
+        step = 1 if entry.step is None else operands.constant_int(entry.step, "a slice's step")
+        if not 0 < abs(step * axis.step) < 2**31:
+            raise CompileError(f"a slice's step cannot be {step}")
+        if entry.start is None and entry.stop is None and step == 1:
+            return 0, True, axis
+        ok: Any = True
+        ends = [0, axis.extent] if step > 0 else [axis.extent - 1, -1]
+        for which, given in enumerate((entry.start, entry.stop)):
+            if given is not None:
+                bound = operands.to_scalar_index(given, "a slice's bound")
+                message = f"slice bound {{0}} is out of range for axis {i} of {self._name}, which has size {{last}}"
+                backward_start = step < 0 and which == 0
+                ok &= self._check(i, bound) if backward_start else self._in_range(bound, axis.extent + 1, message)
+                ends[which] = operands.known(bound)
+        span = distance(*(ends if step > 0 else ends[::-1]))
+        length = functions.maximum(span if abs(step) == 1 else functions.cdiv(span, abs(step)), 0)
+        extent = arithmetic.where(ok, length, 0)
+        size = length if isinstance(length, int) else extent
+        return ends[0], ok, Axis(axis.root, axis.step * step, extent, size, isinstance(size, int) and size == 1)
+
+    def _check(self, i: int, index: Tile, active: Any = True) -> Tile:
+        whose = f"this piece of {self._name}" if self._root.piece else self._name
+        message = f"index {{0}} is out of range for axis {i} of {whose}, which has size {{1}}"
+        return self._in_range(index, self._axes[i].extent, message, active)
+
+    def _in_range(self, index: Tile, limit: Any, message: str, active: Any = True) -> Tile:
+        return operands.to_tile(True) if self._root.unchecked else checks.in_range(index, limit, message, active)
+
+    def _checked(self, index: Any, mask: Any, *shapes: Shape) -> tuple[list[Tile], Tile, Shape]:
+        """For a subscript that names elements: an index for each axis, where they may be touched, and their shape."""
+        indices = spread_indices(operands.expand_key(index, self.ndim), self._axes)
+        shape = operands.common_shape(*(tile.shape for tile in indices), operands.shape_of(mask), *shapes)
+        allowed = active = Tile(operands.to_mask(mask, shape))
+        for i, tile in enumerate(indices):
+            allowed &= self._check(i, tile, active)
+        return indices, allowed, shape
+
+    def _coordinates(self, indices: Sequence[Any]) -> list[Any]:
+        """An element's position along each of the root's visible axes."""
+        places = list(self._starts)
+        for axis, index in zip(self._axes, indices, strict=True):
+            if axis.root is not None:
+                places[axis.root] = places[axis.root] + index * axis.step
+        return places
+
+    def _emit(self, word: int) -> Value:
+        starts = (*self._starts, word) if self._root.has_word_axis else self._starts
+        numbers = [operands.to_value(x, int64) for x in (*starts, *(axis.extent for axis in self._axes))]
+        axes, steps = tuple(axis.root for axis in self._axes), tuple(axis.step for axis in self._axes)
+        args = [operands.to_value(self._enabled, bool_), *numbers]
+        attrs = {"root": self._root, "axes": axes, "steps": steps, "is_piece": self._plain_class() is not type(self)}
+        return trace.current().builder.pure("view", args, self._root.dtype, (), **attrs)
+
+    def _load(self, offset: Any, shape: Shape, fill: Any, *, forward: bool = True) -> Tile:
+        return self._read("load", shape, [], fill, self._offsets(offset), forward=forward)
+
+    def _read(self, kind: str, shape: Shape, mask: list[Value], fill: Any, at: list[Value], **attrs: Any) -> Tile:
+        builder, root, fills = trace.current().builder, self._root, self._words(self._fill(fill))
+
+        def word(i: int) -> Tile:
+            return Tile(builder.value(kind, [self._emit(i), *mask, fills[i]._value, *at], root.dtype, shape, **attrs))
+
+        return word(0) if self.dtype.is_real else composite.decode(self.dtype, shape, word, root.dtype)
+
+    def _write(self, tile: Tile, offset: Any, mask: Any = True, *, forward: bool = True, adds: bool = False) -> None:
+        for i, word in enumerate(self._words(tile)):
+            args = [self._emit(i), word._value, operands.to_mask(mask, tile.shape), *self._offsets(offset)]
+            trace.current().builder.emit("store", args, forward=forward, adds=adds)
+
+    def _words(self, tile: Tile) -> list[Tile]:
+        return [tile] if self.dtype.is_real else composite.encode(tile, self._root.dtype)
+
+    def _fill(self, fill: Any) -> Tile:
+        if operands.shape_of(fill):
+            raise CompileError("`fill` must be a scalar", "Use tw.where to choose among tiles.")
+        return operands.to_stored(fill, self.dtype, "`fill`")
+
+    def _offsets(self, offset: Any) -> list[Value]:
+        offsets = (0,) * self.ndim if offset is None else operands.as_tuple(offset)
+        if len(offsets) != self.ndim:
+            raise CompileError(f"{self._name} has {self.ndim} axes, but {len(offsets)} offsets were given")
+        return [operands.to_scalar_index(x, "an offset")._value for x in offsets]
+
+    def _tile_shape(self, shape: Any) -> Shape:
+        sizes = operands.tile_shape(shape)
+        if len(sizes) != self.ndim:
+            raise CompileError(f"this view of {self._name} has {self.ndim} axes, but the tile's shape is {sizes}")
+        return sizes
+
+
+class Grid(trace.KernelObject):
+    """A view cut into tiles."""
+
+    __slots__ = ("_fill", "_shape", "_view")
+
+    def __init__(self, view: View, shape: Shape, fill: Any) -> None:
+        self._view, self._shape, self._fill = view, shape, fill
+
+    @property
+    def shape(self) -> Shape:
+        """The shape of each tile."""
+        return self._shape
+
+    @property
+    def count(self) -> tuple[Any, ...]:
+        """How many tiles lie along each axis, ragged ones too."""
+        return tuple(
+            functions.cdiv(axis.extent, size) for axis, size in zip(self._view._axes, self._shape, strict=True)
+        )
+
+    def __iter__(self) -> Any:
+        raise CompileError("cannot iterate over a grid of tiles", "Loop over range(tiles.count[0]), and index it.")
+
+    def __repr__(self) -> str:
+        return f"the tiles of {self._view._name}"
+
+    def _locate(self, key: Any) -> tuple[View, list[Tile]]:
+        view, numbers = self._view, [operands.to_scalar_index(x, "a tile number") for x in operands.as_tuple(key)]
+        if len(numbers) != view.ndim:
+            raise CompileError(f"{self!r} lie along {view.ndim} axes, but {len(numbers)} indices were given")
+        enabled = view._enabled
+        for i, (number, count) in enumerate(zip(numbers, self.count, strict=True)):
+            message = f"tile index {{0}} is out of range for axis {i} of {view._name}, which has {{1}} tiles"
+            enabled &= view._in_range(number, count, message)
+        offset = [number * size for number, size in zip(numbers, self._shape, strict=True)]
+        return view._like(view._starts, view._axes, enabled), offset
