@@ -80,3 +80,16 @@ def twice(scenario):
     scenario(warm=False)
     tw.synchronize()
     scenario(warm=True)
+
+
+@tw.thread_kernel(threads=1)
+def _each_thread(out: tw.Out, a: tw.In, fn: tw.Const):
+    t = tw.this_block().rank
+    out[t] = fn(t) if a is None else fn(t, a)
+
+
+def on_threads(fn, threads, array=None, dtype=tw.int64):
+    """What `fn(rank)`, or `fn(rank, tensor)`, gives in each thread of one block."""
+    out = tw.zeros(threads, dtype)
+    _each_thread.using(threads=threads)(out.partition(threads), None if array is None else tw.tensor(array), fn)
+    return out.numpy()

@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 from kernels import add
+from support import check_tiles, on_threads
 
 import tilewright as tw
 from tilewright.cuda.nvrtc import compile_source
@@ -93,3 +94,52 @@ def test_load_cuda(gpu, as_cubin):
 def test_load_cuda_needs_a_gpu(cpu):
     with pytest.raises(ValueError, match="GPU"):
         tw.unsafe.load_cuda(SCALE, "scale").using(grid=1, threads=1)(tw.zeros(1))
+
+
+def test_an_unchecked_view_has_no_checks_and_no_race_proof(device):
+    @tw.thread_kernel(threads=8)
+    def by_threads(y: tw.Out, places: tw.In):
+        t, stage = tw.this_block().rank, tw.unsafe.unchecked(tw.shared(8, tw.int64))
+        stage[tw.unsafe.unchecked(places)[t]] = t
+        tw.this_block().sync()
+        tw.unsafe.unchecked(y)[stage[t]] = t
+
+    @tw.kernel
+    def by_tiles(y: tw.Out, places: tw.In):
+        unchecked = tw.unsafe.unchecked(places)
+        tw.unsafe.unchecked(y)[unchecked[unchecked[tw.arange(8)]]] = tw.arange(8)
+
+    places, y, z = np.array([3, 0, 7, 1, 2, 6, 4, 5]), tw.zeros(8, tw.int64), tw.zeros(8, tw.int64)
+    by_threads(y.partition(8), tw.tensor(places))
+    by_tiles(z.partition(8), tw.tensor(places))
+    assert y.tolist() == places.tolist() and z.tolist() == places[places].argsort().tolist()
+    if device == "sm_90a":
+        assert by_tiles.compile(z.partition(8), tw.tensor(places)).checks == ()
+
+
+def _halves(x, scale):
+    return (x >> 16).astype(np.uint16), x.astype(np.float32) * scale
+
+
+def split_and_scale(x):
+    ptx = "{ .reg .b16 low;\n mov.b32 {low, %0}, %2; cvt.rn.f32.u32 %1, %2; mul.f32 %1, %1, %3; }"
+    high, scaled = tw.unsafe.asm(ptx, x, 0.5, returns=(tw.uint16, tw.float32), simulate=_halves)
+    return high + scaled
+
+
+def test_inline_ptx_runs_on_scalars_and_on_tiles(device):
+    x = np.arange(64, dtype=np.uint32) << 15
+    expected = ((x >> 16) + x / 2).astype(np.float32)
+    check_tiles(split_and_scale, x, expected=expected)
+    assert np.array_equal(on_threads(lambda t, x: split_and_scale(x[t]), 64, x, tw.float32), expected)
+
+
+def test_inline_ptx_with_no_simulation_needs_a_gpu(real_device):
+    def lane(t):
+        return tw.unsafe.asm("mov.u32 %0, %%laneid;", returns=tw.uint32)
+
+    if real_device == "cuda":
+        assert on_threads(lane, 64).tolist() == [*range(32)] * 2
+    else:
+        with pytest.raises(tw.DeviceError, match="cannot run inline PTX"):
+            on_threads(lane, 64)

@@ -63,8 +63,9 @@ class RaceError(CompileError):
     """Two threads of a block may touch one element with no barrier between them."""
 
     def __str__(self) -> str:
-        # The message shows both lines, so only a chain of calls is worth adding.
-        return describe(self.message, self.location if self.location and self.location.caller else None, self.advice)
+        caller = self.location and self.location.caller  # the message shows the lines themselves
+        calls = [f"  called from {caller.render().lstrip()}"] if caller else []
+        return "\n".join([self.message, *calls, self.advice])
 
 
 class DivergenceError(CompileError):

@@ -56,7 +56,7 @@ class Instructions:
         elements = out.spread(values, len(addresses) * width)
         for i, (address, mask) in enumerate(zip(addresses, out.spread(op.args[1], len(addresses)), strict=True)):
             words = [f'"{letter}"({word})' for word in out.pack(elements[i * width : (i + 1) * width], values.dtype)]
-            out.asm(f"{name} [%0], {register_list(1, count)};", (), [address, *words], mask)
+            out.asm(f"{name} [%0], {register_list(1, count) if count > 1 else '%1'};", (), [address, *words], mask)
 
     def on_load_global(self, op: Op) -> list[str]:
         addresses, root = self._global(op), op.attrs["root"]

@@ -237,6 +237,8 @@ def _remainder(value: Affine, divisor: int) -> Affine | None:
     kept = {each: multiple for each, multiple in value.terms.items() if multiple % divisor}
     if not kept and value.modulus % divisor == 0:
         return Affine(value.numbers % divisor)
+    if level_of(value.numbers) == BLOCK or any(each.level == 1 for each in kept):
+        return None  # nothing here tells threads apart, so the remainder's bounds are worth more
     return weighted((1, Affine(value.numbers, kept)), (math.gcd(divisor, value.modulus), unknown(value.level)))
 
 

@@ -87,7 +87,12 @@ class Ranges:
     def _on_block_index(self, op: Op) -> None:
         self._inputs[op.attrs["axis"]] = op.result
         count = self._arguments(Argument("grid", axis=op.attrs["axis"])) or op.result.dtype.limits
-        self.found[op.result] = (0, max(count[1] - 1, 0))
+        last = [MAX_LENGTH // size for _, size in self._piece_sizes(op.attrs["axis"])]
+        self.found[op.result] = (0, min([max(count[1] - 1, 0), *last]))
+
+    def _piece_sizes(self, axis: int) -> list[tuple[str, int]]:
+        roots = self._program.roots.values()
+        return [(root.name, size) for root in roots if root.piece and axis < root.ndim and (size := root.piece[axis])]
 
     def _on_thread_rank(self, op: Op) -> None:
         self.found[op.result] = (0, self._program.block_size - 1)
@@ -251,9 +256,7 @@ class Ranges:
         """A block lies inside the grid, and each of its pieces starts inside its tensor."""
         for axis in range(self._program.rank):
             limits = [(Argument("grid", axis=axis), 1)]
-            for root in self._program.roots.values():
-                size = root.piece[axis] if root.piece and axis < root.ndim else None
-                limits += [(Argument("shape", root.name, axis), size)] if size else []
+            limits += [(Argument("shape", name, axis), size) for name, size in self._piece_sizes(axis)]
             for limit, scale in limits:
                 if axis in self._inputs and limit in self._inputs:
                     yield combine((1, {self._inputs[limit]: 1}), (-scale, {self._inputs[axis]: 1}), constant=-1)

@@ -27,8 +27,8 @@ class WorkLimitError(CompileError):
 class Budget:
     """A step is one operation followed for all threads, or about as much work in comparing accesses."""
 
-    def __init__(self, location: Location | None, steps: int = WORK_LIMIT) -> None:
-        self._location, self._left = location, steps
+    def __init__(self, location: Location | None) -> None:
+        self._location, self._left = location, WORK_LIMIT
 
     def spend(self, steps: int) -> None:
         self._left -= steps
