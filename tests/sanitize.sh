@@ -5,7 +5,7 @@ set -uo pipefail
 cd "$(dirname "$0")/.."
 
 # Left out: tests that start other processes, or that launch so much that the sanitizer would take hours.
-skipped="demo or nobody_waited or above_2 or larger_than or report_slots or in_flight or every_pair"
+skipped="demo or nobody_waited or above_2 or larger_than or report_slots or in_flight or every_pair or cub or ordered"
 
 # API errors are off because cuda-bindings, as it loads, asks the driver for functions that may be newer than it.
 check() {
@@ -19,6 +19,6 @@ check() {
 export -f check
 export skipped
 
-printf '%s\n' tests/test_examples.py tests/{dtypes,language,lowering,ops}/test_*.py tests/frontend/test_python.py \
-  tests/safety/test_bounds.py tests/runtime/test_graphs.py |
+printf '%s\n' tests/test_{,thread_}examples.py tests/{dtypes,language,lowering,ops}/test_*.py tests/frontend/test_python.py \
+  tests/safety/test_{bounds,races,divergence}.py tests/runtime/test_graphs.py |
   xargs -P "$(nproc)" -I FILE bash -c 'check "$0" FILE' "${1:-memcheck}"

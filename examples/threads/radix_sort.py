@@ -7,7 +7,7 @@ import numpy as np
 
 import tilewright as tw
 
-DIGITS, ITEMS = 256, 24  # a block has one thread for each digit
+DIGITS, ITEMS = 256, 16  # a block has one thread for each digit
 OWN, RUNNING, COUNT = 1 << 30, 2 << 30, (1 << 30) - 1  # a published count, and its status in the top bits
 Counter = tw.types.atomic(tw.uint32, "block")
 

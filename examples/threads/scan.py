@@ -64,15 +64,15 @@ def scan(y: tw.Out, x: tw.In, progress: tw.Atomic):
 PROGRESS = {dtype: progress_of(dtype) for dtype in (tw.float32, tw.int32, tw.uint32)}
 
 
-def cumsum(x: tw.Tensor, threads: int = THREADS, items: int = ITEMS) -> tw.Tensor:
-    y, size = tw.empty(x.shape, x.dtype), threads * items
+def cumsum(y: tw.Tensor, x: tw.Tensor, threads: int = THREADS, items: int = ITEMS) -> None:
+    size = threads * items
     scan.using(threads=threads)(y.partition(size), x, tw.zeros(tw.cdiv(x.shape[0], size), PROGRESS[x.dtype]))
-    return y
 
 
 def check(n: int = 1_000_003) -> None:
-    x = np.random.default_rng(0).integers(-100, 100, n, np.int32)
-    assert np.array_equal(cumsum(tw.tensor(x), *(() if n > 10_000 else (64, 2))).numpy(), x.cumsum())
+    x, y = np.random.default_rng(0).integers(-100, 100, n, np.int32), tw.empty(n, tw.int32)
+    cumsum(y, tw.tensor(x), *(() if n > 10_000 else (64, 2)))
+    assert np.array_equal(y.numpy(), x.cumsum())
 
 
 if __name__ == "__main__":

@@ -8,6 +8,7 @@ typedef unsigned char u8;
 typedef unsigned short u16;
 typedef unsigned int u32;
 typedef unsigned long long u64;
+template <class T, int N> struct __align__(sizeof(T) * N) __attribute__((may_alias)) Words { T at[N]; };
 struct __align__(64) TensorMap { u64 opaque[16]; };
 
 // Integers, with Python's rounding. Division by 0 gives 0, and the minimum divided by -1 wraps.

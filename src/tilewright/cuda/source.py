@@ -86,7 +86,9 @@ class _Printer:
         self.out = Writer()
         self.fields: dict[Argument, tuple[str, str]] = {}
         self.instructions = Instructions(self.out, self.field)
-        self.thread_instructions = ThreadInstructions(self.out, self.field, lowered.threads)
+        self.thread_instructions = ThreadInstructions(self.out, self.field, lowered)
+        others = (self.instructions, self.thread_instructions)
+        self._printers = (self, *(others[::-1] if lowered.program.threads else others))
         self._targets: dict[object, tuple[str, list[Value]]] = {}
         self._jumped: set[str] = set()
 
@@ -100,8 +102,7 @@ class _Printer:
             if op.kind == "exit":
                 self._exit(op, falls_through=owner is not None and op.attrs["target"] is owner.attrs["label"])
                 continue
-            printers = (self, self.instructions, self.thread_instructions)
-            method = next(filter(None, (getattr(printer, "on_" + op.kind, None) for printer in printers)), None)
+            method = next(filter(None, (getattr(printer, "on_" + op.kind, None) for printer in self._printers)), None)
             elements = method(op) if method else arithmetic.elementwise(self.out, op, self._readers[op.result])
             if elements is not None:
                 self.out.elements[op.result] = elements

@@ -1,16 +1,17 @@
-"""Prints what thread kernels add: group operations, local arrays, atomics and inline PTX."""
+"""Prints what thread kernels add: group operations, arrays, atomics and inline PTX."""
 
 from __future__ import annotations
 
+import itertools
 import json
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from tilewright.cuda.writer import Writer, c_type, from_bits, to_bits, word_type
 from tilewright.dtypes import DType, bfloat16
 from tilewright.ir.core import Op
-from tilewright.ir.program import Argument, Array, Root
-from tilewright.ir.threads import BLOCK, WARP
+from tilewright.ir.program import Argument, Array, Root, may_wait
+from tilewright.ir.threads import BLOCK, WARP, ThreadProgram
 
 SCOPES = {"block": "cta", "device": "gpu", "system": "sys"}
 _LETTERS = {1: "h", 2: "h", 4: "r", 8: "l"}
@@ -19,8 +20,10 @@ _LETTERS = {1: "h", 2: "h", 4: "r", 8: "l"}
 class ThreadInstructions:
     """A method `on_x` prints an `x`, and gives its result's elements."""
 
-    def __init__(self, out: Writer, argument: Callable[[Argument], str], threads: int) -> None:
-        self.out, self.argument, self.threads = out, argument, threads
+    def __init__(self, out: Writer, argument: Callable[[Argument], str], lowered: ThreadProgram) -> None:
+        self.out, self.argument, self.threads = out, argument, lowered.threads
+        ops = lowered.program.body.walk()
+        self._after_spin = set(itertools.dropwhile(lambda op: not _holds_spin(op), ops))
         self.locals: dict[Array, tuple[str, str]] = {}  # each one's name and declaration
 
     def _first(self, op: Op) -> list[str]:
@@ -34,28 +37,66 @@ class ThreadInstructions:
             mask = f"({mask}) & (threadIdx.x < {whole} ? ~0u : {(1 << self.threads - whole) - 1}u)"
         return mask
 
+    def _gathered(self, op: Op) -> str:
+        """The members' mask, once they are together.
+
+        ptxas may move an instruction's own wait for its warp above earlier stores, such as one that frees a lock on
+        which other lanes spin. An explicit wait stays where it is.
+        """
+        if op in self._after_spin:
+            self.out.line(f"__syncwarp({self._members(op)});")
+        return self._members(op)
+
     def _own_bits(self, op: Op, ballot: str) -> list[str]:
         size = op.attrs["size"]
         own = ballot if size >= WARP else f"{ballot} >> (threadIdx.x & {WARP - size}) & {(1 << size) - 1}u"
         return [self.out.declare("u32", own)]
 
     def on_sync(self, op: Op) -> None:
+        if op.attrs["size"] == BLOCK:
+            self._gathered(op)
         self.out.line("__syncthreads();" if op.attrs["size"] == BLOCK else f"__syncwarp({self._members(op)});")
 
     def on_vote(self, op: Op) -> list[str]:
-        (flag,), is_block = self._first(op), op.attrs["size"] == BLOCK
-        return self._own_bits(
-            op, f"__syncthreads_or({flag})" if is_block else f"__ballot_sync({self._members(op)}, {flag})"
-        )
+        (flag,), members, is_block = self._first(op), self._gathered(op), op.attrs["size"] == BLOCK
+        return self._own_bits(op, f"__syncthreads_or({flag})" if is_block else f"__ballot_sync({members}, {flag})")
 
     def on_match(self, op: Op) -> list[str]:
-        return self._own_bits(op, f"__match_any_sync({self._members(op)}, {self._first(op)[0]})")
+        return self._own_bits(op, f"__match_any_sync({self._gathered(op)}, {self._first(op)[0]})")
 
     def on_shuffle(self, op: Op) -> list[str]:
         out, dtype, (value, source) = self.out, op.result.dtype, self._first(op)
         name = "__shfl_sync" if op.attrs["mode"] == "index" else f"__shfl_{op.attrs['mode']}_sync"
-        moved = f"{name}({self._members(op)}, {out.pack([value], dtype)[0]}, {source}, {op.attrs['size']})"
+        moved = f"{name}({self._gathered(op)}, {out.pack([value], dtype)[0]}, {source}, {op.attrs['size']})"
         return out.unpack([out.declare(c_type(word_type(dtype)), moved)], dtype, 1)
+
+    def _in_shared(self, op: Op, dtype: DType) -> Iterator[tuple[str, str, str]]:
+        """For each address: the type of what lies there, the place, and the mask.
+
+        Unlike a tile's exchanges, these sit in the user's loops, which NVRTC optimises best as plain C++.
+        """
+        nbytes, count = dtype.size * op.attrs["width"], op.args[0].size
+        word = min(word_type(dtype).size, nbytes)
+        kind = f"Words<u{8 * word}, {nbytes // word}>"
+        for address, mask in zip(self.out.elements[op.args[0]], self.out.spread(op.args[1], count), strict=True):
+            yield kind, f"*({kind}*)(memory + {address})", mask
+
+    def on_load_shared(self, op: Op) -> list[str]:
+        out, dtype, width, elements = self.out, op.result.dtype, op.attrs["width"], []
+        for kind, place, mask in self._in_shared(op, dtype):
+            words = out.declare(kind, "{}")
+            out.line(f"if ({mask}) {words} = {place};")
+            count = -(-dtype.size * width // word_type(dtype).size)
+            elements += out.unpack([f"{words}.at[{i}]" for i in range(count)], dtype, width)
+        return elements
+
+    def on_store_shared(self, op: Op) -> None:
+        out, dtype, width = self.out, op.args[2].dtype, op.attrs["width"]
+        elements = out.spread(op.args[2], op.args[0].size * width)
+        for i, (kind, place, mask) in enumerate(self._in_shared(op, dtype)):
+            words = out.pack(elements[i * width : (i + 1) * width], dtype)
+            cast = f"(u{8 * dtype.size * width})" * (dtype.size * width < 4)
+            out.line(f"if ({mask}) {place} = {kind}{{{cast}{', '.join(words)}}};")
 
     def _local(self, root: Root) -> str:
         assert root.array is not None
@@ -118,6 +159,10 @@ class ThreadInstructions:
             out.asm(json.dumps(op.attrs["text"])[1:-1], outputs, inputs)
             for result, name in zip(op.results, names, strict=True):
                 out.elements[result].append(out.declare(c_type(result.dtype), name))
+
+
+def _holds_spin(op: Op) -> bool:
+    return op.kind in ("for", "loop") and any(map(may_wait, op.walk()))
 
 
 def _length(root: Root) -> int:

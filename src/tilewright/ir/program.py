@@ -105,6 +105,12 @@ def root_of(access: Op) -> Root:
     return access.attrs.get("root") or access.args[0].op.attrs["root"]
 
 
+def may_wait(op: Op) -> bool:
+    """Whether this is a loop that may spin until another thread or block does something."""
+    reads = ("atomic", "update", "load", "read", "load_global")
+    return op.kind == "loop" and any(inner.kind in reads and root_of(inner).scope for inner in op.walk())
+
+
 @dataclass(frozen=True, slots=True)
 class Site:
     """A check. `message` is a format string that may use the two numbers which a failure reports."""

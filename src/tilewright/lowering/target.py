@@ -49,6 +49,7 @@ class Memory(NamedTuple):
     alignment: int  # in elements, of the pointer and all other strides, up to 16 bytes' worth
     whole: bool  # the fastest axis's length is a multiple of `alignment`
     describable: bool  # by a TMA descriptor
+    compact: bool  # every element's offset fits in 32 bits
 
     @staticmethod
     def of(shape: tuple[int, ...], strides: tuple[int, ...], pointer: int, itemsize: int) -> Memory:
@@ -56,8 +57,9 @@ class Memory(NamedTuple):
             return shape[axis] == 1 or strides[axis] == 0, abs(strides[axis]) if shape[axis] > 1 else 0, -axis
 
         order = tuple(sorted(range(len(shape)), key=slowness))
+        compact = sum(length * abs(stride) for length, stride in zip(shape, strides, strict=True)) < 2**31
         if not order or (strides[order[0]] != 1 and shape[order[0]] != 1):
-            return Memory(order, False, 1, False, False)
+            return Memory(order, False, 1, False, False, compact)
         others = [strides[axis] for axis in order[1:] if shape[axis] > 1]
         alignment = math.gcd(VECTOR_BYTES // itemsize, pointer // itemsize, *others)
         describable = (
@@ -66,7 +68,7 @@ class Memory(NamedTuple):
             and all(0 < length < TMA_MAX_LENGTH for length in shape)
             and all(0 < stride * itemsize < 1 << 40 for stride in others)
         )
-        return Memory(order, True, alignment, shape[order[0]] % alignment == 0, describable)
+        return Memory(order, True, alignment, shape[order[0]] % alignment == 0, describable, compact)
 
 
 class Hints(NamedTuple):

@@ -101,11 +101,11 @@ class _Thread(Rewriter):
         )
 
     def _place(self, root: Root, coordinates: Sequence[Value]) -> Value:
-        emit, dtype = self.emit, int32 if root.array else int64
+        emit, dtype = self.emit, int32 if root.array or self.setting.memory_of(root.name).compact else int64
         place = emit.const(self.shared.starts.get(root.array, 0), dtype)
         for axis, coordinate in enumerate(coordinates):
-            place = emit.add(place, emit.mul(emit.cast(coordinate, dtype), self._stride(root, axis)))
-        return place
+            place = emit.add(place, emit.mul(emit.cast(coordinate, dtype), emit.cast(self._stride(root, axis), dtype)))
+        return place if root.array else emit.cast(place, int64)
 
     def _run(self, op: Op, first: Value, count: int, width: int) -> Value:
         """The place of every `width`th element of a run."""

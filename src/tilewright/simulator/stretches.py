@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from tilewright.ir.core import Label, Op, Region, Value
 from tilewright.ir.operations import GROUP_OPERATIONS
-from tilewright.ir.program import root_of
+from tilewright.ir.program import may_wait
 
 
 @dataclass(eq=False)
@@ -24,15 +24,6 @@ class Stretch:
     control: Op | None = None
     values: Sequence[Value] = ()
     targets: Sequence[Stretch] = ()
-
-
-def may_wait(op: Op) -> bool:
-    """Whether this is a loop that may spin until another thread or block does something."""
-    return op.kind == "loop" and any(inner.kind in ("atomic", "update") or _reads_atomic(inner) for inner in op.walk())
-
-
-def _reads_atomic(op: Op) -> bool:
-    return op.kind in ("load", "read", "load_global") and bool(root_of(op).scope)
 
 
 class Flattened:
