@@ -6,12 +6,20 @@ from collections.abc import Callable
 
 from tilewright.cuda.threads import SCOPES, add_suffix
 from tilewright.cuda.writer import Writer, c_type, register_list, word_type
-from tilewright.dtypes import DType, bfloat16, float16, int8, tfloat32, uint8
+from tilewright.dtypes import DType, bfloat16, float8_e4m3fn, float8_e5m2, float16, int8, tfloat32, uint8
 from tilewright.ir.core import Op
 from tilewright.ir.program import Argument, Root
-from tilewright.ir.threads import SharedOperand, Wgmma
+from tilewright.ir.threads import WARPGROUP, SharedOperand, Wgmma
 
-_PTX_TYPES = {float16: "f16", bfloat16: "bf16", tfloat32: "tf32", int8: "s8", uint8: "u8"}
+_PTX_TYPES = {
+    float16: "f16",
+    bfloat16: "bf16",
+    tfloat32: "tf32",
+    int8: "s8",
+    uint8: "u8",
+    float8_e4m3fn: "e4m3",
+    float8_e5m2: "e5m2",
+}
 _SWIZZLE_MODES = {128: 1, 64: 2, 32: 3}
 
 
@@ -84,6 +92,13 @@ class Instructions:
             out.asm(f"{name} {register_list(0, count)}, [%{count}];", [f'"=r"({w})' for w in words[-count:]], [address])
         return out.unpack(words, op.result.dtype, op.result.size)
 
+    def on_store_matrices(self, op: Op) -> None:
+        out, count = self.out, op.attrs["count"]
+        name = f"stmatrix.sync.aligned.m8n8.x{count}{'.trans' * op.attrs['transposed']}.shared.b16"
+        words = [f'"r"({word})' for word in out.pack(out.elements[op.args[1]], op.args[1].dtype)]
+        for i, address in enumerate(self._shared(op)):
+            out.asm(f"{name} [%0], {register_list(1, count)};", (), [address, *words[i * count : (i + 1) * count]])
+
     def on_shuffle_xor(self, op: Op) -> list[str]:
         out, dtype, elements = self.out, op.result.dtype, self.out.elements[op.args[0]]
         distinct, kind = list(dict.fromkeys(elements)), c_type(word_type(dtype))
@@ -107,8 +122,9 @@ class Instructions:
 
     def on_wgmma(self, op: Op) -> list[str]:
         out, product, total = self.out, op.attrs["product"], op.result
-        function, sums = self._wgmma_function(product, total.dtype), out.name()
-        out.line(f"{c_type(total.dtype)} {sums}[] = {{{', '.join(out.elements[op.args[0]])}}};")
+        sums, unset = out.name(), {step.accumulator for step in product.steps if product.from_zero}
+        initial = "" if unset else f" = {{{', '.join(out.elements[op.args[0]])}}}"
+        out.line(f"{c_type(total.dtype)} {sums}[{total.size}]{initial};")
         right = self._descriptor(out.elements[op.args[2]][0], product.right)
         if product.left is None:
             words = [out.declare("u32", word) for word in out.pack(out.elements[op.args[1]], product.dtype)]
@@ -118,9 +134,12 @@ class Instructions:
             left = self._descriptor(out.elements[op.args[1]][0], product.left)
             lefts = [f"{left} + {step.left >> 4}" for step in product.steps]
         results = [f"{sums}[{i}]" for i in range(total.size)]
-        self._pin(results, _accumulator(total.dtype)[0])
+        if not unset:
+            self._pin(results, _accumulator(total.dtype)[0])
         out.asm("wgmma.fence.sync.aligned;")
         for step, a in zip(product.steps, lefts, strict=True):
+            function = self._wgmma_function(product, total.dtype, adds=step.accumulator not in unset)
+            unset.discard(step.accumulator)
             out.line(f"{function}({sums} + {step.accumulator}, {a}, {right} + {step.right >> 4});")
         out.asm("wgmma.commit_group.sync.aligned;")
         return results
@@ -140,7 +159,7 @@ class Instructions:
         rest = (leading >> 4 & 0x3FFF) << 16 | 8 * operand.swizzle >> 4 << 32 | _SWIZZLE_MODES[operand.swizzle] << 62
         return self.out.define("u64", f"matrix_descriptor(shared + {address}, {rest:#x}ull)")
 
-    def _wgmma_function(self, product: Wgmma, total: DType) -> str:
+    def _wgmma_function(self, product: Wgmma, total: DType, *, adds: bool) -> str:
         count, (letter, sums), kind = product.columns // 2, _accumulator(total), _PTX_TYPES[product.dtype]
         if product.left is None:
             params, left, inputs = (
@@ -156,8 +175,10 @@ class Instructions:
         right = f"%{count + (1 if product.left else 4)}"
         name = f"wgmma.mma_async.sync.aligned.m64n{product.columns}k{32 // product.dtype.size}.{sums}.{kind}.{kind}"
         text = f"{name} {', '.join([register_list(0, count), left, right, 'p', *options])};"
-        outputs = ", ".join(f'"+{letter}"(d[{i}])' for i in range(count))
-        body = f'asm volatile("{{.reg .pred p; setp.eq.b32 p, 0, 0; {text}}}" : {outputs} : {inputs[0]}, "l"(b));'
+        outputs = ", ".join(f'"{"+" if adds else "="}{letter}"(d[{i}])' for i in range(count))
+        body = (
+            f'asm volatile("{{.reg .pred p; setp.ne.b32 p, {adds:d}, 0; {text}}}" : {outputs} : {inputs[0]}, "l"(b));'
+        )
         definition = f"({c_type(total)}* d, {params}, u64 b) {{ {body} }}"
         return self.helpers.setdefault(definition, f"wgmma{len(self.helpers)}")
 
@@ -180,12 +201,55 @@ class Instructions:
         text = "{.reg .pred p; WAIT: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra WAIT;}"
         self.out.asm(text, (), [*self._shared(op), f'"r"({self.out.elements[op.args[1]][0]})'])
 
-    def on_tma_load(self, op: Op) -> None:
-        coordinates = [f'"r"({self.out.elements[arg][0]})' for arg in op.args[2:]]
-        name = f"cp.async.bulk.tensor.{len(coordinates)}d.shared::cluster.global.mbarrier::complete_tx::bytes"
+    def on_mbarrier_arrive_in(self, op: Op) -> None:
+        mask, block = (self.out.elements[arg][0] for arg in op.args[1:])
+        text = "{.reg .b32 r; mapa.shared::cluster.u32 r, %0, %1; mbarrier.arrive.shared::cluster.b64 _, [r];}"
+        with self.out.braces(f"if ({mask})"):
+            self.out.asm(text, (), [*self._shared(op), f'"r"({block})'])
+
+    def _box(self, op: Op, first: int) -> tuple[str, list[str]]:
+        """The start of a TMA instruction's name, and its descriptor and coordinates."""
+        coordinates = [f'"r"({self.out.elements[arg][0]})' for arg in op.args[first:]]
         descriptor = f'"l"(&{self.argument(Argument("map", axis=op.attrs["map"]))})'
-        inputs = [*self._shared(op), descriptor, *self._shared(op, 1), *coordinates]
-        self.out.asm(f"{name} [%0], [%1, {register_list(3, len(coordinates))}], [%2];", (), inputs)
+        return f"cp.async.bulk.tensor.{len(coordinates)}d", [descriptor, *coordinates]
+
+    def on_tma_load(self, op: Op) -> None:
+        (name, box), receivers = self._box(op, 3), self.out.elements[op.args[2]][0]
+        name += ".shared::cluster.global.mbarrier::complete_tx::bytes"
+        operands, inputs = (
+            f"[%0], [%2, {register_list(3, len(box) - 1)}], [%1]",
+            [*self._shared(op), *self._shared(op, 1), *box],
+        )
+        if op.args[2].constant == 0:
+            self.out.asm(f"{name} {operands};", (), inputs)
+        else:
+            self.out.asm(
+                f"{name}.multicast::cluster {operands}, %{len(inputs)};", (), [*inputs, f'"h"((u16){receivers})']
+            )
+
+    def on_tma_store(self, op: Op) -> None:
+        name, box = self._box(op, 2)
+        text = f"{name}.global.shared::cta.bulk_group [%1, {register_list(2, len(box) - 1)}], [%0];"
+        with self.out.braces(f"if ({self.out.elements[op.args[1]][0]})"):
+            self.out.asm(f"{text} cp.async.bulk.commit_group;", (), [*self._shared(op), *box])
+
+    def on_tma_store_wait(self, op: Op) -> None:
+        self.out.asm(f"cp.async.bulk.wait_group.read {op.attrs['pending']};", when=self.out.elements[op.args[0]][0])
+
+    def on_cluster_barrier(self, op: Op) -> None:
+        self.out.asm("barrier.cluster.arrive; barrier.cluster.wait;")
+
+    def on_await_earlier_launch(self, op: Op) -> None:
+        self.out.asm("griddepcontrol.wait; griddepcontrol.launch_dependents;")
+
+    def on_baton_take(self, op: Op) -> None:
+        verb, warpgroup = "sync" if op.kind == "baton_take" else "arrive", self.out.elements[op.args[0]][0]
+        self.out.asm(f"bar.{verb} %0, {2 * WARPGROUP};", (), [f'"r"(2 + {warpgroup})'])
+
+    on_baton_give = on_baton_take
+
+    def on_known_uniform(self, op: Op) -> list[str]:
+        return [self.out.declare(c_type(op.result.dtype), f"__shfl_sync(~0u, {self.out.elements[op.args[0]][0]}, 0)")]
 
 
 def _space(root: Root) -> str:

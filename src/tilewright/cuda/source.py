@@ -25,6 +25,7 @@ _HARDWARE = {
 }
 _TOO_LARGE_TO_UNROLL = ("wgmma", "mma", "barrier", "mbarrier_wait")
 _MAX_UNROLLED = 8192
+_WORTH_A_BRANCH = 64  # registers computed on one side
 
 
 class CudaSource(NamedTuple):
@@ -47,13 +48,14 @@ def print_cuda(lowered: ThreadProgram) -> CudaSource:
     arguments = sorted(printer.fields, key=lambda which: _KIND_ORDER.index(which.kind))
     entry = "tw_" + re.sub(r"\W", "_", lowered.program.name, flags=re.ASCII)
     bounds = f"{lowered.threads}, 1" if lowered.maps else lowered.threads
+    attributes = f"__launch_bounds__({bounds})" + f" __cluster_dims__({lowered.cluster}, 1, 1)" * (lowered.cluster > 1)
     lines = [
         _prelude(),
         *(f"DEVICE void {name}{definition}" for definition, name in printer.instructions.helpers.items()),
         "struct Arguments {",
         *(f"  {' '.join(printer.fields[which])};" for which in arguments),
         "};",
-        f'extern "C" __global__ void __launch_bounds__({bounds}) {entry}(const __grid_constant__ Arguments given) {{',
+        f'extern "C" __global__ void {attributes} {entry}(const __grid_constant__ Arguments given) {{',
         "  extern __shared__ __align__(1024) char memory[];",
         "  const u32 shared = __cvta_generic_to_shared(memory);",
         *(f"  {declaration}" for _, declaration in printer.thread_instructions.locals.values()),
@@ -143,6 +145,8 @@ class _Printer:
         headers = [f"if ({self._one(op.args[0])})", "else"] if op.kind == "if" else [""]
         for header, region in zip(headers, op.regions, strict=True):
             with self.out.braces(header):
+                if sum(result.size for inner in region.ops for result in inner.results) >= _WORTH_A_BRANCH and header:
+                    self.out.asm("", memory=False)  # or NVRTC may compute both sides every time, and select
                 self.region(region, op)
         self._close(label)
 

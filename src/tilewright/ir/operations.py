@@ -124,6 +124,7 @@ _ROWS = [
     Operation("variable", "initial", effect="reads", level="thread"),
     Operation("get", "variable", effect="reads", level="thread"),
     Operation("set", "variable value", effect="effect", level="thread"),
+    Operation("known_uniform", "value", effect="reads", level="thread"),
     Operation("shuffle_xor", "value", "mask", "reads", "thread"),
     Operation("barrier", "", "threads", "effect", "thread"),
     Operation("barrier_any", "flag", "threads", "effect", "thread"),
@@ -133,6 +134,7 @@ _ROWS = [
     Operation("load_shared", "addresses mask", "width", "reads", "thread"),
     Operation("store_shared", "addresses mask values", "width", "effect", "thread"),
     Operation("load_matrices", "addresses", "count transposed", "reads", "thread"),
+    Operation("store_matrices", "addresses values", "count transposed", "effect", "thread"),
     Operation("load_local", "index mask", "root", "reads", "thread"),
     Operation("store_local", "index mask value", "root", "effect", "thread"),
     # Places are offsets in a tensor, or addresses in shared memory.
@@ -150,8 +152,17 @@ _ROWS = [
     Operation("mbarrier_init", "address", "count", "effect", "thread"),
     Operation("mbarrier_expect", "address", "bytes", "effect", "thread"),
     Operation("mbarrier_arrive", "address mask", effect="effect", level="thread"),
+    Operation("mbarrier_arrive_in", "address mask block", effect="effect", level="thread"),
     Operation("mbarrier_wait", "address parity", effect="effect", level="thread"),
-    Operation("tma_load", "address barrier *coordinates", "map", "effect", "thread"),
+    # `receivers` is a mask of the cluster's blocks, or the constant 0 for this block alone.
+    Operation("tma_load", "address barrier receivers *coordinates", "map", "effect", "thread"),
+    Operation("tma_store", "address mask *coordinates", "map", "effect", "thread"),
+    Operation("tma_store_wait", "mask", "pending", "effect", "thread"),
+    Operation("cluster_barrier", "", effect="effect", level="thread"),
+    Operation("await_earlier_launch", "", effect="effect", level="thread"),
+    # A warpgroup waits until the other has given it the baton.
+    Operation("baton_take", "warpgroup", effect="effect", level="thread"),
+    Operation("baton_give", "warpgroup", effect="effect", level="thread"),
 ]  # fmt: skip
 _ROWS += [Operation(row.name, " ".join("abc"[: row.arity]), rule=_elementwise) for row in ELEMENTWISE.values()]
 

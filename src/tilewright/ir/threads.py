@@ -38,13 +38,17 @@ class WgmmaStep(NamedTuple):
 
 
 class Wgmma(NamedTuple):
-    """A group of m64 instructions, each of `columns` columns and 32 bytes of K. `left` is None if in registers."""
+    """A group of m64 instructions, each of `columns` columns and 32 bytes of K. `left` is None if in registers.
+
+    With `from_zero` the accumulators' old values are ignored.
+    """
 
     dtype: DType
     columns: int
     left: SharedOperand | None
     right: SharedOperand
     steps: tuple[WgmmaStep, ...]
+    from_zero: bool
 
 
 @dataclass
@@ -56,3 +60,5 @@ class ThreadProgram:
     resident: bool = False  # blocks loop over pieces, so any number of blocks will do
     maps: list[TensorMap] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)  # what the passes decided, for `explain`
+    cluster: int = 1  # blocks that run together, and reach each other's shared memory
+    starts_early: bool = False  # it waits for the stream's earlier work itself, so it may be launched before that ends

@@ -110,12 +110,13 @@ class Call:
         """Forget the other scalars: a plan serves any values of those."""
         self.scalars = {name: value for name, value in self.scalars.items() if name in names}
 
-    def setting(self, target: Target) -> Setting:
+    def setting(self, target: Target, *, has_products: bool) -> Setting:
         memory = tuple(
             (name, Memory.of(g.shape, g.strides, g.skew, g.dtype.size)) for name, g in self.geometries.items()
         )
+        factors = tuple(math.gcd(size, 4) for size in self.grid) if has_products else ()
         multiples = frozenset(name for name, value in self.scalars.items() if int(value) % 16 == 0)
-        return Setting(target, memory, multiples, self.options.hints, self.pieces > MAX_HARDWARE_BLOCKS)
+        return Setting(target, memory, multiples, self.options.hints, self.pieces > MAX_HARDWARE_BLOCKS, factors)
 
 
 def _constant(name: str, value: Any) -> Any:

@@ -16,12 +16,15 @@ from tilewright.launch.forms import Variant
 from tilewright.launch.signature import Parameter
 from tilewright.runtime import driver
 from tilewright.runtime.gpu import CudaDevice
-from tilewright.simulator import warps
 from tilewright.simulator.blocks import Failure, run_blocks
+from tilewright.simulator.hardware import Launch
+from tilewright.simulator.machine import run_launch
 
 Fire = Callable[..., Failure | None]
-# One buffer holds a CUlaunchConfig, whose stream is followed by its empty list of attributes, and then the arguments.
+# One buffer holds a CUlaunchConfig, whose stream is followed by its list of attributes, and then the arguments.
 _STREAM_OFFSET, _ARGUMENTS_OFFSET = 32, 64
+# A CUlaunchAttribute that allows programmatic stream serialization.
+_START_EARLY = ctypes.create_string_buffer(struct.pack("<I4xi60x", 6, 1))
 _SCALAR_FORMATS = {"int": "q", "float": "d", "bool": "?7x", "typed": "8s"}
 _EMULATED_CAPACITY = 2  # few enough that resident blocks take several pieces each
 
@@ -68,6 +71,8 @@ def _fire_maker(variant: Variant, tensors: list[str], scalars: Sequence[Paramete
     names = [*tensors, *(parameter.name for parameter in scalars)]
     kinds = {parameter.name: parameter.kind for parameter in scalars}
     fields = [(f"Q{_ARGUMENTS_OFFSET - _STREAM_OFFSET - 8}x", "stream")]
+    if variant.lowered.starts_early:
+        fields = [(f"3Q{_ARGUMENTS_OFFSET - _STREAM_OFFSET - 24}x", f"stream, {ctypes.addressof(_START_EARLY)}, 1")]
     for kind, name, axis in variant.source.arguments:
         if kind == "map":
             fields.append(("128s", f"map{axis}(a{names.index(variant.lowered.maps[axis].root)})"))
@@ -117,8 +122,13 @@ def on_simulator(program: Program, call: Call, scalars: Sequence[Parameter]) -> 
 
 def on_emulator(variant: Variant, call: Call, scalars: Sequence[Parameter], show: Callable[[Any], None]) -> Fire:
     def run(tensors: dict[str, Any], argument: Any) -> Failure | None:
-        launch = warps.Launch(variant.lowered, tensors, argument, variant.blocks(call.pieces, _EMULATED_CAPACITY))
-        launch.run()
+        launch = Launch(
+            variant.lowered,
+            tensors,
+            argument,
+            variant.blocks(call.pieces, _EMULATED_CAPACITY * variant.lowered.cluster),
+        )
+        run_launch(launch)
         show(launch.records)
         return launch.failure
 

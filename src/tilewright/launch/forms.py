@@ -15,7 +15,7 @@ from tilewright.ir.core import Op
 from tilewright.ir.program import ACCESSES, Program, Root, Window, root_of
 from tilewright.launch.call import Call
 from tilewright.lowering.lower import lower
-from tilewright.lowering.target import Setting
+from tilewright.lowering.target import Setting, Target
 from tilewright.runtime.faults import Access
 from tilewright.runtime.gpu import CudaDevice
 from tilewright.safety.bounds import Bounds, Verdict
@@ -50,6 +50,7 @@ class Form:
         self.bounds = Bounds(self.program, passing)
         self.deciding = self.bounds.deciding_scalars()
         self.prints = any(op.kind == "print" for op in self.program.body.walk())
+        self._has_products = any(op.kind == "dot" for op in self.program.body.walk())
         self.generated: dict[str, Any] = {}  # Python code for launching this form
         self._specialised: dict[Verdict, tuple[Program, list[Access]]] = {}
         self._variants: dict[tuple[Verdict, Setting], Variant] = {}
@@ -64,7 +65,8 @@ class Form:
             self._specialised[verdict] = program, [_access(program, root) for root in program.roots.values()]
         return self._specialised[verdict]
 
-    def variant(self, verdict: Verdict, setting: Setting) -> Variant:
+    def variant(self, verdict: Verdict, call: Call, target: Target) -> Variant:
+        setting = call.setting(target, has_products=self._has_products)
         if (verdict, setting) not in self._variants:
             self._variants[verdict, setting] = Variant(self.specialised(verdict)[0], setting)
         return self._variants[verdict, setting]
@@ -111,7 +113,7 @@ class Variant:
         if device not in self._loaded:
             lowered = self.lowered
             self._loaded[device] = device.load(
-                self.binary.cubin, self.source.entry, lowered.threads, lowered.shared_bytes
+                self.binary.cubin, self.source.entry, lowered.threads, lowered.shared_bytes, lowered.cluster
             )
         return self._loaded[device]
 

@@ -74,18 +74,30 @@ class Kernel:
         __call__ = property(operator.attrgetter("_entry"))
 
     def using(
-        self, *, grid: Any = None, warps: int | None = None, stages: int | None = None, threads: Any = None
+        self,
+        *,
+        grid: Any = None,
+        warps: int | None = None,
+        stages: int | None = None,
+        cluster: int | None = None,
+        threads: Any = None,
     ) -> Kernel:
         """This kernel with launch options.
 
-        `warps` and `stages` are a tile kernel's hints, which never change its meaning. `threads` is a thread kernel's.
+        `warps`, `stages` and `cluster` are a tile kernel's hints, which never change its meaning. `threads` is a thread
+        kernel's.
         """
         own, versions = self._options, self._definition.versions
         if threads is not None and not own.threads:
             raise TypeError(f"`{self._definition.name}` is a tile kernel, so it has no `threads`; its hint is `warps`")
         options = Options(
             own.grid if grid is None else as_shape(grid),
-            Hints(_hint(warps, "warps") or own.hints.warps, _hint(stages, "stages") or own.hints.stages),
+            Hints(
+                *(
+                    _hint(x, name) or old
+                    for x, name, old in zip((warps, stages, cluster), Hints._fields, own.hints, strict=True)
+                )
+            ),
             own.threads if threads is None else _block_shape(threads),
             own.ordered,
         )
@@ -115,7 +127,7 @@ class Kernel:
         chosen = Target.named(target if target is not None else getattr(call.device, "target", "sm_90a"))
         form = definition.form_for(call)
         verdict = form.bounds.judge(call.argument)
-        variant = form.variant(verdict, call.setting(chosen))
+        variant = form.variant(verdict, call, chosen)
         binary = variant.binary
         return (
             Compiled(variant.source.text, binary.cubin, binary.spills, binary.log, form.checks(verdict)),

@@ -45,7 +45,7 @@ class Plan(Work):
         target = device.target if isinstance(device, CudaDevice) else getattr(device, "emulates", None)
         if target is None:
             return firing.on_simulator(form.specialised(verdict)[0], call, scalars)
-        variant = form.variant(verdict, call.setting(Target.named(target)))
+        variant = form.variant(verdict, call, Target.named(target))
         if isinstance(device, CudaDevice):
             return firing.on_gpu(variant, call, scalars, device)
         return firing.on_emulator(variant, call, scalars, self.show)

@@ -20,8 +20,15 @@ def assign_layouts(plan: Plan) -> dict[Value, Layout]:
     graph = _Graph(plan)
     products = plan.engines.items()
     graph.spread(
-        (dot.result, accumulator_layout(dot, e, plan.thread_bits, chained=plan.chained)) for dot, e in products
+        (dot.result, accumulator_layout(dot, plan.sides(dot), engine, plan.thread_bits, chained=plan.chained))
+        for dot, engine in products
     )
+    for dot, engine in products:  # an operand that threads read from a ring is read as tensor cores want it
+        left = dot.args[dot in plan.swapped]
+        if engine != "fma" and plan.streams.is_converted(left):
+            graph.spread(
+                [(left, plan.sides(dot).left_fragment(graph.layouts[dot.result], plan.operand_type(dot), whole=True))]
+            )
 
     moved = {op: op.args[1] if op.kind == "store" else op.result for op in plan.ops if op.kind in ("load", "store")}
     accesses = {op: plan.accesses.of(op) for op, tile in moved.items() if graph.holds(tile)}

@@ -47,6 +47,7 @@ class Emitter(Builder):
         self.thread = self.and_(self.hardware_thread, threads - 1)
         self.loop_depth = 0
         self.barriers = 0
+        self.before_barrier: Callable[[], None] = lambda: None
         self._fixed_bytes, self._scratch_bytes, self._warp_bytes = fixed_bytes, 0, 0
         self._late: list[tuple[Value, Callable[[], int]]] = []
 
@@ -107,11 +108,17 @@ class Emitter(Builder):
     def raw_bits(self, value: Value) -> Value:
         return self.cast(value if value.dtype is bool_ else self.bitcast(value, unsigned(value.dtype.size)), uint64)
 
+    def known_uniform(self, value: Value) -> Value:
+        """Tell ptxas that a warp agrees on `value`, so that what follows from it can use the uniform registers."""
+        return self.value("known_uniform", [value], value.dtype)
+
     def is_owner(self, copies: int) -> Value:
         """Whether this is the one thread, of those that hold the same elements, that writes them."""
         return self.eq(self.and_(self.thread, copies), 0)
 
     def barrier(self, threads: int | None = None) -> None:
+        if threads is None:
+            self.before_barrier()
         self.emit("barrier", threads=threads or self.threads)
         self.barriers += threads is None
 

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from tilewright.dtypes import DType, bfloat16, float16, int8, tfloat32, uint8
 from tilewright.ir.core import Op
-from tilewright.lowering.layouts import LANE_BITS, Layout, axis_bits, without
+from tilewright.lowering.layouts import LANE_BITS, Layout, axis_bits, log2, without
 
 Engine = Literal["wgmma", "mma.sync", "fma"]
 STEP_BYTES = 32  # of K, in one tensor-core instruction
@@ -14,7 +14,7 @@ _TENSOR_CORE_TYPES = (float16, bfloat16, tfloat32, int8, uint8)
 
 
 def operand_type(dot: Op) -> DType:
-    """float8 is multiplied as float16, which holds it exactly: the float8 instructions accumulate in fewer bits."""
+    """Where wgmma cannot take float8 as it lies, it is multiplied as float16, which holds it exactly."""
     dtype = dot.args[0].dtype
     return float16 if dtype.is_float and dtype.size == 1 else dtype
 
@@ -30,9 +30,47 @@ def why_not_tensor_cores(dot: Op) -> str:
     return ""
 
 
-def accumulator_layout(dot: Op, engine: Engine, thread_bits: int, *, chained: bool) -> Layout:
+class Sides(NamedTuple):
+    """A product as its engine sees it. A `swapped` one computes the transpose, so its left operand is the dot's second.
+
+    `m` and `n` are the result's index bits, and `to_left` and `to_right` map them to an operand's.
+    """
+
+    m: list[int]
+    n: list[int]
+    left_k: list[int]
+    right_k: list[int]
+    to_left: dict[int, int]
+    to_right: dict[int, int]
+
+    @staticmethod
+    def of(dot: Op, *, swapped: bool) -> Sides:
+        *batch, m, n = axis_bits(dot.result.shape)
+        *left_batch, left_m, left_k = axis_bits(dot.args[0].shape)
+        *right_batch, right_k, right_n = axis_bits(dot.args[1].shape)
+        to_left, to_right = _pair([*batch, m], [*left_batch, left_m]), _pair([*batch, n], [*right_batch, right_n])
+        return (
+            Sides(n, m, right_k, left_k, to_right, to_left)
+            if swapped
+            else Sides(m, n, left_k, right_k, to_left, to_right)
+        )
+
+    def left_fragment(self, result: Layout, dtype: DType, *, whole: bool = False) -> Layout:
+        """The left operand as tensor cores hold it in registers: one step of K, or the `whole` of it."""
+        k, rows, p = self.left_k, result.through(self.to_left), log2(max(4 // dtype.size, 1))
+        steps = k[log2(STEP_BYTES // dtype.size) :] if whole else []
+        return Layout.of(
+            [*k[:p], rows.registers[0], k[p + 2], *rows.registers[1:], *steps], [k[p], k[p + 1], *rows.threads[2:]]
+        )
+
+
+def _pair(axes: list[list[int]], others: list[list[int]]) -> dict[int, int]:
+    return {a: b for axis, other in zip(axes, others, strict=True) for a, b in zip(axis, other, strict=True)}
+
+
+def accumulator_layout(dot: Op, sides: Sides, engine: Engine, thread_bits: int, *, chained: bool) -> Layout:
     """`chained` keeps whole rows in one warp, so that a result can be the next product's left operand in place."""
-    *batches, m, n = axis_bits(dot.result.shape)
+    batches, m, n = axis_bits(dot.result.shape)[:-2], sides.m, sides.n
     batch = [bit for axis in batches for bit in axis]
     if engine == "fma":
         low = n[: max(0, min(2, len(batch + m + n) - thread_bits))]

@@ -1,4 +1,4 @@
-"""Maps hardware blocks to pieces."""
+"""The code that takes a hardware block to its pieces."""
 
 from __future__ import annotations
 
@@ -6,12 +6,11 @@ import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
-from tilewright.dtypes import DType, int64, uint32, uint64
-from tilewright.ir.core import Label, Region, Value
+from tilewright.dtypes import int64, uint32, uint64
+from tilewright.ir.core import Value
 from tilewright.ir.program import Argument
-from tilewright.ir.rewrite import needed
 from tilewright.lowering.emitter import Emitter
-from tilewright.lowering.plan import Plan
+from tilewright.lowering.tour import Tour
 
 _BAND = 16
 
@@ -23,101 +22,95 @@ class Place(NamedTuple):
     number: Value
 
 
-class Tour(NamedTuple):
-    """How blocks go over a grid. A `resident` one takes many pieces, walking a `band` of two axes if there is one."""
-
-    rank: int
-    huge: bool
-    resident: bool
-    pieces_per_block: int = 1
-    band: tuple[int, int] | None = None
-
-    @staticmethod
-    def of(plan: Plan) -> Tour:
-        # With a pipeline, the next piece's loads overlap this one's end.
-        resident = bool(plan.streams.rings) or plan.setting.huge_grid
-        return Tour(plan.program.rank, plan.setting.huge_grid, resident, plan.pieces_per_block, band_axes(plan))
-
-    def sizes(self, emit: Emitter) -> tuple[list[Value], Value]:
-        """The number of pieces along each axis, and in all."""
-        dtype = uint64 if self.huge else uint32
-        sizes = [emit.cast(emit.argument(Argument("grid", axis=axis)), dtype) for axis in range(self.rank)]
-        return sizes, functools.reduce(emit.mul, sizes, emit.const(1, dtype))
+def _sizes(emit: Emitter, tour: Tour) -> tuple[list[Value], Value]:
+    """The number of pieces along each axis, and in all. A cluster's pieces count as one."""
+    dtype = uint64 if tour.huge else uint32
+    sizes = [emit.cast(emit.argument(Argument("grid", axis=axis)), dtype) for axis in range(tour.rank)]
+    sizes = [emit.shr(size, tour.cluster.count(axis)) for axis, size in enumerate(sizes)]
+    return sizes, functools.reduce(emit.mul, sizes, emit.const(1, dtype))
 
 
-def band_axes(plan: Plan) -> tuple[int, int] | None:
-    """Two grid axes such that one streamed load moves only with the first, and another only with the second."""
-    moves = []
-    for load in plan.streams.ring_of:
-        ops, _ = needed(plan.program.body, lambda op, load=load: op is load)  # type: ignore[misc]
-        moves.append({op.attrs["axis"] for op in ops if op.kind == "block_index"})
-    pairs = [(max(a - b), max(b - a)) for a in moves for b in moves if a - b and b - a]
-    return min(pairs, default=None)
+def _hardware(emit: Emitter, name: str) -> Value:
+    return emit.value("hardware", (), uint32, register=name)
+
+
+def cluster_rank(emit: Emitter, tour: Tour) -> Value:
+    return emit.and_(_hardware(emit, "block"), tour.cluster_size - 1)
+
+
+def _draw(emit: Emitter, tour: Tour) -> Value:
+    """A number from the launch's counter, which returns to zero after one draw for each piece."""
+    return emit.value("take_turn", [emit.sub(_sizes(emit, tour)[1], 1)], uint32)
 
 
 def take_turn(emit: Emitter, tour: Tour, address: Value, barrier: Callable[[], None]) -> Value:
     """This block's number among those that have started. The hardware does not promise to start them in order."""
 
     def ask() -> None:
-        number = emit.value("take_turn", [emit.sub(tour.sizes(emit)[1], 1)], uint32)
-        emit.emit("store_shared", [address, emit.true(), number], width=1)
+        emit.emit("store_shared", [address, emit.true(), _draw(emit, tour)], width=1)
 
     emit.branch(emit.eq(emit.hardware_thread, 0), ask)
     barrier()
     return emit.value("load_shared", [address, emit.true()], uint32, width=1)
 
 
-def for_each_piece(emit: Emitter, tour: Tour, body: Callable[[Place], None], turn: Value | None = None) -> None:
-    """`turn` stands in for the hardware's number of this block."""
-    sizes, total = tour.sizes(emit)
-    dtype = total.dtype
+def next_unclaimed(emit: Emitter, tour: Tour) -> Value:
+    """Each block starts with the piece of its own number, and the rest go to whoever asks first."""
+    return emit.add(_hardware(emit, "blocks"), _draw(emit, tour))
+
+
+def for_each_piece(
+    emit: Emitter,
+    tour: Tour,
+    body: Callable[[Place], None],
+    turn: Value | None = None,
+    following: Callable[[], Value] | None = None,
+) -> None:
+    """`turn` stands in for the hardware's number of this block, and `following` gives its next piece on demand."""
+    sizes, total = _sizes(emit, tour)
     block, blocks = (
-        emit.cast(emit.value("hardware", (), uint32, register=name), dtype) for name in ("block", "blocks")
+        emit.cast(emit.shr(_hardware(emit, name), len(tour.cluster)), total.dtype) for name in ("block", "blocks")
     )
     first = emit.mul(turn or block, tour.pieces_per_block)
     if tour.pieces_per_block > 1:
-        first = emit.add(first, emit.cast(emit.warp, dtype))
+        first = emit.add(first, emit.cast(emit.warp, total.dtype))
 
     def run(number: Value) -> None:
-        body(_locate(emit, number, sizes, tour.band, dtype))
+        body(_locate(emit, tour, number, sizes))
 
-    if not tour.resident:
-        emit.branch(emit.lt(first, total) if tour.pieces_per_block > 1 else emit.true(), lambda: run(first))
-        return
-    # Not `emit.count`, whose step is a constant.
-    done, again, scope, trip = Label(), Label(), Region(), Region([Value(dtype)])
-    with emit.inside(trip):
+    def run_and_advance(number: Value) -> tuple[Value, list[Value]]:
         emit.loop_depth += 1
-        (number,) = trip.params
-        leave, stay, test = Region(), Region(), Label()
-        with emit.inside(leave):
-            emit.exit(done)
-        with emit.inside(stay):
-            emit.exit(test)
-        emit.emit("if", [emit.lt(number, total)], (), [stay, leave], label=test)
         run(number)
-        emit.exit(again, [emit.add(number, emit.mul(blocks, tour.pieces_per_block))])
         emit.loop_depth -= 1
-    with emit.inside(scope):
-        emit.emit("loop", [first], (), [trip], label=again)
-    emit.emit("scope", (), (), [scope], label=done)
+        number = following() if following else emit.add(number, emit.mul(blocks, tour.pieces_per_block))
+        return emit.lt(number, total), [number]
+
+    def run_all() -> None:
+        emit.repeat([first], run_and_advance)
+
+    exists = emit.lt(first, total) if tour.pieces_per_block > 1 else emit.true()
+    emit.branch(exists, run_all if tour.resident else lambda: run(first))
 
 
-def _locate(emit: Emitter, number: Value, sizes: list[Value], band: tuple[int, int] | None, dtype: DType) -> Place:
+def _locate(emit: Emitter, tour: Tour, number: Value, sizes: list[Value]) -> Place:
     index: dict[int, Value] = {}
-    if band is not None:
+    if tour.band is not None:
         # Walking down bands of rows keeps the blocks that run together on few rows and columns, which L2 then holds.
-        rows, columns = (sizes[axis] for axis in band)
+        (rows, columns), band = (sizes[axis] for axis in tour.band), _BAND >> tour.cluster.count(tour.band[0])
         plane = emit.mul(rows, columns)
         within, number = emit.mod(number, plane), emit.floordiv(number, plane)
-        top = emit.mul(emit.floordiv(emit.floordiv(within, columns), _BAND), _BAND)
-        within, height = emit.sub(within, emit.mul(top, columns)), emit.minimum(emit.sub(rows, top), _BAND)
-        index = {band[0]: emit.add(top, emit.mod(within, height)), band[1]: emit.floordiv(within, height)}
+        top = emit.mul(emit.floordiv(emit.floordiv(within, columns), band), band)
+        within, height = emit.sub(within, emit.mul(top, columns)), emit.minimum(emit.sub(rows, top), band)
+        index = {tour.band[0]: emit.add(top, emit.mod(within, height)), tour.band[1]: emit.floordiv(within, height)}
     remaining = [axis for axis in range(len(sizes)) if axis not in index]
     for axis in reversed(remaining):
         index[axis] = number if axis == remaining[0] else emit.mod(number, sizes[axis])
         number = emit.floordiv(number, sizes[axis])
-    flat = emit.const(0, dtype)
+    for axis in tour.backward:
+        index[axis] = emit.sub(emit.sub(sizes[axis], 1), index[axis])
+    for bit, axis in enumerate(tour.cluster):
+        index[axis] = emit.add(emit.shl(index[axis], 1), emit.and_(emit.shr(cluster_rank(emit, tour), bit), 1))
+    flat = emit.const(0, number.dtype)
     for axis, size in enumerate(sizes):
-        flat = emit.add(emit.mul(flat, size), index[axis])
+        flat = emit.add(emit.mul(flat, emit.shl(size, tour.cluster.count(axis))), index[axis])
     return Place([emit.cast(index[axis], int64) for axis in range(len(sizes))], emit.cast(flat, int64))

@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import replace
 
 from tilewright.errors import CompileError
-from tilewright.ir.core import Value
-from tilewright.ir.program import Program
+from tilewright.ir.core import Op, Value
+from tilewright.ir.program import Program, root_of
 from tilewright.ir.rewrite import prune
 from tilewright.ir.threads import WARP, WARPGROUP, ThreadProgram
 from tilewright.ir.verify import verify
@@ -15,97 +15,148 @@ from tilewright.lowering.assignment import assign_layouts
 from tilewright.lowering.emitter import Emitter
 from tilewright.lowering.fusion import fuse
 from tilewright.lowering.layouts import Layout
-from tilewright.lowering.plan import Plan
-from tilewright.lowering.rings import Buffers
+from tilewright.lowering.plan import REGISTER_SPLIT, Plan
+from tilewright.lowering.rings import Buffers, Depths
 from tilewright.lowering.roles import Copier
+from tilewright.lowering.rotation import rotate
+from tilewright.lowering.stores import Boxes, plan_store
 from tilewright.lowering.target import Setting
 from tilewright.lowering.threads import lower_threads
+from tilewright.lowering.tour import plan_tour
 from tilewright.lowering.worker import Worker
 
 _DEFAULT_STAGES, _MAX_STAGES = 5, 8
-# For this many computing threads, the registers that each copying and each computing thread keeps.
-_REGISTER_SPLIT = {256: (40, 232), 512: (32, 112)}
+_MAX_STORE_BUFFERS = 4
 
 
 def lower(program: Program, setting: Setting) -> ThreadProgram:
     fused, limit = fuse(program), setting.target.shared_bytes
-    lowered = lower_threads(fused, setting) if program.threads else _fitted(Plan(fused, setting))
+    lowered = lower_threads(fused, setting) if program.threads else _Tiles(_rotated(Plan(fused, setting))).fitted()
     if lowered.shared_bytes > limit and lowered.maps:
         # Without rings, all the products share one area.
-        lowered = _fitted(Plan(fused, setting, no_streams="its ring would not fit in shared memory"))
+        lowered = _Tiles(Plan(fused, setting, no_streams="its ring would not fit in shared memory")).fitted()
     if lowered.shared_bytes > limit:
         sizes = f"{lowered.shared_bytes // 1024} KiB of shared memory, and {setting.target.name} has {limit // 1024}"
-        raise CompileError(
-            f"this kernel needs {sizes} KiB",
-            f"Use smaller {'arrays' if program.threads else 'tiles'}.",
-            program.location,
-        )
+        advice = f"Use smaller {'arrays' if program.threads else 'tiles'}."
+        raise CompileError(f"this kernel needs {sizes} KiB", advice, program.location)
     prune(lowered.program.body)
     verify(lowered.program, "thread")
     return lowered
 
 
-def _fitted(plan: Plan) -> ThreadProgram:
-    """The kernel with as many stages as fit, or else with one."""
-    layouts, limit = assign_layouts(plan), plan.setting.target.shared_bytes
-    stages = min(plan.setting.hints.stages or _DEFAULT_STAGES, _MAX_STAGES)
-    scratch = 0  # known only once the code has been made, so a tight fit takes a second round
-    while True:
-        while stages > 1 and Buffers(plan, stages).nbytes + scratch > limit:
-            stages -= 1
-        buffers = Buffers(plan, stages)
-        lowered = _build(plan, layouts, buffers)
-        scratch = lowered.shared_bytes - buffers.nbytes
-        if lowered.shared_bytes <= limit or stages == 1:
-            lowered.notes = _describe(plan, layouts, buffers)
-            return lowered
+def _rotated(plan: Plan) -> Plan:
+    program, notes = rotate(plan)
+    plan = plan if program is plan.program else Plan(program, plan.setting)
+    for loop, text in notes:
+        plan.note(loop, text)
+    return plan
 
 
-def _build(plan: Plan, layouts: dict[Value, Layout], buffers: Buffers) -> ThreadProgram:
-    emit = Emitter(plan.threads, plan.pieces_per_block, buffers.nbytes)
-    split = _REGISTER_SPLIT.get(plan.threads) if plan.streams.rings else None
-    threads, tour = plan.threads * plan.pieces_per_block, grid.Tour.of(plan)
-    turn = grid.take_turn(emit, tour, emit.scratch(4), emit.barrier) if plan.program.ordered else None
+class _Tiles:
+    """A tile kernel's decisions that do not depend on how shared memory is divided."""
 
-    def compute() -> None:
-        if split:
-            emit.emit("set_registers", count=split[1], grow=True)
-        grid.for_each_piece(emit, tour, Worker(emit, plan, buffers, layouts).run, turn)
+    def __init__(self, plan: Plan) -> None:
+        self.plan, self.tour, self.layouts = plan, plan_tour(plan), assign_layouts(plan)
+        stores = [op for op in plan.ops if op.kind == "store" and plan.streams.rings]
+        self.stores: dict[Op, Boxes | str] = {op: plan_store(plan, op, self.layouts.get(op.args[1])) for op in stores}
 
-    def copy() -> None:
-        if split:
-            emit.emit("set_registers", count=split[0], grow=False)
-        first = emit.eq(emit.hardware_thread, plan.threads)
-        emit.branch(first, lambda: grid.for_each_piece(emit, tour, Copier(emit, plan, buffers).run))
+    def fitted(self) -> ThreadProgram:
+        """The kernel with the deepest buffers that fit, or else with the shallowest."""
+        scratch, limit = 0, self.plan.setting.target.shared_bytes
+        while True:  # the scratch memory is known only once the code has been made, so a tight fit takes two rounds
+            buffers = self._deepest(limit - scratch)
+            lowered = self._build(buffers)
+            if lowered.shared_bytes <= limit or lowered.shared_bytes - buffers.nbytes <= scratch:
+                lowered.notes = self._describe(buffers)
+                return lowered
+            scratch = lowered.shared_bytes - buffers.nbytes
 
-    if plan.streams.rings:
-        threads += WARPGROUP if split else WARP  # registers change hands only between whole warpgroups
-        emit.branch(emit.eq(emit.hardware_thread, 0), lambda: buffers.initialise(emit))
-        emit.barrier(threads)
-        emit.branch(emit.le(plan.threads // WARP, emit.warp), copy, compute)
-    else:
-        compute()
-    program = replace(plan.program, body=emit.region)
-    return ThreadProgram(program, threads, emit.finish(), plan.pieces_per_block, tour.resident, buffers.maps)
+    def _deepest(self, room: int) -> Buffers:
+        def size(depths: Depths) -> int:
+            return Buffers(self.plan, self.tour, depths).nbytes
 
+        boxes = max((1 << len(how.rest) for how in self.stores.values() if isinstance(how, Boxes)), default=0)
+        stages = min(self.plan.setting.hints.stages or _DEFAULT_STAGES, _MAX_STAGES)
+        # A stage is worth more than a second store buffer, and a second stage more than a store by TMA.
+        choices = [Depths(n, 1, min(boxes, k)) for n in range(stages, 0, -1) for k in (2, 1, 0) if k or n <= 2]
+        depths = next((choice for choice in choices if size(choice) <= room), choices[-1])
+        if 2 * size(depths) > room:  # a second block would not fit, so the rest is free
+            for more in ({"once": 2}, {"stored": min(boxes, _MAX_STORE_BUFFERS)}):
+                depths = depths._replace(**more) if size(depths._replace(**more)) <= room else depths
+        return Buffers(self.plan, self.tour, depths)
 
-def _describe(plan: Plan, layouts: dict[Value, Layout], buffers: Buffers) -> list[str]:
-    notes, plan.notes = plan.notes, []
-    for op in plan.ops:
-        tile = op.args[1] if op.kind == "store" else op.result if op.kind in ("load", "gather", "dot") else None
-        if tile is not None and tile in layouts:
-            what = "product" if op.kind == "dot" else f"{op.kind} of `{op.args[0].op.attrs['root'].name}`"
-            text = f"{what}, {'x'.join(map(str, tile.shape))} {tile.dtype}: layout {layouts[tile].describe(tile.shape)}"
-            if op.kind in ("load", "store"):
-                access = plan.accesses.of(op)
-                width = tile.dtype.size << len(access.vector_bits(access.nearest_layout(layouts[tile])))
-                text += f"; {width}-byte accesses"
-            plan.note(op, text)
-    for ring, stages in buffers.stages.items():
-        names = " and ".join(f"`{load.args[0].op.attrs['root'].name}`" for load in ring.loads)
-        plan.note(ring.loads[0], f"pipeline: {names} by TMA, in {stages} stages of {ring.stage_bytes // 1024} KiB")
-    for loop in plan.overlapped if any(stages > 1 for stages in buffers.stages.values()) else ():
-        plan.note(loop, "pipeline: products stay in flight from one trip into the next")
-    if band := grid.band_axes(plan):
-        plan.notes.append(f"blocks stay resident, and walk grid axes {band[0]} and {band[1]} in bands")
-    return notes + plan.notes
+    def _build(self, buffers: Buffers) -> ThreadProgram:
+        plan, tour = self.plan, self.tour
+        emit = Emitter(plan.threads, plan.pieces_per_block, buffers.nbytes)
+        split = REGISTER_SPLIT.get(plan.threads) if plan.streams.rings else None
+        threads = plan.threads * plan.pieces_per_block
+        turn = grid.take_turn(emit, tour, emit.scratch(4), emit.barrier) if plan.program.ordered else None
+        stores = {op: how for op, how in self.stores.items() if isinstance(how, Boxes) and buffers.depths.stored}
+
+        def compute() -> None:
+            if split:
+                emit.emit("set_registers", count=split[1], grow=True)
+            worker = Worker(emit, plan, buffers, self.layouts, stores)
+            grid.for_each_piece(emit, tour, worker.run, turn, worker.pieces.receive if worker.pieces else None)
+            if stores:
+                emit.emit("tma_store_wait", [emit.is_owner(WARP - 1)], pending=0)
+
+        def fetch() -> None:
+            copier = Copier(emit, plan, buffers)
+            pieces = copier.pieces
+            following = (lambda: pieces.send(grid.next_unclaimed(emit, tour))) if pieces else None
+            grid.for_each_piece(emit, tour, copier.run, None, following)
+
+        def copy() -> None:
+            if split:
+                emit.emit("set_registers", count=split[0], grow=False)
+            emit.branch(emit.eq(emit.hardware_thread, plan.threads), fetch)
+
+        if plan.streams.rings:
+            threads += WARPGROUP if split else WARP  # registers change hands only between whole warpgroups
+            emit.branch(emit.eq(emit.hardware_thread, 0), lambda: buffers.initialise(emit))
+            emit.emit("cluster_barrier") if tour.cluster else emit.barrier(threads)
+            emit.emit("await_earlier_launch")
+            emit.branch(emit.le(plan.threads // WARP, emit.warp), copy, compute)
+            if tour.cluster:
+                emit.emit("cluster_barrier")  # a block must outlive its partners' arrivals
+        else:
+            compute()
+        return ThreadProgram(
+            replace(plan.program, body=emit.region),
+            threads,
+            emit.finish(),
+            plan.pieces_per_block,
+            tour.resident,
+            buffers.maps,
+            cluster=tour.cluster_size,
+            starts_early=bool(plan.streams.rings),
+        )
+
+    def _describe(self, buffers: Buffers) -> list[str]:
+        plan = self.plan
+        for op in plan.ops:
+            tile = op.args[1] if op.kind == "store" else op.result if op.kind in ("load", "gather", "dot") else None
+            if tile is not None and tile in self.layouts:
+                plan.note(op, self._describe_layout(op, tile, self.layouts[tile], buffers))
+        for ring in plan.streams.rings:
+            names = " and ".join(f"`{root_of(load).name}`" for load in ring.batches[0].loads)
+            stages = f"{buffers.stages[ring]} stage{'s' * (buffers.stages[ring] > 1)} of {ring.stage_bytes // 1024} KiB"
+            plan.note(ring.loads[0], f"pipeline: {names} by TMA, in {stages}")
+        for loop in plan.overlapped if buffers.depths.streamed > 1 else ():
+            plan.note(loop, "pipeline: products stay in flight from one trip into the next")
+        for loop in plan.turn_taking:
+            plan.note(loop, "pipeline: the two warpgroups take turns on the tensor cores")
+        early = ["the launch starts while the one before it ends, and waits before it touches memory"]
+        return list(dict.fromkeys([*plan.notes, *self.tour.notes, *early * bool(plan.streams.rings)]))
+
+    def _describe_layout(self, op: Op, tile: Value, layout: Layout, buffers: Buffers) -> str:
+        what = "product" if op.kind == "dot" else f"{op.kind} of `{root_of(op).name}`"
+        text = f"{what}, {'x'.join(map(str, tile.shape))} {tile.dtype}: layout {layout.describe(tile.shape)}"
+        how = self.stores.get(op, "")
+        if isinstance(how, Boxes) and buffers.depths.stored:
+            return f"{text}; by TMA, beside the next piece's work"
+        if op.kind in ("load", "store") and op not in self.plan.streams.batch_of:
+            access = self.plan.accesses.of(op)
+            text += f"; {tile.dtype.size << len(access.vector_bits(access.nearest_layout(layout)))}-byte accesses"
+        return text + (f"; not by TMA: {how if isinstance(how, str) else 'shared memory is full'}" if how else "")

@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+from tilewright.dtypes import DType
 from tilewright.errors import CompileError
-from tilewright.ir.core import Op, Value, users
+from tilewright.ir.core import REGION_PARAMETER, Op, Value, users
 from tilewright.ir.operations import POINTWISE
 from tilewright.ir.program import Program
 from tilewright.ir.threads import WARP, WARPGROUP
 from tilewright.lowering.access import Accesses
-from tilewright.lowering.engines import Engine, why_not_tensor_cores
+from tilewright.lowering.engines import STEP_BYTES, Engine, Sides, operand_type, why_not_tensor_cores
 from tilewright.lowering.layouts import axis_bits, inverted, log2, projection
 from tilewright.lowering.streams import Streams, source_load, tile_bytes
 from tilewright.lowering.target import Setting
 
 REARRANGING = ("reshape", "permute", "broadcast")
+# For this many computing threads, the registers that each copying and each computing thread keeps.
+REGISTER_SPLIT = {256: (40, 232), 512: (32, 112)}
 _REGISTER_FILE_BYTES = 256 * 1024
 _MAX_RECOMPUTED_DEPTH = 16
 _SMALL_PIECE = 512  # elements; one warp takes such a piece, and a block takes several
@@ -29,12 +32,18 @@ class Plan:
         self.accesses = Accesses(setting, self.ops)
         self.streams = Streams(program, setting, self.accesses, "the kernel is ordered" * program.ordered or no_streams)
         self.recomputed = _recomputed(self.ops)
-        self.engines = {op: self._engine(op) for op in self.ops if op.kind == "dot"}
-        self.chained = any(_comes_from_product(dot.args[0]) for dot in self.engines)
+        dots = [op for op in self.ops if op.kind == "dot"]
+        self.chained = any(_comes_from_product(dot.args[0]) or dot.args[0].op is REGION_PARAMETER for dot in dots)
+        self.swapped: set[Op] = set()  # products that are computed as their transpose
+        self.promoted: set[Op] = set()  # float8 ones, whose short partial sums are added up in float32
+        self.engines = {dot: self._engine(dot) for dot in dots}
         self._refuse_oversized_tiles()
         self.threads = self._threads()
         self.thread_bits = log2(self.threads)
+        self.registers = REGISTER_SPLIT.get(self.threads, (0, min(_REGISTER_FILE_BYTES // 4 // self.threads, 255)))[1]
         self.overlapped = self._overlapped()
+        self.refills = self._refills()
+        self.turn_taking = [loop for loop in dict.fromkeys(self.refills.values()) if self._can_take_turns(loop)]
         small = self.threads == WARP and self._largest() <= _SMALL_PIECE and not self.engines and not program.ordered
         self.pieces_per_block = _WARPS_OF_SMALL_PIECES if small else 1
         for load, refusal in self.streams.refusals.items():
@@ -50,25 +59,51 @@ class Plan:
         bit = inverted(bits_in_load(operand))[self.accesses.of(load).inner_bits[0]]
         return int(bit in axis_bits(operand.shape)[1])
 
+    def sides(self, dot: Op) -> Sides:
+        return Sides.of(dot, swapped=dot in self.swapped)
+
+    def operand_type(self, dot: Op) -> DType:
+        return dot.args[0].dtype if dot in self.promoted else operand_type(dot)
+
+    def is_read_by_wgmma(self, load: Op) -> bool:
+        """Whether no thread reads a streamed tile itself."""
+        dots = self.streams.batch_of[load].dots
+        in_place = (self.engines[dot] == "wgmma" and self.operand_type(dot) is load.result.dtype for dot in dots)
+        return load not in self.streams.converted and all(in_place)
+
     def _engine(self, dot: Op) -> Engine:
-        left, right, _ = dot.args
-        engine: Engine = "fma"
-        if not (reason := why_not_tensor_cores(dot)):
-            engine = "mma.sync"
-            streamed = [(x, k_axis) for x, k_axis in ((left, 1), (right, 0)) if self.streams.is_streamed(x)]
-            if not self.setting.target.hopper:
-                reason = "wgmma needs sm_90a"
-            elif not streamed:
-                reason = "neither operand is loaded by TMA"
-            elif left.shape[0] < 64:
-                reason = "wgmma needs at least 64 rows"
-            elif left.dtype.size != 2 and any(self.contiguous_axis(x) != k_axis for x, k_axis in streamed):
-                reason = f"wgmma needs {left.dtype} operands to be contiguous along K"
-            else:
-                engine = "wgmma"
-        sizes = "x".join(map(str, (*dot.result.shape, left.shape[-1])))
-        self.note(dot, f"{sizes} {left.dtype} product through {engine}" + (f" ({reason})" if reason else ""))
+        reason = self._why_not_wgmma(dot)
+        engine: Engine = "wgmma" if not reason else "fma" if why_not_tensor_cores(dot) else "mma.sync"
+        reason = why_not_tensor_cores(dot) or reason
+        if dot in self.swapped:
+            reason = "as its transpose, which suits the instruction's shapes and registers"
+        elif dot in self.promoted:
+            reason = "partial sums are added up in float32"
+        elif not reason and operand_type(dot) is not dot.args[0].dtype:
+            reason = "as float16: float8 needs both operands by TMA, contiguous along K"
+        sizes = "x".join(map(str, (*dot.result.shape, dot.args[0].shape[-1])))
+        self.note(dot, f"{sizes} {dot.args[0].dtype} product through {engine}" + (f" ({reason})" if reason else ""))
         return engine
+
+    def _why_not_wgmma(self, dot: Op) -> str:
+        (left, right, _), streams, dtype = dot.args, self.streams, operand_type(dot)
+        if reason := why_not_tensor_cores(dot) or "wgmma needs sm_90a" * (not self.setting.target.hopper):
+            return reason
+        if not any(streams.is_streamed(x) or streams.is_converted(x) for x in (left, right)):
+            return "neither operand is loaded by TMA"
+        along_k = [self.contiguous_axis(x) == k_axis for x, k_axis in ((left, 1), (right, 0)) if streams.is_streamed(x)]
+        if dtype.size != 2 and not all(along_k):
+            return f"wgmma needs {dtype} operands to be contiguous along K"
+        # Only the left operand can come from registers, and only the right one can be narrow.
+        rows, columns = dot.result.shape
+        swap_pays = rows < 64 or (streams.is_converted(right) and not streams.is_converted(left))
+        if swap_pays and columns >= 64 and streams.is_streamed(left) and not self.chained:
+            self.swapped.add(dot)
+        elif rows < 64:
+            return "wgmma needs at least 64 rows"
+        if dtype is not left.dtype and along_k == [True, True] and left.shape[1] >= STEP_BYTES:
+            self.promoted.add(dot)
+        return ""
 
     def _refuse_oversized_tiles(self) -> None:
         for op in self.ops:
@@ -93,7 +128,10 @@ class Plan:
             # A hint may not leave a thread so many elements that compiling takes minutes.
             threads = max(WARP << log2(self.setting.hints.warps), largest // 256)
         elif wgmma:
-            large = any(tile.size >= 128 * 128 and (tile.shape[0] >= 128 or tile.size > 64 * 256) for tile in wgmma)
+            large = any(
+                tile.size >= 128 * 128 and (tile.shape[tile.op in self.swapped] >= 128 or tile.size > 64 * 256)
+                for tile in wgmma
+            )
             threads = max(WARPGROUP << large, largest // 128)
         elif self.engines:
             threads = max(min(max(largest // 32, 64), 256), largest // 128)
@@ -113,18 +151,33 @@ class Plan:
             carried = dict(zip(loop.carried, jumps[0].args, strict=True))
             if all(
                 dot in body.ops
+                and dot not in self.promoted
                 and all(map(self.streams.is_streamed, dot.args[:2]))
                 and carried.get(dot.args[2]) is dot.result
                 and (readers[dot.args[2]], readers[dot.result]) == ([dot], jumps)
                 for dot in dots
             ) and all(
-                self.engines[user] == "wgmma"
-                for ring in self.streams.rings
-                if ring.loads[0] in body.ops
-                for user in ring.dots
+                load in body.ops and self.is_read_by_wgmma(load) and len(self.streams.ring_of[batch].batches) == 1
+                for load, batch in self.streams.batch_of.items()
+                if load in body.walk()
             ):
                 found[loop] = dots
         return found
+
+    def _refills(self) -> dict[Op, Op]:
+        """Where a loop carries a product's left operand, the operation that makes the next one, and that loop."""
+        found: dict[Op, Op] = {}
+        for loop in (op for op in self.ops if op.kind == "for" and op.regions[0].ops[-1].kind == "exit"):
+            body = loop.regions[0].ops
+            lefts = {op.args[0] for op in body if self.engines.get(op) == "wgmma"}
+            found |= {new.op: loop for old, new in zip(loop.carried, body[-1].args, strict=False) if old in lefts}
+        return found
+
+    def _can_take_turns(self, loop: Op) -> bool:
+        """Two warpgroups can, if a trip starts all its products in one straight run."""
+        body = loop.regions[0].ops
+        last = max(i for i, op in enumerate(body) if any(inner.kind == "dot" for inner in op.walk()))
+        return self.threads == 2 * WARPGROUP and not any(op.regions for op in body[: last + 1])
 
 
 def bits_in_load(operand: Value) -> dict[int, int]:

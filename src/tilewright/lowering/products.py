@@ -11,11 +11,13 @@ from tilewright.dtypes import DType
 from tilewright.ir.core import Op, Shape, Value
 from tilewright.ir.threads import SharedOperand, Wgmma, WgmmaStep
 from tilewright.lowering.emitter import Emitter, Held
-from tilewright.lowering.engines import STEP_BYTES, Engine, operand_type
-from tilewright.lowering.layouts import Layout, axis_bits, log2, span, without
+from tilewright.lowering.engines import STEP_BYTES
+from tilewright.lowering.layouts import Layout, axis_bits, dealt, log2, span, without
+from tilewright.lowering.plan import Plan
 from tilewright.lowering.shared import SharedTile, read_shared, swizzle_bytes, swizzled, write_shared
 from tilewright.lowering.streams import SWIZZLE_REPEAT
 
+_PROMOTED_STEPS = 4  # of 32 values of K each
 _FMA_DEPTH_BITS = 2  # each trip of the FMA loop takes four values of K
 
 
@@ -30,20 +32,21 @@ class Staged(NamedTuple):
 class Product:
     """One `dot`, whose result has `layout`."""
 
-    def __init__(self, emit: Emitter, dot: Op, engine: Engine, layout: Layout) -> None:
-        self.emit, self.engine, self.layout, self.dtype = emit, engine, layout, operand_type(dot)
-        self.shapes = [operand.shape for operand in dot.args[:2]]
-        *batch, self.m, self.n = axis_bits(dot.result.shape)
-        *left_batch, left_m, self.left_k = axis_bits(self.shapes[0])
-        *right_batch, self.right_k, right_n = axis_bits(self.shapes[1])
-        self.to_left = _pair([*batch, self.m], [*left_batch, left_m])
-        self.to_right = _pair([*batch, self.n], [*right_batch, right_n])
+    def __init__(self, emit: Emitter, plan: Plan, dot: Op, layout: Layout) -> None:
+        self.emit, self.engine, self.layout, self.dtype = emit, plan.engines[dot], layout, plan.operand_type(dot)
+        self.sides, self.order = plan.sides(dot), (1, 0) if dot in plan.swapped else (0, 1)
+        self.m, self.n, self.left_k, self.right_k, self.to_left, self.to_right = self.sides
+        self.shapes = [dot.args[i].shape for i in self.order]
+        self.k_axes = [len(shape) - 1 - i for i, shape in zip(self.order, self.shapes, strict=True)]
         self.word_bits = log2(max(4 // self.dtype.size, 1))  # K's bits within one 32-bit register
         self.step_bits = log2(STEP_BYTES // self.dtype.size)
+        self.is_promoted = dot in plan.promoted
+        self.from_zero = dot.args[2].op.kind == "broadcast" and dot.args[2].op.args[0].constant == 0
+        self.used_scratch = False
 
-    def multiply(self, left: Held | Staged, right: Held | Staged, addend: Value) -> Value:
-        """With wgmma the result is still in flight, and must pass through a wait."""
-        left, right = (self._widened(operand) for operand in (left, right))
+    def multiply(self, operands: Sequence[Held | Staged], addend: Value) -> Value:
+        """With wgmma the result is still in flight, and must pass through a wait, unless it `is_promoted`."""
+        left, right = (self._widened(operands[i]) for i in self.order)
         in_place = (
             isinstance(left, Held) and self.engine != "fma" and left.layout.threads == self._left_fragment().threads
         )
@@ -56,6 +59,10 @@ class Product:
         return (self._by_wgmma if self.engine == "wgmma" else self._by_mma)(first, second, addend)
 
     def _widened(self, operand: Held | Staged) -> Held | Staged:
+        if isinstance(operand, Staged) and operand.tile.dtype is not self.dtype:
+            bits = axis_bits(operand.shape)
+            layout = dealt([*bits[operand.inner], *bits[1 - operand.inner]], 8, log2(self.emit.threads))
+            operand = Held(read_shared(self.emit, operand.tile, layout), layout)
         if isinstance(operand, Held):
             return Held(self.emit.cast(operand.registers, self.dtype), operand.layout)
         return operand
@@ -76,6 +83,7 @@ class Product:
                 write_shared(emit, tile, operand)
                 operand = Staged(tile, shape, inner)
             results.append(operand)
+        self.used_scratch = base is not None
         if base is not None:
             if self.engine == "wgmma":
                 emit.emit("proxy_fence")
@@ -85,21 +93,18 @@ class Product:
     def _inner_axis(self, layout: Layout, side: int) -> int:
         """Keep contiguous the axis along which threads hold runs, if the engine can read it so."""
         shape = self.shapes[side]
-        k_axis, other = len(shape) - 1 - side, len(shape) - 2 + side
+        k_axis = self.k_axes[side]
+        other = 2 * len(shape) - 3 - k_axis
         transposable = self.engine == "fma" or (self.dtype.size == 2 and shape[other] >= 16)
         lowest = axis_bits(shape)[other][:1]
         runs_along_other = lowest in (list(layout.registers[:1]), list(layout.lanes[:1]))
         return other if transposable and lowest and runs_along_other else k_axis
 
     def _left_fragment(self) -> Layout:
-        """The left operand of one step of K, as both kinds of tensor-core instruction hold it in registers."""
-        k, p, rows = self.left_k, self.word_bits, self.layout.through(self.to_left)
-        return Layout.of(
-            [*k[:p], rows.registers[0], k[p + 2], *rows.registers[1:]], [k[p], k[p + 1], *rows.threads[2:]]
-        )
+        return self.sides.left_fragment(self.layout, self.dtype)
 
     def _left_registers(self, left: Held) -> Value:
-        return self.emit.renamed(left, [*self._left_fragment().registers, *self.left_k[self.step_bits :]])
+        return self.emit.renamed(left, self.sides.left_fragment(self.layout, self.dtype, whole=True).registers)
 
     def _by_mma(self, left: Held | Staged, right: Staged, total: Value) -> Value:
         emit, k, p = self.emit, self.right_k, self.word_bits
@@ -126,7 +131,7 @@ class Product:
 
     def _by_wgmma(self, left: Held | Staged, right: Staged, total: Value) -> Value:
         emit, registers = self.emit, self.layout.registers
-        column_bits = min(len(without(self.n, self.layout.warps)), 8)
+        column_bits = min(len(without(self.n, self.layout.warps)), 7 if self.is_promoted else 8)
         outer = registers[column_bits - 1 :]  # the register bits that choose an instruction
         k_steps = range(1 << len(self.left_k) - self.step_bits)
         right_start, right_outer, right_k = self._offsets(right, self.to_right, outer, self.right_k)
@@ -142,9 +147,25 @@ class Product:
             for step in k_steps
             for i in range(1 << len(outer))
         )
-        described = None if isinstance(left, Held) else self._describe(left, k_axis=1)
-        product = Wgmma(self.dtype, 1 << column_bits, described, self._describe(right, k_axis=0), steps)
+        described = None if isinstance(left, Held) else self._describe(left, self.k_axes[0])
+        product = Wgmma(
+            self.dtype, 1 << column_bits, described, self._describe(right, self.k_axes[1]), steps, self.from_zero
+        )
+        if self.is_promoted:
+            return self._promote(product, [left_start, right_start], total)
         return emit.value("wgmma", [total, left_start, right_start], total.dtype, total.shape, product=product)
+
+    def _promote(self, product: Wgmma, operands: list[Value], total: Value) -> Value:
+        """Tensor cores add float8 products in about 14 bits, so they get only a short run of K at a time."""
+        emit, size = self.emit, product.columns // 2
+        sums, zeros = emit.split(total, total.size // size), emit.broadcast(emit.const(0, total.dtype), (size,))
+        for i in range(len(sums)):
+            own = [step._replace(accumulator=0) for step in product.steps if step.accumulator == i * size]
+            for start in range(0, len(own), _PROMOTED_STEPS):
+                short = product._replace(steps=tuple(own[start : start + _PROMOTED_STEPS]), from_zero=True)
+                flying = emit.value("wgmma", [zeros, *operands], total.dtype, (size,), product=short)
+                sums[i] = emit.add(sums[i], emit.value("wgmma_wait", [flying], total.dtype, (size,), pending=0))
+        return emit.join(sums)
 
     def _offsets(
         self, staged: Staged, bits: dict[int, int], outer: Sequence[int], k: Sequence[int]
@@ -180,10 +201,6 @@ class Product:
             return [total]
 
         return emit.count(emit.const(0), emit.const(1 << len(self.left_k) - depth), [initial], body)[0]
-
-
-def _pair(axes: list[list[int]], others: list[list[int]]) -> dict[int, int]:
-    return {a: b for axis, other in zip(axes, others, strict=True) for a, b in zip(axis, other, strict=True)}
 
 
 def _padded_bytes(shape: Shape, dtype: DType) -> int:

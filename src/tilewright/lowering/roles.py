@@ -22,7 +22,9 @@ class Role:
         self.emit, self.plan = emit, plan
         self.values: dict[Value, Value] = {}
         self.memory = GlobalMemory(emit, plan.setting, self.values.__getitem__)
-        self.cursors = {ring: Cursor(emit, buffers, ring) for ring in plan.streams.rings}
+        cursors = {ring: Cursor(emit, buffers, ring) for ring in buffers.stages}
+        self.cursors = {batch: cursors[ring] for batch, ring in plan.streams.ring_of.items()}
+        self.pieces = cursors[buffers.pieces] if buffers.pieces else None
         self.uniform = Layout((), (0,) * plan.thread_bits)
         self._targets: dict[Label, tuple[Label, list[Value]]] = {}  # each role needs labels of its own
 
@@ -118,11 +120,11 @@ class Copier(Role):
 
     def __init__(self, emit: Emitter, plan: Plan, buffers: Buffers) -> None:
         super().__init__(emit, plan, buffers)
-        ops, values = needed(plan.program.body, lambda op: op in plan.streams.ring_of)
+        ops, values = needed(plan.program.body, lambda op: op in plan.streams.batch_of)
         self._needed: set[Op | Value] = {*ops, *values}
 
     def wants(self, item: Op | Value) -> bool:
         return item in self._needed
 
     def on_load(self, op: Op) -> None:
-        self.cursors[self.plan.streams.ring_of[op]].fetch(op, self.values.__getitem__)
+        self.cursors[self.plan.streams.batch_of[op]].fetch(op, self.values.__getitem__)

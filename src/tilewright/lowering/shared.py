@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tilewright.dtypes import DType
 from tilewright.ir.core import Shape, Value
@@ -70,7 +70,14 @@ def addresses(
     return emit.broadcast(emit.add(start, emit.table([offset & ~varying for offset in offsets])), vector(len(offsets)))
 
 
-def write_shared(emit: Emitter, tile: SharedTile, held: Held, copies: int | None = None) -> None:
+def write_shared(
+    emit: Emitter, tile: SharedTile, held: Held, copies: int | None = None, *, by_matrices: bool = False
+) -> None:
+    """`by_matrices` allows `stmatrix`, which needs sm_90 and every lane to write."""
+    if by_matrices and (found := _as_matrices(emit, tile, held.layout, None)):
+        ordered, places, attrs = found
+        emit.emit("store_matrices", [places, emit.renamed(held, ordered.registers)], **attrs)
+        return
     bits = held.layout.run(tile.contiguous_bits)
     layout = held.layout.leading(bits)
     places = addresses(emit, tile, layout.threads, layout.registers[len(bits) :], None)
@@ -79,8 +86,10 @@ def write_shared(emit: Emitter, tile: SharedTile, held: Held, copies: int | None
 
 
 def read_shared(emit: Emitter, tile: SharedTile, layout: Layout, moved: tuple[Value, int] | None = None) -> Value:
-    held = _read_matrices(emit, tile, layout, moved)
-    if held is None:
+    if found := _as_matrices(emit, tile, layout, moved):
+        ordered, places, attrs = found
+        held = Held(emit.value("load_matrices", [places], tile.dtype, vector(layout.count), **attrs), ordered)
+    else:
         bits = layout.run(tile.contiguous_bits)
         ordered = layout.leading(bits)
         places = addresses(emit, tile, layout.threads, ordered.registers[len(bits) :], moved)
@@ -91,8 +100,13 @@ def read_shared(emit: Emitter, tile: SharedTile, layout: Layout, moved: tuple[Va
     return emit.renamed(held, layout.registers)
 
 
-def _read_matrices(emit: Emitter, tile: SharedTile, layout: Layout, moved: tuple[Value, int] | None) -> Held | None:
-    """`ldmatrix`, where the layout is one that it gives. Each lane names one 16-byte row of an 8-row matrix."""
+def _as_matrices(
+    emit: Emitter, tile: SharedTile, layout: Layout, moved: tuple[Value, int] | None
+) -> tuple[Layout, Value, dict[str, Any]] | None:
+    """The registers' order, the addresses and the attributes of `ldmatrix` or `stmatrix`, if the layout suits them.
+
+    Each lane names one 16-byte row of an 8-row matrix.
+    """
     row, size, lanes = tile.contiguous_bits, tile.dtype.size, list(layout.lanes)
     if size > 4 or size << len(row) != VECTOR_BYTES:
         return None
@@ -105,8 +119,4 @@ def _read_matrices(emit: Emitter, tile: SharedTile, layout: Layout, moved: tuple
     ordered = layout.leading(word)
     matrices, rest = ordered.registers[len(word) :][:2], ordered.registers[len(word) + 2 :]
     places = addresses(emit, tile, [*[*rows, *matrices, 0, 0][:5], *layout.warps], rest, moved)
-    shape = vector(layout.count)
-    return Held(
-        emit.value("load_matrices", [places], tile.dtype, shape, count=1 << len(matrices), transposed=transposed),
-        ordered,
-    )
+    return ordered, places, {"count": 1 << len(matrices), "transposed": transposed}

@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from tilewright.ir.core import Op, Region, Value, users
-from tilewright.ir.program import Argument, Program, Window
+from tilewright.ir.operations import POINTWISE
+from tilewright.ir.program import Argument, Program, Window, root_of
 from tilewright.ir.rewrite import needed
 from tilewright.lowering.access import Access, Accesses
-from tilewright.lowering.engines import operand_type
 from tilewright.lowering.target import VECTOR_BYTES, Setting
 
 SWIZZLE_REPEAT = 1024  # bytes after which the widest swizzle repeats; every staged tile is aligned to it
@@ -18,19 +18,38 @@ _ONCE_ONLY = ("faulted", "atomic", "asm")  # the copy warp cannot repeat these f
 
 @dataclass(eq=False)
 class Ring:
+    """Buffers that batches of one kind go through, in program order."""
+
+    stage_bytes: int
+    batches: list[Batch] = field(default_factory=list)
+
+    @property
+    def loads(self) -> list[Op]:
+        return [load for batch in self.batches for load in batch.loads]
+
+    @property
+    def deep(self) -> bool:
+        """Whether running far ahead pays, which it does not for a tile that a whole loop reuses."""
+        return any(batch.deep for batch in self.batches)
+
+
+@dataclass(eq=False)
+class Batch:
     """Loads that are filled, used and released together."""
 
-    loads: list[Op]
     dots: list[Op]
     last_use: Op  # in the loads' own region
-    deep: bool  # whether running ahead pays; a tile that a whole loop reuses gets one buffer
+    deep: bool
     starts: dict[Op, int] = field(default_factory=dict)
-    stage_bytes: int = 0
+    nbytes: int = 0
+
+    @property
+    def loads(self) -> list[Op]:
+        return list(self.starts)
 
     def add(self, load: Op) -> None:
-        self.loads.append(load)
-        self.starts[load] = self.stage_bytes
-        self.stage_bytes += -(-tile_bytes(load.result) // SWIZZLE_REPEAT) * SWIZZLE_REPEAT
+        self.starts[load] = self.nbytes
+        self.nbytes += -(-tile_bytes(load.result) // SWIZZLE_REPEAT) * SWIZZLE_REPEAT
 
 
 def tile_bytes(value: Value) -> int:
@@ -44,6 +63,19 @@ def source_load(value: Value) -> Op | None:
     return value.op if value.op.kind == "load" else None
 
 
+def loads_behind(value: Value) -> list[Op]:
+    """The loads that a tile is computed from, element by element."""
+    pending = [value.op]
+    seen: dict[Op, None] = {}
+    while pending:
+        op = pending.pop()
+        if op not in seen:
+            seen[op] = None
+            if op.kind in POINTWISE or _keeps_matrix(op):
+                pending += [arg.op for arg in op.args if arg.shape]
+    return [op for op in seen if op.kind == "load"]
+
+
 def _keeps_matrix(op: Op) -> bool:
     if op.kind != "reshape":
         return op.kind == "permute"
@@ -51,47 +83,75 @@ def _keeps_matrix(op: Op) -> bool:
 
 
 class Streams:
-    """`rings` holds the loads that stream, and `refusals` says why the other operands of products do not."""
+    """`rings` holds the loads that stream, and `refusals` says why the other operands of products do not.
+
+    Products read most of them where they lie. Threads read the `converted` ones, which operands are computed from.
+    """
 
     def __init__(self, program: Program, setting: Setting, accesses: Accesses, veto: str) -> None:
         self._veto = veto
         self._program, self._setting, self._accesses = program, setting, accesses
         self._users = users(program.body)
-        self.rings: list[Ring] = []
+        self._batches: list[Batch] = []
+        self.converted: set[Op] = set()
         self.refusals: dict[Op, str] = {}
-        if setting.target.hopper:
-            self._scan(program.body, in_loop=False)
-        self.ring_of = {load: ring for ring in self.rings for load in ring.loads}
+        self._feeds: dict[Op, list[Op]] = {}  # the products that each load is, or goes into, a factor of
+        for dot in (op for op in program.body.walk() if op.kind == "dot" and setting.target.hopper):
+            for load in dict.fromkeys(load for factor in dot.args[:2] for load in loads_behind(factor)):
+                self._feeds.setdefault(load, []).append(dot)
+        self._scan(program.body, in_loop=False)
+        self.batch_of = {load: batch for batch in self._batches for load in batch.loads}
+        self.rings = self._rings()
+        self.ring_of = {batch: ring for ring in self.rings for batch in ring.batches}
 
     def is_streamed(self, value: Value) -> bool:
-        return source_load(value) in self.ring_of
+        """Whether `value` is never in registers."""
+        load = source_load(value)
+        return load in self.batch_of and load not in self.converted
+
+    def is_converted(self, value: Value) -> bool:
+        return not self.converted.isdisjoint(loads_behind(value))
 
     def _scan(self, region: Region, *, in_loop: bool) -> None:
         for at, op in enumerate(region.ops):
             for inner in op.regions:
                 self._scan(inner, in_loop=in_loop or op.kind in ("for", "loop"))
-            uses = list(self._uses(op.result)) if op.kind == "load" else []
-            dots = [user for user, is_operand in uses if is_operand]
-            if not dots:
+            if op not in self._feeds:
                 continue
-            last = max(i for i, other in enumerate(region.ops) if any(inner in dots for inner in other.walk()))
+            dots, in_place = self._feeds[op], all(is_factor for _, is_factor in self._uses(op.result))
+            users_at = [i for i, other in enumerate(region.ops) if any(inner in dots for inner in other.walk())]
+            last = users_at[-1] if in_place else at
             refusal = self._veto or self._why_not(op, self._accesses.of(op), dots)
-            if len(dots) < len(uses):
-                refusal = "it is also used outside a product"
-            elif any(other.escapes() for other in region.ops[at : last + 1]):
+            if any(other.escapes() for other in region.ops[at : last + 1]):
                 refusal = "control may leave between the load and its last use"
-            if refusal:
+            if not refusal:
+                self.converted |= set() if in_place else {op}
+                self._batch_for(dots, region, at, last, in_loop or region.ops[users_at[-1]].kind == "dot").add(op)
+            elif in_place or sum(size > 1 for size in op.result.shape) > 1:
                 self.refusals[op] = refusal
-            else:
-                self._ring_for(dots, region, at, last, in_loop).add(op)
 
-    def _ring_for(self, dots: list[Op], region: Region, at: int, last: int, in_loop: bool) -> Ring:
-        ring = self.rings[-1] if self.rings else None
-        if ring is None or ring.dots != dots or ring.loads[0] not in region.ops[:at]:
-            last_use = region.ops[last]
-            ring = Ring([], dots, last_use, deep=in_loop or last_use.kind == "dot")
-            self.rings.append(ring)
-        return ring
+    def _batch_for(self, dots: list[Op], region: Region, at: int, last: int, deep: bool) -> Batch:
+        batch = self._batches[-1] if self._batches else None
+        earlier = region.ops[:at]
+        joins = batch and batch.dots == dots and batch.loads[0] in earlier
+        if batch is None or not joins or any(op.escapes() for op in earlier[earlier.index(batch.loads[0]) :]):
+            batch = Batch(dots, region.ops[last], deep)
+            self._batches.append(batch)
+        batch.last_use = max(batch.last_use, region.ops[last], key=region.ops.index)
+        return batch
+
+    def _rings(self) -> list[Ring]:
+        """Batches of the same tiles of the same tensors share a ring, if one is done with before the next is loaded."""
+        order, rings = {op: i for i, op in enumerate(self._program.body.walk())}, []
+        latest: dict[object, Ring] = {}
+        for batch in self._batches:
+            kind = tuple((root_of(load), load.result.shape) for load in batch.loads)
+            ring = latest.get(kind)
+            if ring is None or max(map(order.__getitem__, ring.batches[-1].last_use.walk())) >= order[batch.loads[0]]:
+                ring = latest[kind] = Ring(batch.nbytes)
+                rings.append(ring)
+            ring.batches.append(batch)
+        return rings
 
     def _uses(self, value: Value) -> Iterator[tuple[Op, bool]]:
         """Each final user of a tile, and whether it is a product that takes the tile as a factor."""
@@ -112,7 +172,11 @@ class Streams:
             return "TMA fills only with zero"
         if not _is_unsliced(window):
             return "TMA clips to a whole tensor, not to a slice"
-        if sum(size > 1 for size in tile.shape) != 2 or any(len(dot.result.shape) != 2 for dot in dots):
+        if (
+            sum(size > 1 for size in tile.shape) != 2
+            or any(len(dot.result.shape) != 2 for dot in dots)
+            or root.has_word_axis
+        ):
             return "the tile is not one matrix"
         if access.inner is None or tile.shape[access.inner] * tile.dtype.size < 32:
             return "the tile has less than 32 contiguous bytes"
@@ -120,8 +184,8 @@ class Streams:
             return "its offset is not known to be a multiple of 16 bytes"
         if tile.size < 8 * tile.shape[access.inner]:
             return "the tile has fewer than 8 rows"
-        if tile.dtype.kind == "bool" or operand_type(dots[0]) is not tile.dtype:
-            return f"{tile.dtype} is converted on the way"
+        if tile.dtype.kind == "bool":
+            return "a bool is converted on the way"
         ops, values = needed(self._program.body, lambda op: op is load)
         reads_output = any(op.kind == "gather" and Window.of(op.args[0]).root.writable for op in ops)
         if reads_output or any(value.shape for value in values) or any(op.kind in _ONCE_ONLY for op in ops):

@@ -74,6 +74,7 @@ class Memory(NamedTuple):
 class Hints(NamedTuple):
     warps: int | None = None
     stages: int | None = None
+    cluster: int | None = None
 
 
 @dataclass(frozen=True)
@@ -85,6 +86,7 @@ class Setting:
     multiples: frozenset[str] = frozenset()  # the integer parameters that are multiples of 16
     hints: Hints = Hints()
     huge_grid: bool = False  # more pieces than a hardware grid holds
+    grid_factors: tuple[int, ...] = ()  # for a kernel with products, how many of 1, 2 and 4 blocks divide each axis
 
     def memory_of(self, name: str) -> Memory:
         return dict(self.memory)[name]

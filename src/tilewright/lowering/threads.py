@@ -18,6 +18,7 @@ from tilewright.lowering.arrays import SharedArrays, array_bytes
 from tilewright.lowering.emitter import Emitter, vector
 from tilewright.lowering.memory import root_stride
 from tilewright.lowering.target import VECTOR_BYTES, Setting
+from tilewright.lowering.tour import Tour
 
 _TRIPS_BETWEEN_POLLS = 64  # above 1, because the proofs let a loop's first trip go unasked
 
@@ -26,7 +27,7 @@ def lower_threads(program: Program, setting: Setting) -> ThreadProgram:
     emit, shared = Emitter(program.block_size, 1, 0), SharedArrays(program)
     thread, tour = (
         _Thread(emit, program, setting, shared),
-        grid.Tour(program.rank, setting.huge_grid, setting.huge_grid),
+        Tour(program.rank, setting.huge_grid, setting.huge_grid),
     )
     turn = grid.take_turn(emit, tour, emit.const(shared.nbytes), thread.barrier) if program.ordered else None
     grid.for_each_piece(emit, tour, thread.run_piece, turn)

@@ -7,14 +7,18 @@ from typing import Any, NamedTuple
 from tilewright.dtypes import bool_, int32, int64
 from tilewright.ir.builder import types_of
 from tilewright.ir.core import Op, Region, Value, users
-from tilewright.ir.program import ACCESSES, root_of
+from tilewright.ir.program import ACCESSES, Window, root_of
 from tilewright.lowering import exchange, reductions
 from tilewright.lowering.emitter import Emitter, Held, vector
+from tilewright.lowering.flight import Baton, Flight
+from tilewright.lowering.grid import Place
 from tilewright.lowering.layouts import Layout, axis_bits, inverted, log2, projection, row_major
 from tilewright.lowering.plan import REARRANGING, Plan, bits_in_load
 from tilewright.lowering.products import Product, Staged
 from tilewright.lowering.rings import Buffers
 from tilewright.lowering.roles import Role
+from tilewright.lowering.shared import read_shared
+from tilewright.lowering.stores import Boxes, store_boxes
 from tilewright.lowering.streams import source_load
 
 
@@ -27,13 +31,20 @@ class _Touch(NamedTuple):
 
 
 class Worker(Role):
-    def __init__(self, emit: Emitter, plan: Plan, buffers: Buffers, layouts: dict[Value, Layout]) -> None:
+    def __init__(
+        self, emit: Emitter, plan: Plan, buffers: Buffers, layouts: dict[Value, Layout], stores: dict[Op, Boxes]
+    ) -> None:
         super().__init__(emit, plan, buffers)
-        self.layouts = layouts
+        self.layouts, self.buffers, self.stores = layouts, buffers, stores
+        self.flight, self.baton = Flight(emit, self.values), Baton(emit) if plan.turn_taking else None
+        bodies = [loop.regions[0].ops for loop in plan.turn_taking]
+        self._turns = [(ops[0], [op for op in ops if op.kind == "dot"][-1]) for ops in bodies]
+        if self.baton:
+            emit.before_barrier = self.baton.give  # the other warpgroup could not get to the barrier without it
         self.faulted = emit.value("variable", [emit.const(False, bool_)], bool_)
         self.printed = emit.value("variable", [emit.const(0)], int32)
         # A ring of one stage must be released before its next load can start, so nothing may stay in flight.
-        self.overlapped = plan.overlapped if any(stages > 1 for stages in buffers.stages.values()) else {}
+        self.overlapped = plan.overlapped if buffers.depths.streamed > 1 else {}
         self._read = set(users(plan.program.body))
         self._unordered: list[tuple[int, _Touch]] = []  # each with the count of barriers when it happened
 
@@ -44,6 +55,8 @@ class Worker(Role):
         return Held(self.get(value, self.layout_of(value)), self.layout_of(value))
 
     def get(self, value: Value, layout: Layout) -> Value:
+        if value.op.kind == "dot":
+            self.flight.land(lambda dot: dot is value.op)
         if not value.shape or (value in self.values and self.layouts[value] == layout):
             return self.values[value]
         known = self.emit.recall((value, layout))
@@ -54,18 +67,39 @@ class Worker(Role):
         return self.emit.remember((value, layout), exchange.convert(self.emit, self.held(value), layout))
 
     def lower_one(self, op: Op) -> None:
+        self._before(op)
         lazy = op.results and (op.result in self.plan.recomputed or self.plan.streams.is_streamed(op.result))
         if not lazy or op.kind == "load":
             super().lower_one(op)
-        for ring, cursor in self.cursors.items():
-            if ring.last_use is op:
+        for batch, cursor in self.cursors.items():
+            if batch.last_use is op:
                 loop = self._overlapping_loop(op)
-                if loop is None or ring.loads[0] not in loop.regions[0].ops:
-                    cursor.release(self.emit.true())
+                if loop is None or batch.loads[0] not in loop.regions[0].ops:
+                    self.flight.release_after(batch.dots, cursor)
                 else:
-                    first = self.values[loop.args[0]]
-                    cursor.release(self.emit.ne(self.values[loop.regions[0].params[0]], first), previous=True)
+                    is_later = self.emit.ne(self.values[loop.regions[0].params[0]], self.values[loop.args[0]])
+                    cursor.release(cursor.previous_stage(), is_later)
                 cursor.advance()
+        if self.baton and any(op is last for _, last in self._turns):
+            self.baton.give()
+
+    def _before(self, op: Op) -> None:
+        """Take the baton, and wait for the products that cannot stay in flight across `op`."""
+        if self.baton and any(op is first for first, _ in self._turns):
+            self.baton.take()
+        if op.kind == "exit":
+            self.flight.land_own()
+        elif op.regions:
+            inner = list(op.walk())
+            used = {arg.op for each in inner for arg in each.args}
+            starts = op.escapes() or any(each.kind == "dot" or each in self.plan.streams.batch_of for each in inner)
+            self.flight.land(lambda dot: bool(starts) or dot in used)
+        if op in self.plan.refills:
+            self.flight.land()
+
+    def run(self, place: Place) -> None:
+        super().run(place)
+        self.flight.land()
 
     def compute(self, op: Op, layout: Layout) -> Value:
         emit = self.emit
@@ -81,17 +115,26 @@ class Worker(Role):
         return exchange.take_slice(self.emit, op, self.held(op.args[0]), self.layout_of(op.result))
 
     def on_load(self, op: Op) -> Value | None:
-        ring = self.plan.streams.ring_of.get(op)
-        if ring is not None:
-            if op is ring.loads[-1]:
-                self.cursors[ring].await_full()
-            return None
+        batch = self.plan.streams.batch_of.get(op)
+        if batch is not None:
+            cursor = self.cursors[batch]
+            if op is batch.loads[0]:
+                self.flight.make_room(cursor)
+                cursor.await_full()
+            is_read = op in self.plan.streams.converted
+            return read_shared(self.emit, cursor.tile(op), self.layout_of(op.result)) if is_read else None
         access, wanted = self.plan.accesses.of(op), self.layout_of(op.result)
         layout = wanted if wanted.copies else access.nearest_layout(wanted)
         self._order(op, layout)
         return exchange.convert(self.emit, Held(self.memory.load(op, access, layout), layout), wanted)
 
     def on_store(self, op: Op) -> None:
+        if op in self.stores:
+            starts, buffers = [self.values[start] for start in Window.of(op.args[0]).starts], self.buffers
+            store_boxes(
+                self.emit, self.plan, self.stores[op], self.held(op.args[1]), starts, buffers.store_area, buffers.maps
+            )
+            return
         access, (_, value, mask, *_) = self.plan.accesses.of(op), op.args
         held = next((self.layouts[tile] for tile in (value, mask) if tile in self.layouts), None)
         layout = access.nearest_layout(held) if held else access.natural_layout(self.plan.thread_bits)
@@ -182,23 +225,25 @@ class Worker(Role):
         self.lower(region.ops[:-1])
         return [self.emit.broadcast(self.values[result], a[0].shape) for result in region.ops[-1].args]
 
-    def on_dot(self, op: Op) -> Value:
-        layout, engine = self.layouts[op.result], self.plan.engines[op]
-        left, right = (self._operand(operand) for operand in op.args[:2])
-        total = Product(self.emit, op, engine, layout).multiply(left, right, self.get(op.args[2], layout))
-        if engine != "wgmma":
-            return total
-        loop = self._overlapping_loop(op)
-        if loop is None:
-            return self.emit.value("wgmma_wait", [total], total.dtype, total.shape, pending=0)
-        self.emit.emit("wgmma_wait", pending=len(self.overlapped[loop]))  # for this product's previous trip
-        return total
+    def on_dot(self, op: Op) -> Value | None:
+        layout, operands = self.layouts[op.result], [self._operand(operand) for operand in op.args[:2]]
+        product = Product(self.emit, self.plan, op, layout)
+        if product.is_promoted:
+            self.flight.land()
+        self.values[op.result] = product.multiply(operands, self.get(op.args[2], layout))
+        if (loop := self._overlapping_loop(op)) is not None:
+            self.emit.emit("wgmma_wait", pending=len(self.overlapped[loop]))  # for this product's previous trip
+        elif product.engine == "wgmma" and not product.is_promoted:
+            self.flight.start(op)
+            if product.used_scratch:  # which the next exchange would overwrite
+                self.flight.land()
+        return None
 
     def _operand(self, value: Value) -> Held | Staged:
         load = source_load(value)
-        if load is None or load not in self.plan.streams.ring_of:
+        if load is None or not self.plan.streams.is_streamed(value):
             return self.held(value)
-        tile = self.cursors[self.plan.streams.ring_of[load]].tile(load).through(bits_in_load(value))
+        tile = self.cursors[self.plan.streams.batch_of[load]].tile(load).through(bits_in_load(value))
         return Staged(tile, value.shape, self.plan.contiguous_axis(value))
 
     def _overlapping_loop(self, dot: Op) -> Op | None:
@@ -215,9 +260,11 @@ class Worker(Role):
             zip(totals, emit.emit("wgmma_wait", flying, types_of(flying), pending=0).results, strict=True)
         )
         start, stop = (self.values[bound] for bound in op.args[:2])
-        for ring, cursor in self.cursors.items():
-            if ring.loads[0] in op.regions[0].ops:
-                cursor.release(emit.lt(start, stop) if op.attrs["step"] > 0 else emit.lt(stop, start), previous=True)
+        for batch, cursor in self.cursors.items():
+            if batch.loads[0] in op.regions[0].ops:
+                cursor.release(
+                    cursor.previous_stage(), emit.lt(start, stop) if op.attrs["step"] > 0 else emit.lt(stop, start)
+                )
 
     def on_check(self, op: Op) -> Value:
         emit, inside = self.emit, super().on_check(op)

@@ -191,12 +191,17 @@ class CudaDevice(Device):
             while self._dead_graphs:
                 check(api.cuGraphExecDestroy(self._dead_graphs.pop()))
 
-    def load(self, cubin: bytes, entry: str, threads: int, shared_bytes: int) -> tuple[int, int]:
+    def load(self, cubin: bytes, entry: str, threads: int, shared_bytes: int, cluster: int = 1) -> tuple[int, int]:
         """A kernel's function, and how many of its blocks the GPU holds at once."""
         with self.despite_capture() as api:
             function = check(api.cuModuleGetFunction(check(api.cuModuleLoadData(cubin)), entry.encode()))
             limit = api.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
             check(api.cuFuncSetAttribute(function, limit, shared_bytes))
+            if cluster > 1:
+                config = api.CUlaunchConfig()
+                config.gridDimX, config.blockDimX, config.sharedMemBytes = cluster, threads, shared_bytes
+                config.gridDimY = config.gridDimZ = config.blockDimY = config.blockDimZ = 1
+                return int(function), max(check(api.cuOccupancyMaxActiveClusters(function, config)), 1) * cluster
             each = check(api.cuOccupancyMaxActiveBlocksPerMultiprocessor(function, threads, shared_bytes))
         return int(function), max(each, 1) * self.multiprocessors
 
