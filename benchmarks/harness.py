@@ -7,6 +7,9 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 Run = Callable[[], Any]
+_HEAD_START_CYCLES = (
+    4_000_000  # lets the host queue a whole turn, so that short kernels are not timed by their launches
+)
 
 
 class Figure(NamedTuple):
@@ -38,6 +41,7 @@ def device_seconds(entrants: list[Run], rounds: int = 9, calls: int = 10) -> lis
     def turn(run: Run) -> float:
         time.sleep(0.03)
         start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        torch.cuda._sleep(_HEAD_START_CYCLES)
         run(), run()
         start.record()
         for _ in range(calls):

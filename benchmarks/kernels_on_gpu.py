@@ -1,4 +1,4 @@
-"""The kernels of examples/kernels.py, beside PyTorch, cuBLAS, cuDNN and Triton."""
+"""The kernels of examples/kernels.py, apart from their products, beside PyTorch and Triton."""
 
 import functools
 import os
@@ -51,34 +51,6 @@ def softmax() -> Iterator[Figure]:
         yield Figure(f"softmax, 32768 x {width} bfloat16", "GB/s", speeds[0], "Triton", max(speeds[1:]), 0.95)
 
 
-def matmul() -> Iterator[Figure]:
-    for n, dtype, piece, target in (
-        (4096, torch.bfloat16, (128, 256), 0.90),
-        (8192, torch.bfloat16, (128, 256), 0.90),
-        (4096, torch.float32, (128, 128), None),
-    ):
-        c, a, b = (random(n, n, dtype=dtype) for _ in range(3))
-        tolerance = 4e-3 if dtype is torch.bfloat16 else 1e-5
-        ours = checked("matmul", launcher(kernels.matmul, c, piece, a, b), c, a.float() @ b.float(), tolerance)
-        speeds = [2 * n**3 / t / 1e12 for t in device_seconds([ours, functools.partial(torch.matmul, a, b, out=c)])]
-        name = f"matmul, {n}^3 {str(dtype).removeprefix('torch.')}"
-        yield Figure(name, "TFLOP/s", speeds[0], "cuBLAS", speeds[1], target)
-
-
-def attention() -> Iterator[Figure]:
-    o, q, k, v = (random(4, 16, 4096, 128) for _ in range(4))
-    for causal in (False, True):
-        peer = functools.partial(torch.nn.functional.scaled_dot_product_attention, is_causal=causal)
-        ours = launcher(kernels.attention, o, (1, 1, 128, 128), q, k, v, scale=128**-0.5, CAUSAL=causal)
-        checked("attention", ours, o, peer(q.float(), k.float(), v.float()), 8e-3)
-        with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.CUDNN_ATTENTION):
-            seconds = device_seconds([ours, functools.partial(peer, q, k, v)])
-        speeds = [4 * 64 * 4096**2 * 128 / (1 + causal) / t / 1e12 for t in seconds]
-        yield Figure(
-            f"attention, 4 x 16 x 4096 x 128{', causal' * causal}", "TFLOP/s", speeds[0], "cuDNN", speeds[1], None
-        )
-
-
 def launch() -> Iterator[Figure]:
     z, x, y = tw.zeros(1024), tw.randn(1024), tw.randn(1024)
     c, a, b = map(torch.from_dlpack, (z, x, y))
@@ -100,4 +72,4 @@ def first_call() -> Iterator[Figure]:
         yield Figure(f"first call of {name}, empty cache", "s", ours, "Triton", peer, 1.0)
 
 
-BENCHMARKS = [add, softmax, matmul, attention, launch, first_call]
+BENCHMARKS = [add, softmax, launch, first_call]

@@ -23,7 +23,9 @@ def main() -> None:
     has_gpu = tw.zeros(0).device != "cpu"
     modules = [
         importlib.import_module(name)
-        for name in ["kernels_on_gpu", "threads_on_gpu", "tensors_on_gpu", "runtime_on_gpu"] * has_gpu + ["on_cpu"]
+        for name in ["kernels_on_gpu", "products_on_gpu", "threads_on_gpu", "tensors_on_gpu", "runtime_on_gpu"]
+        * has_gpu
+        + ["on_cpu"]
     ]
     benchmarks = {benchmark.__name__: benchmark for module in modules for benchmark in module.BENCHMARKS}
     if unknown := set(options.names) - set(benchmarks):

@@ -27,3 +27,49 @@ def matmul(c, a, b, n, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr):
         k = start + tl.arange(0, BK)
         acc = tl.dot(tl.load(a + rows * n + k[None, :]), tl.load(b + k[:, None] * n + cols), acc)
     tl.store(c + rows * n + cols, acc)
+
+
+@triton.jit
+def fused_product(
+    c,
+    a,
+    b,
+    other,
+    M,
+    N,
+    K,
+    KIND: tl.constexpr,
+    BM: tl.constexpr,
+    BN: tl.constexpr,
+    BK: tl.constexpr,
+    FLATTEN: tl.constexpr,
+):
+    """A persistent product on TMA descriptors. `other` is the bias, the second weights, or the scales."""
+    rows, columns = tl.cdiv(M, BM), tl.cdiv(N, BN)
+    for tile in tl.range(tl.program_id(0), rows * columns, tl.num_programs(0), flatten=FLATTEN):
+        top = tile // (16 * columns) * 16
+        height, within = min(rows - top, 16), tile % (16 * columns)
+        m, n = (top + within % height) * BM, within // height * BN
+        acc, up, turned = tl.zeros((BM, BN), tl.float32), tl.zeros((BM, BN), tl.float32), tl.zeros((BN, BM), tl.float32)
+        if KIND != "swiglu":
+            vector = tl.load(other + n + tl.arange(0, BN))
+        for k in range(0, K, BK):
+            left = a.load([m, k])
+            if KIND == "int8":
+                acc = tl.dot(left, (b.load([n, k]).to(tl.bfloat16) * vector[:, None]).T, acc)
+            elif KIND == "int8 from registers":
+                turned = tl.dot(b.load([n, k]).to(tl.bfloat16) * vector[:, None], left.T, turned)
+            else:
+                acc = tl.dot(left, b.load([k, n]), acc)
+            if KIND == "swiglu":
+                up = tl.dot(left, other.load([k, n]), up)
+        if KIND == "gelu":
+            acc += vector[None, :]
+            acc *= 0.5 + 0.5 * tl.erf(acc * 0.7071067811865476)
+        elif KIND == "swiglu":
+            acc *= tl.sigmoid(acc) * up
+        elif KIND == "int8 from registers":
+            acc = turned.T
+        first, second = acc.to(tl.bfloat16).reshape(BM, 2, BN // 2).permute(0, 2, 1).split()  # halves spare a stage
+        c.store([m, n], first)
+        c.store([m, n + BN // 2], second)

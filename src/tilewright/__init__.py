@@ -117,6 +117,7 @@ from tilewright.language.tile import Tile
 from tilewright.language.views import In, Out, block_index, grid_shape
 from tilewright.launch.kernel import Kernel, kernel, thread_kernel
 from tilewright.launch.signature import Const
+from tilewright.launch.tuning import TunedKernel, autotune
 from tilewright.ops.copying import tensor
 from tilewright.ops.creation import arange, empty, eye, full, linspace, ones, rand, randn, zeros
 from tilewright.runtime.devices import empty_cache, memory_stats, synchronize
@@ -132,19 +133,19 @@ __version__ = "0.1.0"
 __all__ = [
     "Atomic", "BoundsError", "CompileError", "Const", "DType", "DeviceError", "DivergenceError", "Error", "Event",
     "Graph", "Group", "In", "Kernel", "Operation", "Out", "OutOfMemoryError", "OwnershipError", "Partition",
-    "RaceError", "Stream", "Tensor", "Tile", "WarpGroup", "abs", "acos", "acosh", "all", "any", "arange", "arccos",
-    "arccosh", "arcsin", "arcsinh", "arctan", "arctan2", "arctanh", "argmax", "argmin", "asin", "asinh", "astype",
-    "atan", "atan2", "atanh", "bfloat16", "block_index", "bool", "broadcast_to", "capture", "cbrt", "cdiv", "ceil",
-    "char", "clip", "clz", "complex128", "complex64", "concatenate", "coop", "copysign", "cos", "cosh", "cumprod",
-    "cumsum", "defer", "empty", "empty_cache", "erf", "erfc", "exp", "exp2", "expm1", "eye", "float16", "float32",
-    "float64", "float8_e4m3fn", "float8_e5m2", "floor", "fma", "fmod", "from_dlpack", "full", "grid_shape", "hypot",
-    "int128", "int16", "int32", "int64", "int8", "isfinite", "isinf", "isnan", "join", "kernel", "linspace", "local",
-    "log", "log10", "log1p", "log2", "matmul", "max", "maximum", "mean", "memory_stats", "min", "minimum",
-    "next_power_of_2", "ones", "partition", "permute", "pinned", "popcount", "power", "prod", "rand", "randn",
-    "random", "reduce", "reinterpret", "reshape", "rint", "round", "rsqrt", "scan", "shared", "sigmoid", "sign",
-    "sin", "sinh", "sqrt", "stack", "sum", "synchronize", "tan", "tanh", "tensor", "tfloat32", "this_block",
-    "this_warp", "thread_index", "thread_kernel", "trunc", "types", "uint128", "uint16", "uint32", "uint64", "uint8",
-    "unsafe", "where", "zeros",
+    "RaceError", "Stream", "Tensor", "Tile", "TunedKernel", "WarpGroup", "abs", "acos", "acosh", "all", "any",
+    "arange", "arccos", "arccosh", "arcsin", "arcsinh", "arctan", "arctan2", "arctanh", "argmax", "argmin", "asin",
+    "asinh", "astype", "atan", "atan2", "atanh", "autotune", "bfloat16", "block_index", "bool", "broadcast_to",
+    "capture", "cbrt", "cdiv", "ceil", "char", "clip", "clz", "complex128", "complex64", "concatenate", "coop",
+    "copysign", "cos", "cosh", "cumprod", "cumsum", "defer", "empty", "empty_cache", "erf", "erfc", "exp", "exp2",
+    "expm1", "eye", "float16", "float32", "float64", "float8_e4m3fn", "float8_e5m2", "floor", "fma", "fmod",
+    "from_dlpack", "full", "grid_shape", "hypot", "int128", "int16", "int32", "int64", "int8", "isfinite", "isinf",
+    "isnan", "join", "kernel", "linspace", "local", "log", "log10", "log1p", "log2", "matmul", "max", "maximum",
+    "mean", "memory_stats", "min", "minimum", "next_power_of_2", "ones", "partition", "permute", "pinned", "popcount",
+    "power", "prod", "rand", "randn", "random", "reduce", "reinterpret", "reshape", "rint", "round", "rsqrt", "scan",
+    "shared", "sigmoid", "sign", "sin", "sinh", "sqrt", "stack", "sum", "synchronize", "tan", "tanh", "tensor",
+    "tfloat32", "this_block", "this_warp", "thread_index", "thread_kernel", "trunc", "types", "uint128", "uint16",
+    "uint32", "uint64", "uint8", "unsafe", "where", "zeros",
 ]  # fmt: skip
 
 

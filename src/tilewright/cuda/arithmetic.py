@@ -4,17 +4,33 @@ from __future__ import annotations
 
 from tilewright.cuda.writer import Writer, c_type, from_bits, to_bits
 from tilewright.dtypes import DType, bfloat16, bool_, float16, float32, float64, tfloat32
-from tilewright.ir.core import Op
+from tilewright.ir.core import Op, Region, users
 from tilewright.ir.elementwise import ELEMENTWISE
 
+_ROUGH = ("exp", "div", "erf")
+_PASSING_ON = ("add", "sub", "mul", "div", "fma", "neg", "pick", "join")
 
-def elementwise(out: Writer, op: Op, readers: list[Op]) -> list[str]:
+
+def rounded_later(body: Region) -> set[Op]:
+    """The operations whose results go only, through plain arithmetic, into floats of 16 bits or fewer."""
+    readers, found = users(body), set()
+    for op in reversed(list(body.walk())):
+        if op.kind in (*_ROUGH, *_PASSING_ON) and op.result.dtype is float32:
+            narrowing = (r for r in readers.get(op.result, []) if r.kind == "cast" and r.result.dtype.is_float)
+            ends = {reader for reader in narrowing if reader.result.dtype.size <= 2}
+            if all(r in ends or (r in found and r.kind in _PASSING_ON) for r in readers.get(op.result, [])):
+                found.add(op)
+    return found
+
+
+def elementwise(out: Writer, op: Op, *, roughly: bool) -> list[str]:
     dtype, kind = op.args[-1].dtype, c_type(op.result.dtype)
     rows = list(zip(*(out.spread(arg, op.result.size) for arg in op.args), strict=True))
     if op.kind == "div" and dtype is float32 and 4 * len({b for _, b in rows}) <= len(set(rows)):
-        narrowed = all(reader.kind == "cast" and reader.result.dtype in (float16, bfloat16) for reader in readers)
-        name = "divide_roughly" if narrowed else "divide"
+        name = "divide_roughly" if roughly else "divide"
         return [out.define(kind, f"{name}({a}, {out.define('Divisor', f'prepare_divisor({b})')})") for a, b in rows]
+    if roughly and op.kind in _ROUGH:
+        return [out.define(kind, f"{op.kind}_roughly({', '.join(row)})") for row in rows]
     spelling = ELEMENTWISE[op.kind].spelling(dtype) or ""
     names = {"T": c_type(dtype), "U": f"u{max(dtype.bits, 32)}", "bits": dtype.bits}
     if op.kind == "where":  # on a constant table, as in a scan, this is only a renaming
@@ -31,6 +47,8 @@ def cast(out: Writer, op: Op) -> list[str]:
     source, target, elements = op.args[0].dtype, op.result.dtype, out.elements[op.args[0]]
     if source.is_float and source.size < 4:
         elements = [out.define("float", f"from_{source}({x})") for x in elements]
+    if source.is_integer and source.size < 4 and target.is_float:
+        source, elements = float32, [out.define("float", f"from_small_integer({x})") for x in elements]
     if not target.is_float or target in (float32, float64):
         return [out.define(c_type(target), _to_wide(x, source, target)) for x in elements]
     if source is float64 or (source.is_integer and source.size >= 4):

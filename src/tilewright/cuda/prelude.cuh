@@ -52,6 +52,16 @@ DEVICE double least(double a, double b) { return a != a || b != b ? a + b : fmin
 DEVICE double greatest(double a, double b) { return a != a || b != b ? a + b : fmax(a, b); }
 DEVICE float fast_exp2(float x) { asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x)); return x; }
 
+// For results that are rounded to 16 bits or fewer, an error of 1e-5 does not show, and these take half the work.
+DEVICE float exp_roughly(float x) { x *= 1.44269504f; asm("ex2.approx.f32 %0, %0;" : "+f"(x)); return x; }
+DEVICE float div_roughly(float a, float b) { asm("div.full.f32 %0, %0, %1;" : "+f"(a) : "f"(b)); return a; }
+DEVICE float erf_roughly(float x) {  // the polynomial is a minimax fit to log2(erfc(t)) / t on [0, 4]
+  float t = fminf(fabsf(x), 4), p = fmaf(1.50229956e-4f, t, -7.72555068e-4f);
+  p = fmaf(fmaf(fmaf(fmaf(fmaf(p, t, -1.58041762e-3f), t, 2.86704972e-2f), t, -0.148560569f), t, -0.918417513f), t, -1.62790775f);
+  float far = copysignf(1 - fast_exp2(p * t), x);
+  return fabsf(x) >= 0x1p-7f ? far : x * 1.12837917f;
+}
+
 // Many elements over one divisor: one reciprocal, then a multiplication and one correcting step for each.
 // The scale keeps the reciprocal normal. The correction is NaN beside an infinity, and loses the sign of a zero.
 struct Divisor { float value, inverse, scale; };
@@ -59,11 +69,14 @@ DEVICE Divisor prepare_divisor(float b) {
   float scale = fabsf(b) > 0x1p124f ? 0x1p-24f : fabsf(b) < 0x1p-124f ? 0x1p24f : 1.0f;
   return {b * scale, __frcp_rn(b * scale), scale};
 }
-DEVICE float divide_roughly(float a, Divisor b) { return a * b.inverse * b.scale; }  // enough for a narrow result
+DEVICE float divide_roughly(float a, Divisor b) { return a * b.inverse * b.scale; }
 DEVICE float divide(float a, Divisor b) {
   float rough = a * b.inverse, fine = fmaf(fmaf(-rough, b.value, a), b.inverse, rough);
   return (fine < rough || fine > rough ? fine : rough) * b.scale;
 }
+
+// From 32 bits, since the conversions from narrower integers run at a quarter of the speed.
+DEVICE float from_small_integer(i32 x) { float r; asm("cvt.rn.f32.s32 %0, %1;" : "=f"(r) : "r"(x)); return r; }
 
 // Narrow floats are held as their bits.
 DEVICE float from_float16(u16 x) { float r; asm("cvt.f32.f16 %0, %1;" : "=f"(r) : "h"(x)); return r; }

@@ -12,7 +12,7 @@ from tilewright.cuda import abi, arithmetic
 from tilewright.cuda.instructions import Instructions
 from tilewright.cuda.threads import ThreadInstructions
 from tilewright.cuda.writer import Writer, c_literal, c_type
-from tilewright.ir.core import Op, Region, Value, users
+from tilewright.ir.core import Op, Region, Value
 from tilewright.ir.program import Argument
 from tilewright.ir.threads import WARP, ThreadProgram
 
@@ -84,7 +84,7 @@ def _trips(op: Op) -> int:
 class _Printer:
     def __init__(self, lowered: ThreadProgram) -> None:
         self.threads = lowered.threads
-        self._readers = users(lowered.program.body)
+        self._rough = arithmetic.rounded_later(lowered.program.body)
         self.out = Writer()
         self.fields: dict[Argument, tuple[str, str]] = {}
         self.instructions = Instructions(self.out, self.field)
@@ -105,7 +105,7 @@ class _Printer:
                 self._exit(op, falls_through=owner is not None and op.attrs["target"] is owner.attrs["label"])
                 continue
             method = next(filter(None, (getattr(printer, "on_" + op.kind, None) for printer in self._printers)), None)
-            elements = method(op) if method else arithmetic.elementwise(self.out, op, self._readers[op.result])
+            elements = method(op) if method else arithmetic.elementwise(self.out, op, roughly=op in self._rough)
             if elements is not None:
                 self.out.elements[op.result] = elements
 

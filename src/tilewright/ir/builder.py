@@ -151,7 +151,7 @@ class Builder:
         return self.const(True, bool_)
 
     def cast(self, value: Value, dtype: DType) -> Value:
-        if value.op.kind == "cast" and value.dtype is int64 and value.op.args[0].dtype is int32:
+        if value.op.kind == "cast" and _keeps_every_value(value.op.args[0].dtype, value.dtype, dtype):
             value = value.op.args[0]
         if value.dtype is dtype:
             return value
@@ -221,6 +221,12 @@ class Builder:
 
 def types_of(values: Sequence[Value]) -> list[Type]:
     return [(value.dtype, value.shape) for value in values]
+
+
+def _keeps_every_value(source: DType, middle: DType, target: DType) -> bool:
+    """Whether converting through `middle` changes nothing."""
+    is_small = source.is_integer and source.size == 1 and middle.is_float and middle.size >= 2 and target.is_float
+    return is_small or (source is int32 and middle is int64)
 
 
 def _unsplat(value: Value) -> Value:

@@ -47,7 +47,7 @@ class _Definition:
         with self.lock:
             form = self._forms.get(call.key)
             if form is None or not form.is_current():
-                form = _remember(self._forms, call.key, Form(self.function, call), _MAX_FORMS)
+                form = remember(self._forms, call.key, Form(self.function, call), _MAX_FORMS)
                 self.deciding |= form.deciding
         call.keep_scalars(form.deciding)
         return form
@@ -101,7 +101,7 @@ class Kernel:
             own.threads if threads is None else _block_shape(threads),
             own.ordered,
         )
-        return versions.get(options) or _remember(versions, options, Kernel(self._definition, options), _MAX_OPTIONS)
+        return versions.get(options) or remember(versions, options, Kernel(self._definition, options), _MAX_OPTIONS)
 
     def compile(self, *args: Any, target: str | None = None, **options: Any) -> Compiled:
         """Compile for these arguments without launching. The target is by default their GPU's, or else sm_90a."""
@@ -158,7 +158,7 @@ class Kernel:
                 self._entry, self._pytorch_key_of = definition.entry_maker(self._deciding, True)(
                     self._pytorch_plans, otherwise
                 )
-            _remember(self._pytorch_plans, self._pytorch_key_of(*values), plan.runner(for_pytorch=True), _MAX_PLANS)
+            remember(self._pytorch_plans, self._pytorch_key_of(*values), plan.runner(for_pytorch=True), _MAX_PLANS)
 
     def _launch_slowly(self, values: list[Any], extra: tuple[Any, ...], unknown: dict[str, Any]) -> None:
         """A launch that is the first of its kind, is wrong, or has other libraries' arrays."""
@@ -193,7 +193,9 @@ class Kernel:
         for parameter, value in zip(self._definition.parameters, values, strict=True):
             if isinstance(value, foreign.ForeignPartition):
                 value = foreign.borrow(value._array).partition(value.shape)
-            elif parameter.kind in ("in", "atomic") and not isinstance(value, Tensor) and foreign.is_array(value):
+            elif (
+                parameter.kind in ("in", "out", "atomic") and not isinstance(value, Tensor) and foreign.is_array(value)
+            ):
                 value = foreign.borrow(value)
             borrowed.append(value)
         return borrowed
@@ -221,7 +223,7 @@ class Kernel:
             if any_scalars:
                 call.keep_scalars(set())
             run = Plan(form, call, definition.parameters).runner()
-            return run if any_scalars else _remember(self._plans, self._key_of(*values), run, _MAX_PLANS)
+            return run if any_scalars else remember(self._plans, self._key_of(*values), run, _MAX_PLANS)
 
 
 Decorator = Callable[[Callable[..., None]], Kernel]
@@ -281,7 +283,7 @@ def _hint(value: Any, name: str) -> int | None:
     return value and operator.index(value)
 
 
-def _remember(cache: dict[Any, Any], key: Any, value: Any, limit: int) -> Any:
+def remember(cache: dict[Any, Any], key: Any, value: Any, limit: int) -> Any:
     if len(cache) >= limit:
         cache.pop(next(iter(cache)), None)
     cache[key] = value

@@ -8,7 +8,6 @@ import numbers
 import operator
 import reprlib
 from collections.abc import Callable
-from dataclasses import dataclass
 from types import FunctionType
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
@@ -60,8 +59,7 @@ class Words(tuple[int, ...]):
     """A checked value of a type that has parts, as 64-bit words."""
 
 
-@dataclass(frozen=True)
-class Parameter:
+class Parameter(NamedTuple):
     name: str
     kind: Kind
     scalar: Scalar | None

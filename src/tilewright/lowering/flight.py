@@ -10,14 +10,15 @@ from tilewright.ir.builder import types_of
 from tilewright.ir.core import Op, Region, Value
 from tilewright.ir.threads import WARPGROUP
 from tilewright.lowering.emitter import Emitter
-from tilewright.lowering.rings import Cursor
+from tilewright.lowering.rings import Cursor, Position
 
 
 @dataclass
 class _Product:
     dot: Op
     region: Region  # of the lowered code
-    stages: list[tuple[Cursor, Value]] = field(default_factory=list)  # to release once it has finished
+    stages: list[Position] = field(default_factory=list)  # to release once it has finished
+    overlaps: bool = False  # whether work on an earlier product's result runs beside it
 
 
 class Flight:
@@ -34,7 +35,7 @@ class Flight:
         """Release the cursor's stage, at once if none of these products is still reading it."""
         readers = [product for product in self._products if product.dot in dots]
         if readers:
-            readers[-1].stages.append((cursor, cursor.stage()))
+            readers[-1].stages.append(cursor.position())
         else:
             cursor.release(cursor.stage())
 
@@ -48,18 +49,23 @@ class Flight:
 
     def make_room(self, cursor: Cursor) -> None:
         """The next stage of a ring cannot be filled while products hold all of them."""
-        while sum(held is cursor for product in self._products for held, _ in product.stages) >= cursor.stages:
+        while sum(held.cursor is cursor for product in self._products for held in product.stages) >= cursor.stages:
             self._land(1)
 
     def _land(self, count: int) -> None:
         if not count:
             return
         landed, self._products = self._products[:count], self._products[count:]
+        for held in [held for product in landed if product.overlaps for held in product.stages][:1]:
+            # ptxas would hoist the wait above that work. It cannot cross this loop, which ends at once.
+            held.cursor.await_full(held)
+        for product in self._products:
+            product.overlaps = True
         results = [product.dot.result for product in landed]
         flying = [self.values[result] for result in results]
         wait = self.emit.emit("wgmma_wait", flying, types_of(flying), pending=len(self._products))
         self.values.update(zip(results, wait.results, strict=True))
-        for cursor, stage in (held for product in landed for held in product.stages):
+        for cursor, stage, _ in (held for product in landed for held in product.stages):
             cursor.release(stage)
 
 

@@ -92,20 +92,25 @@ def for_each_piece(
     emit.branch(exists, run_all if tour.resident else lambda: run(first))
 
 
+def _divide(emit: Emitter, number: Value, size: Value) -> tuple[Value, Value]:
+    """The remainder and the quotient. Saying that `size` is not 0 spares a branch."""
+    quotient = emit.floordiv(number, emit.maximum(size, 1))
+    return emit.sub(number, emit.mul(quotient, size)), quotient
+
+
 def _locate(emit: Emitter, tour: Tour, number: Value, sizes: list[Value]) -> Place:
     index: dict[int, Value] = {}
     if tour.band is not None:
         # Walking down bands of rows keeps the blocks that run together on few rows and columns, which L2 then holds.
         (rows, columns), band = (sizes[axis] for axis in tour.band), _BAND >> tour.cluster.count(tour.band[0])
-        plane = emit.mul(rows, columns)
-        within, number = emit.mod(number, plane), emit.floordiv(number, plane)
-        top = emit.mul(emit.floordiv(emit.floordiv(within, columns), band), band)
+        within, number = _divide(emit, number, emit.mul(rows, columns)) if len(sizes) > 2 else (number, number)
+        top = emit.and_(_divide(emit, within, columns)[1], 2**number.dtype.bits - band)
         within, height = emit.sub(within, emit.mul(top, columns)), emit.minimum(emit.sub(rows, top), band)
-        index = {tour.band[0]: emit.add(top, emit.mod(within, height)), tour.band[1]: emit.floordiv(within, height)}
+        row, column = _divide(emit, within, height)
+        index = {tour.band[0]: emit.add(top, row), tour.band[1]: column}
     remaining = [axis for axis in range(len(sizes)) if axis not in index]
     for axis in reversed(remaining):
-        index[axis] = number if axis == remaining[0] else emit.mod(number, sizes[axis])
-        number = emit.floordiv(number, sizes[axis])
+        index[axis], number = (number, number) if axis == remaining[0] else _divide(emit, number, sizes[axis])
     for axis in tour.backward:
         index[axis] = emit.sub(emit.sub(sizes[axis], 1), index[axis])
     for bit, axis in enumerate(tour.cluster):

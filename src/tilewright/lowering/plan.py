@@ -77,8 +77,8 @@ class Plan:
         reason = why_not_tensor_cores(dot) or reason
         if dot in self.swapped:
             reason = "as its transpose, which suits the instruction's shapes and registers"
-        elif dot in self.promoted:
-            reason = "partial sums are added up in float32"
+        if dot in self.promoted:
+            reason += "; " * bool(reason) + "partial sums are added up in float32"
         elif not reason and operand_type(dot) is not dot.args[0].dtype:
             reason = "as float16: float8 needs both operands by TMA, contiguous along K"
         sizes = "x".join(map(str, (*dot.result.shape, dot.args[0].shape[-1])))

@@ -62,6 +62,12 @@ class Buffers:
         emit.emit("proxy_fence")
 
 
+class Position(NamedTuple):
+    cursor: Cursor
+    stage: Value
+    phase: Value
+
+
 class Cursor:
     """One role's position in one ring."""
 
@@ -84,8 +90,12 @@ class Cursor:
         base = self._address(plan.streams.batch_of[load].starts[load])
         return SharedTile(base, tile.dtype, swizzled(tile.shape, inner, tile.dtype))
 
-    def await_full(self) -> None:
-        self.emit.emit("mbarrier_wait", [self._full(), self._get(self._phase)])
+    def position(self) -> Position:
+        return Position(self, self.stage(), self._get(self._phase))
+
+    def await_full(self, position: Position | None = None) -> None:
+        _, stage, phase = position or self.position()
+        self.emit.emit("mbarrier_wait", [self._barrier(stage), phase])
 
     def release(self, stage: Value, when: Value | None = None) -> None:
         emit, plan, tour = self.emit, self.buffers.plan, self.buffers.tour

@@ -133,10 +133,11 @@ class Streams:
     def _batch_for(self, dots: list[Op], region: Region, at: int, last: int, deep: bool) -> Batch:
         batch = self._batches[-1] if self._batches else None
         earlier = region.ops[:at]
-        joins = batch and batch.dots == dots and batch.loads[0] in earlier
+        joins = batch and not set(dots).isdisjoint(batch.dots) and batch.deep == deep and batch.loads[0] in earlier
         if batch is None or not joins or any(op.escapes() for op in earlier[earlier.index(batch.loads[0]) :]):
             batch = Batch(dots, region.ops[last], deep)
             self._batches.append(batch)
+        batch.dots = list(dict.fromkeys([*batch.dots, *dots]))
         batch.last_use = max(batch.last_use, region.ops[last], key=region.ops.index)
         return batch
 

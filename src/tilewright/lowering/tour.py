@@ -56,6 +56,8 @@ def plan_tour(plan: Plan) -> Tour:
         # A loop that ends later in later pieces makes them the longest, and those should start first.
         loops = [op.args[:2] if op.attrs["step"] > 0 else op.args[1::-1] for op in around if op.kind == "for"]
         tour.backward = frozenset().union(*(_axes_of(plan, [high]) - _axes_of(plan, [low]) for low, high in loops))
+        if not tour.band and (axis := max(tour.backward, default=0)):
+            tour.band = axis - 1, axis  # so the last pieces of all are short ones
         order = f", from the end of grid axis {' and '.join(map(str, sorted(tour.backward)))}" * bool(tour.backward)
         tour.notes.append(f"pieces differ in length, so blocks take them on demand{order}")
     tour.notes.append(_form_clusters(plan, tour, moves))

@@ -29,6 +29,7 @@ class CudaDevice(Device):
         if major < 8:
             raise DeviceError(f"{self.name} is sm_{major}{minor}, and tilewright needs sm_80 or later")
         self.target = f"sm_{major}{minor}{'a' * (major == 9)}"
+        self.model = check(api.cuDeviceGetName(256, handle)).split(b"\0")[0].decode() + f", {self.multiprocessors} SMs"
         self.total_bytes = check(api.cuDeviceTotalMem(handle))
         self.allocator = Allocator(self._obtain, self._give_back)
         self.pinned = Allocator(self._obtain_pinned, self._give_back_pinned)

@@ -24,6 +24,8 @@ class Turns:
 
     def counter(self, stream: int) -> int:
         """The address for a launch on `stream`. The caller holds the device's lock."""
+        if not stream:  # the default stream is never captured
+            return self._of_stream.get(-1) or self._of_stream.setdefault(-1, self._fresh())
         with self._device as api:
             if check(api.cuStreamIsCapturing(stream)):
                 return self._fresh()

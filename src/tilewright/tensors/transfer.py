@@ -39,11 +39,18 @@ def moved_to(source: Tensor, device: Any) -> Tensor:
         # Packing it on the host would wait for copies in flight, so the gaps travel too.
         storage = allocate_storage(device, own.high - own.low, own.dtype.align)
         spread = view_of(storage, own.at(storage.address - own.low), own.dtype, None)
-        _copy_bytes(spread, source)
+        copy_bytes(spread, source)
         return spread.copy()
     target = allocate_as(dense_like(device, own.dtype, own.shape, own.strides))
-    _copy_bytes(target, source)
+    copy_bytes(target, source)
     return target
+
+
+def blank_twin(model: Tensor) -> Tensor:
+    """A new tensor with the strides and the alignment of `model`."""
+    own, lead = model._geometry, (model._pointer + model._geometry.low) % 16
+    storage = allocate_storage(own.device, lead + own.high - own.low, own.dtype.align)
+    return view_of(storage, own.at(storage.address + lead - own.low), own.dtype, None)
 
 
 def assign_across(target: Tensor, source: Tensor) -> None:
@@ -60,14 +67,14 @@ def assign_across(target: Tensor, source: Tensor) -> None:
     if not target._region.is_dense or not (alike or (own.device.is_synchronous and min(own.strides, default=0) >= 0)):
         target[...] = moved_to(source, own.device)
     elif alike:
-        _copy_bytes(target, source)
+        copy_bytes(target, source)
     else:
         arranged = allocate_as(dense_like(source._geometry.device, own.dtype, own.shape, own.strides))
         arranged[...] = source
-        _copy_bytes(target, arranged)
+        copy_bytes(target, arranged)
 
 
-def _copy_bytes(target: Tensor, source: Tensor) -> None:
+def copy_bytes(target: Tensor, source: Tensor) -> None:
     """Copy everything between the source's first byte and its last."""
     (to, end), (start, _) = target._region.bounds, source._region.bounds
     there, here = target._storage, source._storage

@@ -1,0 +1,240 @@
+"""`@tw.autotune`."""
+
+from __future__ import annotations
+
+import ast
+import functools
+import itertools
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from tilewright.cuda import cache
+from tilewright.frontend.guards import MISSING, constant_key
+from tilewright.frontend.source import find_source
+from tilewright.launch.forms import Compiled
+from tilewright.launch.kernel import Kernel, remember
+from tilewright.launch.signature import adapted
+from tilewright.launch.trials import UNFIT, Progress, Trials
+from tilewright.lowering.target import Hints, Memory
+from tilewright.runtime.devices import get_device
+from tilewright.runtime.gpu import CudaDevice
+from tilewright.runtime.recording import CaptureError, current_recording
+from tilewright.tensors import foreign, pytorch
+from tilewright.tensors.tensor import Partition, Tensor
+
+Configuration = dict[str, Any]
+_OPTIONS = (*Hints._fields, "threads")
+_MAX_CONFIGURATIONS, _MAX_CHOICES = 1024, 1024
+
+
+def autotune(
+    configurations: Sequence[Mapping[str, Any]] = ({},), /, **choices: Sequence[Any]
+) -> Callable[[Kernel], TunedKernel]:
+    """Let a kernel find its fastest configuration, for each GPU and each class of shapes.
+
+    A configuration gives partition shapes to outputs, values to `tw.Const`s, and `warps`, `stages`, `cluster` or
+    `threads`, all by name. Each of `configurations` is tried with every combination of the `choices`.
+    """
+    if not isinstance(configurations, list | tuple) or not all(isinstance(each, Mapping) for each in configurations):
+        raise TypeError("autotune takes lists of choices by name, or a list of dicts, as in @tw.autotune(BK=[32, 64])")
+    for name, values in choices.items():
+        if not isinstance(values, list | range):
+            raise TypeError(f"the choices for `{name}` must be a list, not {values!r}")
+    combined = itertools.islice(itertools.product(configurations, *choices.values()), _MAX_CONFIGURATIONS + 1)
+    expanded = [{**base, **dict(zip(choices, values, strict=True))} for base, *values in combined]
+    if not 1 <= len(expanded) <= _MAX_CONFIGURATIONS:
+        raise ValueError(f"autotune needs from 1 to {_MAX_CONFIGURATIONS} configurations")
+    return lambda kernel: TunedKernel(kernel, expanded, None)
+
+
+class TunedKernel:
+    """A kernel that takes a plain tensor for each output whose partition is tuned. What a call gives is not tuned."""
+
+    def __init__(self, kernel: Kernel, configurations: list[Configuration], grid: Any) -> None:
+        if not isinstance(kernel, Kernel):
+            raise TypeError("@tw.autotune goes above @tw.kernel or @tw.thread_kernel")
+        self.kernel, self._configurations, self._grid = kernel, configurations, grid
+        self._definition = definition = kernel._definition
+        self._kinds = {parameter.name: parameter.kind for parameter in definition.parameters}
+        tunable = [*(name for name, kind in self._kinds.items() if kind in ("out", "const")), *_OPTIONS]
+        for name in (name for configuration in configurations for name in configuration if name not in tunable):
+            raise ValueError(
+                f"`{definition.name}` has nothing to tune named `{name}`; choose from {', '.join(tunable)}"
+            )
+        self._kernels = [
+            kernel.using(**{k: v for k, v in each.items() if k not in self._kinds}) for each in configurations
+        ]
+        self._lock = threading.RLock()
+        self._by_arguments: dict[Any, int] = {}
+        self._by_class: dict[str, int] = {}
+        self._versions: dict[Any, TunedKernel] = {}
+        functools.update_wrapper(self, definition.function, updated=())
+
+    def __call__(self, *args: Any, **options: Any) -> None:
+        if not pytorch.TRACING.get():
+            kernel, values = self._chosen(args, options)
+            kernel(**values)
+
+    def using(self, *, grid: Any) -> TunedKernel:
+        """This kernel with a grid, or with a function that gives one for a configuration."""
+        key = constant_key(tuple(grid) if isinstance(grid, list) else grid)
+        known = self._versions.get(key)
+        return known or remember(
+            self._versions, key, TunedKernel(self.kernel, self._configurations, grid), _MAX_CHOICES
+        )
+
+    def best(self, *args: Any, **options: Any) -> Configuration:
+        """The configuration for these arguments. It is tuned if need be, and nothing of theirs is written."""
+        return dict(self._configurations[self._choose(self._given(args, options))])
+
+    def compile(self, *args: Any, target: str | None = None, **options: Any) -> Compiled:
+        """`Kernel.compile`, in the best configuration."""
+        kernel, values = self._chosen(args, options)
+        return kernel.compile(**values, target=target)
+
+    def explain(self, *args: Any, target: str | None = None, **options: Any) -> str:
+        """`Kernel.explain`, in the best configuration."""
+        kernel, values = self._chosen(args, options)
+        return f"tuned to {_show(self.best(*args, **options))}\n{kernel.explain(**values, target=target)}"
+
+    def __repr__(self) -> str:
+        return f"<tuned kernel {self._definition.name}>"
+
+    def _chosen(self, args: tuple[Any, ...], options: dict[str, Any]) -> tuple[Kernel, dict[str, Any]]:
+        given = self._given(args, options)
+        return self._bind(self._choose(given), given)
+
+    def _given(self, args: tuple[Any, ...], options: dict[str, Any]) -> dict[str, Any]:
+        given = dict(zip(self._kinds, args, strict=False))
+        if len(args) > len(given) or any(name in given or name not in self._kinds for name in options):
+            raise self._definition.refuse_call("cannot take these arguments")
+        return given | options
+
+    def _bind(self, number: int, given: dict[str, Any]) -> tuple[Kernel, dict[str, Any]]:
+        configuration, kernel, values = self._configurations[number], self._kernels[number], {}
+        for name, kind, _, default, _ in self._definition.parameters:
+            value = given.get(name, configuration.get(name, default) if kind == "const" else default)
+            if value is MISSING:
+                raise self._definition.refuse_call(f"is missing `{name}`")
+            is_whole = kind == "out" and name in configuration and not _is_partition(value := adapted(value))
+            values[name] = foreign.partition(value, configuration[name]) if is_whole else value
+        grid = self._grid(configuration) if callable(self._grid) else self._grid
+        return kernel if grid is None else kernel.using(grid=grid), values
+
+    def _choose(self, given: dict[str, Any]) -> int:
+        key = tuple((name, self._quick_key(name, value)) for name, value in given.items())
+        if key not in self._by_arguments:
+            arrays = [getattr(value, "_array", value) for value in given.values()]
+            with self._lock, foreign.on_their_stream(arrays):
+                remember(self._by_arguments, key, self._look_up(self._as_tensors(given)), _MAX_CHOICES)
+        return self._by_arguments[key]
+
+    def _quick_key(self, name: str, value: Any) -> Any:
+        if self._kinds[name] not in ("in", "out", "atomic"):
+            return constant_key(value) if self._kinds[name] == "const" else None
+        value = adapted(value)
+        if _is_partition(value):
+            return value.shape, self._quick_key(name, _whole(value))
+        if pytorch.is_tensor(value):
+            return value.shape, value.stride(), value.dtype, value.device
+        return (
+            foreign.from_dlpack(value)._geometry
+            if foreign.is_array(value) and not isinstance(value, Tensor)
+            else getattr(value, "_geometry", None)
+        )
+
+    def _as_tensors(self, given: dict[str, Any]) -> dict[str, Any]:
+        names, kernel = [parameter.name for parameter in self._definition.parameters], self.kernel
+        values = [given.get(name) if self._kinds[name] == "const" else adapted(given.get(name)) for name in names]
+        return {name: value for name, value in zip(names, kernel._borrowed(values), strict=True) if name in given}
+
+    def _look_up(self, given: dict[str, Any]) -> int:
+        """From this process, from disk, or by trials."""
+        tensors = [_whole(value) for value in given.values() if isinstance(_whole(value), Tensor)]
+        device = tensors[0]._geometry.device if tensors else get_device()
+        if not isinstance(device, CudaDevice):
+            return self._first_that_fits(given)
+        classes = [
+            f"{name}={_shape_class(x) if self._kinds[name] != 'const' else _stable(x)}" for name, x in given.items()
+        ]
+        source = ast.unparse(find_source(self._definition.function).node)
+        key = cache.key_of(
+            "tuning", device.model, source, _stable(self._configurations), _stable(self._grid), *sorted(classes)
+        )
+        if key not in self._by_class:
+            stored = cache.read(key)
+            self._by_class[key] = int(stored) if stored else self._tune(given, device)
+            if not stored:
+                cache.write(key, str(self._by_class[key]).encode())
+        return self._by_class[key]
+
+    def _first_that_fits(self, given: dict[str, Any]) -> int:
+        """The simulator's times say nothing, so nothing is timed."""
+        errors = []
+        for number in range(len(self._configurations)):
+            try:
+                kernel, values = self._bind(number, given)
+                kernel._runner(kernel._converted(list(values.values())))
+            except UNFIT as error:
+                errors.append(error)
+            else:
+                return number
+        raise self._none_fits(errors[0])
+
+    def _tune(self, given: dict[str, Any], device: CudaDevice) -> int:
+        name, queue = self._definition.name, device.queue.get()
+        if current_recording() is not None or (queue.is_foreign and device.is_capturing(queue)):
+            raise CaptureError(f"`{name}` cannot be tuned while a graph is recorded; launch it once beforehand")
+        self._bind(0, given)  # a wrong call is no reason to try the others
+        pieces = {key: value.shape for key, value in given.items() if isinstance(value, Partition)}
+        whole = {key: _whole(value) for key, value in given.items()}
+
+        def bind(number: int, values: dict[str, Any]) -> Any:
+            return self._bind(number, values | {key: values[key].partition(shape) for key, shape in pieces.items()})
+
+        written = [key for key, x in whole.items() if self._kinds[key] in ("out", "atomic") and isinstance(x, Tensor)]
+        trials, progress = Trials(bind, whole, written), Progress(name, len(self._configurations))
+        best = trials.fastest(len(self._configurations), progress)
+        if best is None:
+            progress.finish("no configuration fits")
+            raise self._none_fits(trials.unfit[0])
+        skipped = f"; {len(trials.unfit)} did not fit" * bool(trials.unfit)
+        progress.finish(f"{_show(self._configurations[best[0]])} takes {best[1] * 1e3:.1f} µs{skipped}")
+        return best[0]
+
+    def _none_fits(self, first: Exception) -> Exception:
+        first.add_note(f"No configuration fits. This is the error of the first, {_show(self._configurations[0])}.")
+        return first
+
+
+def _is_partition(value: Any) -> bool:
+    return isinstance(value, Partition | foreign.ForeignPartition)
+
+
+def _whole(value: Any) -> Any:
+    return value._tensor if isinstance(value, Partition) else value._array if _is_partition(value) else value
+
+
+def _shape_class(value: Any) -> str:
+    """Lengths count as the next of 1, 2, 3, 4, 6, 8, 12, 16 and so on. Scalars do not count."""
+    if not isinstance(tensor := _whole(value), Tensor):
+        return str(tensor is None)
+    g, steps = tensor._geometry.in_words(), [1 << max(length.bit_length() - 2, 0) for length in tensor.shape]
+    lengths = [-(-length // step) * step for length, step in zip(tensor.shape, steps, strict=True)]
+    memory = Memory.of(g.shape, g.strides, g.skew, g.dtype.size)
+    return f"{tensor.dtype} {lengths} {memory[:3]} {value.shape if tensor is not value else ''}"
+
+
+def _stable(value: Any) -> str:
+    """A constant as text that is the same in the next process."""
+    if isinstance(value, list | tuple | dict):
+        return f"({', '.join(map(_stable, value.items() if isinstance(value, dict) else value))})"
+    return getattr(value, "__qualname__", None) or repr(value)
+
+
+def _show(configuration: Configuration) -> str:
+    return (
+        ", ".join(f"{name}={getattr(value, '__name__', value)}" for name, value in configuration.items())
+        or "its defaults"
+    )
