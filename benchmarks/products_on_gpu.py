@@ -163,7 +163,8 @@ def fusions() -> Iterator[Figure]:
         expected = meaning(x.float(), weights.float(), extra.float())
         runs = [run for kind, shapes in kinds.items() for run in triton_entrants(kind, c, x, weights, extra, shapes)]
         ours, *runs = (
-            checked(name, run, c, expected, 6e-3) for run in (launcher(kernel, c, piece, x, weights, extra), *runs)
+            checked(f"{name}, entrant {i}", run, c, expected, 6e-3)
+            for i, run in enumerate([launcher(kernel, c, piece, x, weights, extra), *runs])
         )
         compiled = functools.partial(torch.compile(meaning), x, weights, extra)
         require_close(name, compiled().float(), expected, 1e-2)

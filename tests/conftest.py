@@ -35,6 +35,7 @@ GPU = [
 
 def pytest_addoption(parser):
     parser.addoption("--exact-allocations", action="store_true", help="no rounding up, so compute-sanitizer sees edges")
+    parser.addoption("--update-records", action="store_true", help="rewrite tests/cuda/records")
 
 
 def pytest_configure(config):

@@ -9,6 +9,12 @@ from kernels import attention, matmul
 from support import integers, normal
 
 import tilewright as tw
+from tilewright.lowering import plan
+
+
+@pytest.fixture(autouse=True)
+def _small_tiles_take_turns_too(monkeypatch):
+    monkeypatch.setattr(plan, "_WORK_WORTH_TURNS", 0)
 
 
 def launch(kernel, *args, says=(), target="sm_90a", **options):
@@ -56,7 +62,10 @@ def test_a_rotated_loop_runs_any_number_of_trips_from_any_start(every_target, st
     spans, rows = np.array([[0, 0], [32, 33], [64, 0], [0, 130], [32, 96]]), 16 * warps
     spans = spans if step > 0 else spans[:, ::-1].copy()
     (x, xs), (up, ups), (down, downs) = whole(5 * rows, 32), whole(192, 32, seed=1), whole(192, 16, seed=2)
-    c, says = tw.zeros((5 * rows, 16)), ["the loop is rotated", "on demand", *["take turns"] * (warps == 8)]
+    c, says = (
+        tw.zeros((5 * rows, 16)),
+        ["the loop is rotated", "on demand", *["two warpgroups take turns"] * (warps == 8)],
+    )
     kernel = two_layers.using(warps=warps, stages=stages)
     launch(kernel, c.partition((rows, 16)), x, up, down, tw.tensor(spans), step, twist, says=says, target=every_target)
     for left, (first, stop), result in zip(xs.reshape(5, rows, 32), spans, c.numpy().reshape(5, rows, 16), strict=True):
@@ -120,7 +129,12 @@ def test_attention_and_its_variants(every_target, kind):
         "biased": (fused.biased_attention, tw.tensor(slopes), behind >= 0, "on demand"),
     }[kind]
     args = o.partition((1, 1, 128, size)), q, k, v, size**-0.5, extra, 64
-    launch(kernel.using(warps=8), *args, says=[says, "is rotated", "take turns", "by TMA, beside"], target=every_target)
+    launch(
+        kernel.using(warps=8),
+        *args,
+        says=[says, "is rotated", "two warpgroups take turns", "by TMA, beside"],
+        target=every_target,
+    )
     scores = qs @ ks.swapaxes(2, 3) * size**-0.5 - (kind == "biased") * slopes[:, None, None] * behind
     np.testing.assert_allclose(o.numpy().astype(np.float64), softmax_of(np.where(seen, scores, -np.inf), vs), atol=0.03)
 

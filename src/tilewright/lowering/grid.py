@@ -12,8 +12,6 @@ from tilewright.ir.program import Argument
 from tilewright.lowering.emitter import Emitter
 from tilewright.lowering.tour import Tour
 
-_BAND = 16
-
 
 class Place(NamedTuple):
     """A piece's position in the grid, and its row-major number."""
@@ -22,100 +20,120 @@ class Place(NamedTuple):
     number: Value
 
 
-def _sizes(emit: Emitter, tour: Tour) -> tuple[list[Value], Value]:
-    """The number of pieces along each axis, and in all. A cluster's pieces count as one."""
-    dtype = uint64 if tour.huge else uint32
-    sizes = [emit.cast(emit.argument(Argument("grid", axis=axis)), dtype) for axis in range(tour.rank)]
-    sizes = [emit.shr(size, tour.cluster.count(axis)) for axis, size in enumerate(sizes)]
-    return sizes, functools.reduce(emit.mul, sizes, emit.const(1, dtype))
-
-
-def _hardware(emit: Emitter, name: str) -> Value:
-    return emit.value("hardware", (), uint32, register=name)
+class _Divisor(NamedTuple):
+    size: Value
+    inverse: Value | None  # (2**32 - 1) // size, where one division by it will be made for each of many pieces
 
 
 def cluster_rank(emit: Emitter, tour: Tour) -> Value:
-    return emit.and_(_hardware(emit, "block"), tour.cluster_size - 1)
+    return emit.and_(emit.value("hardware", (), uint32, register="block"), tour.cluster_size - 1)
 
 
-def _draw(emit: Emitter, tour: Tour) -> Value:
-    """A number from the launch's counter, which returns to zero after one draw for each piece."""
-    return emit.value("take_turn", [emit.sub(_sizes(emit, tour)[1], 1)], uint32)
+class Grid:
+    """Made where all threads still run together. A cluster's pieces count as one."""
 
+    def __init__(self, emit: Emitter, tour: Tour) -> None:
+        self.emit, self.tour, dtype = emit, tour, uint64 if tour.huge else uint32
+        sizes = [emit.cast(emit.argument(Argument("grid", axis=axis)), dtype) for axis in range(tour.rank)]
+        self.sizes = [emit.shr(size, tour.cluster.count(axis)) for axis, size in enumerate(sizes)]
+        self.total = functools.reduce(emit.mul, self.sizes, emit.const(1, dtype))
+        self.block, self.blocks = (
+            emit.cast(emit.shr(emit.value("hardware", (), uint32, register=name), len(tour.cluster)), dtype)
+            for name in ("block", "blocks")
+        )
+        self._divisors = [self._divisor(size) for size in self.sizes]
+        if tour.band is not None:
+            (rows, columns), self._height = (
+                (self.sizes[axis] for axis in tour.band),
+                tour.band_height >> tour.cluster.count(tour.band[0]),
+            )
+            self._plane, self._last_band = (
+                self._divisor(emit.mul(rows, columns)),
+                self._divisor(emit.mod(rows, self._height)),
+            )
 
-def take_turn(emit: Emitter, tour: Tour, address: Value, barrier: Callable[[], None]) -> Value:
-    """This block's number among those that have started. The hardware does not promise to start them in order."""
+    def _divisor(self, size: Value) -> _Divisor:
+        emit = self.emit
+        if self.tour.huge or not self.tour.resident:
+            return _Divisor(size, None)
+        return _Divisor(size, emit.known_uniform(emit.floordiv(emit.const(2**32 - 1, uint32), size)))
 
-    def ask() -> None:
-        emit.emit("store_shared", [address, emit.true(), _draw(emit, tour)], width=1)
+    def _divide(self, number: Value, divisor: _Divisor) -> tuple[Value, Value]:
+        """The remainder and the quotient. By an inverse, the first guess is at most one too small."""
+        emit, (size, inverse) = self.emit, divisor
+        if inverse is None:
+            return emit.mod(number, size), emit.floordiv(number, size)
+        guess = emit.cast(emit.shr(emit.mul(emit.cast(number, uint64), emit.cast(inverse, uint64)), 32), uint32)
+        rest = emit.sub(number, emit.mul(guess, size))
+        is_short = emit.le(size, rest)
+        return emit.where(is_short, emit.sub(rest, size), rest), emit.where(is_short, emit.add(guess, 1), guess)
 
-    emit.branch(emit.eq(emit.hardware_thread, 0), ask)
-    barrier()
-    return emit.value("load_shared", [address, emit.true()], uint32, width=1)
+    def _draw(self) -> Value:
+        """A number from the launch's counter, which returns to zero after one draw for each piece."""
+        return self.emit.value("take_turn", [self.emit.sub(self.total, 1)], uint32)
 
+    def number_in_order(self, address: Value, barrier: Callable[[], None]) -> None:
+        """Number this block among those that have started. The hardware does not promise to start them in order."""
+        emit = self.emit
 
-def next_unclaimed(emit: Emitter, tour: Tour) -> Value:
-    """Each block starts with the piece of its own number, and the rest go to whoever asks first."""
-    return emit.add(_hardware(emit, "blocks"), _draw(emit, tour))
+        def ask() -> None:
+            emit.emit("store_shared", [address, emit.true(), self._draw()], width=1)
 
+        emit.branch(emit.eq(emit.hardware_thread, 0), ask)
+        barrier()
+        self.block = emit.value("load_shared", [address, emit.true()], uint32, width=1)
 
-def for_each_piece(
-    emit: Emitter,
-    tour: Tour,
-    body: Callable[[Place], None],
-    turn: Value | None = None,
-    following: Callable[[], Value] | None = None,
-) -> None:
-    """`turn` stands in for the hardware's number of this block, and `following` gives its next piece on demand."""
-    sizes, total = _sizes(emit, tour)
-    block, blocks = (
-        emit.cast(emit.shr(_hardware(emit, name), len(tour.cluster)), total.dtype) for name in ("block", "blocks")
-    )
-    first = emit.mul(turn or block, tour.pieces_per_block)
-    if tour.pieces_per_block > 1:
-        first = emit.add(first, emit.cast(emit.warp, total.dtype))
+    def next_unclaimed(self) -> Value:
+        """Each block starts with the piece of its own number, and the rest go to whoever asks first."""
+        return self.emit.add(self.blocks, self._draw())
 
-    def run(number: Value) -> None:
-        body(_locate(emit, tour, number, sizes))
+    def for_each_piece(self, body: Callable[[Place], None], following: Callable[[], Value] | None = None) -> None:
+        """`following` gives the next piece on demand."""
+        emit, count = self.emit, self.tour.pieces_per_block
+        first = emit.mul(self.block, count)
+        if count > 1:
+            first = emit.add(first, emit.cast(emit.warp, first.dtype))
 
-    def run_and_advance(number: Value) -> tuple[Value, list[Value]]:
-        emit.loop_depth += 1
-        run(number)
-        emit.loop_depth -= 1
-        number = following() if following else emit.add(number, emit.mul(blocks, tour.pieces_per_block))
-        return emit.lt(number, total), [number]
+        def run_and_advance(number: Value) -> tuple[Value, list[Value]]:
+            emit.loop_depth += 1
+            body(self._locate(number))
+            emit.loop_depth -= 1
+            number = following() if following else emit.add(number, emit.mul(self.blocks, count))
+            return emit.lt(number, self.total), [number]
 
-    def run_all() -> None:
-        emit.repeat([first], run_and_advance)
+        def run() -> None:
+            emit.repeat([first], run_and_advance) if self.tour.resident else body(self._locate(first))
 
-    exists = emit.lt(first, total) if tour.pieces_per_block > 1 else emit.true()
-    emit.branch(exists, run_all if tour.resident else lambda: run(first))
+        emit.branch(emit.lt(first, self.total) if count > 1 else emit.true(), run)
 
+    def _locate(self, number: Value) -> Place:
+        emit, tour, sizes = self.emit, self.tour, self.sizes
+        index: dict[int, Value] = {}
+        if tour.band is not None:
+            within, number = self._divide(number, self._plane) if tour.rank > 2 else (number, number)
+            index = dict(zip(tour.band, self._in_bands(within, *tour.band), strict=True))
+        remaining = [axis for axis in range(tour.rank) if axis not in index]
+        for axis in reversed(remaining):
+            index[axis], number = (
+                (number, number) if axis == remaining[0] else self._divide(number, self._divisors[axis])
+            )
+        for axis in tour.backward:
+            index[axis] = emit.sub(emit.sub(sizes[axis], 1), index[axis])
+        for bit, axis in enumerate(tour.cluster):
+            index[axis] = emit.add(emit.shl(index[axis], 1), emit.and_(emit.shr(cluster_rank(emit, tour), bit), 1))
+        flat = emit.const(0, number.dtype)
+        for axis, size in enumerate(sizes):
+            flat = emit.add(emit.mul(flat, emit.shl(size, tour.cluster.count(axis))), index[axis])
+        return Place([emit.cast(index[axis], int64) for axis in range(tour.rank)], emit.cast(flat, int64))
 
-def _divide(emit: Emitter, number: Value, size: Value) -> tuple[Value, Value]:
-    """The remainder and the quotient. Saying that `size` is not 0 spares a branch."""
-    quotient = emit.floordiv(number, emit.maximum(size, 1))
-    return emit.sub(number, emit.mul(quotient, size)), quotient
-
-
-def _locate(emit: Emitter, tour: Tour, number: Value, sizes: list[Value]) -> Place:
-    index: dict[int, Value] = {}
-    if tour.band is not None:
-        # Walking down bands of rows keeps the blocks that run together on few rows and columns, which L2 then holds.
-        (rows, columns), band = (sizes[axis] for axis in tour.band), _BAND >> tour.cluster.count(tour.band[0])
-        within, number = _divide(emit, number, emit.mul(rows, columns)) if len(sizes) > 2 else (number, number)
-        top = emit.and_(_divide(emit, within, columns)[1], 2**number.dtype.bits - band)
-        within, height = emit.sub(within, emit.mul(top, columns)), emit.minimum(emit.sub(rows, top), band)
-        row, column = _divide(emit, within, height)
-        index = {tour.band[0]: emit.add(top, row), tour.band[1]: column}
-    remaining = [axis for axis in range(len(sizes)) if axis not in index]
-    for axis in reversed(remaining):
-        index[axis], number = (number, number) if axis == remaining[0] else _divide(emit, number, sizes[axis])
-    for axis in tour.backward:
-        index[axis] = emit.sub(emit.sub(sizes[axis], 1), index[axis])
-    for bit, axis in enumerate(tour.cluster):
-        index[axis] = emit.add(emit.shl(index[axis], 1), emit.and_(emit.shr(cluster_rank(emit, tour), bit), 1))
-    flat = emit.const(0, number.dtype)
-    for axis, size in enumerate(sizes):
-        flat = emit.add(emit.mul(flat, emit.shl(size, tour.cluster.count(axis))), index[axis])
-    return Place([emit.cast(index[axis], int64) for axis in range(len(sizes))], emit.cast(flat, int64))
+    def _in_bands(self, number: Value, rows: int, columns: int) -> tuple[Value, Value]:
+        """Bands of rows keep the blocks that run together on few rows and columns, which L2 then holds."""
+        emit, height = self.emit, self._height
+        top = emit.mul(emit.floordiv(self._divide(number, self._divisors[columns])[1], height), height)
+        within, is_whole = (
+            emit.sub(number, emit.mul(top, self.sizes[columns])),
+            emit.le(height, emit.sub(self.sizes[rows], top)),
+        )
+        whole, last = (emit.mod(within, height), emit.floordiv(within, height)), self._divide(within, self._last_band)
+        row, column = (emit.where(is_whole, a, b) for a, b in zip(whole, last, strict=True))
+        return emit.add(top, row), column

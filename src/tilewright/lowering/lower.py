@@ -10,10 +10,10 @@ from tilewright.ir.program import Program, root_of
 from tilewright.ir.rewrite import prune
 from tilewright.ir.threads import WARP, WARPGROUP, ThreadProgram
 from tilewright.ir.verify import verify
-from tilewright.lowering import grid
 from tilewright.lowering.assignment import assign_layouts
 from tilewright.lowering.emitter import Emitter
 from tilewright.lowering.fusion import fuse
+from tilewright.lowering.grid import Grid
 from tilewright.lowering.layouts import Layout
 from tilewright.lowering.plan import REGISTER_SPLIT, Plan
 from tilewright.lowering.rings import Buffers, Depths
@@ -90,22 +90,23 @@ class _Tiles:
         emit = Emitter(plan.threads, plan.pieces_per_block, buffers.nbytes)
         split = REGISTER_SPLIT.get(plan.threads) if plan.streams.rings else None
         threads = plan.threads * plan.pieces_per_block
-        turn = grid.take_turn(emit, tour, emit.scratch(4), emit.barrier) if plan.program.ordered else None
+        grid = Grid(emit, tour)
+        if plan.program.ordered:
+            grid.number_in_order(emit.scratch(4), emit.barrier)
         stores = {op: how for op, how in self.stores.items() if isinstance(how, Boxes) and buffers.depths.stored}
 
         def compute() -> None:
             if split:
                 emit.emit("set_registers", count=split[1], grow=True)
             worker = Worker(emit, plan, buffers, self.layouts, stores)
-            grid.for_each_piece(emit, tour, worker.run, turn, worker.pieces.receive if worker.pieces else None)
+            grid.for_each_piece(worker.run, worker.pieces.receive if worker.pieces else None)
             if stores:
                 emit.emit("tma_store_wait", [emit.is_owner(WARP - 1)], pending=0)
 
         def fetch() -> None:
             copier = Copier(emit, plan, buffers)
             pieces = copier.pieces
-            following = (lambda: pieces.send(grid.next_unclaimed(emit, tour))) if pieces else None
-            grid.for_each_piece(emit, tour, copier.run, None, following)
+            grid.for_each_piece(copier.run, (lambda: pieces.send(grid.next_unclaimed())) if pieces else None)
 
         def copy() -> None:
             if split:
@@ -145,8 +146,6 @@ class _Tiles:
             plan.note(ring.loads[0], f"pipeline: {names} by TMA, in {stages}")
         for loop in plan.overlapped if buffers.depths.streamed > 1 else ():
             plan.note(loop, "pipeline: products stay in flight from one trip into the next")
-        for loop in plan.turn_taking:
-            plan.note(loop, "pipeline: the two warpgroups take turns on the tensor cores")
         early = ["the launch starts while the one before it ends, and waits before it touches memory"]
         return list(dict.fromkeys([*plan.notes, *self.tour.notes, *early * bool(plan.streams.rings)]))
 

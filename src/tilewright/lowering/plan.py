@@ -18,6 +18,7 @@ REARRANGING = ("reshape", "permute", "broadcast")
 # For this many computing threads, the registers that each copying and each computing thread keeps.
 REGISTER_SPLIT = {256: (40, 232), 512: (32, 112)}
 _REGISTER_FILE_BYTES = 256 * 1024
+_WORK_WORTH_TURNS = 256  # multiplications in a trip, for each element of its largest result
 _MAX_RECOMPUTED_DEPTH = 16
 _SMALL_PIECE = 512  # elements; one warp takes such a piece, and a block takes several
 _WARPS_OF_SMALL_PIECES = 4
@@ -43,7 +44,7 @@ class Plan:
         self.registers = REGISTER_SPLIT.get(self.threads, (0, min(_REGISTER_FILE_BYTES // 4 // self.threads, 255)))[1]
         self.overlapped = self._overlapped()
         self.refills = self._refills()
-        self.turn_taking = [loop for loop in dict.fromkeys(self.refills.values()) if self._can_take_turns(loop)]
+        self.turn_taking = [loop for loop in dict.fromkeys(self.refills.values()) if self._take_turns(loop)]
         small = self.threads == WARP and self._largest() <= _SMALL_PIECE and not self.engines and not program.ordered
         self.pieces_per_block = _WARPS_OF_SMALL_PIECES if small else 1
         for load, refusal in self.streams.refusals.items():
@@ -173,11 +174,22 @@ class Plan:
             found |= {new.op: loop for old, new in zip(loop.carried, body[-1].args, strict=False) if old in lefts}
         return found
 
-    def _can_take_turns(self, loop: Op) -> bool:
-        """Two warpgroups can, if a trip starts all its products in one straight run."""
+    def _take_turns(self, loop: Op) -> bool:
         body = loop.regions[0].ops
-        last = max(i for i, op in enumerate(body) if any(inner.kind == "dot" for inner in op.walk()))
-        return self.threads == 2 * WARPGROUP and not any(op.regions for op in body[: last + 1])
+        dots = [inner for op in body for inner in op.walk() if inner.kind == "dot"]
+        head = body[: max(i for i, op in enumerate(body) if dots[-1] in op.walk()) + 1]
+        work = sum(dot.result.size * dot.args[0].shape[-1] for dot in dots) // max(dot.result.size for dot in dots)
+        reason = ""
+        if self.threads != 2 * WARPGROUP:
+            reason = "there are not two"
+        elif any(op.regions for op in head):
+            reason = "a trip does not start its products in one straight run"
+        elif work < _WORK_WORTH_TURNS:
+            reason = "the element-wise work outlasts the products"
+        self.note(
+            loop, f"warpgroups do not take turns: {reason}" if reason else "pipeline: the two warpgroups take turns"
+        )
+        return not reason
 
 
 def bits_in_load(operand: Value) -> dict[int, int]:

@@ -12,10 +12,11 @@ from tilewright.ir.core import Op, Value
 from tilewright.ir.program import Program, Root
 from tilewright.ir.rewrite import Rewriter
 from tilewright.ir.threads import BLOCK, ThreadProgram
-from tilewright.lowering import atomics, grid
+from tilewright.lowering import atomics
 from tilewright.lowering.access import Accesses
 from tilewright.lowering.arrays import SharedArrays, array_bytes
 from tilewright.lowering.emitter import Emitter, vector
+from tilewright.lowering.grid import Grid, Place
 from tilewright.lowering.memory import root_stride
 from tilewright.lowering.target import VECTOR_BYTES, Setting
 from tilewright.lowering.tour import Tour
@@ -29,8 +30,10 @@ def lower_threads(program: Program, setting: Setting) -> ThreadProgram:
         _Thread(emit, program, setting, shared),
         Tour(program.rank, setting.huge_grid, setting.huge_grid),
     )
-    turn = grid.take_turn(emit, tour, emit.const(shared.nbytes), thread.barrier) if program.ordered else None
-    grid.for_each_piece(emit, tour, thread.run_piece, turn)
+    grid = Grid(emit, tour)
+    if program.ordered:
+        grid.number_in_order(emit.const(shared.nbytes), thread.barrier)
+    grid.for_each_piece(thread.run_piece)
     nbytes = shared.nbytes + VECTOR_BYTES * program.ordered
     return ThreadProgram(
         replace(program, body=emit.region), program.block_size, nbytes, 1, tour.resident, notes=shared.notes
@@ -47,7 +50,7 @@ class _Thread(Rewriter):
         self.printed = emit.value("variable", [emit.const(0)], int32)
         self._trip_counters: list[Value] = []
 
-    def run_piece(self, place: grid.Place) -> None:
+    def run_piece(self, place: Place) -> None:
         emit = self.emit
         self.place = place
         self.number = emit.add(emit.mul(place.number, self.program.block_size), emit.cast(emit.hardware_thread, int64))

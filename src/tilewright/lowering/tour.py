@@ -13,6 +13,7 @@ from tilewright.lowering.plan import Plan
 from tilewright.lowering.streams import Ring, tile_bytes
 
 _DEFAULT_CLUSTER, _MAX_CLUSTER = 2, 4
+_UNEVEN_BAND_HEIGHT = 8
 _MIN_SHARE_BYTES = 1024  # of a tile, for one block of a cluster to fetch: a whole repeat of the swizzle
 
 
@@ -25,6 +26,7 @@ class Tour:
     resident: bool
     pieces_per_block: int = 1
     band: tuple[int, int] | None = None
+    band_height: int = 16
     on_demand: bool = False
     backward: frozenset[int] = frozenset()  # the axes that are walked from their end
     cluster: list[int] = field(default_factory=list)  # the grid axis of each bit of a block's rank in its cluster
@@ -57,7 +59,10 @@ def plan_tour(plan: Plan) -> Tour:
         loops = [op.args[:2] if op.attrs["step"] > 0 else op.args[1::-1] for op in around if op.kind == "for"]
         tour.backward = frozenset().union(*(_axes_of(plan, [high]) - _axes_of(plan, [low]) for low, high in loops))
         if not tour.band and (axis := max(tour.backward, default=0)):
-            tour.band = axis - 1, axis  # so the last pieces of all are short ones
+            tour.band, tour.band_height = (
+                (axis - 1, axis),
+                _UNEVEN_BAND_HEIGHT,
+            )  # so the last pieces of all are short ones
         order = f", from the end of grid axis {' and '.join(map(str, sorted(tour.backward)))}" * bool(tour.backward)
         tour.notes.append(f"pieces differ in length, so blocks take them on demand{order}")
     tour.notes.append(_form_clusters(plan, tour, moves))

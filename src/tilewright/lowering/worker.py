@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from tilewright.dtypes import bool_, int32, int64
+from tilewright.dtypes import bool_, float32, int32, int64
 from tilewright.ir.builder import types_of
 from tilewright.ir.core import Op, Region, Value, users
+from tilewright.ir.operations import POINTWISE
 from tilewright.ir.program import ACCESSES, Window, root_of
 from tilewright.lowering import exchange, reductions
 from tilewright.lowering.emitter import Emitter, Held, vector
@@ -36,9 +37,10 @@ class Worker(Role):
     ) -> None:
         super().__init__(emit, plan, buffers)
         self.layouts, self.buffers, self.stores = layouts, buffers, stores
+        self._hoisted = self._hoist() if plan.streams.rings else set()
         self.flight, self.baton = Flight(emit, self.values), Baton(emit) if plan.turn_taking else None
         bodies = [loop.regions[0].ops for loop in plan.turn_taking]
-        self._turns = [(ops[0], [op for op in ops if op.kind == "dot"][-1]) for ops in bodies]
+        self._turns = [(next(filter(self.wants, ops)), [op for op in ops if op.kind == "dot"][-1]) for ops in bodies]
         if self.baton:
             emit.before_barrier = self.baton.give  # the other warpgroup could not get to the barrier without it
         self.faulted = emit.value("variable", [emit.const(False, bool_)], bool_)
@@ -47,6 +49,24 @@ class Worker(Role):
         self.overlapped = plan.overlapped if buffers.depths.streamed > 1 else {}
         self._read = set(users(plan.program.body))
         self._unordered: list[tuple[int, _Touch]] = []  # each with the count of barriers when it happened
+
+    def _hoist(self) -> set[Op]:
+        """Compute once, ahead of all pieces, the floats that only parameters decide.
+
+        Left alone, NVRTC repeats their float64 arithmetic in each trip, where the tensor cores wait for it.
+        """
+        hoisted: set[Op] = set()
+        for op in self.plan.ops:
+            is_scalar = op.kind in (*POINTWISE, "const", "argument") and not op.result.shape
+            if is_scalar and op.result.dtype.is_float and all(arg.op in hoisted for arg in op.args):
+                Role.lower_one(self, op)
+                hoisted.add(op)
+                if op.kind == "cast" and op.result.dtype is float32:
+                    self.values[op.result] = self.emit.known_uniform(self.values[op.result])
+        return hoisted
+
+    def wants(self, item: Op | Value) -> bool:
+        return item not in self._hoisted
 
     def layout_of(self, value: Value) -> Layout:
         return self.layouts.get(value) or row_major(value.size, self.plan.thread_bits)
