@@ -21,12 +21,8 @@ def main() -> None:
 
     sys.path.append(str(Path(__file__).parent.parent / "examples"))
     has_gpu = tw.zeros(0).device != "cpu"
-    modules = [
-        importlib.import_module(name)
-        for name in ["kernels_on_gpu", "products_on_gpu", "threads_on_gpu", "tensors_on_gpu", "runtime_on_gpu"]
-        * has_gpu
-        + ["on_cpu"]
-    ]
+    subjects = ["kernels", "products", "library", "threads", "tensors", "runtime"] * has_gpu
+    modules = [importlib.import_module(name) for name in [*(f"{subject}_on_gpu" for subject in subjects), "on_cpu"]]
     benchmarks = {benchmark.__name__: benchmark for module in modules for benchmark in module.BENCHMARKS}
     if unknown := set(options.names) - set(benchmarks):
         parser.error(f"cannot run {', '.join(unknown)} here; choose from {', '.join(benchmarks)}")

@@ -118,11 +118,11 @@ from tilewright.language.views import In, Out, block_index, grid_shape
 from tilewright.launch.kernel import Kernel, kernel, thread_kernel
 from tilewright.launch.signature import Const
 from tilewright.launch.tuning import TunedKernel, autotune
-from tilewright.ops.copying import tensor
-from tilewright.ops.creation import arange, empty, eye, full, linspace, ones, rand, randn, zeros
 from tilewright.runtime.devices import empty_cache, memory_stats, synchronize
 from tilewright.runtime.graph import Graph, capture
 from tilewright.runtime.streams import Event, Stream
+from tilewright.tensor_ops.copying import tensor
+from tilewright.tensor_ops.creation import arange, empty, eye, full, linspace, ones, rand, randn, zeros
 from tilewright.tensors.deferred import Operation, defer, join
 from tilewright.tensors.foreign import from_dlpack, partition
 from tilewright.tensors.tensor import Partition, Tensor
@@ -150,6 +150,6 @@ __all__ = [
 
 
 def __getattr__(name: str) -> object:
-    if name != "torch":  # loaded on first use, because it imports PyTorch
+    if name not in ("ops", "torch"):  # loaded on first use: one is written in the public language, one imports PyTorch
         raise AttributeError(f"module 'tilewright' has no attribute {name!r}")
-    return __import__("tilewright.torch", fromlist=["custom_op"])
+    return __import__(f"tilewright.{name}", fromlist=["__all__"])

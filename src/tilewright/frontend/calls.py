@@ -52,7 +52,7 @@ def resolve(function: Any, args: tuple[Any, ...], surroundings: Surroundings) ->
         return lambda *args, **options: _settled(function(*args, **options), name)
     package = module.partition(".")[0]
     foreign = package in sys.stdlib_module_names or package in ("numpy", "torch", "cupy", "jax")
-    ours = package == "tilewright" and not module.startswith("tilewright.ops")
+    ours = package == "tilewright" and not module.startswith(("tilewright.ops", "tilewright.tensor_ops"))
     if isinstance(function, FunctionType) and not foreign and not ours:
         return closure_of(function, surroundings)
     raise CompileError(

@@ -23,7 +23,7 @@ from tilewright.frontend.merging import Junction, Unusable, Variables
 from tilewright.language import checks, composite, functions, operands
 from tilewright.language.scratch import Storage
 from tilewright.language.tile import Composite, Tile
-from tilewright.language.views import In, Tiles
+from tilewright.language.views import In, Out, Tiles
 from tilewright.language.windows import View
 
 _RETURNED = "<returned>"
@@ -45,6 +45,12 @@ class Statements(Expressions):
             return run_function(self.compilation, closure, variables)
         finally:
             self.compilation.depth -= 1
+
+    def skip_if_empty(self) -> None:
+        """A partition with splits has spare blocks, which run nothing."""
+        extents = [x.extent[0] for x in self.frame.variables.values() if isinstance(x, Out) and x._root.splits]
+        if extents:
+            self.branch(sum(extents) == 0, lambda: self.jump(self.on_return, {}))
 
     def block(self, statements: Sequence[ast.stmt]) -> bool:
         return all(self.visit(statement) for statement in statements)
@@ -288,6 +294,8 @@ def run_function(compilation: Compilation, closure: Closure, variables: Variable
 
     def whole(end: Junction) -> bool:
         function.on_return = end
+        if caller is None:
+            function.skip_if_empty()
         return function.block(node.body) and function.Return(ast.Return(None))
 
     if not function.scope(whole) and compilation.junctions:

@@ -48,6 +48,7 @@ class Root:
     dtype: DType
     single: tuple[bool, ...]  # the axes of length 1, which `load_like` broadcasts
     piece: tuple[int | None, ...] | None = None  # the partition's shape, for an output
+    splits: str = ""  # the parameter that lists this output's pieces along axis 0, if they are not evenly spaced
     scope: str = ""  # if every access is atomic, among which threads
     array: Array | None = None
     unchecked: bool = False  # the user vouches for bounds and races

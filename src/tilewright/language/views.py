@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 from tilewright.dtypes import bool_, int64
@@ -12,6 +13,8 @@ from tilewright.language import arithmetic, atomics, checks, elements, functions
 from tilewright.language.indexing import Axis
 from tilewright.language.tile import Tile
 from tilewright.language.windows import Grid, View
+
+SPLIT_COLUMNS = ("start", "extent", "segment", "index")  # of the table that lists a split output's pieces
 
 
 class In(View):
@@ -51,7 +54,7 @@ class In(View):
         offset = [0 if once else start for once, start in zip(spread, piece.offset, strict=True)]
         sizes = [1 if once else size for once, size in zip(spread, shape, strict=True)]
         tile = self._load(offset[lead:], tuple(sizes[lead:]), fill).broadcast_to(shape)
-        inside = piece._inside([i for i, once in enumerate(spread) if once])
+        inside = piece._inside([i for i, once in enumerate(spread) if once or (not i and piece._root.splits)])
         return arithmetic.where(inside, tile, self._fill(fill))
 
     def gather(self, index: Any, *, mask: Any = True, fill: Any = 0) -> Tile:
@@ -116,7 +119,7 @@ class In(View):
 class Out(In):
     """A parameter that is partitioned: each block may read and write its own piece, and nothing else of the tensor."""
 
-    __slots__ = ("_index",)
+    __slots__ = ("_index", "_segment")
 
     def __init__(self, root: Root) -> None:
         assert root.piece is not None
@@ -129,6 +132,15 @@ class Out(In):
             starts.append(0 if size is None else place * size)
             extent = length if size is None else 1 if size == 1 else functions.minimum(length - starts[-1], size)
             axes.append(Axis(i, 1, extent, length if size is None else size, size == 1))
+        self._segment = None
+        if root.splits:
+            row = whole(trace.current().program.roots[root.splits])
+            row._root = replace(row._root, unchecked=True)  # the grid has one block for each row
+            start, extent, self._segment, index[0] = (row[block_index()[0], i] for i in range(len(SPLIT_COLUMNS)))
+            # These change nothing, and tell the proofs that the piece lies inside its tensor.
+            starts[0] = functions.clip(start, 0, _length(root, 0))
+            extent = functions.clip(extent, 0, functions.minimum(_length(root, 0) - starts[0], axes[0].size))
+            axes[0] = axes[0]._replace(extent=extent, size=root.piece[0] or extent)
         super().__init__(root, tuple(starts), tuple(axes))
         self._index = tuple(index)
 
@@ -140,6 +152,13 @@ class Out(In):
     def index(self) -> tuple[Any, ...]:
         """This piece's position in the grid."""
         return self._index
+
+    @property
+    def segment(self) -> Tile:
+        """For a partition with `splits`, the segment that this piece lies in. `index[0]` counts within it."""
+        if self._segment is None:
+            raise CompileError(f"{self._name} has no segments", "Partition it with splits=offsets.")
+        return self._segment
 
     @property
     def offset(self) -> tuple[Any, ...]:
@@ -159,7 +178,7 @@ class Out(In):
     def _inside(self, axes: list[int]) -> Any:
         shape, inside = self._whole_shape("mask"), True
         for i in axes:
-            if shape[i] > 1:
+            if shape[i] > 1 or (not i and self._root.splits):
                 inside &= shapes.positions(shape, i) < self._axes[i].extent
         return inside
 

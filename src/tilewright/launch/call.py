@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from tilewright.dtypes.composites import atomic, scope_of
 from tilewright.errors import OwnershipError
 from tilewright.frontend.guards import constant_key, is_constant
 from tilewright.ir.program import Argument, Root
-from tilewright.launch.signature import Options, Parameter
+from tilewright.launch.signature import Options, Parameter, table_of
 from tilewright.lowering.target import Memory, Setting, Target
 from tilewright.runtime.devices import get_device
 from tilewright.safety.ranges import MAX_LENGTH
@@ -44,6 +45,8 @@ class Call:
                 self._add_atomic(key, value._geometry)
             else:
                 raise TypeError(_wrong_tensor(parameter, value))
+        for key in (key for key in grids if table_of(key) in self.types):
+            self.types[key] = replace(self.types[key], splits=table_of(key))
         self.grid = _common_grid(name, grids, options.grid)
         self.pieces = math.prod(self.grid)
         if options.ordered and self.pieces > MAX_HARDWARE_BLOCKS:

@@ -132,7 +132,7 @@ def _access(program: Program, root: Root) -> Access:
 def _fills_piece(store: Op, root: Root) -> bool:
     window, (_, value, mask, *offsets) = Window.of(store.args[0]), store.args
     unconditional = mask.constant is True and window.enabled.constant is True
-    whole = window.root == root and store.args[0].op.attrs["is_piece"]
+    whole = window.root == root and not root.splits and store.args[0].op.attrs["is_piece"]
     # An element of several words is stored a word at a time, each under the same conditions.
     covers = root.piece is not None and value.shape == root.piece[: root.visible_ndim]
     return unconditional and whole and covers and all(x.constant == 0 for x in offsets)

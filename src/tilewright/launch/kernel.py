@@ -22,7 +22,7 @@ from tilewright.launch.call import Call
 from tilewright.launch.explain import explanation
 from tilewright.launch.forms import Compiled, Form, Variant
 from tilewright.launch.plan import Plan
-from tilewright.launch.signature import Options, adapted, parameters_of
+from tilewright.launch.signature import Options, Parameter, adapted, parameters_of, table_of
 from tilewright.lowering.target import Hints, Target
 from tilewright.tensors import foreign, pytorch
 from tilewright.tensors.geometry import as_shape, integers
@@ -34,9 +34,9 @@ _MAX_PLANS, _MAX_FORMS, _MAX_OPTIONS = 1024, 256, 256
 class _Definition:
     """What a kernel shares with its `using` versions."""
 
-    def __init__(self, function: FunctionType, scope: dict[str, Any]) -> None:
+    def __init__(self, function: FunctionType, parameters: list[Parameter]) -> None:
         self.function, self.name = function, function.__name__
-        self.parameters = parameters_of(function, scope)
+        self.parameters = parameters
         self.lock = threading.RLock()
         self.deciding: frozenset[str] = frozenset()
         self.versions: dict[Any, Kernel] = {}
@@ -51,6 +51,12 @@ class _Definition:
                 self.deciding |= form.deciding
         call.keep_scalars(form.deciding)
         return form
+
+    @functools.cached_property
+    def with_splits(self) -> _Definition:
+        """The same kernel for outputs with splits, whose tables are further inputs."""
+        tables = [Parameter(table_of(p.name), "in", None, MISSING, True) for p in self.parameters if p.kind == "out"]
+        return _Definition(self.function, [*self.parameters, *tables])
 
     def refuse_call(self, problem: str) -> TypeError:
         listed = ", ".join(f"{parameter.name}: {parameter.shown}" for parameter in self.parameters)
@@ -122,8 +128,9 @@ class Kernel:
             given = inspect.signature(definition.function, follow_wrapped=False).bind(*args, **options).arguments
         except TypeError as error:
             raise definition.refuse_call(f"cannot take these arguments: {error}") from None
-        values = self._borrowed(self._converted([given.get(p.name, p.default) for p in definition.parameters]))
-        call = Call(definition.name, definition.parameters, values, self._options)
+        kernel, values = self._unsplit(self._converted([given.get(p.name, p.default) for p in definition.parameters]))
+        definition = kernel._definition
+        call = Call(definition.name, definition.parameters, kernel._borrowed(values), self._options)
         chosen = Target.named(target if target is not None else getattr(call.device, "target", "sm_90a"))
         form = definition.form_for(call)
         verdict = form.bounds.judge(call.argument)
@@ -173,15 +180,34 @@ class Kernel:
         values = self._converted(values)
         arrays = [value._array if isinstance(value, foreign.ForeignPartition) else value for value in values]
         with foreign.on_their_stream(arrays):
-            plan = self._launch(self._borrowed(values))
+            kernel, passed = self._unsplit(values)
+            plan = kernel._launch(kernel._borrowed(passed))
         tensors = [x for x, p in zip(arrays, definition.parameters, strict=True) if p.name in plan.call.geometries]
         written = [
-            x for x, access in zip(tensors, plan.accesses, strict=True) if access.writes and pytorch.is_tensor(x)
+            x for x, access in zip(tensors, plan.accesses, strict=False) if access.writes and pytorch.is_tensor(x)
         ]
         if written:
             pytorch.mark_written()(written)
-        if tensors and all(map(pytorch.is_plain_on_gpu, tensors)):
+        if kernel is self and tensors and all(map(pytorch.is_plain_on_gpu, tensors)):
             self._learn_pytorch_launch(values, plan)
+
+    def _unsplit(self, values: list[Any]) -> tuple[Kernel, list[Any]]:
+        """The kernel that serves these values, and what it takes for them."""
+        definition = self._definition
+        parts = {i: foreign.split_parts(values[i]) for i, p in enumerate(definition.parameters) if p.kind == "out"}
+        found = {i: pair for i, pair in parts.items() if pair}
+        if not found:
+            return self, values
+        if len(found) < len(parts):
+            raise ValueError(f"one output of `{definition.name}` has splits, so all of them need splits")
+        versions, options = definition.with_splits.versions, self._options
+        kernel = versions.get(options) or remember(
+            versions, options, Kernel(definition.with_splits, options), _MAX_OPTIONS
+        )
+        return kernel, [
+            *(found[i][0] if i in found else x for i, x in enumerate(values)),
+            *(table for _, table in found.values()),
+        ]
 
     def _converted(self, values: list[Any]) -> list[Any]:
         pairs = zip(self._definition.parameters, values, strict=True)
@@ -265,7 +291,7 @@ def _decorator(name: str, options: Options) -> Decorator:
         if not isinstance(function, FunctionType):
             raise TypeError(f"@tw.{name} needs a plain Python function, not {type(function).__name__}")
         remember_source(function)
-        return Kernel(_Definition(function, scope), options)
+        return Kernel(_Definition(function, parameters_of(function, scope)), options)
 
     return make
 

@@ -55,6 +55,11 @@ class Options(NamedTuple):
     ordered: bool = False
 
 
+def table_of(output: str) -> str:
+    """The name of the hidden parameter that lists a split output's pieces."""
+    return f"_tw_splits_of_{output}"
+
+
 class Words(tuple[int, ...]):
     """A checked value of a type that has parts, as 64-bit words."""
 

@@ -21,7 +21,7 @@ from tilewright.runtime.devices import get_device
 from tilewright.runtime.gpu import CudaDevice
 from tilewright.runtime.recording import CaptureError, current_recording
 from tilewright.tensors import foreign, pytorch
-from tilewright.tensors.tensor import Partition, Tensor
+from tilewright.tensors.tensor import Partition, SplitPartition, Tensor
 
 Configuration = dict[str, Any]
 _OPTIONS = (*Hints._fields, "threads")
@@ -134,6 +134,8 @@ class TunedKernel:
         if self._kinds[name] not in ("in", "out", "atomic"):
             return constant_key(value) if self._kinds[name] == "const" else None
         value = adapted(value)
+        if isinstance(value, SplitPartition | foreign.ForeignSplits):
+            raise TypeError("a tuned kernel cannot take a partition with splits; launch its `.kernel`")
         if _is_partition(value):
             return value.shape, self._quick_key(name, _whole(value))
         if pytorch.is_tensor(value):

@@ -34,6 +34,8 @@ def plan_store(plan: Plan, store: Op, layout: Layout | None) -> Boxes | str:
     root, memory = window.root, plan.setting.memory_of(window.root.name)
     if tile.shape != root.piece or not store.args[0].op.attrs["is_piece"] or any(x.constant != 0 for x in offsets):
         return "TMA clips to a whole tensor, so it stores only whole pieces"
+    if root.splits:
+        return "TMA cannot clip to a split"
     if mask.constant is not True:
         return "it has a mask"
     looped = any(store in loop.walk() for loop in plan.ops if loop.kind in ("for", "loop"))

@@ -1,88 +1,96 @@
-"""`@` on tensors."""
+"""Matrix products: batched, split along K, by a vector, and in groups."""
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import numpy as np
 
-from tilewright import dtypes
-from tilewright.dtypes import DType
-from tilewright.language.functions import cdiv, next_power_of_2
-from tilewright.language.views import In, Out
-from tilewright.launch.kernel import kernel
-from tilewright.launch.signature import Const
-from tilewright.ops.creation import zeros
-from tilewright.ops.mapping import as_operand, common_device
-from tilewright.tensors.geometry import row_major_strides
-from tilewright.tensors.operators import OPERATIONS
-from tilewright.tensors.tensor import Tensor, allocate
+import tilewright as tw
+from tilewright.ops import arrays
+from tilewright.ops.arrays import Array, dtype_of, empty, operation, require, require_shape, strides_of, swapped, wide
+from tilewright.ops.rows import sum_of_rows
 
 _ENOUGH_PIECES = 96  # to keep most of a large GPU busy
+_MIN_STEPS = 8  # along K, for each part of a split
 
 
-@kernel
-def _product(c: Out, a: In, b: In, BK: Const, SUMS: Const) -> None:
-    (*_, BM, BN), (*batch, i, j) = c.shape, c.index
-
-    def matrix(x: In) -> Any:
-        """An axis of length 1 serves the whole batch."""
-        return x[tuple(min(place, length - 1) for place, length in zip(batch, x.shape, strict=False))]
-
-    rows, cols = matrix(a).tiles((BM, BK)), matrix(b).tiles((BK, BN))
-    total = zeros((BM, BN), SUMS)
-    for k in range(rows.count[1]):
-        total += rows[i, k] @ cols[k, j]
-    c.store(total.astype(c.dtype))
+def accumulate(a: Any, b: Any, corner: tuple[Any, Any], shape: tuple[int, int, int], first: Any, steps: Any) -> Any:
+    (top, left), (BM, BN, BK) = corner, shape
+    total = tw.zeros((BM, BN), wide(a.dtype))
+    for k in range(steps):
+        total += a.load((top, (first + k) * BK), (BM, BK)) @ b.load(((first + k) * BK, left), (BK, BN))
+    return total
 
 
-def matmul(a: Any, b: Any) -> Any:
-    """With NumPy's rules for vectors and batches. Floats keep their type, and narrow integers give int32."""
-    device = (a if isinstance(a, Tensor) else b)._geometry.device
-    a, b = as_operand(a, device), as_operand(b, device)
-    if a is NotImplemented or b is NotImplemented:
-        return NotImplemented
-    if not getattr(a, "ndim", 0) or not getattr(b, "ndim", 0):
-        raise ValueError("`@` needs tensors with at least one axis; use `*` to scale")
-    dtype = dtypes.require_numeric(dtypes.promote(a.dtype, b.dtype))
-    left = a._borrow((1, *a.shape), (0, *a.strides)) if a.ndim == 1 else a
-    right = b._borrow((*b.shape, 1), (*b.strides, 0)) if b.ndim == 1 else b
-    (m, k), n = left.shape[-2:], right.shape[-1]
-    try:
-        batch = np.broadcast_shapes(left.shape[:-2], right.shape[:-2]) if k == right.shape[-2] else None
-    except ValueError:
-        batch = None
-    if batch is None:
-        raise ValueError(f"tensors of shapes {a.shape} and {b.shape} do not multiply")
-
-    sums = dtypes.accumulator(dtype)
-    out = allocate((*batch, m, n), dtype if dtype.is_float else sums, common_device([a, b]))
-    bm, bn, bk = _tile_sizes(dtype, int(np.prod(batch)), m, n)
-    padded = (
-        x._borrow((1,) * (out.ndim - x.ndim) + x.shape, (0,) * (out.ndim - x.ndim) + x.strides) for x in (left, right)
-    )
-    _product(out.partition((*(1,) * len(batch), bm, bn)), *padded, bk, sums)
-    shape = (*batch, *(m,) * (a.ndim > 1), *(n,) * (b.ndim > 1))
-    return out._view(shape, row_major_strides(shape))
+@tw.kernel
+def _product(c: tw.Out, a: tw.In, b: tw.In, steps: int, BK: tw.Const) -> None:
+    """The first axis of `c` numbers the parts of K, each of `steps` tiles. An axis of length 1 serves a whole batch."""
+    part, *batch, _, _ = c.index
+    left, right = (x[tuple(min(i, n - 1) for i, n in zip(batch, x.shape, strict=False))] for x in (a, b))
+    c.store(accumulate(left, right, c.offset[-2:], (*c.shape[-2:], BK), part * steps, steps))
 
 
-def matmul_in_place(target: Tensor, other: Any) -> Any:
-    product = matmul(target, other)
-    if product is NotImplemented:
-        return NotImplemented
-    if product.shape != target.shape:
-        raise ValueError(f"`@=` cannot change the shape {target.shape} to {product.shape}")
-    target[...] = product
-    return target
+@tw.kernel
+def _by_vector(y: tw.Out, w: tw.In, x: tw.In, BK: tw.Const) -> None:
+    shape = (y.shape[0], BK)
+    total = tw.zeros(shape, wide(w.dtype))
+    for start in range(0, x.shape[0], BK):
+        total += w.load((y.offset[0], start), shape).astype(total.dtype) * x.load(start, BK)
+    y.store(total.sum(axis=1))
 
 
-def _tile_sizes(dtype: DType, batches: int, m: int, n: int) -> tuple[int, int, int]:
+def _tile(dtype: tw.DType, batches: int, m: int, n: int) -> tuple[int, int, int]:
     """The largest tile that still makes enough pieces."""
-    choices = {2: [(128, 256), (128, 128)], 1: [(128, 128)], 4: [(128, 128)]}.get(dtype.size, [])
-    enough = (tile for tile in choices if batches * cdiv(m, tile[0]) * cdiv(n, tile[1]) >= _ENOUGH_PIECES)
-    bm, bn = next(enough, (32, 32) if dtype.kind == "complex" else (64, 64))
-    bm, bn = (min(size, max(next_power_of_2(length), 16)) for size, length in ((bm, m), (bn, n)))
-    return bm, bn, min(max(128 // dtype.size, 16), 64)
+    choices = [(128, 256), (128, 128), (64, 128)] if dtype.size <= 2 else [(128, 128), (64, 64)][dtype.size // 8 :]
+    enough = (tile for tile in choices if batches * tw.cdiv(m, tile[0]) * tw.cdiv(n, tile[1]) >= _ENOUGH_PIECES)
+    bm, bn = (
+        min(size, max(tw.next_power_of_2(length), 16))
+        for size, length in zip(next(enough, choices[-1]), (m, n), strict=True)
+    )
+    return bm, bn, 128 // dtype.size
 
 
-OPERATIONS.update(matmul=matmul, matmul_in_place=matmul_in_place)
+@operation
+def matmul(a: Array, b: Array, *, split_k: int | None = None) -> Array:
+    """`a @ b`, with NumPy's rules for vectors and batches. `split_k` blocks share a sum; by default, if it pays."""
+    arrays.require_floats(a=a, b=b)
+    problem = f"tensors of shapes {tuple(a.shape)} and {tuple(b.shape)} do not multiply"
+    require(a.ndim and b.ndim and a.shape[-1] == b.shape[-min(b.ndim, 2)], problem)
+    require(split_k is None or split_k >= 1, f"`split_k` must be positive, not {split_k}")
+    left, right = a[None] if a.ndim == 1 else a, b[:, None] if b.ndim == 1 else b
+    batch, (m, k), n = np.broadcast_shapes(left.shape[:-2], right.shape[:-2]), left.shape[-2:], right.shape[-1]
+    shape, dtype = (*batch, *[m] * (a.ndim > 1), *[n] * (b.ndim > 1)), dtype_of(a)
+    matrix, vector = (swapped(right, -2), left) if m == 1 else (left, right)
+    if 1 in (m, n) and math.prod(batch) == 1 and strides_of(matrix)[-1] == 1 and split_k is None:
+        y, depth = empty(a, (m * n,)), min(tw.next_power_of_2(k), 512)
+        _by_vector(tw.partition(y, 2048 // depth), matrix.reshape(m * n, k), vector.reshape(k), depth)
+        return y.reshape(shape)
+    bm, bn, bk = _tile(dtype, math.prod(batch), m, n)
+    pieces, steps = math.prod(batch) * tw.cdiv(m, bm) * tw.cdiv(n, bn), tw.cdiv(k, bk)
+    parts = split_k or max(min(_ENOUGH_PIECES * 4 // 3 // max(pieces, 1), steps // _MIN_STEPS), 1)
+    c = empty(a, (parts, *batch, m, n), dtype if parts == 1 else wide(dtype))
+    operands = (x[(None,) * (c.ndim - 1 - x.ndim)] for x in (left, right))
+    _product(tw.partition(c, (*[1] * (c.ndim - 2), bm, bn)), *operands, tw.cdiv(steps, parts), bk)
+    return (c if parts == 1 else sum_of_rows(c.reshape(parts, math.prod(shape)), dtype)).reshape(shape)
+
+
+@tw.kernel
+def _grouped(c: tw.Out, a: tw.In, b: tw.In, BK: tw.Const) -> None:
+    c.store(accumulate(a, b[c.segment], c.offset, (*c.shape, BK), 0, tw.cdiv(a.shape[1], BK)))
+
+
+@operation
+def grouped_matmul(a: Array, b: Array, offsets: Array) -> Array:
+    """Rows `offsets[g]` to `offsets[g + 1]` of `a`, times the matrix `b[g]`. The offsets run from 0 to all the rows."""
+    arrays.require_floats(a=a, b=b)
+    require(
+        a.ndim == 2 and b.ndim == 3 and a.shape[1] == b.shape[1],
+        f"`a` must be (M, K) and `b` (groups, K, N), not {tuple(a.shape)} and {tuple(b.shape)}",
+    )
+    require_shape("offsets", offsets, (b.shape[0] + 1,))
+    c = empty(a, (a.shape[0], b.shape[2]))
+    bm, bn, bk = _tile(dtype_of(a), b.shape[0], tw.cdiv(a.shape[0], max(b.shape[0], 1)), b.shape[2])
+    _grouped(tw.partition(c, (bm, bn), splits=offsets), a, b, bk)
+    return c

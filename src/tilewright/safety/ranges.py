@@ -91,7 +91,7 @@ class Ranges:
         self.found[op.result] = (0, min([max(count[1] - 1, 0), *last]))
 
     def _piece_sizes(self, axis: int) -> list[tuple[str, int]]:
-        roots = self._program.roots.values()
+        roots = [root for root in self._program.roots.values() if axis or not root.splits]
         return [(root.name, size) for root in roots if root.piece and axis < root.ndim and (size := root.piece[axis])]
 
     def _on_thread_rank(self, op: Op) -> None:

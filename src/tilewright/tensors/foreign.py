@@ -18,7 +18,7 @@ from tilewright.runtime.storage import foreign_storage
 from tilewright.tensors import dlpack, pytorch
 from tilewright.tensors.geometry import piece_shape
 from tilewright.tensors.ownership import Handle
-from tilewright.tensors.tensor import Partition, Tensor, view_of
+from tilewright.tensors.tensor import Partition, SplitPartition, Tensor, view_of
 
 _CPU, _CUDA, _CUDA_HOST, _CUDA_MANAGED = 1, 2, 3, 13
 
@@ -35,9 +35,33 @@ class ForeignPartition:
         self.shape = shape if pytorch.TRACING.get() else piece_shape(shape, whole)
 
 
-def partition(x: Any, shape: Any) -> Partition | ForeignPartition:
-    """A tensor or any DLPack array, cut into pieces of `shape`, to pass for a `tw.Out`."""
-    return x.partition(shape) if isinstance(x, Tensor) else ForeignPartition(x, shape)
+class ForeignSplits(ForeignPartition):
+    """The same, with the table of its pieces. It has no `shape`, so a launch misses its quick path."""
+
+    __slots__ = ("_pieces", "_table")
+
+    def __init__(self, array: Any, shape: Any, splits: Any) -> None:
+        self._array, self._pieces = array, ForeignPartition(array, shape).shape
+        if not pytorch.TRACING.get():
+            with on_their_stream([array]):
+                split: Any = borrow(array).partition(shape, splits=splits)
+            self._table = split._parts[1]
+
+
+def partition(x: Any, shape: Any, *, splits: Any = None) -> Partition | ForeignPartition:
+    """A tensor or any DLPack array, cut into pieces of `shape`, to pass for a `tw.Out`. See `Tensor.partition`."""
+    if isinstance(x, Tensor):
+        return x.partition(shape, splits=splits)
+    return ForeignPartition(x, shape) if splits is None else ForeignSplits(x, shape, splits)
+
+
+def split_parts(value: Any) -> tuple[Partition, Tensor] | None:
+    """For a partition with splits, what a launch passes in its place: the pieces, and their table."""
+    if not isinstance(value, ForeignSplits):
+        return value._parts if isinstance(value, SplitPartition) else None
+    pieces = borrow(value._array).partition(value._pieces)
+    pieces._cut = pieces._tensor._geometry.split(pieces.shape, value._table.shape[0])
+    return pieces, value._table
 
 
 def is_array(x: Any) -> bool:

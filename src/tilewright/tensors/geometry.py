@@ -53,6 +53,13 @@ class Geometry:
         cut = self.cuts.get(sizes) or self.cuts.setdefault(sizes, Cut(self, sizes))
         return cut if isinstance(piece, tuple | list) else self.cuts.setdefault(sizes[0], cut)
 
+    def split(self, piece: tuple[int | None, ...], slots: int) -> Cut:
+        """A cut whose pieces along axis 0 are listed in a table with `slots` rows."""
+        if (piece, slots) not in self.cuts:
+            self.cuts[piece, slots] = cut = Cut(self, piece)
+            cut.grid = (slots, *cut.grid[1:])
+        return self.cuts[piece, slots]
+
 
 geometry = functools.lru_cache(maxsize=8192)(Geometry)
 

@@ -1,4 +1,4 @@
-"""A tensor's arithmetic. Each method goes through one table, which `tilewright.ops` fills with kernels."""
+"""A tensor's arithmetic. Each method goes through one table, which `tilewright.tensor_ops` fills with kernels."""
 
 from __future__ import annotations
 

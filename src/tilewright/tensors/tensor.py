@@ -89,8 +89,14 @@ class Tensor(Arithmetic):
             error.add_note("This tensor holds the results of that kernel, until it is wholly overwritten.")
             raise error
 
-    def partition(self, shape: Any) -> Partition:
-        """This tensor cut into pieces of `shape`, one for each block. A size of None takes the whole axis."""
+    def partition(self, shape: Any, *, splits: Any = None) -> Partition:
+        """This tensor cut into pieces of `shape`, one for each block. A size of None takes the whole axis.
+
+        With `splits`, an ascending integer tensor `[0, ..., n]`, pieces start afresh along axis 0 at each entry.
+        It is copied and checked now, on the device.
+        """
+        if splits is not None:
+            return SplitPartition(self.partition(shape), splits)
         if self._storage.share is not None:
             self._storage.refuse_if_shared()
         partition = _new(Partition)
@@ -101,9 +107,9 @@ class Tensor(Arithmetic):
         partition._tensor = self
         return partition
 
-    def try_partition(self, shape: Any) -> Partition | None:
+    def try_partition(self, shape: Any, *, splits: Any = None) -> Partition | None:
         """Like `partition`, but None if this tensor is shared."""
-        return None if self._storage.is_shared() else self.partition(shape)
+        return None if self._storage.is_shared() else self.partition(shape, splits=splits)
 
     def share(self) -> Tensor:
         """A read-only alias that keeps its values: while it or a view of it is alive, the storage cannot be written.
@@ -390,6 +396,32 @@ class Partition:
 
     def __repr__(self) -> str:
         return f"Partition(of shape {self._cut.geometry.shape}, into pieces of {self.shape})"
+
+
+class SplitPartition(Partition):
+    """It has no `_cut`, so a launch misses its quick path, and passes `_parts` instead: a partition, and its table."""
+
+    __slots__ = ("_parts",)
+
+    def __init__(self, plain: Partition, splits: Any) -> None:
+        self._tensor = tensor = plain._tensor
+        if not tensor.ndim:
+            raise ValueError("a tensor with no axes cannot be split")
+        table = OPERATIONS["piece_table"](splits, tensor.shape[0], plain.shape[0], tensor.device)
+        plain._cut = tensor._geometry.split(plain.shape, table.shape[0])
+        self._parts = plain, table
+
+    @property
+    def shape(self) -> tuple[int | None, ...]:
+        return self._parts[0].shape
+
+    @property
+    def grid(self) -> Shape:
+        """Along axis 0 this is a bound. The blocks that are left over do nothing."""
+        return self._parts[0].grid
+
+    def __repr__(self) -> str:
+        return repr(self._parts[0]).removesuffix(")") + ", with splits)"
 
 
 def view_of(

@@ -11,8 +11,8 @@ from tilewright import dtypes
 from tilewright.dtypes import DType, float64
 from tilewright.frontend.build import result_type
 from tilewright.language.arithmetic import where
-from tilewright.ops import mapping
-from tilewright.ops.mapping import PREPARED, Function, as_operand, common_type, key_of
+from tilewright.tensor_ops import mapping
+from tilewright.tensor_ops.mapping import PREPARED, Function, as_operand, common_type, key_of
 from tilewright.tensors.operators import OPERATIONS
 from tilewright.tensors.tensor import Tensor
 

@@ -9,7 +9,7 @@ from support import integers
 
 import tilewright as tw
 from tilewright.dtypes import NUMBERS, convert, promote, widened
-from tilewright.ops import mapping
+from tilewright.tensor_ops import mapping
 
 SHAPES = arrays.array_shapes(min_dims=0, max_dims=4, min_side=0, max_side=6) | st.sampled_from([(70, 33), (3, 1100)])
 TYPES = st.sampled_from([tw.int8, tw.uint16, tw.int32, tw.int64, tw.float16, tw.float32, tw.float64, tw.complex64])

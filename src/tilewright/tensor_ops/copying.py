@@ -6,8 +6,8 @@ import numpy as np
 
 from tilewright import dtypes
 from tilewright.dtypes import DType
-from tilewright.ops import mapping
 from tilewright.runtime.devices import get_device
+from tilewright.tensor_ops import mapping
 from tilewright.tensors import foreign, transfer
 from tilewright.tensors.operators import OPERATIONS
 from tilewright.tensors.tensor import Tensor, allocate, tensor_of

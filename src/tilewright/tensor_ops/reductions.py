@@ -19,8 +19,8 @@ from tilewright.language.functions import cdiv, maximum, minimum, next_power_of_
 from tilewright.language.views import In, Out
 from tilewright.launch.kernel import kernel
 from tilewright.launch.signature import Const
-from tilewright.ops.arrangement import merged_axes
-from tilewright.ops.creation import arange, full
+from tilewright.tensor_ops.arrangement import merged_axes
+from tilewright.tensor_ops.creation import arange, full
 from tilewright.tensors.geometry import Shape, axis_number, integers, row_major_strides
 from tilewright.tensors.operators import OPERATIONS
 from tilewright.tensors.tensor import Tensor, allocate

@@ -14,9 +14,9 @@ from tilewright.frontend.build import result_type
 from tilewright.language.views import In, Out
 from tilewright.launch.kernel import Kernel, kernel
 from tilewright.launch.signature import Const
-from tilewright.ops.arrangement import merged_axes, piece_for
 from tilewright.runtime.device import Device
 from tilewright.runtime.recording import CAPTURES
+from tilewright.tensor_ops.arrangement import merged_axes, piece_for
 from tilewright.tensors import foreign
 from tilewright.tensors.geometry import Geometry, Shape, dense_like
 from tilewright.tensors.tensor import Partition, Tensor, allocate_as, tensor_of

@@ -1,0 +1,67 @@
+"""Running sums and histograms."""
+
+from __future__ import annotations
+
+import math
+
+import tilewright as tw
+from tilewright.ops.arrays import Array, as_rows, dtype_of, empty, operation, require, swapped, wide
+from tilewright.ops.rows import CHUNK, row_piece
+
+_SHARED_BINS, _BLOCKS, _THREADS, _ITEMS = 8192, 1056, 256, 8
+
+
+@tw.kernel
+def _chunk_totals(totals: tw.Out, x: tw.In) -> None:
+    totals.store(x.tiles((1, CHUNK))[totals.index].astype(totals.dtype).sum())
+
+
+@tw.kernel
+def _scan(y: tw.Out, x: tw.In, running: tw.In, WORKING: tw.Const) -> None:
+    """`running` has the sum up to the end of each chunk."""
+    before = 0 if running is None else running.load((y.index[0], y.index[1] - 1), (1, 1))
+    y.store(x.load_like(y).astype(WORKING).cumsum(axis=1) + before)
+
+
+@operation
+def cumsum(x: Array, axis: int = -1) -> Array:
+    """Running sums along `axis`, which have the same bits each time. Integers and bools give int64."""
+    moved, dtype, running = swapped(x, axis), dtype_of(x), None
+    require(dtype.is_real, f"cumsum takes real numbers, not {dtype}")
+    rows, working = as_rows(moved), wide(dtype) if dtype.is_float else tw.int64
+    y, (count, width) = empty(rows, None, dtype if dtype.is_float else working), rows.shape
+    if width > 2 * CHUNK:
+        _chunk_totals(tw.partition(totals := empty(x, (count, tw.cdiv(width, CHUNK)), working), (1, 1)), rows)
+        running = cumsum(totals)
+    _scan(tw.partition(y, row_piece(width, 2 * CHUNK)), rows, running, working)
+    return swapped(y.reshape(moved.shape), axis)
+
+
+@tw.thread_kernel(threads=_THREADS)
+def _count(counts: tw.Atomic, x: tw.In, low: float, high: float, BINS: tw.Const, WORKING: tw.Const) -> None:
+    block, (b,), (blocks,), size = tw.this_block(), tw.block_index(), tw.grid_shape(), _THREADS * _ITEMS
+    own = tw.shared(BINS, tw.types.atomic(tw.uint32, "block")) if BINS <= _SHARED_BINS else counts
+    for start in range(b * size, x.shape[0], blocks * size):
+        valid = x.shape[0] - start
+        for i, item in enumerate(tw.coop.load(block, x, _ITEMS, offset=start, valid=valid, default=0)):
+            value = item.astype(WORKING)
+            place = ((value - low) * BINS / (high - low)).astype(tw.int32).clip(0, BINS - 1)
+            own.add(place, 1, mask=(value >= low) & (value <= high) & (block.rank * _ITEMS + i < valid))
+    if own is not counts:
+        block.sync()
+        for i in range(block.rank, BINS, block.size):
+            counts.add(i, own.load(i), mask=own.load(i) != 0)
+
+
+@operation
+def histogram(x: Array, bins: int, low: float, high: float) -> Array:
+    """How many elements lie in each of `bins` equal steps from `low` to `high`. The last step includes `high`."""
+    dtype, size = dtype_of(x), math.prod(x.shape)
+    require(dtype.is_real, f"histogram takes real numbers, not {dtype}")
+    require(0 < bins < 2**31 and -math.inf < low < high < math.inf, f"there cannot be {bins} bins from {low} to {high}")
+    counts, exact = (
+        empty(x, (bins,), tw.int64, zeroed=True),
+        tw.float64 if dtype.is_integer and dtype.size > 1 else wide(dtype),
+    )
+    _count.using(grid=min(tw.cdiv(size, _THREADS * _ITEMS), _BLOCKS))(counts, x.reshape(size), low, high, bins, exact)
+    return counts

@@ -1,0 +1,75 @@
+"""The table behind `partition(shape, splits=)`, which says where each piece lies along axis 0.
+
+Segment s has the slots from `offsets[s] // size + s` on, which is room enough and needs no running sum. The slots that
+are left over hold empty pieces.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from tilewright.dtypes import int64
+from tilewright.language.arithmetic import where
+from tilewright.language.atomics import Atomic
+from tilewright.language.checks import require
+from tilewright.language.functions import clz, minimum
+from tilewright.language.shapes import stack
+from tilewright.language.views import SPLIT_COLUMNS, In, Out
+from tilewright.launch.kernel import kernel
+from tilewright.tensor_ops.creation import arange, zeros
+from tilewright.tensors import foreign
+from tilewright.tensors.operators import OPERATIONS
+from tilewright.tensors.tensor import Tensor
+
+_BLOCK = 256
+
+
+@kernel
+def _copy_checked(copy: Out, sound: Atomic, offsets: In, length: int) -> None:
+    """`sound` counts the offsets that are in order. Unless it reaches their number, every piece is empty."""
+    own, previous = (offsets.load(copy.offset[0] - shift, _BLOCK).astype(int64) for shift in (0, 1))
+    in_order = (previous <= own) & (own >= 0) & (own <= length)
+    copy.store(own)
+    sound.add(0, (in_order & copy.valid).sum())
+    wrong = copy.valid & ~in_order
+    message = "the splits of a partition must ascend from 0 to at most {1}, and entry {0} does not"
+    require(~wrong.any(), "bounds", message, copy.offset[0] + wrong.argmax(), length)
+
+
+@kernel
+def _lay_out(table: Out, offsets: In, sound: In, size: int) -> None:
+    slot, segments = table.offset[0] + arange(_BLOCK), offsets.shape[0] - 1
+
+    def offset(segment: Any) -> Any:
+        return offsets.gather(segment.clip(0, segments))
+
+    segment = zeros(_BLOCK, int64)
+    for bit in range(63 - clz(segments), -1, -1):
+        further = segment + (1 << bit)
+        segment = where((further < segments) & (offset(further) // size + further <= slot), further, segment)
+    index = slot - (offset(segment) // size + segment)
+    start = offset(segment) + index * size
+    extent = minimum(offset(segment + 1) - start, size)
+    exists = (index >= 0) & (extent > 0) & (sound[0] == segments + 1)
+    table.store(where(exists[:, None], stack((start, extent, segment, index), 1), 0))
+
+
+def piece_table(splits: Any, length: int, size: int | None, device: str) -> Tensor:
+    if not foreign.is_array(splits):
+        raise TypeError(f"`splits` must be a tensor of integers, not {type(splits).__name__}")
+    offsets = foreign.from_dlpack(splits)
+    if not offsets.dtype.is_integer:
+        raise TypeError(f"`splits` must hold integers, not {offsets.dtype}")
+    if offsets.ndim != 1 or not offsets.shape[0]:
+        raise ValueError(f"`splits` must have one axis, with at least one entry, not the shape {offsets.shape}")
+    if offsets.device != device:
+        raise ValueError(f"`splits` is on {offsets.device}, and the tensor on {device}")
+    step = size or length + 1
+    copy, sound = zeros(offsets.shape, int64, device), zeros(1, int64, device)
+    table = zeros((length // step + offsets.shape[0] - 1, len(SPLIT_COLUMNS)), int64, device)
+    _copy_checked(copy.partition(_BLOCK), sound, offsets, length)
+    _lay_out(table.partition((_BLOCK, len(SPLIT_COLUMNS))), copy, sound, step)
+    return table
+
+
+OPERATIONS.update(piece_table=piece_table)

@@ -1,0 +1,80 @@
+import numpy as np
+import pytest
+
+import tilewright as tw
+
+
+@tw.kernel
+def describe(out: tw.Out, x: tw.In):
+    total = x.load_like(out)[:, :1].sum()
+    out.store(tw.stack((out.segment, out.index[0], out.extent[0], total)))
+
+
+@tw.thread_kernel(threads=8)
+def describe_by_threads(out: tw.Out, x: tw.In):
+    for row in range(tw.this_block().rank, out.extent[0], 8):
+        for i, value in enumerate((out.segment, out.index[0], out.extent[0], out.extent[0] * x[0, 0])):
+            out[row, i] = value
+
+
+def expected_rows(offsets, size, rows):
+    expected = np.full((rows, 4), -1)
+    for segment, (low, high) in enumerate(zip(offsets, offsets[1:], strict=False)):
+        for index, start in enumerate(range(low, high, size)):
+            extent = min(size, high - start)
+            expected[start : start + extent] = segment, index, extent, extent
+    return expected
+
+
+@pytest.mark.parametrize(
+    ("kernel", "size"), [(describe, 4), (describe, 1), (describe_by_threads, 5), (describe_by_threads, None)]
+)
+def test_pieces_restart_at_each_split(device, kernel, size):
+    for offsets in ([0, 0, 9, 10, 10, 14, 23], [2, 21]):
+        out = tw.full((23, 4), -1, tw.int64)
+        kernel(out.partition((size, 4), splits=tw.tensor(offsets, tw.uint8)), tw.ones((23, 4), tw.int64))
+        assert np.array_equal(out.numpy(), expected_rows(offsets, size or 99, 23))
+
+
+def test_many_segments_and_a_foreign_output(cpu):
+    offsets, out = np.sort(np.random.default_rng(0).integers(0, 3000, 700)), np.full((3000, 4), -1)
+    describe(tw.partition(out, (4, 4), splits=offsets), np.ones((3000, 4), np.int64))
+    assert np.array_equal(out, expected_rows(offsets, 4, 3000))
+
+
+@pytest.mark.parametrize("offsets", [[0, 6, 5, 8], [0, 9], [-1, 8], [0, 2**62, 8]])
+def test_splits_that_do_not_ascend_within_range_write_nothing(device, offsets):
+    whole = tw.zeros((8, 4), tw.int64)
+    seen = np.from_dlpack(whole) if device != "cuda" else pytest.importorskip("torch").from_dlpack(whole)
+    with pytest.raises(tw.BoundsError, match="must ascend from 0 to at most 8"):
+        describe(whole.partition((4, 4), splits=tw.tensor(offsets)), tw.ones((8, 4), tw.int64))
+        whole.numpy()
+    assert not seen.any()
+
+
+def test_splits_are_copied_and_a_graph_copies_them_each_time(any_device):
+    out, x, offsets = tw.zeros((8, 4), tw.int64), tw.ones((8, 4), tw.int64), tw.tensor([0, 3, 8])
+    pieces = out.partition((4, 4), splits=offsets)
+    with tw.capture() as graph:
+        describe(out.partition((4, 4), splits=offsets), x)
+    offsets[1] = 6
+    for launch, middle in ((lambda: describe(pieces, x), 3), (graph.replay, 6)):
+        launch()
+        assert np.array_equal(out.numpy(), expected_rows([0, middle, 8], 4, 8))
+
+
+def test_mistakes_are_explained(cpu):
+    @tw.kernel
+    def two(a: tw.Out, b: tw.Out):
+        a.store(a.segment)
+
+    x, y = tw.zeros(8), tw.zeros(8)
+    for wrong, error, words in (
+        (lambda: x.partition(4, splits=[0, 8]), TypeError, "a tensor of integers"),
+        (lambda: x.partition(4, splits=tw.zeros(2)), TypeError, "must hold integers"),
+        (lambda: x.partition(4, splits=tw.zeros(0, tw.int64)), ValueError, "at least one entry"),
+        (lambda: two(x.partition(4, splits=tw.tensor([0, 8])), y.partition(4)), ValueError, "all of them need splits"),
+        (lambda: two(x.partition(4), y.partition(4)), tw.CompileError, "has no segments"),
+    ):
+        with pytest.raises(error, match=words):
+            wrong()
