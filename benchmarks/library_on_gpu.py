@@ -51,7 +51,7 @@ def memory_bound_cases() -> Iterator[tuple[Any, ...]]:
     yield "softmax", ops.softmax, lambda x: x.softmax(-1), (x,)
     yield "softmax backward", ops.softmax_backward, lambda g, y: y * (g - (g * y).sum(-1, True)), (g, x.softmax(-1))
     yield "layer_norm", ops.layer_norm, layer_norm, (x, w, b)
-    yield "layer_norm backward", ops.layer_norm_backward, lambda *a: gradients_of(layer_norm, *a, b), (g, x, w)
+    yield "layer_norm backward", ops.layer_norm_backward, lambda *a: gradients_of(layer_norm, *a, a[-1] * 0), (g, x, w)
     yield "rms_norm", ops.rms_norm, rms_norm, (x, w)
     yield "rms_norm backward", ops.rms_norm_backward, lambda *a: gradients_of(rms_norm, *a), (g, x, w)
     logits, targets, one = x.view(4096, 32768), torch.randint(32768, (4096,), device="cuda"), random(1)[0]

@@ -22,7 +22,9 @@ LLAMA3 = {
 
 @pytest.fixture
 def transformers(monkeypatch):
-    monkeypatch.setitem(sys.modules, "kernels", None)  # it would take examples/kernels.py for a package of that name
+    # It must not take examples/kernels.py for the package of that name.
+    monkeypatch.delitem(sys.modules, "kernels", raising=False)
+    monkeypatch.setattr(sys, "path", [folder for folder in sys.path if Path(folder).name != "examples"])
     return pytest.importorskip("transformers")
 
 

@@ -106,8 +106,10 @@ class Model:
 
     def _project(self, x: tw.Tensor, w: tw.Tensor, y: tw.Tensor | None = None, **extras: tw.Tensor) -> tw.Tensor:
         y = tw.empty(w.shape[0], w.dtype) if y is None else y
-        rows, depth = TILE(w.shape, extras)
-        fused.project(y.partition(rows), x, w, *map(extras.get, ("gain", "gate", "residual")), self.config.eps, depth)
+        # Every block normalises x for itself, which pays only if it has many rows. Without that, long reads are best.
+        rows, depth = (8, 512) if "gain" in extras else (2, min(tw.next_power_of_2(x.shape[0]), 4096))
+        given = map(extras.get, ("gain", "gate", "residual"))
+        fused.project.using(warps=4)(y.partition(rows), x, w, *given, self.config.eps, depth)
         return y
 
     def _place(self, layer: Layer, qkv: tw.Tensor) -> tw.Tensor:
@@ -117,6 +119,3 @@ class Model:
         pieces = q.partition((1, 1, 2, tw.next_power_of_2(c.head_size // 2)))
         fused.place(pieces, layer.cache, halves, layer.head_gains, self.angles, self.length, c.eps)
         return q.reshape(count, -1, c.head_size)[:, : c.heads]
-
-
-TILE = lambda shape, extras: (4, 512)

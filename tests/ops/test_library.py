@@ -200,6 +200,15 @@ def test_sorting_and_selecting(real_device, shape, axis, dtype):
                 np.testing.assert_array_equal(result.numpy(), whole.narrow(axis, 0, result.shape[axis]))
 
 
+@pytest.mark.parametrize(("width", "k"), [(6, 6), (40, 20), (2050, 3)])
+@pytest.mark.parametrize("largest", [False, True])
+def test_topk_among_infinities_and_nans(real_device, width, k, largest):
+    x = np.random.default_rng(0).choice(np.float32([np.nan, np.inf, -np.inf, 1]), (3, width))
+    expected = torch.tensor(x).sort(descending=largest, stable=True)
+    for result, whole in zip(ops.topk(tw.tensor(x), k, largest=largest), expected, strict=True):
+        np.testing.assert_array_equal(result.numpy(), whole[:, :k])
+
+
 @pytest.mark.parametrize("shape", [(3, 70), (2, 9000)], ids=str)
 def test_cumsum_and_histogram(device, shape):
     (x, xs), whole = given(*shape), np.random.default_rng(0).integers(0, 9000, shape, np.int16)

@@ -119,7 +119,8 @@ def _key_gradients(
     at, (BN, D), queries, group = place_of(dk), sizes_of(dk), length_of(q, dk, offsets), q.shape[1] // k.shape[1]
     key, value = rows(k, at, at.head, at.first, BN, D), rows(v, at, at.head, at.first, BN, D)
     key_sum = value_sum = tw.zeros((BN, D), deltas.dtype)
-    for head in range(at.head * group, at.head * group + group):
+    for member in range(group):
+        head = at.head * group + member
         for i in range(at.first if CAUSAL else 0, queries, BM):
             logsum, delta = (rows(x, at, head, i, BM) for x in (logsums, deltas))
             query, g = rows(q, at, head, i, BM, D), rows(grad, at, head, i, BM, D)

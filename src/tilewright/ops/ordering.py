@@ -10,6 +10,7 @@ from tilewright.ops.arrays import Array, as_rows, dtype_of, empty, operation, re
 
 _THREADS, _ITEMS = 256, 8
 _RUN = _THREADS * _ITEMS
+_FEW = 16
 _LONGEST_SCAN = 1 << 15  # of a row, for one block of argmax
 
 
@@ -103,13 +104,33 @@ def _merge(keys: tw.Atomic, at: tw.Atomic, x: tw.In, places: tw.In, run: int, DE
     at.store((row, place), places[row, i])
 
 
+@tw.kernel
+def _select(keys: tw.Out, at: tw.Out, x: tw.In, places: tw.In, BLOCK: tw.Const, DESCENDING: tw.Const) -> None:
+    """Picks the first few of a run one by one, which is quicker than sorting it."""
+    (row, run, _), numbers = keys.index, tw.arange(BLOCK, dtype=tw.int32)
+    items, left = x[row].load(run * BLOCK, BLOCK), run * BLOCK + numbers < x.shape[1]
+    for i in range(keys.extent[2]):
+        if DESCENDING:
+            wins = ~less(items, tw.where(left, items, least(x.dtype)).max())
+        else:
+            highest = math.inf if x.dtype.is_float else greatest(x.dtype)
+            wins = items == tw.where(left & (items == items), items, highest).min()
+        first = tw.where(left, tw.where(wins, numbers, numbers + BLOCK), 2 * BLOCK).min() % BLOCK  # or else a NaN
+        left, place = left & (numbers != first), run * BLOCK + first
+        keys[0, 0, i], at[0, 0, i] = x[row, place], place if places is None else places[row, place]
+
+
 def _sorted_runs(rows: Array, places: Array, keep: int, descending: bool) -> tuple[Array, Array]:
     (count, width), threads = rows.shape, min(max(tw.next_power_of_2(tw.cdiv(rows.shape[1], _ITEMS)), 32), _THREADS)
     shape = count, width // _RUN * keep + min(width % _RUN, keep)
     keys, at = empty(rows, shape), empty(rows, shape, tw.int64)
-    _sort_runs.using(threads=threads)(
-        tw.partition(keys, (1, keep)), tw.partition(at, (1, keep)), rows, places, descending
-    )
+    if keep <= _FEW and shape[1] % keep == 0:
+        runs, piece = (count, shape[1] // keep, keep), (1, 1, tw.next_power_of_2(keep))
+        pieces = (tw.partition(t.reshape(runs), piece) for t in (keys, at))
+        _select.using(warps=1 + (threads > 64))(*pieces, rows, places, threads * _ITEMS, descending)
+    else:
+        pieces = (tw.partition(t, (1, keep)) for t in (keys, at))
+        _sort_runs.using(threads=threads)(*pieces, rows, places, descending)
     return keys, at
 
 
@@ -119,7 +140,7 @@ def _first(x: Array, k: int, axis: int, descending: bool) -> tuple[Array, Array]
     require(dtype_of(x).is_real, f"{dtype_of(x)} has no order")
     while 0 < k <= _RUN // 4 and keys.shape[1] > _RUN:
         keys, at = _sorted_runs(keys, at, k, descending)
-    keys, at = _sorted_runs(keys, at, _RUN, descending)
+    keys, at = _sorted_runs(keys, at, k if 0 < k <= _FEW else _RUN, descending)
     while run < keys.shape[1]:
         merged = empty(keys), empty(at)
         _merge.using(grid=(keys.shape[0], tw.cdiv(keys.shape[1], _THREADS)))(*merged, keys, at, run, descending)
