@@ -54,7 +54,9 @@ def test_logits_with_random_weights(real_device, transformers, tmp_path, family,
     model = Model(checkpoint.config, checkpoint.reader(), dtype, 70)
     for length in (62, 1):  # the first crosses into a second page, and leaves its keys behind for the second
         tokens = np.random.default_rng(length).integers(300, size=length).tolist()
-        for token in model.generate(list(tokens), 4):
+        generated = list(model.generate(tokens, 4))
+        for number, token in enumerate(generated):
+            model.step.replay() if number else model.prefill(tokens)
             expected = exact(torch.tensor([tokens])).logits[0, -1].numpy()
             np.testing.assert_allclose(model.logits.numpy(), expected, rtol=0, atol=tolerance)
             assert token == model.logits.numpy().argmax()

@@ -25,25 +25,25 @@ def project(y: tw.Out, x: tw.In, w: tw.In, gain: tw.In, gate: tw.In, residual: t
 
 
 @tw.kernel
-def place(q: tw.Out, cache: tw.Atomic, qkv: tw.In, gains: tw.In, angles: tw.In, length: tw.In, eps: float) -> None:
+def place(
+    qkv: tw.Out, cache: tw.Atomic, gains: tw.In, angles: tw.In, length: tw.In, eps: float, HALF: tw.Const
+) -> None:
     """Rotates the queries and keys of a sequence's last tokens, and files the keys and values in the cache.
 
-    `qkv` is (tokens, heads, 2, size / 2), with the queries' heads first. `q` gets them all, but only those are used.
+    `qkv` is (tokens, heads, 2, HALF), with the heads of queries, keys and values in turn.
     """
-    (token, head, _, _), half = q.index, q.shape[3]
-    position, filed = length[0] - qkv.shape[0] + token, head - (qkv.shape[1] - cache.shape[1])
-    x, partner = (t.load((0, 0), (2, half)).astype(tw.float32) for t in (qkv[token, head], qkv[token, head, ::-1]))
+    (token, head, _, _), (tokens, heads, _, _), shape = qkv.index, tw.grid_shape(), qkv.shape[2:]
+    position, filed = length[0] - tokens + token, head - (heads - cache.shape[1])
+    x = qkv.load().reshape(shape).astype(tw.float32)
     if filed < cache.shape[1] // 2:
         if gains is not None:
-            scale, gain = tw.rsqrt((x * x).sum() / (2 * qkv.shape[3]) + eps), gains[0 if filed < 0 else 1]
-            x, partner = x * scale * gain.load((0, 0), (2, half)), partner * scale * gain[::-1].load((0, 0), (2, half))
-        cos, sin = (angles[position, i].load(0, half) for i in range(2))
-        x = x * cos + partner * sin * (2 * tw.arange(2)[:, None] - 1)
-    q.store(x)
+            x *= tw.rsqrt((x * x).sum() / (2 * HALF) + eps) * gains[0 if filed < 0 else 1].load((0, 0), shape)
+        cos, sin = (angles[position, i].load(0, shape[1]) for i in range(2))
+        x = x * cos + tw.stack((-x[1], x[0])) * sin
+    qkv.store(x)
     if filed >= 0:
-        across = tw.arange(half)
-        where = position, filed, tw.arange(2)[:, None] * qkv.shape[3] + across
-        cache.store(where, x.astype(cache.dtype), mask=across < qkv.shape[3])
+        across = tw.arange(shape[1])
+        cache.store((position, filed, tw.arange(2)[:, None] * HALF + across), x.astype(cache.dtype), mask=across < HALF)
 
 
 @tw.kernel

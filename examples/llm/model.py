@@ -29,7 +29,7 @@ class Layer(NamedTuple):
 
 
 class Model:
-    """Holds one sequence of up to `capacity` tokens. `logits` are those of its next token."""
+    """Holds one sequence of up to `capacity` tokens. `token` is the last one chosen, from `logits`."""
 
     def __init__(
         self, config: Config, read: Reader, dtype: tw.DType, capacity: int, progress: Callable[..., Iterable] = iter
@@ -73,9 +73,16 @@ class Model:
         """The `count` likeliest tokens in turn."""
         if not 0 < len(prompt) <= self.capacity - count:
             raise ValueError(f"a prompt must have from 1 to {self.capacity - count} tokens, not {len(prompt)}")
-        for number in range(count):
-            self.step.replay() if number else self.prefill(prompt)
-            yield self.token.item()
+        self.prefill(prompt)
+        reading = tw.Stream()
+        for remaining in reversed(range(count)):
+            with reading:
+                chosen = self.token.copy()
+            if remaining:
+                self.step.replay()  # queued before the host waits, so that the GPU is never idle
+            with reading:
+                token = chosen.item()
+            yield token
 
     def prefill(self, prompt: Sequence[int]) -> None:
         c, count = self.config, len(prompt)
@@ -113,9 +120,8 @@ class Model:
         return y
 
     def _place(self, layer: Layer, qkv: tw.Tensor) -> tw.Tensor:
-        c, count = self.config, qkv.shape[0]
-        halves = qkv.reshape(count, -1, 2, c.head_size // 2)
-        q = tw.empty(halves.shape, qkv.dtype)
-        pieces = q.partition((1, 1, 2, tw.next_power_of_2(c.head_size // 2)))
-        fused.place(pieces, layer.cache, halves, layer.head_gains, self.angles, self.length, c.eps)
-        return q.reshape(count, -1, c.head_size)[:, : c.heads]
+        """Gives the queries."""
+        c, count, half = self.config, qkv.shape[0], self.config.head_size // 2
+        pieces = qkv.reshape(count, -1, 2, half).partition((1, 1, 2, tw.next_power_of_2(half)))
+        fused.place(pieces, layer.cache, layer.head_gains, self.angles, self.length, c.eps, half)
+        return qkv.reshape(count, -1, c.head_size)[:, : c.heads]
