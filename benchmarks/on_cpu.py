@@ -1,12 +1,14 @@
-"""The simulator, beside NumPy."""
+"""The simulator beside NumPy, and the time that a proof takes."""
 
 import functools
+import time
 import tracemalloc
 from collections.abc import Iterator
 
 import kernels
 import numpy as np
 from harness import Figure, host_seconds, require_close
+from threads import bitonic
 
 import tilewright as tw
 
@@ -30,4 +32,14 @@ def simulator() -> Iterator[Figure]:
         yield Figure(f"simulator: {name}, extra memory", "MB", peak, "the limit", _MEMORY_LIMIT_MB, 1.0)
 
 
-BENCHMARKS = [simulator]
+def proof() -> Iterator[Figure]:
+    """A whole first call on the simulator, of which the proof is a part."""
+    rows, start = np.random.default_rng(0).standard_normal((1, 1024), np.float32), time.perf_counter()
+    expected = np.sort(rows)
+    bitonic.bitonic_sort(tw.partition(rows, (1, 1024)))
+    seconds = time.perf_counter() - start
+    require_close("bitonic sort", rows, expected, 0)
+    yield Figure("proving and running a 1024-thread bitonic sort", "s", seconds, "the limit", 2, 1.0)
+
+
+BENCHMARKS = [simulator, proof]

@@ -7,6 +7,7 @@
 
 import contextlib
 import functools
+import gc
 import os
 import sys
 import tempfile
@@ -111,6 +112,14 @@ def _no_fault_outlives_its_test():
     yield
     with contextlib.suppress(Exception):
         tw.synchronize()
+
+
+@pytest.fixture
+def quick_collections():
+    """Spares `gc.collect()` the millions of objects that were there before the test."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
 
 
 @pytest.fixture

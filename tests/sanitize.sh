@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Runs the kernel tests on the GPU under compute-sanitizer: tests/sanitize.sh [TOOL], with memcheck by default.
+# Runs the kernel tests on the GPU under compute-sanitizer: tests/sanitize.sh [TOOL [FILE ...]], by default memcheck.
 # Each file gets a process of its own, because a run under pytest-xdist stalls.
 set -uo pipefail
 cd "$(dirname "$0")/.."
@@ -19,6 +19,9 @@ check() {
 export -f check
 export skipped
 
-printf '%s\n' tests/test_{,thread_}examples.py tests/{dtypes,language,lowering,ops}/test_*.py tests/frontend/test_python.py \
-  tests/safety/test_{bounds,races,divergence}.py tests/runtime/test_graphs.py |
-  xargs -P "$(nproc)" -I FILE bash -c 'check "$0" FILE' "${1:-memcheck}"
+files=("${@:2}")
+[ "${#files[@]}" != 0 ] || files=(
+  tests/test_{,thread_}examples.py tests/{ops,dtypes,language,lowering,tensor_ops}/test_*.py tests/frontend/test_python.py
+  tests/safety/test_{bounds,races,divergence}.py tests/runtime/test_graphs.py tests/launch/test_splits.py
+)
+printf '%s\n' "${files[@]}" | xargs -P "$(nproc)" -I FILE bash -c 'check "$0" FILE' "${1:-memcheck}"

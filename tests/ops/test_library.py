@@ -200,7 +200,7 @@ def test_sorting_and_selecting(real_device, shape, axis, dtype):
                 np.testing.assert_array_equal(result.numpy(), whole.narrow(axis, 0, result.shape[axis]))
 
 
-@pytest.mark.parametrize(("width", "k"), [(6, 6), (40, 20), (2050, 3)])
+@pytest.mark.parametrize(("width", "k"), [(6, 6), (40, 20), (4098, 3)])
 @pytest.mark.parametrize("largest", [False, True])
 def test_topk_among_infinities_and_nans(real_device, width, k, largest):
     x = np.random.default_rng(0).choice(np.float32([np.nan, np.inf, -np.inf, 1]), (3, width))

@@ -7,6 +7,7 @@ from kernels import add
 import tilewright as tw
 from tilewright.dtypes import NUMBERS
 
+pytestmark = pytest.mark.usefixtures("quick_collections")  # a refused write first collects dead handles
 WRITES = [
     lambda t: t.partition(4),
     lambda t: t[1:].partition(4),

@@ -8,7 +8,7 @@ from tilewright.dtypes.promotion import (
     can_store,
     is_numeric,
     promote,
-    promote_weak,
+    promote_all,
     python_kind,
     require_numeric,
     widened,
@@ -45,7 +45,7 @@ from tilewright.dtypes.scalars import (
 __all__ = [
     "DType", "NUMBERS", "SCALARS", "accumulator", "as_dtype", "bfloat16", "bool_", "can_store", "char", "complex128",
     "complex64", "convert", "float16", "float32", "float64", "float8_e4m3fn", "float8_e5m2", "int128", "int16",
-    "int32", "int64", "int8", "is_numeric", "literal", "promote", "promote_weak", "python_kind",
+    "int32", "int64", "int8", "is_numeric", "literal", "promote", "promote_all", "python_kind",
     "require_convertible", "require_numeric", "storable", "tfloat32", "uint128", "uint16", "uint32", "uint64",
     "uint8", "unsigned", "widened", "words_of",
 ]  # fmt: skip

@@ -1,5 +1,8 @@
 """The type that an operation on mixed operands computes in."""
 
+import functools
+from collections.abc import Sequence
+
 import numpy as np
 
 from tilewright.dtypes.element import DType
@@ -43,7 +46,16 @@ def promote(a: DType, b: DType) -> DType:
     return as_dtype(common)
 
 
-def promote_weak(typed: DType | None, weak: type) -> DType:
+def promote_all(typed: Sequence[DType], weak: Sequence[object]) -> DType:
+    """The common type of some typed operands and some Python numbers, of which there is at least one in all."""
+    found = functools.reduce(promote, typed) if typed else None
+    for number in weak:
+        found = _promote_weak(found, python_kind(number))
+    assert found is not None
+    return found
+
+
+def _promote_weak(typed: DType | None, weak: type) -> DType:
     """The common type of a typed operand, if there is one, and a Python `bool`, `int`, `float` or `complex`."""
     alone = as_dtype(weak)
     if typed is None or _rank(typed) < _rank(alone):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -45,11 +44,7 @@ def require_numbers(*xs: Any) -> None:
 def common_type(*xs: Any) -> DType:
     require_numbers(*xs)
     typed = [dtypes.as_dtype(x.dtype) for x in xs if not is_weak(x)]
-    found = reduce(dtypes.promote, typed) if typed else None
-    for x in filter(is_weak, xs):
-        found = dtypes.promote_weak(found, dtypes.python_kind(x))
-    assert found is not None
-    return found
+    return dtypes.promote_all(typed, [x for x in xs if is_weak(x)])
 
 
 def shape_of(x: Any) -> Shape:

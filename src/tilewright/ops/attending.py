@@ -90,18 +90,12 @@ def _query_gradient(
 ) -> None:  # fmt: skip
     """`deltas` gets each row's sum of grad * o."""
     at, (BM, D), keys, dtype = place_of(dq), sizes_of(dq), length_of(k, dq, offsets), deltas.dtype
-    query, g, shared = (
-        rows(q, at, at.head, at.first, BM, D),
-        rows(grad, at, at.head, at.first, BM, D),
-        at.head // (q.shape[1] // k.shape[1]),
-    )
+    query, g = rows(q, at, at.head, at.first, BM, D), rows(grad, at, at.head, at.first, BM, D)
+    shared = at.head // (q.shape[1] // k.shape[1])
     delta = (grad.load_like(dq).astype(dtype) * o.load_like(dq)).sum(axis=-1)
     deltas.store(delta)
-    logsum, delta, acc = (
-        rows(logsums, at, at.head, at.first, BM)[:, None],
-        delta.reshape(BM, 1),
-        tw.zeros((BM, D), dtype),
-    )
+    logsum, delta = rows(logsums, at, at.head, at.first, BM)[:, None], delta.reshape(BM, 1)
+    acc = tw.zeros((BM, D), dtype)
     for j in range(0, min(keys, at.first + BM) if CAUSAL else keys, BN):
         key = rows(k, at, shared, j, BN, D)
         s, dp = query @ key.T, g @ rows(v, at, shared, j, BN, D).T

@@ -59,9 +59,7 @@ def histogram(x: Array, bins: int, low: float, high: float) -> Array:
     dtype, size = dtype_of(x), math.prod(x.shape)
     require(dtype.is_real, f"histogram takes real numbers, not {dtype}")
     require(0 < bins < 2**31 and -math.inf < low < high < math.inf, f"there cannot be {bins} bins from {low} to {high}")
-    counts, exact = (
-        empty(x, (bins,), tw.int64, zeroed=True),
-        tw.float64 if dtype.is_integer and dtype.size > 1 else wide(dtype),
-    )
+    counts = empty(x, (bins,), tw.int64, zeroed=True)
+    exact = tw.float64 if dtype.is_integer and dtype.size > 1 else wide(dtype)
     _count.using(grid=min(tw.cdiv(size, _THREADS * _ITEMS), _BLOCKS))(counts, x.reshape(size), low, high, bins, exact)
     return counts

@@ -51,13 +51,8 @@ def paged_attention(
     Sequence b has `lengths[b]` tokens, in the pages that `pages[b]` lists. One with none gives zeros.
     """
     arrays.require_floats(q=q, keys=keys, values=values)
-    fits = (
-        q.ndim == 3
-        and keys.ndim == 4
-        and q.shape[2] == keys.shape[3]
-        and all(keys.shape[1:])
-        and q.shape[1] % keys.shape[2] == 0
-    )
+    fits = (q.ndim, keys.ndim) == (3, 4) and all(keys.shape[1:]) and q.shape[2] == keys.shape[3]
+    fits = fits and q.shape[1] % keys.shape[2] == 0
     require(fits, f"queries of shape {tuple(q.shape)} do not fit a cache of shape {tuple(keys.shape)}")
     (batch, heads, size), shared = q.shape, keys.shape[2]
     require_shape("values", values, keys.shape)
@@ -67,7 +62,8 @@ def paged_attention(
     group, dtype = heads // shared, wide(dtype_of(q))
     parts = max(min(_ENOUGH_BLOCKS // max(batch * shared, 1), pages.shape[1], _MAX_PARTS), 1)
     G, D, BN = (max(tw.next_power_of_2(n), 16) for n in (group, size, min(keys.shape[1], 64)))
-    sums, weights = (empty(q, (batch, shared, parts, group, n), dtype) for n in (size, 2))
+    partial = empty(q, (batch, shared, parts, group, size + 4), dtype)  # one tensor takes one launch to zero
+    sums, weights = partial[..., :size], partial[..., size : size + 2]
     pieces = tw.partition(sums, (1, 1, 1, G, D)), tw.partition(weights, (1, 1, 1, G, 2))
     scale, o = (size**-0.5 if scale is None else scale) * math.log2(math.e), empty(q, (batch, shared, group, size))
     _attend_to_part(*pieces, q.reshape(o.shape), keys, values, pages, lengths, scale, BN)

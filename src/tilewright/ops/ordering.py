@@ -8,10 +8,10 @@ from typing import Any
 import tilewright as tw
 from tilewright.ops.arrays import Array, as_rows, dtype_of, empty, operation, require, swapped
 
-_THREADS, _ITEMS = 256, 8
+_THREADS, _ITEMS = 512, 8
 _RUN = _THREADS * _ITEMS
 _FEW = 16
-_LONGEST_SCAN = 1 << 15  # of a row, for one block of argmax
+_SCAN_TILE, _LONGEST_SCAN = 2048, 1 << 15  # what one block of argmax takes at a time, and in all
 
 
 def least(dtype: tw.DType) -> Any:
@@ -52,11 +52,9 @@ def argmax(x: Array, axis: int = -1) -> Array:
     rows, places = as_rows(moved), None
     require(rows.shape[1], "argmax of no elements has no value")
     while places is None or rows.shape[1] > 1:
-        block, shape = (
-            min(tw.next_power_of_2(rows.shape[1]), _RUN),
-            (rows.shape[0], tw.cdiv(rows.shape[1], _LONGEST_SCAN)),
-        )
-        best, at, piece = empty(x, shape), empty(x, shape, tw.int64), (_RUN // block, 1)
+        block = min(tw.next_power_of_2(rows.shape[1]), _SCAN_TILE)
+        shape = rows.shape[0], tw.cdiv(rows.shape[1], _LONGEST_SCAN)
+        best, at, piece = empty(x, shape), empty(x, shape, tw.int64), (_SCAN_TILE // block, 1)
         _argmax(tw.partition(best, piece), tw.partition(at, piece), rows, places, block)
         rows, places = best, at
     return swapped(places.reshape(*moved.shape[:-1], 1), axis).reshape(
@@ -127,7 +125,7 @@ def _sorted_runs(rows: Array, places: Array, keep: int, descending: bool) -> tup
     if keep <= _FEW and shape[1] % keep == 0:
         runs, piece = (count, shape[1] // keep, keep), (1, 1, tw.next_power_of_2(keep))
         pieces = (tw.partition(t.reshape(runs), piece) for t in (keys, at))
-        _select.using(warps=1 + (threads > 64))(*pieces, rows, places, threads * _ITEMS, descending)
+        _select.using(warps=max(threads // 128, 1))(*pieces, rows, places, threads * _ITEMS, descending)
     else:
         pieces = (tw.partition(t, (1, keep)) for t in (keys, at))
         _sort_runs.using(threads=threads)(*pieces, rows, places, descending)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from typing import Any
 
 import tilewright as tw
 from tilewright.ops import arrays
@@ -30,15 +29,11 @@ def swiglu(gate: Array, up: Array) -> Array:
     return y.reshape(gate.shape)
 
 
-def rotated(pairs: Any, partners: Any, cos: Any, sin: Any) -> Any:
-    """Tiles whose last two axes are a head's halves, and the same with the halves exchanged."""
-    return pairs * cos + partners * (sin * (2 * tw.arange(2)[:, None] - 1))
-
-
 @tw.kernel
 def _rope(y: tw.Out, x: tw.In, cos: tw.In, sin: tw.In) -> None:
-    angles = (widened(table.load((y.offset[1], 0), (y.shape[1], y.shape[3])))[:, None] for table in (cos, sin))
-    y.store(rotated(x.load_like(y), x[:, :, ::-1].load_like(y), *angles))
+    """The last two axes are a head's halves."""
+    c, s = (widened(table.load((y.offset[1], 0), (y.shape[1], y.shape[3])))[:, None] for table in (cos, sin))
+    y.store(x.load_like(y) * c + x[:, :, ::-1].load_like(y) * (s * (2 * tw.arange(2)[:, None] - 1)))
 
 
 @operation
@@ -55,11 +50,8 @@ def rope(x: Array, cos: Array, sin: Array) -> Array:
     length, half = x.shape[-2], x.shape[-1] // 2
     require_shape("cos", cos, (length, half))
     require_shape("sin", sin, (length, half))
-    y, width = (
-        empty(pairs := x.reshape(math.prod(x.shape[:-2]), length, 2, half)),
-        min(tw.next_power_of_2(half), _BLOCK),
-    )
-    require(half <= width, f"a head's size may be {2 * _BLOCK} at most")
+    y, width = empty(pairs := x.reshape(math.prod(x.shape[:-2]), length, 2, half)), tw.next_power_of_2(half)
+    require(width <= _BLOCK, f"a head's size may be {2 * _BLOCK} at most")
     _rope(tw.partition(y, (1, _BLOCK // width, 2, width)), pairs, cos, sin)
     return y.reshape(x.shape)
 

@@ -120,10 +120,8 @@ def cross_entropy_forward(
     require(reduction in ("mean", "sum", "none"), f"`reduction` must be 'mean', 'sum' or 'none', not {reduction!r}")
     require_shape("targets", targets, logits.shape[:-1])
     rows, flat, dtype = as_rows(logits), targets.reshape(math.prod(targets.shape)), wide(dtype_of(logits))
-    (count, width), (losses, logsums) = (
-        row_piece(rows.shape[1], 2 * CHUNK),
-        (empty(flat, None, dtype) for _ in range(2)),
-    )
+    count, width = row_piece(rows.shape[1], 2 * CHUNK)
+    losses, logsums = empty(flat, None, dtype), empty(flat, None, dtype)
     _losses(tw.partition(losses, count), tw.partition(logsums, count), rows, flat, ignore_index, width)
     total, weight = empty(flat, (), dtype), empty(flat, (), dtype)
     _reduce(tw.partition(total, ()), tw.partition(weight, ()), losses, flat, ignore_index, reduction == "mean")
@@ -152,16 +150,8 @@ def cross_entropy_gradient(
     grad: Array, logits: Array, targets: Array, logsums: Array, weight: Array, ignore_index: int
 ) -> Array:
     dx = empty(rows := as_rows(logits))
-    per_row = (x.broadcast_to(targets.shape).reshape(rows.shape[0]) for x in (grad, targets))
-    _loss_backward(
-        tw.partition(dx, row_piece(rows.shape[1], CHUNK)),
-        next(per_row),
-        rows,
-        next(per_row),
-        logsums,
-        weight,
-        ignore_index,
-    )
+    g, flat = (x.broadcast_to(targets.shape).reshape(rows.shape[0]) for x in (grad, targets))
+    _loss_backward(tw.partition(dx, row_piece(rows.shape[1], CHUNK)), g, rows, flat, logsums, weight, ignore_index)
     return dx.reshape(logits.shape)
 
 

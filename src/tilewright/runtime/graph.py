@@ -20,6 +20,7 @@ class _Node(NamedTuple):
     work: Work
     storages: Sequence[Storage]
     sent: Sequence[Any]
+    prepares: _Node | None = None  # for the zeroing of a new tensor, its first user
 
     @property
     def ranges(self) -> Iterator[tuple[Storage, int, int, bool]]:
@@ -38,13 +39,14 @@ class _Recording:
     def add(self, work: Work, storages: Sequence[Storage], sent: Sequence[Any]) -> None:
         if self.nodes and work.device is not self.nodes[0].work.device:
             raise CaptureError(f"a graph runs on one device, not on {self.nodes[0].work.device} and {work.device}")
+        node = _Node(work, storages, sent)
         for i, storage in enumerate(storages):
             self.moves[storage] = storage.moves
             if storage.born_in is self:  # then making it is part of the graph, and each replay starts from zeros
                 storage.born_in = None
                 if storage.nbytes and storage.device is work.device and not work.replaces_all(i, storage):
-                    self.nodes.append(_Node(fill(storage), [storage], [storage.address]))
-        self.nodes.append(_Node(work, storages, sent))
+                    self.nodes.append(_Node(fill(storage), [storage], [storage.address], node))
+        self.nodes.append(node)
 
 
 class Graph:
@@ -92,7 +94,7 @@ class Graph:
                     storage.refuse_if_shared()
             if CAPTURES and (recording := current_recording()) is not None:
                 for node in self._nodes:
-                    recording.add(*node)
+                    recording.add(node.work, node.storages, node.sent)
                 return
             device.raise_known_fault()
             for storage, writes, low, high in pending:
@@ -127,10 +129,14 @@ def _issue_node(node: _Node, ticket: int, stream: int) -> Any:
 
 
 def _dependencies(nodes: Sequence[_Node]) -> Iterator[list[int]]:
-    """For each node, the earlier ones whose addresses conflict with its own."""
+    """For each node, the earlier ones whose addresses conflict with its own.
+
+    Zeroing waits for all that its user does, so that a chain stays one: a join costs more than the zeroing itself.
+    """
     live: list[tuple[int, int, bool, int]] = []
     for number, node in enumerate(nodes):
-        own = [(low, high, writes, number) for _, low, high, writes in node.ranges]
+        ranges = [*node.ranges, *(node.prepares.ranges if node.prepares else ())]
+        own = [(low, high, writes, number) for _, low, high, writes in ranges]
         yield sorted(
             {old[3] for old in live for new in own if (old[2] or new[2]) and max(old[0], new[0]) < min(old[1], new[1])}
         )

@@ -91,11 +91,7 @@ def as_operand(x: Any, device: Device) -> Any:
 
 def common_type(operands: Sequence[Any]) -> DType:
     typed = [dtypes.as_dtype(x.dtype) for x in operands if isinstance(x, Tensor | np.generic)]
-    found = functools.reduce(dtypes.promote, typed) if typed else None
-    for x in operands:
-        found = found if isinstance(x, Tensor | np.generic) else dtypes.promote_weak(found, dtypes.python_kind(x))
-    assert found is not None
-    return found
+    return dtypes.promote_all(typed, [x for x in operands if not isinstance(x, Tensor | np.generic)])
 
 
 def common_device(tensors: Sequence[Tensor]) -> Device:
