@@ -30,23 +30,23 @@ def expected_rows(offsets, size, rows):
     ("kernel", "size"), [(describe, 4), (describe, 1), (describe_by_threads, 5), (describe_by_threads, None)]
 )
 def test_pieces_restart_at_each_split(device, kernel, size):
-    for offsets in ([0, 0, 9, 10, 10, 14, 23], [2, 21]):
+    for offsets in ([0, 0, 9, 10, 10, 14, 23], [0, 23]):
         out = tw.full((23, 4), -1, tw.int64)
         kernel(out.partition((size, 4), splits=tw.tensor(offsets, tw.uint8)), tw.ones((23, 4), tw.int64))
         assert np.array_equal(out.numpy(), expected_rows(offsets, size or 99, 23))
 
 
 def test_many_segments_and_a_foreign_output(cpu):
-    offsets, out = np.sort(np.random.default_rng(0).integers(0, 3000, 700)), np.full((3000, 4), -1)
+    offsets, out = np.sort([0, 3000, *np.random.default_rng(0).integers(0, 3000, 700)]), np.full((3000, 4), -1)
     describe(tw.partition(out, (4, 4), splits=offsets), np.ones((3000, 4), np.int64))
     assert np.array_equal(out, expected_rows(offsets, 4, 3000))
 
 
-@pytest.mark.parametrize("offsets", [[0, 6, 5, 8], [0, 9], [-1, 8], [0, 2**62, 8]])
-def test_splits_that_do_not_ascend_within_range_write_nothing(device, offsets):
+@pytest.mark.parametrize("offsets", [[0, 6, 5, 8], [0, 9], [-1, 8], [0, 2**62, 8], [0, 7], [1, 8]])
+def test_splits_that_do_not_ascend_from_end_to_end_write_nothing(device, offsets):
     whole = tw.zeros((8, 4), tw.int64)
     seen = np.from_dlpack(whole) if device != "cuda" else pytest.importorskip("torch").from_dlpack(whole)
-    with pytest.raises(tw.BoundsError, match="must ascend from 0 to at most 8"):
+    with pytest.raises(tw.BoundsError, match="must ascend from 0 to 8"):
         describe(whole.partition((4, 4), splits=tw.tensor(offsets)), tw.ones((8, 4), tw.int64))
         whole.numpy()
     assert not seen.any()

@@ -28,11 +28,13 @@ _BLOCK = 256
 def _copy_checked(copy: Out, sound: Atomic, offsets: In, length: int) -> None:
     """`sound` counts the offsets that are in order. Unless it reaches their number, every piece is empty."""
     own, previous = (offsets.load(copy.offset[0] - shift, _BLOCK).astype(int64) for shift in (0, 1))
-    in_order = (previous <= own) & (own >= 0) & (own <= length)
+    number = copy.offset[0] + arange(_BLOCK)
+    ends_right = ((number > 0) | (own == 0)) & ((number < offsets.shape[0] - 1) | (own == length))
+    in_order = (previous <= own) & (own <= length) & ends_right
     copy.store(own)
     sound.add(0, (in_order & copy.valid).sum())
     wrong = copy.valid & ~in_order
-    message = "the splits of a partition must ascend from 0 to at most {1}, and entry {0} does not"
+    message = "the splits of a partition must ascend from 0 to {1}, and entry {0} does not"
     require(~wrong.any(), "bounds", message, copy.offset[0] + wrong.argmax(), length)
 
 
