@@ -289,3 +289,17 @@ def test_a_dropped_operation_in_flight_keeps_its_memory(queued):
 
         nines = asyncio.run(start_and_drop())
         assert set(out.tolist()) == {1} and all(set(tensor.tolist()) == {9} for tensor in nines)
+
+
+def test_a_benchmark_gives_the_median_of_a_call_and_leaves_out_the_first(cpu, monkeypatch):
+    calls = []
+    monkeypatch.setattr(tw.Event, "record", lambda event: setattr(event, "at", 1000 * bool(calls) + 0.5 * len(calls)))
+    monkeypatch.setattr(tw.Event, "elapsed_time", lambda start, end: end.at - start.at)
+    assert tw.benchmark(lambda: calls.append(None)) == 0.5
+
+
+def test_a_benchmark_raises_a_kernel_s_fault(real_device):
+    table = tw.ones((4, 4))
+    assert tw.benchmark(lambda: table + 1) > 0
+    with pytest.raises(tw.BoundsError):
+        tw.benchmark(lambda: tw.ops.embedding(tw.full(1, 4, tw.int64), table))

@@ -3,10 +3,12 @@
 import contextlib
 import hashlib
 import os
+import re
 import tempfile
 from pathlib import Path
 
 _DIGEST_BYTES = 32
+_OUR_NAMES = re.compile(r"[0-9a-f]{64}|\.writing-\w+")
 
 
 def directory() -> Path:
@@ -16,6 +18,23 @@ def directory() -> Path:
 
 def key_of(*parts: str) -> str:
     return hashlib.sha256("\0".join(parts).encode()).hexdigest()
+
+
+def entries() -> dict[Path, int]:
+    """The size of each of our files. The folder is the user's choice, so it may hold others."""
+    sizes = {}
+    for path in directory().iterdir() if directory().is_dir() else ():
+        with contextlib.suppress(FileNotFoundError):
+            if _OUR_NAMES.fullmatch(path.name) and path.is_file():
+                sizes[path] = path.stat().st_size
+    return sizes
+
+
+def clear() -> int:
+    found = entries()
+    for path in found:
+        path.unlink(missing_ok=True)
+    return len(found)
 
 
 def _seal(key: str, payload: bytes) -> bytes:

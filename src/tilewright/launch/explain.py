@@ -12,7 +12,7 @@ def explanation(compiled: Compiled, variant: Variant, call: Call) -> str:
         f"  {variant.binary.registers} registers, {compiled.spills} bytes spilled, "
         f"{lowered.shared_bytes} bytes of shared memory",
         "checks",
-        *([f"  line {check.line}: {check.where:6}  {check.text}" for check in compiled.checks] or ["  none"]),
+        *dict.fromkeys([f"  line {c.line}: {c.where:6}  {c.text}" for c in compiled.checks] or ["  none"]),
         "shared memory" if lowered.program.threads else "layouts and pipeline",
         *(f"  {note}" for note in lowered.notes or ["none"]),
         "ptxas",

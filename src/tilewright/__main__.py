@@ -1,0 +1,5 @@
+import sys
+
+from tilewright.command import main
+
+sys.exit(main())

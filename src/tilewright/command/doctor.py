@@ -1,0 +1,63 @@
+"""Tries each thing that tilewright needs."""
+
+import platform
+from collections.abc import Callable
+from importlib import metadata
+from typing import Any
+
+import tilewright as tw
+from tilewright.command.demo import add
+from tilewright.cuda import cache
+from tilewright.runtime import devices, driver
+
+
+def _packages() -> str:
+    def version(name: str) -> str:
+        try:
+            return f"{name} {metadata.version(name)}"
+        except metadata.PackageNotFoundError:
+            return f"{name} not installed"
+
+    return ", ".join([f"Python {platform.python_version()}", *map(version, ("tilewright", "numpy", "cuda-bindings"))])
+
+
+def _gpus() -> str:
+    found: list[Any] = [devices.get_device(f"cuda:{number}") for number in range(driver.device_count())]
+    advice = "none; one needs Linux, sm_80 or later, and NVIDIA driver 580 or later"
+    return ", ".join(f"{gpu.name} is {gpu.target}" for gpu in found) or advice
+
+
+def _compiler() -> str:
+    if platform.system() != "Linux":
+        return "NVRTC is only for Linux"
+    x, y, z = (tw.zeros(8, device="cpu") for _ in range(3))
+    add.compile(z.partition(8), x, y, target="sm_80")
+    return "NVRTC compiles a kernel"
+
+
+def _launch() -> str:
+    z = tw.zeros(8)
+    add(z.partition(8), tw.ones(8), tw.ones(8))
+    if z.tolist() != [2] * 8:
+        raise tw.DeviceError(f"on {z.device}, 1 + 1 gave {z.tolist()}")
+    return f"a kernel runs on {'the simulator' if z.device == 'cpu' else z.device}"
+
+
+def describe_cache() -> str:
+    sizes = cache.entries().values()
+    return f"{len(sizes)} entries, {sum(sizes) / 1e6:.1f} MB, in {cache.directory()}"
+
+
+def run() -> bool:
+    """Whether all is well. Having no GPU is."""
+    checks: dict[str, Callable[[], str]] = {
+        "packages": _packages, "GPUs": _gpus, "compiler": _compiler, "launch": _launch, "cache": describe_cache,
+    }  # fmt: skip
+    well = True
+    for subject, check in checks.items():
+        try:
+            finding = check()
+        except (tw.Error, ValueError) as problem:
+            well, finding = False, f"PROBLEM: {problem}"
+        print(f"{subject:10}{finding}")
+    return well

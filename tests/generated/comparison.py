@@ -1,0 +1,91 @@
+"""Runs generated kernels everywhere, and requires the same results and the same faults.
+
+For a long campaign: PYTHONPATH=src:tests python -m generated.comparison FIRST_SEED STOP_SEED DEVICE ...
+"""
+
+import collections
+import contextlib
+import runpy
+import sys
+import tempfile
+import traceback
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+from generated.programs import generate
+
+import tilewright as tw
+from tilewright.runtime import devices
+from tilewright.runtime.host import HostDevice
+from tilewright.safety import bounds
+
+GUARD = -77
+
+
+@contextlib.contextmanager
+def running_on(name):
+    """Gives a function that puts an array there, as another library's, so that it can be read after a fault."""
+    if name == "cuda":
+        import torch
+
+        yield lambda array: torch.tensor(array, device="cuda")
+    elif name == "all-checks":
+        with (
+            mock.patch.object(bounds.Bounds, "judge", lambda self, _: bounds.Verdict(self.sites, narrow=False)),
+            mock.patch.object(bounds.Bounds, "certain_fault", lambda *args: None),
+        ):
+            yield np.array
+    else:
+        with mock.patch.dict(devices.OPEN, {} if name == "cpu" else {"cpu": HostDevice(emulates=name)}):
+            yield np.array
+
+
+def outcomes(path, program, seed, name):
+    kernel, found = runpy.run_path(str(path))["kernel"], []
+    for n in (1, 2):
+        random, margin = np.random.default_rng([seed, n]), 8 if seed % 3 else 1
+        arrays = [random.integers(0, 5, program.shape, np.int32) for _ in range(2)]
+        arrays.append(random.integers(-2, 3, (72, 80)).astype(np.float16))
+        with running_on(name) as place:
+            padded = [place(np.pad(array, margin, constant_values=GUARD)) for array in arrays]
+            y, x, w = (array[margin:-margin, margin:-margin] for array in padded)
+            try:
+                kernel(tw.partition(y, program.piece), x, w, n)
+                tw.synchronize()
+                found.append(y.tolist())
+            except tw.BoundsError:
+                found.append("fault")
+        y[...] = GUARD
+        assert (padded[0] == GUARD).all(), f"{name} wrote outside its output"
+    return found
+
+
+def compare(seed, names, folder):
+    """What became of this program. The simulators raise at a race, so an accepted program had none."""
+    program, path = generate(seed), Path(folder, f"program_{seed}.py")
+    path.write_text(program.source)
+    try:
+        expected = outcomes(path, program, seed, "cpu")
+    except tw.CompileError as refusal:
+        return type(refusal).__name__
+    for name in names:
+        assert outcomes(path, program, seed, name) == expected, f"{name} disagrees on\n{program.source}"
+    return "faulted" if "fault" in expected else "ran"
+
+
+def main(first, stop, *names):
+    counts = collections.Counter()
+    with tempfile.TemporaryDirectory() as folder:
+        for seed in range(int(first), int(stop)):
+            try:
+                counts[compare(seed, names, folder)] += 1
+            except Exception:
+                counts["FAILED"] += 1
+                print(f"seed {seed}: {traceback.format_exc(limit=-2)}", flush=True)
+    print(dict(counts))
+    return bool(counts["FAILED"])
+
+
+if __name__ == "__main__":
+    sys.exit(main(*sys.argv[1:]))
