@@ -148,3 +148,9 @@ def any_device(request):
 @pytest.fixture
 def _on_gpu(monkeypatch):
     yield from _select("cuda", monkeypatch)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """The models' tests are long, so they start first, and no worker is left alone with them at the end."""
+    items.sort(key=lambda item: item.path.name != "test_models.py")
