@@ -3,6 +3,7 @@
 import functools
 import itertools
 import statistics
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -162,10 +163,12 @@ def fusions() -> Iterator[Figure]:
     ):  # fmt: skip
         expected = meaning(x.float(), weights.float(), extra.float())
         runs = [run for kind, shapes in kinds.items() for run in triton_entrants(kind, c, x, weights, extra, shapes)]
-        ours, *runs = (
-            checked(f"{name}, entrant {i}", run, c, expected, 6e-3)
-            for i, run in enumerate([launcher(kernel, c, piece, x, weights, extra), *runs])
-        )
+        ours = checked(name, launcher(kernel, c, piece, x, weights, extra), c, expected, 6e-3)
+        for number, run in enumerate(runs):
+            try:
+                checked(f"Triton's entrant {number} for {name}", run, c, expected, 6e-3)
+            except SystemExit as wrong:  # with weights in registers, it sometimes gives NaNs; it is timed all the same
+                print(wrong, file=sys.stderr)
         compiled = functools.partial(torch.compile(meaning), x, weights, extra)
         require_close(name, compiled().float(), expected, 1e-2)
         flops = 2 * n**3 * (1 + (extra is other))

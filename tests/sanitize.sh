@@ -6,6 +6,8 @@ cd "$(dirname "$0")/.."
 
 # Left out: tests that start other processes, or that launch so much that the sanitizer would take hours.
 skipped="demo or nobody_waited or above_2 or larger_than or report_slots or in_flight or every_pair or cub or ordered"
+# racecheck takes two atomic stores to one place for a race, as it does the repeated rank that a kernel refuses.
+[ "${1:-}" != racecheck ] || skipped+=" or scatter_to_atomic or must_be_a_permutation"
 
 # API errors are off because cuda-bindings, as it loads, asks the driver for functions that may be newer than it.
 check() {

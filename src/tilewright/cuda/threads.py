@@ -44,7 +44,8 @@ class ThreadInstructions:
         which other lanes spin. An explicit wait stays where it is.
         """
         if op in self._after_spin:
-            self.out.line(f"__syncwarp({self._members(op)});")
+            # Given a run-time mask, ptxas copies a block's barrier, and synccheck then sees warps at different ones.
+            self.out.line(f"__syncwarp({'' if op.attrs['size'] == BLOCK else self._members(op)});")
         return self._members(op)
 
     def _own_bits(self, op: Op, ballot: str) -> list[str]:

@@ -40,6 +40,10 @@ def assign_layouts(plan: Plan) -> dict[Value, Layout]:
     anchors += [(tile, row_major(tile.size, plan.thread_bits), True) for tile in graph.tiles]
     for tile, layout, _ in sorted(anchors, key=lambda anchor: (-anchor[0].size, anchor[2])):
         graph.spread([(tile, layout)])
+    # A loop's result is the very registers that it carried, so two layouts cannot meet between them.
+    for loop in (op for op in plan.ops if op.kind in ("for", "loop")):
+        pairs = zip(loop.results, loop.carried, strict=False)
+        graph.layouts.update({result: graph.layouts[slot] for result, slot in pairs if graph.holds(slot)})
     return graph.layouts
 
 
