@@ -118,8 +118,6 @@ def _no_fault_outlives_its_test():
 def quick_collections():
     """Spares `gc.collect()` the millions of objects that were there before the test."""
     gc.freeze()
-    yield
-    gc.unfreeze()
 
 
 @pytest.fixture
@@ -154,3 +152,4 @@ def _on_gpu(monkeypatch):
 def pytest_collection_modifyitems(items):
     """The models' tests are long, so they start first, and no worker is left alone with them at the end."""
     items.sort(key=lambda item: item.path.name != "test_models.py")
+    gc.freeze()  # what has been imported stays, so no collection need walk it

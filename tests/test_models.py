@@ -1,5 +1,6 @@
 """The language model beside `transformers`, and the training run beside plain PyTorch."""
 
+import gc
 import json
 import subprocess
 import sys
@@ -25,7 +26,8 @@ def transformers(monkeypatch):
     # It must not take examples/kernels.py for the package of that name.
     monkeypatch.delitem(sys.modules, "kernels", raising=False)
     monkeypatch.setattr(sys, "path", [folder for folder in sys.path if Path(folder).name != "examples"])
-    return pytest.importorskip("transformers")
+    yield pytest.importorskip("transformers")
+    gc.freeze()  # or each later collection walks all that it imported
 
 
 def saved_model(transformers, folder, family, **fields):
