@@ -22,7 +22,10 @@ def main() -> None:
     sys.path.append(str(Path(__file__).parent.parent / "examples"))
     has_gpu = tw.zeros(0).device != "cpu"
     subjects = ["kernels", "products", "library", "threads", "tensors", "runtime"] * has_gpu
-    modules = [importlib.import_module(name) for name in [*(f"{subject}_on_gpu" for subject in subjects), "on_cpu"]]
+    modules = [
+        importlib.import_module(name)
+        for name in [*(f"{subject}_on_gpu" for subject in subjects), "on_cpu", "compile_time"]
+    ]
     benchmarks = {benchmark.__name__: benchmark for module in modules for benchmark in module.BENCHMARKS}
     if unknown := set(options.names) - set(benchmarks):
         parser.error(f"cannot run {', '.join(unknown)} here; choose from {', '.join(benchmarks)}")

@@ -36,7 +36,7 @@ GPU = [
 
 def pytest_addoption(parser):
     parser.addoption("--exact-allocations", action="store_true", help="no rounding up, so compute-sanitizer sees edges")
-    parser.addoption("--update-records", action="store_true", help="rewrite tests/cuda/records")
+    parser.addoption("--update-records", action="store_true", help="rewrite tests/cuda/records and the public names")
 
 
 def pytest_configure(config):

@@ -1,14 +1,22 @@
-import re
+"""tests/public_names.txt pins the public API. It may grow, with --update-records, but old calls must still work."""
 
+import inspect
+
+import pytest
+from reference import public_items, signature
 from support import ROOT
 
-import tilewright as tw
-
-# NumPy's longer spellings of these, and the types that the manual gives as ranges.
-IMPLIED = r"a(rc)?(sin|cos|tan)h?2?|u?int(16|32)|DType|Tile|Kernel|Partition|Graph|Operation|matmul"
+RECORD = ROOT / "tests/public_names.txt"
 
 
-def test_the_manual_mentions_every_public_name():
-    manual = " ".join(page.read_text() for page in (ROOT / "docs").glob("*.md"))
-    names = [name for module in (tw, tw.coop, tw.ops, tw.types, tw.random, tw.unsafe) for name in module.__all__]
-    assert [n for n in names if not re.search(rf"[`.@]{n}\b", manual) and not re.fullmatch(IMPLIED, n)] == []
+def test_the_public_names_and_signatures_are_the_recorded_ones(request):
+    pytest.importorskip("torch")
+    lines = [name + signature(item) for name, item in public_items()]
+    if request.config.getoption("--update-records"):
+        RECORD.write_text("\n".join(lines) + "\n")
+    assert lines == RECORD.read_text().splitlines()
+
+
+def test_every_public_function_and_class_has_a_docstring():
+    items = [(name, item) for name, item in public_items() if inspect.isfunction(item) or inspect.isclass(item)]
+    assert [name for name, item in items if not item.__doc__] == []

@@ -1,30 +1,9 @@
 """GPU programming in Python that cannot race or corrupt memory. The names in `__all__` are the public API."""
 
+from typing import TYPE_CHECKING
+
 from tilewright import coop, random, types, unsafe
-from tilewright.dtypes import (
-    DType,
-    bfloat16,
-    char,
-    complex64,
-    complex128,
-    float8_e4m3fn,
-    float8_e5m2,
-    float16,
-    float32,
-    float64,
-    int8,
-    int16,
-    int32,
-    int64,
-    int128,
-    tfloat32,
-    uint8,
-    uint16,
-    uint32,
-    uint64,
-    uint128,
-)
-from tilewright.dtypes import bool_ as bool
+from tilewright.dtypes import DType
 from tilewright.errors import (
     BoundsError,
     CompileError,
@@ -115,9 +94,33 @@ from tilewright.language.reductions import (
 from tilewright.language.shapes import broadcast_to, concatenate, permute, reshape, stack
 from tilewright.language.tile import Tile
 from tilewright.language.views import In, Out, block_index, grid_shape
-from tilewright.launch.kernel import Kernel, kernel, thread_kernel
+from tilewright.launch.decorators import kernel, thread_kernel
+from tilewright.launch.kernel import Kernel
 from tilewright.launch.signature import Const
 from tilewright.launch.tuning import TunedKernel, autotune
+from tilewright.named_types import (
+    bfloat16,
+    bool,
+    char,
+    complex64,
+    complex128,
+    float8_e4m3fn,
+    float8_e5m2,
+    float16,
+    float32,
+    float64,
+    int8,
+    int16,
+    int32,
+    int64,
+    int128,
+    tfloat32,
+    uint8,
+    uint16,
+    uint32,
+    uint64,
+    uint128,
+)
 from tilewright.runtime.devices import empty_cache, memory_stats, synchronize
 from tilewright.runtime.graph import Graph, capture
 from tilewright.runtime.streams import Event, Stream
@@ -126,7 +129,8 @@ from tilewright.tensor_ops.copying import tensor
 from tilewright.tensor_ops.creation import arange, empty, eye, full, linspace, ones, rand, randn, zeros
 from tilewright.tensors.deferred import Operation, defer, join
 from tilewright.tensors.foreign import from_dlpack, partition
-from tilewright.tensors.tensor import Partition, Tensor
+from tilewright.tensors.partitions import Partition
+from tilewright.tensors.tensor import Tensor
 from tilewright.tensors.transfer import pinned
 
 __version__ = "0.1.0"
@@ -150,7 +154,12 @@ __all__ = [
 ]  # fmt: skip
 
 
-def __getattr__(name: str) -> object:
-    if name not in ("ops", "torch"):  # loaded on first use: one is written in the public language, one imports PyTorch
-        raise AttributeError(f"module 'tilewright' has no attribute {name!r}")
-    return __import__(f"tilewright.{name}", fromlist=["__all__"])
+if TYPE_CHECKING:
+    from tilewright import ops as ops
+    from tilewright import torch as torch
+else:
+
+    def __getattr__(name: str) -> object:
+        if name not in ("ops", "torch"):  # loaded on first use: one is in the public language, one imports PyTorch
+            raise AttributeError(f"module 'tilewright' has no attribute {name!r}")
+        return __import__(f"tilewright.{name}", fromlist=["__all__"])

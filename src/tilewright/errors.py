@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 
@@ -70,6 +72,27 @@ class RaceError(CompileError):
 
 class DivergenceError(CompileError):
     """Only some members of a group may reach a group operation."""
+
+
+class InternalError(CompileError):
+    """The compiler went wrong."""
+
+    def __init__(self, message: str, location: Location | None = None) -> None:
+        super().__init__(message, "This is a fault in tilewright. Please report it, with this kernel.", location)
+
+
+@contextlib.contextmanager
+def compiling(location: Location | None) -> Iterator[None]:
+    """Whatever goes wrong inside is a `CompileError`."""
+    try:
+        yield
+    except CompileError:
+        raise
+    except RecursionError:
+        advice = "Split its longest expression or chain of `elif`s."
+        raise CompileError("this kernel is nested too deeply", advice, location) from None
+    except Exception as error:
+        raise InternalError(f"the compiler failed: {error!r}", location) from error
 
 
 class BoundsError(_LocatedError, IndexError):

@@ -16,7 +16,8 @@ from tilewright.runtime.overlap import Strided
 from tilewright.tensors import foreign
 from tilewright.tensors.dlpack import Described
 from tilewright.tensors.geometry import as_shape, integers, row_major_strides
-from tilewright.tensors.tensor import Partition, Tensor
+from tilewright.tensors.partitions import Partition
+from tilewright.tensors.tensor import Tensor
 
 __all__ = ["asm", "from_pointer", "load_cuda", "register_argument", "unchecked"]
 

@@ -49,7 +49,8 @@ def test_a_benchmark_kernel_matches_its_record(nvrtc, request, name):
     assert compiled.spills == 0 and " 0 bytes stack frame" in compiled.log, compiled.log
     assert not re.search(r"C75\d\d", compiled.log), "ptxas serialised a wgmma or ignored setmaxnreg"
     figures = "; ".join(re.findall(r"\d+ bytes stack frame.*|Used \d+ registers", compiled.log))
-    record = f"// {figures}\n{compiled.cuda[compiled.cuda.index('DEVICE void wgmma') :]}"
+    code = re.sub(r"#line .*\n", "", compiled.cuda[compiled.cuda.index("DEVICE void wgmma") :])
+    record = f"// {figures}\n{code}"
     if request.config.getoption("--update-records"):
         path.write_text(record)
     matches = path.read_text() == record  # pytest takes minutes to explain a difference this long

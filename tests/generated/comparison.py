@@ -43,7 +43,7 @@ def running_on(name):
 
 def outcomes(path, program, seed, name):
     kernel, found = runpy.run_path(str(path))["kernel"], []
-    for n in (1, 2):
+    for n in (1, 2 if seed % 5 else 2**32 + 2):
         random, margin = np.random.default_rng([seed, n]), 8 if seed % 3 else 1
         arrays = [random.integers(0, 5, program.shape, np.int32) for _ in range(2)]
         arrays.append(random.integers(-2, 3, (72, 80)).astype(np.float16))
@@ -61,25 +61,25 @@ def outcomes(path, program, seed, name):
     return found
 
 
-def compare(seed, names, folder):
+def compare(seed, folder, *names):
     """What became of this program. The simulators raise at a race, so an accepted program had none."""
     program, path = generate(seed), Path(folder, f"program_{seed}.py")
     path.write_text(program.source)
     try:
         expected = outcomes(path, program, seed, "cpu")
-    except tw.CompileError as refusal:
+    except (tw.RaceError, tw.DivergenceError) as refusal:
         return type(refusal).__name__
-    for name in names:
+    for name in (name for name in names if name != "sm_80" or " @ " in program.source):  # only products differ
         assert outcomes(path, program, seed, name) == expected, f"{name} disagrees on\n{program.source}"
     return "faulted" if "fault" in expected else "ran"
 
 
-def main(first, stop, *names):
+def campaign(trial, first, stop, *names):
     counts = collections.Counter()
     with tempfile.TemporaryDirectory() as folder:
         for seed in range(int(first), int(stop)):
             try:
-                counts[compare(seed, names, folder)] += 1
+                counts[trial(seed, folder, *names)] += 1
             except Exception:
                 counts["FAILED"] += 1
                 print(f"seed {seed}: {traceback.format_exc(limit=-2)}", flush=True)
@@ -88,4 +88,4 @@ def main(first, stop, *names):
 
 
 if __name__ == "__main__":
-    sys.exit(main(*sys.argv[1:]))
+    sys.exit(campaign(compare, *sys.argv[1:]))

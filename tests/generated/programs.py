@@ -31,7 +31,7 @@ class Writer:
         lines = []
         for _ in range(self.random.randint(1, 3 if depth else 7)):
             kind = self.pick(*["simple"] * (5 + 3 * depth), *["branch", "loop"] * (depth < 3))
-            lines += [self.simple()] if kind == "simple" else getattr(self, kind)(depth + 1)
+            lines += self.simple().split("\n") if kind == "simple" else getattr(self, kind)(depth + 1)
         return [f"    {line}" for line in lines]
 
     def branch(self, depth):
@@ -61,6 +61,8 @@ class Writer:
 class TileWriter(Writer):
     def program(self):
         self.piece = rows, columns = self.pick((1, 64), (4, 8), (2, 256), (8, 1), (16, 16), (32, 32), (64, 16))
+        if self.chance(0.06):
+            self.piece = rows, columns = self.pick((64, 64), (128, 32))
         shape = [self.pick(n, 2 * n, n + 1, 2 * n - 1, n // 2 + 1) for n in self.piece]
         opening = [
             f"(i, j), (R, C), S, u = y.index, {self.piece}, {self.piece}, n",
@@ -80,11 +82,21 @@ class TileWriter(Writer):
             f"{self.pick('min', 'max')}({left}, {right})",
             f"(({left} + u) * {self.pick(2**30, 2**32, 2**62)})",
             f"tw.int64(tw.int8(u * 100 + {left}))",
+            f"tw.int64(tw.{self.pick('int8', 'uint8')}({left} % 4) {self.pick('* 100', '+ 126', '- 1')})",
         )
 
     def index(self, length):
         """Now and then a wrong one."""
-        return self.scalar() if self.chance(0.15) else f"({self.scalar()} + u) % {length}"
+        if self.chance(0.85):
+            return f"({self.scalar()} + u) % {length}"
+        near = self.pick("i", "n", *self.counters * 3)
+        return self.pick(
+            self.scalar,
+            f"({length} - {near})",
+            f"min({self.scalar()} % 99, {length} - {self.pick(0, 1)})",
+            f"({near} if {near} {self.pick('<', '<=')} {length} else 0)",
+            f"({near} * 2**{self.pick(31, 32, 63)} // 2**{self.pick(31, 62)})".replace("2**63", "2**62 * 2"),
+        )
 
     def corner(self):
         return f"({self.scalar()}, {self.scalar()} * {self.pick(1, 4, 8)})"
@@ -126,7 +138,18 @@ class TileWriter(Writer):
             lambda: self.product(depth + 1) if self.piece[1] <= 64 else one,
         )
 
+    def pipeline(self):
+        """A loop that accumulates products, or that feeds one product into another."""
+        inner, trips = self.pick(16, 32), self.pick(self.trips, "3")
+        left = f"w.load((i * R, {self.pick('p', 'p', '0')} * {inner}), (R, {inner}))"
+        right = self.pick(f"w.load((p * {inner}, j * C), ({inner}, C))", f"w.tiles((C, {inner}))[0, p].T")
+        if self.chance(0.4):
+            left = f"tw.minimum({left} @ w.load((0, p * 8), ({inner}, {inner})), 3).astype(tw.float16)"
+        return f"acc = tw.zeros(S)\nfor p in range({trips}):\n    acc += {left} @ {right}\nb += acc.astype(tw.int32)"
+
     def simple(self):
+        if min(self.piece) >= 16 and self.chance(0.15):
+            return self.pipeline()
         return self.pick(
             lambda: f"{self.pick('a', 'b')} {self.pick('=', '+=')} {self.tile()}",
             lambda: f"a += {self.tile()}",
@@ -153,9 +176,12 @@ class ThreadWriter(Writer):
         opening = [
             f"b, g = tw.this_block(), tw.this_warp().group_by({self.pick(4, 8 if count % 32 else 32)})",
             "t, v, s, a, u = b.rank, b.rank, tw.shared(256, tw.int64), 0, 0",
-            "own = x[y.index[0]]",
+            "own, mine = x[y.index[0]], tw.local(4, tw.int64)",
+            "counts = tw.shared(8, tw.types.atomic(tw.int64, 'block'))",
         ]
-        return Program(self.finish(f"@tw.thread_kernel(threads={count})", opening, "y[0, t] = a"), (2, 64), (1, 64))
+        closing = "y[0, t] = a + mine[t % 4]"
+        closing = self.pick(closing, closing, f"b.sync(); {closing} + counts.load(t % 8)")
+        return Program(self.finish(f"@tw.thread_kernel(threads={count})", opening, closing), (2, 64), (1, 64))
 
     def uniform(self):
         return self.pick("tw.int64(own[0])", "tw.int64(own[1])", "n", "u", "0", "1", "3", *self.counters)
@@ -174,10 +200,34 @@ class ThreadWriter(Writer):
         return "t" if self.chance(0.55) else self.pick(
             f"t ^ {self.pick(1, 2, 4)}", f"{count - 1} - t", f"(t + {self.uniform()}) % {count}", "v % 256", "0",
             f"t + {count} * ({self.uniform()} % 2)", f"2 * t + {self.varying(1)} % 2", f"{self.varying()} % 256",
-            f"t + {self.uniform()} * 70",
+            f"t + {self.uniform()} * 70", f"tw.uint8(t * {self.pick(2, 8)} + {self.uniform()})", "t // 2",
+            f"t + {self.uniform()}", f"t + {self.pick('1', 'g.index', 'own[g.index]')}",
         )  # fmt: skip
 
+    def handover(self):
+        barrier = self.pick("b.sync()", "b.sync()", "g.sync()", f"if {self.uniform()} > 1: b.sync()")
+        return f"s[t] = v\n{barrier}\na += s[{self.pick(self.index, f'{self.threads - 1} - t')}]\nb.sync()"
+
+    def cooperation(self):
+        group, algorithm = self.pick("b", "g"), self.pick("direct", "striped", "vectorize", "transpose")
+        options = f"offset={self.uniform()}, valid={self.uniform()} * 9, algorithm='{algorithm}'"
+        return self.pick(
+            f"a += tw.coop.{self.pick('reduce', 'scan')}({group}, v, '{self.pick('sum', 'max')}')",
+            f"a += tw.coop.load({group}, own, 2, {options}{self.pick('', *[', default=5'] * 4)})[1]",
+            f"a += tw.coop.exchange({group}, mine)[{self.pick(0, 3)}]",
+            f"a += {group}.broadcast(v, {self.uniform()})",
+        )
+
     def simple(self):
+        if self.chance(0.25):
+            return self.pick(
+                self.cooperation, f"mine[{self.varying(1)} % {self.pick(4, 4, 4, 5)}] += v",
+                f"counts.add({self.varying(1)} % {self.pick(8, 8, 8, 9)}, v)", f"y[0, {self.index()} % 64] += 1",
+                f"a += own[{self.pick('t + 1', 't - u', 'tw.int8(t * 4) // 4', self.uniform)}]",
+                self.handover, self.handover,
+                f"b.sync()\ns[t + own[{self.pick('t', 'g.index', '0', '1')}]] = v\nb.sync()",
+                f"e = tw.int64(own[t]) - {self.pick(0, 1)}\nif 0 <= e {self.pick('<', '<=')} 4: a += mine[e]",
+            )  # fmt: skip
         return self.pick(
             f"s[{self.index()}] = {self.varying()} + 1", f"a += s[{self.index()}]", "b.sync()", "g.sync()", "a += v",
             self.pick(f"v = {self.varying()}", f"v += {self.threads}", "v = g.shuffle_xor(v, 1)", "b.sync()"),

@@ -45,7 +45,9 @@ def _launch() -> str:
 
 def describe_cache() -> str:
     sizes = cache.entries().values()
-    return f"{len(sizes)} entries, {sum(sizes) / 1e6:.1f} MB, in {cache.directory()}"
+    return (
+        f"{len(sizes)} entries, {sum(sizes) / 1e6:.1f} MB of at most {cache.limit() // 10**6}, in {cache.directory()}"
+    )
 
 
 def run() -> bool:

@@ -9,6 +9,8 @@ from tilewright.ir.elementwise import ELEMENTWISE
 
 _ROUGH = ("exp", "div", "erf")
 _PASSING_ON = ("add", "sub", "mul", "div", "fma", "neg", "pick", "join")
+# NVRTC compares 64-bit sums with each other, which for a few thousand takes minutes. It cannot see into later ones.
+_MAX_VISIBLE_SUMS = 256
 
 
 def rounded_later(body: Region) -> set[Op]:
@@ -32,6 +34,9 @@ def elementwise(out: Writer, op: Op, *, roughly: bool) -> list[str]:
     if roughly and op.kind in _ROUGH:
         return [out.define(kind, f"{op.kind}_roughly({', '.join(row)})") for row in rows]
     spelling = ELEMENTWISE[op.kind].spelling(dtype) or ""
+    if op.kind == "add" and dtype.is_integer and dtype.size == 8:
+        out.wide_sums += len(set(rows))
+        spelling = "opaque_sum({0}, {1})" if out.wide_sums > _MAX_VISIBLE_SUMS else spelling
     names = {"T": c_type(dtype), "U": f"u{max(dtype.bits, 32)}", "bits": dtype.bits}
     if op.kind == "where":  # on a constant table, as in a scan, this is only a renaming
         return [{"true": a, "false": b}.get(c) or out.define(kind, spelling.format(c, a, b)) for c, a, b in rows]

@@ -9,6 +9,15 @@ from pathlib import Path
 
 _DIGEST_BYTES = 32
 _OUR_NAMES = re.compile(r"[0-9a-f]{64}|\.writing-\w+")
+_DEFAULT_MEGABYTES = 1000
+_room: dict[tuple[Path, int], int] = {}  # the bytes that this process may write before it counts a folder again
+
+
+def limit() -> int:
+    given = os.environ.get("TILEWRIGHT_CACHE_MB") or str(_DEFAULT_MEGABYTES)
+    if not given.isdecimal():
+        raise ValueError(f"TILEWRIGHT_CACHE_MB must be a whole number of megabytes, not {given!r}")
+    return int(given) * 10**6
 
 
 def directory() -> Path:
@@ -21,13 +30,13 @@ def key_of(*parts: str) -> str:
 
 
 def entries() -> dict[Path, int]:
-    """The size of each of our files. The folder is the user's choice, so it may hold others."""
-    sizes = {}
-    for path in directory().iterdir() if directory().is_dir() else ():
+    """The size of each of our files, the longest unused first. The folder is the user's, so it may hold others."""
+    found = []
+    for file in os.scandir(directory()) if directory().is_dir() else ():
         with contextlib.suppress(FileNotFoundError):
-            if _OUR_NAMES.fullmatch(path.name) and path.is_file():
-                sizes[path] = path.stat().st_size
-    return sizes
+            if _OUR_NAMES.fullmatch(file.name) and file.is_file():
+                found.append((file.stat().st_mtime_ns, file.path, file.stat().st_size))
+    return {Path(path): size for _, path, size in sorted(found)}
 
 
 def clear() -> int:
@@ -46,6 +55,8 @@ def read(key: str) -> bytes | None:
         stored = (directory() / key).read_bytes()
     except OSError:
         return None
+    with contextlib.suppress(OSError):
+        os.utime(directory() / key)
     payload = stored[_DIGEST_BYTES:]
     return payload if stored[:_DIGEST_BYTES] == _seal(key, payload) else None
 
@@ -61,3 +72,19 @@ def write(key: str, payload: bytes) -> None:
             os.replace(temporary, folder / key)
         except OSError:
             os.unlink(temporary)
+        _make_room(_DIGEST_BYTES + len(payload))
+
+
+def _make_room(written: int) -> None:
+    """Counting is slow, and other processes write too, so each counts again after a twentieth of the limit."""
+    most = limit()
+    room = _room.get((directory(), most), 0) - written
+    if room < 0:
+        sizes, room = entries(), most // 20
+        total = sum(sizes.values())
+        for path, size in sizes.items():
+            if total <= most - room:
+                break
+            path.unlink(missing_ok=True)
+            total -= size
+    _room[directory(), most] = room

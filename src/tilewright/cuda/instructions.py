@@ -9,7 +9,7 @@ from tilewright.cuda.writer import Writer, c_type, register_list, word_type
 from tilewright.dtypes import DType, bfloat16, float8_e4m3fn, float8_e5m2, float16, int8, tfloat32, uint8
 from tilewright.ir.core import Op
 from tilewright.ir.program import Argument, Root
-from tilewright.ir.threads import WARPGROUP, SharedOperand, Wgmma
+from tilewright.ir.threads import WARPGROUP, SharedOperand, ThreadProgram, Wgmma
 
 _PTX_TYPES = {
     float16: "f16",
@@ -26,8 +26,10 @@ _SWIZZLE_MODES = {128: 1, 64: 2, 32: 3}
 class Instructions:
     """A method `on_x` prints an `x`, and gives its result's elements."""
 
-    def __init__(self, out: Writer, argument: Callable[[Argument], str]) -> None:
+    def __init__(self, out: Writer, argument: Callable[[Argument], str], lowered: ThreadProgram) -> None:
         self.out, self.argument = out, argument
+        # `nc` needs memory that nothing writes while the kernel lives, and an early start overlaps the writer's end.
+        self._input_space = "global" if lowered.starts_early else "global.nc"
         self.helpers: dict[str, str] = {}
 
     def _shared(self, op: Op, operand: int = 0) -> list[str]:
@@ -70,7 +72,7 @@ class Instructions:
         addresses, root = self._global(op), op.attrs["root"]
         masks, (fill,) = self.out.spread(op.args[1], len(addresses)), self.out.elements[op.args[2]]
         return self._load(
-            op, _space(root) if root.writable else "global.nc", addresses, masks, fill, ordered=root.writable
+            op, _space(root) if root.writable else self._input_space, addresses, masks, fill, ordered=root.writable
         )
 
     def on_store_global(self, op: Op) -> None:

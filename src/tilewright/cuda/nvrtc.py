@@ -9,7 +9,13 @@ from tilewright.cuda import cache
 from tilewright.errors import CompileError
 
 # Fusing is off because `lowering.fusion` does it. The suppressed notes are about unused helpers and their templates.
-_OPTIONS = ("-std=c++17", "--fmad=false", "--ptxas-options=-v", "-diag-suppress=68,111,128,177,186,514,550")
+_OPTIONS = (
+    "-std=c++17",
+    "--fmad=false",
+    "-lineinfo",
+    "--ptxas-options=-v",
+    "-diag-suppress=68,111,128,177,186,514,550",
+)
 
 
 class Binary(NamedTuple):
@@ -56,7 +62,9 @@ def compile_source(text: str, kernel: str, target: str, *extra_options: str) -> 
 
 def _run(nvrtc: Any, text: str, options: tuple[str, ...], failure: str) -> bytes:
     """The log, a zero byte, and the cubin."""
-    _, program = nvrtc.nvrtcCreateProgram(text.encode(), b"kernel.cu", 0, [], [])
+    status, program = nvrtc.nvrtcCreateProgram(text.encode(), b"kernel.cu", 0, [], [])
+    if status:
+        raise CompileError(f"{failure}: {status.name}")
     try:
         (status,) = nvrtc.nvrtcCompileProgram(program, len(options), [option.encode() for option in options])
         log = bytearray(nvrtc.nvrtcGetProgramLogSize(program)[1])

@@ -31,6 +31,7 @@ template <class T, class U> DEVICE T integer_power(T base, T exponent) {
   for (U square = base; exponent; exponent >>= 1, square *= square) result *= exponent & 1 ? square : 1;
   return result;
 }
+DEVICE u64 opaque_sum(u64 a, u64 b) { asm("add.u64 %0, %0, %1;" : "+l"(a) : "l"(b)); return a; }
 DEVICE int count_ones(u32 x) { return __popc(x); }
 DEVICE int count_ones(u64 x) { return __popcll(x); }
 DEVICE int leading_zeros(u32 x) { return __clz(x); }

@@ -11,7 +11,7 @@ from typing import NamedTuple, get_args, get_type_hints
 from tilewright.cuda import abi, arithmetic
 from tilewright.cuda.instructions import Instructions
 from tilewright.cuda.threads import ThreadInstructions
-from tilewright.cuda.writer import Writer, c_literal, c_type
+from tilewright.cuda.writer import Writer, c_literal, c_type, line_directive
 from tilewright.ir.core import Op, Region, Value
 from tilewright.ir.program import Argument
 from tilewright.ir.threads import WARP, ThreadProgram
@@ -35,6 +35,18 @@ class CudaSource(NamedTuple):
     entry: str
     arguments: list[Argument]
 
+    def with_every_line(self) -> str:
+        """What NVRTC gets. C++ counts on from a `#line`, so each is repeated until the next."""
+        lines: list[str] = []
+        directive = ""
+        for line in self.text.split("\n"):
+            if line.startswith("#line "):
+                directive = line.partition(' "')[0]
+            elif directive and not lines[-1].startswith("#line "):
+                lines.append(directive)
+            lines.append(line)
+        return "\n".join(lines)
+
 
 @functools.cache
 def _prelude() -> str:
@@ -55,6 +67,7 @@ def print_cuda(lowered: ThreadProgram) -> CudaSource:
         "struct Arguments {",
         *(f"  {' '.join(printer.fields[which])};" for which in arguments),
         "};",
+        *([line_directive(lowered.program.location)] if lowered.program.location else []),
         f'extern "C" __global__ void {attributes} {entry}(const __grid_constant__ Arguments given) {{',
         "  extern __shared__ __align__(1024) char memory[];",
         "  const u32 shared = __cvta_generic_to_shared(memory);",
@@ -87,7 +100,7 @@ class _Printer:
         self._rough = arithmetic.rounded_later(lowered.program.body)
         self.out = Writer()
         self.fields: dict[Argument, tuple[str, str]] = {}
-        self.instructions = Instructions(self.out, self.field)
+        self.instructions = Instructions(self.out, self.field, lowered)
         self.thread_instructions = ThreadInstructions(self.out, self.field, lowered)
         others = (self.instructions, self.thread_instructions)
         self._printers = (self, *(others[::-1] if lowered.program.threads else others))
@@ -101,6 +114,7 @@ class _Printer:
 
     def region(self, region: Region, owner: Op | None) -> None:
         for op in region.ops:
+            self.out.location = op.location or self.out.location
             if op.kind == "exit":
                 self._exit(op, falls_through=owner is not None and op.attrs["target"] is owner.attrs["label"])
                 continue

@@ -163,7 +163,7 @@ class ThreadInstructions:
 
 
 def _holds_spin(op: Op) -> bool:
-    return op.kind in ("for", "loop") and any(map(may_wait, op.walk()))
+    return op.is_loop and any(map(may_wait, op.walk()))
 
 
 def _length(root: Root) -> int:

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 from tilewright.dtypes import DType, bool_, float32, float64, tfloat32, uint32, uint64
+from tilewright.errors import Location
 from tilewright.ir.core import Value
 
 
@@ -45,11 +47,17 @@ class Writer:
     def __init__(self) -> None:
         self.lines: list[str] = []
         self.elements: dict[Value, list[str]] = {}
+        self.location: Location | None = None  # of the Python that the next lines come from
+        self.wide_sums = 0
+        self._marked: tuple[str, int] | None = None
         self._names = 0
         self._computed: list[dict[tuple[str, str], str]] = [{}]
         self._words: dict[tuple[str, ...], str] = {}  # the word that some narrow elements were cut from
 
     def line(self, text: str) -> None:
+        if (place := self.location) and (place.file, place.line) != self._marked and text not in ("{", "}"):
+            self._marked = place.file, place.line
+            self.lines.append(line_directive(place))
         self.lines.append("  " * len(self._computed) + text)
 
     @contextmanager
@@ -119,6 +127,12 @@ class Writer:
             inputs = [*inputs, f'"r"((int){when})']
         clobbers = ' : "memory"' if memory else ""
         self.line(f'asm volatile("{text}" : {", ".join(outputs)} : {", ".join(inputs)}{clobbers});')
+
+
+def line_directive(place: Location) -> str:
+    """NVRTC garbles a file name that is not ASCII, and ptxas stops at a quote in one."""
+    name = re.sub(r'[^ -~]|["\\]', "_", place.file)
+    return f'#line {place.line} "{name}"'
 
 
 def word_type(dtype: DType) -> DType:

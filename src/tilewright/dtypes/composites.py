@@ -6,7 +6,7 @@ import functools
 import inspect
 import operator
 import sys
-from typing import Any
+from typing import Any, dataclass_transform
 
 from tilewright.dtypes.element import DType, Field, define, in_c_layout
 from tilewright.dtypes.scalars import array_of, as_dtype, tfloat32
@@ -52,6 +52,7 @@ def _tuple_of(*members: DType) -> DType:
     return in_c_layout(name, "tuple", {f"f{i}": member for i, member in enumerate(members)})
 
 
+@dataclass_transform()
 def struct(cls: type | None = None, *, align: int | None = None) -> Any:
     """Make an element type, in C's layout, of a class of annotated fields. `align` raises its alignment."""
     if align is not None and (not 0 < operator.index(align) <= _MAX_BYTES or align & (align - 1)):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from typing import Any
+from typing import Annotated, Any, get_args, get_origin
 
 import ml_dtypes
 import numpy as np
@@ -55,6 +55,8 @@ def as_dtype(spec: Any) -> DType:
     """Our element type for one of ours, NumPy's or PyTorch's, for a name, or for a Python number type."""
     if isinstance(spec, DType):
         return spec
+    if get_origin(spec) is Annotated:  # a type checker takes no call as an annotation, except in this
+        return as_dtype(get_args(spec)[1])
     found = None
     if isinstance(spec, str) or type(spec).__module__ == "torch":
         found = NAMED.get(str(spec).removeprefix("torch."))

@@ -9,7 +9,7 @@ from types import FunctionType
 from typing import Any
 
 from tilewright.dtypes import DType, uint64
-from tilewright.errors import CompileError
+from tilewright.errors import CompileError, compiling
 from tilewright.frontend import calls
 from tilewright.frontend.frames import Compilation, Frame
 from tilewright.frontend.guards import Guard, admit
@@ -46,19 +46,19 @@ def build_program(
     token = trace.ACTIVE.set(trace.Trace(program, compilation.builder, outermost.call))
     try:
         variables = {name: _parameter(name, kind, compilation.builder) for name, kind in parameters.items()}
-        run_function(compilation, closure, variables)
-    except checks.CertainFaultError as fault:
-        raise fault.error from None
+        with compiling(program.location):
+            try:
+                run_function(compilation, closure, variables)
+            except checks.CertainFaultError as fault:
+                certain = fault.error
+            else:
+                verify(program, "tile")
+                return simplify(program), compilation.surroundings.guards
     except TypeError as error:  # of a parameter; those in the body have their line already
         raise CompileError(str(error), location=program.location) from None
-    except RecursionError:
-        raise CompileError(
-            "this kernel is nested too deeply", "Split its longest expression.", program.location
-        ) from None
     finally:
         trace.ACTIVE.reset(token)
-    verify(program, "tile")
-    return simplify(program), compilation.surroundings.guards
+    raise certain
 
 
 def _parameter(name: str, kind: Any, builder: Builder) -> Any:

@@ -47,6 +47,7 @@ _CONSTANT_MODULES = ("tilewright", "math", "numpy", "operator")
 class Expressions(Control):
     def visit(self, node: ast.AST) -> Any:
         """Compile one node. Whatever goes wrong becomes an error that points at it."""
+        self.compilation.step()
         outer = self.builder.location
         self.builder.location = here = locate(node, self.frame.source, self.frame.caller)
         kind = type(node).__name__

@@ -20,6 +20,11 @@ from tilewright.ir.program import Program
 
 MAX_INLINE_DEPTH = 32
 MAX_UNROLLED_TRIPS = 1024
+MAX_STEPS = 250_000
+
+
+class TooLongError(CompileError):
+    pass
 
 
 @dataclass
@@ -30,6 +35,15 @@ class Compilation:
     junctions: list[Junction] = field(default_factory=list)  # the open ones; the first is the kernel's end
     depth: int = 0  # of inlined calls
     conditional: int = 0  # run-time branches and loops around the current statement
+    visited: int = 0
+
+    def step(self) -> None:
+        """Loops and calls that are each within their limit can still multiply without end."""
+        self.visited += 1
+        if self.visited + self.builder.emitted > MAX_STEPS:
+            message = f"with its calls inlined and its loops unrolled, this kernel has more than {MAX_STEPS:,} steps"
+            advice = "Loop over a range, and do not use its counter as a constant: such a loop does not unroll."
+            raise TooLongError(message, advice, self.program.location)
 
     @contextmanager
     def junction(self) -> Iterator[Junction]:

@@ -16,6 +16,7 @@ from tilewright.frontend.frames import (
     Closure,
     Compilation,
     Frame,
+    TooLongError,
     assigned_names,
     stored_into,
 )
@@ -227,7 +228,7 @@ class Statements(Expressions):
         try:
             return self._breakable(node, rolled)
         except CompileError as error:
-            if trips is None:
+            if trips is None or isinstance(error, TooLongError):
                 raise
             self.compilation.roll_back(checkpoint)
             self.frame.variables = variables

@@ -102,6 +102,20 @@ class Op:
         return targets - {op.attrs["label"] for op in inner if op.regions}
 
     @property
+    def is_loop(self) -> bool:
+        return self.kind in ("for", "loop")
+
+    @property
+    def deciding(self) -> list[Value]:
+        """The operands that steer a control operation: a condition, or a loop's bounds."""
+        return self.args[: {"if": 1, "for": 2}.get(self.kind, 0)]
+
+    @property
+    def slots(self) -> list[Value]:
+        """What the exits to a control operation assign."""
+        return self.carried if self.is_loop else self.results
+
+    @property
     def initial(self) -> list[Value]:
         """What a loop's carried values start as."""
         return self.args[2:] if self.kind == "for" else self.args

@@ -175,6 +175,11 @@ class Program:
     ordered: bool = False  # whether a block may wait for a lower-numbered one
 
     @property
+    def checks(self) -> frozenset[int]:
+        """The sites that the body still has."""
+        return frozenset(op.attrs["site"] for op in self.body.walk() if "site" in op.attrs)
+
+    @property
     def block_size(self) -> int:
         """How many times the body runs in each block. Faults and prints are numbered by these runs."""
         return math.prod(self.threads)

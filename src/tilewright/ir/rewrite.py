@@ -86,7 +86,7 @@ def needed(body: Region, is_root: Callable[[Op], bool]) -> tuple[set[Op], set[Va
         if op.kind == "exit":
             exits.setdefault(op.attrs["target"], []).append(op)
         elif OPERATIONS[op.kind].effect == "control":
-            for values in (op.results, op.carried if op.kind in ("for", "loop") else ()):
+            for values in (op.results, op.carried if op.is_loop else ()):
                 owner.update({value: (op, slot) for slot, value in enumerate(values)})
 
     ops: set[Op] = set()
@@ -99,7 +99,7 @@ def needed(body: Region, is_root: Callable[[Op], bool]) -> tuple[set[Op], set[Va
             jumps = exits.get(item.attrs.get("label"), [])
             work += [*jumps, *([parent[item]] if item in parent else [])]
             if OPERATIONS[item.kind].effect == "control":
-                work += item.args[: {"if": 1, "for": 2}.get(item.kind, 0)]
+                work += item.deciding
             else:
                 work += [*item.args, *(arg for jump in jumps for arg in jump.args)]
         elif isinstance(item, Value) and item not in values_needed:
@@ -107,7 +107,7 @@ def needed(body: Region, is_root: Callable[[Op], bool]) -> tuple[set[Op], set[Va
             if item in owner:
                 op, slot = owner[item]
                 work += [op, *(jump.args[slot] for jump in exits.get(op.attrs["label"], []))]
-                work += [op.initial[slot], op.carried[slot]] if op.kind in ("for", "loop") else []
+                work += [op.initial[slot], op.carried[slot]] if op.is_loop else []
             elif item.op.kind != "region_parameter":
                 work.append(item.op)
     return ops, values_needed
@@ -124,11 +124,10 @@ def prune(body: Region, is_root: Callable[[Op], bool] = has_effect) -> None:
             if op.kind == "exit" and op.attrs["target"] in slots:
                 op.args = [op.args[slot] for slot in slots[op.attrs["target"]]]
             elif op.regions and OPERATIONS[op.kind].effect == "control":
-                is_loop = op.kind in ("for", "loop")
-                kept = [slot for slot, value in enumerate(op.carried if is_loop else op.results) if value in values]
+                kept = [slot for slot, value in enumerate(op.slots) if value in values]
                 slots[op.attrs["label"]] = kept
                 op.results = [op.results[slot] for slot in kept] if op.results else []
-                if is_loop:
+                if op.is_loop:
                     counted = op.kind == "for"
                     op.args = op.args[: 2 * counted] + [op.initial[slot] for slot in kept]
                     op.regions[0].params = op.regions[0].params[:counted] + [op.carried[slot] for slot in kept]

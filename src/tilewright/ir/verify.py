@@ -1,6 +1,6 @@
 """Checks that a program is well formed, so that a faulty pass stops at once."""
 
-from tilewright.errors import CompileError
+from tilewright.errors import InternalError
 from tilewright.ir.builder import types_of
 from tilewright.ir.core import Op, Region, Value
 from tilewright.ir.operations import OPERATIONS, Level
@@ -41,14 +41,14 @@ def _verify_op(op: Op, visible: set[Value], targets: dict[object, list[Value]], 
     if op.kind == "exit":
         _require(op.attrs["target"] in targets, op, "leaves an operation that does not enclose it")
         _require(types_of(op.args) == types_of(targets[op.attrs["target"]]), op, "passes the wrong types")
-    if op.kind in ("for", "loop"):
+    if op.is_loop:
         _require(types_of(op.initial) == types_of(op.carried), op, "starts with the wrong types")
 
 
 def _expected_at_exit(op: Op) -> list[Value]:
     if op.kind in ("reduce", "scan"):
         return op.regions[0].params[: len(op.args)]
-    return op.carried if op.kind in ("for", "loop") else op.results
+    return op.slots
 
 
 def _never_falls_through(op: Op) -> bool:
@@ -60,5 +60,4 @@ def _never_falls_through(op: Op) -> bool:
 
 def _require(condition: bool, op: Op, problem: str) -> None:
     if not condition:
-        advice = "This is a fault in tilewright. Please report it, with this kernel."
-        raise CompileError(f"the compiler made a `{op.kind}` that {problem}", advice, op.location)
+        raise InternalError(f"the compiler made a `{op.kind}` that {problem}", op.location)

@@ -9,6 +9,7 @@ import numpy as np
 
 from tilewright import dtypes
 from tilewright.dtypes import DType, bool_, float32, float64
+from tilewright.hints import TileOrTensor
 from tilewright.ir.elementwise import ELEMENTWISE
 from tilewright.language import complex_math, composite, operands, trace
 from tilewright.language.dispatch import elementwise_on_tensors, on_tensors
@@ -70,7 +71,7 @@ def _on_literals(name: str, xs: tuple[Any, ...]) -> Any:
 
 
 @elementwise_on_tensors
-def where(condition: Any, a: Any, b: Any) -> Any:
+def where(condition: Any, a: Any, b: Any) -> TileOrTensor:
     """`a` where `condition` holds, and `b` elsewhere."""
     builder = trace.current().builder
     dtype, shape = operands.common_type(a, b), operands.common_shape(*map(operands.shape_of, (condition, a, b)))
@@ -80,7 +81,7 @@ def where(condition: Any, a: Any, b: Any) -> Any:
 
 
 @on_tensors
-def astype(x: Any, dtype: Any) -> Any:
+def astype(x: Any, dtype: Any) -> TileOrTensor:
     """Convert a tile, a tensor or a number to `dtype`."""
     target = dtypes.as_dtype(dtype)
     if target.is_real and operands.common_type(x).is_real:
@@ -89,7 +90,7 @@ def astype(x: Any, dtype: Any) -> Any:
 
 
 @on_tensors
-def reinterpret(x: Any, dtype: Any) -> Any:
+def reinterpret(x: Any, dtype: Any) -> TileOrTensor:
     """The bits of `x`, as another type of the same size."""
     tile, target = operands.to_tile(x), dtypes.as_dtype(dtype)
     if tile.dtype is target:

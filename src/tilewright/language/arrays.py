@@ -9,6 +9,7 @@ from typing import Any
 from tilewright import dtypes
 from tilewright.dtypes import DType
 from tilewright.errors import CompileError
+from tilewright.hints import KernelArray
 from tilewright.ir.core import next_serial
 from tilewright.ir.program import Array, Root
 from tilewright.language import elements, operands, trace, views
@@ -18,7 +19,7 @@ from tilewright.language.windows import View
 _MAX_BYTES = {"shared": 227 * 1024, "local": 16 * 1024}
 
 
-def shared(shape: Any, dtype: Any = dtypes.float32) -> Any:
+def shared(shape: Any, dtype: Any = dtypes.float32) -> KernelArray:
     """An array that the block's threads share, of zeros. An atomic `dtype` gives it the methods of a `tw.Atomic`."""
     element = dtypes.storable(dtype)
     if element.kind == "atomic":
@@ -26,7 +27,7 @@ def shared(shape: Any, dtype: Any = dtypes.float32) -> Any:
     return _allocate(new_root("shared", shape, element))
 
 
-def local(shape: Any, dtype: Any = dtypes.float32) -> Any:
+def local(shape: Any, dtype: Any = dtypes.float32) -> KernelArray:
     """An array of zeros for this thread alone. It lives in registers if its indices are constant."""
     return _allocate(new_root("local", shape, dtypes.storable(dtype)))
 
@@ -54,7 +55,7 @@ def _allocate(root: Root) -> Any:
 
 def holding(shape: tuple[int, ...], values: Sequence[Tile], flags: Sequence[Any] | None = None) -> Any:
     """A new local array with these elements, in row-major order. `flags` say which of them are valid."""
-    view = local(shape, values[0].dtype)
+    view: Any = local(shape, values[0].dtype)
     if flags is not None:
         view._root.array.validity = local(shape, dtypes.bool_)._root
     fill(view, values, flags)

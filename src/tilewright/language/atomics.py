@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from tilewright import dtypes
+from tilewright.axes import expand_key
 from tilewright.dtypes import DType, bool_, int64
 from tilewright.errors import CompileError
 from tilewright.language import composite, operands, trace
@@ -63,7 +64,7 @@ class Atomic(View):
         return AtomicTiles(self, self._tile_shape(shape), fill)
 
     def __getitem__(self, key: Any) -> Atomic:
-        entries = operands.expand_key(key, self.ndim)
+        entries = expand_key(key, self.ndim)
         if any(map(operands.shape_of, entries)) or (key is not ... and all(map(operands.is_number, entries))):
             raise CompileError(f"{self._name} is atomic, so a subscript cannot read it", "Use .load(index).")
         return self._view(entries)

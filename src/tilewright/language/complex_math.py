@@ -91,7 +91,7 @@ _RULES: dict[str, Callable[..., Tile]] = {
     "log2": functools.partial(_log, base=2),
     "log10": functools.partial(_log, base=10),
     "sqrt": _sqrt,
-    "rsqrt": lambda z: 1 / _sqrt(z),
+    "rsqrt": lambda z: _divide(arithmetic.astype(1, z.dtype), _sqrt(z)),
     "sinh": _sinh,
     "cosh": _cosh,
     "tanh": _tanh,

@@ -7,13 +7,14 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
+from tilewright.hints import TileOrTensor
 from tilewright.ir.elementwise import ELEMENTWISE
 from tilewright.language import arithmetic, operands
 from tilewright.language.dispatch import elementwise_on_tensors
 from tilewright.language.tile import Tile
 
 
-def _function(row: str, doc: str, name: str = "") -> Callable[..., Any]:
+def _function(row: str, doc: str, name: str = "") -> Callable[..., TileOrTensor]:
     arity = ELEMENTWISE[row].arity
 
     def function(*xs: Any) -> Any:
@@ -59,7 +60,7 @@ floor = _function("floor", "Round down, keeping the type.")
 ceil = _function("ceil", "Round up, keeping the type.")
 trunc = _function("trunc", "Round toward zero, keeping the type.")
 rint = _function("rint", "Round to the nearest whole number, ties to even, keeping the type.")
-hypot = _function("hypot", "sqrt(x * x + y * y), without overflow.")
+hypot: Callable[..., TileOrTensor] = _function("hypot", "sqrt(x * x + y * y), without overflow.")
 copysign = _function("copysign", "The size of x with the sign of y.")
 fmod = _function("fmod", "The remainder of float division toward zero, which has the sign of x.")
 popcount = _function("popcount", "The number of one bits in an integer.")
@@ -68,12 +69,12 @@ clz = _function("clz", "The number of zero bits above an integer's highest one b
 
 
 @elementwise_on_tensors
-def fma(a: Any, b: Any, c: Any) -> Any:
+def fma(a: Any, b: Any, c: Any) -> TileOrTensor:
     """a * b + c, rounded once."""
     return arithmetic.elementwise("fma", a, b, c) if operands.common_type(a, b, c).is_float else a * b + c
 
 
-def clip(x: Any, low: Any = None, high: Any = None) -> Any:
+def clip(x: Any, low: Any = None, high: Any = None) -> TileOrTensor:
     """`x`, raised to `low` and then lowered to `high`. Either may be None."""
     if low is None or high is None:
         return +x if low is high else minimum(x, high) if low is None else maximum(x, low)
@@ -86,13 +87,13 @@ def _between(x: Any, low: Any, high: Any) -> Any:
 
 
 @elementwise_on_tensors
-def isnan(x: Any) -> Any:
+def isnan(x: Any) -> TileOrTensor:
     """Whether `x` is NaN."""
     return x != x
 
 
 @elementwise_on_tensors
-def isinf(x: Any) -> Any:
+def isinf(x: Any) -> TileOrTensor:
     """Whether `x` is infinite."""
     return (
         ~(isfinite(x.real) | isnan(x.real)) | ~(isfinite(x.imag) | isnan(x.imag))
@@ -102,20 +103,20 @@ def isinf(x: Any) -> Any:
 
 
 @elementwise_on_tensors
-def isfinite(x: Any) -> Any:
+def isfinite(x: Any) -> TileOrTensor:
     """Whether `x` is neither infinite nor NaN."""
     return x * 0 == 0
 
 
 @elementwise_on_tensors
-def sign(x: Any) -> Any:
+def sign(x: Any) -> TileOrTensor:
     """-1, 0 or 1 in the type of `x`, or NaN."""
     positive = arithmetic.where(x > 0, 1, x)
     return positive if positive.dtype.kind in ("uint", "bool") else arithmetic.where(x < 0, -1, positive)
 
 
 @elementwise_on_tensors
-def sigmoid(x: Any) -> Any:
+def sigmoid(x: Any) -> TileOrTensor:
     """1 / (1 + exp(-x))."""
     return 1 / (1 + exp(x * -1.0))
 

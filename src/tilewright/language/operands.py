@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from tilewright import dtypes
+from tilewright import axes, dtypes
 from tilewright.dtypes import DType
 from tilewright.errors import CompileError
 from tilewright.ir.core import Shape, Value
@@ -147,27 +147,8 @@ def tile_shape(shape: Any) -> Shape:
 
 
 def axis_number(axis: Any, ndim: int) -> int:
-    number = constant_int(axis, "an axis")
-    if not -ndim <= number < ndim:
-        raise CompileError(f"axis {number} is out of range for {ndim} axes")
-    return number % ndim
+    return axes.axis_number(constant_int(axis, "an axis"), ndim)
 
 
 def axis_order(order: Any, ndim: int) -> tuple[int, ...]:
-    axes = tuple(axis_number(axis, ndim) for axis in as_tuple(order))
-    if sorted(axes) != list(range(ndim)):
-        raise CompileError(f"{order} does not name each of the {ndim} axes once")
-    return axes
-
-
-def expand_key(key: Any, ndim: int) -> list[Any]:
-    """A subscript with one entry for each axis, besides its `None`s."""
-    entries = list(key) if isinstance(key, tuple) else [key]
-    dots = [i for i, entry in enumerate(entries) if entry is ...]
-    given = sum(entry is not None and entry is not ... for entry in entries)
-    if given > ndim or len(dots) > 1:
-        raise CompileError(
-            f"too many indices: {given} for {ndim} axes" if given > ndim else "only one `...` is allowed"
-        )
-    at = dots[0] if dots else len(entries)
-    return entries[:at] + [slice(None)] * (ndim - given) + entries[at + 1 :]
+    return axes.axis_order([constant_int(axis, "an axis") for axis in as_tuple(order)], ndim)

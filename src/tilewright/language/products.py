@@ -6,12 +6,13 @@ from typing import Any
 
 from tilewright import dtypes
 from tilewright.errors import CompileError
+from tilewright.hints import TileOrTensor
 from tilewright.language import arithmetic, complex_math, operands, shapes, trace
 from tilewright.language.dispatch import OnHost
 from tilewright.language.tile import Tile
 
 
-def matmul(a: Any, b: Any) -> Any:
+def matmul(a: Any, b: Any) -> TileOrTensor:
     """`a @ b`, with NumPy's rules for vectors and batches, accumulated in float32 or int32 at least."""
     if isinstance(a, OnHost) or isinstance(b, OnHost):
         return a @ b

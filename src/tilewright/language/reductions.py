@@ -9,6 +9,7 @@ from typing import Any
 
 from tilewright import dtypes
 from tilewright.errors import CompileError
+from tilewright.hints import TileOrTensor
 from tilewright.ir.core import Label, Region, Value
 from tilewright.ir.predicate import without_branches
 from tilewright.language import arithmetic, composite, operands, shapes, trace
@@ -106,44 +107,44 @@ def scan(fn: Callable[[Any, Any], Any], tile: Any, axis: int | None = None) -> A
 
 
 @on_tensors
-def sum(x: Any, axis: Axes = None, *, keepdims: bool = False) -> Any:
+def sum(x: Any, axis: Axes = None, *, keepdims: bool = False) -> TileOrTensor:
     """The sum, in float32 or int32 at least."""
     return _reduce(_row("add"), [_accumulating(x)], axis, keepdims)[0]
 
 
 @on_tensors
-def prod(x: Any, axis: Axes = None, *, keepdims: bool = False) -> Any:
+def prod(x: Any, axis: Axes = None, *, keepdims: bool = False) -> TileOrTensor:
     """The product, in float32 or int32 at least."""
     return _reduce(_row("mul"), [_accumulating(x)], axis, keepdims)[0]
 
 
 @on_tensors
-def mean(x: Any, axis: Axes = None, *, keepdims: bool = False) -> Any:
+def mean(x: Any, axis: Axes = None, *, keepdims: bool = False) -> TileOrTensor:
     """The mean of all elements along `axis`, filled ones too."""
     total = sum(arithmetic.astype(x, dtypes.promote(operands.common_type(x), dtypes.float32)), axis, keepdims=keepdims)
     return total * (total.size / operands.to_tile(x).size)
 
 
 @on_tensors
-def min(x: Any, axis: Axes = None, *, keepdims: bool = False) -> Any:
+def min(x: Any, axis: Axes = None, *, keepdims: bool = False) -> TileOrTensor:
     """The least element, or NaN if there is one."""
     return _reduce(_row("minimum"), [_widened(x)], axis, keepdims)[0].astype(operands.common_type(x))
 
 
 @on_tensors
-def max(x: Any, axis: Axes = None, *, keepdims: bool = False) -> Any:
+def max(x: Any, axis: Axes = None, *, keepdims: bool = False) -> TileOrTensor:
     """The greatest element, or NaN if there is one."""
     return _reduce(_row("maximum"), [_widened(x)], axis, keepdims)[0].astype(operands.common_type(x))
 
 
 @on_tensors
-def any(x: Any, axis: Axes = None, *, keepdims: bool = False) -> Any:
+def any(x: Any, axis: Axes = None, *, keepdims: bool = False) -> TileOrTensor:
     """Whether any element is true."""
     return _reduce(_row("or"), [arithmetic.astype(x, dtypes.bool_)], axis, keepdims)[0]
 
 
 @on_tensors
-def all(x: Any, axis: Axes = None, *, keepdims: bool = False) -> Any:
+def all(x: Any, axis: Axes = None, *, keepdims: bool = False) -> TileOrTensor:
     """Whether every element is true."""
     return _reduce(_row("and"), [arithmetic.astype(x, dtypes.bool_)], axis, keepdims)[0]
 
@@ -167,22 +168,22 @@ def _position(better: Callable[[Any, Any], Any], x: Any, axis: int | None, keepd
 
 
 @on_tensors
-def argmin(x: Any, axis: int | None = None, *, keepdims: bool = False) -> Any:
+def argmin(x: Any, axis: int | None = None, *, keepdims: bool = False) -> TileOrTensor:
     """The position of the first NaN, or else of the first least element."""
     return _position(operator.lt, x, axis, keepdims)
 
 
 @on_tensors
-def argmax(x: Any, axis: int | None = None, *, keepdims: bool = False) -> Any:
+def argmax(x: Any, axis: int | None = None, *, keepdims: bool = False) -> TileOrTensor:
     """The position of the first NaN, or else of the first greatest element."""
     return _position(operator.gt, x, axis, keepdims)
 
 
-def cumsum(x: Any, axis: int | None = None) -> Any:
+def cumsum(x: Any, axis: int | None = None) -> TileOrTensor:
     """Running sums, in float32 or int32 at least."""
     return _scan(_row("add"), [_accumulating(x)], axis)[0]
 
 
-def cumprod(x: Any, axis: int | None = None) -> Any:
+def cumprod(x: Any, axis: int | None = None) -> TileOrTensor:
     """Running products, in float32 or int32 at least."""
     return _scan(_row("mul"), [_accumulating(x)], axis)[0]

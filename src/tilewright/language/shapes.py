@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from tilewright import dtypes
+from tilewright.axes import expand_key
 from tilewright.errors import CompileError
 from tilewright.language import arithmetic, operands, trace
 from tilewright.language.dispatch import on_tensors
@@ -79,7 +80,7 @@ def index(x: Tile, key: Any) -> Tile:
     """NumPy's basic indexing, with constants."""
     spans: list[range] = []
     shape = []
-    for entry in operands.expand_key(key, x.ndim):
+    for entry in expand_key(key, x.ndim):
         if entry is None:
             shape.append(1)
             continue

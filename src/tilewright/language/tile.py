@@ -5,14 +5,21 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 from tilewright import dtypes
 from tilewright.dtypes import DType, float32
 from tilewright.errors import CompileError
 from tilewright.ir.core import Value
+from tilewright.language.trace import Function
 
 Axes = int | tuple[int, ...] | None
+
+# In a kernel a number's variable may go on to hold a tile, and a struct's fields are attributes.
+if TYPE_CHECKING:
+    _Lenient: Any
+else:
+    _Lenient = object
 
 
 def _operator(name: str, *, swapped: bool = False) -> Callable[[Tile, Any], Tile]:
@@ -22,7 +29,7 @@ def _operator(name: str, *, swapped: bool = False) -> Callable[[Tile, Any], Tile
     return apply
 
 
-class Tile:
+class Tile(_Lenient):
     """An immutable array whose sizes are compile-time powers of two. A run-time scalar is a tile of shape `()`."""
 
     __slots__ = ("_value", "_weak")
@@ -79,51 +86,67 @@ class Tile:
         return arithmetic.reinterpret(self, dtype)
 
     def reshape(self, *shape: Any) -> Tile:
+        """`tw.reshape` of this tile."""
         return shapes.reshape(self, shape[0] if len(shape) == 1 else shape)
 
     def permute(self, *order: Any) -> Tile:
+        """`tw.permute` of this tile."""
         return shapes.permute(self, order[0] if len(order) == 1 else order)
 
     def transpose(self, *order: Any) -> Tile:
+        """`permute`, or with no order `T`."""
         return self.permute(*order) if order else self.T
 
     def broadcast_to(self, shape: Any) -> Tile:
+        """`tw.broadcast_to` of this tile."""
         return shapes.broadcast_to(self, shape)
 
     def clip(self, low: Any = None, high: Any = None) -> Tile:
+        """`tw.clip` of this tile."""
         return functions.clip(self, low, high)
 
     def sum(self, axis: Axes = None, *, keepdims: bool = False) -> Tile:
+        """`tw.sum` of this tile."""
         return reductions.sum(self, axis, keepdims=keepdims)
 
     def prod(self, axis: Axes = None, *, keepdims: bool = False) -> Tile:
+        """`tw.prod` of this tile."""
         return reductions.prod(self, axis, keepdims=keepdims)
 
     def mean(self, axis: Axes = None, *, keepdims: bool = False) -> Tile:
+        """`tw.mean` of this tile."""
         return reductions.mean(self, axis, keepdims=keepdims)
 
     def min(self, axis: Axes = None, *, keepdims: bool = False) -> Tile:
+        """`tw.min` of this tile."""
         return reductions.min(self, axis, keepdims=keepdims)
 
     def max(self, axis: Axes = None, *, keepdims: bool = False) -> Tile:
+        """`tw.max` of this tile."""
         return reductions.max(self, axis, keepdims=keepdims)
 
     def any(self, axis: Axes = None, *, keepdims: bool = False) -> Tile:
+        """`tw.any` of this tile."""
         return reductions.any(self, axis, keepdims=keepdims)
 
     def all(self, axis: Axes = None, *, keepdims: bool = False) -> Tile:
+        """`tw.all` of this tile."""
         return reductions.all(self, axis, keepdims=keepdims)
 
     def argmin(self, axis: int | None = None, *, keepdims: bool = False) -> Tile:
+        """`tw.argmin` of this tile."""
         return reductions.argmin(self, axis, keepdims=keepdims)
 
     def argmax(self, axis: int | None = None, *, keepdims: bool = False) -> Tile:
+        """`tw.argmax` of this tile."""
         return reductions.argmax(self, axis, keepdims=keepdims)
 
     def cumsum(self, axis: int | None = None) -> Tile:
+        """`tw.cumsum` of this tile."""
         return reductions.cumsum(self, axis)
 
     def cumprod(self, axis: int | None = None) -> Tile:
+        """`tw.cumprod` of this tile."""
         return reductions.cumprod(self, axis)
 
     __add__, __radd__ = _operator("add"), _operator("add", swapped=True)
@@ -140,7 +163,8 @@ class Tile:
     __rshift__, __rrshift__ = _operator("shr"), _operator("shr", swapped=True)
     __lt__, __gt__ = _operator("lt"), _operator("lt", swapped=True)
     __le__, __ge__ = _operator("le"), _operator("le", swapped=True)
-    __eq__, __ne__ = _operator("eq"), _operator("ne")  # type: ignore[assignment]
+    __eq__: Any = _operator("eq")
+    __ne__: Any = _operator("ne")
 
     def __neg__(self) -> Tile:
         return arithmetic.elementwise("neg", self)
@@ -223,7 +247,7 @@ class Composite(Tile):
         return len(list(self.dtype.parts)) if self._is_sequence else super().__len__()
 
 
-def leafwise(function: Callable[..., Tile]) -> Callable[..., Tile]:
+def leafwise(function: Function) -> Function:
     """Extend a function that only rearranges its first argument's elements to tiles whose elements have parts."""
 
     @functools.wraps(function)
@@ -235,7 +259,7 @@ def leafwise(function: Callable[..., Tile]) -> Callable[..., Tile]:
         sample = leaves[0] if leaves else function(shapes.zeros(x.shape), *args, **options)
         return Composite(x.dtype, sample.shape, leaves)
 
-    return rearrange
+    return cast(Function, rearrange)
 
 
 # These modules make tiles, so they can be loaded only once the classes exist.

@@ -5,8 +5,10 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
+from tilewright.axes import expand_key
 from tilewright.dtypes import bool_, int64
 from tilewright.errors import CompileError, describe
+from tilewright.hints import TileOrView
 from tilewright.ir.core import Shape
 from tilewright.ir.program import Argument, Root
 from tilewright.language import arithmetic, atomics, checks, elements, functions, operands, shapes, trace
@@ -86,14 +88,14 @@ class In(View):
             advice = "Declare it tw.Out, and pass a partition."
             raise CompileError(f"{self._name} is a tw.In, which is read-only", advice)
 
-    def __getitem__(self, key: Any) -> Any:
-        entries = operands.expand_key(key, self.ndim)
+    def __getitem__(self, key: Any) -> TileOrView:
+        entries = expand_key(key, self.ndim)
         if any(map(operands.shape_of, entries)) or (key is not ... and all(map(operands.is_number, entries))):
             return self.gather(key)
         return self._view(entries)
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        entries = operands.expand_key(key, self.ndim)
+        entries = expand_key(key, self.ndim)
         if any(map(operands.shape_of, entries)):
             if not self._root.unchecked:
                 advice = "Declare it tw.Atomic, whose store(indices, values) is the safe scatter."

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, Self
 
+from tilewright.axes import expand_key
 from tilewright.dtypes import DType, bool_, int64
 from tilewright.errors import CompileError
 from tilewright.ir.core import Shape, Value
@@ -111,7 +112,7 @@ class View(trace.KernelObject):
 
     def _checked(self, index: Any, mask: Any, *shapes: Shape) -> tuple[list[Tile], Tile, Shape]:
         """For a subscript that names elements: an index for each axis, where they may be touched, and their shape."""
-        indices = spread_indices(operands.expand_key(index, self.ndim), self._axes)
+        indices = spread_indices(expand_key(index, self.ndim), self._axes)
         shape = operands.common_shape(*(tile.shape for tile in indices), operands.shape_of(mask), *shapes)
         allowed = active = Tile(operands.to_mask(mask, shape))
         for i, tile in enumerate(indices):

@@ -11,12 +11,14 @@ from tilewright.dtypes.composites import atomic, scope_of
 from tilewright.errors import OwnershipError
 from tilewright.frontend.guards import constant_key, is_constant
 from tilewright.ir.program import Argument, Root
-from tilewright.launch.signature import Options, Parameter, table_of
+from tilewright.launch.options import Options
+from tilewright.launch.signature import Parameter, table_of
 from tilewright.lowering.target import Memory, Setting, Target
 from tilewright.runtime.devices import get_device
 from tilewright.safety.ranges import MAX_LENGTH
 from tilewright.tensors.geometry import Geometry
-from tilewright.tensors.tensor import Partition, Tensor
+from tilewright.tensors.partitions import Partition
+from tilewright.tensors.tensor import Tensor
 
 MAX_HARDWARE_BLOCKS = 2**31 - 1
 

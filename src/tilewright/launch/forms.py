@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple
 
 from tilewright.cuda import nvrtc
 from tilewright.cuda.source import CudaSource, print_cuda
-from tilewright.errors import CompileError
+from tilewright.errors import compiling
 from tilewright.frontend.build import build_program
 from tilewright.ir.core import Op
 from tilewright.ir.program import ACCESSES, Program, Root, Window, root_of
@@ -46,14 +46,19 @@ class Form:
     def __init__(self, function: FunctionType, call: Call) -> None:
         options = call.options
         program, self.guards = build_program(function, call.types, len(call.grid), options.threads, options.ordered)
-        self.program, passing = prove_threads(program) if options.threads else (program, frozenset())
-        self.bounds = Bounds(self.program, passing)
-        self.deciding = self.bounds.deciding_scalars()
+        with compiling(program.location):
+            self.program, passing = prove_threads(program) if options.threads else (program, frozenset())
+            self.bounds = Bounds(self.program, passing)
+            self.deciding = self.bounds.deciding_scalars()
         self.prints = any(op.kind == "print" for op in self.program.body.walk())
         self._has_products = any(op.kind == "dot" for op in self.program.body.walk())
         self.generated: dict[str, Any] = {}  # Python code for launching this form
         self._specialised: dict[Verdict, tuple[Program, list[Access]]] = {}
         self._variants: dict[tuple[Verdict, Setting], Variant] = {}
+
+    def judge(self, call: Call) -> Verdict:
+        with compiling(self.program.location):
+            return self.bounds.judge(call.argument)
 
     def is_current(self) -> bool:
         return all(guard.holds() for guard in self.guards)
@@ -61,7 +66,8 @@ class Form:
     def specialised(self, verdict: Verdict) -> tuple[Program, list[Access]]:
         """The program under a verdict, and how it uses each tensor."""
         if verdict not in self._specialised:
-            program = self.bounds.specialise(verdict)
+            with compiling(self.program.location):
+                program = self.bounds.specialise(verdict)
             self._specialised[verdict] = program, [_access(program, root) for root in program.roots.values()]
         return self._specialised[verdict]
 
@@ -91,31 +97,22 @@ class Form:
 class Variant:
     def __init__(self, program: Program, setting: Setting) -> None:
         self.target = setting.target
-        try:
+        with compiling(program.location):
             self.lowered = lower(program, setting)
-        except CompileError:
-            raise
-        except Exception as error:
-            advice = "This is a fault in tilewright. Please report it, with this kernel."
-            raise CompileError(f"`{program.name}` could not be lowered: {error!r}", advice, program.location) from error
         self.generated: dict[str, Any] = {}
-        self._loaded: dict[CudaDevice, tuple[int, int]] = {}
 
     @functools.cached_property
     def source(self) -> CudaSource:
-        return print_cuda(self.lowered)
+        with compiling(self.lowered.program.location):
+            return print_cuda(self.lowered)
 
     @functools.cached_property
     def binary(self) -> nvrtc.Binary:
-        return nvrtc.compile_source(self.source.text, self.lowered.program.name, self.target.name)
+        return nvrtc.compile_source(self.source.with_every_line(), self.lowered.program.name, self.target.name)
 
     def load(self, device: CudaDevice) -> tuple[int, int]:
-        if device not in self._loaded:
-            lowered = self.lowered
-            self._loaded[device] = device.load(
-                self.binary.cubin, self.source.entry, lowered.threads, lowered.shared_bytes, lowered.cluster
-            )
-        return self._loaded[device]
+        lowered = self.lowered
+        return device.load(self.binary.cubin, self.source.entry, lowered.threads, lowered.shared_bytes, lowered.cluster)
 
     def blocks(self, pieces: int, capacity: int) -> int:
         """How many hardware blocks to launch, on a GPU that holds `capacity` at once."""

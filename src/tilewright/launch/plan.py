@@ -31,7 +31,7 @@ class Plan(Work):
         accesses = [Access(False, root.writable, False) for root in form.program.roots.values()]
         fire: firing.Fire = lambda *sent: None  # noqa: E731
         if call.pieces:
-            verdict = form.bounds.judge(call.argument)
+            verdict = form.judge(call)
             if (error := form.bounds.certain_fault(verdict, call.argument, call.grid)) is not None:
                 raise error
             accesses, fire = form.specialised(verdict)[1], self._compile(verdict)

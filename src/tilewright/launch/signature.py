@@ -20,7 +20,6 @@ from tilewright.frontend.build import Scalar
 from tilewright.frontend.guards import MISSING, getattr_or_missing
 from tilewright.language.atomics import Atomic
 from tilewright.language.views import In, Out
-from tilewright.lowering.target import Hints
 
 if TYPE_CHECKING:
     Const = Any
@@ -44,15 +43,6 @@ _SCALARS = {"int": Scalar(dtypes.int64), "float": Scalar(dtypes.float64, weak=Tr
 ADAPTERS: dict[type, Callable[[Any], Any]] = {}
 _MAX_VALUE_BYTES = 1024
 _CHOICES = "Annotate it with tw.In, tw.Out, tw.Atomic, tw.Const, int, float, bool or an element type."
-
-
-class Options(NamedTuple):
-    """What the decorator and `using` say about a launch. A tile kernel has no `threads`."""
-
-    grid: tuple[int, ...] | None = None
-    hints: Hints = Hints()
-    threads: tuple[int, ...] = ()
-    ordered: bool = False
 
 
 def table_of(output: str) -> str:
@@ -91,6 +81,10 @@ class Parameter(NamedTuple):
         except (ValueError, OverflowError) as error:
             raise ValueError(f"`{self.name}`: {error}") from None
         return number if self.kind == "typed" else number.item()
+
+    @property
+    def is_tensor(self) -> bool:
+        return self.kind in ("in", "out", "atomic")
 
     @property
     def shown(self) -> str:

@@ -77,7 +77,7 @@ class Trials:
     def _compile(self, i: int) -> None:
         with self._noting_failure(i):
             kernel, values = self._bind(i, self._values)
-            kernel.compile(**values)
+            kernel._compile((), values, None)
 
     def _restore(self) -> None:
         for twin, original in self._pairs:
@@ -87,7 +87,7 @@ class Trials:
         """A kernel that reads what it writes runs once on fresh copies each time. Others run back to back."""
         kernel, values = self._bind(i, self._values)
         self._restore()
-        plan = kernel._launch(kernel._converted([values[p.name] for p in kernel._definition.parameters]))
+        plan = kernel._launch(kernel._definition.bound((), values))
         has_state = any(access.reads and access.writes for access in plan.accesses)
 
         def sample(repeats: int) -> float:

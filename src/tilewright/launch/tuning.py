@@ -12,8 +12,10 @@ from typing import Any
 from tilewright.cuda import cache
 from tilewright.frontend.guards import MISSING, constant_key
 from tilewright.frontend.source import find_source
+from tilewright.launch.explain import explanation
 from tilewright.launch.forms import Compiled
-from tilewright.launch.kernel import Kernel, remember
+from tilewright.launch.kernel import Kernel
+from tilewright.launch.memo import remember
 from tilewright.launch.signature import adapted
 from tilewright.launch.trials import UNFIT, Progress, Trials
 from tilewright.lowering.target import Hints, Memory
@@ -21,16 +23,15 @@ from tilewright.runtime.devices import get_device
 from tilewright.runtime.gpu import CudaDevice
 from tilewright.runtime.recording import CaptureError, current_recording
 from tilewright.tensors import foreign, pytorch
-from tilewright.tensors.tensor import Partition, SplitPartition, Tensor
+from tilewright.tensors.partitions import Partition, SplitPartition
+from tilewright.tensors.tensor import Tensor
 
 Configuration = dict[str, Any]
 _OPTIONS = (*Hints._fields, "threads")
 _MAX_CONFIGURATIONS, _MAX_CHOICES = 1024, 1024
 
 
-def autotune(
-    configurations: Sequence[Mapping[str, Any]] = ({},), /, **choices: Sequence[Any]
-) -> Callable[[Kernel], TunedKernel]:
+def autotune(configurations: Sequence[Any] = ({},), /, **choices: Sequence[Any]) -> Callable[[Kernel], TunedKernel]:
     """Let a kernel find its fastest configuration, for each GPU and each class of shapes.
 
     A configuration gives partition shapes to outputs, values to `tw.Const`s, and `warps`, `stages`, `cluster` or
@@ -71,7 +72,7 @@ class TunedKernel:
         self._versions: dict[Any, TunedKernel] = {}
         functools.update_wrapper(self, definition.function, updated=())
 
-    def __call__(self, *args: Any, **options: Any) -> None:
+    def __call__(self, /, *args: Any, **options: Any) -> None:
         if not pytorch.TRACING.get():
             kernel, values = self._chosen(args, options)
             kernel(**values)
@@ -84,19 +85,19 @@ class TunedKernel:
             self._versions, key, TunedKernel(self.kernel, self._configurations, grid), _MAX_CHOICES
         )
 
-    def best(self, *args: Any, **options: Any) -> Configuration:
+    def best(self, /, *args: Any, **options: Any) -> Configuration:
         """The configuration for these arguments. It is tuned if need be, and nothing of theirs is written."""
         return dict(self._configurations[self._choose(self._given(args, options))])
 
-    def compile(self, *args: Any, target: str | None = None, **options: Any) -> Compiled:
+    def compile(self, /, *args: Any, target: str | None = None, **options: Any) -> Compiled:
         """`Kernel.compile`, in the best configuration."""
         kernel, values = self._chosen(args, options)
-        return kernel.compile(**values, target=target)
+        return kernel._compile((), values, target)[0]
 
-    def explain(self, *args: Any, target: str | None = None, **options: Any) -> str:
+    def explain(self, /, *args: Any, target: str | None = None, **options: Any) -> str:
         """`Kernel.explain`, in the best configuration."""
         kernel, values = self._chosen(args, options)
-        return f"tuned to {_show(self.best(*args, **options))}\n{kernel.explain(**values, target=target)}"
+        return explanation(*kernel._compile((), values, target), [f"tuned to {_show(self.best(*args, **options))}"])
 
     def __repr__(self) -> str:
         return f"<tuned kernel {self._definition.name}>"
@@ -147,9 +148,11 @@ class TunedKernel:
         )
 
     def _as_tensors(self, given: dict[str, Any]) -> dict[str, Any]:
-        names, kernel = [parameter.name for parameter in self._definition.parameters], self.kernel
+        names = list(self._kinds)
         values = [given.get(name) if self._kinds[name] == "const" else adapted(given.get(name)) for name in names]
-        return {name: value for name, value in zip(names, kernel._borrowed(values), strict=True) if name in given}
+        return {
+            name: value for name, value in zip(names, self._definition.borrowed(values), strict=True) if name in given
+        }
 
     def _look_up(self, given: dict[str, Any]) -> int:
         """From this process, from disk, or by trials."""
@@ -177,7 +180,7 @@ class TunedKernel:
         for number in range(len(self._configurations)):
             try:
                 kernel, values = self._bind(number, given)
-                kernel._runner(kernel._converted(list(values.values())))
+                kernel._runner(self._definition.converted(list(values.values())))
             except UNFIT as error:
                 errors.append(error)
             else:

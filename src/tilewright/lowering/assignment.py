@@ -41,7 +41,7 @@ def assign_layouts(plan: Plan) -> dict[Value, Layout]:
     for tile, layout, _ in sorted(anchors, key=lambda anchor: (-anchor[0].size, anchor[2])):
         graph.spread([(tile, layout)])
     # A loop's result is the very registers that it carried, so two layouts cannot meet between them.
-    for loop in (op for op in plan.ops if op.kind in ("for", "loop")):
+    for loop in (op for op in plan.ops if op.is_loop):
         pairs = zip(loop.results, loop.carried, strict=False)
         graph.layouts.update({result: graph.layouts[slot] for result, slot in pairs if graph.holds(slot)})
     return graph.layouts
@@ -55,7 +55,7 @@ class _Graph:
         self.tiles: list[Value] = []
         targets: dict[object, list[Value]] = {}
         for op in plan.ops:
-            slots = op.carried if op.kind in ("for", "loop") else op.results
+            slots = op.slots
             self.tiles += filter(self.holds, dict.fromkeys([*op.results, *slots]))
             if op.kind in ("if", "scope", "for", "loop"):
                 targets[op.attrs["label"]] = slots
@@ -92,7 +92,7 @@ class _Graph:
         elif op.kind == "exit":
             for pair in zip(op.args, targets.get(op.attrs["target"], ()), strict=False):
                 self._alike(pair)
-        elif op.kind in ("for", "loop"):
+        elif op.is_loop:
             for slot, pair in enumerate(zip(op.initial, op.carried, strict=True)):
                 self._alike([*pair, *op.results[slot : slot + 1]])
 

@@ -6,7 +6,7 @@ from tilewright.dtypes import DType
 from tilewright.errors import CompileError
 from tilewright.ir.core import REGION_PARAMETER, Op, Value, users
 from tilewright.ir.operations import POINTWISE
-from tilewright.ir.program import Program
+from tilewright.ir.program import Program, root_of
 from tilewright.ir.threads import WARP, WARPGROUP
 from tilewright.lowering.access import Accesses
 from tilewright.lowering.engines import STEP_BYTES, Engine, Sides, operand_type, why_not_tensor_cores
@@ -48,7 +48,7 @@ class Plan:
         small = self.threads == WARP and self._largest() <= _SMALL_PIECE and not self.engines and not program.ordered
         self.pieces_per_block = _WARPS_OF_SMALL_PIECES if small else 1
         for load, refusal in self.streams.refusals.items():
-            self.note(load, f"`{load.args[0].op.attrs['root'].name}` is not loaded by TMA: {refusal}")
+            self.note(load, f"`{root_of(load).name}` is not loaded by TMA: {refusal}")
 
     def note(self, op: Op, text: str) -> None:
         self.notes.append(f"line {op.location.line}: {text}" if op.location else text)

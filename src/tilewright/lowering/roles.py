@@ -87,9 +87,9 @@ class Role:
         self.emit.exit(label, self._passed(op.args, slots))
 
     def on_if(self, op: Op) -> None:
-        emit, is_loop = self.emit, op.kind in ("for", "loop")
-        label, slots = self._targets[op.attrs["label"]] = Label(), op.carried if is_loop else op.results
-        args = [self.values[arg] for arg in op.args[: {"if": 1, "for": 2}.get(op.kind, 0)]]
+        emit, is_loop = self.emit, op.is_loop
+        label, slots = self._targets[op.attrs["label"]] = Label(), op.slots
+        args = [self.values[arg] for arg in op.deciding]
         args += self._passed(op.initial, slots) if is_loop else []
         emit.loop_depth += is_loop
         regions = [self.lower_region(op, region) for region in op.regions]

@@ -115,7 +115,7 @@ class Streams:
     def _scan(self, region: Region, *, in_loop: bool) -> None:
         for at, op in enumerate(region.ops):
             for inner in op.regions:
-                self._scan(inner, in_loop=in_loop or op.kind in ("for", "loop"))
+                self._scan(inner, in_loop=in_loop or op.is_loop)
             if op not in self._feeds:
                 continue
             dots, in_place = self._feeds[op], all(is_factor for _, is_factor in self._uses(op.result))
@@ -188,7 +188,7 @@ class Streams:
         if tile.dtype.kind == "bool":
             return "a bool is converted on the way"
         ops, values = needed(self._program.body, lambda op: op is load)
-        reads_output = any(op.kind == "gather" and Window.of(op.args[0]).root.writable for op in ops)
+        reads_output = any(op.kind == "gather" and root_of(op).writable for op in ops)
         if reads_output or any(value.shape for value in values) or any(op.kind in _ONCE_ONLY for op in ops):
             return "whether or where it loads depends on what the block computes"
         return ""

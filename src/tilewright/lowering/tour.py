@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from tilewright.ir.core import Op, Value
-from tilewright.ir.program import may_wait
+from tilewright.ir.program import may_wait, root_of
 from tilewright.ir.rewrite import needed
 from tilewright.lowering.layouts import log2
 from tilewright.lowering.plan import Plan
@@ -106,6 +106,6 @@ def _form_clusters(plan: Plan, tour: Tour, moves: dict[Op, frozenset[int]]) -> s
     tour.multicast = sharing(tour.cluster)
     if not tour.cluster:
         return "no clusters: no grid axis has an even number of pieces that load the same tiles"
-    names = " and ".join(sorted({f"`{load.args[0].op.attrs['root'].name}`" for load in tour.multicast}))
+    names = " and ".join(sorted({f"`{root_of(load).name}`" for load in tour.multicast}))
     axes = " and ".join(map(str, sorted(set(tour.cluster))))
     return f"clusters of {tour.cluster_size} blocks along grid axis {axes} share {names} by multicast"

@@ -220,7 +220,7 @@ class Worker(Role):
         # A barrier in a region may be skipped, and a loop's accesses also precede those of its next trip.
         inside = [self._touch(inner) for inner in op.walk() if inner.kind in ACCESSES]
         before = [touch for since, touch in self._unordered if since == self.emit.barriers]
-        self._unordered = [(self.emit.barriers, touch) for touch in before + inside * (op.kind in ("for", "loop"))]
+        self._unordered = [(self.emit.barriers, touch) for touch in before + inside * op.is_loop]
         lowered = super().lower_region(op, region)
         self._unordered = [(self.emit.barriers, touch) for touch in dict.fromkeys(before + inside)]
         return lowered

@@ -6,10 +6,9 @@ import functools
 import math
 import sys
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar, cast, overload
 
 import tilewright as tw
-from tilewright.dtypes import as_dtype
 
 Array = Any
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -35,6 +34,10 @@ def operators() -> Any:
     return autograd
 
 
+@overload
+def operation(function: Function) -> Function: ...
+@overload
+def operation(*, differentiable: bool) -> Callable[[Function], Function]: ...
 def operation(function: Function | None = None, *, differentiable: bool = False) -> Any:
     """Other libraries' arrays become our tensors. PyTorch's stay, and may need a gradient only if there is one."""
     if function is None:
@@ -57,7 +60,10 @@ def operation(function: Function | None = None, *, differentiable: bool = False)
 def dtype_of(x: Array) -> tw.DType:
     if not is_pytorch(x) and not isinstance(x, tw.Tensor):
         raise TypeError(f"expected a tensor, not {type(x).__name__}")
-    return as_dtype(x.dtype)
+    dtype = getattr(tw, str(x.dtype).removeprefix("torch."), None) if is_pytorch(x) else x.dtype
+    if dtype is None:
+        raise TypeError(f"{x.dtype} is not an element type")
+    return dtype
 
 
 def wide(dtype: tw.DType) -> tw.DType:

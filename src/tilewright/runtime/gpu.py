@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import hashlib
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -23,11 +24,17 @@ class CudaDevice(Device):
         self.dlpack_id = (2, ordinal)
         self.api = api = driver.api()
         handle = check(api.cuDeviceGet(ordinal))
-        names = ("COMPUTE_CAPABILITY_MAJOR", "COMPUTE_CAPABILITY_MINOR", "MULTIPROCESSOR_COUNT")
-        kinds = (getattr(api.CUdevice_attribute, "CU_DEVICE_ATTRIBUTE_" + name) for name in names)
-        major, minor, self.multiprocessors = (check(api.cuDeviceGetAttribute(kind, handle)) for kind in kinds)
+
+        def attribute(name: str) -> Any:
+            return check(
+                api.cuDeviceGetAttribute(getattr(api.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}"), handle)
+            )
+
+        major, minor = attribute("COMPUTE_CAPABILITY_MAJOR"), attribute("COMPUTE_CAPABILITY_MINOR")
         if major < 8:
             raise DeviceError(f"{self.name} is sm_{major}{minor}, and tilewright needs sm_80 or later")
+        self.multiprocessors = attribute("MULTIPROCESSOR_COUNT")
+        self._reads_host_pages = attribute("PAGEABLE_MEMORY_ACCESS_USES_HOST_PAGE_TABLES")
         self.target = f"sm_{major}{minor}{'a' * (major == 9)}"
         self.model = check(api.cuDeviceGetName(256, handle)).split(b"\0")[0].decode() + f", {self.multiprocessors} SMs"
         self.total_bytes = check(api.cuDeviceTotalMem(handle))
@@ -38,6 +45,7 @@ class CudaDevice(Device):
         self.has_streams = False
         self._context = check(api.cuDevicePrimaryCtxRetain(handle))
         self._foreign_queues: dict[int, Queue] = {}
+        self._loaded: dict[tuple[Any, ...], tuple[int, int]] = {}
         # Finalisers only append to these. Streams and events are used again, and graphs destroyed later.
         self._spare_streams: list[int] = []
         self.spare_events: dict[int, list[Any]] = {}
@@ -130,10 +138,9 @@ class CudaDevice(Device):
     def upload(self, stream: int, target: int, source: int, nbytes: int) -> None:
         with self as api:
             check(api.cuMemcpyHtoDAsync(target, source, nbytes, stream))
-            # The driver stages pageable memory before it returns, but reads another library's pinned memory later.
-            if check(api.cuPointerGetAttributes(1, [api.CUpointer_attribute.CU_POINTER_ATTRIBUTE_MEMORY_TYPE], source))[
-                0
-            ]:
+            # The driver stages pageable memory before it returns, unless the GPU can read it where it lies.
+            kinds = [api.CUpointer_attribute.CU_POINTER_ATTRIBUTE_MEMORY_TYPE]
+            if self._reads_host_pages or check(api.cuPointerGetAttributes(1, kinds, source))[0]:
                 check(api.cuStreamSynchronize(stream))
 
     def record(self, queue: Queue, *, sleepy: bool = False, timed: bool = False) -> Marker:
@@ -168,7 +175,8 @@ class CudaDevice(Device):
                     earlier = list({int(node): node for number in after for node in nodes[number]}.values())
                     check(api.cuStreamUpdateCaptureDependencies(queue.handle, earlier, None, len(earlier), replace))
                     issue(queue.handle)
-                    nodes.append([api.CUgraphNode(int(node)) for node in api.cuStreamGetCaptureInfo(queue.handle)[4]])
+                    check(state := api.cuStreamGetCaptureInfo(queue.handle))
+                    nodes.append([api.CUgraphNode(int(node)) for node in state[4]])
                 # The capture may end only when the stream depends on every node.
                 needed = {number for _, after in steps for number in after}
                 last = list({int(n): n for i, own in enumerate(nodes) if i not in needed for n in own}.values())
@@ -193,18 +201,27 @@ class CudaDevice(Device):
                 check(api.cuGraphExecDestroy(self._dead_graphs.pop()))
 
     def load(self, cubin: bytes, entry: str, threads: int, shared_bytes: int, cluster: int = 1) -> tuple[int, int]:
-        """A kernel's function, and how many of its blocks the GPU holds at once."""
-        with self.despite_capture() as api:
-            function = check(api.cuModuleGetFunction(check(api.cuModuleLoadData(cubin)), entry.encode()))
-            limit = api.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-            check(api.cuFuncSetAttribute(function, limit, shared_bytes))
-            if cluster > 1:
-                config = api.CUlaunchConfig()
-                config.gridDimX, config.blockDimX, config.sharedMemBytes = cluster, threads, shared_bytes
-                config.gridDimY = config.gridDimZ = config.blockDimY = config.blockDimZ = 1
-                return int(function), max(check(api.cuOccupancyMaxActiveClusters(function, config)), 1) * cluster
-            each = check(api.cuOccupancyMaxActiveBlocksPerMultiprocessor(function, threads, shared_bytes))
-        return int(function), max(each, 1) * self.multiprocessors
+        """A kernel's function, and how many of its blocks the GPU holds at once.
+
+        Code is never unloaded, since another library's graph may launch it at any time. So it is loaded only once.
+        """
+        key = hashlib.sha256(cubin).digest(), entry, threads, shared_bytes, cluster
+        if key not in self._loaded:
+            with self.despite_capture() as api:
+                function = check(api.cuModuleGetFunction(check(api.cuModuleLoadData(cubin)), entry.encode()))
+                limit = api.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+                check(api.cuFuncSetAttribute(function, limit, shared_bytes))
+                self._loaded[key] = int(function), self._capacity(function, threads, shared_bytes, cluster)
+        return self._loaded[key]
+
+    def _capacity(self, function: Any, threads: int, shared_bytes: int, cluster: int) -> int:
+        if cluster == 1:
+            each = check(self.api.cuOccupancyMaxActiveBlocksPerMultiprocessor(function, threads, shared_bytes))
+            return max(each, 1) * self.multiprocessors
+        config = self.api.CUlaunchConfig()
+        config.gridDimX, config.blockDimX, config.sharedMemBytes = cluster, threads, shared_bytes
+        config.gridDimY = config.gridDimZ = config.blockDimY = config.blockDimZ = 1
+        return max(check(self.api.cuOccupancyMaxActiveClusters(function, config)), 1) * cluster
 
     def tensor_map(
         self,

@@ -33,7 +33,7 @@ class Bounds:
     def __init__(self, program: Program, passing: frozenset[int] = frozenset()) -> None:
         """`passing` has the checks that another proof has settled."""
         self.program = program
-        self.sites = frozenset(op.attrs["site"] for op in program.body.walk() if "site" in op.attrs)
+        self.sites = program.checks
         self.unproved = frozenset(Ranges(program, any_launch, self.sites - passing).doubtful)
         # The values worth narrowing are those that fit on small tensors. Each launch then asks if they all still do.
         small = Ranges(program, _small_launch, ()).found

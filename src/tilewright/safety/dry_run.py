@@ -93,7 +93,7 @@ class _Block:
 
     def _control(self, op: Op, args: list[Any]) -> tuple[set[Label], list[Any] | None]:
         label = op.attrs["label"]
-        if self.steps <= 0 or any(arg is None for arg in args[: {"if": 1, "for": 2}.get(op.kind, 0)]):
+        if self.steps <= 0 or any(arg is None for arg in args[: len(op.deciding)]):
             return op.escapes(), None
         if op.kind in ("if", "scope"):
             targets, values = self.run(op.regions[op.kind == "if" and not args[0].item()])

@@ -27,7 +27,7 @@ class Proof(NamedTuple):
 
 def prove_threads(program: Program) -> Proof:
     """Most kernels need only their short loops followed, so that is tried first."""
-    ranges = Ranges(program, any_launch, _sites(program))
+    ranges = Ranges(program, any_launch, program.checks)
     try:
         walk = _attempt(program, ranges, QUICK_TRIPS)
     except WorkLimitError as too_long:
@@ -35,11 +35,7 @@ def prove_threads(program: Program) -> Proof:
             walk = _attempt(program, ranges, 1)
         except (RaceError, DivergenceError):
             raise too_long from None
-    return Proof(_Annotator(walk).run(program), frozenset(_sites(program) - walk.doubtful))
-
-
-def _sites(program: Program) -> set[int]:
-    return {op.attrs["site"] for op in program.body.walk() if "site" in op.attrs}
+    return Proof(_Annotator(walk).run(program), program.checks - walk.doubtful)
 
 
 def _attempt(program: Program, ranges: Ranges, trips: int) -> Walk:

@@ -30,7 +30,7 @@ class Flattened:
     def __init__(self, body: Region) -> None:
         self.stretches: list[Stretch] = []
         self.waits = any(map(may_wait, body.walk()))
-        self.looped = {inner for op in body.walk() if op.kind in ("for", "loop") for inner in op.walk()}
+        self.looped = {inner for op in body.walk() if op.is_loop for inner in op.walk()}
         self._labels: dict[Label, Stretch] = {}
         self._begin(Stretch())
         self._add(body)
@@ -49,7 +49,7 @@ class Flattened:
                 self._end("jump", op, op.args, self._labels[op.attrs["target"]])
             elif op.kind in ("if", "scope"):
                 self._branch(op)
-            elif op.kind in ("for", "loop"):
+            elif op.is_loop:
                 self._loop(op)
             else:
                 if self.waits and op.kind in GROUP_OPERATIONS:  # members may then get here at different times

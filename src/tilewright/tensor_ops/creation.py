@@ -10,21 +10,23 @@ import numpy as np
 
 from tilewright import dtypes
 from tilewright.dtypes import DType, float32, float64, int64
+from tilewright.hints import TileOrTensor
 from tilewright.language import random, shapes
 from tilewright.language.arithmetic import where
 from tilewright.language.trace import in_kernels
 from tilewright.language.views import Out
-from tilewright.launch.kernel import kernel
+from tilewright.launch.decorators import kernel
 from tilewright.launch.signature import Const
 from tilewright.runtime.devices import get_device
 from tilewright.tensors.geometry import as_shape
-from tilewright.tensors.tensor import Partition, Tensor, allocate
+from tilewright.tensors.partitions import Partition
+from tilewright.tensors.tensor import Tensor, allocate
 
 _PIECE = 1024
 
 
 @in_kernels(shapes.zeros)
-def zeros(shape: Any, dtype: Any = None, device: Any = None) -> Any:
+def zeros(shape: Any, dtype: Any = None, device: Any = None) -> TileOrTensor:
     """A tensor of zeros, or in a kernel a tile. `dtype` is float32 by default."""
     return allocate(as_shape(shape), dtypes.storable(float32 if dtype is None else dtype), get_device(device))
 
@@ -35,7 +37,7 @@ def empty(shape: Any, dtype: Any = None, device: Any = None) -> Tensor:
 
 
 @in_kernels(shapes.full)
-def full(shape: Any, value: Any, dtype: Any = None, device: Any = None) -> Any:
+def full(shape: Any, value: Any, dtype: Any = None, device: Any = None) -> TileOrTensor:
     """A tensor filled with `value`, or in a kernel a tile. A typed value keeps its type by default.
 
     A Python number gives a float32 tensor, and a tile of the number's own kind.
@@ -51,13 +53,13 @@ def full(shape: Any, value: Any, dtype: Any = None, device: Any = None) -> Any:
 
 
 @in_kernels(shapes.ones)
-def ones(shape: Any, dtype: Any = None, device: Any = None) -> Any:
+def ones(shape: Any, dtype: Any = None, device: Any = None) -> TileOrTensor:
     """A tensor of ones, or in a kernel a tile. `dtype` is float32 by default."""
     return full(shape, 1, dtype, device)
 
 
 @in_kernels(shapes.arange)
-def arange(start: Any, stop: Any = None, step: Any = 1, dtype: Any = None, device: Any = None) -> Any:
+def arange(start: Any, stop: Any = None, step: Any = 1, dtype: Any = None, device: Any = None) -> TileOrTensor:
     """`start`, `start + step`, ... up to `stop`: int64 for integers, else float32. In a kernel, a tile."""
     start, stop = (0, start) if stop is None else (start, stop)
     if step == 0:

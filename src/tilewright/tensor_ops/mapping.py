@@ -12,14 +12,17 @@ from tilewright import dtypes
 from tilewright.dtypes import DType
 from tilewright.frontend.build import result_type
 from tilewright.language.views import In, Out
-from tilewright.launch.kernel import Kernel, kernel
+from tilewright.launch.decorators import kernel
+from tilewright.launch.kernel import Kernel
+from tilewright.launch.memo import remember
 from tilewright.launch.signature import Const
 from tilewright.runtime.device import Device
 from tilewright.runtime.recording import CAPTURES
 from tilewright.tensor_ops.arrangement import merged_axes, piece_for
 from tilewright.tensors import foreign
 from tilewright.tensors.geometry import Geometry, Shape, dense_like
-from tilewright.tensors.tensor import Partition, Tensor, allocate_as, tensor_of
+from tilewright.tensors.partitions import Partition
+from tilewright.tensors.tensor import Tensor, allocate_as, tensor_of
 
 Function = Callable[..., Any]
 _NUMBERS = (int, float, complex, np.generic)
@@ -138,13 +141,6 @@ def prepare(
     return Prepared(out._geometry, run, converters, padding)
 
 
-def remember(key: Any, prepared: Prepared) -> Prepared:
-    if len(PREPARED) >= _MAX_PREPARED:
-        PREPARED.clear()
-    PREPARED[key] = prepared
-    return prepared
-
-
 def _converter(dtype: DType, chosen: Kernel, slot: int) -> Callable[[Any], Any]:
     if dtype.is_real:
         return lambda number: dtypes.literal(number, dtype)
@@ -161,14 +157,14 @@ def _broadcast(shapes: list[Shape]) -> Shape:
 def into_new(key: Any, operands: Sequence[Any], plan: Callable[[], Prepared]) -> Tensor:
     prepared = PREPARED.get(key)
     while prepared is None or (out := prepared.launch_into_new(operands)) is None:
-        prepared = remember(key, plan())
+        prepared = remember(PREPARED, key, plan(), _MAX_PREPARED)
     return out
 
 
 def into(out: Tensor, key: Any, operands: Sequence[Any], plan: Callable[[], Prepared]) -> None:
     prepared = PREPARED.get(key)
     while prepared is None or prepared.launch(out, operands):
-        prepared = remember(key, plan())
+        prepared = remember(PREPARED, key, plan(), _MAX_PREPARED)
 
 
 def converted(function: Function, x: Tensor, dtype: DType) -> Tensor:

@@ -10,7 +10,7 @@ from tilewright import dtypes
 from tilewright.dtypes import DType
 from tilewright.language.functions import cdiv, next_power_of_2
 from tilewright.language.views import In, Out
-from tilewright.launch.kernel import kernel
+from tilewright.launch.decorators import kernel
 from tilewright.launch.signature import Const
 from tilewright.tensor_ops.creation import zeros
 from tilewright.tensor_ops.mapping import as_operand, common_device

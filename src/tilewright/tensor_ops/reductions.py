@@ -12,16 +12,17 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from tilewright import dtypes
+from tilewright.axes import axis_number
 from tilewright.dtypes import DType, int64
 from tilewright.language import reductions as on_tiles
 from tilewright.language.arithmetic import where
 from tilewright.language.functions import cdiv, maximum, minimum, next_power_of_2
 from tilewright.language.views import In, Out
-from tilewright.launch.kernel import kernel
+from tilewright.launch.decorators import kernel
 from tilewright.launch.signature import Const
 from tilewright.tensor_ops.arrangement import merged_axes
 from tilewright.tensor_ops.creation import arange, full
-from tilewright.tensors.geometry import Shape, axis_number, integers, row_major_strides
+from tilewright.tensors.geometry import Shape, integers, row_major_strides
 from tilewright.tensors.operators import OPERATIONS
 from tilewright.tensors.tensor import Tensor, allocate
 

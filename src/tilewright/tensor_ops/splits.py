@@ -15,7 +15,7 @@ from tilewright.language.checks import require
 from tilewright.language.functions import clz, minimum
 from tilewright.language.shapes import stack
 from tilewright.language.views import SPLIT_COLUMNS, In, Out
-from tilewright.launch.kernel import kernel
+from tilewright.launch.decorators import kernel
 from tilewright.tensor_ops.creation import arange, zeros
 from tilewright.tensors import foreign
 from tilewright.tensors.operators import OPERATIONS

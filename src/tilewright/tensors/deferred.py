@@ -13,7 +13,8 @@ from tilewright.runtime.device import Marker
 from tilewright.runtime.devices import OPEN
 from tilewright.runtime.recording import refuse_while_recording
 from tilewright.tensors import ownership
-from tilewright.tensors.tensor import Partition, Tensor
+from tilewright.tensors.partitions import Partition
+from tilewright.tensors.tensor import Tensor
 
 
 class Operation:

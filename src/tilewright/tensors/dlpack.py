@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 from tilewright import dtypes
 from tilewright.dtypes import DType
 from tilewright.runtime.overlap import Strided
-from tilewright.tensors.geometry import row_major_strides
+from tilewright.tensors.geometry import as_shape, row_major_strides
 
 VERSION = (1, 1)
-_READ_ONLY = 1
+_READ_ONLY, _IS_COPIED = 1, 2
 _CODES = {
     "int": 0,
     "uint": 1,
@@ -40,6 +40,11 @@ class _Tensor(ctypes.Structure):
     )  # fmt: skip
 
 
+class _Unversioned(ctypes.Structure):
+    _fields_ = (("tensor", _Tensor), ("context", ctypes.c_void_p), ("deleter", ctypes.c_void_p))
+    flags = 0
+
+
 class _Versioned(ctypes.Structure):
     _fields_ = (
         ("major", ctypes.c_uint32), ("minor", ctypes.c_uint32), ("context", ctypes.c_void_p),
@@ -51,6 +56,10 @@ _name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName
 _pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
 )
+_rename = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.c_char_p)(("PyCapsule_SetName", ctypes.pythonapi))
+_Deleter = ctypes.PYFUNCTYPE(None, ctypes.c_void_p)
+# A capsule keeps only a pointer to its name.
+_USED_NAMES = {_Unversioned: b"used_dltensor", _Versioned: b"used_dltensor_versioned"}
 
 
 class Described(NamedTuple):
@@ -59,28 +68,41 @@ class Described(NamedTuple):
     readonly: bool
 
 
-def _contents(capsule: Any) -> tuple[_Tensor, int]:
+class _Loan:
+    """Gives a consumed capsule's memory back to its producer when it dies."""
+
+    def __init__(self, managed: _Unversioned | _Versioned) -> None:
+        self._address, self._deleter = ctypes.addressof(managed), managed.deleter and _Deleter(managed.deleter)
+
+    def __del__(self) -> None:
+        if self._deleter:
+            self._deleter(self._address)
+
+
+def _contents(capsule: Any) -> _Unversioned | _Versioned:
     name = _name(capsule)
     if name == b"dltensor":
-        return _Tensor.from_address(_pointer(capsule, name)), 0
+        return _Unversioned.from_address(_pointer(capsule, name))
     if name != b"dltensor_versioned":
         raise ValueError("this DLPack capsule has been used already")
     managed = _Versioned.from_address(_pointer(capsule, name))
     if managed.major != VERSION[0]:
         raise ValueError(f"DLPack version {managed.major} is not supported")
-    return managed.tensor, managed.flags
+    return managed
 
 
-def read(capsule: Any) -> Described:
-    """What a capsule describes. It is left unconsumed, so it owns the memory and frees it when it dies."""
-    tensor, flags = _contents(capsule)
+def consume(capsule: Any) -> tuple[Described, Any]:
+    """What a capsule describes, and the memory's new owner. A capsule that is refused still frees it."""
+    managed = _contents(capsule)
+    tensor = managed.tensor
     dtype = _DTYPES.get((tensor.code, tensor.bits)) if tensor.lanes == 1 else None
     if dtype is None:
         raise TypeError(f"DLPack type {tensor.code}, of {tensor.lanes} x {tensor.bits} bits, is not an element type")
-    shape = tuple(tensor.shape[: tensor.ndim]) if tensor.ndim else ()
+    shape = as_shape(tensor.shape[: tensor.ndim]) if tensor.ndim else ()
     strides = tuple(tensor.strides[: tensor.ndim]) if tensor.strides else row_major_strides(shape)
-    pointer = (tensor.data or 0) + tensor.byte_offset
-    return Described(Strided(pointer, shape, strides, dtype.size), dtype, bool(flags & _READ_ONLY))
+    region = Strided((tensor.data or 0) + tensor.byte_offset, shape, strides, dtype.size)
+    _rename(capsule, _USED_NAMES[type(managed)])
+    return Described(region, dtype, bool(managed.flags & _READ_ONLY)), _Loan(managed)
 
 
 def make(described: Described, device: tuple[int, int], owner: Any, max_version: tuple[int, int] | None) -> Any:
@@ -91,7 +113,19 @@ def make(described: Described, device: tuple[int, int], owner: Any, max_version:
     """
     stand_in = described.region.as_array(owner, readonly=described.readonly)
     capsule = stand_in.__dlpack__(max_version=max_version)
-    tensor, _ = _contents(capsule)
+    managed = _contents(capsule)
+    tensor = managed.tensor
     tensor.device_type, tensor.device_id = device
     tensor.code, tensor.bits = _code(described.dtype)
+    if not described.region.nbytes:
+        tensor.data = None
+    if isinstance(managed, _Versioned):
+        managed.minor = VERSION[1]  # which has the codes of float8
+    return capsule
+
+
+def as_copy(capsule: Any) -> Any:
+    """Tell the consumer that nobody else has this memory."""
+    if isinstance(managed := _contents(capsule), _Versioned):
+        managed.flags |= _IS_COPIED
     return capsule

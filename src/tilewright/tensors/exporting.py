@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from typing import TYPE_CHECKING, Any
 
 from tilewright import dtypes
@@ -19,17 +20,19 @@ def to_dlpack(tensor: Tensor, stream: int | None, max_version: Any, device: Any,
     own = tensor._geometry
     if not dtypes.is_numeric(own.dtype):
         raise BufferError(f"DLPack cannot describe {own.dtype}")
+    if stream is not None and operator.index(stream) < _NO_ORDERING:
+        raise ValueError(f"{stream} is not a stream")
     if device is not None and tuple(device) != own.device.dlpack_id:
         if copy is False or device[0] != 1:
             raise BufferError(f"a tensor on {tensor.device} cannot be shared with DLPack device {device}")
-        return to_dlpack(tensor.to("cpu"), None, max_version, None, None)
+        return dlpack.as_copy(to_dlpack(tensor.to("cpu"), None, max_version, None, None))
     # A consumer may ignore the read-only flag, so bytes that must stay valid are copied too.
     guarded = own.readonly and not tensor._storage.is_foreign
     handle = None if copy or guarded else ownership.export(tensor._storage, tensor._handle)
     if handle is None:
         if copy is False:
             raise BufferError("a shared or read-only tensor is exported only as a copy")
-        return to_dlpack(tensor.copy(), stream, max_version, None, None)
+        return dlpack.as_copy(to_dlpack(tensor.copy(), stream, max_version, None, None))
     _complete(tensor, stream)
     described = dlpack.Described(tensor._region, own.dtype, own.readonly)
     return dlpack.make(described, own.device.dlpack_id, (tensor._storage, handle), max_version)

@@ -18,9 +18,10 @@ from tilewright.runtime.storage import foreign_storage
 from tilewright.tensors import dlpack, pytorch
 from tilewright.tensors.geometry import piece_shape
 from tilewright.tensors.ownership import Handle
-from tilewright.tensors.tensor import Partition, SplitPartition, Tensor, view_of
+from tilewright.tensors.partitions import Partition, SplitPartition
+from tilewright.tensors.tensor import Tensor, view_of
 
-_CPU, _CUDA, _CUDA_HOST, _CUDA_MANAGED = 1, 2, 3, 13
+_CPU, _CUDA, _CUDA_HOST, _CUDA_MANAGED = 1, 2, 3, 13  # DLPack's device types
 
 
 class ForeignPartition:
@@ -116,9 +117,9 @@ def from_dlpack(x: Any) -> Tensor:
         capsule = x.__dlpack__(max_version=dlpack.VERSION, **options)
     except TypeError:  # an exporter from before DLPack 1.0
         capsule = x.__dlpack__(**options)
-    described = dlpack.read(capsule)
+    described, owner = dlpack.consume(capsule)
     immutable = type(x).__module__.startswith("jax")
-    return imported(device, described._replace(readonly=described.readonly or immutable), capsule)
+    return imported(device, described._replace(readonly=described.readonly or immutable), owner)
 
 
 def borrow(x: Any) -> Tensor:

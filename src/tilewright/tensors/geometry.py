@@ -105,13 +105,6 @@ def as_shape(shape: Any) -> Shape:
     return sizes
 
 
-def axis_number(axis: Any, ndim: int) -> int:
-    number = _integer(axis, "an axis")
-    if not -ndim <= number < ndim:
-        raise ValueError(f"axis {number} is out of range for {ndim} axes")
-    return number % ndim
-
-
 def row_major_strides(shape: Shape) -> Shape:
     strides = [1] * len(shape)
     for axis in range(len(shape) - 1, 0, -1):

@@ -60,7 +60,8 @@ class Arithmetic(OnHost):
     __lshift__, __rlshift__, __ilshift__ = _operators(operator.lshift)
     __rshift__, __rrshift__, __irshift__ = _operators(operator.rshift)
     __lt__, __le__, __gt__, __ge__ = map(_binary, (operator.lt, operator.le, operator.gt, operator.ge))
-    __eq__, __ne__ = _binary(operator.eq), _binary(operator.ne)  # type: ignore[assignment]
+    __eq__: Any = _binary(operator.eq)
+    __ne__: Any = _binary(operator.ne)
 
     def __neg__(self) -> Tensor:
         return self._map(operator.neg, self)

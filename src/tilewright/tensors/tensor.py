@@ -6,21 +6,20 @@ import operator
 from collections.abc import Generator, Iterator
 from typing import Any
 
-import numpy as np
-
 from tilewright import dtypes
 from tilewright.dtypes import DType, composites, host_data
 from tilewright.errors import OwnershipError
 from tilewright.runtime import streams
 from tilewright.runtime.device import Device, Queue
-from tilewright.runtime.devices import get_device, settle_all
+from tilewright.runtime.devices import get_device
 from tilewright.runtime.overlap import Strided
-from tilewright.runtime.recording import CAPTURES, current_recording, refuse_while_recording
+from tilewright.runtime.recording import CAPTURES, current_recording
 from tilewright.runtime.storage import Storage, allocate_storage
-from tilewright.tensors import display, exporting, ownership, views
-from tilewright.tensors.geometry import Cut, Geometry, Shape, geometry, row_major_strides
+from tilewright.tensors import display, exporting, ownership, reading, views
+from tilewright.tensors.geometry import Geometry, Shape, geometry, row_major_strides
 from tilewright.tensors.operators import OPERATIONS, Arithmetic
 from tilewright.tensors.ownership import Handle
+from tilewright.tensors.partitions import Partition, SplitPartition
 
 _new = object.__new__
 
@@ -256,27 +255,7 @@ class Tensor(Arithmetic):
 
     def numpy(self) -> Any:
         """Wait for this tensor, and copy it to a NumPy array. Padding reads as zeros."""
-        refuse_while_recording("read a tensor")
-        own = self._geometry
-        nbytes = own.high - own.low
-        if nbytes > 2 * own.size * own.dtype.size + 4096 and not own.dtype.has_atomic:
-            return self.copy().numpy()  # it is mostly gaps, so gather it on the device first
-        raw, queue = np.empty(nbytes, np.uint8), own.device.queue.get()
-        streams.wait(streams.positions(self._writers()))  # first without the lock, which other threads need
-        with own.device.lock:
-            if self._storage.unfilled:
-                nbytes = 0
-            elif nbytes:
-                self._expose(queue, write=False)
-                own.device.copy(queue.handle, raw.ctypes.data, self._pointer + own.low, nbytes)
-                queue.position().wait()
-        settle_all()
-        self._raise_if_damaged()
-        if not nbytes:
-            return host_data.blank(own.shape, own.dtype)
-        strides = [stride * own.dtype.size for stride in own.strides]
-        array = np.ndarray(own.shape, own.dtype.numpy, raw, -own.low, strides)
-        return host_data.to_array(array, own.dtype)[0]
+        return reading.to_numpy(self)
 
     def item(self) -> Any:
         """Wait for a tensor of one element, and give that as a Python value."""
@@ -372,56 +351,6 @@ class _Moved(Tensor):
 
     def __repr__(self) -> str:
         return "tensor(<moved>)"
-
-
-class Partition:
-    """A tensor cut into pieces, to pass for a `tw.Out`. One block runs for each piece."""
-
-    __slots__ = ("_cut", "_tensor")
-    _cut: Cut
-    _tensor: Tensor
-
-    def __init__(self, *args: Any, **options: Any) -> None:
-        raise TypeError("make a partition with tensor.partition(shape)")
-
-    @property
-    def shape(self) -> tuple[int | None, ...]:
-        """The shape of each piece."""
-        return self._cut.piece
-
-    @property
-    def grid(self) -> Shape:
-        """The number of pieces along each axis."""
-        return self._cut.grid
-
-    def __repr__(self) -> str:
-        return f"Partition(of shape {self._cut.geometry.shape}, into pieces of {self.shape})"
-
-
-class SplitPartition(Partition):
-    """It has no `_cut`, so a launch misses its quick path, and passes `_parts` instead: a partition, and its table."""
-
-    __slots__ = ("_parts",)
-
-    def __init__(self, plain: Partition, splits: Any) -> None:
-        self._tensor = tensor = plain._tensor
-        if not tensor.ndim:
-            raise ValueError("a tensor with no axes cannot be split")
-        table = OPERATIONS["piece_table"](splits, tensor.shape[0], plain.shape[0], tensor.device)
-        plain._cut = tensor._geometry.split(plain.shape, table.shape[0])
-        self._parts = plain, table
-
-    @property
-    def shape(self) -> tuple[int | None, ...]:
-        return self._parts[0].shape
-
-    @property
-    def grid(self) -> Shape:
-        """Along axis 0 this is a bound. The blocks that are left over do nothing."""
-        return self._parts[0].grid
-
-    def __repr__(self) -> str:
-        return repr(self._parts[0]).removesuffix(")") + ", with splits)"
 
 
 def view_of(

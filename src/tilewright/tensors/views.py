@@ -8,20 +8,15 @@ from typing import Any
 
 import numpy as np
 
+from tilewright.axes import axis_order, expand_key
 from tilewright.dtypes import DType
 from tilewright.errors import BoundsError
 from tilewright.runtime.overlap import Strided
-from tilewright.tensors.geometry import Geometry, Shape, as_shape, axis_number, integers, row_major_strides
+from tilewright.tensors.geometry import Geometry, Shape, as_shape, integers, row_major_strides
 
 
 def index(old: Geometry, key: Any) -> tuple[Shape, Shape, int]:
-    entries = list(key) if isinstance(key, tuple) else [key]
-    dots = [i for i, entry in enumerate(entries) if entry is ...]
-    given = sum(entry is not None and entry is not ... for entry in entries)
-    if given > len(old.shape) or len(dots) > 1:
-        raise IndexError(f"too many indices for a tensor of shape {old.shape}")
-    at = dots[0] if dots else len(entries)
-    entries[at : at + 1] = [slice(None)] * (len(old.shape) - given)
+    entries = expand_key(key, len(old.shape))
     axes, offset, remaining = [], 0, enumerate(zip(old.shape, old.strides, strict=True))
     for entry in entries:
         if entry is None:
@@ -42,9 +37,7 @@ def index(old: Geometry, key: Any) -> tuple[Shape, Shape, int]:
 
 
 def permute(old: Geometry, order: Any) -> tuple[Shape, Shape]:
-    axes = [axis_number(axis, len(old.shape)) for axis in integers(order, "an axis")]
-    if sorted(axes) != list(range(len(old.shape))):
-        raise ValueError(f"{order} does not name each of the {len(old.shape)} axes once")
+    axes = axis_order(integers(order, "an axis"), len(old.shape))
     return tuple(old.shape[axis] for axis in axes), tuple(old.strides[axis] for axis in axes)
 
 

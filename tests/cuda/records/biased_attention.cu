@@ -491,7 +491,7 @@ extern "C" __global__ void __launch_bounds__(384, 1) tw_biased_attention(const _
           i32 v380 = (i32)((u32)v379 * (u32)128);
           u32 v381 = __float_as_uint(__uint_as_float(0x0u));
           u32 v382;
-          asm volatile("ld.global.nc.u32 {%0}, [%1];" : "=r"(v382) : "l"(given.pointer10_slopes + (u64)v373 * 4));
+          asm volatile("ld.global.u32 {%0}, [%1];" : "=r"(v382) : "l"(given.pointer10_slopes + (u64)v373 * 4));
           float v383 = __uint_as_float(v382 >> 0);
           float v384 = v383 * __uint_as_float(0x3fb8aa3bu);
           i32 v385 = (i32)((u32)v377 + (u32)128);

@@ -258,10 +258,10 @@ extern "C" __global__ void __launch_bounds__(384, 1) __cluster_dims__(2, 1, 1) t
           i64 v196 = (i64)((u64)v186 + (u64)(i64)8ll);
           u32 v197 = (u32)(u16)(u16)(0x0u) << 0;
           u32 v198 = v197;
-          asm volatile("{.reg .pred p; setp.ne.b32 p, %2, 0; @p ld.global.nc.u16 {%0}, [%1];}" : "+r"(v198) : "l"(given.pointer6_scales + (u64)v195 * 2), "r"((int)v193));
+          asm volatile("{.reg .pred p; setp.ne.b32 p, %2, 0; @p ld.global.u16 {%0}, [%1];}" : "+r"(v198) : "l"(given.pointer6_scales + (u64)v195 * 2), "r"((int)v193));
           u16 v199 = (u16)(v198 >> 0);
           u32 v200 = v197;
-          asm volatile("{.reg .pred p; setp.ne.b32 p, %2, 0; @p ld.global.nc.u16 {%0}, [%1];}" : "+r"(v200) : "l"(given.pointer6_scales + (u64)v196 * 2), "r"((int)v194));
+          asm volatile("{.reg .pred p; setp.ne.b32 p, %2, 0; @p ld.global.u16 {%0}, [%1];}" : "+r"(v200) : "l"(given.pointer6_scales + (u64)v196 * 2), "r"((int)v194));
           u16 v201 = (u16)(v200 >> 0);
           i32 v202 = (i32)given.shape2_x;
           i32 v203 = ceil_divide<i32, u32>(v202, 64);

@@ -7,6 +7,7 @@ from typing import Any
 
 from tilewright.dtypes import int32, int64
 from tilewright.errors import CompileError
+from tilewright.hints import KernelArray
 from tilewright.ir.threads import BLOCK, WARP
 from tilewright.language import arithmetic, arrays, elements, functions, operands
 from tilewright.language.collective import Team
@@ -30,7 +31,7 @@ def load(
     valid: Any = None,
     default: Any = None,
     storage: Any = None,
-) -> Any:
+) -> KernelArray:
     """A local array of `count` items for each thread, from the elements of `x` at `offset` on.
 
     Thread t's item i is element t * count + i, or with "striped" t + i * group.size. Only the first `valid` elements

@@ -1,0 +1,13 @@
+"""Tables that cannot grow without end."""
+
+from typing import Any, TypeVar
+
+Remembered = TypeVar("Remembered")
+
+
+def remember(table: dict[Any, Remembered], key: Any, value: Remembered, limit: int) -> Remembered:
+    """Add an entry, in place of the oldest if there are `limit` already."""
+    if len(table) >= limit:
+        table.pop(next(iter(table), None), None)
+    table[key] = value
+    return value

@@ -1,0 +1,33 @@
+"""What a kernel's decorator and `using` say about a launch."""
+
+import math
+import operator
+from typing import Any, NamedTuple
+
+from tilewright.ir.threads import BLOCK
+from tilewright.lowering.target import Hints
+from tilewright.tensors.geometry import integers
+
+
+class Options(NamedTuple):
+    """A tile kernel has no `threads`."""
+
+    grid: tuple[int, ...] | None = None
+    hints: Hints = Hints()
+    threads: tuple[int, ...] = ()
+    ordered: bool = False
+
+
+def block_shape(threads: Any) -> tuple[int, ...]:
+    sizes = integers(threads, "`threads`")
+    if not sizes or min(sizes) < 1 or math.prod(sizes) > BLOCK:
+        raise ValueError(f"`threads` must be from 1 to {BLOCK}, or a tuple whose product is, not {threads!r}")
+    return sizes
+
+
+def with_hints(hints: Hints, **given: Any) -> Hints:
+    """A hint of None keeps its old value."""
+    for name, value in given.items():
+        if value is not None and (isinstance(value, tuple | list) or integers(value, name)[0] < 1):
+            raise ValueError(f"`{name}` must be a positive integer, not {value!r}")
+    return hints._replace(**{name: operator.index(value) for name, value in given.items() if value is not None})

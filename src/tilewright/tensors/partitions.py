@@ -1,0 +1,61 @@
+"""Tensors that are cut into pieces."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from tilewright.tensors.geometry import Cut, Shape
+from tilewright.tensors.operators import OPERATIONS
+
+if TYPE_CHECKING:
+    from tilewright.tensors.tensor import Tensor
+
+
+class Partition:
+    """A tensor cut into pieces, to pass for a `tw.Out`. One block runs for each piece."""
+
+    __slots__ = ("_cut", "_tensor")
+    _cut: Cut
+    _tensor: Tensor
+
+    def __init__(self, *args: Any, **options: Any) -> None:
+        raise TypeError("make a partition with tensor.partition(shape)")
+
+    @property
+    def shape(self) -> tuple[int | None, ...]:
+        """The shape of each piece."""
+        return self._cut.piece
+
+    @property
+    def grid(self) -> Shape:
+        """The number of pieces along each axis."""
+        return self._cut.grid
+
+    def __repr__(self) -> str:
+        return f"Partition(of shape {self._cut.geometry.shape}, into pieces of {self.shape})"
+
+
+class SplitPartition(Partition):
+    """It has no `_cut`, so a launch misses its quick path, and passes `_parts` instead: a partition, and its table."""
+
+    __slots__ = ("_parts",)
+
+    def __init__(self, plain: Partition, splits: Any) -> None:
+        self._tensor = tensor = plain._tensor
+        if not tensor.ndim:
+            raise ValueError("a tensor with no axes cannot be split")
+        table = OPERATIONS["piece_table"](splits, tensor.shape[0], plain.shape[0], tensor.device)
+        plain._cut = tensor._geometry.split(plain.shape, table.shape[0])
+        self._parts = plain, table
+
+    @property
+    def shape(self) -> tuple[int | None, ...]:
+        return self._parts[0].shape
+
+    @property
+    def grid(self) -> Shape:
+        """Along axis 0 this is a bound. The blocks that are left over do nothing."""
+        return self._parts[0].grid
+
+    def __repr__(self) -> str:
+        return repr(self._parts[0]).removesuffix(")") + ", with splits)"

@@ -1,0 +1,73 @@
+"""Faults to plant in the proofs and the lowering, each with a seed whose program exposes it.
+
+After a change to the generator, find the seeds again: PYTHONPATH=src:tests python -m generated.planted
+"""
+
+import inspect
+import sys
+import tempfile
+import textwrap
+from typing import Any, NamedTuple
+from unittest import mock
+
+from generated.comparison import compare
+
+from tilewright.lowering import exchange, flight, memory, reductions, threads, worker
+from tilewright.safety import bounds, races, ranges, walk
+
+TARGETS = ["sm_90a", "all-checks"]
+
+
+class Fault(NamedTuple):
+    function: Any
+    right: str
+    wrong: str
+    seed: int
+
+    def planted(self):
+        source = textwrap.dedent(inspect.getsource(self.function))
+        assert source.count(self.right) == 1, f"{self.function.__name__} has changed"
+        made = {}
+        exec("from __future__ import annotations\n" + source.replace(self.right, self.wrong), made)
+        owner = sys.modules[self.function.__module__]
+        *classes, name = self.function.__qualname__.split(".")
+        faulty = type(self.function)(made[name].__code__, self.function.__globals__)
+        return mock.patch.object(getattr(owner, classes[0]) if classes else owner, name, faulty)
+
+
+FAULTS = {
+    "an index may equal its limit": Fault(ranges.Ranges._below, "[1] < self.of(limit)", "[1] <= self.of(limit)", 6),
+    "an index may be -1": Fault(ranges.Ranges._at_least_zero, "[0] >= 0", "[0] >= -1", 439),
+    "integers never wrap": Fault(ranges.Ranges._compute, " and intervals.within(found, result.dtype.limits)", "", 16),
+    "a branch teaches too much": Fault(ranges.Ranges._order, "b[1] - least)", "b[1] - least - 1)", 10),
+    "a loop's last trip is forgotten": Fault(ranges.Ranges._on_for, "end[1] - 1)", "end[1] - 2)", 479),
+    "every index fits in 32 bits": Fault(bounds.Bounds.judge, "within(each, int32.limits)", "True", 45),
+    "a thread's index may equal its limit": Fault(walk.Walk._on_check, "numbers < limit", "numbers <= limit", 6),
+    "a warp's barrier orders the block": Fault(walk.Walk._on_sync, 'op.attrs["size"]', "BLOCK", 96),
+    "a barrier in a branch always runs": Fault(races._Search.between, " and barrier.reach.guards <= guards", "", 312),
+    "threads share every unknown": Fault(races._free_stride, "unknown.level >= size", "True", 138),
+    "what a thread loads is uniform": Fault(walk.Walk._on_read, "affine.least_level(args)", "BLOCK", 36),
+    "no barrier between accesses to an output": Fault(worker.Worker._order, "self.emit.barrier()", "pass", 1),
+    "no barrier in an exchange": Fault(exchange.convert, "emit.barrier(WARP if within_warp else None)", "pass", 17),
+    "a ragged edge is one too long": Fault(memory.GlobalMemory._locate, ".lt(coordinates", ".le(coordinates", 1),
+    "every copy of an element stores": Fault(memory.GlobalMemory.store, "is_owner(layout.copies)", "true()", 1),
+    "a scan forgets earlier threads": Fault(reductions.scan, "emit.or_(preceded, upper)", "upper", 7),
+    "a stage is released too soon": Fault(flight.Flight.release_after, "if readers:", "if False:", 197),
+    "no barrier after clearing shared memory": Fault(threads._Thread._clear, "self.barrier()", "pass", 8),
+}  # fmt: skip
+
+
+def is_exposed(fault, seed, folder):
+    with fault.planted():
+        try:
+            compare(seed, folder, *TARGETS)
+        except Exception:
+            return True
+    return False
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as scratch:
+        for title, each in FAULTS.items():
+            seeds = [each.seed, *range(each.seed % 2, 3000, 2)]  # the even ones give thread kernels
+            print(f"{title}: {next((s for s in seeds if is_exposed(each, s, scratch)), 'MISSED')}", flush=True)

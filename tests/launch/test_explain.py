@@ -1,0 +1,60 @@
+import re
+import shutil
+import subprocess
+from xml.etree import ElementTree
+
+import kernels
+import pytest
+from support import ROOT
+
+import tilewright as tw
+
+pytestmark = pytest.mark.usefixtures("nvrtc")
+
+
+@tw.kernel
+def fill(z: tw.Out, x: tw.In):
+    z.tiles((1,) * z.ndim)[(0,) * z.ndim] = x[int(x[0] < 1)]
+
+
+def explain(shape, piece, **options):
+    return fill.explain(tw.zeros(shape).partition(piece, **options), tw.zeros(1))
+
+
+def test_a_terminal_shows_the_pieces():
+    text = explain((5, 1000), (4, 128))
+    assert repr(text) == text and isinstance(text, str)
+    assert text.splitlines()[3:10] == [
+        "`z`, (5, 1000), in pieces of (4, 128)",
+        "      128   128   ...   104",
+        "    +-----+-----+-----+-----+",
+        "  4 | 0,0 | 0,1 | ... | 0,7 |",
+        "    +-----+-----+-----+-----+",
+        "  1 | 1,0 | 1,1 | ... | 1,7 |",
+        "    +-----+-----+-----+-----+",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("shape", "piece", "cells"),
+    [((5, 9), (4, 4), 6), ((2, 3, 4, 5), (1, 1, 2, None), 6), (7, 2, 4), ((), (), 0), ((0, 4), (2, 2), 0)],
+)
+def test_a_notebook_draws_them(shape, piece, cells):
+    page = ElementTree.fromstring(explain(shape, piece)._repr_html_().replace(" open>", ">"))
+    assert len(page.findall(".//rect")) == cells and "x[0] < 1" in "".join(page.itertext())
+
+
+def test_the_pieces_of_a_split_are_not_guessed():
+    assert "each split\nchecks" in explain(9, 4, splits=tw.tensor([0, 2, 9]))
+
+
+def test_the_cubin_knows_its_python_lines(tmp_path):
+    x = tw.zeros((4, 64))
+    compiled, lines = kernels.softmax.compile(x.partition((1, 64)), x), (ROOT / "examples/kernels.py").read_text()
+    marked = {lines.split("\n")[int(n) - 1].strip() for n in re.findall(r'#line (\d+) ".*kernels.py"', compiled.cuda)}
+    assert "y.store(e / e.sum(axis=1, keepdims=True))" in marked and b"kernels.py" in compiled.cubin
+    if shutil.which("nvdisasm"):
+        (tmp_path / "cubin").write_bytes(compiled.cubin)
+        code = subprocess.check_output(["nvdisasm", "--print-line-info", tmp_path / "cubin"], text=True)
+        line = re.findall(r'kernels.py", line (\d+)', code[: code.index("STG")])[-1]
+        assert "y.store" in lines.split("\n")[int(line) - 1]
