@@ -1,7 +1,10 @@
-"""How compile time grows with a kernel's length, and how soon an endless one is refused."""
+"""First calls, how compile time grows with a kernel's length, and how soon an endless one is refused."""
 
 import os
 import runpy
+import statistics
+import subprocess
+import sys
 import tempfile
 import time
 from collections.abc import Iterator
@@ -43,6 +46,19 @@ def _seconds(source: str, *, refused: bool = False) -> float:
         return time.perf_counter() - start
 
 
+def first_call() -> Iterator[Figure]:
+    def once(library: str, name: str) -> float:
+        with tempfile.TemporaryDirectory() as empty:
+            caches = dict.fromkeys(("TILEWRIGHT_CACHE", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH"), empty)
+            environment = {**os.environ, **caches, "PYTHONPATH": os.pathsep.join(sys.path)}
+            command = [sys.executable, str(Path(__file__).with_name("first_call.py")), library, name]
+            return float(subprocess.run(command, env=environment, check=True, stdout=subprocess.PIPE).stdout)
+
+    for name in ("add", "matmul") if tw.zeros(0).device != "cpu" else ():
+        ours, peer = (statistics.median(once(library, name) for _ in range(3)) for library in ("tilewright", "triton"))
+        yield Figure(f"first call of {name}", "s", ours, "Triton", peer, 1.0)
+
+
 def compile_time() -> Iterator[Figure]:
     _seconds(_TILES.format(""))  # loads NVRTC
     for name, (outline, step) in _STEPS.items():
@@ -50,11 +66,11 @@ def compile_time() -> Iterator[Figure]:
             _seconds(outline.format("".join(f"    {step.format(i=i)}\n" for i in range(count))))
             for count in (_USUAL, 10 * _USUAL)
         )
-        yield Figure(f"{10 * _USUAL} {name}", "s", long, f"10 x {_USUAL}", 10 * usual, 0.5)
+        yield Figure(f"{name}, {10 * _USUAL} times", "s", long, f"10 x {_USUAL}", 10 * usual, 0.5)
     endless = "    for i in range(999):\n        for j in range(999):\n            a += (1, 2)[(i + j) % 2]\n"
     yield Figure(
         "refusing a million unrolled trips", "s", _seconds(_TILES.format(endless), refused=True), "the limit", 10, 1
     )
 
 
-BENCHMARKS = [compile_time]
+BENCHMARKS = [first_call, compile_time]

@@ -1,18 +1,12 @@
 """The kernels of examples/kernels.py, apart from their products, beside PyTorch and Triton."""
 
 import functools
-import os
-import statistics
-import subprocess
-import sys
-import tempfile
 from collections.abc import Iterator
-from pathlib import Path
 
 import kernels
 import torch
 import triton_peers
-from harness import Figure, Run, device_seconds, host_seconds, require_close
+from harness import Figure, Run, device_seconds, require_close
 
 import tilewright as tw
 
@@ -51,25 +45,4 @@ def softmax() -> Iterator[Figure]:
         yield Figure(f"softmax, 32768 x {width} bfloat16", "GB/s", speeds[0], "Triton", max(speeds[1:]), 0.95)
 
 
-def launch() -> Iterator[Figure]:
-    z, x, y = tw.zeros(1024), tw.randn(1024), tw.randn(1024)
-    c, a, b = map(torch.from_dlpack, (z, x, y))
-    runs = [lambda: kernels.add(z.partition(256), x, y), lambda: triton_peers.add[(4,)](c, a, b, 1024, 256)]
-    seconds = host_seconds([checked("add", run, c, a + b, 0) for run in runs], 21, 500, torch.cuda.synchronize)
-    yield Figure("host time of add(z.partition(256), x, y)", "us", seconds[0] * 1e6, "Triton", seconds[1] * 1e6, 1.7)
-
-
-def first_call() -> Iterator[Figure]:
-    def once(library: str, name: str) -> float:
-        with tempfile.TemporaryDirectory() as empty:
-            caches = dict.fromkeys(("TILEWRIGHT_CACHE", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH"), empty)
-            environment = {**os.environ, **caches, "PYTHONPATH": os.pathsep.join(sys.path)}
-            command = [sys.executable, str(Path(__file__).with_name("first_call.py")), library, name]
-            return float(subprocess.run(command, env=environment, check=True, stdout=subprocess.PIPE).stdout)
-
-    for name in ("add", "matmul"):
-        ours, peer = (statistics.median(once(library, name) for _ in range(3)) for library in ("tilewright", "triton"))
-        yield Figure(f"first call of {name}, empty cache", "s", ours, "Triton", peer, 1.0)
-
-
-BENCHMARKS = [add, softmax, launch, first_call]
+BENCHMARKS = [add, softmax]

@@ -40,9 +40,9 @@ def main() -> None:
             )
             numbers = f"{figure.ours:9.4g} {figure.unit:8}{figure.peer:9.4g} {figure.peer_name:10}{figure.ratio:6.2f}"
             print(f"{figure.name:50}{numbers}{verdict}", flush=True)
-            figures.append({**figure._asdict(), "ratio": figure.ratio})
-    if options.json:
-        options.json.write_text(json.dumps({"machine": machine, "figures": figures}, indent=1) + "\n")
+            figures.append({"subject": benchmarks[name].__module__, **figure._asdict(), "ratio": figure.ratio})
+        if options.json:  # after each, so that a run that is stopped leaves what it had
+            options.json.write_text(json.dumps({"machine": machine, "figures": figures}, indent=1) + "\n")
 
 
 if __name__ == "__main__":

@@ -8,10 +8,19 @@ import kernels
 import torch
 import triton_peers
 from harness import Figure, device_seconds, host_seconds, require_close
+from kernels_on_gpu import checked
 
 import tilewright as tw
 
 _SLICES = 16
+
+
+def launch() -> Iterator[Figure]:
+    z, x, y = tw.zeros(1024), tw.randn(1024), tw.randn(1024)
+    c, a, b = map(torch.from_dlpack, (z, x, y))
+    runs = [lambda: kernels.add(z.partition(256), x, y), lambda: triton_peers.add[(4,)](c, a, b, 1024, 256)]
+    seconds = host_seconds([checked("add", run, c, a + b, 0) for run in runs], 21, 500, torch.cuda.synchronize)
+    yield Figure("host time of add(z.partition(256), x, y)", "us", seconds[0] * 1e6, "Triton", seconds[1] * 1e6, 1.7)
 
 
 def prepared_launch() -> Iterator[Figure]:
@@ -104,4 +113,4 @@ def steady_memory() -> Iterator[Figure]:
         yield Figure(f"{where} memory after a million launches", "MB", after, "before", before, 0.99)
 
 
-BENCHMARKS = [prepared_launch, graph, copies, overlap, steady_memory]
+BENCHMARKS = [launch, prepared_launch, graph, copies, overlap, steady_memory]

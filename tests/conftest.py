@@ -21,6 +21,7 @@ from tilewright.launch import firing
 from tilewright.runtime import allocator, devices, driver
 from tilewright.runtime.gpu import CudaDevice
 from tilewright.runtime.host import HostDevice
+from tilewright.runtime.work import Work
 from tilewright.tensors import transfer
 
 settings.register_profile(
@@ -36,6 +37,7 @@ GPU = [
 
 def pytest_addoption(parser):
     parser.addoption("--exact-allocations", action="store_true", help="no rounding up, so compute-sanitizer sees edges")
+    parser.addoption("--fill-tma-outputs", action="store_true", help="for initcheck, which sees no store by TMA")
     parser.addoption("--update-records", action="store_true", help="rewrite tests/cuda/records and the public names")
 
 
@@ -47,6 +49,21 @@ def pytest_configure(config):
         os.environ["TILEWRIGHT_CACHE"] = folder.name
     if config.getoption("--exact-allocations"):
         allocator.size_class = lambda nbytes: max(nbytes, 1)
+    if config.getoption("--fill-tma-outputs"):
+        _fill_tma_outputs()
+
+
+def _fill_tma_outputs():
+    """Every other kernel that overwrites a fresh output still gets it unfilled."""
+    on_gpu, replaces_all = firing.on_gpu, Work.replaces_all
+
+    def marked(variant, *rest):
+        fire = on_gpu(variant, *rest)
+        fire.stores_by_tma = any(op.kind == "tma_store" for op in variant.lowered.program.body.walk())
+        return fire
+
+    firing.on_gpu = marked
+    Work.replaces_all = lambda work, *rest: replaces_all(work, *rest) and not getattr(work.fire, "stores_by_tma", False)
 
 
 @functools.cache

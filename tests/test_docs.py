@@ -1,20 +1,42 @@
 import re
 import runpy
+import sys
 
 import pytest
-from support import ROOT
+from support import ROOT, output_of
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-BLOCKS = {
-    f"{page.stem}-{i}": code
-    for page in PAGES
-    for i, code in enumerate(re.findall(r"```python\n(.*?)```", page.read_text(), re.S))
-}
+PAGES = {page.stem: page.read_text() for page in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}
 
 
-@pytest.mark.parametrize("name", BLOCKS)
-def test_each_code_block_runs(real_device, tmp_path, name):
-    if "import torch" in BLOCKS[name]:
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```$", PAGES[page], re.S | re.M)
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")])
+def test_a_page_runs_and_prints_what_it_shows(real_device, tmp_path, capsys, page):
+    code = "\n".join(["import tilewright as tw", *blocks(page, "python")])
+    if ".explain(" in code and sys.platform != "linux":
+        pytest.skip("needs NVRTC")
+    if "import torch" in code:
         pytest.importorskip("torch")
-    (tmp_path / "block.py").write_text("import tilewright as tw\n" + BLOCKS[name])
-    runpy.run_path(str(tmp_path / "block.py"))
+    (tmp_path / "page.py").write_text(code)
+    runpy.run_path(str(tmp_path / "page.py"))
+    printed = capsys.readouterr().out
+    assert [shown for shown in blocks(page, "text") if shown not in printed] == []
+
+
+def test_the_manual_has_no_block_that_is_not_run():
+    assert [page for page in PAGES if page != "README" and blocks(page, r"(?!python|text)\w+")] == []
+
+
+def test_the_manual_builds_with_its_links_whole(tmp_path):
+    pytest.importorskip("mkdocs")
+    output_of("-m", "mkdocs", "build", "--strict", "-f", ROOT / "mkdocs.yml", "-d", tmp_path)
+    assert "cut into a grid of tiles" in (tmp_path / "reference/index.html").read_text()
+
+
+def test_the_figures_are_those_of_the_recorded_run():
+    report = runpy.run_path(str(ROOT / "benchmarks/report.py"))
+    assert report["with_tables"](PAGES["performance"]) == PAGES["performance"]
+    chart = (ROOT / "docs/speed.svg").read_text()
+    assert all(f">{label}<" in chart for _, _, label in report["bars"]())

@@ -58,6 +58,8 @@ def outcomes(path, program, seed, name):
                 found.append("fault")
         y[...] = GUARD
         assert (padded[0] == GUARD).all(), f"{name} wrote outside its output"
+        for array, original in zip(padded[1:], arrays[1:], strict=True):
+            assert (array == place(np.pad(original, margin, constant_values=GUARD))).all(), f"{name} changed an input"
     return found
 
 

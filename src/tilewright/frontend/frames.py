@@ -35,12 +35,15 @@ class Compilation:
     junctions: list[Junction] = field(default_factory=list)  # the open ones; the first is the kernel's end
     depth: int = 0  # of inlined calls
     conditional: int = 0  # run-time branches and loops around the current statement
-    visited: int = 0
+    steps: int = 0
+
+    def __post_init__(self) -> None:
+        self.builder.on_emit = self.step
 
     def step(self) -> None:
         """Loops and calls that are each within their limit can still multiply without end."""
-        self.visited += 1
-        if self.visited + self.builder.emitted > MAX_STEPS:
+        self.steps += 1
+        if self.steps > MAX_STEPS:
             message = f"with its calls inlined and its loops unrolled, this kernel has more than {MAX_STEPS:,} steps"
             advice = "Loop over a range, and do not use its counter as a constant: such a loop does not unroll."
             raise TooLongError(message, advice, self.program.location)

@@ -31,7 +31,7 @@ class Builder:
     def __init__(self, region: Region, *, share: bool = True) -> None:
         self.region = region
         self.location: Location | None = None
-        self.emitted = 0
+        self.on_emit: Callable[[], None] = lambda: None
         self._share = share
         self._known: list[dict[Any, Value]] = [{}]
 
@@ -65,7 +65,7 @@ class Builder:
         for dtype, shape in types:
             op.add_result(dtype, shape)
         self.region.ops.append(op)
-        self.emitted += 1
+        self.on_emit()
         return op
 
     def value(self, kind: str, args: Sequence[Value], dtype: DType, shape: Shape = (), **attrs: Any) -> Value:

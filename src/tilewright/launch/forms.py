@@ -60,6 +60,10 @@ class Form:
         with compiling(self.program.location):
             return self.bounds.judge(call.argument)
 
+    def certain_fault(self, verdict: Verdict, call: Call) -> Exception | None:
+        with compiling(self.program.location):
+            return self.bounds.certain_fault(verdict, call.argument, call.grid)
+
     def is_current(self) -> bool:
         return all(guard.holds() for guard in self.guards)
 

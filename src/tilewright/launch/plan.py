@@ -32,7 +32,7 @@ class Plan(Work):
         fire: firing.Fire = lambda *sent: None  # noqa: E731
         if call.pieces:
             verdict = form.judge(call)
-            if (error := form.bounds.certain_fault(verdict, call.argument, call.grid)) is not None:
+            if (error := form.certain_fault(verdict, call)) is not None:
                 raise error
             accesses, fire = form.specialised(verdict)[1], self._compile(verdict)
             self.can_fail, self.prints = bool(verdict.device_checks), form.prints

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
-import hashlib
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -205,7 +204,7 @@ class CudaDevice(Device):
 
         Code is never unloaded, since another library's graph may launch it at any time. So it is loaded only once.
         """
-        key = hashlib.sha256(cubin).digest(), entry, threads, shared_bytes, cluster
+        key = cubin, entry, threads, shared_bytes, cluster
         if key not in self._loaded:
             with self.despite_capture() as api:
                 function = check(api.cuModuleGetFunction(check(api.cuModuleLoadData(cubin)), entry.encode()))

@@ -1,0 +1,74 @@
+"""Writes the tables of docs/performance.md, and draws docs/speed.svg, from benchmarks/h100.json."""
+
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+_ROOT = Path(__file__).parent.parent
+_RUN = json.loads((_ROOT / "benchmarks/h100.json").read_text())
+_PEERS = {"compile": "torch.compile", "Flex": "FlexAttention"}
+_CHARTED = {
+    "matmul, 8192^3": "matmul, bfloat16",
+    "matmul, 8192^3 float8": "matmul, float8",
+    "matmul, 4096^3 float32": "matmul, float32",
+    "matmul, bias and GELU, 4096^3": "matmul with bias and GELU",
+    "attention, 4 x 16 x 4096 x 128": "attention",
+    "attention, window of 1024": "attention, sliding window",
+    "attention backward, 4x16x4096x128": "attention, backward",
+    "softmax, 32768 x 8192 bfloat16": "softmax",
+    "block scan": "block scan",
+    "radix sort, 2²⁶ uint32": "radix sort",
+    "host time of add(z.partition(256), x, y)": "a launch, on the host",
+}
+
+
+def _peer(figure: dict[str, Any]) -> str:
+    return _PEERS.get(figure["peer_name"], figure["peer_name"])
+
+
+def _table(subjects: list[str]) -> str:
+    lines, last = ["| | tilewright | Peer | | Ratio |", "|---|---|---|---|---|"], None
+    for figure in (figure for figure in _RUN["figures"] if figure["subject"] in subjects):
+        name, unit = figure["name"].replace("*", r"\*"), figure["unit"].replace("us", "µs")
+        ours = "| |" if name == last else f"| {name} | {figure['ours']:.4g} {unit}"
+        lines.append(f"{ours} | {_peer(figure)} | {figure['peer']:.4g} {unit} | {figure['ratio']:.2f} |")
+        last = name
+    return "\n".join(lines)
+
+
+def with_tables(page: str) -> str:
+    """Each table follows a comment that names its benchmarks' files."""
+    return re.sub(
+        r"(<!-- figures: (.*) -->\n\n)(\|.*\n)*", lambda found: f"{found[1]}{_table(found[2].split())}\n", page
+    )
+
+
+def bars() -> list[tuple[str, float, str]]:
+    """Each against its fastest peer."""
+    figures = sorted(_RUN["figures"], key=lambda figure: -figure["ratio"])
+    hardest = {figure["name"]: figure for figure in figures if figure["peer_name"] != "reference"}
+    chosen = [(title, hardest[name]) for name, title in _CHARTED.items()]
+    return [(title, figure["ratio"], f"{figure['ratio']:.2f} of {_peer(figure)}") for title, figure in chosen]
+
+
+def draw(path: Path) -> None:
+    from matplotlib import pyplot
+
+    pyplot.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "", "font.size": 10})
+    titles, ratios, labels = zip(*bars(), strict=True)
+    figure, axes = pyplot.subplots(figsize=(8, 3.2), layout="constrained")
+    axes.barh(titles, ratios, color=["#3b7dbf" if ratio >= 0.95 else "#d9973b" for ratio in ratios])
+    for row, (ratio, label) in enumerate(zip(ratios, labels, strict=True)):
+        axes.text(max(ratio, 1) + 0.03, row, label, va="center")
+    axes.axvline(1, color="black", linewidth=0.8)
+    axes.set(xlim=(0, max(ratios) * 1.3), xlabel=f"Speed over the peer's, with every check on ({_RUN['machine']})")
+    axes.invert_yaxis()
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.savefig(path, metadata={"Date": None, "Creator": None})
+
+
+if __name__ == "__main__":
+    manual = _ROOT / "docs/performance.md"
+    manual.write_text(with_tables(manual.read_text()))
+    draw(_ROOT / "docs/speed.svg")

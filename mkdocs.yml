@@ -1,0 +1,26 @@
+site_name: tilewright
+site_dir: build/manual
+theme:
+  name: readthedocs
+  navigation_depth: 2
+hooks: [docs/hooks/reference.py]
+exclude_docs: hooks/
+validation:
+  anchors: warn
+  omitted_files: warn
+nav:
+  - Overview: index.md
+  - Tutorial: tutorial.md
+  - Coming from Triton or CUDA: switching.md
+  - Kernels: kernels.md
+  - Thread kernels: threads.md
+  - Fast products: products.md
+  - Tensors: tensors.md
+  - Streams and graphs: streams.md
+  - PyTorch and other libraries: pytorch.md
+  - The library: library.md
+  - Safety: safety.md
+  - Debugging and limits: debugging.md
+  - Performance: performance.md
+  - Reference: reference.md
+  - Architecture: architecture.md
