@@ -58,6 +58,11 @@ def test_deep_nesting_is_a_compile_error(cpu, tmp_path, body):
         launch(tmp_path, body)
 
 
+def test_a_mistake_in_a_deep_nest_is_named(cpu, tmp_path):
+    with pytest.raises(tw.CompileError, match="`oops` is not defined"):
+        launch(tmp_path, "".join(f"{' ' * i}for i{i} in range(2):\n" for i in range(18)) + " " * 18 + "z.store(oops)")
+
+
 def test_arrays_that_fit_one_by_one_are_refused_together(nvrtc):
     @tw.thread_kernel(threads=4)
     def roomy(z: tw.Out):

@@ -36,6 +36,7 @@ class Compilation:
     depth: int = 0  # of inlined calls
     conditional: int = 0  # run-time branches and loops around the current statement
     steps: int = 0
+    vain_unrollings: int = 0  # since the last one that helped
 
     def __post_init__(self) -> None:
         self.builder.on_emit = self.step

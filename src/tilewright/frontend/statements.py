@@ -28,6 +28,7 @@ from tilewright.language.views import In, Out, Tiles
 from tilewright.language.windows import View
 
 _RETURNED = "<returned>"
+_MAX_IN_VAIN = 512
 
 
 class Statements(Expressions):
@@ -228,16 +229,20 @@ class Statements(Expressions):
         try:
             return self._breakable(node, rolled)
         except CompileError as error:
-            if trips is None or isinstance(error, TooLongError):
+            # A mistake deep in a nest would otherwise be tried with every subset of its loops unrolled.
+            self.compilation.vain_unrollings += 1
+            if trips is None or isinstance(error, TooLongError) or self.compilation.vain_unrollings > _MAX_IN_VAIN:
                 raise
             self.compilation.roll_back(checkpoint)
             self.frame.variables = variables
             try:
-                return self._breakable(node, lambda: self._unrolled(node, trips()))
+                goes_on = self._breakable(node, lambda: self._unrolled(node, trips()))
             except _CannotUnrollError:
                 raise error from None
             except CompileError as second:
                 raise second from None
+            self.compilation.vain_unrollings = 0
+            return goes_on
 
     def _breakable(self, node: ast.For | ast.While, loop: Callable[[], bool]) -> bool:
         def whole(end: Junction) -> bool:

@@ -149,12 +149,12 @@ def all(x: Any, axis: Axes = None, *, keepdims: bool = False) -> TileOrTensor:
     return _reduce(_row("and"), [arithmetic.astype(x, dtypes.bool_)], axis, keepdims)[0]
 
 
-def _first_extreme(better: Callable[[Any, Any], Any], a: Sequence[Tile], b: Sequence[Tile]) -> list[Tile]:
+def first_extreme(better: Callable[[Any, Any], Any], a: Sequence[Tile], b: Sequence[Tile]) -> tuple[Tile, Tile]:
     """Of two (value, position) pairs, the better value's; a NaN is best, and the lower position breaks ties."""
     (x, i), (y, j) = a, b
     x_wins, y_wins = better(x, y) | ((x != x) & (y == y)), better(y, x) | ((y != y) & (x == x))
     first = x_wins | (~y_wins & (i < j))
-    return [arithmetic.where(first, x, y), arithmetic.where(first, i, j)]
+    return arithmetic.where(first, x, y), arithmetic.where(first, i, j)
 
 
 def _position(better: Callable[[Any, Any], Any], x: Any, axis: int | None, keepdims: bool) -> Tile:
@@ -163,7 +163,7 @@ def _position(better: Callable[[Any, Any], Any], x: Any, axis: int | None, keepd
         places = shapes.arange(tile.size).reshape(tile.shape)
     else:
         places = shapes.positions(tile.shape, operands.axis_number(axis, tile.ndim))
-    found = _reduce(lambda a, b: _first_extreme(better, a, b), [tile, places.astype(dtypes.int32)], axis, keepdims)
+    found = _reduce(lambda a, b: first_extreme(better, a, b), [tile, places.astype(dtypes.int32)], axis, keepdims)
     return found[1].astype(dtypes.int64)
 
 

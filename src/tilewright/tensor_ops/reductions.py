@@ -15,7 +15,6 @@ from tilewright import dtypes
 from tilewright.axes import axis_number
 from tilewright.dtypes import DType, int64
 from tilewright.language import reductions as on_tiles
-from tilewright.language.arithmetic import where
 from tilewright.language.functions import cdiv, maximum, minimum, next_power_of_2
 from tilewright.language.views import In, Out
 from tilewright.launch.decorators import kernel
@@ -63,10 +62,7 @@ def _locate(best: Out, at: Out, x: In, places: In, trips: int, LENGTH: Const, BE
     """`places` has the positions that an earlier pass found, if there was one."""
 
     def first(a: Any, b: Any) -> Any:
-        a_wins = BETTER(a[0], b[0]) | (a[0] != a[0]) & (b[0] == b[0])
-        b_wins = BETTER(b[0], a[0]) | (b[0] != b[0]) & (a[0] == a[0])
-        chosen = a_wins | ~b_wins & (a[1] < b[1])
-        return where(chosen, a[0], b[0]), where(chosen, a[1], b[1])
+        return on_tiles.first_extreme(BETTER, a, b)
 
     (*rows, part), shape, nowhere = best.offset, (*best.shape[:-1], LENGTH), 2**63 - 1
     found = full(shape, WORST, x.dtype), full(shape, nowhere, int64)
