@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 
 import tilewright as tw
-from tilewright.runtime import driver, gpu
+from tilewright.runtime import devices, driver, gpu
 
 
 @pytest.fixture
@@ -53,6 +53,16 @@ def test_gpus_that_the_user_hid_are_no_problem(count_gpus, monkeypatch):
 def test_a_card_with_no_driver_is_mentioned(count_gpus):
     with pytest.warns(UserWarning, match="driver 580"):
         assert count_gpus("sys/bus/pci/devices/1/vendor=0x10de\n", "sys/bus/pci/devices/1/class=0x030200\n") == 0
+
+
+def test_the_advice_works_for_pinned_memory_too(monkeypatch):
+    monkeypatch.setattr(devices, "OPEN", {"cpu": devices.OPEN["cpu"]})
+    monkeypatch.setattr(driver, "device_count", mock.Mock(side_effect=tw.DeviceError("unusable")))
+    monkeypatch.delenv("TILEWRIGHT_DEVICE", raising=False)
+    with pytest.raises(tw.DeviceError, match="unusable"):
+        tw.pinned(2)
+    monkeypatch.setenv("TILEWRIGHT_DEVICE", "cpu")
+    assert tw.pinned(2).tolist() == [0, 0]
 
 
 def test_a_gpu_before_sm_80_is_refused(monkeypatch):

@@ -24,7 +24,7 @@ def _packages() -> str:
 def _gpus() -> str:
     found: list[Any] = [devices.get_device(f"cuda:{number}") for number in range(driver.device_count())]
     advice = "none; one needs Linux, sm_80 or later, and NVIDIA driver 580 or later"
-    return ", ".join(f"{gpu.name} is {gpu.target}" for gpu in found) or advice
+    return "; ".join(f"{gpu.name} is {gpu.model}, {gpu.target}" for gpu in found) or advice
 
 
 def _compiler() -> str:

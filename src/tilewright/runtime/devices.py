@@ -88,14 +88,23 @@ def empty_cache() -> None:
 def pinned_block(nbytes: int) -> Block:
     """Page-locked host memory, or plain memory if there is no GPU to lock it for."""
     limit = physical_bytes() // 2  # locked pages cannot be swapped, so more would starve the system
-    gpu = next((device for device in _usable() if isinstance(device, CudaDevice)), None)
-    gpu = gpu or (get_device("cuda") if driver.device_count() else None)  # type: ignore[assignment]
+    gpu = _any_gpu()
     block = None
     if nbytes <= limit:
         block = gpu.pinned.allocate(nbytes, OPEN["cpu"].default_queue) if gpu else OPEN["cpu"].allocate(nbytes)
     if block is None:
         raise OutOfMemoryError(f"cannot pin {nbytes} bytes; the limit is half of host memory, {limit} bytes")
     return block
+
+
+def _any_gpu() -> Any:
+    try:
+        opened = next((device for device in _usable() if isinstance(device, CudaDevice)), None)
+        return opened or (get_device("cuda") if driver.device_count() else None)
+    except DeviceError:
+        if os.environ.get("TILEWRIGHT_DEVICE") != "cpu":  # which is what the error advises
+            raise
+        return None
 
 
 @atexit.register

@@ -15,7 +15,7 @@ _LIBRARY = "libcuda.so.1"
 _MIN_VERSION = 13000
 OUT_OF_MEMORY, _STUB_LIBRARY, _NO_DEVICE, NOT_READY = 2, 34, 100, 600
 _NEEDED = "NVIDIA driver 580 or later"
-_ADVICE = "set TILEWRIGHT_DEVICE=cpu to run on the simulator"
+ADVICE = "set TILEWRIGHT_DEVICE=cpu to run on the simulator"
 _ROOT = Path("/")
 
 
@@ -32,14 +32,14 @@ def device_count() -> int:
             warnings.warn(f"this machine's NVIDIA GPU is not used, because that needs {_NEEDED}", stacklevel=1)
         return 0
     if status == _STUB_LIBRARY:
-        raise DeviceError(f"there is an NVIDIA GPU but no {_LIBRARY}, so install {_NEEDED}, or {_ADVICE}")
+        raise DeviceError(f"there is an NVIDIA GPU but no {_LIBRARY}, so install {_NEEDED}, or {ADVICE}")
     version, count = ctypes.c_int(), ctypes.c_int()
     library.cuDriverGetVersion(ctypes.byref(version))
     if 0 < version.value < _MIN_VERSION:
         found = f"{version.value // 1000}.{version.value % 1000 // 10}"
-        raise DeviceError(f"this driver has only CUDA {found}, so install {_NEEDED}, or {_ADVICE}")
+        raise DeviceError(f"this driver has only CUDA {found}, so install {_NEEDED}, or {ADVICE}")
     if status or (status := library.cuDeviceGetCount(ctypes.byref(count))):
-        raise DeviceError(f"the NVIDIA driver cannot use its GPU (error {status}), so see nvidia-smi, or {_ADVICE}")
+        raise DeviceError(f"the NVIDIA driver cannot use its GPU (error {status}), so see nvidia-smi, or {ADVICE}")
     return count.value
 
 

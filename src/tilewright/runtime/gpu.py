@@ -31,7 +31,9 @@ class CudaDevice(Device):
 
         major, minor = attribute("COMPUTE_CAPABILITY_MAJOR"), attribute("COMPUTE_CAPABILITY_MINOR")
         if major < 8:
-            raise DeviceError(f"{self.name} is sm_{major}{minor}, and tilewright needs sm_80 or later")
+            raise DeviceError(
+                f"{self.name} is sm_{major}{minor}, and tilewright needs sm_80 or later, so {driver.ADVICE}"
+            )
         self.multiprocessors = attribute("MULTIPROCESSOR_COUNT")
         self._reads_host_pages = attribute("PAGEABLE_MEMORY_ACCESS_USES_HOST_PAGE_TABLES")
         self.target = f"sm_{major}{minor}{'a' * (major == 9)}"
