@@ -2,7 +2,6 @@
 
 import os
 import runpy
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -55,7 +54,7 @@ def first_call() -> Iterator[Figure]:
             return float(subprocess.run(command, env=environment, check=True, stdout=subprocess.PIPE).stdout)
 
     for name in ("add", "matmul") if tw.zeros(0).device != "cpu" else ():
-        ours, peer = (statistics.median(once(library, name) for _ in range(3)) for library in ("tilewright", "triton"))
+        ours, peer = once("tilewright", name), once("triton", name)
         yield Figure(f"first call of {name}", "s", ours, "Triton", peer, 1.0)
 
 

@@ -47,6 +47,24 @@ def test_updates_act_one_after_another_and_give_the_old_value(every_target, dtyp
             assert sorted([3, *made.tolist()]) == sorted([*old[cell::2].tolist(), final[cell].item()]), name
 
 
+@tw.thread_kernel(threads=64)
+def adds_again_and_again(total: tw.Atomic, x: tw.In, n: int):
+    block, cell = tw.this_block(), tw.shared(1, tw.types.atomic(x.dtype, "block"))
+    own = x[block.rank]
+    for _ in range(n % 4):
+        cell.add(0, own)
+    block.sync()
+    if block.rank == 0:
+        total.store(0, cell.load(0))
+
+
+@pytest.mark.parametrize("dtype", INTEGERS + FLOATS, ids=str)
+def test_a_loop_of_one_shared_update_loses_none(device, dtype):
+    total, x = tw.zeros(1, dtype), np.arange(64) % 2
+    adds_again_and_again.using(grid=1)(total, tw.tensor(x, dtype), 3)
+    assert total.numpy()[0] == 3 * x.sum()
+
+
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
 def test_float_extremes_keep_a_nan(device, dtype):
     @tw.thread_kernel(threads=3)

@@ -24,6 +24,7 @@ class ThreadInstructions:
         self.out, self.argument, self.threads = out, argument, lowered.threads
         ops = lowered.program.body.walk()
         self._after_spin = set(itertools.dropwhile(lambda op: not _holds_spin(op), ops))
+        self._looped = lowered.program.body.looped()
         self.locals: dict[Array, tuple[str, str]] = {}  # each one's name and declaration
 
     def _first(self, op: Op) -> list[str]:
@@ -129,6 +130,10 @@ class ThreadInstructions:
             address = f'"l"({base} + (u64){place} * {dtype.size})' if base else f'"r"(shared + {place})'
             value, expected = (f'"{letter}"(({word}){to_bits(x, dtype)})' for x in (value, expected))
             old = out.declare(word, "0")
+            if op in self._looped and _is_retried(root, operation):
+                # ptxas merges the retries with a loop that they begin, and then counts that loop's trips once for the
+                # whole warp, which loses updates. A load that it can neither move nor drop keeps the two apart.
+                out.asm(f"ld.volatile.shared.u{dtype.bits} %0, [%1];", [f'"+{letter}"({old})'], [address], mask)
             if operation == "load":
                 text, inputs = f"ld.{how}.u{dtype.bits} %0, [%1];", []
             elif operation == "store":
@@ -164,6 +169,12 @@ class ThreadInstructions:
 
 def _holds_spin(op: Op) -> bool:
     return op.is_loop and any(map(may_wait, op.walk()))
+
+
+def _is_retried(root: Root, operation: str) -> bool:
+    """Whether ptxas may make a loop of this atomic: shared memory computes only on 32-bit integers."""
+    native = root.dtype.is_integer and root.dtype.size == 4
+    return root.space == "shared" and not native and operation not in ("load", "store")
 
 
 def _length(root: Root) -> int:

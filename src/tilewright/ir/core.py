@@ -63,6 +63,10 @@ class Region:
             for region in op.regions:
                 yield from region.walk()
 
+    def looped(self) -> set[Op]:
+        """The loops at any depth, and all that they contain."""
+        return {inner for op in self.walk() if op.is_loop for inner in op.walk()}
+
 
 class Op:
     """One operation. `ir.operations` lists the kinds, with their operands and attributes."""

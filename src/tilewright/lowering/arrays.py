@@ -19,7 +19,7 @@ class SharedArrays:
 
     def __init__(self, program: Program) -> None:
         ops = list(program.body.walk())
-        looped = {inner for op in ops if op.is_loop for inner in op.walk()}
+        looped = program.body.looped()
         touched = {op.attrs["root"].array: op.attrs["root"] for op in ops if _is_shared(op) and op.kind != "allocate"}
         self.cleared_in_place = {
             op for op in looped if _is_shared(op) and op.kind == "allocate" and op.attrs["root"].array in touched

@@ -52,6 +52,12 @@ def _rotated(plan: Plan) -> Plan:
     return plan
 
 
+def _starts_early(plan: Plan) -> bool:
+    """It saves microseconds once, but rules out read-only loads, which matter more to a loop that has some."""
+    reads = (op for op in plan.looped if op.kind in ("load", "gather") and op not in plan.streams.batch_of)
+    return bool(plan.streams.rings) and all(root_of(op).writable for op in reads)
+
+
 class _Tiles:
     """A tile kernel's decisions that do not depend on how shared memory is divided."""
 
@@ -131,7 +137,7 @@ class _Tiles:
             tour.resident,
             buffers.maps,
             cluster=tour.cluster_size,
-            starts_early=bool(plan.streams.rings),
+            starts_early=_starts_early(plan),
         )
 
     def _describe(self, buffers: Buffers) -> list[str]:
@@ -147,7 +153,7 @@ class _Tiles:
         for loop in plan.overlapped if buffers.depths.streamed > 1 else ():
             plan.note(loop, "pipeline: products stay in flight from one trip into the next")
         early = ["the launch starts while the one before it ends, and waits before it touches memory"]
-        return list(dict.fromkeys([*plan.notes, *self.tour.notes, *early * bool(plan.streams.rings)]))
+        return list(dict.fromkeys([*plan.notes, *self.tour.notes, *early * _starts_early(plan)]))
 
     def _describe_layout(self, op: Op, tile: Value, layout: Layout, buffers: Buffers) -> str:
         what = "product" if op.kind == "dot" else f"{op.kind} of `{root_of(op).name}`"

@@ -30,7 +30,7 @@ class Flattened:
     def __init__(self, body: Region) -> None:
         self.stretches: list[Stretch] = []
         self.waits = any(map(may_wait, body.walk()))
-        self.looped = {inner for op in body.walk() if op.is_loop for inner in op.walk()}
+        self.looped = body.looped()
         self._labels: dict[Label, Stretch] = {}
         self._begin(Stretch())
         self._add(body)
