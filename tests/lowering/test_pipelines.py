@@ -272,14 +272,14 @@ def test_a_function_whose_result_is_narrowed_is_still_right_to_rounding(real_dev
 def scaled_steps(c: tw.Out, a: tw.In, b: tw.In, scales: tw.In, each_trip: tw.Const):
     acc = tw.zeros(c.shape) + scales[0]
     for k in range(0, a.shape[1], 32):
-        acc += a.load((0, k), (64, 32)) @ b.load((k, 0), (32, 64)) * (scales[k // 32] if each_trip else 2)
+        acc += a.load((0, k), (64, 32)) @ b.load((k, 0), (32, 64)) * (scales.load(k, 64) if each_trip else 2)
     c.store(acc)
 
 
 @pytest.mark.parametrize("each_trip", [False, True])
 def test_a_kernel_starts_early_or_has_read_only_loads_but_never_both(nvrtc, each_trip):
     a = tw.zeros((64, 64), tw.bfloat16)
-    args = tw.zeros((64, 64)).partition((64, 64)), a, a, tw.zeros(2), each_trip
+    args = tw.zeros((64, 64)).partition((64, 64)), a, a, tw.zeros(96), each_trip
     assert ("ld.global.nc" in scaled_steps.compile(*args).cuda) is each_trip
     assert ("the launch starts while" in scaled_steps.explain(*args)) is not each_trip
 

@@ -53,9 +53,12 @@ def _rotated(plan: Plan) -> Plan:
 
 
 def _starts_early(plan: Plan) -> bool:
-    """It saves microseconds once, but rules out read-only loads, which matter more to a loop that has some."""
-    reads = (op for op in plan.looped if op.kind in ("load", "gather") and op not in plan.streams.batch_of)
-    return bool(plan.streams.rings) and all(root_of(op).writable for op in reads)
+    """It saves microseconds once, but rules out read-only loads, which ptxas can move among a pipeline's products."""
+    for loop in (op for op in plan.ops if op.is_loop):
+        loads = (op for op in loop.walk() if op.kind in ("load", "gather") and op.result.shape)
+        if {op in plan.streams.batch_of for op in loads if not root_of(op).writable} == {True, False}:
+            return False
+    return bool(plan.streams.rings)
 
 
 class _Tiles:

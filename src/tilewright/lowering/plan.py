@@ -28,7 +28,7 @@ class Plan:
     def __init__(self, program: Program, setting: Setting, no_streams: str = "") -> None:
         """`no_streams` is a reason to load nothing by TMA."""
         self.program, self.setting = program, setting
-        self.ops, self.looped = list(program.body.walk()), program.body.looped()
+        self.ops = list(program.body.walk())
         self.notes: list[str] = []
         self.accesses = Accesses(setting, self.ops)
         self.streams = Streams(program, setting, self.accesses, "the kernel is ordered" * program.ordered or no_streams)

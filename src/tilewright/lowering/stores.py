@@ -38,7 +38,10 @@ def plan_store(plan: Plan, store: Op, layout: Layout | None) -> Boxes | str:
         return "TMA cannot clip to a split"
     if mask.constant is not True:
         return "it has a mask"
-    if store in plan.looped or sum(op.kind in ACCESSES and root_of(op).name == root.name for op in plan.ops) > 1:
+    if (
+        store in plan.program.body.looped()
+        or sum(op.kind in ACCESSES and root_of(op).name == root.name for op in plan.ops) > 1
+    ):
         return "the kernel touches the piece more than once"
     if not memory.describable or not memory.whole:
         return f"TMA needs rows that start and end at multiples of {VECTOR_BYTES} bytes"
