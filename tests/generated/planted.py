@@ -14,6 +14,7 @@ from generated.comparison import compare
 
 from tilewright.lowering import exchange, flight, memory, reductions, threads, worker
 from tilewright.safety import bounds, races, ranges, walk
+from tilewright.simulator.races import MachineError
 
 TARGETS = ["sm_90a", "all-checks"]
 
@@ -61,7 +62,7 @@ def is_exposed(fault, seed, folder):
     with fault.planted():
         try:
             compare(seed, folder, *TARGETS)
-        except Exception:
+        except (AssertionError, IndexError, MachineError):  # anything else means that the planting went wrong
             return True
     return False
 

@@ -48,7 +48,7 @@ def outcome(*args):
         return "fault"
 
 
-@settings(max_examples=120)
+@settings(max_examples=300)
 @given(NUMBERS, TREES, st.sampled_from([1, 2, -1, -3]), st.tuples(st.sampled_from(COMPARISONS), TREES, TREES), TREES)
 def test_a_kernel_agrees_with_its_twin_that_checks_everything(cpu, monkeypatch, n, stop, step, guard, index):
     proved = outcome(n, stop, step, guard, index)
