@@ -1,14 +1,14 @@
 """The language model beside `transformers`, and the training run beside plain PyTorch."""
 
 import gc
-import json
 import subprocess
 import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
-from llm.__main__ import DEFAULT_MODEL, main
+from language_model.saved import OMITTED, PADDING, PROMPT, TRUNCATION, Saved, added, logits, run
+from llm.__main__ import DEFAULT_MODEL
 from llm.checkpoint import Checkpoint, ModelError
 from llm.model import Model
 
@@ -84,34 +84,72 @@ def test_the_default_model_gives_the_same_sixteen_tokens_without_pytorch(cpu, tr
     assert "loading" in ours.stderr and "16 tokens on cpu" in ours.stderr and "tokens a second" in ours.stderr
 
 
+SCALING = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+QWEN3 = {"family": "Qwen3"}
+
+
 @pytest.mark.parametrize(
-    ("change", "message"),
+    ("sizes", "fields"),
     [
-        ({"architectures": ["GPT2LMHeadModel"]}, "architecture GPT2LMHeadModel is not supported"),
-        ({"attention_bias": True}, "attention_bias"),
-        ({"rope_scaling": {"rope_type": "yarn"}}, "yarn"),
-        ({"intermediate_size": 100}, r"gate_proj.weight has the shape \(200, 96\)"),
-        ({"num_hidden_layers": 3}, "lacks the weight model.layers.2"),
-        ("config.json", "cannot find config.json"),
-        ("model.safetensors.index.json", "cannot find model.safetensors in"),
+        ({}, {"head_dim": OMITTED}),
+        ({"kv_heads": 4}, {"num_key_value_heads": OMITTED}),
+        ({"heads": 32, "size": 2}, {"num_attention_heads": OMITTED}),
+        ({"vocabulary": 32000}, {"vocab_size": OMITTED}),
+        (QWEN3 | {"size": 128}, {"head_dim": OMITTED}),
+        (QWEN3 | {"heads": 64, "kv_heads": 32}, {"num_key_value_heads": OMITTED}),
+        (QWEN3 | {"kv_heads": 4}, {"num_key_value_heads": None}),
+        (QWEN3, {"sliding_window": 2, "max_window_layers": 0, "use_sliding_window": False}),
+        (QWEN3, {"tie_word_embeddings": True}),  # with a head that differs
+        ({}, {"tie_word_embeddings": True}),
+        ({}, {"hidden_act": "swish", "rms_norm_eps": 0.1}),
+        ({}, {"rope_theta": 50, "rope_scaling": None}),
+        ({}, {"rope_theta": 50, "rope_parameters": {"rope_type": "default"}}),
+        ({}, {"rope_theta": 50, "rope_parameters": {"rope_theta": 7}}),
+        ({}, {"rope_theta": 50, "rope_scaling": {"type": "linear", "factor": 2.0}}),
+        ({}, {"rope_parameters": {"rope_theta": 7}, "rope_scaling": {"rope_type": "linear", "factor": 2.0}}),
+        ({}, {"rope_scaling": SCALING}),
+        (QWEN3, {"rope_scaling": SCALING}),
+        ({}, {"rope_scaling": SCALING, "max_position_embeddings": 100}),
+        ({}, {"rope_scaling": LLAMA3, "original_max_position_embeddings": 16}),
     ],
 )
-def test_a_model_that_cannot_run_is_told_why(cpu, transformers, tmp_path, change, message):
-    saved_model(transformers, tmp_path, "Llama")
-    if isinstance(change, str):
-        (tmp_path / change).unlink()
-    else:
-        config = tmp_path / "config.json"
-        config.write_text(json.dumps(json.loads(config.read_text()) | change))
-    with pytest.raises(ModelError, match=message):
-        checkpoint = Checkpoint(str(tmp_path))
-        Model(checkpoint.config, checkpoint.reader(), tw.float32, 8)
+def test_a_configuration_means_what_it_does_to_transformers(cpu, transformers, tmp_path, sizes, fields):
+    saved, tokens = Saved(tmp_path, **sizes), list(range(3, 33))
+    saved.configure(**fields)
+    exact = transformers.AutoModelForCausalLM.from_pretrained(saved.write(), dtype=torch.float32)
+    expected = exact(torch.tensor([tokens])).logits[0, -1].detach().numpy()
+    np.testing.assert_allclose(logits(str(tmp_path), tokens), expected, rtol=0, atol=1e-4)
 
 
-def test_the_command_names_a_missing_tokenizer(cpu, transformers, tmp_path):
-    saved_model(transformers, tmp_path, "Llama")
-    with pytest.raises(SystemExit, match="error: cannot find tokenizer.json"):
-        main(["--model", str(tmp_path)])
+EVERY_TOKEN = list(range(272))
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        *({"tokenizer.json": leftover} for leftover in (TRUNCATION, PADDING, {"post_processor": None})),
+        {"tokenizer_config.json": {"add_bos_token": False, "add_eos_token": True, "eos_token": "</s>"}},
+        {"tokenizer_config.json": {"added_tokens_decoder": {"263": added(263, "<tool>", special=False)}}},
+        {"tokenizer_config.json": {"additional_special_tokens": ["<tool>"], "pad_token": "<pad>"}},
+        {"config.json": {"eos_token_id": EVERY_TOKEN}},
+        {"config.json": {"eos_token_id": EVERY_TOKEN}, "generation_config.json": {}},
+        {"config.json": {"eos_token_id": 2}, "generation_config.json": {"eos_token_id": EVERY_TOKEN}},
+    ],
+)
+def test_the_text_starts_and_ends_as_with_transformers(cpu, transformers, tmp_path, capsys, changes):
+    saved = Saved(tmp_path)
+    for file, fields in changes.items():
+        saved.files.setdefault(file, {}).update(fields)
+    run(folder := saved.write())
+    ours = capsys.readouterr()
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    exact = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    prompt = tokenizer(PROMPT, return_tensors="pt")
+    tokens = exact.generate(**prompt, max_new_tokens=4, do_sample=False)[0].tolist()
+    count = len(tokens) - prompt.input_ids.shape[1]
+    assert f"{count} tokens on cpu" in ours.err
+    assert ours.out == tokenizer.decode(tokens if count == 4 else tokens[:-1], skip_special_tokens=True) + "\n"
 
 
 def test_training_follows_pytorch(real_device):

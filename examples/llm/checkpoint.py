@@ -1,131 +1,62 @@
-"""Finds a model's files, and reads its configuration and weights."""
+"""A saved model: its configuration, weights and settings for generation."""
 
 from __future__ import annotations
 
-import json
-import math
-from collections.abc import Callable
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
+import dataclasses
+import functools
+from collections.abc import Iterator
 
-import numpy as np
+from .config import Config
+from .files import Fields, Files, ModelError
+from .weights import Reader, Weights
 
-ARCHITECTURES = ("LlamaForCausalLM", "Qwen3ForCausalLM")
-Reader = Callable[[str, tuple[int, ...]], np.ndarray]  # gives a weight by its name and expected shape
-
-
-class ModelError(Exception):
-    """The model cannot be found or is not supported."""
-
-
-@dataclass(frozen=True)
-class Config:
-    layers: int
-    width: int
-    inner: int
-    heads: int
-    kv_heads: int
-    head_size: int
-    vocabulary: int
-    eps: float
-    tied: bool
-    normalises_heads: bool
-    frequencies: tuple[float, ...]
-
-    @classmethod
-    def parse(cls, given: dict[str, Any]) -> Config:
-        """From the fields of a config.json."""
-        architecture = (given.get("architectures") or [given.get("model_type")])[0]
-        if architecture not in ARCHITECTURES:
-            raise ModelError(f"the architecture {architecture} is not supported, only {' and '.join(ARCHITECTURES)}")
-        for feature in ("attention_bias", "mlp_bias", "use_sliding_window", "quantization_config"):
-            if given.get(feature):
-                raise ModelError(f"{architecture} with `{feature}` is not supported")
-        if given.get("hidden_act", "silu") != "silu":
-            raise ModelError(f"the activation {given['hidden_act']} is not supported, only silu")
-        try:
-            width, heads = given["hidden_size"], given["num_attention_heads"]
-            size = given.get("head_dim") or width // heads
-            return cls(
-                given["num_hidden_layers"], width, given["intermediate_size"], heads,
-                given.get("num_key_value_heads") or heads, size, given["vocab_size"], given.get("rms_norm_eps", 1e-6),
-                given.get("tie_word_embeddings", False), architecture.startswith("Qwen3"), _frequencies(given, size),
-            )  # fmt: skip
-        except KeyError as missing:
-            raise ModelError(f"config.json lacks {missing}") from None
+# With these, `transformers` may choose another token than the likeliest, even when it does not sample.
+_NEUTRAL = {
+    "repetition_penalty": 1, "no_repeat_ngram_size": 0, "num_beams": 1, "min_length": 0, "min_new_tokens": 0,
+    "guidance_scale": 1, "bad_words_ids": [], "suppress_tokens": [], "begin_suppress_tokens": [], "sequence_bias": [],
+    "forced_bos_token_id": None, "forced_eos_token_id": None, "exponential_decay_length_penalty": None,
+    "stop_strings": [],
+}  # fmt: skip
 
 
-def _frequencies(given: dict[str, Any], size: int) -> tuple[float, ...]:
-    rope = given.get("rope_scaling") or given.get("rope_parameters") or {}
-    kind = rope.get("rope_type", rope.get("type", "default"))
-    plain = rope.get("rope_theta", given.get("rope_theta", 1e4)) ** (-np.arange(0, size, 2) / size)
-    if kind == "default":
-        return tuple(plain)
-    if kind == "linear":
-        return tuple(plain / rope["factor"])
-    if kind != "llama3":
-        raise ModelError(f"rotary positions of the kind {kind} are not supported")
-    turns = rope["original_max_position_embeddings"] * plain / (2 * math.pi)
-    kept = np.interp(turns, (rope["low_freq_factor"], rope["high_freq_factor"]), (0, 1))
-    return tuple(plain * (kept + (1 - kept) / rope["factor"]))
-
-
-class Checkpoint:
-    """A folder, or a name on the Hugging Face hub."""
+class Checkpoint(Files):
+    """The weights are fetched only when they are needed, so that other mistakes show before a long download."""
 
     def __init__(self, name: str) -> None:
-        self.name = name
-        self.fields = self.read_json("config.json")
-        self.config = Config.parse(self.fields)
+        super().__init__(name)
+        if self.find("adapter_config.json"):
+            raise ModelError(f"{name} holds an adapter (adapter_config.json); merge it, and save to another folder")
+        self._fields = self.fields("config.json")
+        self.declared = Config.parse(self._fields.given)
 
-    def find(self, file: str) -> Path | None:
-        if Path(self.name).is_dir():
-            return path if (path := Path(self.name, file)).is_file() else None
-        from huggingface_hub import errors, hf_hub_download
-
-        try:
-            return Path(hf_hub_download(self.name, file))
-        except errors.EntryNotFoundError:
-            return None
-        except (OSError, ValueError) as cause:
-            raise ModelError(f"{self.name} is neither a folder nor a model that the hub will give: {cause}") from None
-
-    def path(self, file: str) -> Path:
-        if (found := self.find(file)) is None:
-            raise ModelError(f"cannot find {file} in {self.name}")
-        return found
-
-    def read_json(self, file: str) -> dict[str, Any]:
-        try:
-            return json.loads(self.path(file).read_text(encoding="utf-8"))
-        except ValueError as cause:
-            raise ModelError(f"{file} in {self.name} is damaged: {cause}") from None
-
-    def end_tokens(self) -> set[int]:
-        settings = self.read_json("generation_config.json") if self.find("generation_config.json") else {}
-        ends = settings.get("eos_token_id", self.fields.get("eos_token_id"))
-        return set(ends) if isinstance(ends, list) else {ends} - {None}
+    @functools.cached_property
+    def config(self) -> Config:
+        """As declared, but not tied if the weights say otherwise."""
+        return dataclasses.replace(self.declared, tied=self.declared.tied and self._weights.tie())
 
     def reader(self) -> Reader:
-        from safetensors import SafetensorError, safe_open
+        return self._weights.read
 
-        files, index = ["model.safetensors"], "model.safetensors.index.json"
-        if not self.find(files[0]) and self.find(index):
-            files = sorted(set(self.read_json(index)["weight_map"].values()))
-        homes = {}
-        for file in files:
-            try:
-                opened = safe_open(self.path(file), "numpy")
-            except SafetensorError as cause:
-                raise ModelError(f"{file} in {self.name} is damaged: {cause}") from None
-            homes.update(dict.fromkeys(opened.keys(), opened))
+    def end_tokens(self) -> set[int]:
+        given = self._generation.given.get("eos_token_id")
+        ends = given if isinstance(given, list) else [] if given is None else [given]
+        if not all(type(end) is int for end in ends):
+            raise self._generation.wrong("eos_token_id", "an integer or a list of them")
+        return set(ends)
 
-        def read(name: str, shape: tuple[int, ...]) -> np.ndarray:
-            if name not in homes:
-                raise ModelError(f"{self.name} lacks the weight {name}")
-            if (weight := homes[name].get_tensor(name)).shape != shape:
-                raise ModelError(f"the weight {name} has the shape {weight.shape}, but config.json implies {shape}")
-            return weight
+    def ignored(self) -> Iterator[str]:
+        """Once the model is loaded, says what in the files has no effect."""
+        for key, neutral in _NEUTRAL.items():
+            if self._generation.given.get(key) not in (None, neutral):
+                yield f"`{key}` in {self._generation.file} is not applied: the likeliest token is always chosen"
+        if unused := self._weights.unused():
+            more = f" and {len(unused) - 1} more" if unused[1:] else ""
+            yield f"config.json has no place for the weight {unused[0]}{more}"
 
-        return read
+    @functools.cached_property
+    def _weights(self) -> Weights:
+        return Weights(self, self._fields.get("transformers_weights", str))
+
+    @functools.cached_property
+    def _generation(self) -> Fields:
+        return self.fields("generation_config.json") if self.find("generation_config.json") else self._fields

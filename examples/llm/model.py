@@ -11,7 +11,8 @@ import tilewright as tw
 from tilewright import ops
 
 from . import fused
-from .checkpoint import Config, Reader
+from .config import Config
+from .weights import Reader
 
 PAGE = 64  # tokens
 
@@ -41,7 +42,8 @@ class Model:
             return tw.tensor(read(f"{name}.weight", shape), dtype)
 
         def joined(prefix: str, **shapes: tuple[int, ...]) -> tw.Tensor:
-            return tw.tensor(np.concatenate([read(f"{prefix}.{name}.weight", s) for name, s in shapes.items()]), dtype)
+            parts = [read(f"{prefix}.{name}.weight", shape) for name, shape in shapes.items()]
+            return tw.tensor(np.concatenate(parts, dtype=np.float32), dtype)  # their types may differ
 
         def layer(at: str) -> Layer:
             wide, narrow, head = (c.heads * c.head_size, c.width), (c.kv_heads * c.head_size, c.width), (c.head_size,)
