@@ -23,7 +23,7 @@ def run_matmul():
 def drop(kind):
     def sabotage(op):
         if op.kind == kind:
-            op.kind, op.args, op.attrs = "proxy_fence", [], {}
+            op.kind, op.args, op.attrs = "await_earlier_launch", [], {}
 
     return sabotage
 
@@ -33,6 +33,12 @@ def wait_for_nothing(op):
         op.attrs["pending"] += 1
 
 
+def read_at_once(op):
+    """The copy warp still waits for its turn, but nobody waits for a copy."""
+    if op.kind == "mbarrier_wait" and op.args[1].op.kind == "get":
+        drop(op.kind)(op)
+
+
 @pytest.mark.parametrize(
     ("run", "sabotage", "words"),
     [
@@ -40,6 +46,8 @@ def wait_for_nothing(op):
         (run_matmul, drop("mbarrier_wait"), "race|arrivals"),
         (run_matmul, drop("mbarrier_arrive"), "deadlock"),
         (run_matmul, wait_for_nothing, "race"),
+        (run_matmul, read_at_once, "before a copy to it has landed"),
+        (run_matmul, drop("tma_store_wait"), "overwritten|still reading"),
     ],
 )
 def test_a_planted_fault_is_found(monkeypatch, run, sabotage, words):

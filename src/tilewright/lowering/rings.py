@@ -100,6 +100,8 @@ class Cursor:
     def release(self, stage: Value, when: Value | None = None) -> None:
         emit, plan, tour = self.emit, self.buffers.plan, self.buffers.tour
         by_wgmma = [plan.is_read_by_wgmma(load) for load in self.ring.loads]
+        if not all(by_wgmma):
+            emit.emit("proxy_fence")  # or TMA could refill the stage while these threads' reads are outstanding
         if not by_wgmma or not all(by_wgmma):
             emit.barrier(WARP)  # one lane speaks for the reads of all
         lane, empty, when = (

@@ -11,7 +11,7 @@ import numpy as np
 from tilewright.ir.program import Argument
 from tilewright.ir.threads import WARP, ThreadProgram
 from tilewright.simulator.blocks import Failure
-from tilewright.simulator.races import MachineError, Shadow
+from tilewright.simulator.races import MachineError, Shadow, SharedShadow
 
 
 @dataclass
@@ -39,9 +39,11 @@ class Barrier:
     gathered: Any = 0
     published: Any = 0
     votes: list[bool] = field(default_factory=lambda: [False])
+    is_fenced: bool = False  # whether the copy engine can see that it was initialised
+    copies: list[Callable[[], None]] = field(default_factory=list)  # each lands one copy that will complete on it
 
-    def update(self, clock: Any, arrivals: int, nbytes: int = 0) -> None:
-        self.gathered = np.maximum(self.gathered, clock)
+    def update(self, seen: Any, arrivals: int, nbytes: int = 0) -> None:
+        self.gathered = np.maximum(self.gathered, seen)
         self.arrived, self.outstanding = self.arrived + arrivals, self.outstanding + nbytes
         if self.arrived > self.count:
             raise MachineError("a barrier got more arrivals than it expects")
@@ -58,5 +60,6 @@ class Block:
         self.warps = -(-launch.lowered.threads // WARP)
         self.clock_size = self.warps * launch.lowered.cluster
         self.shared = np.full(launch.lowered.shared_bytes, 0xFF, np.uint8)
-        self.shadows = {"": Shadow("shared memory", len(self.shared), self.clock_size)}
+        self.shared_shadow = SharedShadow(len(self.shared), self.clock_size)
+        self.shadows: dict[str, Shadow] = {}  # of the outputs
         self.barriers: dict[Any, Barrier] = {}

@@ -1,11 +1,13 @@
 """Runs a lowered kernel as a GPU would, one generator for each warp, and stops at a race or a deadlock.
 
-It adds the tensor cores and the copy engine to a warp. It is slow, and meant for tests on small shapes.
+It adds the tensor cores and the copy engine to a warp. An asynchronous operation holds its memory from the moment that
+it is issued, and ends only when a warp waits for it. It is slow, and meant for tests on small shapes.
 """
 
 from __future__ import annotations
 
 from collections import deque
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -16,12 +18,12 @@ from tilewright.ir.evaluate import expand
 from tilewright.ir.threads import WARP, WARPGROUP
 from tilewright.simulator import matrices
 from tilewright.simulator.hardware import Barrier, Block, Launch
-from tilewright.simulator.interpreter import Mask
+from tilewright.simulator.interpreter import Mask, from_bits
 from tilewright.simulator.races import WHOLE_WARP, MachineError
 from tilewright.simulator.stretches import Flattened
 from tilewright.simulator.warps import Waiting, Warp, in_lanes, require_converged, scalar
 
-Reading = tuple[Any, DType, Any]  # the addresses, their type, and when each was last written
+Finish = Callable[[], Any]  # ends an asynchronous operation
 
 
 def run_launch(launch: Launch) -> None:
@@ -36,6 +38,8 @@ def run_launch(launch: Launch) -> None:
                 running = [warp for warp in running if next(warp, StopIteration) is None]
             if (launch.events, len(running)) == before:
                 raise MachineError("deadlock: every warp waits")
+        if any(block.shared_shadow.in_flight.any() for block in cluster):
+            raise MachineError("a block ended while a copy to its shared memory was in flight")
     if launch.turns:
         raise MachineError("the launch did not leave its counter at zero")
 
@@ -43,8 +47,14 @@ def run_launch(launch: Launch) -> None:
 class _Engines(Warp):
     def __init__(self, block: Block, code: Flattened, number: int) -> None:
         super().__init__(block, code, number)
-        self._products: deque[list[Reading]] = deque()
-        self._stores: deque[list[Reading]] = deque()
+        self._products: deque[list[Finish]] = deque()
+        self._stores: deque[list[Finish]] = deque()
+        self._initialised: list[Barrier] = []
+
+    def run(self) -> Waiting:
+        yield from super().run()
+        if self._stores:
+            raise MachineError("a warp ended while the copy engine was still reading its shared memory")
 
     def on_load_matrices(self, op: Op, active: Mask, addresses: Any) -> Any:
         require_converged(op, active)
@@ -85,7 +95,7 @@ class _Engines(Warp):
 
         def operand(start: int, described: Any, outer: Any) -> Any:
             reads.append(matrices.operand_addresses(start, described, outer, size))
-            return self._read_shared(reads[-1], product.dtype).astype(np.float64)
+            return self._engine_read(reads[-1], product.dtype).astype(np.float64)
 
         for step in product.steps:
             if product.left is None:
@@ -99,29 +109,42 @@ class _Engines(Warp):
         return total
 
     def on_wgmma_wait(self, op: Op, active: Mask, *values: Any) -> list[Any]:
-        self._finish_reading(self._products, op.attrs["pending"])
+        _finish(self._products, op.attrs["pending"])
         return list(values)
 
-    def _start_reading(self, addresses: Any, dtype: DType) -> Reading:
-        return addresses, dtype, self.block.shadows[""].written[addresses]
+    def _engine_read(self, addresses: Any, dtype: DType) -> Any:
+        memory, index = self._shared(addresses, dtype, WHOLE_WARP, asynchronous=True)
+        return from_bits(memory[index], dtype)
 
-    def _finish_reading(self, groups: deque[list[Reading]], pending: int) -> None:
-        while len(groups) > pending:
-            for addresses, dtype, version in groups.popleft():  # it may have been reading until now
-                if (self.block.shadows[""].written[addresses] != version).any():
-                    raise MachineError("race: shared memory was overwritten while an engine was reading it")
-                self._read_shared(addresses, dtype)
+    def _start_reading(self, addresses: Any, dtype: DType) -> Finish:
+        """The function that comes back reads the memory, which must not have changed."""
+        written = self.block.shared_shadow.written
+        version = written[addresses]
+
+        def finish() -> Any:
+            if (written[addresses] != version).any():
+                raise MachineError("race: shared memory was overwritten while an engine was reading it")
+            return self._engine_read(addresses, dtype)
+
+        return finish
 
     def on_proxy_fence(self, op: Op, active: Mask) -> None:
+        while self._initialised:
+            self._initialised.pop().is_fenced = True
+        if active.all():  # the clocks cannot tell one lane's fence from another's
+            self.clock.fence()
+
+    def on_set_registers(self, op: Op, active: Mask) -> None:
         pass
 
-    on_set_registers = on_await_earlier_launch = on_proxy_fence
+    on_await_earlier_launch = on_set_registers
 
     def _mbarrier(self, address: Any, active: Mask) -> Barrier:
         return self.block.barriers[scalar(address, active)]
 
     def on_mbarrier_init(self, op: Op, active: Mask, address: Any) -> None:
-        self.block.barriers[scalar(address, active)] = Barrier(op.attrs["count"])
+        self.block.barriers[scalar(address, active)] = barrier = Barrier(op.attrs["count"])
+        self._initialised.append(barrier)
 
     def on_mbarrier_expect(self, op: Op, active: Mask, address: Any) -> None:
         self._signal(self._mbarrier(address, active), int(active.sum()), op.attrs["bytes"])
@@ -132,7 +155,16 @@ class _Engines(Warp):
 
     def on_mbarrier_wait(self, op: Op, active: Mask, address: Any, parity: Any) -> Waiting:
         barrier = self._mbarrier(address, active)
-        yield from self._await(barrier, lambda: barrier.phase % 2 != scalar(parity, active))
+
+        def is_over() -> bool:
+            return barrier.phase % 2 != scalar(parity, active)
+
+        while not is_over():
+            self.block.launch.events += bool(barrier.copies)
+            yield  # the other warps go first, as far as they can without these copies
+            while barrier.copies and not is_over():
+                barrier.copies.pop()()
+        yield from self._await(barrier, is_over)
 
     def on_mbarrier_arrive_in(self, op: Op, active: Mask, address: Any, mask: Any, ranks: Any) -> None:
         for rank in in_lanes(ranks)[active & mask]:
@@ -177,18 +209,45 @@ class _Engines(Warp):
     def on_tma_load(self, op: Op, active: Mask, address: Any, barrier: Any, receivers: Any, *coordinates: Any) -> None:
         tensor, index, inside, places, dtype = self._box(op, active, address, coordinates)
         ranks = scalar(receivers, active) or 1 << self.block.rank
-        blocks = [block for block in self.block.cluster if ranks >> block.rank & 1]
-        for block in blocks:
-            memory, where = self._shared(places, dtype, WHOLE_WARP, write=True, block=block)
-            memory[where] = np.where(inside, tensor[tuple(index * inside)], 0)
-            self._signal(block.barriers[scalar(barrier, active)], 0, -len(inside) * dtype.size)
+        box = np.where(inside, tensor[tuple(index * inside)], 0)
+        for block in self.block.cluster:
+            if ranks >> block.rank & 1:
+                self._start_copy(box, dtype, block, places, block.barriers[scalar(barrier, active)])
+
+    def _start_copy(self, box: Any, dtype: DType, block: Block, places: Any, barrier: Barrier) -> None:
+        if not barrier.is_fenced:
+            raise MachineError("race: a copy completes on a barrier that was initialised with no proxy fence")
+        memory, index = self._shared(places, dtype, WHOLE_WARP, write=True, asynchronous=True, block=block)
+        in_flight, seen = block.shared_shadow.in_flight.reshape(-1, dtype.size), self.clock.seen.copy()
+        in_flight[index] = True
+        self.clock.tick()
+
+        def land() -> None:
+            memory[index], in_flight[index] = box, False
+            barrier.update(seen, 0, -len(box) * dtype.size)
+            block.launch.events += 1
+
+        barrier.copies.append(land)
+        block.launch.events += 1
 
     def on_tma_store(self, op: Op, active: Mask, address: Any, mask: Any, *coordinates: Any) -> None:
         tensor, index, inside, places, dtype = self._box(op, active & mask, address, coordinates)
         if tensor.shape[-1] * dtype.size % 16:
             raise MachineError("a TMA store may write past the end of a row")
-        tensor[tuple(index[:, inside])] = self._read_shared(places, dtype).view(tensor.dtype)[inside]
-        self._stores.append([self._start_reading(places, dtype)])
+        self._engine_read(places, dtype)
+        read = self._start_reading(places, dtype)
+
+        def land() -> None:
+            tensor[tuple(index[:, inside])] = read().view(tensor.dtype)[inside]
+
+        self._stores.append([land])
 
     def on_tma_store_wait(self, op: Op, active: Mask, mask: Any) -> None:
-        self._finish_reading(self._stores, op.attrs["pending"])
+        _finish(self._stores, op.attrs["pending"])
+
+
+def _finish(groups: deque[list[Finish]], pending: int) -> None:
+    """End the oldest groups of operations, until `pending` are left."""
+    while len(groups) > pending:
+        for finish in groups.popleft():
+            finish()

@@ -84,14 +84,14 @@ class Warp(Groups):
         return np.array([barrier.votes[phase]])
 
     def _signal(self, barrier: Barrier, arrivals: int, nbytes: int = 0) -> None:
-        barrier.update(self.clock.times, arrivals, nbytes)
+        barrier.update(self.clock.seen, arrivals, nbytes)
         self.clock.tick()
         self.block.launch.events += 1
 
     def _await(self, barrier: Barrier, is_over: Callable[[], bool]) -> Waiting:
         while not is_over():
             yield
-        self.clock.times = np.maximum(self.clock.times, barrier.published)
+        self.clock.learn(barrier.published)
         self.block.launch.events += 1
 
     def _elements(self, op: Op, active: Mask, starts: Any, mask: Any, stride: int) -> tuple[Any, Any, Any]:
@@ -180,6 +180,7 @@ class Warp(Groups):
         lanes: Any,
         *,
         write: bool = False,
+        asynchronous: bool = False,
         align: int = 1,
         block: Block | None = None,
     ) -> tuple[Any, Any]:
@@ -193,7 +194,9 @@ class Warp(Groups):
         ):
             raise MachineError("a stray or misaligned access to shared memory")
         places = addresses[..., None] + np.arange(dtype.size)
-        block.shadows[""].access(self.clock, places, np.asarray(lanes)[..., None], write=write)
+        block.shared_shadow.access(
+            self.clock, places, np.asarray(lanes)[..., None], write=write, asynchronous=asynchronous
+        )
         return shared.view(f"u{dtype.size}"), addresses // dtype.size
 
     def _read_shared(self, addresses: Any, dtype: DType, lanes: Any = WHOLE_WARP, align: int = 1) -> Any:
