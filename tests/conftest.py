@@ -81,7 +81,9 @@ def _select(name, monkeypatch):
     chosen, emulate = _open(name), firing.on_emulator
 
     def compile_and_emulate(variant, *rest):
-        assert not HAS_NVRTC or "C75" not in variant.binary.log, "ptxas serialised a wgmma or ignored setmaxnreg"
+        if HAS_NVRTC:
+            assert "C75" not in variant.binary.log, "ptxas serialised a wgmma or ignored setmaxnreg"
+            assert "warning" not in variant.binary.log, variant.binary.log
         return emulate(variant, *rest)
 
     monkeypatch.setitem(devices.OPEN, chosen.name, chosen)

@@ -60,9 +60,9 @@ class Instructions:
         suffix, letter, count = _transfer(values.dtype, width)
         name = f"st.{space}{suffix}"
         if op.attrs.get("adds"):
-            name = (
-                f"red.{space}.{add_suffix(values.dtype)}{'x2' * (values.dtype.size == 2)}{f'.v{count}' * (count > 1)}"
-            )
+            operation, _, element = add_suffix(values.dtype).rpartition(".")
+            vector, pairs = f".v{count}" if count > 1 else "", "x2" if values.dtype.size == 2 else ""
+            name = f"red.{space}.{operation}{vector}.{element}{pairs}"
         elements = out.spread(values, len(addresses) * width)
         for i, (address, mask) in enumerate(zip(addresses, out.spread(op.args[1], len(addresses)), strict=True)):
             words = [f'"{letter}"({word})' for word in out.pack(elements[i * width : (i + 1) * width], values.dtype)]

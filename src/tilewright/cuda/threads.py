@@ -88,8 +88,9 @@ class ThreadInstructions:
         for kind, place, mask in self._in_shared(op, dtype):
             words = out.declare(kind, "{}")
             out.line(f"if ({mask}) {words} = {place};")
-            count = -(-dtype.size * width // word_type(dtype).size)
-            elements += out.unpack([f"{words}.at[{i}]" for i in range(count)], dtype, width)
+            word = word_type(dtype)  # a narrow access is widened, since PTX operands are whole words
+            count = -(-dtype.size * width // word.size)
+            elements += out.unpack([f"({c_type(word)}){words}.at[{i}]" for i in range(count)], dtype, width)
         return elements
 
     def on_store_shared(self, op: Op) -> None:
