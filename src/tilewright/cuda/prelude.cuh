@@ -117,16 +117,17 @@ template <class T, int N> DEVICE void clear(T (&array)[N]) {
 }
 
 DEVICE bool has_reported(i64* claims, i64 ticket) { return ((volatile i64*)claims)[ticket & SLOTS - 1] == ticket; }
-DEVICE void report(i64* claims, i64* reports, i64 ticket, i64 site, i64 block, i64 first, i64 second) {
+template <class... Numbers> DEVICE void report(i64* claims, i64* reports, i64 ticket, Numbers... numbers) {
   i64 slot = ticket & SLOTS - 1;
   if (has_reported(claims, ticket) || atomicExch((u64*)claims + slot, ticket) == ticket) return;
-  volatile i64* row = reports + (1 + slot) * ROW;
-  row[0] = ticket; row[1] = site; row[2] = block; row[3] = first; row[4] = second;
+  volatile i64* row = reports + (1 + slot) * REPORT_ROW;
+  *row = ticket;
+  ((*++row = numbers), ...);
   *(volatile i64*)reports = 1;
 }
 DEVICE void record(i64* records, i64 ticket, i64 block, i64 sequence, i64 message, i64 position, u64 bits) {
   u64 number = atomicAdd((u64*)records, 1ull);
   if (number >= MAX_RECORDS) return;
-  i64* row = records + (1 + number) * ROW;
+  i64* row = records + (1 + number) * RECORD_ROW;
   row[0] = ticket; row[1] = block; row[2] = sequence; row[3] = message; row[4] = position; row[5] = bits;
 }

@@ -50,7 +50,8 @@ class CudaSource(NamedTuple):
 
 @functools.cache
 def _prelude() -> str:
-    constants = f"constexpr long long SLOTS = {abi.SLOTS}, ROW = {abi.ROW}, MAX_RECORDS = {abi.MAX_RECORDS};\n"
+    names = ("SLOTS", "REPORT_ROW", "RECORD_ROW", "MAX_RECORDS")
+    constants = f"constexpr long long {', '.join(f'{name} = {getattr(abi, name)}' for name in names)};\n"
     return constants + resources.files("tilewright.cuda").joinpath("prelude.cuh").read_text()
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,6 +14,7 @@ from tilewright.dtypes.scalars import as_dtype, bool_, complex64, float32, int64
 
 _SEQUENCES = ("vector", "array")
 _NUMERIC = ("bool", "int", "uint", "float", "complex")
+_VALUE_TYPES: dict[int, DType] = {}  # by identity, since the value of a vector or an array is a plain NumPy array
 
 
 def element_shape(array: Any, dtype: DType) -> tuple[int, ...]:
@@ -56,7 +58,16 @@ def build(dtype: DType, values: tuple[Any, ...], named: dict[str, Any]) -> Any:
         _assign(value, values[0], dtype)
     elif values or named:
         _assign(value, bind(dtype, values, named), dtype)
+    if dtype.kind in _SEQUENCES:
+        _VALUE_TYPES[id(value)] = dtype
+        weakref.finalize(value, _VALUE_TYPES.pop, id(value))
+        return value
     return value.view((np.record, dtype.numpy))[()] if dtype.kind == "struct" else value[()]
+
+
+def type_of_value(value: Any) -> DType | None:
+    """The vector or array type whose call made `value`, if one did."""
+    return _VALUE_TYPES.get(id(value))
 
 
 def bind(dtype: DType, values: tuple[Any, ...], named: dict[str, Any]) -> tuple[Any, ...]:

@@ -46,21 +46,24 @@ def promote(a: DType, b: DType) -> DType:
     return as_dtype(common)
 
 
-def promote_all(typed: Sequence[DType], weak: Sequence[object]) -> DType:
-    """The common type of some typed operands and some Python numbers, of which there is at least one in all."""
+def promote_all(typed: Sequence[DType], weak: Sequence[object], floats: DType = float32) -> DType:
+    """The common type of some typed operands and some Python numbers, of which there is at least one in all.
+
+    `floats` is the type of a Python float that meets no other float.
+    """
     found = functools.reduce(promote, typed) if typed else None
     for number in weak:
-        found = _promote_weak(found, python_kind(number))
+        found = _promote_weak(found, python_kind(number), floats)
     assert found is not None
     return found
 
 
-def _promote_weak(typed: DType | None, weak: type) -> DType:
+def _promote_weak(typed: DType | None, weak: type, floats: DType) -> DType:
     """The common type of a typed operand, if there is one, and a Python `bool`, `int`, `float` or `complex`."""
     alone = as_dtype(weak)
-    if typed is None or _rank(typed) < _rank(alone):
-        return complex128 if typed is float64 else alone
-    return typed
+    if typed is not None and _rank(typed) >= _rank(alone):
+        return typed
+    return alone if weak in (bool, int) else promote(alone, typed if typed is not None and typed.is_float else floats)
 
 
 def python_kind(number: object) -> type:

@@ -5,22 +5,22 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
-from types import FunctionType
-from typing import Any
+from typing import Any, NamedTuple
 
-from tilewright.dtypes import DType, uint64
-from tilewright.errors import CompileError, compiling
+from tilewright.dtypes import DType, float64, uint64
+from tilewright.errors import CompileError, Location, compiling
 from tilewright.frontend import calls
+from tilewright.frontend.constants import admit
 from tilewright.frontend.frames import Compilation, Frame
-from tilewright.frontend.guards import Guard, admit
-from tilewright.frontend.source import locate
+from tilewright.frontend.guards import Guard
+from tilewright.frontend.source import find_source, locate
 from tilewright.frontend.statements import Statements, run_function
-from tilewright.ir.builder import Builder
 from tilewright.ir.core import Value
 from tilewright.ir.program import Argument, Program, Root
 from tilewright.ir.rewrite import simplify
+from tilewright.ir.untyped import UntypedBuilder, widen
 from tilewright.ir.verify import verify
-from tilewright.language import checks, composite, trace
+from tilewright.language import checks, composite, operands, trace
 from tilewright.language.tile import Tile
 from tilewright.language.views import whole
 
@@ -33,35 +33,69 @@ class Scalar:
     weak: bool = False
 
 
-def build_program(
-    function: FunctionType, parameters: dict[str, Any], rank: int, threads: tuple[int, ...], ordered: bool
-) -> tuple[Program, list[Guard]]:
-    """The IR of a kernel. Each parameter is a `Root`, a `Scalar`, or a constant; `rank` is the grid's."""
+class Request(NamedTuple):
+    """A kernel to compile. Each parameter is a `Root`, a `Scalar`, or a constant; `rank` is the grid's."""
+
+    function: Any
+    parameters: dict[str, Any]
+    rank: int
+    threads: tuple[int, ...]
+    ordered: bool
+    floats: DType
+
+
+class Built(NamedTuple):
+    """`precisions` has the type that each `float` parameter is used in."""
+
+    program: Program
+    guards: list[Guard]
+    precisions: dict[str, DType]
+
+
+def build_program(request: Request, wide_collectives: frozenset[Location | None] = frozenset()) -> Built:
+    function, parameters, rank, threads, ordered, floats = request
     roots = {name: root for name, root in parameters.items() if isinstance(root, Root)}
     program = Program(function.__name__, roots, rank, threads=threads, ordered=ordered)
-    compilation = Compilation(program, Builder(program.body, share=False))
-    closure = calls.closure_of(function, compilation.surroundings)
-    program.location = compilation.builder.location = locate(closure.source.node, closure.source, None)
-    outermost = Statements(compilation, Frame(closure.source, function, {}, frozenset()))
-    token = trace.ACTIVE.set(trace.Trace(program, compilation.builder, outermost.call))
+    builder, source = UntypedBuilder(program.body), find_source(function)
+    compilation = Compilation(program, builder)
+    program.location = builder.location = locate(source.node, source, None)
+    outermost = Statements(compilation, Frame(source, function, {}, frozenset()))
+    _trace(
+        compilation,
+        request,
+        trace.Trace(program, builder, outermost.call, compilation.surroundings, floats, wide_collectives),
+    )
+    with compiling(program.location):
+        widening = widen(program.body, builder)
+        if not widening.collectives:
+            verify(program, "tile")
+            names = (name for name, kind in parameters.items() if isinstance(kind, Scalar) and kind.weak)
+            precisions = {name: float64 if name in widening.parameters else floats for name in names}
+            return Built(simplify(program), compilation.surroundings.guards, precisions)
+    return build_program(request, wide_collectives | widening.collectives)
+
+
+def _trace(compilation: Compilation, request: Request, tracing: trace.Trace) -> None:
+    """Run the kernel's syntax tree, which fills the program."""
+    token, location = trace.ACTIVE.set(tracing), tracing.program.location
     try:
-        variables = {name: _parameter(name, kind, compilation.builder) for name, kind in parameters.items()}
-        with compiling(program.location):
+        closure = calls.closure_of(request.function, compilation.surroundings)
+        variables = {name: _parameter(name, kind, tracing.builder) for name, kind in request.parameters.items()}
+        with compiling(location):
             try:
                 run_function(compilation, closure, variables)
             except checks.CertainFaultError as fault:
                 certain = fault.error
             else:
-                verify(program, "tile")
-                return simplify(program), compilation.surroundings.guards
+                return
     except TypeError as error:  # of a parameter; those in the body have their line already
-        raise CompileError(str(error), location=program.location) from None
+        raise CompileError(str(error), location=location) from None
     finally:
         trace.ACTIVE.reset(token)
     raise certain
 
 
-def _parameter(name: str, kind: Any, builder: Builder) -> Any:
+def _parameter(name: str, kind: Any, builder: UntypedBuilder) -> Any:
     if isinstance(kind, Root):
         return whole(kind)
     if isinstance(kind, Scalar) and not kind.dtype.is_real:
@@ -69,7 +103,8 @@ def _parameter(name: str, kind: Any, builder: Builder) -> Any:
             kind.dtype, (), lambda i: Tile(builder.argument(Argument("words", name, i), uint64)), uint64
         )
     if isinstance(kind, Scalar):
-        return Tile(builder.argument(Argument("scalar", name), kind.dtype), weak=kind.weak)
+        value = builder.argument(Argument("scalar", name), kind.dtype)
+        return operands.weak_scalar(value) if kind.weak else Tile(value)
     return admit(kind, name)
 
 
@@ -77,7 +112,7 @@ def _parameter(name: str, kind: Any, builder: Builder) -> Any:
 def result_type(function: Callable[..., Any], operands: tuple[DType, ...]) -> DType:
     """What one of the language's own functions gives for scalars of these types. It may raise TypeError."""
     program = Program("", {}, 0)
-    token = trace.ACTIVE.set(trace.Trace(program, Builder(program.body), function))
+    token = trace.ACTIVE.set(trace.Trace(program, UntypedBuilder(program.body), function))
     try:
         unknown = (
             composite.from_values(dtype, (), (Value(leaf) for leaf, _ in composite.leaf_layout(dtype)))

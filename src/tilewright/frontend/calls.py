@@ -14,12 +14,13 @@ import numpy as np
 
 from tilewright import dtypes
 from tilewright.errors import CompileError
-from tilewright.frontend import library
+from tilewright.frontend import constants, library
+from tilewright.frontend.constants import admit
 from tilewright.frontend.frames import Closure
-from tilewright.frontend.guards import Surroundings, admit
+from tilewright.frontend.guards import Surroundings, is_kernel_value
 from tilewright.frontend.merging import Variables
 from tilewright.frontend.source import find_source
-from tilewright.language import composite, functions, operands, trace
+from tilewright.language import composite, operands, trace
 
 
 def resolve(function: Any, args: tuple[Any, ...], surroundings: Surroundings) -> Closure | Callable[..., Any]:
@@ -41,34 +42,104 @@ def resolve(function: Any, args: tuple[Any, ...], surroundings: Surroundings) ->
         or module == "tilewright.dtypes.composites"
         or (module.startswith("tilewright.language") and inspect.isroutine(function))
     ):
-        return function
+        return functools.partial(_call_natively, function, surroundings)
     if isinstance(function, type) and issubclass(function, tuple) and hasattr(function, "_fields"):
-        return function
+        return functools.partial(_make_named_tuple, function, surroundings)
     name = getattr(function, "__name__", type(function).__name__)
     if library.is_pure(function):
         if library.is_symbolic(args) and not isinstance(getattr(function, "__self__", None), dict):
-            advice = f"Use tw.{name}." if hasattr(functions, name) else "Use the tw function of the same meaning."
-            raise CompileError(f"`{name}` works only on constants in a kernel", advice)
-        return lambda *args, **options: _settled(function(*args, **options), name)
+            raise CompileError(f"`{name}` works only on constants in a kernel", _in_place_of(name))
+        return functools.partial(_call_pure, function, surroundings)
     package = module.partition(".")[0]
     foreign = package in sys.stdlib_module_names or package in ("numpy", "torch", "cupy", "jax")
     ours = package == "tilewright" and not module.startswith(("tilewright.ops", "tilewright.tensor_ops"))
     if isinstance(function, FunctionType) and not foreign and not ours:
         return closure_of(function, surroundings)
     raise CompileError(
-        f"a kernel cannot call `{name}`", "It can call tw and math functions, and plain Python functions."
+        f"a kernel cannot call `{name}`", "It can call the tw functions for kernels, math, and plain Python functions."
     )
 
 
-def unwrap(function: Any, args: tuple[Any, ...], options: Variables) -> tuple[Any, tuple[Any, ...], Variables]:
+def host_only(function: Any) -> CompileError | None:
+    """The error for calling one of the functions that work on tensors, streams and the like."""
+    if not inspect.isfunction(function) or not _is_ours(function) or function in trace.KERNEL_MEANINGS:
+        return None
+    exporters = (vars(sys.modules[name]) for name in ("tilewright", "tilewright.ops") if name in sys.modules)
+    is_public = any(names.get(function.__name__) is function for names in exporters)
+    if not is_public or function.__module__.startswith("tilewright.language"):
+        return None
+    advice = "Call it before the launch. A tensor reaches a kernel as a tw.In parameter."
+    return CompileError(f"a kernel cannot call `{function.__name__}`, which works only on the host", advice)
+
+
+def _in_place_of(name: str) -> str:
+    """Advice for a function of Python's or NumPy's that was given a run-time value."""
+    ours = getattr(sys.modules["tilewright"], name, None)
+    if inspect.isfunction(ours) and not host_only(ours):
+        return f"Use tw.{name}."
+    return "tilewright has no function of that name. Compute it from those it has, in a plain Python function."
+
+
+def _call_natively(function: Any, surroundings: Surroundings, /, *args: Any, **options: Any) -> Any:
+    """The language's functions inline the callables that they are given, and may read any other operand."""
+    given = (*args, *options.values())
+    read = functools.partial(function, *args, **options)
+    if function.__module__ == "_operator":
+        constants.note_comparison(*given)
+    return surroundings.result_of(read, given, (x for x in constants.contents(given) if not callable(x)))
+
+
+def _make_named_tuple(kind: Any, surroundings: Surroundings, /, *args: Any, **options: Any) -> Any:
+    made = kind(*args, **options)
+    if any("_fields" not in vars(base) and "__new__" in vars(base) for base in kind.__mro__[:-2]):
+        surroundings.repeat(functools.partial(kind, *args, **options), made, (args, options))
+    elif len(args) + len(options) < len(made):
+        surroundings.attribute(kind.__new__, "__defaults__")
+    return made
+
+
+def _call_pure(function: Any, surroundings: Surroundings, /, *args: Any, **options: Any) -> Any:
+    owner, name = getattr(function, "__self__", None), function.__name__
+    # A dict only hands its values on. Other functions may look at all of theirs, or call them.
+    inspected = [owner, *constants.contents(args[:1])]
+    if not isinstance(owner, dict):
+        inspected = [*constants.contents((owner, args, options))]
+    constants.note_comparison(owner, args)
+
+    def read() -> Any:
+        result = function(*args, **options)
+        is_lazy = isinstance(result, Iterator) or type(result).__name__.startswith(("dict_", "odict_"))
+        return library.listed(result) if is_lazy else result
+
+    result = surroundings.result_of(read, (args, options), inspected)
+    if not isinstance(owner, dict) and (called := [x for x in inspected if _is_users_code(x)]):
+        surroundings.repeat(read, result, (args, options))
+        for each in called:
+            constants.key_by_identity(each)
+    if isinstance(result, np.ndarray) and not isinstance(owner, dict):
+        raise CompileError(
+            f"`{name}` makes a NumPy array, which a kernel cannot hold", "Make a tile with tw functions."
+        )
+    return admit(result, name)
+
+
+def _is_users_code(value: Any) -> bool:
+    return isinstance(value, FunctionType | functools.partial) and not _is_ours(value)
+
+
+def unwrap(
+    function: Any, args: tuple[Any, ...], options: Variables, surroundings: Surroundings
+) -> tuple[Any, tuple[Any, ...], Variables]:
     """See through partial application, users' bound methods and users' callable objects."""
     while True:
         if isinstance(function, functools.partial):
-            function, args, options = function.func, (*admit(function.args, "it"), *args), function.keywords | options
+            read = getattr if is_kernel_value(function) else surroundings.attribute
+            given = {name: admit(value, name) for name, value in read(function, "keywords").items()}
+            function, args, options = function.func, (*admit(read(function, "args"), "it"), *args), given | options
         elif isinstance(function, MethodType) and not _is_ours(function):
             function, args = function.__func__, (function.__self__, *args)
         elif isinstance(getattr(type(function), "__call__", None), FunctionType) and not _is_ours(function):  # noqa: B004
-            function, args = type(function).__call__, (function, *args)
+            function, args = surroundings.attribute(type(function), "__call__"), (function, *args)
         else:
             return function, args, options
 
@@ -77,21 +148,12 @@ def _is_ours(function: Any) -> bool:
     return str(getattr(function, "__module__", "")).startswith("tilewright.")
 
 
-def _settled(result: Any, name: str) -> Any:
-    if isinstance(result, Iterator) or type(result).__name__.startswith("dict_"):
-        return library.items_of(result)
-    if isinstance(result, np.ndarray):
-        raise CompileError(
-            f"`{name}` makes a NumPy array, which a kernel cannot hold", "Make a tile with tw functions."
-        )
-    return admit(result, name)
-
-
 def closure_of(function: FunctionType, surroundings: Surroundings) -> Closure:
     surroundings.attribute(function, "__code__")
     defaults = admit(surroundings.attribute(function, "__defaults__") or (), function.__name__)
     keyword_defaults = function.__kwdefaults__ and surroundings.attribute(function, "__kwdefaults__")
-    return Closure(find_source(function), function, defaults, keyword_defaults or {})
+    keyword_defaults = {name: admit(value, name) for name, value in (keyword_defaults or {}).items()}
+    return Closure(find_source(function), function, defaults, keyword_defaults)
 
 
 def bind(closure: Closure, args: tuple[Any, ...], options: Variables) -> Variables:

@@ -14,10 +14,11 @@ import numpy as np
 
 from tilewright.dtypes import DType
 from tilewright.errors import CompileError
-from tilewright.frontend import calls, library
+from tilewright.frontend import calls, constants, library
+from tilewright.frontend.constants import MISSING, admit
 from tilewright.frontend.control import Control
 from tilewright.frontend.frames import Closure, Frame, assigned_names
-from tilewright.frontend.guards import MISSING, admit
+from tilewright.frontend.guards import is_kernel_value, users_method
 from tilewright.frontend.merging import Variables
 from tilewright.frontend.source import FunctionNode, locate
 from tilewright.language import arithmetic, checks, composite, operands
@@ -31,9 +32,7 @@ OPERATORS: dict[type, Callable[[Any, Any], Any]] = {
     ast.BitXor: operator.xor, ast.Lt: operator.lt, ast.LtE: operator.le, ast.Gt: operator.gt, ast.GtE: operator.ge,
     ast.Eq: operator.eq, ast.NotEq: operator.ne,
 }  # fmt: skip
-_UNARY: dict[type, Callable[[Any], Any]] = {
-    ast.USub: operator.neg, ast.UAdd: operator.pos, ast.Invert: operator.invert, ast.Not: library.negate,
-}  # fmt: skip
+_UNARY: dict[type, Callable[[Any], Any]] = {ast.USub: operator.neg, ast.UAdd: operator.pos, ast.Invert: operator.invert}
 _UNSUPPORTED = {
     "Try": "`try`", "TryStar": "`try`", "With": "`with`", "Raise": "`raise`", "Global": "`global`",
     "Nonlocal": "`nonlocal`", "Import": "`import`", "ImportFrom": "`import`", "ClassDef": "a class definition",
@@ -41,7 +40,8 @@ _UNSUPPORTED = {
     "Set": "a set", "SetComp": "a set", "DictComp": "a dict comprehension", "AsyncFunctionDef": "`async`",
 }  # fmt: skip
 _ADVICE = {"Raise": "Use `assert`.", "Match": "Use `if` and `elif`.", "Nonlocal": "Return the new value instead."}
-_CONSTANT_MODULES = ("tilewright", "math", "numpy", "operator")
+_PLAIN = (DType, tuple, str, int, float, complex, bool, dict, range)  # whose attributes follow from their value
+_REFLECTED = {"lt": "gt", "gt": "lt", "le": "ge", "ge": "le", "eq": "eq", "ne": "ne"}
 
 
 class Expressions(Control):
@@ -73,13 +73,38 @@ class Expressions(Control):
         raise NotImplementedError
 
     def call(self, function: Any, *args: Any, **options: Any) -> Any:
-        function, args, options = calls.unwrap(function, args, options)
+        function, args, options = calls.unwrap(function, args, options, self.compilation.surroundings)
+        if len(args) == 2 and any(function is each for each in OPERATORS.values()):
+            return self.operate(function, *args)
         if function is getattr or function is hasattr:
             return self._getattr(*args) if function is getattr else self.attribute(*args) is not MISSING
         target = calls.resolve(function, args, self.compilation.surroundings)
         if isinstance(target, Closure):
             return self.inline(target, calls.bind(target, args, options))
         return target(*args, **options)
+
+    def operate(self, function: Any, *values: Any) -> Any:
+        """A unary or binary operator. With run-time operands, one that a user's class defines is inlined."""
+        name = function.__name__.rstrip("_")
+        choices = [(f"__{name}__", values), (f"__{_REFLECTED.get(name, 'r' + name)}__", values[::-1])]
+        own = [(special, args) for special, args in choices if users_method(type(args[0]), special)]
+        for special, args in own if library.is_symbolic(values) else ():
+            if (result := self._inline_member(special, *args)) is not NotImplemented:
+                return result
+        result = library.binary(function, *values) if len(values) == 2 else library.in_python(function, *values)
+        if own:
+            self.compilation.surroundings.repeat(functools.partial(function, *values), result, values)
+        return result
+
+    def _inline_member(self, name: str, holder: Any, *args: Any) -> Any:
+        """What a method or a property of the user's gives, or NotImplemented if only Python can run it."""
+        member = self.compilation.surroundings.attribute(type(holder), name)
+        checkpoint = self.compilation.checkpoint()
+        try:
+            return self.call(member.fget if isinstance(member, property) else member, holder, *args)
+        except CompileError:
+            self.compilation.roll_back(checkpoint)
+            return NotImplemented
 
     def closure(self, node: FunctionNode) -> Closure:
         keywords = zip(node.args.kwonlyargs, node.args.kw_defaults, strict=True)
@@ -94,7 +119,10 @@ class Expressions(Control):
             container, "__getitem__"
         ):
             raise CompileError(f"a kernel cannot index {operands.name_of(container)}")
-        return admit(container[key], "this item")
+        if isinstance(container, dict):
+            constants.note_comparison(key, [*container])
+        inspected = (container, *constants.contents(key))
+        return admit(library.in_python(operator.getitem, container, key, inspected=inspected), "this item")
 
     def Constant(self, node: ast.Constant) -> Any:
         return node.value
@@ -113,11 +141,22 @@ class Expressions(Control):
         if isinstance(holder, Tile | KernelObject | Closure | checks.Text | library.Span):
             public = not name.startswith("_") and isinstance(holder, Tile | KernelObject)
             return getattr(holder, name) if public and hasattr(type(holder), name) else MISSING
-        if isinstance(holder, DType | tuple | str | int | float | complex | dict) or (
-            isinstance(holder, ModuleType) and holder.__name__.partition(".")[0] in _CONSTANT_MODULES
-        ):
+        if type(holder) in _PLAIN or (isinstance(holder, tuple) and name in getattr(holder, "_fields", ())):
             return getattr(holder, name, MISSING)
+        if isinstance(holder, tuple) and any(map(is_kernel_value, constants.contents(holder))):
+            return self._member_of_class(holder, name)
+        if name.startswith("__"):
+            constants.key_by_identity(holder)
         return self.compilation.surroundings.attribute(holder, name)
+
+    def _member_of_class(self, holder: tuple[Any, ...], name: str) -> Any:
+        """For a named tuple that holds run-time values, and so cannot be read again later."""
+        surroundings = self.compilation.surroundings
+        if not isinstance(surroundings.attribute(type(holder), name), property):
+            return getattr(holder, name, MISSING)
+        if (value := self._inline_member(name, holder)) is NotImplemented:
+            surroundings.repeat(object, value := getattr(holder, name), holder)
+        return value
 
     def _getattr(self, holder: Any, name: str, default: Any = MISSING) -> Any:
         value = self.attribute(holder, name)
@@ -144,15 +183,20 @@ class Expressions(Control):
     def Dict(self, node: ast.Dict) -> dict[Any, Any]:
         result: dict[Any, Any] = {}
         for key, value in zip(node.keys, node.values, strict=True):
-            result |= self.visit(value) if key is None else {self.visit(key): self.visit(value)}
+            result |= self._mapping(value) if key is None else {self.visit(key): self.visit(value)}
         return result
 
+    def _mapping(self, node: ast.expr) -> dict[Any, Any]:
+        """What `**node` gives."""
+        return {key: admit(x, str(key)) for key, x in library.in_python(dict, self.visit(node)).items()}
+
     def BinOp(self, node: ast.BinOp) -> Any:
-        return library.binary(OPERATORS[type(node.op)], self.visit(node.left), self.visit(node.right))
+        return self.operate(OPERATORS[type(node.op)], self.visit(node.left), self.visit(node.right))
 
     def UnaryOp(self, node: ast.UnaryOp) -> Any:
         value = self.visit(node.operand)
-        return _UNARY[type(node.op)](operands.to_tile(value) if isinstance(value, np.generic) else value)
+        value = operands.to_tile(value) if isinstance(value, np.generic) else value
+        return library.negate(value) if isinstance(node.op, ast.Not) else self.operate(_UNARY[type(node.op)], value)
 
     def BoolOp(self, node: ast.BoolOp) -> Any:
         def rest(values: Sequence[ast.expr]) -> Any:
@@ -167,7 +211,7 @@ class Expressions(Control):
     def Compare(self, node: ast.Compare) -> Any:
         def rest(left: Any, at: int) -> Any:
             right = self.visit(node.comparators[at])
-            result = _compare(node.ops[at], left, right)
+            result = self._compare(node.ops[at], left, right)
             if at + 1 == len(node.ops):
                 return result
             if operands.shape_of(result):
@@ -189,10 +233,13 @@ class Expressions(Control):
         return self.closure(node)
 
     def Call(self, node: ast.Call) -> Any:
-        function, args = self.visit(node.func), self._items(node.args)
+        function = self.visit(node.func)
+        if error := calls.host_only(function):  # before its arguments, whose errors would be beside the point
+            raise error
+        args = self._items(node.args)
         options: Variables = {}
         for keyword in node.keywords:
-            options |= self.visit(keyword.value) if keyword.arg is None else {keyword.arg: self.visit(keyword.value)}
+            options |= self._mapping(keyword.value) if keyword.arg is None else {keyword.arg: self.visit(keyword.value)}
         return self.call(function, *args, **options)
 
     def JoinedStr(self, node: ast.JoinedStr) -> str | checks.Text:
@@ -202,7 +249,7 @@ class Expressions(Control):
 
     def FormattedValue(self, node: ast.FormattedValue) -> checks.Text:
         spec = self.visit(node.format_spec) if node.format_spec else ""
-        return checks.Text(tuple(checks.text_of(self.visit(node.value), spec, quoted=node.conversion == ord("r"))))
+        return library.as_text(self.visit(node.value), spec, quoted=node.conversion == ord("r"))
 
     def ListComp(self, node: ast.ListComp | ast.GeneratorExp) -> tuple[Any, ...]:
         names = frozenset(assigned_names(*(clause.target for clause in node.generators)))
@@ -215,7 +262,7 @@ class Expressions(Control):
     def _generate(self, element: ast.expr, clauses: list[ast.comprehension], items: Sequence[Any]) -> Iterator[Any]:
         for item in items:
             self.assign(clauses[0].target, item)
-            if not all(self.visit(condition) for condition in clauses[0].ifs):
+            if not all(library.in_python(bool, self.visit(condition)) for condition in clauses[0].ifs):
                 continue
             if len(clauses) == 1:
                 yield self.visit(element)
@@ -228,11 +275,11 @@ class Expressions(Control):
             items += library.items_of(self.visit(node.value)) if isinstance(node, ast.Starred) else [self.visit(node)]
         return tuple(items)
 
-
-def _compare(op: ast.cmpop, left: Any, right: Any) -> Any:
-    if isinstance(op, ast.Is | ast.IsNot):
-        return (left is right) == isinstance(op, ast.Is)
-    if isinstance(op, ast.In | ast.NotIn):
-        found = library.contains(left, right)
-        return found if isinstance(op, ast.In) else library.negate(found)
-    return library.binary(OPERATORS[type(op)], left, right)
+    def _compare(self, op: ast.cmpop, left: Any, right: Any) -> Any:
+        if isinstance(op, ast.Is | ast.IsNot):
+            constants.note_comparison(*(x for x in (left, right) if callable(x)))
+            return (left is right) == isinstance(op, ast.Is)
+        if isinstance(op, ast.In | ast.NotIn):
+            found = library.contains(left, right)
+            return found if isinstance(op, ast.In) else library.negate(found)
+        return self.operate(OPERATORS[type(op)], left, right)

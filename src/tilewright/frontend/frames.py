@@ -12,7 +12,8 @@ from types import FunctionType
 from typing import Any
 
 from tilewright.errors import CompileError, Location
-from tilewright.frontend.guards import MISSING, Surroundings, admit
+from tilewright.frontend.constants import MISSING, admit
+from tilewright.frontend.guards import Surroundings
 from tilewright.frontend.merging import Junction, Unusable, Variables
 from tilewright.frontend.source import Source
 from tilewright.ir.builder import Builder
@@ -96,7 +97,7 @@ class Frame:
         if name in cells:
             value = surroundings.attribute(cells[name], "cell_contents")
         elif (value := surroundings.item(self.function.__globals__, name)) is MISSING:
-            value = getattr(builtins, name, MISSING)
+            value = surroundings.item(vars(builtins), name)
         if value is MISSING:
             raise CompileError(f"the name `{name}` is not defined")
         return admit(value, name)

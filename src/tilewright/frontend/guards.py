@@ -1,133 +1,115 @@
-"""What a kernel read from the Python around it. When any of that changes, the kernel is compiled again."""
+"""What a kernel read from the Python around it, and the cheapest way to notice that it has changed.
+
+A name or an attribute is looked up again. An operation on an object of the user's is repeated. Where that is not
+possible, the guard never holds, so that each launch runs the frontend again and compares the programs.
+"""
 
 from __future__ import annotations
 
 import enum
 import functools
+import keyword
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from types import FunctionType, MethodType
+from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
 
 from tilewright.dtypes import DType
-from tilewright.errors import CompileError
+from tilewright.errors import Location
+from tilewright.frontend import constants
+from tilewright.frontend.constants import CONTAINERS, MISSING, attribute_or_missing, fingerprint
+from tilewright.language import trace
 
-MISSING: Any = type("Missing", (), {"__repr__": lambda self: "<missing>"})()
-
-
-class _Identity:
-    """Compares by identity, and keeps its object alive so that the identity is not reused."""
-
-    def __init__(self, target: object) -> None:
-        self.target = target
-
-    def __hash__(self) -> int:
-        return id(self.target)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Identity) and other.target is self.target
-
-
-def fingerprint(value: Any, depth: int = 0) -> Any:
-    """A hashable key, equal for two constants only if they compile alike: 1, 1.0 and True all differ."""
-    kind = type(value)
-    if kind in (int, str, DType) or value is None:
-        return value
-    if isinstance(value, bool | float | complex | np.generic | np.dtype | range):
-        return kind, (value.dtype, value.tobytes()) if isinstance(value, np.generic) else repr(value)
-    if depth > 16:
-        return _Identity(value)
-    if isinstance(value, tuple | list):
-        return kind, *[fingerprint(item, depth + 1) for item in value]
-    if isinstance(value, dict):
-        return kind, fingerprint(tuple(value.items()), depth + 1)
-    if isinstance(value, set | frozenset):
-        return kind, frozenset(fingerprint(item, depth + 1) for item in value)
-    if kind is MethodType:
-        return kind, value.__func__, _Identity(value.__self__)
-    return _Identity(value)
-
-
-def constant_key(value: Any, depth: int = 0) -> Any:
-    """Like `fingerprint`, but a lambda that is made anew for every launch is still the same constant."""
-    kind = type(value)
-    if kind is FunctionType and depth < 4:
-        cells = [getattr_or_missing(cell, "cell_contents") for cell in value.__closure__ or ()]
-        state = [constant_key(item, depth + 1) for item in (*cells, *(value.__defaults__ or ()))]
-        return _Identity(value.__code__), id(value.__globals__), fingerprint(value.__kwdefaults__), *state
-    if kind is functools.partial:
-        return kind, constant_key((value.func, value.args, *value.keywords.items()), depth)
-    if kind is tuple:
-        return kind, *[constant_key(item, depth) for item in value]
-    return fingerprint(value)
-
-
-def is_constant(value: Any) -> bool:
-    """Whether `value` may be passed as a `tw.Const`."""
-    if isinstance(value, tuple):
-        return all(map(is_constant, value))
-    simple = int | float | complex | str | np.generic | np.dtype | enum.Enum | None
-    return isinstance(value, simple) or callable(value) or type(value).__name__ == "dtype"
-
-
-def getattr_or_missing(holder: Any, name: str) -> Any:
-    try:
-        return getattr(holder, name)
-    except (AttributeError, ValueError):  # an empty cell raises ValueError
-        return MISSING
+_PLAIN = (bool, int, float, complex, str, bytes, range, slice, type(None), type(...), DType, *CONTAINERS)
+_NOT_THE_USERS = ("enum", "collections", "tilewright")
+_PROTOCOLS = (
+    "__bool__", "__len__", "__iter__", "__getitem__", "__contains__", "__eq__", "__lt__", "__hash__", "__index__",
+    "__float__", "__format__", "__str__", "__repr__",
+)  # fmt: skip
 
 
 @dataclass(frozen=True, eq=False)
 class Guard:
-    """`holder[name]`, or `holder.name`, had the value `seen`."""
+    """`read()` gave a value whose fingerprint was `key`. `lookup` is the same reading as Python code on `holder`."""
 
-    holder: Any
-    name: str
-    is_item: bool
-    seen: Any
+    read: Callable[[], Any]
     key: Any
+    location: Location | None
+    lookup: str = ""
+    holder: Any = None
+    seen: Any = None  # if `lookup` finds this very object, nothing has changed
 
     def holds(self) -> bool:
-        now = self.holder.get(self.name, MISSING) if self.is_item else getattr_or_missing(self.holder, self.name)
-        return bool(fingerprint(now) == self.key)
-
-    @property
-    def by_identity(self) -> bool:
-        """Whether finding the very same object is enough."""
-        return not _is_mutable(self.seen)
-
-
-def _is_mutable(value: Any) -> bool:
-    return isinstance(value, list | dict | set) or (isinstance(value, tuple) and any(map(_is_mutable, value)))
+        try:
+            return bool(fingerprint(self.read()) == self.key)
+        except Exception:  # compiling again will report it
+            return False
 
 
 class Surroundings:
-    """Reads globals, closures and attributes for a kernel, and keeps a guard on each."""
+    """Reads Python objects for a kernel, and keeps a guard on each reading."""
 
     def __init__(self) -> None:
-        self._guards: dict[tuple[int, str, bool], Guard] = {}
+        self._guards: dict[Any, Guard] = {}
 
     @property
     def guards(self) -> list[Guard]:
         return list(self._guards.values())
 
     def item(self, namespace: dict[str, Any], name: str) -> Any:
-        return self._watch(namespace, name, True, namespace.get(name, MISSING))
+        return self._look_up(namespace, f".get({name!r}, MISSING)", functools.partial(namespace.get, name, MISSING))
 
     def attribute(self, holder: Any, name: str) -> Any:
-        return self._watch(holder, name, False, getattr_or_missing(holder, name))
+        is_plain = name.isidentifier() and not keyword.iskeyword(name)
+        lookup = f".{name}" if is_plain else f".__getattribute__({name!r})"
+        return self._look_up(holder, lookup, functools.partial(attribute_or_missing, holder, name))
 
-    def _watch(self, holder: Any, name: str, is_item: bool, value: Any) -> Any:
-        self._guards[id(holder), name, is_item] = Guard(holder, name, is_item, value, fingerprint(value))
+    def _look_up(self, holder: Any, lookup: str, read: Callable[[], Any]) -> Any:
+        value = read()
+        quick = () if constants.changes_in_place(value) else (lookup, holder, value)
+        self._guards[id(holder), lookup] = Guard(read, fingerprint(value), _here(), *quick)
         return value
 
+    def result_of(self, read: Callable[[], Any], operands: Any, inspected: Iterable[Any]) -> Any:
+        """`read()`, which is an operation of Python's on `operands`, and may call any method of the `inspected`."""
+        result = read()
+        if any(map(is_opaque, inspected)):
+            self.repeat(read, result, operands)
+        return result
 
-def admit(value: Any, name: str) -> Any:
-    """A value from outside as a kernel sees it: lists become tuples, and tensors are refused."""
-    if hasattr(type(value), "__dlpack__"):
-        advice = "Pass it as a tw.In parameter."
-        raise CompileError(f"`{name}` is a tensor, and a tensor reaches a kernel only as an argument", advice)
-    if type(value) in (list, tuple):
-        return tuple(admit(item, name) for item in value)
-    return value
+    def repeat(self, read: Callable[[], Any], result: Any, operands: Any) -> None:
+        can_repeat = not any(map(is_kernel_value, constants.contents((operands, result))))
+        guard = Guard(read, fingerprint(result), _here()) if can_repeat else Guard(object, None, _here())
+        self._guards[guard] = guard
+
+
+def _here() -> Location | None:
+    return trace.current().builder.location
+
+
+def is_kernel_value(value: Any) -> bool:
+    """Whether this is something that exists only while a kernel is compiled, such as a tile."""
+    return type(value).__module__.startswith(("tilewright.language", "tilewright.frontend"))
+
+
+def is_opaque(value: Any) -> bool:
+    """Whether an operation on this may read something that its fingerprint does not show."""
+    kind = type(value)
+    if kind in _PLAIN or kind in (FunctionType, BuiltinFunctionType, ModuleType, type, np.ufunc):
+        return False
+    if is_kernel_value(value) or isinstance(value, np.generic | np.dtype) or kind.__module__ == "torch":
+        return False
+    if isinstance(value, Iterator):  # reading it again would find it used up
+        return False
+    if not isinstance(value, int | float | complex | str | tuple | enum.Enum):
+        return True
+    return any(users_method(kind, name) for name in _PROTOCOLS)
+
+
+def users_method(kind: type, name: str) -> bool:
+    """Whether a class has this special method from the user's hand."""
+    base = next((base for base in kind.__mro__ if name in vars(base)), object)
+    method = vars(base).get(name)
+    return isinstance(method, FunctionType) and method.__module__.partition(".")[0] not in _NOT_THE_USERS

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +13,7 @@ import numpy as np
 
 from tilewright import dtypes
 from tilewright.errors import CompileError
+from tilewright.frontend import constants
 from tilewright.frontend.frames import MAX_UNROLLED_TRIPS
 from tilewright.language import arithmetic, checks, complex_math, functions, operands, trace
 from tilewright.language.tile import Tile
@@ -30,6 +31,22 @@ class Span:
         return "a range with run-time bounds"
 
 
+class Partial(functools.partial[Any]):
+    """One that the kernel made itself, which nothing else can change."""
+
+
+def in_python(function: Callable[..., Any], *args: Any, inspected: Iterable[Any] | None = None) -> Any:
+    """Python's own `function(*args)`, under a guard if it may run methods of the user's on the `inspected` operands."""
+    read = functools.partial(function, *args)
+    return trace.current().surroundings.result_of(read, args, args if inspected is None else inspected)
+
+
+def compared(function: Callable[..., Any], *args: Any) -> Any:
+    """The same, for a function that may compare or hash all that its operands hold."""
+    constants.note_comparison(*args)
+    return in_python(function, *args, inspected=constants.contents(args))
+
+
 def is_symbolic(value: Any) -> bool:
     if isinstance(value, tuple):
         return any(map(is_symbolic, value))
@@ -40,6 +57,10 @@ def items_of(iterable: Any) -> tuple[Any, ...]:
     """The items of something that can be unrolled."""
     if isinstance(iterable, Span):
         raise CompileError("only a `for` statement can walk over a range with run-time bounds")
+    return constants.admit(in_python(listed, iterable), "this item")
+
+
+def listed(iterable: Any) -> tuple[Any, ...]:
     items = tuple(item for item, _ in zip(iterable, range(MAX_UNROLLED_TRIPS + 1), strict=False))
     if len(items) > MAX_UNROLLED_TRIPS:
         raise CompileError(f"cannot unroll more than {MAX_UNROLLED_TRIPS} items", "Loop over a range instead.")
@@ -49,7 +70,7 @@ def items_of(iterable: Any) -> tuple[Any, ...]:
 def truth(value: Any) -> bool | Tile:
     """A condition: a constant, or a run-time bool scalar."""
     if not isinstance(value, Tile):
-        return bool(value)
+        return in_python(bool, value)
     if value.size > 1:
         advice = "Use tw.where, `&`, `|` and `~` on its elements, or reduce it with .any() or .all()."
         raise CompileError(f"{value!r} is neither true nor false", advice)
@@ -73,7 +94,7 @@ def binary(function: Callable[[Any, Any], Any], a: Any, b: Any) -> Any:
     elif (isinstance(a, Tile) or isinstance(b, Tile)) and function in (operator.eq, operator.ne):
         return function is operator.ne
     try:
-        return function(a, b)
+        return (in_python if function is operator.add else compared)(function, a, b)
     except ZeroDivisionError:
         rows: dict[Any, str] = {operator.truediv: "div", operator.floordiv: "floordiv", operator.mod: "mod"}
         return arithmetic.elementwise(rows.get(function, "pow"), a, b)
@@ -81,14 +102,14 @@ def binary(function: Callable[[Any, Any], Any], a: Any, b: Any) -> Any:
 
 def contains(item: Any, container: Any) -> Any:
     if not is_symbolic((item, container)):
-        return item in container
+        return compared(operator.contains, container, item)
     return _any([binary(operator.eq, item, other) for other in items_of(container)])
 
 
 def _range(*bounds: Any) -> range | Span:
     numbers = [operands.known(bound) for bound in bounds]
     if not is_symbolic(tuple(numbers)) or len(numbers) > 3:
-        return range(*numbers)
+        return in_python(range, *numbers)
     start, stop, step = (0, numbers[0], 1) if len(numbers) == 1 else (*numbers, 1)[:3]
     return Span(*(operands.known(operands.to_scalar_index(x, "a bound of range")) for x in (start, stop, step)))
 
@@ -107,10 +128,31 @@ def _extreme(builtin: Any, pairwise: Callable[[Any, Any], Any], method: str) -> 
             return getattr(args[0], method)(0)
         items = items_of(args[0]) if len(args) == 1 else args
         if options or not items or not all(map(operands.is_number, items)):
-            return builtin(items, **options)
+            return _by_key(builtin, items, options)
         return functools.reduce(pairwise, items)
 
     return extreme
+
+
+def _by_key(builtin: Any, items: tuple[Any, ...], options: dict[str, Any]) -> Any:
+    read, surroundings = functools.partial(builtin, items, **options), trace.current().surroundings
+    if options.get("key") is None:
+        return surroundings.result_of(read, items, constants.contents(items))
+    surroundings.repeat(read, result := read(), items)
+    return result
+
+
+def _print(*items: Any, **options: Any) -> None:
+    checks.print_(*map(as_text, items), **{name: in_python(str, x) for name, x in options.items()})
+
+
+def as_text(value: Any, spec: str = "", quoted: bool = False) -> checks.Text:
+    if type(value) is tuple and not spec:
+        value = tuple(as_text(item, quoted=True) for item in value)
+    if is_symbolic(value) or isinstance(value, checks.Text) or type(value) is tuple:
+        return checks.Text(tuple(checks.text_of(value, spec, quoted=quoted)))
+    constants.key_by_identity(value)
+    return checks.Text((compared(repr, value) if quoted else compared(format, value, spec),))
 
 
 def _any(items: Any) -> Any:
@@ -130,7 +172,9 @@ def _map(function: Any, *iterables: Any) -> tuple[Any, ...]:
 
 
 def _to_float(x: Any) -> Tile:
-    return x.astype(dtypes.float32) if x.shape else Tile(operands.to_value(x, dtypes.float64), weak=True)
+    if x.shape:
+        return arithmetic.promoted(x, trace.floats())
+    return operands.weak_scalar(operands.to_value(x, dtypes.float64))
 
 
 def _whole(rounding: Callable[[Any], Any]) -> Callable[[Any], Any]:
@@ -149,13 +193,17 @@ ALWAYS: dict[Any, Callable[..., Any]] = {
     math.prod: lambda items, start=1: _fold(operator.mul, items, start),
     functools.reduce: _fold,
     map: _map,
-    print: checks.print_,
+    print: _print,
     tuple: lambda items=(): items_of(items),
     list: lambda items=(): items_of(items),
     zip: lambda *iterables, strict=False: tuple(zip(*map(items_of, iterables), strict=strict)),
     enumerate: lambda items, start=0: tuple(enumerate(items_of(items), start)),
-    len: lambda x: x.shape[0] if hasattr(x, "tiles") else len(x),
-    **{function: function for function in (isinstance, slice, dict, callable, functools.partial)},
+    len: lambda x: x.shape[0] if hasattr(x, "tiles") else in_python(len, x),
+    isinstance: lambda x, kinds: in_python(isinstance, x, kinds, inspected=[x]),
+    dict: lambda items=(), **named: in_python(dict, items) | named,
+    functools.partial: Partial,
+    slice: slice,
+    callable: callable,
 }
 # These serve calls with a run-time argument. On constants, Python's own function runs.
 ON_TILES: dict[Any, Callable[..., Any]] = {

@@ -9,7 +9,7 @@ from typing import Any
 
 from tilewright.dtypes import DType, bool_, float64
 from tilewright.errors import CompileError
-from tilewright.frontend.guards import fingerprint
+from tilewright.frontend.constants import fingerprint
 from tilewright.ir.builder import Builder, Type
 from tilewright.ir.core import Label, Region, Shape, Value, next_serial
 from tilewright.ir.program import Array
@@ -168,7 +168,7 @@ def slot_types(forms: Sequence[Form]) -> list[Type]:
 
 def _flatten(form: Form, value: Any) -> Iterator[Value]:
     if isinstance(form, Slot):
-        yield from composite.values_of(arithmetic.astype(value, form.dtype).broadcast_to(form.shape))
+        yield from composite.values_of(arithmetic.promoted(value, form.dtype).broadcast_to(form.shape))
     elif isinstance(form, Copied):
         elements, flags = arrays.contents(value)
         for slot, part in zip(
@@ -184,7 +184,9 @@ def _flatten(form: Form, value: Any) -> Iterator[Value]:
 
 def _rebuild(form: Form, values: Iterator[Value]) -> Any:
     if isinstance(form, Slot):
-        return Tile(next(values), weak=True) if form.weak else composite.from_values(form.dtype, form.shape, values)
+        if form.weak:
+            return operands.weak_scalar(next(values))
+        return composite.from_values(form.dtype, form.shape, values)
     if isinstance(form, Compound):
         return _assemble(form.kind, [_rebuild(part, values) for part in form.parts])
     if isinstance(form, Copied):

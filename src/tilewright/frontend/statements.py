@@ -126,7 +126,7 @@ class Statements(Expressions):
         read, write = self._place(node.target)
         old = read()
         old = old.load() if isinstance(old, In) and isinstance(node.target, ast.Subscript) else old
-        write(library.binary(function, old, self.visit(node.value)))
+        write(self.operate(function, old, self.visit(node.value)))
         return True
 
     def FunctionDef(self, node: ast.FunctionDef) -> bool:
@@ -155,14 +155,19 @@ class Statements(Expressions):
     def Assert(self, node: ast.Assert) -> bool:
         value = self.visit(node.test)
         holds = library.truth(value.all() if operands.shape_of(value) else value)
+
+        def text() -> checks.Text:
+            variables = dict(self.frame.variables)
+            self.compilation.conditional += 1
+            try:
+                return library.as_text(self.visit(node.msg) if node.msg else f"assert {ast.unparse(node.test)} failed")
+            finally:
+                self.compilation.conditional -= 1
+                self.frame.variables = variables
+
         if holds is not True:
-            checkpoint = self.compilation.checkpoint()
-            text = self.visit(node.msg) if node.msg else f"assert {ast.unparse(node.test)} failed"
-            self.compilation.roll_back(checkpoint)
-            if isinstance(text, checks.Text) or library.is_symbolic(text):
-                text = f"assert {ast.unparse(node.test)} failed: {ast.unparse(node.msg or node.test)}"
             exits_before = any(junction.edges for junction in self.compilation.junctions)
-            checks.assert_(holds, str(text), reached=not self.compilation.conditional and not exits_before)
+            checks.assert_(holds, text, reached=not self.compilation.conditional and not exits_before)
         return True
 
     def For(self, node: ast.For) -> bool:

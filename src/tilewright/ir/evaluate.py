@@ -60,18 +60,18 @@ EVALUATORS: dict[str, Callable[..., Any]] = {
 }
 
 
-def first_failure(op: Op, args: list[Any], running: Any = None) -> tuple[int, int, int] | None:
-    """Where a `check` or `require` fails first: the place on the leading axis, and the two numbers to report."""
+def first_failure(op: Op, args: list[Any], running: Any = None) -> tuple[int, tuple[int, ...]] | None:
+    """Where a `check` or `require` fails first: the place on the leading axis, and the numbers to report."""
     arrays = [expand(array, max(len(arg.shape) for arg in op.args)) for array in args]
     if op.kind == "check":
-        first, second, active = arrays
-        failed = active & ((first < 0) | (first >= second))
+        index, limit, active = arrays
+        failed, numbers = active & ((index < 0) | (index >= limit)), [index, limit]
     else:
-        failed, first, second = ~arrays[0], arrays[1], arrays[2]
+        failed, numbers = ~arrays[0], arrays[1:]
     if running is not None:
         failed = failed & expand(running, failed.ndim - 1)
     if not failed.any():
         return None
-    failed, first, second = np.broadcast_arrays(failed, first, second)
+    failed, *numbers = np.broadcast_arrays(failed, *numbers)
     at = np.unravel_index(failed.argmax(), failed.shape)
-    return int(at[0]), int(first[at]), int(second[at])
+    return int(at[0]), tuple(int(number[at]) for number in numbers)

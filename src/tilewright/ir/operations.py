@@ -113,8 +113,9 @@ _ROWS = [
     Operation("agree", "value", "size present ragged name", "effect", "tile"),
     Operation("asm", "*operands", "text simulate", "effect"),
     # Faults. `check` gives whether 0 <= index < limit, and reports where it is active and that is false.
+    # `shown` are the bits of the run-time values in an assert's message.
     Operation("check", "index limit active", "site", "effect", "tile", _fit_result),
-    Operation("require", "condition first second", "site", "effect", "tile"),
+    Operation("require", "condition first second *shown", "site", "effect", "tile"),
     Operation("faulted", "", "voters", "reads", "tile"),
     Operation("print", "*values", "message", "effect", "tile"),
     # Threads. A value of shape (n,) is n registers, and a scalar operand stands for all of them.
@@ -141,7 +142,7 @@ _ROWS = [
     Operation("update", "places mask values expected", "root operation order", "effect", "thread"),
     Operation("take_turn", "last", effect="effect", level="thread"),
     Operation("launch_faulted", "", effect="reads", level="thread"),
-    Operation("report", "failed block first second", "site", "effect", "thread"),
+    Operation("report", "failed block first second *shown", "site", "effect", "thread"),
     Operation("record", "mask block sequence positions values", "message", "effect", "thread"),
     # Tensor cores and the copy engine.
     Operation("mma", "left right addend", "fragments", "reads", "thread"),

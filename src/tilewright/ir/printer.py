@@ -1,5 +1,7 @@
 """A program as text, for people who work on the compiler."""
 
+import numpy as np
+
 from tilewright.ir.core import Label, Region, Value
 from tilewright.ir.program import Program, Root
 
@@ -28,3 +30,17 @@ def format_program(program: Program) -> str:
 
     show(program.body, "  ")
     return "\n".join(lines)
+
+
+def structure(program: Program) -> tuple[object, ...]:
+    """Equal for two programs only if they do the same, which the text alone does not show."""
+
+    def detail(value: object) -> object:
+        if isinstance(value, Root):
+            return value.element, value.scope, value.unchecked, value.array and (value.array.space, value.array.sizes)
+        return value.tobytes() if isinstance(value, np.ndarray) else None if isinstance(value, Label) else value
+
+    details = [detail(value) for op in program.body.walk() for value in op.attrs.values()]
+    roots: dict[object, int] = {}
+    touched = [roots.setdefault(op.attrs["root"].name, len(roots)) for op in program.body.walk() if "root" in op.attrs]
+    return format_program(program), details, touched, program.sites, program.messages

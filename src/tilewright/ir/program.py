@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
+
+import numpy as np
 
 from tilewright.dtypes import DType
 from tilewright.errors import BoundsError, Location, describe
@@ -114,15 +117,20 @@ def may_wait(op: Op) -> bool:
 
 @dataclass(frozen=True, slots=True)
 class Site:
-    """A check. `message` is a format string that may use the two numbers which a failure reports."""
+    """A check. `message` is a format string that may use the first two numbers which a failure reports.
+
+    An assert has its `text` instead, whose run-time values are the numbers after those.
+    """
 
     kind: Literal["bounds", "shape", "assert"]
     message: str
     location: Location | None
     advice: str = ""
+    text: Message | None = None
 
-    def error(self, first: int, second: int, block: tuple[int, ...], thread: int | None = None) -> Exception:
-        message = self.message.format(first, second, last=second - 1)
+    def error(self, numbers: Sequence[Any], block: tuple[int, ...], thread: int | None = None) -> Exception:
+        first, second, *shown = numbers
+        message = self.text.render_bits(shown) if self.text else self.message.format(first, second, last=second - 1)
         if self.kind == "shape":
             return ValueError(describe(message, self.location, self.advice))
         message += f" (block {', '.join(map(str, block)) or 0}{'' if thread is None else f', thread {thread}'})"
@@ -149,12 +157,23 @@ class Message:
     def fields(self) -> list[Printed]:
         return [part for part in self.parts if isinstance(part, Printed)]
 
+    def render_bits(self, numbers: Sequence[int | None]) -> str:
+        """From the bits of each field's elements, in order. A field with one that is None shows as a question mark."""
+        remaining, arrays = iter(numbers), []
+        for dtype, shape, _ in self.fields:
+            own: list[Any] = [next(remaining, None) for _ in range(math.prod(shape))]
+            bits = None if None in own else np.array([number % 2**dtype.bits for number in own], f"u{dtype.size}")
+            arrays.append(None if bits is None else bits.view(dtype.numpy).reshape(shape))
+        return self.render(arrays)
+
     def render(self, arrays: list[Any]) -> str:
         values = iter(arrays)
         return "".join(part if isinstance(part, str) else _show(next(values), part) for part in self.parts)
 
 
 def _show(array: Any, part: Printed) -> str:
+    if array is None:
+        return "?"
     if part.shape:
         return str(array)
     return format(array.item(), part.spec) if part.spec else str(array[()])

@@ -75,8 +75,10 @@ def has_effect(op: Op) -> bool:
     return OPERATIONS[op.kind].effect == "effect"
 
 
-def needed(body: Region, is_root: Callable[[Op], bool]) -> tuple[set[Op], set[Value]]:
-    """The operations and values that the roots depend on, through data or control."""
+def needed(
+    body: Region, is_root: Callable[[Op], bool], follow: Callable[[Op], Sequence[Value]] = lambda op: op.args
+) -> tuple[set[Op], set[Value]]:
+    """The operations and values that the roots depend on, through control or through the operands in `follow`."""
     parent: dict[Op, Op] = {}
     exits: dict[object, list[Op]] = {}
     owner: dict[Value, tuple[Op, int]] = {}  # the control operation and slot of each carried value or result
@@ -101,7 +103,7 @@ def needed(body: Region, is_root: Callable[[Op], bool]) -> tuple[set[Op], set[Va
             if OPERATIONS[item.kind].effect == "control":
                 work += item.deciding
             else:
-                work += [*item.args, *(arg for jump in jumps for arg in jump.args)]
+                work += [arg for op in (item, *jumps) for arg in follow(op)]
         elif isinstance(item, Value) and item not in values_needed:
             values_needed.add(item)
             if item in owner:

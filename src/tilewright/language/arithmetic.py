@@ -25,7 +25,7 @@ def elementwise(name: str, *xs: Any) -> Any:
         return _on_literals(name, xs)
     dtype = dtypes.require_numeric(operands.common_type(*xs))
     if name == "pow" and type(xs[1]) in (int, float) and xs[1] == 2 and dtype is not bool_:
-        return elementwise("mul", *[astype(xs[0], dtype)] * 2)
+        return elementwise("mul", *[promoted(xs[0], dtype)] * 2)
     if dtype.kind == "complex":
         return complex_math.elementwise(name, dtype, xs)
     name, dtype = operation_type(name, dtype)
@@ -38,9 +38,9 @@ def elementwise(name: str, *xs: Any) -> Any:
     # Narrow floats are computed in float32, but their operands take the narrow type first, as in NumPy.
     values = [builder.cast(operands.to_value(x, working if weak else dtype), working) for x in xs]
     result = builder.apply(name, *(builder.broadcast(value, shape) for value in values))
-    if row.predicate or weak:
-        return Tile(result, weak=not row.predicate)
-    return Tile(builder.cast(result, dtype))
+    if row.predicate:
+        return Tile(result)
+    return operands.weak_scalar(result) if weak else Tile(builder.cast(result, dtype))
 
 
 def operation_type(name: str, dtype: DType) -> tuple[str, DType]:
@@ -57,7 +57,7 @@ def operation_type(name: str, dtype: DType) -> tuple[str, DType]:
     if dtype is bool_ and row.accepts(dtypes.int8):
         return name, dtypes.int8
     if row.accepts(float32):
-        return name, float32
+        return name, trace.floats()
     raise TypeError(f"`{name}` applies to integers, not to {dtype}")
 
 
@@ -76,17 +76,30 @@ def where(condition: Any, a: Any, b: Any) -> TileOrTensor:
     builder = trace.current().builder
     dtype, shape = operands.common_type(a, b), operands.common_shape(*map(operands.shape_of, (condition, a, b)))
     chooser = operands.to_value(astype(condition, bool_), bool_, shape)
-    sides = (composite.values_of(astype(x, dtype).broadcast_to(shape)) for x in (a, b))
+    sides = (composite.values_of(promoted(x, dtype).broadcast_to(shape)) for x in (a, b))
     return composite.from_values(dtype, shape, (builder.where(chooser, x, y) for x, y in zip(*sides, strict=True)))
 
 
 @on_tensors
 def astype(x: Any, dtype: Any) -> TileOrTensor:
     """Convert a tile, a tensor or a number to `dtype`."""
-    target = dtypes.as_dtype(dtype)
-    if target.is_real and operands.common_type(x).is_real:
-        return Tile(operands.to_value(x, target))
-    return composite.convert(x, target)
+    return typed(promoted(x, dtypes.as_dtype(dtype)))
+
+
+def promoted(x: Any, dtype: DType) -> Tile:
+    """The conversion that an operation makes of its operand, after which an untyped float is still untyped."""
+    if dtype.is_real and operands.common_type(x).is_real:
+        return Tile(operands.to_value(x, dtype))
+    return composite.convert(x, dtype)
+
+
+def typed(tile: Tile) -> Tile:
+    """`tile`, whose float32 parts now stay float32 wherever they flow."""
+    values, builder = composite.values_of(tile), trace.current().builder
+    if all(value.dtype is not float32 for value in values):
+        return tile
+    parts = (builder.typed(value) if value.dtype is float32 else value for value in values)
+    return composite.from_values(tile.dtype, tile.shape, parts)
 
 
 @on_tensors

@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tilewright.dtypes import bool_, int64
+from tilewright.dtypes import bool_, int64, unsigned
 from tilewright.errors import CompileError, describe
-from tilewright.ir.program import Message, Printed
+from tilewright.ir.core import Region, Value
+from tilewright.ir.operations import GROUP_OPERATIONS
+from tilewright.ir.program import Message, Printed, Site
 from tilewright.language import composite, operands, trace
 from tilewright.language.tile import Composite, Tile
+
+_MAX_SHOWN = 16  # run-time numbers in an assert's message; `cuda.abi.REPORT_ROW` has room for them
 
 
 def in_range(index: Tile, limit: Any, message: str, active: Any = True) -> Tile:
@@ -34,18 +39,67 @@ class CertainFaultError(Exception):
         self.error = error
 
 
-def assert_(condition: Any, text: str, *, reached: bool) -> None:
-    """`reached` says that every block gets here: then what follows a constant failure need not even compile."""
-    if condition is False and reached:
-        raise CertainFaultError(AssertionError(describe(text, trace.current().builder.location)))
-    require(condition, "assert", text.replace("{", "{{").replace("}", "}}"))
-
-
 @dataclass(frozen=True)
 class Text:
     """An f-string with run-time values in it: each part is a string, or a tile with its format."""
 
     parts: tuple[str | tuple[Tile, str], ...]
+
+
+def assert_(condition: Any, make_text: Callable[[], Text], *, reached: bool) -> None:
+    """The message is computed only where the condition fails.
+
+    `reached` says that every block gets here: then what follows a constant failure need not even compile.
+    """
+    tracing = trace.current()
+    parts: list[Any] = []
+    builder, holds = tracing.builder, operands.to_value(condition, bool_)
+
+    def failed() -> list[Value]:
+        with builder.inside(Region()) as region:
+            parts.extend(_within_a_report(make_text().parts))
+            numbers = [_bits(part[0], i) for part in parts if not isinstance(part, str) for i in range(part[0].size)]
+        if any(op.kind in GROUP_OPERATIONS for op in region.walk()):  # which the failing threads cannot do alone
+            parts[:] = [part if isinstance(part, str) else "?" for part in parts]
+            return []
+        builder.region.ops += region.ops
+        return numbers
+
+    def passed() -> list[Value]:
+        return [builder.const(0, int64) for part in parts if not isinstance(part, str) for _ in range(part[0].size)]
+
+    shown = builder.branch(builder.apply("not", holds), failed, passed)
+    message = _message_of(parts)
+    if condition is False and reached:
+        text = message.render_bits([number.constant for number in shown])
+        raise CertainFaultError(AssertionError(describe(text, builder.location)))
+    tracing.program.sites.append(Site("assert", "", builder.location, text=message))
+    zero = builder.const(0, int64)
+    builder.emit("require", [holds, zero, zero, *shown], site=len(tracing.program.sites) - 1)
+
+
+def _within_a_report(parts: Sequence[Any]) -> Iterator[Any]:
+    """A tile that does not fit in the numbers that are left shows its first few elements."""
+    room = _MAX_SHOWN
+    for part in parts:
+        if isinstance(part, str):
+            yield part
+        elif part[0].size <= room:
+            room -= part[0].size
+            yield part
+        else:
+            first = [part[0].reshape(-1)[i] for i in range(min(room, 3))]
+            room -= len(first)
+            yield from ["[", *(each for x in first for each in ((x, ""), " ")), "...]"] if part[0].shape else ["..."]
+
+
+def _bits(tile: Tile, position: int) -> Value:
+    builder, value = trace.current().builder, (tile.reshape(-1)[position] if tile.shape else tile)._value
+    return builder.cast(builder.bitcast(value, unsigned(value.dtype.size)) if value.dtype.is_float else value, int64)
+
+
+def _message_of(parts: Sequence[Any]) -> Message:
+    return Message(tuple(p if isinstance(p, str) else Printed(p[0]._value.dtype, p[0].shape, p[1]) for p in parts))
 
 
 def text_of(x: Any, spec: str = "", *, quoted: bool = False) -> list[str | tuple[Tile, str]]:
@@ -67,7 +121,6 @@ def text_of(x: Any, spec: str = "", *, quoted: bool = False) -> list[str | tuple
 def print_(*items: Any, sep: str = " ", end: str = "\n", flush: bool = False) -> None:
     tracing = trace.current()
     parts = [*[part for item in items for part in (str(sep), *text_of(item))][1:], str(end)]
-    shown = [part if isinstance(part, str) else Printed(part[0]._value.dtype, part[0].shape, part[1]) for part in parts]
-    tracing.program.messages.append(Message(tuple(shown)))
+    tracing.program.messages.append(_message_of(parts))
     values = [part[0]._value for part in parts if not isinstance(part, str)]
     tracing.builder.emit("print", values, message=len(tracing.program.messages) - 1)

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import functools
+import inspect
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from tilewright import dtypes
-from tilewright.dtypes import DType, bool_, int32, uint32, uint64
+from tilewright.dtypes import DType, bool_, float32, float64, int32, uint32, uint64
 from tilewright.ir.builder import Type
 from tilewright.ir.core import Op, Value
 from tilewright.ir.threads import BLOCK, WARP
-from tilewright.language import composite, operands, trace
+from tilewright.language import arithmetic, composite, operands, trace
 from tilewright.language.tile import Tile
+from tilewright.language.trace import Function
 
 
 class Team(NamedTuple):
@@ -68,6 +71,28 @@ class Team(NamedTuple):
 
 def thread_rank() -> Tile:
     return Tile(trace.current().builder.pure("thread_rank", (), int32))
+
+
+def keeps_untyped(function: Function) -> Function:
+    """Let an untyped float stay untyped through a group operation, whose second parameter is the value.
+
+    The value travels as bits, so its width must be known beforehand. A first compilation finds it out.
+    """
+    signature = inspect.signature(function)
+    name = list(signature.parameters)[1]
+
+    @functools.wraps(function)
+    def call(*args: Any, **options: Any) -> Any:
+        given = signature.bind(*args, **options).arguments
+        if not operands.is_number(given[name]) or operands.common_type(given[name]) is not float32:
+            return function(**given)
+        tracing, value = trace.current(), operands.to_tile(given[name])
+        builder = tracing.builder
+        if builder.location in tracing.wide_collectives:
+            return Tile(builder.untyped_cast(function(**given | {name: arithmetic.promoted(value, float64)})._value))
+        return Tile(builder.collective_result(function(**given | {name: value})._value, value._value))
+
+    return cast(Function, call)
 
 
 def as_element(x: Any) -> Tile:

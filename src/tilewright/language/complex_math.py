@@ -14,7 +14,7 @@ from tilewright.language.tile import Tile
 
 def make(real: Any, imag: Any) -> Tile:
     """`complex(real, imag)`."""
-    return composite.construct(operands.common_type(real, imag, 1j), real, imag)
+    return composite.from_parts(operands.common_type(real, imag, 1j), (real, imag))
 
 
 def _divide(z: Tile, w: Tile) -> Tile:
@@ -91,7 +91,7 @@ _RULES: dict[str, Callable[..., Tile]] = {
     "log2": functools.partial(_log, base=2),
     "log10": functools.partial(_log, base=10),
     "sqrt": _sqrt,
-    "rsqrt": lambda z: _divide(arithmetic.astype(1, z.dtype), _sqrt(z)),
+    "rsqrt": lambda z: _divide(arithmetic.promoted(1, z.dtype), _sqrt(z)),
     "sinh": _sinh,
     "cosh": _cosh,
     "tanh": _tanh,
@@ -104,4 +104,4 @@ _RULES: dict[str, Callable[..., Tile]] = {
 def elementwise(name: str, dtype: DType, xs: tuple[Any, ...]) -> Tile:
     if name not in _RULES:
         raise TypeError(f"`{name}` does not apply to complex numbers")
-    return _RULES[name](*(arithmetic.astype(x, dtype) for x in xs))
+    return _RULES[name](*(arithmetic.promoted(x, dtype) for x in xs))

@@ -96,15 +96,19 @@ def construct(dtype: DType, *values: Any, **named: Any) -> Tile:
     whole = dtypes.is_numeric(dtype) or dtype.kind in ("char", "int128")
     if not named and (not values or (whole and len(values) == 1)):
         if values and dtype.kind in ("char", "int128") and not isinstance(values[0], Tile):
-            return _constant(dtype(values[0]), dtype)
+            return constant(dtype(values[0]), dtype)
         return arithmetic.astype(values[0] if values else 0, dtype)
     if whole and dtype.kind != "complex":
         raise TypeError(f"a {dtype} is made from one value")
+    return arithmetic.typed(from_parts(dtype, host_data.bind(dtype, values, named)))
+
+
+def from_parts(dtype: DType, values: Sequence[Any]) -> Tile:
     parts = [
         construct(part.dtype, *value)
         if isinstance(value, tuple)
         else operands.to_stored(value, part.dtype, f"`{part.name}`")
-        for part, value in zip(dtype.parts, host_data.bind(dtype, values, named), strict=True)
+        for part, value in zip(dtype.parts, values, strict=True)
     ]
     shape = operands.common_shape(*(part.shape for part in parts))
     return assemble(dtype, shape, [leaf for part in parts for leaf in part._leaves])
@@ -114,19 +118,21 @@ def convert(x: Any, dtype: DType) -> Tile:
     """`astype`, where either type has parts. The number 0 stands for any type's zeros."""
     if not isinstance(x, Tile):
         if type(x) is int and x == 0:
-            return assemble(dtype, (), [arithmetic.astype(0, leaf) for leaf, _ in leaf_layout(dtype)])
+            return assemble(dtype, (), [arithmetic.promoted(0, leaf) for leaf, _ in leaf_layout(dtype)])
+        if dtype.kind == "complex" and operands.is_weak(x):
+            return from_parts(dtype, (x.real, x.imag))
         own = dtype if dtype.kind == "complex" else operands.common_type(x)
-        return convert(_constant(x, own), dtype)
+        return convert(constant(x, own), dtype)
     dtypes.require_convertible(x.dtype, dtype)
     if x.dtype is dtype:
         return x
     if dtype is dtypes.bool_:
         return x != 0
     leaves = [*x._leaves, 0][:2]
-    return assemble(dtype, x.shape, [arithmetic.astype(leaf, dtype.fields[0].dtype) for leaf in leaves])
+    return assemble(dtype, x.shape, [arithmetic.promoted(leaf, dtype.fields[0].dtype) for leaf in leaves])
 
 
-def _constant(value: Any, dtype: DType) -> Tile:
+def constant(value: Any, dtype: DType) -> Tile:
     raw = host_data.to_array(value, dtype)[0].tobytes()
     numbers = [np.frombuffer(raw, leaf.numpy, 1, offset)[0] for leaf, offset in leaf_layout(dtype)]
     return assemble(dtype, (), [operands.to_tile(number) for number in numbers])

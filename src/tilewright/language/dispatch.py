@@ -1,6 +1,7 @@
 """Lets one name serve tiles in a kernel and tensors on the host."""
 
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any, cast
 
@@ -32,8 +33,16 @@ def on_tensors(function: Function) -> Function:
 def elementwise_on_tensors(function: Function) -> Function:
     """Given any tensor, run the function on every element, in one kernel."""
 
+    parameters = inspect.signature(function).parameters
+    is_variadic = any(parameter.kind is parameter.VAR_POSITIONAL for parameter in parameters.values())
+
     @functools.wraps(function)
     def either(*operands: Any) -> Any:
+        if len(operands) != len(parameters) and not is_variadic:
+            call = f"tw.{function.__name__}({', '.join(parameters)})"
+            raise TypeError(
+                f"{call} takes {len(parameters)} argument{'s' * (len(parameters) > 1)}, not {len(operands)}"
+            )
         for operand in operands:
             if isinstance(operand, OnHost):
                 return operand._map(function, *operands)

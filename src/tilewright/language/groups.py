@@ -10,7 +10,7 @@ from tilewright.dtypes import int32, int64, uint32
 from tilewright.errors import CompileError
 from tilewright.ir.threads import BLOCK, WARP
 from tilewright.language import arithmetic, checks, collective, operands, trace
-from tilewright.language.collective import Team, as_element
+from tilewright.language.collective import Team, as_element, keeps_untyped
 from tilewright.language.scratch import Scratch
 from tilewright.language.tile import Tile
 
@@ -59,6 +59,7 @@ class Group(trace.KernelObject):
         """Whether `flag` holds in every member."""
         return self._team("all").vote(operands.to_tile(flag) == 0) == 0
 
+    @keeps_untyped
     def broadcast(self, value: Any, rank: Any = 0) -> Tile:
         """The value of the member at `rank`, which all must agree on."""
         team, source, element = self._team("broadcast"), operands.to_scalar_index(rank, "a rank"), as_element(value)
@@ -86,18 +87,22 @@ class WarpGroup(Group):
 
     __slots__ = ()
 
+    @keeps_untyped
     def shuffle(self, value: Any, rank: Any) -> Tile:
         """The value of the member at `rank`."""
         return self._shuffle("shuffle", value, rank, lambda own, given: given)
 
+    @keeps_untyped
     def shuffle_xor(self, value: Any, mask: Any) -> Tile:
         """The value of the member at this thread's rank ^ `mask`."""
         return self._shuffle("shuffle_xor", value, mask, lambda own, given: own ^ given)
 
+    @keeps_untyped
     def shuffle_up(self, value: Any, delta: Any) -> Tile:
         """The value of the member `delta` ranks below."""
         return self._shuffle("shuffle_up", value, delta, lambda own, given: own - given)
 
+    @keeps_untyped
     def shuffle_down(self, value: Any, delta: Any) -> Tile:
         """The value of the member `delta` ranks above."""
         return self._shuffle("shuffle_down", value, delta, lambda own, given: own + given)

@@ -43,6 +43,9 @@ def spread_indices(entries: list[Any], axes: tuple[Axis, ...]) -> list[Tile]:
     for place, i in enumerate(sliced):
         entry = entries[i]
         stop = axes[i].size if entry.stop is None else entry.stop
+        if isinstance(operands.known(stop), Tile) and entry.stop is None:
+            advice = "Give that axis an index tile too, as in (rows[:, None], tw.arange(n)), or a constant slice(n)."
+            raise CompileError(f"this subscript takes all of axis {i}, whose length is known only at run time", advice)
         start, stop = (operands.constant_int(x, "a bound of a slice in gather") for x in (entry.start or 0, stop))
         trailing = len(sliced) - 1 - place + rank * (place < lead)
         tiles[i] = shapes.arange(start, stop, 1 if entry.step is None else entry.step).reshape((-1,) + (1,) * trailing)

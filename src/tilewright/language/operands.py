@@ -44,7 +44,7 @@ def require_numbers(*xs: Any) -> None:
 def common_type(*xs: Any) -> DType:
     require_numbers(*xs)
     typed = [dtypes.as_dtype(x.dtype) for x in xs if not is_weak(x)]
-    return dtypes.promote_all(typed, [x for x in xs if is_weak(x)])
+    return dtypes.promote_all(typed, [x for x in xs if is_weak(x)], trace.floats())
 
 
 def shape_of(x: Any) -> Shape:
@@ -64,15 +64,22 @@ def to_value(x: Any, dtype: DType | None = None, shape: Shape | None = None) -> 
     builder, dtype = trace.current().builder, dtype or common_type(x)
     if not dtype.is_real:
         raise TypeError(f"expected a real number, not {name_of(x)}")
+    is_untyped = dtype is dtypes.float32 and (is_weak(x) or not dtypes.as_dtype(x.dtype).is_float)
     if not isinstance(x, Tile):
-        return builder.const(x, dtype)
-    value = builder.cast(x._value, dtype)
+        return builder.untyped_const(x) if is_untyped else builder.const(x, dtype)
+    value = builder.untyped_cast(x._value) if is_untyped else builder.cast(x._value, dtype)
     return builder.broadcast(value, shape) if value.shape and shape is not None else value
 
 
 def to_tile(x: Any) -> Tile:
     """`x` with a type of its own."""
-    return arithmetic.astype(x, common_type(x))
+    return arithmetic.promoted(x, common_type(x))
+
+
+def weak_scalar(value: Value) -> Tile:
+    """A run-time Python float."""
+    trace.current().builder.weak.add(value)
+    return Tile(value, weak=True)
 
 
 def to_stored(x: Any, dtype: DType, what: str) -> Tile:
@@ -83,7 +90,7 @@ def to_stored(x: Any, dtype: DType, what: str) -> Tile:
         raise CompileError(
             f"{what} is {source}, which does not convert to {dtype} by itself", "Convert it with astype."
         )
-    return arithmetic.astype(x, dtype)
+    return arithmetic.promoted(x, dtype)
 
 
 def to_index(x: Any, what: str = "an index") -> Tile:

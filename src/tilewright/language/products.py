@@ -18,7 +18,7 @@ def matmul(a: Any, b: Any) -> TileOrTensor:
         return a @ b
     dtype = dtypes.require_numeric(operands.common_type(a, b))
     if dtype.kind == "complex":
-        z, w = (arithmetic.astype(x, dtype) for x in (a, b))
+        z, w = (arithmetic.promoted(x, dtype) for x in (a, b))
         return complex_math.make(z.real @ w.real + -z.imag @ w.imag, z.real @ w.imag + z.imag @ w.real)
     if not operands.shape_of(a) or not operands.shape_of(b):
         raise CompileError("`@` needs tiles, not scalars", "Use `*` to scale.")
@@ -31,8 +31,9 @@ def matmul(a: Any, b: Any) -> TileOrTensor:
     real_batch = tuple(size for size in batch if size > 1)
 
     def matrices(x: Tile) -> Any:
-        return x.astype(dtype).broadcast_to((*batch, *x.shape[-2:])).reshape((*real_batch, *x.shape[-2:]))._value
+        matrix = x.shape[-2:]
+        return arithmetic.promoted(x, dtype).broadcast_to((*batch, *matrix)).reshape((*real_batch, *matrix))._value
 
-    zero = shapes.zeros((*real_batch, m, n), dtypes.accumulator(dtype))._value
+    zero = shapes.full((*real_batch, m, n), arithmetic.promoted(0, dtypes.accumulator(dtype)))._value
     product = trace.current().builder.pure("dot", [matrices(left), matrices(right), zero], zero.dtype, zero.shape)
     return Tile(product).reshape(result_shape)

@@ -82,14 +82,14 @@ def _user(function: Callable[[Any, Any], Any], several: bool) -> Combine:
 
 
 def _accumulating(x: Any) -> Tile:
-    return arithmetic.astype(x, dtypes.accumulator(operands.common_type(x)))
+    return arithmetic.promoted(x, dtypes.accumulator(operands.common_type(x)))
 
 
 def _widened(x: Any) -> Tile:
     dtype = dtypes.require_numeric(operands.common_type(x))
     if not dtype.is_real:
         raise TypeError("complex numbers have no order")
-    return arithmetic.astype(x, dtypes.widened(dtype))
+    return arithmetic.promoted(x, dtypes.widened(dtype))
 
 
 def reduce(fn: Callable[[Any, Any], Any], tile: Any, axis: Axes = None, *, keepdims: bool = False) -> Any:
@@ -121,20 +121,20 @@ def prod(x: Any, axis: Axes = None, *, keepdims: bool = False) -> TileOrTensor:
 @on_tensors
 def mean(x: Any, axis: Axes = None, *, keepdims: bool = False) -> TileOrTensor:
     """The mean of all elements along `axis`, filled ones too."""
-    total = sum(arithmetic.astype(x, dtypes.promote(operands.common_type(x), dtypes.float32)), axis, keepdims=keepdims)
+    total = sum(arithmetic.promoted(x, operands.common_type(x, 1.0)), axis, keepdims=keepdims)
     return total * (total.size / operands.to_tile(x).size)
 
 
 @on_tensors
 def min(x: Any, axis: Axes = None, *, keepdims: bool = False) -> TileOrTensor:
     """The least element, or NaN if there is one."""
-    return _reduce(_row("minimum"), [_widened(x)], axis, keepdims)[0].astype(operands.common_type(x))
+    return arithmetic.promoted(_reduce(_row("minimum"), [_widened(x)], axis, keepdims)[0], operands.common_type(x))
 
 
 @on_tensors
 def max(x: Any, axis: Axes = None, *, keepdims: bool = False) -> TileOrTensor:
     """The greatest element, or NaN if there is one."""
-    return _reduce(_row("maximum"), [_widened(x)], axis, keepdims)[0].astype(operands.common_type(x))
+    return arithmetic.promoted(_reduce(_row("maximum"), [_widened(x)], axis, keepdims)[0], operands.common_type(x))
 
 
 @on_tensors

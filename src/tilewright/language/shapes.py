@@ -17,7 +17,7 @@ from tilewright.language.tile import Tile, leafwise
 
 
 def full(shape: Any, value: Any, dtype: Any = None) -> Tile:
-    return broadcast_to(arithmetic.astype(value, operands.common_type(value) if dtype is None else dtype), shape)
+    return broadcast_to(value if dtype is None else arithmetic.astype(value, dtype), shape)
 
 
 def zeros(shape: Any, dtype: Any = None) -> Tile:

@@ -8,9 +8,10 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, cast
 
 from tilewright import dtypes
-from tilewright.dtypes import DType, float32
+from tilewright.dtypes import DType
 from tilewright.errors import CompileError
 from tilewright.ir.core import Value
+from tilewright.language import trace
 from tilewright.language.trace import Function
 
 Axes = int | tuple[int, ...] | None
@@ -45,7 +46,7 @@ class Tile(_Lenient):
 
     @property
     def dtype(self) -> DType:
-        return float32 if self._weak else self._value.dtype
+        return trace.floats() if self._weak else self._value.dtype
 
     @property
     def real(self) -> Tile:

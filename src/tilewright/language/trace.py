@@ -6,9 +6,10 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from tilewright.errors import CompileError
-from tilewright.ir.builder import Builder
+from tilewright.dtypes import DType, float32
+from tilewright.errors import CompileError, Location
 from tilewright.ir.program import Program, Site
+from tilewright.ir.untyped import UntypedBuilder
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -22,8 +23,11 @@ class KernelObject:
 @dataclass
 class Trace:
     program: Program
-    builder: Builder
+    builder: UntypedBuilder
     call: Callable[..., Any]  # inlines a user's function
+    surroundings: Any = None  # the frontend's guards
+    floats: DType = float32  # the type that an untyped float shows
+    wide_collectives: frozenset[Location | None] = frozenset()  # the calls whose untyped operand must be float64
     loops: int = 0  # run-time loops around the current statement
     scratch: dict[int, Any] = field(default_factory=dict)  # for each size of group, the storage that no call named
 
@@ -50,6 +54,11 @@ def current() -> Trace:
     if trace is None:
         raise TypeError("this works only inside a kernel; decorate the function with @tw.kernel")
     return trace
+
+
+def floats() -> DType:
+    trace = ACTIVE.get()
+    return float32 if trace is None else trace.floats
 
 
 def of_threads(what: str) -> Trace:

@@ -9,7 +9,7 @@ from typing import Any
 
 from tilewright.dtypes.composites import atomic, scope_of
 from tilewright.errors import OwnershipError
-from tilewright.frontend.guards import constant_key, is_constant
+from tilewright.frontend.constants import constant_key, is_constant
 from tilewright.ir.program import Argument, Root
 from tilewright.launch.options import Options
 from tilewright.launch.signature import Parameter, table_of
@@ -49,6 +49,7 @@ class Call:
                 raise TypeError(_wrong_tensor(parameter, value))
         for key in (key for key in grids if table_of(key) in self.types):
             self.types[key] = replace(self.types[key], splits=table_of(key))
+        self._all_scalars = self.scalars
         self.grid = _common_grid(name, grids, options.grid)
         self.pieces = math.prod(self.grid)
         if options.ordered and self.pieces > MAX_HARDWARE_BLOCKS:
@@ -110,6 +111,10 @@ class Call:
             return self.grid[which.axis]
         geometry = self.geometries[which.name]
         return (geometry.shape if which.kind == "shape" else geometry.strides)[which.axis]
+
+    def any_argument(self, which: Argument) -> Any:
+        """The same with no scalar forgotten, for a message about this very call."""
+        return self._all_scalars[which.name] if which.kind == "scalar" else self.argument(which)
 
     def keep_scalars(self, names: set[str]) -> None:
         """Forget the other scalars: a plan serves any values of those."""

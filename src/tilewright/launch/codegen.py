@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import itertools
-import keyword
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
-from tilewright.frontend.guards import MISSING, Guard, constant_key
+from tilewright.frontend.constants import MISSING, constant_key
+from tilewright.frontend.guards import Guard
 from tilewright.launch.signature import Parameter
 from tilewright.runtime.recording import CAPTURES
 from tilewright.tensors import pytorch
@@ -73,12 +73,8 @@ def run_maker(
     namespace: dict[str, Any] = {"MISSING": MISSING, "is_current": is_current}
     unchanged = ["True"]
     for i, guard in enumerate(guards):
-        namespace |= {f"holder{i}": guard.holder, f"seen{i}": guard.seen}
-        now = f"holder{i}.get({guard.name!r}, MISSING)" if guard.is_item else f"holder{i}.{guard.name}"
-        quick = guard.by_identity and (
-            guard.is_item or (guard.name.isidentifier() and not keyword.iskeyword(guard.name))
-        )
-        unchanged.append(f"{now} is seen{i}" if quick else "False")
+        namespace |= {f"holder{i}": guard.holder, f"seen{i}": guard.seen, f"holds{i}": guard.holds}
+        unchanged.append(f"(holder{i}{guard.lookup} is seen{i} or holds{i}())" if guard.lookup else f"holds{i}()")
     tensors = [i for i, kind in enumerate(kinds) if kind in ("in", "out", "atomic")]
     pairs = conflicting_pairs([kinds[i] != "in" for i in tensors])
     sent = "".join([*(f"p{i}, " for i in tensors), *(f"a{i}, " for i, kind in enumerate(kinds) if kind == "scalar")])
@@ -114,12 +110,12 @@ def run_maker(
         "    fire, lock, current_queue, ordinal = plan.fire, device.lock, device.queue.get, device.dlpack_id[1]",
         "    log, unseen = device.watch.log, device.watch.unseen",
         *(f"    low{n}, high{n} = limits[{n}]" for n in range(len(pairs))),
-        f"    def run({_listed('a', range(len(kinds)))}):",
+        f"    def run({_listed('a', range(len(kinds)))}is_new=False):",
         "        try:",
         f"            same = {' and '.join(unchanged)}",
-        "        except (ValueError, AttributeError):",
+        "        except Exception:",
         "            same = False",
-        "        if not same and not is_current(): return True",
+        "        if not (same or is_new or is_current()): return True",
         *(f"        a{i} = a{i}.{'_array' if for_pytorch else '_tensor'}" for i in outputs if kinds[i] == "out"),
         *(f"        p{i} = a{i}.{'data_ptr()' if for_pytorch else '_pointer'}" for i in tensors),
         *(

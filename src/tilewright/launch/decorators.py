@@ -5,42 +5,47 @@ from collections.abc import Callable
 from types import FunctionType
 from typing import Any, overload
 
-from tilewright.frontend.guards import MISSING
+from tilewright.dtypes import float32
+from tilewright.frontend.constants import MISSING
 from tilewright.frontend.source import remember_source
 from tilewright.launch.definition import Definition
 from tilewright.launch.kernel import Kernel
-from tilewright.launch.options import Options, block_shape
+from tilewright.launch.options import Options, block_shape, untyped_floats
 from tilewright.launch.signature import parameters_of
 
 Decorator = Callable[[Callable[..., None]], Kernel]
 
 
 @overload
-def kernel(function: Callable[..., None], *, ordered: bool = False) -> Kernel: ...
+def kernel(function: Callable[..., None], *, ordered: bool = False, floats: Any = float32) -> Kernel: ...
 @overload
-def kernel(*, ordered: bool = False) -> Decorator: ...
-def kernel(function: Any = MISSING, *, ordered: bool = False) -> Any:
+def kernel(*, ordered: bool = False, floats: Any = float32) -> Decorator: ...
+def kernel(function: Any = MISSING, *, ordered: bool = False, floats: Any = float32) -> Any:
     """Make a tile kernel of `function`, whose body describes one block.
 
     Annotate each parameter with `tw.In`, `tw.Out`, `tw.Atomic`, `tw.Const`, `int`, `float`, `bool` or an element type.
-    With `ordered`, a block may wait for an atomic that a lower-numbered block sets.
+    With `ordered`, a block may wait for an atomic that a lower-numbered block sets. With `floats=tw.float64`, every
+    float that comes from literals, `float` parameters and integers alone is float64.
     """
-    make = _decorator("kernel", Options(ordered=bool(ordered)))
+    make = _decorator("kernel", Options(ordered=bool(ordered), floats=untyped_floats(floats)))
     return make if function is MISSING else make(function)
 
 
 @overload
-def thread_kernel(function: Callable[..., None], *, threads: Any, ordered: bool = False) -> Kernel: ...
+def thread_kernel(
+    function: Callable[..., None], *, threads: Any, ordered: bool = False, floats: Any = float32
+) -> Kernel: ...
 @overload
-def thread_kernel(*, threads: Any, ordered: bool = False) -> Decorator: ...
-def thread_kernel(function: Any = MISSING, *, threads: Any = None, ordered: bool = False) -> Any:
+def thread_kernel(*, threads: Any, ordered: bool = False, floats: Any = float32) -> Decorator: ...
+def thread_kernel(function: Any = MISSING, *, threads: Any = None, ordered: bool = False, floats: Any = float32) -> Any:
     """Make a thread kernel of `function`, whose body describes one thread.
 
     `threads` is the size of a block, a number or a tuple, 1024 in all at most. The rest is as in `tw.kernel`.
     """
     if threads is None:
         raise TypeError("a thread kernel needs the size of its block, as in @tw.thread_kernel(threads=128)")
-    make = _decorator("thread_kernel", Options(threads=block_shape(threads), ordered=bool(ordered)))
+    options = Options(threads=block_shape(threads), ordered=bool(ordered), floats=untyped_floats(floats))
+    make = _decorator("thread_kernel", options)
     return make if function is MISSING else make(function)
 
 

@@ -8,7 +8,7 @@ import threading
 from types import FunctionType
 from typing import Any
 
-from tilewright.frontend.guards import MISSING
+from tilewright.frontend.constants import MISSING
 from tilewright.launch import codegen
 from tilewright.launch.call import Call
 from tilewright.launch.forms import Form

@@ -7,7 +7,7 @@ import textwrap
 from collections.abc import Sequence
 
 from tilewright.launch.call import Call
-from tilewright.launch.forms import Compiled, Variant
+from tilewright.launch.forms import Compiled, Form, Variant
 from tilewright.launch.pictures import Picture
 
 Section = tuple[str, Sequence[str]]  # a heading, and its lines
@@ -25,7 +25,7 @@ class Explanation(str):
         return self._html
 
 
-def explanation(compiled: Compiled, variant: Variant, call: Call, remarks: Sequence[str] = ()) -> str:
+def explanation(compiled: Compiled, form: Form, variant: Variant, call: Call, remarks: Sequence[str] = ()) -> str:
     lowered = variant.lowered
     pieces = f"{lowered.pieces_per_block} piece{'s' * (lowered.pieces_per_block > 1)}"
     resources = [
@@ -39,12 +39,23 @@ def explanation(compiled: Compiled, variant: Variant, call: Call, remarks: Seque
         (f"{lowered.program.name} for {variant.target.name}", [*remarks, *resources]),
         *(Picture(root, call.geometries[root.name].shape) for root in outputs),
         ("checks", list(checks)),
+        *(section for section in (_precisions(form), _rereadings(form)) if section[1]),
         ("shared memory" if lowered.program.threads else "layouts and pipeline", lowered.notes),
         ("ptxas", [line.strip() for line in compiled.log.splitlines() if line.strip()]),
     ]
     result = Explanation("\n".join(map(_as_text, parts)))
     result._html = f"<div>{''.join(map(_as_html, parts))}</div>"
     return result
+
+
+def _precisions(form: Form) -> Section:
+    return "float parameters", [f"`{name}` is {dtype}" for name, dtype in form.precisions.items()]
+
+
+def _rereadings(form: Form) -> Section:
+    places = (guard.location for guard in form.guards if not guard.holds())
+    lines = (f"line {place.line}: {place.text[place.start : place.end]}" for place in places if place)
+    return "each launch takes milliseconds to trace the kernel again, for a change in", [*dict.fromkeys(lines)]
 
 
 def _as_text(part: Section | Picture) -> str:

@@ -8,6 +8,7 @@ import struct
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from tilewright.cuda.abi import Failure
 from tilewright.ir.program import Argument, Program
 from tilewright.ir.threads import TensorMap
 from tilewright.launch.call import Call
@@ -16,7 +17,7 @@ from tilewright.launch.forms import Variant
 from tilewright.launch.signature import Parameter
 from tilewright.runtime import driver
 from tilewright.runtime.gpu import CudaDevice
-from tilewright.simulator.blocks import Failure, run_blocks
+from tilewright.simulator.blocks import run_blocks
 from tilewright.simulator.hardware import Launch
 from tilewright.simulator.machine import run_launch
 

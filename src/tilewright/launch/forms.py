@@ -10,8 +10,10 @@ from typing import Any, Literal, NamedTuple
 from tilewright.cuda import nvrtc
 from tilewright.cuda.source import CudaSource, print_cuda
 from tilewright.errors import compiling
-from tilewright.frontend.build import build_program
+from tilewright.frontend.build import Request, build_program
+from tilewright.frontend.constants import constant_key
 from tilewright.ir.core import Op
+from tilewright.ir.printer import structure
 from tilewright.ir.program import ACCESSES, Program, Root, Window, root_of
 from tilewright.launch.call import Call
 from tilewright.lowering.lower import lower
@@ -45,7 +47,9 @@ class Compiled:
 class Form:
     def __init__(self, function: FunctionType, call: Call) -> None:
         options = call.options
-        program, self.guards = build_program(function, call.types, len(call.grid), options.threads, options.ordered)
+        self._request = Request(function, call.types, len(call.grid), options.threads, options.ordered, options.floats)
+        program, self.guards, self.precisions = build_program(self._request)
+        self._traced, self._constants = program, self._constants_now()
         with compiling(program.location):
             self.program, passing = prove_threads(program) if options.threads else (program, frozenset())
             self.bounds = Bounds(self.program, passing)
@@ -62,10 +66,24 @@ class Form:
 
     def certain_fault(self, verdict: Verdict, call: Call) -> Exception | None:
         with compiling(self.program.location):
-            return self.bounds.certain_fault(verdict, call.argument, call.grid)
+            found = self.bounds.certain_fault(verdict, call.argument, call.grid)
+            return found and (self.bounds.certain_fault(verdict, call.any_argument, call.grid) or found)
 
     def is_current(self) -> bool:
-        return all(guard.holds() for guard in self.guards)
+        """Whether the Python that the kernel read still gives this program."""
+        if all(guard.holds() for guard in self.guards):
+            return True
+        try:
+            program, guards, _ = build_program(self._request)
+        except Exception:  # the next form will raise it
+            return False
+        if self._constants_now() != self._constants or structure(program) != structure(self._traced):
+            return False
+        self.guards = guards
+        return True
+
+    def _constants_now(self) -> Any:
+        return [constant_key(x) for x in self._request.parameters.values()]
 
     def specialised(self, verdict: Verdict) -> tuple[Program, list[Access]]:
         """The program under a verdict, and how it uses each tensor."""

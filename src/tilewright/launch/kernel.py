@@ -8,12 +8,11 @@ import operator
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from tilewright.errors import CompileError
-from tilewright.frontend.guards import MISSING
+from tilewright.frontend.constants import MISSING
 from tilewright.launch.call import Call
 from tilewright.launch.definition import Definition
 from tilewright.launch.explain import explanation
-from tilewright.launch.forms import Compiled, Variant
+from tilewright.launch.forms import Compiled, Form, Variant
 from tilewright.launch.memo import remember
 from tilewright.launch.options import Options, block_shape, with_hints
 from tilewright.launch.plan import Plan
@@ -57,11 +56,10 @@ class Kernel:
         own = self._options
         if threads is not None and not own.threads:
             raise TypeError(f"`{self._definition.name}` is a tile kernel, so it has no `threads`; its hint is `warps`")
-        options = Options(
-            own.grid if grid is None else as_shape(grid),
-            with_hints(own.hints, warps=warps, stages=stages, cluster=cluster),
-            own.threads if threads is None else block_shape(threads),
-            own.ordered,
+        options = own._replace(
+            grid=own.grid if grid is None else as_shape(grid),
+            hints=with_hints(own.hints, warps=warps, stages=stages, cluster=cluster),
+            threads=own.threads if threads is None else block_shape(threads),
         )
         return _version(self._definition, options)
 
@@ -81,7 +79,7 @@ class Kernel:
 
     def _compile(
         self, args: tuple[Any, ...], options: dict[str, Any], target: str | None
-    ) -> tuple[Compiled, Variant, Call]:
+    ) -> tuple[Compiled, Form, Variant, Call]:
         definition, values = self._definition.unsplit(self._definition.bound(args, options))
         call = Call(definition.name, definition.parameters, definition.borrowed(values), self._options)
         chosen = Target.named(target if target is not None else getattr(call.device, "target", "sm_90a"))
@@ -90,7 +88,7 @@ class Kernel:
         variant = form.variant(verdict, call, chosen)
         binary = variant.binary
         compiled = Compiled(variant.source.text, binary.cubin, binary.spills, binary.log, form.checks(verdict))
-        return compiled, variant, call
+        return compiled, form, variant, call
 
     def _make_entry(self) -> None:
         self._deciding = self._definition.deciding
@@ -146,9 +144,8 @@ class Kernel:
         run: Any = None
         with self._definition.lock, contextlib.suppress(AttributeError):  # `Call` names an argument of the wrong kind
             run = self._plans.get(self._key_of(*values))
-        if (run is None or run(*values)) and (run := self._runner(values))(*values):
-            message = f"something that `{self._definition.name}` reads changes each time that it is read"
-            raise CompileError(message, "Pass it as an argument.")
+        if run is None or run(*values):
+            (run := self._runner(values))(*values, True)
         return run.plan
 
     def _runner(self, values: list[Any], *, any_scalars: bool = False) -> Callable[..., Any]:

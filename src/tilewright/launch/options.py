@@ -4,6 +4,7 @@ import math
 import operator
 from typing import Any, NamedTuple
 
+from tilewright.dtypes import DType, as_dtype, float32, float64
 from tilewright.ir.threads import BLOCK
 from tilewright.lowering.target import Hints
 from tilewright.tensors.geometry import integers
@@ -16,6 +17,13 @@ class Options(NamedTuple):
     hints: Hints = Hints()
     threads: tuple[int, ...] = ()
     ordered: bool = False
+    floats: DType = float32
+
+
+def untyped_floats(floats: Any) -> DType:
+    if (dtype := as_dtype(floats)) not in (float32, float64):
+        raise ValueError(f"`floats` must be tw.float32 or tw.float64, not {dtype}")
+    return dtype
 
 
 def block_shape(threads: Any) -> tuple[int, ...]:

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
+from tilewright.cuda.abi import Failure
 from tilewright.errors import OwnershipError
 from tilewright.launch import codegen, firing
 from tilewright.launch.call import Call
@@ -78,20 +80,16 @@ class Plan(Work):
             self._apart.clear()
         self._apart.add((a, b, distance))
 
-    def fault(self, site: int, block: int, first: int, second: int) -> Fault:
+    def fault(self, failure: Failure) -> Fault:
         program = self.form.program
-        block, thread = divmod(block, program.block_size)
+        block, thread = divmod(failure.block, program.block_size)
         index = tuple(int(i) for i in np.unravel_index(block, self.call.grid))
-        return functools.partial(program.sites[site].error, first, second, index, thread if program.threads else None)
+        site = program.sites[failure.site]
+        return functools.partial(site.error, failure.numbers, index, thread if program.threads else None)
 
     def show(self, records: list[tuple[int, ...]]) -> None:
         """Print, block by block, the lines whose every element was recorded."""
         for (_, _, number), group in itertools.groupby(sorted(records), key=lambda record: record[:3]):
-            message, bits = self.form.program.messages[number], np.array([record[4] for record in group], np.uint64)
-            ends = np.cumsum([0, *(np.prod(field.shape, dtype=int) for field in message.fields)])
-            if len(bits) >= ends[-1]:
-                arrays = [
-                    bits[start:end].astype(f"u{field.dtype.size}").view(field.dtype.numpy).reshape(field.shape)
-                    for field, start, end in zip(message.fields, ends, ends[1:], strict=False)
-                ]
-                print(message.render(arrays), end="")
+            message, bits = self.form.program.messages[number], [record[4] for record in group]
+            if len(bits) >= sum(math.prod(field.shape) for field in message.fields):
+                print(message.render_bits(bits), end="")

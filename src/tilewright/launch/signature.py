@@ -17,7 +17,7 @@ from tilewright import dtypes
 from tilewright.dtypes import host_data
 from tilewright.errors import CompileError, Location
 from tilewright.frontend.build import Scalar
-from tilewright.frontend.guards import MISSING, getattr_or_missing
+from tilewright.frontend.constants import MISSING, attribute_or_missing
 from tilewright.language.atomics import Atomic
 from tilewright.language.views import In, Out
 
@@ -136,7 +136,7 @@ def parameters_of(function: FunctionType, scope: dict[str, Any]) -> list[Paramet
 def _resolved(annotation: Any, function: FunctionType, scope: dict[str, Any]) -> Any:
     if isinstance(annotation, str):
         cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
-        names = {name: getattr_or_missing(cell, "cell_contents") for name, cell in cells}
+        names = {name: attribute_or_missing(cell, "cell_contents") for name, cell in cells}
         with contextlib.suppress(Exception):
             annotation = eval(annotation, function.__globals__, {**scope, **names})
     return In if annotation == In | None else annotation

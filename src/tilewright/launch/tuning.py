@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from tilewright.cuda import cache
-from tilewright.frontend.guards import MISSING, constant_key
+from tilewright.frontend.constants import MISSING, constant_key
 from tilewright.frontend.source import find_source
 from tilewright.launch.explain import explanation
 from tilewright.launch.forms import Compiled

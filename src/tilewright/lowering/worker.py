@@ -293,15 +293,15 @@ class Worker(Role):
         return inside
 
     def on_require(self, op: Op) -> None:
-        condition, first, second = (self.values[arg] for arg in op.args)
-        self._report(op, self.emit.apply("not", condition), first, second)
+        condition, *numbers = (self.values[arg] for arg in op.args)
+        self._report(op, self.emit.apply("not", condition), *numbers)
 
-    def _report(self, op: Op, failed: Value, first: Value, second: Value) -> None:
+    def _report(self, op: Op, failed: Value, first: Value, *others: Value) -> None:
         emit, first = self.emit, self.emit.broadcast(first, failed.shape)
         while failed.shape:
             (low, high), firsts = emit.split(failed, 2), emit.split(first, 2)
             failed, first = emit.or_(low, high), emit.where(low, *firsts)
-        emit.emit("report", [failed, self.place.number, first, second], site=op.attrs["site"])
+        emit.emit("report", [failed, self.place.number, first, *others], site=op.attrs["site"])
         emit.emit("set", [self.faulted, emit.or_(emit.value("get", [self.faulted], bool_), failed)])
 
     def on_faulted(self, op: Op) -> Value:

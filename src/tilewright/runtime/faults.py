@@ -76,13 +76,13 @@ class Watch:
             self.prints = self.prints or any(entry.work.prints for entry in entries)
             return
         for entry, failure in zip(entries, itertools.chain(failures, itertools.repeat(None)), strict=False):
-            self._spread(entry, failure and entry.work.fault(*failure))
+            self._spread(entry, failure and entry.work.fault(failure))
 
     def resolve(self, failures: dict[int, Any], records: dict[int, Any]) -> None:
         standing = [Entry(work, ticket, []) for ticket, work in self._standing.items()]
         entries = [*itertools.chain(*self.log), *standing] if failures or records or self.damaged else []
         # A graph's tickets are old, so one may share its slot with a new one. Then a report counts against both.
-        faults = {e.ticket % abi.SLOTS: e.work.fault(*failures[e.ticket]) for e in entries if e.ticket in failures}
+        faults = {e.ticket % abi.SLOTS: e.work.fault(failures[e.ticket]) for e in entries if e.ticket in failures}
         for entry in entries:
             if entry.ticket in records:
                 entry.work.show(records.pop(entry.ticket))

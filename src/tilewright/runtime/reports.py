@@ -10,12 +10,18 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from tilewright.cuda import abi
+from tilewright.cuda.abi import Failure
 from tilewright.runtime.driver import check
 
 if TYPE_CHECKING:
     from tilewright.runtime.gpu import CudaDevice
 
-_ROW_BYTES = 8 * abi.ROW
+_RECORD_BYTES = 8 * abi.RECORD_ROW
+_BYTES = {
+    "claims": 8 * abi.SLOTS,
+    "reports": 8 * abi.REPORT_ROW * (1 + abi.SLOTS),
+    "records": _RECORD_BYTES * (1 + abi.MAX_RECORDS),
+}
 
 
 class Reports:
@@ -29,10 +35,12 @@ class Reports:
         device = self._device
         with device.lock, device.despite_capture() as api:
             if name not in self._addresses:
-                nbytes = _ROW_BYTES * (1 + (abi.MAX_RECORDS if name == "records" else abi.SLOTS))
+                nbytes = _BYTES[name]
                 if name == "reports":
                     host = int(check(api.cuMemHostAlloc(nbytes, api.CU_MEMHOSTALLOC_DEVICEMAP)))
-                    self._rows = np.ctypeslib.as_array((ctypes.c_int64 * abi.ROW * (1 + abi.SLOTS)).from_address(host))
+                    self._rows = np.ctypeslib.as_array(
+                        (ctypes.c_int64 * abi.REPORT_ROW * (1 + abi.SLOTS)).from_address(host)
+                    )
                     self._rows[...] = 0
                     self.alarm = (ctypes.c_int64 * 1).from_address(host)
                     self._addresses[name] = int(check(api.cuMemHostGetDevicePointer(host, 0)))
@@ -44,9 +52,12 @@ class Reports:
     def failures(self) -> dict[int, Any]:
         if not self.alarm[0]:
             return {}
-        found = {row[0]: tuple(row[1:5]) for row in self._rows[1:].tolist() if row[0]}
+        rows = self._rows[1:]
+        found = {
+            ticket: Failure(site, block, tuple(rest)) for ticket, site, block, *rest in rows[rows[:, 0] != 0].tolist()
+        }
         self._rows[...] = 0
-        self._clear("claims", 8 * abi.SLOTS)  # a graph will use its tickets again
+        self._clear("claims", _BYTES["claims"])  # a graph will use its tickets again
         return found
 
     def records(self) -> dict[int, Any]:
@@ -63,8 +74,10 @@ class Reports:
         return found
 
     def _fetch(self, start: int, count: int) -> Any:
-        rows, queue = np.zeros((count, abi.ROW), np.uint64), self._device.service_queue
-        self._device.copy(queue.handle, rows.ctypes.data, self._addresses["records"] + start * _ROW_BYTES, rows.nbytes)
+        rows, queue = np.zeros((count, abi.RECORD_ROW), np.uint64), self._device.service_queue
+        self._device.copy(
+            queue.handle, rows.ctypes.data, self._addresses["records"] + start * _RECORD_BYTES, rows.nbytes
+        )
         queue.position().wait()
         return rows
 

@@ -6,6 +6,7 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from tilewright.cuda.abi import Failure
 from tilewright.runtime.device import Device, Queue
 from tilewright.runtime.faults import Access, Entry, Fault
 from tilewright.runtime.overlap import Strided
@@ -35,7 +36,7 @@ class Work:
         access, region = self.accesses[argument], self.regions[argument]
         return access.replaces and not access.reads and not self.can_fail and region.nbytes == storage.nbytes
 
-    def fault(self, site: int, block: int, first: int, second: int) -> Fault:
+    def fault(self, failure: Failure) -> Fault:
         raise NotImplementedError
 
     def show(self, records: list[tuple[int, ...]]) -> None:

@@ -11,7 +11,7 @@ from tilewright.ir.core import Op, Region, Value
 from tilewright.ir.elementwise import ELEMENTWISE
 from tilewright.ir.program import Argument, Program
 from tilewright.ir.rewrite import Rewriter, needed
-from tilewright.safety.dry_run import DryRun
+from tilewright.safety.dry_run import DryRun, without_message
 from tilewright.safety.intervals import Interval, within
 from tilewright.safety.ranges import Ranges, any_launch
 
@@ -62,7 +62,7 @@ class Bounds:
 
     def deciding_scalars(self) -> set[str]:
         """The scalar parameters on which a verdict depends."""
-        _, values = needed(self.program.body, lambda op: op.attrs.get("site") in self.unproved)
+        _, values = needed(self.program.body, lambda op: op.attrs.get("site") in self.unproved, without_message)
         arguments = [v for v in values | self.narrowable if v.op.kind == "argument" and not v.dtype.is_float]
         return {v.op.attrs["which"].name for v in arguments if v.op.attrs["which"].kind == "scalar"}
 

@@ -24,6 +24,11 @@ class _FoundError(Exception):
     pass
 
 
+def without_message(op: Op) -> list[Value]:
+    """An operation's operands, apart from those that an assert only shows."""
+    return op.args[:3] if op.kind == "require" else op.args
+
+
 class DryRun:
     def __init__(self, program: Program, sites: Collection[int]) -> None:
         self._program = program
@@ -37,8 +42,8 @@ class DryRun:
                 try:
                     _Block(self._relevant, argument, block, thread).run(self._program.body)
                 except _FoundError as found:
-                    site, first, second = found.args
-                    return self._program.sites[site].error(first, second, block, thread)
+                    site, numbers = found.args
+                    return self._program.sites[site].error(numbers, block, thread)
         return None
 
 
@@ -67,7 +72,7 @@ class _Block:
                 if targets:
                     later = region.ops[region.ops.index(op) + 1 :]
                     return targets.union(*(other.escapes() for other in later)), None
-            elif all(arg is not None for arg in args):
+            elif all(arg is not None for arg in args[: len(without_message(op))]):
                 self._bind(op.results, [self._evaluate(op, args)])
         return set(), None
 
@@ -76,9 +81,10 @@ class _Block:
 
     def _evaluate(self, op: Op, args: list[Any]) -> Any:
         if op.kind in ("check", "require"):
-            failure = first_failure(op, args)
+            failure = first_failure(op, args[:3])
             if failure is not None:
-                raise _FoundError(op.attrs["site"], *failure[1:])
+                shown = [None if bits is None else bits.item() for bits in args[3:]]
+                raise _FoundError(op.attrs["site"], (*failure[1], *shown))
             return np.ones((1, *op.result.shape), bool) if op.results else None
         if op.kind == "argument":
             number = self.argument(op.attrs["which"])

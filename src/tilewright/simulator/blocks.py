@@ -5,10 +5,11 @@ from __future__ import annotations
 import collections
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
+from tilewright.cuda.abi import Failure
 from tilewright.dtypes import convert
 from tilewright.ir.core import Op, Value
 from tilewright.ir.elementwise import ELEMENTWISE
@@ -25,15 +26,6 @@ _CHUNK_BYTES = 16 << 20
 _MAX_CHUNK_LANES = 1 << 16
 _MAX_WAITING_BLOCKS = 64  # each link of a chain of waits costs a pass over all of them
 _UFUNC_COMBINERS = ("add", "mul", "minimum", "maximum", "and", "or", "xor")
-
-
-class Failure(NamedTuple):
-    """A failed check, as a device reports it. In a thread kernel, `block` counts threads."""
-
-    site: int
-    block: int
-    first: int
-    second: int
 
 
 class _StopError(Exception):
@@ -57,9 +49,9 @@ def run_blocks(
             with np.errstate(all="ignore"):
                 collections.deque(blocks.run(), 0)
         except _StopError as stop:
-            site, lane, first, second = stop.args
+            site, lane, numbers = stop.args
             block, thread = divmod(lane, blocks.block_lanes)
-            return Failure(site, (start + block) * program.block_size + thread, first, second)
+            return Failure(site, (start + block) * program.block_size + thread, numbers)
         finally:
             if blocks.printed:
                 print("".join(text for _, text in sorted(blocks.printed, key=lambda line: line[0])), end="")

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from tilewright.cuda.abi import Failure
 from tilewright.ir.program import Argument
 from tilewright.ir.threads import WARP, ThreadProgram
-from tilewright.simulator.blocks import Failure
 from tilewright.simulator.races import MachineError, Shadow, SharedShadow
 
 

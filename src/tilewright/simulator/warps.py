@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
+from tilewright.cuda.abi import Failure
 from tilewright.dtypes import DType
 from tilewright.ir.core import Op
 from tilewright.ir.evaluate import expand
 from tilewright.ir.program import Array
 from tilewright.ir.threads import BLOCK, WARP
 from tilewright.simulator import atomics
-from tilewright.simulator.blocks import Failure
 from tilewright.simulator.groups import Groups
 from tilewright.simulator.hardware import Barrier, Block
 from tilewright.simulator.interpreter import Mask, from_bits
@@ -219,7 +219,8 @@ class Warp(Groups):
     def on_report(self, op: Op, active: Mask, failed: Any, *numbers: Any) -> None:
         launch = self.block.launch
         if launch.failure is None and (active & failed).any():
-            launch.failure = Failure(op.attrs["site"], *(scalar(number, active & failed) for number in numbers))
+            block, *rest = (scalar(number, active & failed) for number in numbers)
+            launch.failure = Failure(op.attrs["site"], block, tuple(rest))
 
     def on_launch_faulted(self, op: Op, active: Mask) -> Any:
         return np.array([self.block.launch.failure is not None])

@@ -11,7 +11,7 @@ from tilewright.dtypes import DType
 from tilewright.errors import CompileError
 from tilewright.ir.threads import BLOCK, WARP
 from tilewright.language import arithmetic, collective, composite, operands, trace
-from tilewright.language.collective import Team, as_element
+from tilewright.language.collective import Team, as_element, keeps_untyped
 from tilewright.language.coop.items import Items, choice, team_of
 from tilewright.language.scratch import Scratch
 from tilewright.language.tile import Tile
@@ -50,6 +50,7 @@ class _Operator:
         return arithmetic.astype(0 if self.op == "sum" else _limits(self.dtype)[self.op == "min"], self.working)
 
 
+@keeps_untyped
 def reduce(group: Any, x: Any, op: Any = "sum", *, storage: Any = None) -> Tile:
     """The group's values or items combined, in every member. `op` is "sum", "min", "max" or an associative function."""
     team, combine = team_of(group, "reduce"), _Operator(op, x)
@@ -67,6 +68,7 @@ def reduce(group: Any, x: Any, op: Any = "sum", *, storage: Any = None) -> Tile:
     return total.astype(combine.dtype)
 
 
+@keeps_untyped
 def scan(
     group: Any, x: Any, op: Any = "sum", exclusive: bool = False, initial: Any = None, *, storage: Any = None
 ) -> Any:

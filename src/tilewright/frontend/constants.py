@@ -1,0 +1,134 @@
+"""Python values as a kernel's constants: which are allowed, and when two of them compile alike."""
+
+from __future__ import annotations
+
+import collections
+import enum
+import functools
+from collections.abc import Iterator
+from types import BuiltinMethodType, FunctionType, MethodType
+from typing import Any
+
+import numpy as np
+
+from tilewright.dtypes import DType, host_data
+from tilewright.errors import CompileError
+from tilewright.language import composite
+
+MISSING: Any = type("Missing", (), {"__repr__": lambda self: "<missing>"})()
+MAX_DEPTH = 16  # of containers, beyond which a fingerprint does not look
+CONTAINERS = (tuple, list, dict, set, frozenset)
+
+# The kinds of callable that some kernel has told apart by more than their contents. See `_kin`.
+_BY_IDENTITY: set[Any] = set()
+
+
+class _Identity:
+    """Compares by identity, and keeps its object alive so that the identity is not reused."""
+
+    def __init__(self, target: object) -> None:
+        self.target = target
+
+    def __hash__(self) -> int:
+        return id(self.target)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Identity) and other.target is self.target
+
+
+def fingerprint(value: Any, depth: int = 0) -> Any:
+    """A hashable key, equal for two constants only if they compile alike: 1, 1.0 and True all differ."""
+    kind = type(value)
+    if kind in (int, str, DType) or value is None:
+        return value
+    if kind in (bool, float, complex, range, bytes) or isinstance(value, np.dtype):
+        return kind, repr(value)
+    if isinstance(value, np.generic) or host_data.type_of_value(value):
+        return kind, host_data.type_of_value(value) or value.dtype, value.tobytes()
+    if depth > MAX_DEPTH:
+        return _Identity(value)
+    if isinstance(value, tuple | list):
+        return kind, *[fingerprint(item, depth + 1) for item in value]
+    if isinstance(value, dict):
+        return kind, *[fingerprint(item, depth + 1) for pair in value.items() for item in pair]
+    if isinstance(value, set | frozenset):
+        return kind, frozenset(fingerprint(item, depth + 1) for item in value)
+    if kind is MethodType:
+        return kind, value.__func__, _Identity(value.__self__)
+    if kind is BuiltinMethodType:
+        return kind, value.__name__, _Identity(value.__self__)
+    return _Identity(value)
+
+
+def changes_in_place(value: Any) -> bool:
+    """Whether the fingerprint of this very object may be another one later."""
+    if isinstance(value, tuple | frozenset):
+        return any(map(changes_in_place, value))
+    return isinstance(value, list | dict | set | np.void | np.ndarray)
+
+
+def constant_key(value: Any, depth: int = 0) -> Any:
+    """Like `fingerprint`, but a lambda that is made anew for every launch is still the same constant."""
+    kind = type(value)
+    if kind is tuple:
+        return kind, *[constant_key(item, depth) for item in value]
+    if kind is FunctionType and depth < 4 and not (_BY_IDENTITY and _kin(value) in _BY_IDENTITY):
+        cells = [attribute_or_missing(cell, "cell_contents") for cell in value.__closure__ or ()]
+        state = [constant_key(item, depth + 1) for item in (*cells, *(value.__defaults__ or ()), *vars(value).items())]
+        return _Identity(value.__code__), id(value.__globals__), fingerprint(value.__kwdefaults__), *state
+    if kind is functools.partial and kind not in _BY_IDENTITY:
+        return kind, constant_key((value.func, value.args, (*value.keywords.items(),), *vars(value).items()), depth)
+    return fingerprint(value)
+
+
+def _kin(value: Any) -> Any:
+    """What the callables that `constant_key` may take for each other have in common."""
+    return _Identity(value.__code__) if type(value) is FunctionType else functools.partial
+
+
+def key_by_identity(value: Any) -> None:
+    """From now on, tell this callable from its kin, of which a kernel has read more than `constant_key` holds."""
+    if type(value) in (FunctionType, functools.partial):
+        _BY_IDENTITY.add(_kin(value))
+
+
+def note_comparison(*values: Any) -> None:
+    """These are compared or hashed, which tells apart any kin among them."""
+    kin = collections.Counter(_kin(x) for x in contents(values) if type(x) in (FunctionType, functools.partial))
+    _BY_IDENTITY.update(key for key, count in kin.items() if count > 1)
+
+
+def contents(value: Any, depth: int = 0) -> Iterator[Any]:
+    """A value, and all that it holds in containers, as far down as a fingerprint looks."""
+    yield value
+    if isinstance(value, CONTAINERS) and depth < MAX_DEPTH:
+        for item in (*dict.keys(value), *dict.values(value)) if isinstance(value, dict) else value:
+            yield from contents(item, depth + 1)
+
+
+def is_constant(value: Any) -> bool:
+    """Whether `value` may be passed as a `tw.Const`."""
+    if isinstance(value, tuple):
+        return all(map(is_constant, value))
+    simple = int | float | complex | str | np.generic | np.dtype | enum.Enum | None
+    is_dtype = type(value).__name__ == "dtype"
+    return isinstance(value, simple) or callable(value) or is_dtype or host_data.type_of_value(value) is not None
+
+
+def attribute_or_missing(holder: Any, name: str) -> Any:
+    try:
+        return getattr(holder, name)
+    except (AttributeError, ValueError):  # an empty cell raises ValueError
+        return MISSING
+
+
+def admit(value: Any, name: str) -> Any:
+    """A value from outside as a kernel sees it: lists become tuples, vectors become tiles, and tensors are refused."""
+    if dtype := host_data.type_of_value(value):
+        return composite.constant(value, dtype)
+    if hasattr(type(value), "__dlpack__"):
+        advice = "Pass it as a tw.In parameter."
+        raise CompileError(f"`{name}` is a tensor, and a tensor reaches a kernel only as an argument", advice)
+    if type(value) in (list, tuple):
+        return tuple(admit(item, name) for item in value)
+    return value
