@@ -7,9 +7,13 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from tilewright.dtypes import DType
 from tilewright.language import arithmetic, composite, functions, operands
 from tilewright.language.tile import Tile
+
+_ENLARGED = 2.0**54  # lifts any subnormal among the normal numbers
 
 
 def make(real: Any, imag: Any) -> Tile:
@@ -17,14 +21,27 @@ def make(real: Any, imag: Any) -> Tile:
     return composite.from_parts(operands.common_type(real, imag, 1j), (real, imag))
 
 
+def _size(z: Tile) -> Tile:
+    return functions.maximum(abs(z.real), abs(z.imag))
+
+
+def _scale_for(z: Tile) -> tuple[Tile, Tile]:
+    """`z` times an even power of two that keeps its modulus clear of overflow and of subnormals, and that power."""
+    limits, size, one = np.finfo(z.dtype.numpy), _size(z), arithmetic.promoted(1, z.real.dtype)
+    is_huge, is_tiny = size > float(limits.max) / 4, size < float(limits.tiny) * 4
+    factor = arithmetic.where(is_huge, one / 4, arithmetic.where(is_tiny, _ENLARGED, one))
+    return make(z.real * factor, z.imag * factor), factor
+
+
 def _divide(z: Tile, w: Tile) -> Tile:
-    """Smith's method, which squares nothing and so does not overflow early."""
+    """Smith's method, which squares nothing. Its sums could still overflow, so extreme operands are scaled."""
+    (z, above), (w, below) = _scale_for(z), _scale_for(w)
     where, flat = arithmetic.where, abs(w.real) >= abs(w.imag)
     large, small = where(flat, w.real, w.imag), where(flat, w.imag, w.real)
     first, second = where(flat, z.real, z.imag), where(flat, z.imag, z.real)
     ratio = where(w == 0, 0, small / large)
     scale, imag = where(w == 0, 0, large + small * ratio), second - first * ratio
-    return make((first + second * ratio) / scale, where(flat, imag, -imag) / scale)
+    return make(*(part / scale * (below / above) for part in (first + second * ratio, where(flat, imag, -imag))))
 
 
 def _scaled(factor: Tile, x: Tile) -> Tile:
@@ -32,18 +49,30 @@ def _scaled(factor: Tile, x: Tile) -> Tile:
     return arithmetic.where(x == 0, x, factor * x)
 
 
+def _grown(function: Callable[[Tile], Tile], x: Tile, factor: Tile) -> Tile:
+    """`function(x) * factor`, for one that grows as exp does, and may overflow where the product does not."""
+    size, half = function(x), functions.exp(abs(x) / 2)
+    in_halves = _scaled(half, _scaled(function(x / 2), factor))
+    return arithmetic.where(functions.isinf(size), in_halves, _scaled(size, factor))
+
+
 def _exp(z: Tile) -> Tile:
-    size = functions.exp(z.real)
-    return make(size * functions.cos(z.imag), _scaled(size, functions.sin(z.imag)))
+    return make(*(_grown(functions.exp, z.real, turn(z.imag)) for turn in (functions.cos, functions.sin)))
 
 
 def _log(z: Tile, base: float = math.e) -> Tile:
-    return make(functions.log(abs(z)) / math.log(base), functions.atan2(z.imag, z.real) / math.log(base))
+    scaled, factor = _scale_for(z)
+    large, small, modulus = _size(z), functions.minimum(abs(z.real), abs(z.imag)), abs(scaled)
+    near_one = functions.log1p((large - 1) * (large + 1) + small * small) / 2
+    real = arithmetic.where(abs(abs(z) - 1) < 0.25, near_one, functions.log(modulus) - functions.log(factor))
+    return make(real / math.log(base), functions.atan2(z.imag, z.real) / math.log(base))
 
 
 def _sqrt(z: Tile) -> Tile:
-    where, large = arithmetic.where, functions.sqrt(abs(z) / 2 + abs(z.real) / 2)
+    where, (scaled, factor) = arithmetic.where, _scale_for(z)
+    large = functions.sqrt((abs(scaled) + abs(scaled.real)) / 2) / functions.sqrt(factor)
     small = where(large == 0, 0, abs(z.imag) / (2 * large))
+    large, small = (where(functions.isinf(z.imag), math.inf, part) for part in (large, small))
     return make(where(z.real >= 0, large, small), functions.copysign(where(z.real >= 0, small, large), z.imag))
 
 
@@ -53,11 +82,15 @@ def _power(z: Tile, w: Tile) -> Tile:
 
 
 def _sinh(z: Tile) -> Tile:
-    return make(functions.sinh(z.real) * functions.cos(z.imag), _scaled(functions.cosh(z.real), functions.sin(z.imag)))
+    return make(
+        _grown(functions.sinh, z.real, functions.cos(z.imag)), _grown(functions.cosh, z.real, functions.sin(z.imag))
+    )
 
 
 def _cosh(z: Tile) -> Tile:
-    return make(functions.cosh(z.real) * functions.cos(z.imag), _scaled(functions.sinh(z.real), functions.sin(z.imag)))
+    return make(
+        _grown(functions.cosh, z.real, functions.cos(z.imag)), _grown(functions.sinh, z.real, functions.sin(z.imag))
+    )
 
 
 def _tanh(z: Tile) -> Tile:

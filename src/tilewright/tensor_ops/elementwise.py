@@ -4,8 +4,13 @@ from __future__ import annotations
 
 import functools
 import inspect
+import math
 import operator
+from collections.abc import Sequence
 from typing import Any
+
+import ml_dtypes
+import numpy as np
 
 from tilewright import dtypes
 from tilewright.dtypes import DType, float64
@@ -22,8 +27,9 @@ _WHERE = inspect.unwrap(where)
 def apply(function: Function, *operands: Any) -> Tensor:
     """A new tensor of `function` at each element."""
     device = next(x for x in operands if isinstance(x, Tensor))._geometry.device
-    operands = tuple(_required(as_operand(x, device), x) for x in operands)
     choosing = function is _WHERE  # the one function whose first operand takes no part in promotion
+    beside = _widest(operands[choosing:]) if any(isinstance(x, list | tuple) for x in operands) else None
+    operands = tuple(_required(as_operand(x, device, beside), x) for x in operands)
     if choosing and not isinstance(operands[0], Tensor):
         operands = (bool(operands[0]), *operands[1:])
     key = (function, *map(key_of, operands))
@@ -38,29 +44,52 @@ def binary(function: Function, a: Any, b: Any) -> Any:
             return out
     elif function is operator.pow and type(b) in (int, float) and b == 2 and common_type((a, b)) is a.dtype:
         return apply(operator.mul, a, a)  # exact, as in a kernel
-    device = (a if isinstance(a, Tensor) else b)._geometry.device
-    a, b = as_operand(a, device), as_operand(b, device)
+    own = (a if isinstance(a, Tensor) else b)._geometry
+    a, b = as_operand(a, own.device, own.dtype), as_operand(b, own.device, own.dtype)
     return NotImplemented if a is NotImplemented or b is NotImplemented else apply(function, a, b)
 
 
 def update(function: Function, target: Tensor, other: Any) -> Any:
     """`target op= other`: computed in the promoted type, and converted back as `astype` does."""
-    other = as_operand(other, target._geometry.device)
+    own = target._geometry
+    is_wide = _needs_more(own.dtype, other)
+    other = as_operand(other, own.device, float64 if is_wide else own.dtype)
     if other is NotImplemented:
         return NotImplemented
     if isinstance(other, Tensor) and target._overlaps(other):
         other = other.copy()
-    key = ("update", function, target._geometry, key_of(other))
-    mapping.into(target, key, (other,), lambda: _prepare_update(function, target, other))
+    key = ("update", function, own, key_of(other), is_wide)
+    mapping.into(target, key, (other,), lambda: _prepare_update(function, target, other, is_wide))
     return target
 
 
-def _prepare_update(function: Function, target: Tensor, other: Any) -> mapping.Prepared:
+def _needs_more(dtype: DType, other: Any) -> bool:
+    """Whether `dtype` would lose a Python number, or one in a list: make it infinite or zero, or drop its fraction."""
+    if isinstance(other, list | tuple):
+        return any(_needs_more(dtype, item) for item in other)
+    if type(other) not in (int, float, complex) or not dtypes.is_numeric(dtype):
+        return False
+    if type(other) is complex:
+        return _needs_more(dtype, other.real) or _needs_more(dtype, other.imag)
+    if dtype.is_integer or dtype is dtypes.bool_:
+        return type(other) is float
+    least, greatest = _float_range(dtype)
+    return 0 < abs(other) <= least or greatest < abs(other) < math.inf
+
+
+@functools.cache
+def _float_range(dtype: DType) -> tuple[float, float]:
+    """The greatest size that rounds to zero, and the greatest that is finite."""
+    limits = ml_dtypes.finfo(dtype.numpy)
+    return float(limits.smallest_subnormal) / 2, float(limits.max)
+
+
+def _prepare_update(function: Function, target: Tensor, other: Any, is_wide: bool) -> mapping.Prepared:
     working = dtypes.require_numeric(common_type((target, other)))
     if working.kind == "complex" and target.dtype.kind != "complex":
         raise TypeError(f"a {target.dtype} tensor cannot be updated in place with a complex number")
-    if working.is_float and not target.dtype.is_float:
-        working = float64
+    if is_wide or (working.is_float and not target.dtype.is_float):
+        working = dtypes.promote(working, float64)
     if function is operator.truediv and not working.is_float and working.kind != "complex":
         function = _divide_toward_zero
     else:
@@ -80,6 +109,12 @@ def _divide_toward_zero(a: Any, b: Any) -> Any:
 
 def _conjugate(x: Any) -> Any:
     return x.conj()
+
+
+def _widest(operands: Sequence[Any]) -> DType | None:
+    """The widest type among the operands that have one."""
+    typed = [dtypes.as_dtype(x.dtype) for x in operands if isinstance(x, Tensor | np.generic | np.ndarray)]
+    return max(typed, key=lambda dtype: (dtype.align if not dtype.is_integer else 0, dtype.size), default=None)
 
 
 def _required(operand: Any, given: Any) -> Any:

@@ -81,15 +81,26 @@ def key_of(operand: Any) -> Any:
     return operand._geometry if operand.__class__ is Tensor else operand.__class__
 
 
-def as_operand(x: Any, device: Device) -> Any:
-    """A tensor or a number, or NotImplemented. Host data is copied to `device`."""
+def as_operand(x: Any, device: Device, beside: DType | None = None) -> Any:
+    """A tensor or a number, or NotImplemented. Host data is copied to `device`.
+
+    A list keeps all the bits that the type `beside` it can hold.
+    """
     if isinstance(x, Tensor) or (isinstance(x, _NUMBERS) and not isinstance(x, np.flexible)):
         return x
     if isinstance(x, np.ndarray) and x.ndim == 0:
         return as_operand(x[()], device)
     if isinstance(x, np.ndarray | list | tuple):
-        return tensor_of(x, None, device)
+        return tensor_of(x, None if isinstance(x, np.ndarray) else _type_for_list(x, beside), device)
     return foreign.from_dlpack(x) if foreign.is_array(x) else NotImplemented
+
+
+def _type_for_list(data: Any, beside: DType | None) -> DType | None:
+    """None leaves the choice to the data, whose Python floats are float32 and whose integers are int64."""
+    kind = np.array(data).dtype.kind if beside in (dtypes.float64, dtypes.complex128, dtypes.uint64) else ""
+    if beside is dtypes.uint64:
+        return beside if kind and all(type(item) is int for item in np.array(data, object).flat) else None
+    return {"f": dtypes.float64, "O": dtypes.float64, "c": dtypes.complex128}.get(kind)
 
 
 def common_type(operands: Sequence[Any]) -> DType:

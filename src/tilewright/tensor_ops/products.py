@@ -38,8 +38,8 @@ def _product(c: Out, a: In, b: In, BK: Const, SUMS: Const) -> None:
 
 def matmul(a: Any, b: Any) -> Any:
     """With NumPy's rules for vectors and batches. Floats keep their type, and narrow integers give int32."""
-    device = (a if isinstance(a, Tensor) else b)._geometry.device
-    a, b = as_operand(a, device), as_operand(b, device)
+    own = (a if isinstance(a, Tensor) else b)._geometry
+    a, b = as_operand(a, own.device, own.dtype), as_operand(b, own.device, own.dtype)
     if a is NotImplemented or b is NotImplemented:
         return NotImplemented
     if not getattr(a, "ndim", 0) or not getattr(b, "ndim", 0):
