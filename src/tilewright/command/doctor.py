@@ -22,9 +22,15 @@ def _packages() -> str:
 
 
 def _gpus() -> str:
-    found: list[Any] = [devices.get_device(f"cuda:{number}") for number in range(driver.device_count())]
+    def describe(number: int) -> str:
+        try:
+            gpu: Any = devices.get_device(f"cuda:{number}")
+        except tw.DeviceError as problem:  # the launch shows whether it matters
+            return str(problem)
+        return f"{gpu.name} is {gpu.model}, {gpu.target}"
+
     advice = "none; one needs Linux, sm_80 or later, and NVIDIA driver 580 or later"
-    return "; ".join(f"{gpu.name} is {gpu.model}, {gpu.target}" for gpu in found) or advice
+    return "; ".join(map(describe, range(driver.device_count()))) or advice
 
 
 def _compiler() -> str:

@@ -16,6 +16,7 @@ _OPTIONS = (
     "--ptxas-options=-v",
     "-diag-suppress=68,111,128,177,186,514,550",
 )
+_OLDEST = (12, 1)  # that has every instruction which we print
 
 
 class Binary(NamedTuple):
@@ -54,10 +55,23 @@ def compile_source(text: str, kernel: str, target: str, *extra_options: str) -> 
     key = cache.key_of(text, identity, *options)
     stored = cache.read(key)
     if stored is None:
+        _require_suitable(nvrtc, target)
         stored = _run(nvrtc, text, options, f"NVRTC could not compile `{kernel}` for {target}")
         cache.write(key, stored)
     log, _, cubin = stored.partition(b"\0")
     return Binary(cubin, log.decode(errors="replace"))
+
+
+def _require_suitable(nvrtc: Any, target: str) -> None:
+    """A process has one NVRTC, which may be an older one that another library loaded first."""
+    (_, major, minor), (_, targets) = nvrtc.nvrtcVersion(), nvrtc.nvrtcGetSupportedArchs()
+    generation = int(target.removeprefix("sm_").removesuffix("a"))
+    if (major, minor) < _OLDEST or generation > max(targets):
+        from cuda.pathfinder import load_nvidia_dynamic_lib
+
+        loaded = f"NVRTC {major}.{minor}, from {load_nvidia_dynamic_lib('nvrtc').abs_path}"
+        advice = "Upgrade nvidia-cuda-nvrtc. If a library such as PyTorch loaded this one, install its CUDA 13 build."
+        raise CompileError(f"this process has {loaded}, which is too old for {target}", advice)
 
 
 def _run(nvrtc: Any, text: str, options: tuple[str, ...], failure: str) -> bytes:

@@ -116,6 +116,7 @@ template <class T, int N> DEVICE void clear(T (&array)[N]) {
   for (int i = 0; i < N; ++i) array[i] = 0;
 }
 
+DEVICE i64 ticket_of(u64 ticket, u64 base) { return base ? ticket + *(const i64*)base : ticket; }
 DEVICE bool has_reported(i64* claims, i64 ticket) { return ((volatile i64*)claims)[ticket & SLOTS - 1] == ticket; }
 template <class... Numbers> DEVICE void report(i64* claims, i64* reports, i64 ticket, Numbers... numbers) {
   i64 slot = ticket & SLOTS - 1;

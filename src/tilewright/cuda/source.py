@@ -239,7 +239,7 @@ class _Printer:
     def _reporting(self, *buffers: str) -> list[str]:
         return [
             *(f"(i64*){self.field(Argument('reporting', name))}" for name in buffers),
-            self.field(Argument("ticket")),
+            f"ticket_of({self.field(Argument('ticket'))}, {self.field(Argument('ticket', 'base'))})",
         ]
 
     def on_report(self, op: Op) -> None:

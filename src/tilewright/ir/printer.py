@@ -17,7 +17,9 @@ def format_program(program: Program) -> str:
         return ", ".join(f"{name(value)}: {value.dtype}{list(value.shape) or ''}" for value in values)
 
     def attribute(value: object) -> str:
-        return name(value) if isinstance(value, Label) else value.label if isinstance(value, Root) else str(value)
+        if isinstance(value, Label | Root):
+            return name(value) if isinstance(value, Label) else value.label
+        return getattr(value, "__qualname__", None) or str(value)
 
     def show(region: Region, indent: str) -> None:
         for op in region.ops:

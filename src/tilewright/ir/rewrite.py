@@ -19,9 +19,10 @@ class Rewriter:
         self.builder = builder or Builder(Region())
         self.mapped: dict[Value, Value] = {}
 
-    def run(self, program: Program) -> Program:
+    def run(self, program: Program, is_root: Callable[[Op], bool] | None = None) -> Program:
+        """The copy, with only what its effects need, or else what the roots do."""
         self.inline(program.body.ops)
-        prune(self.builder.region)
+        prune(self.builder.region, is_root or has_effect)
         return replace(program, body=self.builder.region)
 
     def inline(self, ops: Sequence[Op]) -> None:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import inspect
-import threading
 from types import FunctionType
 from typing import Any
 
@@ -15,6 +14,8 @@ from tilewright.launch.forms import Form
 from tilewright.launch.memo import remember
 from tilewright.launch.options import Options
 from tilewright.launch.signature import Parameter, adapted, table_of
+from tilewright.lazy import cached_property
+from tilewright.runtime.locks import new_lock
 from tilewright.tensors import foreign
 from tilewright.tensors.tensor import Tensor
 
@@ -27,7 +28,7 @@ class Definition:
     def __init__(self, function: FunctionType, parameters: list[Parameter]) -> None:
         self.function, self.name = function, function.__name__
         self.parameters = parameters
-        self.lock = threading.RLock()
+        self.lock = new_lock()
         self.deciding: frozenset[str] = frozenset()
         self.versions: dict[Options, Any] = {}
         self.entry_maker = functools.cache(functools.partial(codegen.entry_maker, self.name, self.parameters))
@@ -79,7 +80,7 @@ class Definition:
         plain = [found[i][0] if i in found else x for i, x in enumerate(values)]
         return self._with_splits, [*plain, *(table for _, table in found.values())]
 
-    @functools.cached_property
+    @cached_property
     def _with_splits(self) -> Definition:
         """The same kernel for outputs with splits, whose tables are further inputs."""
         tables = [Parameter(table_of(p.name), "in", None, MISSING, True) for p in self.parameters if p.kind == "out"]

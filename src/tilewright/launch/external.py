@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import ctypes
 import struct
 from typing import Any
@@ -11,7 +10,9 @@ import numpy as np
 
 from tilewright.cuda import nvrtc
 from tilewright.errors import DeviceError
+from tilewright.launch import pickling
 from tilewright.launch.signature import adapted
+from tilewright.runtime.cuda_graph import KernelNode
 from tilewright.runtime.devices import get_device
 from tilewright.runtime.driver import check
 from tilewright.runtime.faults import Access
@@ -38,10 +39,16 @@ class ExternalKernel:
         shapes = [as_shape(grid), as_shape(threads)]
         if any(len(shape) > 3 for shape in shapes):
             raise ValueError("a CUDA grid or block has at most three axes")
-        configured = copy.copy(self)
+        configured = ExternalKernel(self._code, self._name)
+        configured._loaded = self._loaded
         configured._sizes = tuple(size for shape in shapes for size in (*shape, 1, 1, 1)[:3])
         (configured._shared_bytes,) = as_shape(shared_bytes)
         return configured
+
+    def __reduce__(self) -> Any:
+        plain = pickling.public("unsafe.load_cuda", self._code, self._name)
+        options = {"grid": self._sizes[:3], "threads": self._sizes[3:], "shared_bytes": self._shared_bytes}
+        return (pickling.using(plain, options) if self._sizes else plain).__reduce__()
 
     def __call__(self, *args: Any) -> None:
         if not self._sizes:
@@ -70,7 +77,9 @@ class ExternalKernel:
                 )
 
         accesses = [Access(True, not x._geometry.readonly, False) for x in tensors]
-        work = Work(device, [x._geometry.at(0) for x in tensors], accesses, fire)
+        node = KernelNode(function, self._sizes, self._shared_bytes, buffers)
+        work = Work(device, [x._geometry.at(0) for x in tensors], accesses, fire, lambda *sent: node)
+        work.declares_writes = False
         if 0 not in self._sizes[:3]:
             with device.lock:
                 work.run(device.queue.get(), [x._storage for x in tensors], [x._pointer for x in tensors])

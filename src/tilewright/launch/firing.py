@@ -8,7 +8,7 @@ import struct
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from tilewright.cuda.abi import Failure
+from tilewright.cuda.abi import TICKET_BITS, Failure
 from tilewright.ir.program import Argument, Program
 from tilewright.ir.threads import TensorMap
 from tilewright.launch.call import Call
@@ -16,6 +16,7 @@ from tilewright.launch.codegen import define
 from tilewright.launch.forms import Variant
 from tilewright.launch.signature import Parameter
 from tilewright.runtime import driver
+from tilewright.runtime.cuda_graph import KernelNode
 from tilewright.runtime.gpu import CudaDevice
 from tilewright.simulator.blocks import run_blocks
 from tilewright.simulator.hardware import Launch
@@ -31,21 +32,7 @@ _EMULATED_CAPACITY = 2  # few enough that resident blocks take several pieces ea
 
 
 def on_gpu(variant: Variant, call: Call, scalars: Sequence[Parameter], device: CudaDevice) -> Fire:
-    lowered, arguments = variant.lowered, variant.source.arguments
-    function, capacity = variant.load(device)
-    if "fire" not in variant.generated:
-        variant.generated["fire"] = _fire_maker(variant, list(call.geometries), scalars)
-    fixed = [
-        device.reports.address(which.name) if which.kind == "reporting" else call.argument(which)
-        for which in arguments
-        if which.kind in ("shape", "stride", "grid", "reporting")
-    ]
-    size = sum(128 if which.kind == "map" else 8 for which in arguments)
-    buffer = ctypes.create_string_buffer(_ARGUMENTS_OFFSET + size + 64)
-    struct.pack_into(
-        "<7I", buffer, 0, variant.blocks(call.pieces, capacity), 1, 1, lowered.threads, 1, 1, lowered.shared_bytes
-    )
-    struct.pack_into(f"<{len(fixed)}q", buffer, _ARGUMENTS_OFFSET + size - 8 * len(fixed), *fixed)
+    function, _, buffer, maps = _prepare(variant, call, scalars, device)
     pointers = (ctypes.c_void_p * 1)(ctypes.addressof(buffer) + _ARGUMENTS_OFFSET)
     # Converted once, which spares ctypes doing it in every call.
     call_args = (ctypes.byref(buffer), ctypes.c_void_p.from_param(function), ctypes.byref(pointers), None)
@@ -58,8 +45,40 @@ def on_gpu(variant: Variant, call: Call, scalars: Sequence[Parameter], device: C
         if status:
             raise driver.error_for(status)
 
-    maps = [functools.lru_cache(64)(functools.partial(_encode, device, call, recipe)) for recipe in lowered.maps]
     return variant.generated["fire"](buffer, call_args, launch, retry, device.turns.counter, *maps)
+
+
+def as_node(
+    variant: Variant, call: Call, scalars: Sequence[Parameter], device: CudaDevice, ticket: int, *sent: Any
+) -> KernelNode:
+    """The launch's arguments are packed as usual, and nothing is launched."""
+    function, blocks, buffer, maps = _prepare(variant, call, scalars, device)
+    variant.generated["fire"](buffer, (), lambda: 0, None, lambda _: device.turns.fresh(), *maps)(0, ticket, *sent)
+    lowered, packed = variant.lowered, ctypes.c_char.from_buffer(buffer, _ARGUMENTS_OFFSET)
+    sizes = (blocks, 1, 1, lowered.threads, 1, 1)
+    return KernelNode(function, sizes, lowered.shared_bytes, [packed], lowered.starts_early)
+
+
+def _prepare(
+    variant: Variant, call: Call, scalars: Sequence[Parameter], device: CudaDevice
+) -> tuple[int, int, Any, list[Any]]:
+    """The function, the number of blocks, a buffer with all that no launch changes, and the makers of tensor maps."""
+    lowered, arguments = variant.lowered, variant.source.arguments
+    function, capacity = variant.load(device)
+    if "fire" not in variant.generated:
+        variant.generated["fire"] = _fire_maker(variant, list(call.geometries), scalars)
+    fixed = [
+        device.reports.address(which.name) if which.kind == "reporting" else call.argument(which)
+        for which in arguments
+        if which.kind in ("shape", "stride", "grid", "reporting")
+    ]
+    size = sum(128 if which.kind == "map" else 8 for which in arguments)
+    buffer = ctypes.create_string_buffer(_ARGUMENTS_OFFSET + size + 64)
+    blocks = variant.blocks(call.pieces, capacity)
+    struct.pack_into("<7I", buffer, 0, blocks, 1, 1, lowered.threads, 1, 1, lowered.shared_bytes)
+    struct.pack_into(f"<{len(fixed)}q", buffer, _ARGUMENTS_OFFSET + size - 8 * len(fixed), *fixed)
+    maps = [functools.lru_cache(64)(functools.partial(_encode, device, call, recipe)) for recipe in lowered.maps]
+    return function, blocks, buffer, maps
 
 
 def _encode(device: CudaDevice, call: Call, recipe: TensorMap, pointer: int) -> bytes:
@@ -85,8 +104,10 @@ def _fire_maker(variant: Variant, tensors: list[str], scalars: Sequence[Paramete
             fields.append(("Q", f"a{names.index(name)}[{axis}]"))
         elif kind == "turns":
             fields.append(("Q", "counter(stream)"))
-        elif kind in ("pointer", "ticket"):
-            fields.append(("Q", "ticket" if kind == "ticket" else f"a{names.index(name)}"))
+        elif kind == "ticket":
+            fields.append(("Q", f"ticket >> {TICKET_BITS}" if name == "base" else f"ticket % {1 << TICKET_BITS}"))
+        elif kind == "pointer":
+            fields.append(("Q", f"a{names.index(name)}"))
     maps = "".join(f"map{i}, " for i in range(len(variant.lowered.maps)))
     formats, values = zip(*fields, strict=True)
     return define(variant.lowered.program.name, [
@@ -98,6 +119,18 @@ def _fire_maker(variant: Variant, tensors: list[str], scalars: Sequence[Paramete
     ], {"pack": struct.Struct("<" + "".join(formats)).pack_into})  # fmt: skip
 
 
+def arguments_of(call: Call, scalars: Sequence[Parameter], sent: Sequence[Any]) -> Callable[[Argument], Any]:
+    """How a simulator gets a launch's numbers."""
+    numbers = {parameter.name: x for parameter, x in zip(scalars, sent[len(call.geometries) :], strict=True)}
+
+    def argument(which: Argument) -> Any:
+        if which.kind == "words":
+            return numbers[which.name][which.axis]
+        return numbers[which.name] if which.kind == "scalar" else call.argument(which)
+
+    return argument
+
+
 def _on_host(call: Call, scalars: Sequence[Parameter], run: Callable[[dict[str, Any], Any], Failure | None]) -> Fire:
     device: Any = call.device
 
@@ -105,14 +138,8 @@ def _on_host(call: Call, scalars: Sequence[Parameter], run: Callable[[dict[str, 
         tensors = {
             name: g.at(pointer).as_array() for (name, g), pointer in zip(call.geometries.items(), sent, strict=False)
         }
-        numbers = {parameter.name: value for parameter, value in zip(scalars, sent[len(tensors) :], strict=True)}
-
-        def argument(which: Argument) -> Any:
-            if which.kind == "words":
-                return numbers[which.name][which.axis]
-            return numbers[which.name] if which.kind == "scalar" else call.argument(which)
-
-        return device.submit(stream, lambda: run(tensors, argument))
+        argument = arguments_of(call, scalars, sent)
+        return device.submit(stream, lambda: device.report(ticket, run(tensors, argument)))
 
     return fire
 

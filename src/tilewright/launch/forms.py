@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from dataclasses import dataclass, field
 from types import FunctionType
 from typing import Any, Literal, NamedTuple
@@ -13,9 +12,10 @@ from tilewright.errors import compiling
 from tilewright.frontend.build import Request, build_program
 from tilewright.frontend.constants import constant_key
 from tilewright.ir.core import Op
-from tilewright.ir.printer import structure
+from tilewright.ir.printer import format_program, structure
 from tilewright.ir.program import ACCESSES, Program, Root, Window, root_of
 from tilewright.launch.call import Call
+from tilewright.lazy import cached_property
 from tilewright.lowering.lower import lower
 from tilewright.lowering.target import Setting, Target
 from tilewright.runtime.faults import Access
@@ -82,6 +82,12 @@ class Form:
         self.guards = guards
         return True
 
+    @cached_property
+    def description(self) -> str:
+        """Text that tells this kernel from another with the same source, and is the same in the next process."""
+        read = [guard.seen for guard in self.guards if isinstance(guard.seen, int | float | str)]
+        return f"{format_program(self._traced)}\n{read}"
+
     def _constants_now(self) -> Any:
         return [constant_key(x) for x in self._request.parameters.values()]
 
@@ -123,12 +129,12 @@ class Variant:
             self.lowered = lower(program, setting)
         self.generated: dict[str, Any] = {}
 
-    @functools.cached_property
+    @cached_property
     def source(self) -> CudaSource:
         with compiling(self.lowered.program.location):
             return print_cuda(self.lowered)
 
-    @functools.cached_property
+    @cached_property
     def binary(self) -> nvrtc.Binary:
         return nvrtc.compile_source(self.source.with_every_line(), self.lowered.program.name, self.target.name)
 

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from tilewright.frontend.constants import MISSING
+from tilewright.launch import pickling
 from tilewright.launch.call import Call
 from tilewright.launch.definition import Definition
 from tilewright.launch.explain import explanation
@@ -77,6 +78,29 @@ class Kernel:
     def __repr__(self) -> str:
         return f"<kernel {self._definition.name}>"
 
+    def __reduce__(self) -> Any:
+        function, own = self._definition.function, self._options
+        named = pickling.named(function)
+        if named is self:
+            return function.__qualname__
+        base = getattr(named, "kernel", named)  # of a tuned kernel
+        if isinstance(base, Kernel) and base._definition is self._definition:
+            recipe = named if base is named else pickling.Recipe(getattr, named, "kernel")
+        else:
+            name, threads = ("thread_kernel", {"threads": own.threads}) if own.threads else ("kernel", {})
+            recipe = pickling.public(
+                name, pickling.unwrapped(function), ordered=own.ordered, floats=str(own.floats), **threads
+            )
+        options = {"grid": own.grid, "threads": own.threads or None, **own.hints._asdict()}
+        return pickling.using(
+            recipe, {name: value for name, value in options.items() if value is not None}
+        ).__reduce__()
+
+    def __deepcopy__(self, memo: Any = None) -> Kernel:
+        return self  # as for a function
+
+    __copy__ = __deepcopy__
+
     def _compile(
         self, args: tuple[Any, ...], options: dict[str, Any], target: str | None
     ) -> tuple[Compiled, Form, Variant, Call]:
@@ -89,6 +113,10 @@ class Kernel:
         binary = variant.binary
         compiled = Compiled(variant.source.text, binary.cubin, binary.spills, binary.log, form.checks(verdict))
         return compiled, form, variant, call
+
+    def _form(self, values: list[Any]) -> Form:
+        definition = self._definition
+        return definition.form_for(Call(definition.name, definition.parameters, values, self._options))
 
     def _make_entry(self) -> None:
         self._deciding = self._definition.deciding
@@ -132,11 +160,6 @@ class Kernel:
             kernel = self if serving is definition else _version(serving, self._options)
             plan = kernel._launch(serving.borrowed(passed))
         tensors = [x for x, p in zip(arrays, definition.parameters, strict=True) if p.name in plan.call.geometries]
-        written = [
-            x for x, access in zip(tensors, plan.accesses, strict=False) if access.writes and pytorch.is_tensor(x)
-        ]
-        if written:
-            pytorch.mark_written()(written)
         if kernel is self and tensors and all(map(pytorch.is_plain_on_gpu, tensors)):
             self._learn_pytorch_launch(values, plan)
 

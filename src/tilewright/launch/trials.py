@@ -67,6 +67,15 @@ class Trials:
                 times = {i: times[i] for i in sorted(times, key=lambda i: statistics.median(times[i]))[:_FINALISTS]}
         return next(((i, statistics.median(samples)) for i, samples in times.items()), None)
 
+    def check(self, i: int) -> None:
+        """Run one configuration once, and note it in `unfit` if it fails."""
+        synchronize()
+        with contextlib.redirect_stdout(io.StringIO()), self._noting_failure(i):
+            kernel, values = self._bind(i, self._values)
+            self._restore()
+            kernel(**values)
+            synchronize()
+
     @contextlib.contextmanager
     def _noting_failure(self, i: int) -> Any:
         try:

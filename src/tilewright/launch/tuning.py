@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import ast
+import contextlib
 import functools
 import itertools
-import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from tilewright.cuda import cache
 from tilewright.frontend.constants import MISSING, constant_key
 from tilewright.frontend.source import find_source
+from tilewright.launch import pickling
 from tilewright.launch.explain import explanation
 from tilewright.launch.forms import Compiled
 from tilewright.launch.kernel import Kernel
@@ -19,8 +20,10 @@ from tilewright.launch.memo import remember
 from tilewright.launch.signature import adapted
 from tilewright.launch.trials import UNFIT, Progress, Trials
 from tilewright.lowering.target import Hints, Memory
+from tilewright.runtime.device import Device
 from tilewright.runtime.devices import get_device
 from tilewright.runtime.gpu import CudaDevice
+from tilewright.runtime.locks import new_lock
 from tilewright.runtime.recording import CaptureError, current_recording
 from tilewright.tensors import foreign, pytorch
 from tilewright.tensors.partitions import Partition, SplitPartition
@@ -66,15 +69,23 @@ class TunedKernel:
         self._kernels = [
             kernel.using(**{k: v for k, v in each.items() if k not in self._kinds}) for each in configurations
         ]
-        self._lock = threading.RLock()
+        self._lock = new_lock()
         self._by_arguments: dict[Any, int] = {}
         self._by_class: dict[str, int] = {}
         self._versions: dict[Any, TunedKernel] = {}
         functools.update_wrapper(self, definition.function, updated=())
 
     def __call__(self, /, *args: Any, **options: Any) -> None:
-        if not pytorch.TRACING.get():
-            kernel, values = self._chosen(args, options)
+        if pytorch.TRACING.get():
+            return
+        given = self._given(args, options)
+        kernel, values = self._bind(number := self._choose(given), given)
+        try:
+            kernel(**values)
+        except UNFIT:  # a scalar or a global may differ from those that the choice was made with
+            if (other := self._choose(given, unless=number)) == number:
+                raise
+            kernel, values = self._bind(other, given)
             kernel(**values)
 
     def using(self, *, grid: Any) -> TunedKernel:
@@ -102,6 +113,19 @@ class TunedKernel:
     def __repr__(self) -> str:
         return f"<tuned kernel {self._definition.name}>"
 
+    def __reduce__(self) -> Any:
+        named = pickling.named(self._definition.function)
+        if named is self:
+            return self._definition.function.__qualname__
+        if not isinstance(named, TunedKernel) or named._configurations is not self._configurations:
+            named = pickling.decorated(pickling.public("autotune", self._configurations), self.kernel)
+        return pickling.using(named, {"grid": self._grid}).__reduce__()
+
+    def __deepcopy__(self, memo: Any = None) -> TunedKernel:
+        return self  # as for a function
+
+    __copy__ = __deepcopy__
+
     def _chosen(self, args: tuple[Any, ...], options: dict[str, Any]) -> tuple[Kernel, dict[str, Any]]:
         given = self._given(args, options)
         return self._bind(self._choose(given), given)
@@ -123,13 +147,16 @@ class TunedKernel:
         grid = self._grid(configuration) if callable(self._grid) else self._grid
         return kernel if grid is None else kernel.using(grid=grid), values
 
-    def _choose(self, given: dict[str, Any]) -> int:
+    def _choose(self, given: dict[str, Any], unless: int | None = None) -> int:
+        """`unless` is a choice whose launch raised. It stands if the cause was not that it does not fit."""
         key = tuple((name, self._quick_key(name, value)) for name, value in given.items())
-        if key not in self._by_arguments:
-            arrays = [getattr(value, "_array", value) for value in given.values()]
-            with self._lock, foreign.on_their_stream(arrays):
-                remember(self._by_arguments, key, self._look_up(self._as_tensors(given)), _MAX_CHOICES)
-        return self._by_arguments[key]
+        if (number := self._by_arguments.get(key)) is not None and unless is None:
+            return number
+        with self._lock, foreign.on_their_stream(getattr(value, "_array", value) for value in given.values()):
+            tensors = self._as_tensors(given)
+            if unless is not None and not self._why_unfit(unless, tensors, by_trial=False):
+                return unless
+            return remember(self._by_arguments, key, self._look_up(tensors), _MAX_CHOICES)
 
     def _quick_key(self, name: str, value: Any) -> Any:
         if self._kinds[name] not in ("in", "out", "atomic"):
@@ -155,43 +182,57 @@ class TunedKernel:
         }
 
     def _look_up(self, given: dict[str, Any]) -> int:
-        """From this process, from disk, or by trials."""
-        tensors = [_whole(value) for value in given.values() if isinstance(_whole(value), Tensor)]
-        device = tensors[0]._geometry.device if tensors else get_device()
+        """From this process, from disk, or by trials. A class's choice need not fit each of its shapes."""
+        device = _device_of(given)
         if not isinstance(device, CudaDevice):
             return self._first_that_fits(given)
         classes = [
             f"{name}={_shape_class(x) if self._kinds[name] != 'const' else _stable(x)}" for name, x in given.items()
         ]
+        settings = map(_stable, (self._configurations, self._grid, self.kernel._options))
+        of_class = cache.key_of("tuning", device.model, self._description(given), *settings, *sorted(classes))
+        exact = [str(_whole(x).shape) if isinstance(_whole(x), Tensor) else _stable(x) for x in given.values()]
+        for key in (of_class, cache.key_of(of_class, *exact)):
+            if key not in self._by_class and (stored := cache.read(key)):
+                self._by_class[key] = int(stored)
+            if key not in self._by_class:
+                break
+            if not self._why_unfit(self._by_class[key], given):
+                return self._by_class[key]
+        self._by_class[key] = number = self._tune(given)
+        cache.write(key, str(number).encode())
+        return number
+
+    def _description(self, given: dict[str, Any]) -> str:
+        """The kernel's source, and what it means here, with its globals and helpers, in some configuration."""
         source = ast.unparse(find_source(self._definition.function).node)
-        key = cache.key_of(
-            "tuning", device.model, source, _stable(self._configurations), _stable(self._grid), *sorted(classes)
-        )
-        if key not in self._by_class:
-            stored = cache.read(key)
-            self._by_class[key] = int(stored) if stored else self._tune(given, device)
-            if not stored:
-                cache.write(key, str(self._by_class[key]).encode())
-        return self._by_class[key]
+        for number in range(len(self._configurations)):
+            with contextlib.suppress(*UNFIT):
+                kernel, values = self._bind(number, given)
+                return source + kernel._form(self._definition.converted(list(values.values()))).description
+        return source
+
+    def _why_unfit(self, number: int, given: dict[str, Any], *, by_trial: bool = True) -> Exception | None:
+        try:
+            kernel, values = self._bind(number, given)
+            run: Any = kernel._runner(self._definition.converted(list(values.values())))
+        except UNFIT as error:
+            return error
+        if not by_trial or _is_recording(run.plan.device) or not run.plan.may_fail_by_shape:
+            return None
+        (trials := self._trials(given)).check(number)
+        return trials.unfit.get(number)
 
     def _first_that_fits(self, given: dict[str, Any]) -> int:
         """The simulator's times say nothing, so nothing is timed."""
         errors = []
         for number in range(len(self._configurations)):
-            try:
-                kernel, values = self._bind(number, given)
-                kernel._runner(self._definition.converted(list(values.values())))
-            except UNFIT as error:
-                errors.append(error)
-            else:
+            if (error := self._why_unfit(number, given)) is None:
                 return number
+            errors.append(error)
         raise self._none_fits(errors[0])
 
-    def _tune(self, given: dict[str, Any], device: CudaDevice) -> int:
-        name, queue = self._definition.name, device.queue.get()
-        if current_recording() is not None or (queue.is_foreign and device.is_capturing(queue)):
-            raise CaptureError(f"`{name}` cannot be tuned while a graph is recorded; launch it once beforehand")
-        self._bind(0, given)  # a wrong call is no reason to try the others
+    def _trials(self, given: dict[str, Any]) -> Trials:
         pieces = {key: value.shape for key, value in given.items() if isinstance(value, Partition)}
         whole = {key: _whole(value) for key, value in given.items()}
 
@@ -199,7 +240,14 @@ class TunedKernel:
             return self._bind(number, values | {key: values[key].partition(shape) for key, shape in pieces.items()})
 
         written = [key for key, x in whole.items() if self._kinds[key] in ("out", "atomic") and isinstance(x, Tensor)]
-        trials, progress = Trials(bind, whole, written), Progress(name, len(self._configurations))
+        return Trials(bind, whole, written)
+
+    def _tune(self, given: dict[str, Any]) -> int:
+        name = self._definition.name
+        if _is_recording(_device_of(given)):
+            raise CaptureError(f"`{name}` cannot be tuned while a graph is recorded; launch it once beforehand")
+        self._bind(0, given)  # a wrong call is no reason to try the others
+        trials, progress = self._trials(given), Progress(name, len(self._configurations))
         best = trials.fastest(len(self._configurations), progress)
         if best is None:
             progress.finish("no configuration fits")
@@ -211,6 +259,15 @@ class TunedKernel:
     def _none_fits(self, first: Exception) -> Exception:
         first.add_note(f"No configuration fits. This is the error of the first, {_show(self._configurations[0])}.")
         return first
+
+
+def _device_of(given: dict[str, Any]) -> Device:
+    tensors = (_whole(value) for value in given.values() if isinstance(_whole(value), Tensor))
+    return next((tensor._geometry.device for tensor in tensors), None) or get_device()
+
+
+def _is_recording(device: Device) -> bool:
+    return current_recording() is not None or device.foreign_capture(device.queue.get()) is not None
 
 
 def _is_partition(value: Any) -> bool:

@@ -5,13 +5,14 @@ from __future__ import annotations
 import contextlib
 import functools
 import gc
-import threading
 from collections.abc import Callable
 
 from tilewright.runtime.device import Block, Queue
+from tilewright.runtime.locks import new_lock
 
 _SMALLEST = 512
 _MAX_BUSY = 8  # freed blocks of one size that other streams still use, before one of them is reused all the same
+_ALWAYS_KEPT = 64 << 20
 
 
 @functools.lru_cache(maxsize=1024)
@@ -26,13 +27,17 @@ class Allocator:
 
     A finaliser just appends a block to its home list. The block remembers its last uses, and its next user waits for
     those, so reuse is always safe; preferring blocks that need no wait only keeps streams independent.
+
+    Before it takes more memory, it cuts the cache down to half the most that was ever in use. Each size that is wanted
+    again after such a cut raises that limit, up to twice the most, so that a steady program soon frees nothing.
     """
 
     def __init__(self, obtain: Callable[[int], int | None], give_back: Callable[[int], None]) -> None:
         self._obtain, self._give_back = obtain, give_back
         self._cached: dict[int, list[Block]] = {}
-        self._reserved = 0
-        self._lock = threading.RLock()
+        self._reserved = self._peak = self._regretted = 0
+        self._evicted: set[int] = set()
+        self._lock = new_lock()
 
     def allocate(self, nbytes: int, queue: Queue) -> Block | None:
         size = size_class(nbytes)
@@ -47,12 +52,34 @@ class Allocator:
                         return cached.pop(i)
                 if last >= _MAX_BUSY:
                     return cached.pop(0)
+            if block := self._larger(size):
+                return block
+            self._trim(size, queue)
             block = self._fresh(size)
         if block is None:
             gc.collect()
             self.empty()
             block = self._fresh(size) or self._fresh(max(nbytes, 1))
         return block
+
+    def _larger(self, size: int) -> Block | None:
+        """For a size that has been evicted before, a block of up to twice that."""
+        sizes = (each for each, blocks in self._cached.items() if blocks and size < each <= 2 * size)
+        return self._cached[best].pop() if size in self._evicted and (best := min(sizes, default=0)) else None
+
+    def _trim(self, size: int, queue: Queue) -> None:
+        """Give back the idle blocks of the sizes that were first used longest ago."""
+        stats = self.stats()
+        self._peak = max(self._peak, stats["allocated"] + size)
+        self._regretted += size if size in self._evicted else 0
+        surplus = stats["cached"] - max(min(self._peak // 2 + self._regretted, 2 * self._peak), _ALWAYS_KEPT)
+        if surplus <= 0 or queue.device.foreign_capture(queue):
+            return
+        for each, cached in self._cached.items():
+            while surplus > 0 and cached and all(use.queue.device.is_idle(use.queue) for use in cached[0].uses):
+                self._give_back(cached.pop(0).address)
+                self._evicted.add(each)
+                self._reserved, surplus = self._reserved - each, surplus - each
 
     def empty(self) -> None:
         """Give every cached block back, once its last use has ended."""

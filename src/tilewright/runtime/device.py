@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import abc
 import math
-import threading
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -13,12 +12,26 @@ from typing import Any, NamedTuple
 
 from tilewright.runtime.faults import Watch
 from tilewright.runtime.imports import Imports
+from tilewright.runtime.locks import new_lock
 
 BLOCK_ALIGNMENT = 256
 EVERYWHERE = 1 << 64
 _KEPT_MARKERS = 32
-# One step of a graph: a function that issues it to a stream's handle, and the earlier steps that it must follow.
-Step = tuple[Callable[[int], Any], Sequence[int]]
+
+
+class Step(NamedTuple):
+    """One step of a graph. `issue` puts it on a stream, and `node` describes it for a GPU's graph instead."""
+
+    issue: Callable[[int], Any]
+    after: Sequence[int]  # the earlier steps that it must follow
+    node: Callable[[], Any]
+
+
+class ForeignCapture(NamedTuple):
+    """Another library's recording of one of its streams."""
+
+    queue: Queue
+    identity: int
 
 
 class Marker(abc.ABC):
@@ -99,7 +112,7 @@ class Device(abc.ABC):
 
     def __init__(self, name: str) -> None:
         self.name = name
-        self.lock = threading.RLock()
+        self.lock = new_lock()
         self.default_queue = Queue(self, 0)
         self.queue: ContextVar[Queue] = ContextVar("queue", default=self.default_queue)
         self.written_by_default = (Use(0, EVERYWHERE, self.default_queue, True),)  # the usual state of a storage
@@ -129,6 +142,10 @@ class Device(abc.ABC):
     def zero(self, stream: int, address: int, nbytes: int) -> None: ...
 
     @abc.abstractmethod
+    def set_word(self, stream: int, address: int, value: int) -> None:
+        """Queue the writing of one uint32."""
+
+    @abc.abstractmethod
     def copy(self, stream: int, target: int, source: int, nbytes: int) -> None:
         """Queue a copy between any two memories that this device can reach."""
 
@@ -151,9 +168,9 @@ class Device(abc.ABC):
     def build_graph(self, steps: Sequence[Step]) -> Callable[[int], Any]:
         """A function that issues all the steps to a stream, as one operation."""
 
-    def is_capturing(self, queue: Queue) -> bool:
-        """Whether another library is recording its stream into a graph."""
-        return False
+    def foreign_capture(self, queue: Queue) -> ForeignCapture | None:
+        """Another library's open capture, into which this thread's work for `queue` must go."""
+        return None
 
     def despite_capture(self) -> AbstractContextManager[Any]:
         return nullcontext()
@@ -169,6 +186,8 @@ class Device(abc.ABC):
     def collect(self) -> None:
         """Wait for the logged launches, and learn how they ended."""
         watch = self.watch
+        if watch.standing_prints:  # their replays may be on any stream
+            self.drain()
         for queue in list(watch.queues):  # first without the lock, so that other threads can go on launching
             queue.position().wait()
         with self.lock:
@@ -176,18 +195,22 @@ class Device(abc.ABC):
                 queue.position().wait()
             watch.resolve(*self.read_reports())
 
-    def raise_known_fault(self) -> None:
-        """Before new work is issued."""
-        if self.alarmed() or self.watch.is_full:
+    def raise_known_fault(self, tickets: int = 1) -> None:
+        """Before new work is issued, which may need so many tickets."""
+        if self.alarmed() or not self.watch.has_room(tickets):
             self.collect()
         self.watch.raise_unseen()
 
     def settle(self, *, waited: bool = True) -> None:
         """Raise a fault that nobody has seen yet. This blocks only if there is something to learn by it."""
         watch = self.watch
-        if self.alarmed() or (watch.log and (watch.damaged or (waited and (watch.prints or self._log_has_ended())))):
+        has_news = watch.log and (watch.damaged or (waited and (watch.prints or self._log_has_ended())))
+        if (self.alarmed() or has_news or (waited and watch.standing_prints)) and not self._is_captured():
             self.collect()
         watch.raise_unseen()
+
+    def _is_captured(self) -> bool:
+        return self.foreign_capture(self.queue.get()) is not None
 
     def _log_has_ended(self) -> bool:
         return all(self.is_idle(queue) for queue in list(self.watch.queues))

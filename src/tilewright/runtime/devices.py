@@ -5,7 +5,6 @@ import contextlib
 import os
 import re
 import sys
-import threading
 import traceback
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -15,10 +14,11 @@ from tilewright.runtime import driver
 from tilewright.runtime.device import Block, Device
 from tilewright.runtime.gpu import CudaDevice
 from tilewright.runtime.host import HostDevice, physical_bytes
-from tilewright.runtime.recording import refuse_while_recording
+from tilewright.runtime.locks import new_lock
+from tilewright.runtime.recording import CaptureError, refuse_while_recording
 
 OPEN: dict[str, Device] = {"cpu": HostDevice()}
-_opening = threading.Lock()
+_opening = new_lock()
 
 
 def get_device(name: Any = None) -> Device:
@@ -68,6 +68,8 @@ def settle_all() -> None:
 def synchronize() -> None:
     """Wait for all work on every device in use, and raise a kernel's fault if there was one."""
     refuse_while_recording("wait")
+    if any(device.foreign_capture(device.queue.get()) for device in _usable()):
+        raise CaptureError("cannot wait for the device while this thread records another library's graph")
     for device in _usable():
         device.drain()
     settle_all()
@@ -98,11 +100,15 @@ def pinned_block(nbytes: int) -> Block:
 
 
 def _any_gpu() -> Any:
+    """One that is in use, or else the default one."""
+    chosen = os.environ.get("TILEWRIGHT_DEVICE", "")
     try:
         opened = next((device for device in _usable() if isinstance(device, CudaDevice)), None)
-        return opened or (get_device("cuda") if driver.device_count() else None)
+        return opened or (
+            get_device(chosen if chosen.startswith("cuda") else "cuda") if driver.device_count() else None
+        )
     except DeviceError:
-        if os.environ.get("TILEWRIGHT_DEVICE") != "cpu":  # which is what the error advises
+        if chosen != "cpu":  # which is what the error advises
             raise
         return None
 
@@ -111,7 +117,7 @@ def _any_gpu() -> Any:
 def _raise_at_exit(process: int = os.getpid()) -> None:
     try:
         for device in _usable() if os.getpid() == process else ():
-            if device.watch.log or device.watch.has_standing:
+            if device.watch.log or device.watch.standing:
                 device.drain()
             device.settle()
     except Exception as error:
@@ -122,13 +128,10 @@ def _raise_at_exit(process: int = os.getpid()) -> None:
 
 
 def _after_fork() -> None:
-    global _opening
-    _opening = threading.Lock()
     for device in OPEN.values():
-        device.lock._at_fork_reinit()  # type: ignore[attr-defined]
         if isinstance(device, CudaDevice):
             device.is_forked = True
-            device.watch.log.append(())  # sends every launch down the path that notices the fork
+            device.watch.log.append(((), 0))  # sends every launch down the path that notices the fork
 
 
 if hasattr(os, "register_at_fork"):

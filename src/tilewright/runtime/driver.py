@@ -22,6 +22,10 @@ _ROOT = Path("/")
 @functools.cache
 def device_count() -> int:
     """How many GPUs there are. One that is present but unusable never becomes the CPU unannounced."""
+    if sys.platform == "win32":
+        advice = "For a GPU, use WSL; to silence this, set TILEWRIGHT_DEVICE=cpu."
+        warnings.warn(f"tilewright uses GPUs only on Linux, so kernels run on the simulator. {advice}", stacklevel=1)
+        return 0
     library, is_offered = _load(), any(_ROOT.glob("dev/nvidia[0-9]*"))
     status = _STUB_LIBRARY if library is None else library.cuInit(0)
     if status == _NO_DEVICE and "CUDA_VISIBLE_DEVICES" in os.environ:

@@ -6,23 +6,13 @@ can fail until its end is known, launches are logged, and the log is then replay
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from tilewright.cuda import abi
-from tilewright.runtime.overlap import Strided
+from tilewright.runtime.damage import Damage, Fault
 
-Fault = Callable[[], Exception]  # makes the exception afresh for each time that it is raised
-
-
-class Damage(list[tuple[Strided, Fault]]):
-    """The regions of one storage that hold garbage."""
-
-    __slots__ = ()
-
-    def fault_in(self, region: Strided) -> Fault | None:
-        return next((fault for damaged, fault in self if damaged.overlaps(region)), None)
+_FIRST_STANDING = 1 << abi.TICKET_BITS - 1  # the tickets below are for launches that we issue, and are used again
 
 
 class Access(NamedTuple):
@@ -33,84 +23,104 @@ class Access(NamedTuple):
     replaces: bool
 
 
+class Coverage(NamedTuple):
+    """What one launch does to an argument: the elements that it writes, and whether it reads any before that."""
+
+    written: Any
+    reads_first: bool
+
+
 class Entry(NamedTuple):
     """`touched` has a weak reference to each argument's storage, its damage, and the argument's pointer."""
 
     work: Any
     ticket: int  # or 0, if it cannot fail or has run already
     touched: list[tuple[Any, Damage, int]]
+    coverage: Mapping[int, Coverage] = {}  # by argument, where it was worked out
 
 
 class Watch:
     def __init__(self) -> None:
-        self.log: list[Sequence[Entry]] = []
+        self.log: list[tuple[Sequence[Entry], int]] = []  # each with the number that its tickets count from
         self.queues: set[Any] = set()  # that the log's work went to
         self.prints = False  # whether any of it may print
         self.unseen: list[Fault] = []
         self.damaged = False  # whether any storage ever was
-        self.standing_memory: set[Any] = set()  # what other libraries' graphs use
-        self._standing: dict[int, Any] = {}
-        self._tickets = itertools.count(1)
+        self.standing: dict[int, Any] = {}  # by ticket, the work in other libraries' graphs that can fail or print
+        self.standing_prints = False
+        self.standing_memory: set[Any] = set()  # what those graphs use
+        self._last_ticket = self._last_resolved = 0
 
-    @property
-    def is_full(self) -> bool:
-        return len(self.log) >= abi.SLOTS
+    def has_room(self, tickets: int) -> bool:
+        """Whether so many more launches can be logged, each with a slot of its own."""
+        return max(len(self.log), self._last_ticket - self._last_resolved) + tickets <= abi.SLOTS or not self.log
 
-    @property
-    def has_standing(self) -> bool:
-        return bool(self._standing)
-
-    def ticket(self) -> int:
-        return next(self._tickets)
+    def tickets(self, count: int = 1) -> int:
+        """The first of some consecutive tickets."""
+        self._last_ticket += count
+        return self._last_ticket - count + 1
 
     def standing_ticket(self, work: Any) -> int:
         """A ticket for a launch in another library's graph, which runs without our knowing when."""
-        self._standing[ticket := self.ticket()] = work
+        self.standing[ticket := _FIRST_STANDING + len(self.standing)] = work
+        self.standing_prints |= work.prints
         return ticket
 
-    def record(self, entries: Sequence[Entry], queue: Any, failures: Sequence[Any] = ()) -> None:
-        """`failures` has the outcomes of work that has run already."""
+    def record(self, entries: Sequence[Entry], queue: Any, base: int = 0, failure: Any = None) -> None:
+        """`failure` is the outcome of a launch that has run already."""
         if self.log or any(entry.ticket for entry in entries):
-            self.log.append(entries)
+            self.log.append((entries, base))
             self.queues.add(queue)
             self.prints = self.prints or any(entry.work.prints for entry in entries)
             return
-        for entry, failure in zip(entries, itertools.chain(failures, itertools.repeat(None)), strict=False):
+        for entry in entries:
             self._spread(entry, failure and entry.work.fault(failure))
 
     def resolve(self, failures: dict[int, Any], records: dict[int, Any]) -> None:
-        standing = [Entry(work, ticket, []) for ticket, work in self._standing.items()]
-        entries = [*itertools.chain(*self.log), *standing] if failures or records or self.damaged else []
-        # A graph's tickets are old, so one may share its slot with a new one. Then a report counts against both.
-        faults = {e.ticket % abi.SLOTS: e.work.fault(failures[e.ticket]) for e in entries if e.ticket in failures}
-        for entry in entries:
-            if entry.ticket in records:
-                entry.work.show(records.pop(entry.ticket))
-            self._spread(entry, faults.get(entry.ticket % abi.SLOTS) if entry.ticket else None)
+        """Both are by ticket. Above a standing ticket's own bits lies a number that grows with each replay."""
+        entries = list(self._entries({*failures, *records})) if failures or records or self.damaged else []
+        # Two tickets may share a slot, which holds one report. It then counts against both.
+        faults = {
+            ticket % abi.SLOTS: each.work.fault(failures[ticket]) for each, ticket in entries if ticket in failures
+        }
+        for entry, ticket in entries:
+            if ticket in records:
+                entry.work.show(records[ticket])
+            self._spread(entry, faults.get(ticket % abi.SLOTS) if ticket else None)
         self.log.clear()
         self.queues.clear()
         self.prints = False
+        self._last_ticket = self._last_resolved = self._last_ticket % (_FIRST_STANDING // 2)
+
+    def _entries(self, reported: set[int]) -> Iterator[tuple[Entry, int]]:
+        for entries, base in self.log:
+            yield from ((entry, entry.ticket and base + entry.ticket) for entry in entries)
+        for ticket in sorted(reported):
+            if work := self.standing.get(ticket % (1 << abi.TICKET_BITS)):
+                yield Entry(work, ticket, []), ticket
 
     def _spread(self, entry: Entry, own: Fault | None) -> None:
-        """Work damages its outputs if it failed or read damage, and heals them if it replaced them."""
+        """Work damages its outputs if it failed or read damage, and otherwise heals what it overwrote."""
         if own and not self.unseen:
             self.unseen.append(own)
         if not own and not any(damage for _, damage, _ in entry.touched):
             return
-        rows = [
-            (entry.work.accesses[i], reference, damage, entry.work.region(i, pointer))
-            for i, (reference, damage, pointer) in enumerate(entry.touched)
-        ]
-        fault = next(filter(None, (damage.fault_in(region) for access, _, damage, region in rows if access.reads)), own)
-        for access, reference, damage, region in rows:
-            if access.writes and (fault or access.replaces):
-                damage[:] = [old for old in damage if not region.covers(old[0])]
-            if access.writes and fault:
-                damage.append((region, fault))
+        rows = []
+        for i, (reference, damage, pointer) in enumerate(entry.touched):
+            access = entry.work.accesses[i]
+            coverage = entry.coverage.get(i) or Coverage(True if access.replaces else None, access.reads)
+            rows.append((access.writes, coverage, reference(), damage, entry.work.region(i, pointer)))
+        met = (damage.fault_in(region) for _, coverage, _, damage, region in rows if coverage.reads_first)
+        fault = next(filter(None, met), own)
+        for writes, coverage, storage, damage, region in rows:
+            if writes and fault:
+                damage.add(region, fault)
                 self.damaged = True
-                if (storage := reference()) is not None:
+                if storage is not None:
                     storage.readable_on = storage.writable_on = None
                     storage.device.watch.damaged = True
+            elif writes and coverage.written is not None:
+                damage.heal(region, coverage.written)
 
     def raise_unseen(self) -> None:
         if self.unseen:

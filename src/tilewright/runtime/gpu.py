@@ -4,17 +4,22 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import functools
+import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from tilewright.errors import DeviceError, OutOfMemoryError
-from tilewright.runtime import driver
+from tilewright.runtime import cuda_graph, driver
 from tilewright.runtime.allocator import Allocator
-from tilewright.runtime.device import Block, Device, Marker, Queue, Step
+from tilewright.runtime.device import Block, Device, ForeignCapture, Marker, Queue, Step
 from tilewright.runtime.driver import check
+from tilewright.runtime.recording import PyTorch
 from tilewright.runtime.reports import Reports
 from tilewright.runtime.turns import Turns
+
+_LEGACY_STREAM, _PER_THREAD_STREAM = 1, 2
 
 
 class CudaDevice(Device):
@@ -23,17 +28,12 @@ class CudaDevice(Device):
         self.dlpack_id = (2, ordinal)
         self.api = api = driver.api()
         handle = check(api.cuDeviceGet(ordinal))
-
-        def attribute(name: str) -> Any:
-            return check(
-                api.cuDeviceGetAttribute(getattr(api.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}"), handle)
-            )
-
+        attribute = functools.partial(_attribute, ordinal)
         major, minor = attribute("COMPUTE_CAPABILITY_MAJOR"), attribute("COMPUTE_CAPABILITY_MINOR")
         if major < 8:
-            raise DeviceError(
-                f"{self.name} is sm_{major}{minor}, and tilewright needs sm_80 or later, so {driver.ADVICE}"
-            )
+            others = (n for n in range(driver.device_count()) if _attribute(n, "COMPUTE_CAPABILITY_MAJOR") >= 8)
+            advice = next((f"set TILEWRIGHT_DEVICE=cuda:{n} to use that GPU" for n in others), driver.ADVICE)
+            raise DeviceError(f"{self.name} is sm_{major}{minor}, and tilewright needs sm_80 or later, so {advice}")
         self.multiprocessors = attribute("MULTIPROCESSOR_COUNT")
         self._reads_host_pages = attribute("PAGEABLE_MEMORY_ACCESS_USES_HOST_PAGE_TABLES")
         self.target = f"sm_{major}{minor}{'a' * (major == 9)}"
@@ -46,6 +46,7 @@ class CudaDevice(Device):
         self.has_streams = False
         self._context = check(api.cuDevicePrimaryCtxRetain(handle))
         self._foreign_queues: dict[int, Queue] = {}
+        self._of_thread = threading.local()
         self._loaded: dict[tuple[Any, ...], tuple[int, int]] = {}
         # Finalisers only append to these. Streams and events are used again, and graphs destroyed later.
         self._spare_streams: list[int] = []
@@ -69,7 +70,7 @@ class CudaDevice(Device):
 
     @contextlib.contextmanager
     def despite_capture(self) -> Iterator[Any]:
-        """Allow the calls, such as allocation, that CUDA forbids while another library records a graph."""
+        """Allow the calls, such as allocations and waits, that CUDA forbids while any thread records a graph."""
         with self as api:
             mode = check(api.cuThreadExchangeStreamCaptureMode(api.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED))
             try:
@@ -77,9 +78,20 @@ class CudaDevice(Device):
             finally:
                 api.cuThreadExchangeStreamCaptureMode(mode)
 
-    def is_capturing(self, queue: Queue) -> bool:
+    def foreign_capture(self, queue: Queue) -> ForeignCapture | None:
+        if (handle := PyTorch.current_stream(self.dlpack_id[1])) and PyTorch.is_capturing():
+            queue = self.foreign_queue(handle)
+        if not queue.is_foreign:
+            return None
         with self as api:
-            return bool(check(api.cuStreamIsCapturing(queue.handle)))
+            is_capturing = check(state := api.cuStreamGetCaptureInfo(queue.handle))
+        return ForeignCapture(queue, int(state[2])) if is_capturing else None
+
+    def is_mapped(self, address: int) -> bool:
+        """Whether the driver knows memory at this address."""
+        with self as api:
+            kinds = [api.CUpointer_attribute.CU_POINTER_ATTRIBUTE_MEMORY_TYPE]
+            return bool(check(api.cuPointerGetAttributes(1, kinds, address))[0])
 
     def allocate(self, nbytes: int) -> Block:
         block = self.allocator.allocate(nbytes, self.queue.get()) if nbytes <= self.total_bytes else None
@@ -92,7 +104,7 @@ class CudaDevice(Device):
             return _address(api.cuMemAlloc(nbytes))
 
     def _give_back(self, address: int) -> None:
-        with self as api:
+        with self.despite_capture() as api:
             check(api.cuMemFree(address))
 
     def _obtain_pinned(self, nbytes: int) -> int | None:
@@ -100,7 +112,7 @@ class CudaDevice(Device):
             return _address(api.cuMemHostAlloc(nbytes, api.CU_MEMHOSTALLOC_PORTABLE))
 
     def _give_back_pinned(self, address: int) -> None:
-        with self as api:
+        with self.despite_capture() as api:
             check(api.cuMemFreeHost(address))
 
     def memory_stats(self) -> dict[str, int]:
@@ -123,25 +135,28 @@ class CudaDevice(Device):
         return queue
 
     def foreign_queue(self, handle: int) -> Queue:
-        if handle in (0, 1):  # 1 is CU_STREAM_LEGACY
+        if handle in (0, _LEGACY_STREAM):
             return self.default_queue
-        known = self._foreign_queues.get(handle)
-        return known or self._foreign_queues.setdefault(handle, Queue(self, handle, is_foreign=True))
+        queues: dict[Any, Queue] = vars(self._of_thread) if handle == _PER_THREAD_STREAM else self._foreign_queues
+        return queues.get(handle) or queues.setdefault(handle, Queue(self, handle, is_foreign=True))
 
     def zero(self, stream: int, address: int, nbytes: int) -> None:
         with self as api:
             check(api.cuMemsetD8Async(address, 0, nbytes, stream))
+
+    def set_word(self, stream: int, address: int, value: int) -> None:
+        with self as api:
+            check(api.cuMemsetD32Async(address, value, 1, stream))
 
     def copy(self, stream: int, target: int, source: int, nbytes: int) -> None:
         with self as api:
             check(api.cuMemcpyAsync(target, source, nbytes, stream))
 
     def upload(self, stream: int, target: int, source: int, nbytes: int) -> None:
-        with self as api:
+        with self.despite_capture() as api:
             check(api.cuMemcpyHtoDAsync(target, source, nbytes, stream))
             # The driver stages pageable memory before it returns, unless the GPU can read it where it lies.
-            kinds = [api.CUpointer_attribute.CU_POINTER_ATTRIBUTE_MEMORY_TYPE]
-            if self._reads_host_pages or check(api.cuPointerGetAttributes(1, kinds, source))[0]:
+            if self._reads_host_pages or self.is_mapped(source):
                 check(api.cuStreamSynchronize(stream))
 
     def record(self, queue: Queue, *, sleepy: bool = False, timed: bool = False) -> Marker:
@@ -160,34 +175,13 @@ class CudaDevice(Device):
     def is_idle(self, queue: Queue) -> bool:
         if queue.last_marker:
             return queue.last_marker.is_reached()
-        with self as api:
+        with self.despite_capture() as api:
             return _is_done(api.cuStreamQuery(queue.handle))
 
     def build_graph(self, steps: Sequence[Step]) -> Callable[[int], Any]:
-        """Each step is issued to a private capturing stream, after its own dependencies have been set there."""
         self._destroy_dead_graphs()
-        queue = self.new_queue()
-        nodes: list[list[Any]] = []
         with self.despite_capture() as api:
-            replace = api.CUstreamUpdateCaptureDependencies_flags.CU_STREAM_SET_CAPTURE_DEPENDENCIES
-            check(api.cuStreamBeginCapture(queue.handle, api.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED))
-            try:
-                for issue, after in steps:
-                    earlier = list({int(node): node for number in after for node in nodes[number]}.values())
-                    check(api.cuStreamUpdateCaptureDependencies(queue.handle, earlier, None, len(earlier), replace))
-                    issue(queue.handle)
-                    check(state := api.cuStreamGetCaptureInfo(queue.handle))
-                    nodes.append([api.CUgraphNode(int(node)) for node in state[4]])
-                # The capture may end only when the stream depends on every node.
-                needed = {number for _, after in steps for number in after}
-                last = list({int(n): n for i, own in enumerate(nodes) if i not in needed for n in own}.values())
-                check(api.cuStreamUpdateCaptureDependencies(queue.handle, last, None, len(last), replace))
-            finally:
-                ended = api.cuStreamEndCapture(queue.handle)
-            graph = check(ended)
-            instantiated = api.cuGraphInstantiate(graph, 0)
-            api.cuGraphDestroy(graph)
-        executable = check(instantiated)
+            executable = cuda_graph.instantiate(api, self._context, steps)
 
         def launch(stream: int) -> None:
             with self:
@@ -274,16 +268,24 @@ class _Event(Marker):
             self._spare.append(self.handle)
 
     def wait(self) -> None:
-        with self._device as api:
+        with self._device.despite_capture() as api:
             check(api.cuEventSynchronize(self.handle))
 
     def is_reached(self) -> bool:
-        with self._device as api:
+        with self._device.despite_capture() as api:
             return _is_done(api.cuEventQuery(self.handle))
 
     def milliseconds_until(self, later: Any) -> float:
+        if later._device is not self._device:
+            raise ValueError("these events are on different devices")
         with self._device as api:
             return float(check(api.cuEventElapsedTime(self.handle, later.handle)))
+
+
+def _attribute(ordinal: int, name: str) -> Any:
+    api = driver.api()
+    kind = getattr(api.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+    return check(api.cuDeviceGetAttribute(kind, check(api.cuDeviceGet(ordinal))))
 
 
 def _address(result: tuple[Any, ...]) -> int | None:

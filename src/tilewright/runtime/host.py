@@ -47,6 +47,10 @@ class HostDevice(Device):
         """All work comes through here, so that a device for tests can put it off."""
         return work()
 
+    def report(self, ticket: int, failure: Any) -> Any:
+        """How a launch ended, which such a device must keep until it is asked."""
+        return failure
+
     def allocate(self, nbytes: int) -> Block:
         try:
             # The system promises more than it has, and would end the process only when the pages are touched.
@@ -72,6 +76,9 @@ class HostDevice(Device):
     def zero(self, stream: int, address: int, nbytes: int) -> None:
         self.submit(stream, lambda: ctypes.memset(address, 0, nbytes))
 
+    def set_word(self, stream: int, address: int, value: int) -> None:
+        self.submit(stream, lambda: setattr(ctypes.c_uint32.from_address(address), "value", value))
+
     def copy(self, stream: int, target: int, source: int, nbytes: int) -> None:
         self.submit(stream, lambda: ctypes.memmove(target, source, nbytes))
 
@@ -89,4 +96,4 @@ class HostDevice(Device):
         self.default_queue.position().wait()
 
     def build_graph(self, steps: Sequence[Step]) -> Callable[[int], Any]:
-        return lambda stream: [issue(stream) for issue, _ in steps]
+        return lambda stream: [step.issue(stream) for step in steps]

@@ -6,6 +6,8 @@ import weakref
 from collections import deque
 from typing import Any, NamedTuple
 
+from tilewright.runtime.intervals import IntervalMap
+
 
 class _Lease(NamedTuple):
     """Keeps an owner alive until our work on its memory has ended."""
@@ -17,10 +19,15 @@ class _Lease(NamedTuple):
 
 
 class Imports:
-    """The caller holds the device's lock, except for `drop`."""
+    """Each address has one storage as its keeper, which hears of every use that the other storages make of it.
+
+    The caller holds the device's lock, except for `drop`.
+    """
 
     def __init__(self) -> None:
-        self.visible: weakref.WeakSet[Any] = weakref.WeakSet()  # imported and exported storages
+        self.visible: weakref.WeakSet[Any] = weakref.WeakSet()  # the keepers, which were imported or exported
+        self._keepers: IntervalMap[weakref.ref[Any]] = IntervalMap()
+        self._vacated: deque[tuple[int, int]] = deque()
         self._dropped: deque[tuple[Any, int, int, Any]] = deque()
         self._leases: list[_Lease] = []
 
@@ -42,16 +49,37 @@ class Imports:
             done += 1
         del self._leases[:done]
 
+    def export(self, storage: Any) -> None:
+        if not storage.is_foreign and storage not in self.visible:
+            self._keep(storage, storage.address, storage.address + storage.nbytes)
+
     def link(self, storage: Any, queue: Any) -> None:
-        """Introduce a new import, which `queue` will use first, to the earlier ones of the same memory."""
+        """Introduce a new import, which `queue` will use first, to the keepers of its memory."""
         low, high = storage.address, storage.address + storage.nbytes
-        twins = [old for old in self.visible if max(low, old.address) < min(high, old.address + old.nbytes)]
-        storage.twins = tuple(twins)
+        pieces = [(start, end, keeper and keeper()) for start, end, keeper in self._keepers.pieces(low, high)]
+        storage.twins = tuple(dict.fromkeys(keeper for _, _, keeper in pieces if keeper))
         if storage.owner is None:
             return  # lent for one launch, on its own library's stream
-        if not any(old.address <= low and high <= old.address + old.nbytes for old in twins):
-            self.visible.add(storage)
+        for start, end, keeper in pieces:
+            if not keeper:
+                self._keep((*storage.twins, storage)[0], start, end)
         self.end_leases()
         for lease in self._leases:
             for marker in lease.markers if max(low, lease.low) < min(high, lease.high) else ():
                 queue.device.order(queue, marker)
+
+    def _keep(self, storage: Any, low: int, high: int) -> None:
+        """A keeper's neighbouring ranges are joined, so that views which creep along one buffer leave only one."""
+        for segment in self._keepers.overlapping(low - 1, high + 1):
+            if segment.value() is storage:
+                low, high = min(low, segment.low), max(high, segment.high)
+        self._forget_dead_keepers()
+        vacated = self._vacated
+        self._keepers.assign(low, high, weakref.ref(storage, lambda _: vacated.append((low, high))))
+        self.visible.add(storage)
+
+    def _forget_dead_keepers(self) -> None:
+        while self._vacated:
+            for low, high, keeper in self._keepers.overlapping(*self._vacated.popleft()):
+                if keeper() is None:
+                    self._keepers.assign(low, high, None)

@@ -1,5 +1,6 @@
 """Whether work is being recorded into a graph rather than run."""
 
+from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any
 
@@ -7,6 +8,16 @@ from tilewright.errors import Error
 
 RECORDING: ContextVar[Any] = ContextVar("recording", default=None)
 CAPTURES: list[Any] = []  # those open on any thread; while there is one, every launch looks at `RECORDING`
+
+
+class PyTorch:
+    """Asked before each launch on our own tensors, since `torch.cuda.graph` must record those too.
+
+    Until PyTorch uses a GPU, its current stream is the default one, which is never captured.
+    """
+
+    current_stream: Callable[[int], int] = (0).__mul__  # of a device's number; a C function, for speed
+    is_capturing: Callable[[], bool] = bool
 
 
 class CaptureError(Error, RuntimeError):

@@ -10,17 +10,15 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from tilewright.cuda import abi
-from tilewright.cuda.abi import Failure
 from tilewright.runtime.driver import check
 
 if TYPE_CHECKING:
     from tilewright.runtime.gpu import CudaDevice
 
-_RECORD_BYTES = 8 * abi.RECORD_ROW
-_BYTES = {
-    "claims": 8 * abi.SLOTS,
-    "reports": 8 * abi.REPORT_ROW * (1 + abi.SLOTS),
-    "records": _RECORD_BYTES * (1 + abi.MAX_RECORDS),
+_ROWS = {
+    "claims": (abi.SLOTS, 1),
+    "reports": (1 + abi.SLOTS, abi.REPORT_ROW),
+    "records": (1 + abi.MAX_RECORDS, abi.RECORD_ROW),
 }
 
 
@@ -32,33 +30,26 @@ class Reports:
         self.alarm: Any = [0]
 
     def address(self, name: str) -> int:
-        device = self._device
+        device, (count, width) = self._device, _ROWS[name]
         with device.lock, device.despite_capture() as api:
-            if name not in self._addresses:
-                nbytes = _BYTES[name]
-                if name == "reports":
-                    host = int(check(api.cuMemHostAlloc(nbytes, api.CU_MEMHOSTALLOC_DEVICEMAP)))
-                    self._rows = np.ctypeslib.as_array(
-                        (ctypes.c_int64 * abi.REPORT_ROW * (1 + abi.SLOTS)).from_address(host)
-                    )
-                    self._rows[...] = 0
-                    self.alarm = (ctypes.c_int64 * 1).from_address(host)
-                    self._addresses[name] = int(check(api.cuMemHostGetDevicePointer(host, 0)))
-                else:
-                    self._addresses[name] = int(check(api.cuMemAlloc(nbytes)))
-                    self._clear(name, nbytes)
+            if name == "reports" and name not in self._addresses:
+                host = int(check(api.cuMemHostAlloc(8 * count * width, api.CU_MEMHOSTALLOC_DEVICEMAP)))
+                self._rows = np.ctypeslib.as_array((ctypes.c_int64 * width * count).from_address(host))
+                self._rows[...] = 0
+                self.alarm = (ctypes.c_int64 * 1).from_address(host)
+                self._addresses[name] = int(check(api.cuMemHostGetDevicePointer(host, 0)))
+            elif name not in self._addresses:
+                self._addresses[name] = int(check(api.cuMemAlloc(8 * count * width)))
+                self._clear(name, 8 * count * width)
             return self._addresses[name]
 
-    def failures(self) -> dict[int, Any]:
+    def failures(self) -> dict[int, abi.Failure]:
         if not self.alarm[0]:
             return {}
-        rows = self._rows[1:]
-        found = {
-            ticket: Failure(site, block, tuple(rest)) for ticket, site, block, *rest in rows[rows[:, 0] != 0].tolist()
-        }
+        rows = self._rows[1:][self._rows[1:, 0] != 0].tolist()
         self._rows[...] = 0
-        self._clear("claims", _BYTES["claims"])  # a graph will use its tickets again
-        return found
+        self._clear("claims", 8 * abi.SLOTS)  # tickets are used again
+        return {ticket: abi.Failure(site, block, tuple(numbers)) for ticket, site, block, *numbers in rows}
 
     def records(self) -> dict[int, Any]:
         count = int(self._fetch(0, 1)[0, 0]) if "records" in self._addresses else 0
@@ -75,9 +66,9 @@ class Reports:
 
     def _fetch(self, start: int, count: int) -> Any:
         rows, queue = np.zeros((count, abi.RECORD_ROW), np.uint64), self._device.service_queue
-        self._device.copy(
-            queue.handle, rows.ctypes.data, self._addresses["records"] + start * _RECORD_BYTES, rows.nbytes
-        )
+        with self._device.despite_capture():
+            source = self._addresses["records"] + start * rows[0].nbytes
+            self._device.copy(queue.handle, rows.ctypes.data, source, rows.nbytes)
         queue.position().wait()
         return rows
 

@@ -5,15 +5,24 @@ from __future__ import annotations
 import gc
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol
 
 from tilewright.errors import OwnershipError
+from tilewright.runtime.damage import Damage
 from tilewright.runtime.device import BLOCK_ALIGNMENT, EVERYWHERE, Block, Device, Queue, Use
-from tilewright.runtime.faults import Damage
-from tilewright.runtime.recording import CAPTURES, RECORDING
+from tilewright.runtime.recording import CAPTURES, PyTorch, current_recording
 
 _MAX_USES = 64
 _new = object.__new__
+
+
+class Lender(Protocol):
+    """Another library's array, which can take its memory away again."""
+
+    def check(self) -> None:
+        """Raise unless the memory is still there."""
+
+    def note_write(self) -> None: ...
 
 
 class Storage:
@@ -31,13 +40,14 @@ class Storage:
     is_foreign = False
     is_pinned = False
     owner: Any = None  # of another library's memory
-    twins: tuple[Storage, ...] = ()  # older storages of the same addresses, which hear of this one's uses
+    lender: Lender | None = None
+    twins: tuple[Storage, ...] = ()  # the keepers of the same addresses, which hear of this one's uses
     damage: Damage | None = None
     share: Callable[[], Any] | None = None  # a weak reference to what read-only aliases hold
     export: Callable[[], Any] | None = None  # the same for what other libraries hold
-    lent_copies: tuple[Any, ...] = ()
     moves = 0  # between plain and atomic
     born_in: Any = None  # the capture that allocated it, until that has recorded its first use
+    written_in = 0  # the last capture of another library's that recorded a write
 
     def __del__(self) -> None:
         block = self.block
@@ -64,7 +74,7 @@ class Storage:
 
     def known_damage(self) -> Damage:
         if self.damage is None:
-            self.damage = Damage()
+            self.damage = Damage(self.address, self.nbytes)
         return self.damage
 
     def prepare(self, queue: Queue, low: int, high: int, *, write: bool, replaces_all: bool = False) -> None:
@@ -73,7 +83,7 @@ class Storage:
         if self.unfilled and not replaces_all:
             # Filled on a stream of its own, so that streams which go on to use different parts do not meet here.
             apart = not whole and queue is not self.device.default_queue and not self.device.is_synchronous
-            filler = self.device.service_queue if apart else queue
+            filler = self.device.service_queue if apart or queue.device is not self.device else queue
             self._note(filler, 0, EVERYWHERE, write=True)
             filler.device.zero(filler.handle, self.address, self.nbytes)
         self.unfilled = False
@@ -120,19 +130,25 @@ def allocate_storage(device: Device, nbytes: int, align: int = 1, block: Block |
     storage = _new(Storage)
     storage.device, storage.block, storage.nbytes, storage.uses = device, block, nbytes, block.uses
     storage.address, storage.unfilled = block.address + -block.address % align, not block.zeroed and nbytes > 0
-    if CAPTURES:
-        storage.born_in = RECORDING.get()
+    if CAPTURES and (recording := current_recording()) is not None:
+        storage.born_in = recording
+    elif PyTorch.current_stream(device.dlpack_id[1]) or device.queue.get().is_foreign:
+        storage.born_in = device.foreign_capture(device.queue.get())
     return storage
 
 
-def foreign_storage(device: Device, low: int, high: int, owner: Any) -> Storage:
+def foreign_storage(device: Device, low: int, high: int, owner: Any, lender: Lender | None = None) -> Storage:
     """Another library's memory, which `owner` keeps alive."""
     storage = _new(Storage)
     storage.device, storage.address, storage.nbytes = device, low, high - low
-    storage.owner, storage.is_foreign = owner, True
+    storage.owner, storage.is_foreign, storage.lender = owner, True, lender
     if not device.is_synchronous:
         with device.lock:
             queue = device.queue.get()
+            if owner is not None and device.foreign_capture(queue):
+                queue = device.default_queue  # the import outlives the capture, whose stream runs nothing now
+            elif owner is not None and queue.is_foreign:
+                queue.last_marker = device.record(queue, sleepy=True)
             storage.uses = (Use(0, EVERYWHERE, queue, True),)  # its library has put its own work before this stream's
             device.imports.link(storage, queue)
     return storage

@@ -25,14 +25,14 @@ class Turns:
     def counter(self, stream: int) -> int:
         """The address for a launch on `stream`. The caller holds the device's lock."""
         if not stream:  # the default stream is never captured
-            return self._of_stream.get(-1) or self._of_stream.setdefault(-1, self._fresh())
+            return self._of_stream.get(-1) or self._of_stream.setdefault(-1, self.fresh())
         with self._device as api:
             if check(api.cuStreamIsCapturing(stream)):
-                return self._fresh()
+                return self.fresh()
             identity = int(check(api.cuStreamGetId(stream)))  # handles are used again, and these never are
-        return self._of_stream.get(identity) or self._of_stream.setdefault(identity, self._fresh())
+        return self._of_stream.get(identity) or self._of_stream.setdefault(identity, self.fresh())
 
-    def _fresh(self) -> int:
+    def fresh(self) -> int:
         if not self._unused:
             queue = self._device.service_queue
             with self._device.despite_capture() as api:

@@ -3,28 +3,42 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from tilewright.cuda.abi import Failure
+from tilewright.runtime import foreign_capture
+from tilewright.runtime.cuda_graph import CopyNode, FillNode
+from tilewright.runtime.damage import Fault
 from tilewright.runtime.device import Device, Queue
-from tilewright.runtime.faults import Access, Entry, Fault
+from tilewright.runtime.faults import Access, Coverage, Entry
 from tilewright.runtime.overlap import Strided
 from tilewright.runtime.recording import CAPTURES, current_recording
 from tilewright.runtime.storage import Storage
 
+_UNKNOWN: Mapping[int, Coverage] = {}
+
 
 class Work:
-    """`fire(stream, ticket, *pointers, *scalars)` issues it. `regions` are its arguments' memory, from address 0."""
+    """`fire(stream, ticket, *pointers, *scalars)` issues it. `regions` are its arguments' memory, from address 0.
+
+    `node` takes the same but for the stream, and describes it as a node of a GPU's graph.
+    """
 
     needs_ticket = False  # it can fail or print on a device that runs it later
     can_fail = False
     prints = False
+    declares_writes = True  # or else `accesses` only says what it might write
 
     def __init__(
-        self, device: Device, regions: Sequence[Strided], accesses: Sequence[Access], fire: Callable[..., Any]
+        self,
+        device: Device,
+        regions: Sequence[Strided],
+        accesses: Sequence[Access],
+        fire: Callable[..., Any],
+        node: Callable[..., Any],
     ) -> None:
-        self.device, self.regions, self.accesses, self.fire = device, regions, accesses, fire
+        self.device, self.regions, self.accesses, self.fire, self.node = device, regions, accesses, fire, node
         self.bounds = [region.bounds for region in regions]
         self.written = [i for i, access in enumerate(accesses) if access.writes]
 
@@ -42,32 +56,54 @@ class Work:
     def show(self, records: list[tuple[int, ...]]) -> None:
         raise NotImplementedError
 
-    def entry(self, ticket: int, storages: Sequence[Storage], sent: Sequence[Any]) -> Entry:
+    def coverage(self, queue: Queue, arguments: Sequence[int], sent: Sequence[Any]) -> Mapping[int, Coverage]:
+        """What this is about to do to some arguments that it writes, if that can be found out. It may be slow."""
+        return _UNKNOWN
+
+    def entry(
+        self, ticket: int, storages: Sequence[Storage], sent: Sequence[Any], coverage: Mapping[int, Coverage] = _UNKNOWN
+    ) -> Entry:
         touched = [(weakref.ref(s), s.known_damage(), pointer) for s, pointer in zip(storages, sent, strict=False)]
-        return Entry(self, ticket, touched)
+        return Entry(self, ticket, touched, coverage)
+
+    def admit(self, storages: Sequence[Storage]) -> None:
+        """Check that other libraries' memory is still there, and tell them what is about to be written."""
+        for storage in storages:
+            if storage.lender:
+                storage.lender.check()
+        for i in self.written if storages and self.declares_writes else ():
+            if lender := storages[i].lender:
+                lender.note_write()
 
     def run(self, queue: Queue, storages: Sequence[Storage], sent: Sequence[Any]) -> None:
         """Issue or record this work, with all its checks. The caller holds the lock of each storage's device.
 
         There are no storages if all the memory is PyTorch's, which orders its own.
         """
-        device, watch = self.device, self.device.watch
         for i in self.written if storages else ():
             if storages[i].share is not None:
                 storages[i].refuse_if_shared()
         if CAPTURES and (recording := current_recording()) is not None:
             return recording.add(self, storages, sent)
-        if queue.is_foreign and device.is_capturing(queue):
-            return self._run_in_foreign_capture(queue, storages, sent)
-        device.raise_known_fault()
+        if capture := self.device.foreign_capture(queue):
+            self.admit(storages)
+            return foreign_capture.record(capture, self, storages, sent)
+        self.device.raise_known_fault()
+        return self.issue(queue, storages, sent)
+
+    def issue(self, queue: Queue, storages: Sequence[Storage], sent: Sequence[Any]) -> None:
+        device, watch = self.device, self.device.watch
+        self.admit(storages)
         spared = [s for i, s in enumerate(storages) if s.unfilled and self.replaces_all(i, s)]
-        ticket = watch.ticket() if self.needs_ticket else 0
+        ticket = watch.tickets() if self.needs_ticket else 0
+        has_damage = any(storage.damage for storage in storages)
         try:
             for storage, access, (low, high), pointer in zip(storages, self.accesses, self.bounds, sent, strict=False):
                 if (storage.writable_on if access.writes else storage.readable_on) is not queue:
                     storage.prepare(
                         queue, pointer + low, pointer + high, write=access.writes, replaces_all=storage in spared
                     )
+            coverage = self._healing(queue, storages, sent) if has_damage else _UNKNOWN
             failure = self.fire(queue.handle, ticket, *sent)
         except BaseException:
             for storage in spared:
@@ -76,38 +112,40 @@ class Work:
         queue.issued += 1
         if queue.is_foreign and (ticket or watch.log or any(s.block or s.owner or s.twins for s in storages)):
             queue.last_marker = device.record(queue, sleepy=True)
-        if ticket or watch.log or failure or any(storage.damage for storage in storages):
-            watch.record([self.entry(ticket, storages, sent)], queue, [failure])
+        if ticket or watch.log or failure or has_damage:
+            watch.record([self.entry(ticket, storages, sent, coverage)], queue, failure=failure)
         # Nobody waits on another library's CPU array before reading it, so its fault cannot wait either.
-        if failure and any(storages[i].is_foreign for i in self.written):
+        if device.is_synchronous and watch.unseen and any(storages[i].is_foreign for i in self.written):
             watch.raise_unseen()
-        return None
 
-    def _run_in_foreign_capture(self, queue: Queue, storages: Sequence[Storage], sent: Sequence[Any]) -> None:
-        """Another library records this, and may replay it whenever it likes, so our own memory is its for good."""
-        device = self.device
-        for storage in storages:
-            if storage.block is not None or storage.owner is not None:
-                with device.despite_capture():
-                    storage.prepare(device.service_queue, storage.address, storage.address + storage.nbytes, write=True)
-                    device.service_queue.position().wait()
-                    storage.prepare(device.default_queue, storage.address, storage.address + storage.nbytes, write=True)
-                storage.export = lambda storage=storage: storage
-                device.watch.standing_memory.add(storage)
-        ticket = device.watch.standing_ticket(self) if self.needs_ticket else 0
-        self.fire(queue.handle, ticket, *sent)
+    def _healing(self, queue: Queue, storages: Sequence[Storage], sent: Sequence[Any]) -> Mapping[int, Coverage]:
+        """The coverage of the damaged outputs, unless it is plain already, or an input will damage them again."""
+        damaged = [i for i, s in enumerate(storages) if s.damage and s.damage.fault_in(self.region(i, sent[i]))]
+        if any(self.accesses[i].reads and not self.accesses[i].writes for i in damaged):
+            return _UNKNOWN
+        unclear = [
+            i for i in damaged if i in self.written and (self.accesses[i].reads or not self.accesses[i].replaces)
+        ]
+        return self.coverage(queue, unclear, sent) if unclear else _UNKNOWN
 
 
 def fill(storage: Storage) -> Work:
-    device, region = storage.device, Strided(0, (storage.nbytes,), (1,), 1)
+    device, nbytes = storage.device, storage.nbytes
     return Work(
-        device, [region], [Access(False, True, True)], lambda stream, _, at: device.zero(stream, at, region.nbytes)
+        device,
+        [Strided(0, (nbytes,), (1,), 1)],
+        [Access(False, True, True)],
+        lambda stream, _, address: device.zero(stream, address, nbytes),
+        lambda _, address: FillNode(address, nbytes),
     )
 
 
 def copy(device: Device, nbytes: int, issue: Callable[[int, int, int, int], None]) -> Work:
     """A copy to the first argument from the second."""
-    region, accesses = Strided(0, (nbytes,), (1,), 1), [Access(False, True, True), Access(True, False, False)]
     return Work(
-        device, [region, region], accesses, lambda stream, _, target, source: issue(stream, target, source, nbytes)
+        device,
+        [Strided(0, (nbytes,), (1,), 1)] * 2,
+        [Access(False, True, True), Access(True, False, False)],
+        lambda stream, _, target, source: issue(stream, target, source, nbytes),
+        lambda _, target, source: CopyNode(target, source, nbytes),
     )

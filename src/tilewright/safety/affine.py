@@ -18,6 +18,7 @@ from tilewright.errors import Location
 from tilewright.ir.core import Op
 from tilewright.ir.evaluate import EVALUATORS
 from tilewright.ir.threads import BLOCK
+from tilewright.lazy import cached_property
 from tilewright.safety.intervals import Interval
 
 _LARGE = 1 << 40  # no number or multiple is larger, so NumPy's int64 never overflows on them
@@ -50,11 +51,11 @@ class Affine:
     terms: Mapping[Unknown, int] = field(default_factory=dict)
     modulus: int = 0
 
-    @functools.cached_property
+    @cached_property
     def level(self) -> int:
         return min([level_of(self.numbers), *(unknown.level for unknown in self.terms)])
 
-    @functools.cached_property
+    @cached_property
     def is_small(self) -> bool:
         extremes = int(self.numbers.min()), int(self.numbers.max()), *self.terms.values()
         return max(map(abs, extremes)) <= _LARGE

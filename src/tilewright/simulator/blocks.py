@@ -33,7 +33,11 @@ class _StopError(Exception):
 
 
 def run_blocks(
-    program: Program, tensors: dict[str, Any], argument: Callable[[Argument], Any], grid: Sequence[int]
+    program: Program,
+    tensors: dict[str, Any],
+    argument: Callable[[Argument], Any],
+    grid: Sequence[int],
+    make: Callable[..., Blocks] | None = None,
 ) -> Failure | None:
     """Run every block on `tensors`, NumPy arrays of raw unsigned bits. The first failed check ends the run."""
     code, chunk = _prepare(program)
@@ -41,7 +45,7 @@ def run_blocks(
     values: dict[Value, Any] = {}  # kept between chunks: freeing it all at once makes the system take the pages back
     for start in range(0, total, chunk):
         numbers = np.arange(start, min(start + chunk, total))
-        blocks = _Blocks(
+        blocks = (make or Blocks)(
             program, code, tensors, argument, np.unravel_index(numbers, grid) if grid else (), len(numbers)
         )
         blocks.values = {} if code.waits else values
@@ -75,7 +79,7 @@ def _lanes_in_block(program: Program) -> int:
     return -(-program.block_size // WARP) * WARP if program.threads else 1
 
 
-class _Blocks(Groups):
+class Blocks(Groups):
     def __init__(
         self,
         program: Program,

@@ -64,7 +64,7 @@ class Prepared(NamedTuple):
         out = allocate_as(self.result)
         storage = out._storage
         device = storage.device
-        if storage.uses is device.written_by_default and not CAPTURES:
+        if storage.uses is device.written_by_default and not CAPTURES and not storage.born_in:
             # Nobody sees it unless the launch overwrites it all, so it can take the quick path from the start.
             storage.unfilled, storage.readable_on, storage.writable_on = (
                 False,

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import threading
 from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import Any
 
+from tilewright.errors import Error
 from tilewright.runtime import streams
 from tilewright.runtime.device import Marker
 from tilewright.runtime.devices import OPEN
+from tilewright.runtime.locks import new_lock
 from tilewright.runtime.recording import refuse_while_recording
 from tilewright.tensors import ownership
 from tilewright.tensors.partitions import Partition
@@ -24,7 +25,7 @@ class Operation:
         self._function: Any = function
         self._inputs, self._apart = inputs, apart
         self._holds: list[Any] = []
-        self._lock = threading.RLock()
+        self._lock = new_lock()
         self._result: Any = None
         self._error: Exception | None = None
         self._markers: list[Marker] = []
@@ -81,20 +82,23 @@ class Operation:
 
     def _run(self) -> None:
         with self._lock:
-            function, inputs, self._function = self._function, self._inputs, None
+            function, inputs = self._function, self._inputs
             if function is None:
                 return
-            self._error = next((each._error for each in inputs if each._error is not None), None)
+            # Until the last line, an interrupt leaves this error: the function may have done part of its work.
+            self._error, self._function = Error("this operation was interrupted, and cannot run twice"), None
+            failure = next((each._error for each in inputs if each._error is not None), None)
             try:
-                result = None if self._error else function(*(each._result for each in inputs))
+                result = None if failure else function(*(each._result for each in inputs))
                 inputs = [*inputs, result] if isinstance(result, Operation) else inputs
                 self._result = result._start() if isinstance(result, Operation) else result
             except Exception as error:
-                self._error = error
+                failure = error
             queues = {device.queue.get() for device in list(OPEN.values())}
             queues.update(*(tensor._writers() for tensor in _tensors_in(self._result)))
             earlier = [marker for each in inputs for marker in each._markers if not marker.is_reached()]
             self._markers, self._inputs = earlier + streams.positions(queues, sleepy=True), ()
+            self._error = failure
 
 
 def defer(fn: Callable[..., Any], *args: Any, **options: Any) -> Operation:

@@ -5,6 +5,8 @@ from __future__ import annotations
 import ctypes
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from tilewright import dtypes
 from tilewright.dtypes import DType
 from tilewright.runtime.overlap import Strided
@@ -112,6 +114,8 @@ def make(described: Described, device: tuple[int, int], owner: Any, max_version:
     unlike a Python callback is safe on any thread, during an exception and at shutdown.
     """
     stand_in = described.region.as_array(owner, readonly=described.readonly)
+    if stand_in.itemsize == 16:  # no integer is so wide
+        stand_in = stand_in.view(np.complex128)
     capsule = stand_in.__dlpack__(max_version=max_version)
     managed = _contents(capsule)
     tensor = managed.tensor

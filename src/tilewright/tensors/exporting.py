@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import operator
+import sys
 from typing import TYPE_CHECKING, Any
 
 from tilewright import dtypes
+from tilewright.runtime import foreign_capture
 from tilewright.runtime.gpu import CudaDevice
 from tilewright.runtime.recording import refuse_while_recording
 from tilewright.tensors import dlpack, ownership
@@ -28,14 +30,25 @@ def to_dlpack(tensor: Tensor, stream: int | None, max_version: Any, device: Any,
         return dlpack.as_copy(to_dlpack(tensor.to("cpu"), None, max_version, None, None))
     # A consumer may ignore the read-only flag, so bytes that must stay valid are copied too.
     guarded = own.readonly and not tensor._storage.is_foreign
-    handle = None if copy or guarded else ownership.export(tensor._storage, tensor._handle)
+    is_fatal = min(own.strides, default=0) < 0 and _may_be_for_pytorch(max_version)
+    handle = None if copy or guarded or is_fatal else ownership.export(tensor._storage, tensor._handle)
     if handle is None:
         if copy is False:
-            raise BufferError("a shared or read-only tensor is exported only as a copy")
+            what = "a reversed view, which PyTorch cannot take," if is_fatal else "a shared or read-only tensor"
+            raise BufferError(f"{what} is exported only as a copy")
         return dlpack.as_copy(to_dlpack(tensor.copy(), stream, max_version, None, None))
     _complete(tensor, stream)
     described = dlpack.Described(tensor._region, own.dtype, own.readonly)
     return dlpack.make(described, own.device.dlpack_id, (tensor._storage, handle), max_version)
+
+
+def _may_be_for_pytorch(max_version: Any) -> bool:
+    """PyTorch ends the process at a negative stride, which NumPy and CuPy share. Only the caller tells them apart."""
+    frame: Any = sys._getframe()
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith("tilewright."):
+        frame = frame.f_back
+    is_bare_capsule = max_version is None and "torch" in sys.modules
+    return is_bare_capsule or frame.f_globals.get("__name__", "").startswith("torch.")
 
 
 def cuda_array_interface(tensor: Tensor) -> dict[str, Any]:
@@ -45,13 +58,16 @@ def cuda_array_interface(tensor: Tensor) -> dict[str, Any]:
     guarded = own.readonly and not storage.is_foreign
     if guarded or ownership.export(storage, tensor._handle, for_ever=True) is None:
         # The consumer keeps only this tensor alive, and may ask more than once before it takes a pointer.
-        storage.lent_copies += (tensor.copy(),)
-        return cuda_array_interface(storage.lent_copies[-1])
+        if hasattr(tensor, "_lent_copy"):
+            tensor._lent_copy[...] = tensor
+        else:
+            tensor._lent_copy = tensor.copy()
+        return cuda_array_interface(tensor._lent_copy)
     _complete(tensor, None)
     return {
         "version": 3,
         "shape": own.shape,
-        "typestr": own.dtype.numpy.str,
+        "typestr": "|V1" if own.dtype.is_float and own.dtype.size == 1 else own.dtype.numpy.str,
         "data": (tensor._pointer if own.size else 0, own.readonly),
         "strides": tuple(stride * own.dtype.size for stride in own.strides),
         "stream": 1,
@@ -62,12 +78,16 @@ def _complete(tensor: Tensor, handle: int | None) -> None:
     """Make a tensor complete for another library's stream, given as DLPack numbers them."""
     refuse_while_recording("export a tensor")
     storage = tensor._storage
+    if storage.lender:
+        storage.lender.check()
     device = storage.device
     write = not tensor._geometry.readonly
     if isinstance(device, CudaDevice):
         with device.lock:
-            device.imports.visible.add(storage)
-            if handle == _NO_ORDERING:
+            device.imports.export(storage)
+            if capture := device.foreign_capture(device.foreign_queue(max(handle or 0, 0))):
+                foreign_capture.adopt(capture, storage)
+            elif handle == _NO_ORDERING:
                 tensor._expose(next(iter(tensor._writers()), device.queue.get()), write=False)
             else:
                 queue = device.foreign_queue(handle or 0)

@@ -14,8 +14,8 @@ from tilewright.runtime.device import Device
 from tilewright.runtime.devices import get_device
 from tilewright.runtime.overlap import Strided
 from tilewright.runtime.recording import current_recording
-from tilewright.runtime.storage import foreign_storage
-from tilewright.tensors import dlpack, pytorch
+from tilewright.runtime.storage import Lender, foreign_storage
+from tilewright.tensors import dlpack, lenders, pytorch
 from tilewright.tensors.geometry import piece_shape
 from tilewright.tensors.ownership import Handle
 from tilewright.tensors.partitions import Partition, SplitPartition
@@ -104,36 +104,57 @@ def from_dlpack(x: Any) -> Tensor:
         return x[...]
     _require_array(x)
     if isinstance(x, np.ndarray):
-        return imported(get_device("cpu"), _describe_numpy(x), x)
+        described = _describe_numpy(x)
+        return imported(get_device("cpu"), described, x, lenders.NumPyLender(x, described.region.bounds))
     if pytorch.is_tensor(x):
-        pytorch.refuse_unusual(x)
-        x = x.detach()
+        described, lender = _describe_pytorch(x)
+        lender.array = x = x.detach()  # which keeps this storage, whatever the tensor is later set to
+        with sys.modules["torch"].cuda.device(x.device if x.is_cuda else -1):  # it exports only on its current GPU
+            device, _, owner = _through_dlpack(x)
+        return imported(device, described, owner, lender)
+    device, described, owner = _through_dlpack(x)
+    span = described.region.bounds
+    if span[0] < span[1] and _is_cupy(x) and x.data.mem.size:
+        lenders.require_covered(span, (x.data.mem.ptr, x.data.mem.ptr + x.data.mem.size))
+    elif span[0] < span[1] and described.region.pointer:
+        lenders.require_mapped(span, device)
+    immutable = type(x).__module__.startswith("jax")
+    return imported(device, described._replace(readonly=described.readonly or immutable), owner)
+
+
+def _through_dlpack(x: Any) -> tuple[Device, dlpack.Described, Any]:
+    """The array's library puts its own work before that of our current stream."""
     kind, ordinal = x.__dlpack_device__()
     if kind not in (_CPU, _CUDA, _CUDA_HOST, _CUDA_MANAGED):
         raise ValueError(f"an array on DLPack device type {int(kind)} is on neither the CPU nor a CUDA GPU")
     device = get_device("cpu" if kind in (_CPU, _CUDA_HOST) else f"cuda:{ordinal}")
-    options = {} if device.is_synchronous else {"stream": device.queue.get().handle or 1}
+    capture = device.foreign_capture(queue := device.queue.get())
+    options = {} if device.is_synchronous else {"stream": (capture.queue if capture else queue).handle or 1}
     try:
         capsule = x.__dlpack__(max_version=dlpack.VERSION, **options)
     except TypeError:  # an exporter from before DLPack 1.0
         capsule = x.__dlpack__(**options)
-    described, owner = dlpack.consume(capsule)
-    immutable = type(x).__module__.startswith("jax")
-    return imported(device, described._replace(readonly=described.readonly or immutable), owner)
+    return device, *dlpack.consume(capsule)
 
 
 def borrow(x: Any) -> Tensor:
     """Like `from_dlpack`, for one launch on the array's own stream, where PyTorch keeps its memory alive itself."""
     if not pytorch.is_tensor(x) or not x.is_cuda or current_recording():
         return from_dlpack(x)
-    pytorch.refuse_unusual(x)
-    dtype, device = dtypes.as_dtype(x.dtype), get_device(f"cuda:{x.get_device()}")
+    described, lender = _describe_pytorch(x)
+    device = get_device(f"cuda:{x.get_device()}")
     if (handle := pytorch.current_stream()(x.get_device())) != device.queue.get().handle:
         return from_dlpack(x)  # another library's array chose the stream
     if handle:
         pytorch.keep_for(handle, (x,))
-    region = Strided(x.data_ptr(), tuple(x.shape), x.stride(), dtype.size)
-    return imported(device, dlpack.Described(region, dtype, False), None)
+    return imported(device, described, None, lender)
+
+
+def _describe_pytorch(x: Any) -> tuple[dlpack.Described, lenders.PyTorchLender]:
+    pytorch.refuse_unusual(x)
+    dtype = dtypes.as_dtype(x.dtype)
+    region = Strided(pytorch.address_of(x), tuple(x.shape), x.stride(), dtype.size)
+    return dlpack.Described(region, dtype, False), lenders.PyTorchLender(x, region.bounds)
 
 
 def _describe_numpy(array: Any) -> dlpack.Described:
@@ -149,11 +170,11 @@ def _describe_numpy(array: Any) -> dlpack.Described:
     )
 
 
-def imported(device: Device, described: dlpack.Described, owner: Any) -> Tensor:
+def imported(device: Device, described: dlpack.Described, owner: Any, lender: Lender | None = None) -> Tensor:
     region, dtype, readonly = described
     low, high = region.bounds
     if high > low and (region.pointer % dtype.align or not region.pointer):
         raise ValueError(
             f"the pointer {region.pointer:#x} is misaligned for {dtype}" if region.pointer else "a null pointer"
         )
-    return view_of(foreign_storage(device, low, high, owner), region, dtype, Handle(), readonly=readonly)
+    return view_of(foreign_storage(device, low, high, owner, lender), region, dtype, Handle(), readonly=readonly)

@@ -5,10 +5,15 @@ from __future__ import annotations
 import functools
 import sys
 from contextvars import ContextVar
+from pathlib import Path
 from typing import Any
+
+from tilewright.runtime.recording import PyTorch
+from tilewright.tensors.hooks import when_imported
 
 # Set while PyTorch traces an operator with fake tensors, to learn the shapes of its results.
 TRACING: ContextVar[bool] = ContextVar("tracing", default=False)
+_MAKE_AN_OPERATOR = "launch the kernel in a function under tw.torch.custom_op"
 
 
 def is_tensor(x: Any) -> bool:
@@ -16,8 +21,45 @@ def is_tensor(x: Any) -> bool:
 
 
 def refuse_unusual(x: Any) -> None:
-    if x.layout is not sys.modules["torch"].strided or x.is_neg() or x.is_conj():
+    """Refuse a tensor whose memory does not say all about it, and any while PyTorch records what it cannot see."""
+    torch = sys.modules["torch"]
+    if torch._C._is_tracing() or (dispatch_modes()._is_in_torch_dispatch_mode and _is_making_a_graph()):
+        raise TypeError(f"PyTorch is tracing, and would miss this work; {_MAKE_AN_OPERATOR}")
+    if x.layout is not torch.strided or x.is_nested or x.is_neg() or x.is_conj():
         raise ValueError("a PyTorch tensor must be strided, with no pending negation or conjugation")
+    if torch._C._functorch.is_functorch_wrapped_tensor(x):
+        raise TypeError("a tensor inside torch.vmap or another torch.func transform has no memory of its own")
+    if forward_mode()._current_level >= 0 and forward_mode().unpack_dual(x).tangent is not None:
+        raise TypeError("a kernel would drop the tangent of a forward-mode dual tensor; pass its primal instead")
+
+
+def address_of(x: Any) -> int:
+    """Fake, meta and distributed tensors have a shape and strides, and no memory behind them."""
+    if x.is_meta or (type(x) not in plain_classes() and x.numel() and not _has_storage(x)):
+        kind = "a meta tensor" if x.is_meta else f"a {type(x).__name__}"
+        raise ValueError(f"{kind} has no memory of its own; pass a plain tensor, or {_MAKE_AN_OPERATOR}")
+    return int(x.data_ptr())
+
+
+def _has_storage(x: Any) -> bool:
+    try:
+        storage = x.untyped_storage()
+        return storage.device.type != "meta" and bool(storage.data_ptr())
+    except RuntimeError:
+        return False
+
+
+def _is_making_a_graph() -> bool:
+    tracer = sys.modules.get("torch.fx.experimental.proxy_tensor")
+    return tracer is not None and tracer.get_proxy_mode() is not None
+
+
+def dispatch_modes() -> Any:
+    return sys.modules["torch"].utils._python_dispatch
+
+
+def forward_mode() -> Any:
+    return sys.modules["torch"].autograd.forward_ad
 
 
 def plain_classes() -> dict[type, bool]:
@@ -55,3 +97,26 @@ def keep_for(handle: int, tensors: tuple[Any, ...]) -> None:
     """Stop PyTorch's allocator from reusing these before the current stream, which is not the default one, is done."""
     for tensor in tensors:
         tensor.record_stream(_stream(handle, tensor.get_device()))
+
+
+def _watch_captures(torch: Any) -> None:
+    def start() -> None:
+        PyTorch.is_capturing, PyTorch.current_stream = torch._C._cuda_isCurrentStreamCapturing, current_stream()
+
+    torch.cuda._lazy_call(start)  # not before PyTorch starts CUDA itself, which asking for a stream would do
+
+
+def _hide_from_dynamo(dynamo: Any) -> None:
+    """Make a call into tilewright a graph break. Dynamo would otherwise trace the compiler, and rewrite its NumPy.
+
+    The library's operators stay visible, and so do `tw.cdiv` and its like, which are plain arithmetic.
+    """
+    package = Path(__file__).parent.parent
+    visible = [package / name for name in ("__init__.py", "ops", "torch.py", "language", "language/functions.py")]
+    hidden = (path for folder in (package, package / "language") for path in folder.iterdir() if path not in visible)
+    dynamo.trace_rules.SKIP_DIRS += [path.as_posix() for path in hidden]
+    dynamo.trace_rules._recompile_re()
+
+
+when_imported("torch", _watch_captures)
+when_imported("torch._dynamo", _hide_from_dynamo)

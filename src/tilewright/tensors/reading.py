@@ -28,7 +28,8 @@ def to_numpy(tensor: Tensor) -> Any:
             nbytes = 0
         elif nbytes:
             tensor._expose(queue, write=False)
-            own.device.copy(queue.handle, raw.ctypes.data, tensor._pointer + own.low, nbytes)
+            with own.device.despite_capture():
+                own.device.copy(queue.handle, raw.ctypes.data, tensor._pointer + own.low, nbytes)
             queue.position().wait()
     settle_all()
     tensor._raise_if_damaged()

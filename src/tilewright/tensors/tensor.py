@@ -9,11 +9,11 @@ from typing import Any
 from tilewright import dtypes
 from tilewright.dtypes import DType, composites, host_data
 from tilewright.errors import OwnershipError
-from tilewright.runtime import streams
+from tilewright.runtime import foreign_capture, streams
 from tilewright.runtime.device import Device, Queue
 from tilewright.runtime.devices import get_device
 from tilewright.runtime.overlap import Strided
-from tilewright.runtime.recording import CAPTURES, current_recording
+from tilewright.runtime.recording import CAPTURES, CaptureError, current_recording
 from tilewright.runtime.storage import Storage, allocate_storage
 from tilewright.tensors import display, exporting, ownership, reading, views
 from tilewright.tensors.geometry import Geometry, Shape, geometry, row_major_strides
@@ -27,9 +27,10 @@ _new = object.__new__
 class Tensor(Arithmetic):
     """A strided view of memory on one device. Make one with `tw.tensor`, `tw.zeros`, `tw.from_dlpack` and the like."""
 
-    __slots__ = ("__weakref__", "_geometry", "_handle", "_pointer", "_storage")
+    __slots__ = ("__weakref__", "_geometry", "_handle", "_lent_copy", "_pointer", "_storage")
     _geometry: Geometry
     _handle: Handle | None
+    _lent_copy: Tensor  # what `__cuda_array_interface__` describes, if it could not be this tensor
     _pointer: int
     _storage: Storage
 
@@ -75,12 +76,21 @@ class Tensor(Arithmetic):
 
     def _expose(self, queue: Queue, *, write: bool) -> None:
         """Make the contents real and complete for work that someone else will put on `queue`."""
-        with self._geometry.device.lock:
-            self._storage.prepare(queue, *self._region.bounds, write=write)
+        storage = self._storage
+        with storage.device.lock:
+            if storage.lender:
+                storage.lender.check()
+            if (capture := storage.device.foreign_capture(queue)) and storage.born_in == capture:
+                foreign_capture.adopt(capture, storage)
+            storage.prepare(queue, *self._region.bounds, write=write)
 
     def _writers(self) -> set[Queue]:
-        with self._geometry.device.lock:
-            return self._storage.writers(*self._region.bounds)
+        storage = self._storage
+        capture = storage.written_in and storage.device.foreign_capture(storage.device.queue.get())
+        if capture and capture.identity == storage.written_in:
+            raise CaptureError("cannot wait for a tensor that the graph being recorded writes, since nothing runs yet")
+        with storage.device.lock:
+            return storage.writers(*self._region.bounds)
 
     def _raise_if_damaged(self) -> None:
         if self._storage.damage and (fault := self._storage.damage.fault_in(self._region)):
@@ -381,9 +391,11 @@ def tensor_of(data: Any, dtype: DType | None, device: Device) -> Tensor:
     tensor = allocate(host_data.element_shape(array, dtype), dtype, device)
     if array.nbytes:
         queue, storage = device.queue.get(), tensor._storage
+        queue = device.default_queue if device.foreign_capture(queue) else queue
         with device.lock:
             storage.born_in = None
             storage.prepare(queue, *tensor._region.bounds, write=True, replaces_all=True)
             device.upload(queue.handle, storage.address, array.ctypes.data, array.nbytes)
     # Each replay of a graph must start from this data, whatever the graph goes on to do with the tensor.
-    return tensor.copy() if CAPTURES and current_recording() else tensor
+    is_recorded = (CAPTURES and current_recording()) or device.foreign_capture(device.queue.get())
+    return tensor.copy() if is_recorded else tensor

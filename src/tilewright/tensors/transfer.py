@@ -8,7 +8,7 @@ from tilewright import dtypes
 from tilewright.errors import OwnershipError
 from tilewright.runtime import work
 from tilewright.runtime.devices import get_device, locked, pinned_block
-from tilewright.runtime.recording import refuse_while_recording
+from tilewright.runtime.recording import CaptureError, refuse_while_recording
 from tilewright.runtime.storage import allocate_storage
 from tilewright.tensors.geometry import as_shape, dense_like
 from tilewright.tensors.ownership import Handle
@@ -82,6 +82,8 @@ def copy_bytes(target: Tensor, source: Tensor) -> None:
     pageable = next((s for s in (there, here) if s.device.is_synchronous and not s.is_pinned), None)
     if pageable:
         refuse_while_recording("copy pageable memory, as opposed to tw.pinned memory,")
+        if device.foreign_capture(device.queue.get()):
+            raise CaptureError("another library's graph cannot record a copy of pageable memory; use tw.pinned")
     if to == end:
         return
     queue = device.queue.get()
