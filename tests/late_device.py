@@ -1,14 +1,21 @@
-"""A device that runs each stream's work as late as ordering allows, so that a missing wait changes the result."""
+"""A device that runs each stream's work as late as ordering allows, so that a missing wait changes the result.
 
+Like a GPU, it reports faults by ticket, and lets another library record one of its streams into a graph.
+"""
+
+import contextlib
 import ctypes
 import threading
 from collections import deque
+from unittest import mock
 
 import numpy as np
 
+from tilewright.cuda import abi
 from tilewright.runtime.allocator import Allocator
-from tilewright.runtime.device import Marker, Queue
+from tilewright.runtime.device import ForeignCapture, Marker, Queue
 from tilewright.runtime.host import HostDevice
+from tilewright.runtime.recording import PyTorch
 
 _RUNNING = threading.RLock()
 
@@ -46,7 +53,7 @@ class LateDevice(HostDevice):
 
     def __init__(self, name):
         super().__init__(name=name)
-        self.lines, self.memory = [Line()], {}
+        self.lines, self.memory, self.failures, self.capture = [Line()], {}, {}, None
         self.allocator = Allocator(self._obtain, lambda address: self.memory[address].fill(0xDD))
 
     def _obtain(self, nbytes):
@@ -72,6 +79,33 @@ class LateDevice(HostDevice):
         with _RUNNING:
             self.lines[stream].pending.append(work)
             self.lines[stream].issued += 1
+
+    def report(self, ticket, failure):
+        address, ticket = divmod(ticket, 1 << abi.TICKET_BITS)
+        if failure:
+            self.failures.setdefault(ticket + (address and ctypes.c_int64.from_address(address).value), failure)
+
+    def alarmed(self):
+        return bool(self.failures)
+
+    def read_reports(self):
+        failures, self.failures = self.failures, {}
+        return failures, {}
+
+    @contextlib.contextmanager
+    def foreign_graph(self):
+        """As `torch.cuda.graph` does. It gives a function that replays the graph on the default stream."""
+        self.capture = ForeignCapture(self.new_queue(), len(self.lines)), threading.get_ident()
+        recorded = self.lines[self.capture[0].queue.handle]
+        try:
+            with mock.patch.multiple(PyTorch, current_stream=lambda _: 1, is_capturing=lambda: True):
+                yield lambda: [self.submit(0, work) for work in steps]
+        finally:
+            steps, self.capture = list(recorded.pending), None
+            recorded.__init__()
+
+    def foreign_capture(self, queue):
+        return self.capture[0] if self.capture and self.capture[1] == threading.get_ident() else None
 
     def upload(self, stream, target, source, nbytes):
         staged = ctypes.string_at(source, nbytes)

@@ -1,5 +1,7 @@
 """Helpers that many tests share."""
 
+import contextlib
+import itertools
 import os
 import subprocess
 import sys
@@ -93,3 +95,44 @@ def on_threads(fn, threads, array=None, dtype=tw.int64):
     out = tw.zeros(threads, dtype)
     _each_thread.using(threads=threads)(out.partition(threads), None if array is None else tw.tensor(array), fn)
     return out.numpy()
+
+
+@contextlib.contextmanager
+def foreign_graph():
+    """Records as `torch.cuda.graph` does, on a GPU or on a late device. It gives the function that replays."""
+    device = tw.zeros(0)._geometry.device
+    if device.name.startswith("late"):
+        with device.foreign_graph() as replay:
+            yield replay
+        return
+    import torch
+
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        yield graph.replay
+
+
+@tw.kernel
+def lookup(out: tw.Out, table: tw.In, index: tw.In):
+    """A fault that only the device can find."""
+    out.store(table.gather(index.load_like(out)))
+
+
+def interrupted_at_each_line(action, files):
+    """Run `action` again and again, with a KeyboardInterrupt at each line of these files in turn. Yields after each."""
+    for stop in itertools.count():
+        lines = itertools.count()
+
+        def trace(frame, event, arg, stop=stop, lines=lines):
+            if event == "line" and next(lines) == stop:
+                raise KeyboardInterrupt
+            return trace if frame.f_code.co_filename.endswith(files) else None
+
+        sys.settrace(trace)
+        try:
+            action()
+            return
+        except KeyboardInterrupt:
+            pass
+        finally:
+            sys.settrace(None)
+        yield stop

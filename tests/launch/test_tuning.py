@@ -130,3 +130,37 @@ def test_mistakes_are_explained(cpu):
     ):
         with pytest.raises(TypeError, match=words):
             wrong()
+
+
+def test_kernels_from_one_factory_keep_their_own_choices(real_device):
+    def factory(size):
+        @tw.autotune(x=[16, 32])
+        @tw.kernel
+        def count(x: tw.Out):
+            x.store(tw.arange(size))
+
+        return count
+
+    for size in (16, 32):
+        factory(size)(x := tw.zeros(64))
+        assert x.max().item() == size - 1
+
+
+def only_whole(x: tw.Out, step: int, SIZE: tw.Const, WHERE: tw.Const, SLOW: tw.Const):
+    """A `SIZE` of 1 always fits, and is slow."""
+    assert step % SIZE == 0
+    if tw.block_index()[0] == WHERE:
+        assert x.extent[1] % SIZE == 0
+    value = tw.float32(step)
+    for _ in range(200_000 if SIZE == 1 and SLOW else 0):
+        value = tw.sqrt(value)
+    x[0, 0] += 1 + (value < 0)
+
+
+@pytest.mark.parametrize("where", [0, 1], ids=["found by the host", "found by the device"])
+def test_a_choice_that_fails_on_another_shape_or_scalar_is_made_again(real_device, where):
+    tuned = tw.autotune([{"x": (1, None)}], SIZE=[8, 1], SLOW=[real_device == "cuda"])(tw.kernel(only_whole))
+    for width, step in ((1000, 8), (1001, 8), (1000, 8), (1000, 3)):
+        tuned(x := tw.zeros((3, width)), step, WHERE=where)
+        assert x[:, 0].tolist() == [1] * 3
+    assert tuned.best(tw.zeros((3, 1008)), 8, WHERE=where)["SIZE"] == 8

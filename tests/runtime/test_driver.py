@@ -6,6 +6,7 @@ from unittest import mock
 import pytest
 
 import tilewright as tw
+from tilewright.cuda import nvrtc as compiler
 from tilewright.runtime import devices, driver, gpu
 
 
@@ -68,5 +69,20 @@ def test_the_advice_works_for_pinned_memory_too(monkeypatch):
 def test_a_gpu_before_sm_80_is_refused(monkeypatch):
     api = mock.Mock(cuDeviceGet=lambda ordinal: (0, 0), **{"cuDeviceGetAttribute.side_effect": [(0, 7), (0, 5)]})
     monkeypatch.setattr(driver, "api", lambda: api)
+    monkeypatch.setattr(driver, "device_count", lambda: 0)
     with pytest.raises(tw.DeviceError, match="cuda:0 is sm_75, and tilewright needs sm_80 or later"):
         gpu.CudaDevice(0)
+
+
+def test_windows_is_told_that_the_simulator_runs(count_gpus, monkeypatch):
+    monkeypatch.setattr(driver.sys, "platform", "win32")
+    with pytest.warns(UserWarning, match="simulator"):
+        assert count_gpus() == 0
+
+
+@pytest.mark.parametrize(("version", "target"), [((11, 8), "sm_90a"), ((12, 4), "sm_120")])
+def test_an_nvrtc_that_is_too_old_is_named(nvrtc, monkeypatch, version, target):
+    old = mock.Mock(nvrtcVersion=lambda: (0, *version), nvrtcGetSupportedArchs=lambda: (0, [80, 86, 89, 90]))
+    monkeypatch.setattr(compiler, "_library", lambda: (old, "old"))
+    with pytest.raises(tw.CompileError, match=rf"NVRTC {version[0]}\.\d, from .*too old for {target}\n.*PyTorch"):
+        compiler.compile_source("", "kernel", target)

@@ -1,5 +1,7 @@
 import gc
+import sys
 
+import numpy as np
 import pytest
 from kernels import add, matmul
 
@@ -123,3 +125,85 @@ def test_a_fault_in_a_replay_is_raised_each_time(real_device):
         x[0] = 0
         graph.replay()
         assert doubled.item() == 0
+
+
+def lines_run(action):
+    """A measure of time that does not depend on the machine."""
+    count = 0
+
+    def trace(frame, event, arg):
+        nonlocal count
+        count += 1
+        return trace
+
+    sys.settrace(trace)
+    try:
+        action()
+    finally:
+        sys.settrace(None)
+    return count
+
+
+@pytest.mark.parametrize("pattern", ["apart", "rows, then all", "all, then rows"])
+def test_a_capture_takes_linear_time(late, pattern):
+    def record(count):
+        source, whole, sink = tw.ones(4), tw.zeros((count, 4)), tw.zeros((count, 1))
+
+        def rows():
+            for i in range(count):
+                (tw.zeros(4) if pattern == "apart" else whole[i])[...] = source
+
+        def everything():
+            for i in range(count):
+                sink[i] = whole[:: count - 1].sum()
+
+        with tw.capture():
+            for part in {"apart": [rows], "rows, then all": [rows, everything]}.get(pattern, [everything, rows]):
+                part()
+
+    small, large = (lines_run(lambda n=n: record(n)) for n in (200, 800) if record(n) is None)
+    assert large < 4.2 * small
+
+
+def test_a_node_that_stands_in_for_many_keeps_their_order(queued):
+    rows, sums = tw.zeros((50, 4)), tw.zeros(50)
+    with tw.capture() as graph:
+        for i in range(50):
+            rows[i] = i
+        for i in range(50):
+            sums[i] = rows.sum()
+        for i in range(50):
+            rows[i] = 0
+    graph.replay()
+    assert set(sums.tolist()) == {4 * sum(range(50))} and not rows.numpy().any()
+
+
+@pytest.mark.parametrize("views", ["apart", "rows", "columns", "prefixes"])
+def test_imports_take_linear_time(late, views):
+    def keep(count):
+        memory = np.zeros((count, count), np.float32)
+        arrays = {"apart": map(np.copy, memory), "rows": memory, "columns": memory.T}.get(views)
+        for array in (memory[: i + 1] for i in range(count)) if arrays is None else arrays:
+            strides = [stride // 4 for stride in array.strides]
+            kept.append(tw.unsafe.from_pointer(array.ctypes.data, array.shape, tw.float32, strides, owner=array))
+
+    kept = []
+    small, large = (lines_run(lambda n=n: keep(n)) for n in (100, 400))
+    assert large < 4.2 * small
+
+
+def test_pipelined_kernels_and_large_copies_in_a_graph(gpu):
+    a, b, host = (
+        tw.full((256, 256), 2**-7, tw.bfloat16),
+        tw.zeros((256, 256), tw.bfloat16),
+        tw.pinned(5 << 30, tw.uint8),
+    )
+    host[-1] = 7
+    with tw.capture() as graph:
+        for source, target in ((a, b), (b, a), (a, b)):
+            matmul(target.partition((128, 128)), source, source)
+        there, zeros = host.to("cuda"), tw.zeros(5 << 30, tw.uint8)
+        zeros[-1] += there[-1]
+    graph.replay(), graph.replay()
+    assert b[0, 0].item() == 2.0**24
+    assert zeros[-1].item() == 7

@@ -1,5 +1,6 @@
 import gc
 import itertools
+import random
 
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -7,6 +8,7 @@ from hypothesis import strategies as st
 import tilewright as tw
 from tilewright.runtime.allocator import Allocator
 from tilewright.runtime.host import HostDevice
+from tilewright.runtime.intervals import IntervalMap
 from tilewright.runtime.overlap import Strided
 
 AXES = st.lists(st.tuples(st.integers(0, 4), st.integers(-7, 7)), max_size=3)
@@ -66,3 +68,36 @@ def test_cached_memory_is_given_back_to_make_room(gpu):
     for share in (0.2, 0.23, 0.27, 0.31, 0.36):
         assert tw.zeros(int(total * share), tw.uint8)[-1].copy().item() == 0
     tw.empty_cache()
+
+
+def simulate(sizes):
+    """Keep one tensor of each size in turn. Gives the most bytes reserved, and for each step whether any were freed."""
+    freed, addresses, queue = [], itertools.count(1), HostDevice().default_queue
+    allocator, held, most, frees = Allocator(lambda nbytes: next(addresses), freed.append), None, 0, []
+    for size in sizes:
+        held, old = allocator.allocate(size, queue), held
+        if old:
+            old.home.append(old)
+        most = max(most, allocator.stats()["reserved"])
+        frees.append(bool(freed))
+        freed.clear()
+    return most, frees
+
+
+def test_a_tensor_that_grows_leaves_a_bounded_cache():
+    assert simulate(range(1 << 20, 1 << 27, 1 << 18))[0] < 3.1 * (1 << 27)
+
+
+def test_sizes_that_keep_changing_soon_free_nothing():
+    generator = random.Random(0)
+    most, frees = simulate(generator.randrange(1 << 30) for _ in range(3000))
+    assert most < 7 << 30 and sum(frees[1000:]) < 20
+
+
+@given(st.lists(st.tuples(st.integers(0, 20), st.integers(0, 20), st.sampled_from([None, "a", "b"]))))
+def test_an_interval_map_is_a_list(assignments):
+    intervals, model = IntervalMap(), [None] * 20
+    for low, high, value in assignments:
+        assert [each for start, end, each in intervals.pieces(low, high) for _ in range(start, end)] == model[low:high]
+        intervals.assign(low, high, value)
+        model[low:high] = [value] * max(high - low, 0)

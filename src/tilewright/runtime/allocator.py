@@ -55,7 +55,8 @@ class Allocator:
             if block := self._larger(size):
                 return block
             self._trim(size, queue)
-            block = self._fresh(size)
+            # Where sizes come and go, a few round ones serve them all.
+            block = self._fresh(1 << (size - 1).bit_length() if size in self._evicted else size)
         if block is None:
             gc.collect()
             self.empty()
@@ -68,14 +69,14 @@ class Allocator:
         return self._cached[best].pop() if size in self._evicted and (best := min(sizes, default=0)) else None
 
     def _trim(self, size: int, queue: Queue) -> None:
-        """Give back the idle blocks of the sizes that were first used longest ago."""
+        """Give back the idle blocks of the sizes that were first used longest ago, and the round sizes last."""
         stats = self.stats()
         self._peak = max(self._peak, stats["allocated"] + size)
         self._regretted += size if size in self._evicted else 0
         surplus = stats["cached"] - max(min(self._peak // 2 + self._regretted, 2 * self._peak), _ALWAYS_KEPT)
         if surplus <= 0 or queue.device.foreign_capture(queue):
             return
-        for each, cached in self._cached.items():
+        for each, cached in sorted(self._cached.items(), key=lambda pair: pair[0].bit_count() == 1):
             while surplus > 0 and cached and all(use.queue.device.is_idle(use.queue) for use in cached[0].uses):
                 self._give_back(cached.pop(0).address)
                 self._evicted.add(each)

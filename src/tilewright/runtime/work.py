@@ -93,6 +93,10 @@ class Work:
 
     def issue(self, queue: Queue, storages: Sequence[Storage], sent: Sequence[Any]) -> None:
         device, watch = self.device, self.device.watch
+        # Nobody waits on another library's CPU array before reading it, so a fault cannot wait either.
+        is_urgent = device.is_synchronous and any(storages[i].is_foreign for i in self.written)
+        if is_urgent:
+            watch.raise_unseen()
         self.admit(storages)
         spared = [s for i, s in enumerate(storages) if s.unfilled and self.replaces_all(i, s)]
         ticket = watch.tickets() if self.needs_ticket else 0
@@ -114,8 +118,7 @@ class Work:
             queue.last_marker = device.record(queue, sleepy=True)
         if ticket or watch.log or failure or has_damage:
             watch.record([self.entry(ticket, storages, sent, coverage)], queue, failure=failure)
-        # Nobody waits on another library's CPU array before reading it, so its fault cannot wait either.
-        if device.is_synchronous and watch.unseen and any(storages[i].is_foreign for i in self.written):
+        if is_urgent:
             watch.raise_unseen()
 
     def _healing(self, queue: Queue, storages: Sequence[Storage], sent: Sequence[Any]) -> Mapping[int, Coverage]:
