@@ -128,7 +128,9 @@ from tilewright.runtime.timing import benchmark
 from tilewright.tensor_ops.copying import tensor
 from tilewright.tensor_ops.creation import arange, empty, eye, full, linspace, ones, rand, randn, zeros
 from tilewright.tensors.deferred import Operation, defer, join
+from tilewright.tensors.dynamo import hide_from as _hide_from
 from tilewright.tensors.foreign import from_dlpack, partition
+from tilewright.tensors.hooks import when_imported as _when_imported
 from tilewright.tensors.partitions import Partition
 from tilewright.tensors.tensor import Tensor
 from tilewright.tensors.transfer import pinned
@@ -153,6 +155,7 @@ __all__ = [
     "uint128", "uint16", "uint32", "uint64", "uint8", "unsafe", "where", "zeros",
 ]  # fmt: skip
 
+_when_imported("torch._dynamo", _hide_from)  # last, when there is everything to hide
 
 if TYPE_CHECKING:
     from tilewright import ops as ops

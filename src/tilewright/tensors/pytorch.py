@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import sys
 from contextvars import ContextVar
-from pathlib import Path
 from typing import Any
 
 from tilewright.runtime.recording import PyTorch
@@ -35,8 +34,8 @@ def refuse_unusual(x: Any) -> None:
 
 def address_of(x: Any) -> int:
     """Fake, meta and distributed tensors have a shape and strides, and no memory behind them."""
-    if x.is_meta or (type(x) not in plain_classes() and x.numel() and not _has_storage(x)):
-        kind = "a meta tensor" if x.is_meta else f"a {type(x).__name__}"
+    if x.is_meta or ((type(x) not in plain_classes() or x._is_zerotensor()) and x.numel() and not _has_storage(x)):
+        kind = "a meta tensor" if x.is_meta else f"this {type(x).__name__}"
         raise ValueError(f"{kind} has no memory of its own; pass a plain tensor, or {_MAKE_AN_OPERATOR}")
     return int(x.data_ptr())
 
@@ -106,17 +105,4 @@ def _watch_captures(torch: Any) -> None:
     torch.cuda._lazy_call(start)  # not before PyTorch starts CUDA itself, which asking for a stream would do
 
 
-def _hide_from_dynamo(dynamo: Any) -> None:
-    """Make a call into tilewright a graph break. Dynamo would otherwise trace the compiler, and rewrite its NumPy.
-
-    The library's operators stay visible, and so do `tw.cdiv` and its like, which are plain arithmetic.
-    """
-    package = Path(__file__).parent.parent
-    visible = [package / name for name in ("__init__.py", "ops", "torch.py", "language", "language/functions.py")]
-    hidden = (path for folder in (package, package / "language") for path in folder.iterdir() if path not in visible)
-    dynamo.trace_rules.SKIP_DIRS += [path.as_posix() for path in hidden]
-    dynamo.trace_rules._recompile_re()
-
-
 when_imported("torch", _watch_captures)
-when_imported("torch._dynamo", _hide_from_dynamo)
