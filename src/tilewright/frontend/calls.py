@@ -52,8 +52,7 @@ def resolve(function: Any, args: tuple[Any, ...], surroundings: Surroundings) ->
         return functools.partial(_call_pure, function, surroundings)
     package = module.partition(".")[0]
     foreign = package in sys.stdlib_module_names or package in ("numpy", "torch", "cupy", "jax")
-    ours = package == "tilewright" and not module.startswith(("tilewright.ops", "tilewright.tensor_ops"))
-    if isinstance(function, FunctionType) and not foreign and not ours:
+    if isinstance(function, FunctionType) and not foreign and not _is_ours(function):
         return closure_of(function, surroundings)
     raise CompileError(
         f"a kernel cannot call `{name}`", "It can call the tw functions for kernels, math, and plain Python functions."
@@ -62,7 +61,7 @@ def resolve(function: Any, args: tuple[Any, ...], surroundings: Surroundings) ->
 
 def host_only(function: Any) -> CompileError | None:
     """The error for calling one of the functions that work on tensors, streams and the like."""
-    if not inspect.isfunction(function) or not _is_ours(function) or function in trace.KERNEL_MEANINGS:
+    if not inspect.isfunction(function) or function in trace.KERNEL_MEANINGS:
         return None
     exporters = (vars(sys.modules[name]) for name in ("tilewright", "tilewright.ops") if name in sys.modules)
     is_public = any(names.get(function.__name__) is function for names in exporters)
@@ -145,7 +144,9 @@ def unwrap(
 
 
 def _is_ours(function: Any) -> bool:
-    return str(getattr(function, "__module__", "")).startswith("tilewright.")
+    """The library and the tensors' kernels are written as a user's are, so they do not count."""
+    module = str(getattr(function, "__module__", ""))
+    return module.startswith("tilewright.") and not module.startswith(("tilewright.ops", "tilewright.tensor_ops"))
 
 
 def closure_of(function: FunctionType, surroundings: Surroundings) -> Closure:

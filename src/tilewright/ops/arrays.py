@@ -18,6 +18,10 @@ def is_pytorch(x: Any) -> bool:
     return "torch" in sys.modules and isinstance(x, sys.modules["torch"].Tensor)
 
 
+def _is_compiling() -> bool:
+    return "torch" in sys.modules and sys.modules["torch"].compiler.is_dynamo_compiling()
+
+
 def wants_autograd(*arrays: Any) -> bool:
     """Whether PyTorch must see this call as one operator."""
     given, torch = [x for x in arrays if is_pytorch(x)], sys.modules.get("torch")
@@ -52,6 +56,8 @@ def operation(function: Function | None = None, *, differentiable: bool = False)
 
     @functools.wraps(function)
     def run(*args: Any, **options: Any) -> Any:
+        if _is_compiling() and not (differentiable and any(map(is_pytorch, (*args, *options.values())))):
+            return operators().outside_the_graph(run, *args, **options)
         return function(*[admit(x) for x in args], **{name: admit(x) for name, x in options.items()})
 
     return cast(Function, run)
@@ -84,10 +90,19 @@ def strides_of(x: Array) -> tuple[int, ...]:
     return x.stride() if is_pytorch(x) else x.strides
 
 
+def reshaped(x: Array, *shape: int) -> Array:
+    """`x.reshape`. Where PyTorch must copy for that, it reads the storage without asking whether it is still there."""
+    if type(x).__name__ in ("Tensor", "Parameter") and is_pytorch(x) and not x.is_contiguous():
+        last = x.storage_offset() + sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
+        if x.untyped_storage().nbytes() <= last * x.element_size():
+            tw.from_dlpack(x)  # raises the error that a launch would
+    return x.reshape(shape)
+
+
 def as_rows(x: Array) -> Array:
     """A matrix with a row for each run along the last axis."""
     require(dtype_of(x) and x.ndim, "this needs a tensor with at least one axis")
-    return x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+    return reshaped(x, math.prod(x.shape[:-1]), x.shape[-1])
 
 
 def swapped(x: Array, axis: int) -> Array:

@@ -3,43 +3,57 @@
 from __future__ import annotations
 
 import math
+import sys
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import tilewright as tw
 from tilewright.ops import arrays
 from tilewright.ops.arrays import Array, dtype_of, empty, operation, require, require_shape, wide
+from tilewright.ops.fitting import halvings, launch_what_fits
 
 LOG2_E = math.log2(math.e)
 
 
 class Place(NamedTuple):
-    """A piece's head, its first row within its sequence, and the row at which that sequence starts."""
+    """A piece's head, its first row within its sequence, and the rows at which a packed sequence starts and stops."""
 
     batch: Any
     head: Any
     first: Any
-    start: Any
+    start: Any = None
+    stop: Any = None
 
 
-def place_of(piece: Any) -> Place:
-    if piece.ndim == 4:
-        return Place(piece.index[0], piece.index[1], piece.offset[2], 0)
-    first = piece.index[0] * piece.shape[0]
-    return Place(None, piece.index[1], first, piece.offset[0] - first)
+def place_of(piece: Any, offsets: Any) -> Place:
+    if offsets is None:
+        return Place(piece.index[0], piece.index[1], piece.offset[2])
+    ends = (tw.int64(offsets[piece.segment + i]) for i in range(2))
+    return Place(None, piece.index[1], piece.index[0] * piece.shape[0], *ends)
 
 
-def length_of(x: Any, piece: Any, offsets: Any) -> Any:
-    return x.shape[2] if offsets is None else tw.int64(offsets[piece.segment + 1] - offsets[piece.segment])
+def length_of(x: Any, at: Place) -> Any:
+    return at.stop - at.start if at.batch is None else x.shape[2]
 
 
-def rows(x: Any, at: Place, head: Any, first: Any, *shape: int) -> Any:
-    """Some rows of one head of this sequence."""
-    own = x[:, head] if at.batch is None else x[at.batch, head]
-    return own.load((at.start + first, 0)[: len(shape)], shape)
+def rows(x: Any, at: Place, head: Any, first: Any, *shape: int, spare: bool = False) -> Any:
+    """Some rows of one head of this sequence, with zeros past its end: zero times a neighbour's NaN would be NaN.
+
+    With `spare`, those rows may be the next sequence's instead, which lets the load go by TMA.
+    """
+    if at.batch is None and spare:
+        return x[:, head].load((at.start + first, 0)[: len(shape)], shape)
+    return (x[at.start : at.stop, head] if at.batch is None else x[at.batch, head]).load(
+        (first, 0)[: len(shape)], shape
+    )
 
 
 def sizes_of(piece: Any) -> tuple[int, int]:
     return piece.shape[2 if piece.ndim == 4 else 0], piece.shape[-1]
+
+
+def least_finite(dtype: tw.DType) -> float:
+    return -sys.float_info.max if dtype == tw.float64 else -(2 - 2**-23) * 2**127
 
 
 def positions(first: Any, count: int) -> Any:
@@ -59,67 +73,67 @@ def masked(s: Any, first_query: Any, first_key: Any, keys: Any, causal: bool) ->
 
 @tw.kernel
 def _forward(
-    o: tw.Out,
-    logsums: tw.Out,
-    q: tw.In,
-    k: tw.In,
-    v: tw.In,
-    offsets: tw.In,
-    scale: float,
-    CAUSAL: tw.Const,
+    o: tw.Out, tops: tw.Out, logs: tw.Out, q: tw.In, k: tw.In, v: tw.In, offsets: tw.In, scale: float, CAUSAL: tw.Const,
     BN: tw.Const,
-) -> None:
-    """`logsums` gets the logarithm, to base 2, of each row's sum of weights."""
-    at, (BM, D), keys, dtype = place_of(o), sizes_of(o), length_of(k, o, offsets), logsums.dtype
-    query, shared, scale = rows(q, at, at.head, at.first, BM, D), at.head // (q.shape[1] // k.shape[1]), scale * LOG2_E
-    top, total, acc = tw.full((BM, 1), -math.inf, dtype), tw.zeros((BM, 1), dtype), tw.zeros((BM, D), dtype)
+) -> None:  # fmt: skip
+    """`tops` gets each row's greatest score, and `logs` the logarithm to base 2 of its weights' sum, relative to that.
+
+    Scores are scaled only after the top is subtracted, and the two stay apart, for the sake of large scores.
+    """
+    at, (BM, D), dtype = place_of(o, offsets), sizes_of(o), tops.dtype
+    query, keys = rows(q, at, at.head, at.first, BM, D, spare=True), length_of(k, at)
+    shared, scale = at.head // (q.shape[1] // k.shape[1]), scale * LOG2_E
+    # The top starts finite, so that scores of -inf weigh nothing even before there has been another.
+    top, total, acc = tw.full((BM, 1), least_finite(dtype), dtype), tw.zeros((BM, 1), dtype), tw.zeros((BM, D), dtype)
     for j in range(0, min(keys, at.first + BM) if CAUSAL else keys, BN):
-        s = masked(query @ rows(k, at, shared, j, BN, D).T, at.first, j, keys, CAUSAL)
-        high = tw.maximum(top, s.max(axis=1, keepdims=True) * scale)
-        p, fade = tw.exp2(s * scale - high), tw.exp2(top - high)
+        s = masked(query @ rows(k, at, shared, j, BN, D, spare=True).T, at.first, j, keys, CAUSAL)
+        high = tw.maximum(top, s.max(axis=1, keepdims=True))
+        p, fade = tw.exp2((s - high) * scale), tw.exp2((top - high) * scale)
         top, total = high, total * fade + p.sum(axis=1, keepdims=True)
         acc = acc * fade + p.astype(v.dtype) @ rows(v, at, shared, j, BN, D)
+    total = tw.where(total == 0, 1, total)
     o.store((acc / total).reshape(o.shape))
-    logsums.store((top + tw.log2(total)).reshape(logsums.shape))
+    tops.store(top.reshape(tops.shape))
+    logs.store(tw.log2(total).reshape(logs.shape))
 
 
 @tw.kernel
 def _query_gradient(
-    dq: tw.Out, deltas: tw.Out, grad: tw.In, q: tw.In, k: tw.In, v: tw.In, o: tw.In, logsums: tw.In, offsets: tw.In,
-    scale: float, CAUSAL: tw.Const, BN: tw.Const,
+    dq: tw.Out, deltas: tw.Out, grad: tw.In, q: tw.In, k: tw.In, v: tw.In, o: tw.In, tops: tw.In, logs: tw.In,
+    offsets: tw.In, scale: float, CAUSAL: tw.Const, BN: tw.Const,
 ) -> None:  # fmt: skip
     """`deltas` gets each row's sum of grad * o."""
-    at, (BM, D), keys, dtype = place_of(dq), sizes_of(dq), length_of(k, dq, offsets), deltas.dtype
-    query, g = rows(q, at, at.head, at.first, BM, D), rows(grad, at, at.head, at.first, BM, D)
-    shared = at.head // (q.shape[1] // k.shape[1])
+    at, (BM, D), dtype = place_of(dq, offsets), sizes_of(dq), deltas.dtype
+    query, g = (rows(x, at, at.head, at.first, BM, D, spare=True) for x in (q, grad))
+    shared, keys = at.head // (q.shape[1] // k.shape[1]), length_of(k, at)
     delta = (grad.load_like(dq).astype(dtype) * o.load_like(dq)).sum(axis=-1)
     deltas.store(delta)
-    logsum, delta = rows(logsums, at, at.head, at.first, BM)[:, None], delta.reshape(BM, 1)
+    (top, log), delta = (rows(x, at, at.head, at.first, BM)[:, None] for x in (tops, logs)), delta.reshape(BM, 1)
     acc = tw.zeros((BM, D), dtype)
     for j in range(0, min(keys, at.first + BM) if CAUSAL else keys, BN):
         key = rows(k, at, shared, j, BN, D)
         s, dp = query @ key.T, g @ rows(v, at, shared, j, BN, D).T
-        p = tw.exp2(masked(s, at.first, j, keys, CAUSAL) * (scale * LOG2_E) - logsum)
+        p = tw.exp2((masked(s, at.first, j, keys, CAUSAL) - top) * (scale * LOG2_E) - log)
         acc += (p * (dp - delta)).astype(k.dtype) @ key
     dq.store((acc * scale).reshape(dq.shape))
 
 
 @tw.kernel
 def _key_gradients(
-    dk: tw.Out, dv: tw.Out, grad: tw.In, q: tw.In, k: tw.In, v: tw.In, logsums: tw.In, deltas: tw.In, offsets: tw.In,
-    scale: float, CAUSAL: tw.Const, BM: tw.Const,
+    dk: tw.Out, dv: tw.Out, grad: tw.In, q: tw.In, k: tw.In, v: tw.In, tops: tw.In, logs: tw.In, deltas: tw.In,
+    offsets: tw.In, scale: float, CAUSAL: tw.Const, BM: tw.Const,
 ) -> None:  # fmt: skip
     """A block owns some keys, so its scores are transposed, and it sums over all the heads that share them."""
-    at, (BN, D), queries, group = place_of(dk), sizes_of(dk), length_of(q, dk, offsets), q.shape[1] // k.shape[1]
-    key, value = rows(k, at, at.head, at.first, BN, D), rows(v, at, at.head, at.first, BN, D)
+    at, (BN, D), group = place_of(dk, offsets), sizes_of(dk), q.shape[1] // k.shape[1]
+    (key, value), queries = (rows(x, at, at.head, at.first, BN, D, spare=True) for x in (k, v)), length_of(q, at)
     key_sum = value_sum = tw.zeros((BN, D), deltas.dtype)
     for member in range(group):
         head = at.head * group + member
         for i in range(at.first if CAUSAL else 0, queries, BM):
-            logsum, delta = (rows(x, at, head, i, BM) for x in (logsums, deltas))
+            top, log, delta = (rows(x, at, head, i, BM) for x in (tops, logs, deltas))
             query, g = rows(q, at, head, i, BM, D), rows(grad, at, head, i, BM, D)
             s, dp = key @ query.T, value @ g.T
-            p = tw.exp2(s * (scale * LOG2_E) - logsum)
+            p = tw.exp2((s - top) * (scale * LOG2_E) - log)
             if i + BM > queries or (CAUSAL and i < at.first + BN):
                 seen = positions(i, BM) >= positions(at.first, BN)[:, None] if CAUSAL else True
                 p = tw.where(seen & (positions(i, BM) < tw.int32(queries)), p, 0)
@@ -155,12 +169,24 @@ def _checked_scale(q: Array, k: Array, v: Array, offsets: Array, scale: float | 
     return q.shape[-1] ** -0.5 if scale is None else scale
 
 
+def _fitting(kernel: Any, launch: Callable[[int], None], q: Array, offsets: Array) -> None:
+    """`launch` takes the number of rows that a block owns."""
+    count, size = _tiles(q)
+    launch_what_fits(launch, halvings(count, 2), kernel, q.device, dtype_of(q), size, offsets is None)
+
+
 def attend(q: Array, k: Array, v: Array, offsets: Array, causal: bool, scale: float | None) -> tuple[Array, Array]:
-    scale, (count, size) = _checked_scale(q, k, v, offsets, scale), _tiles(q)
-    o, logsums = empty(q), empty(q, q.shape[:-1], wide(dtype_of(q)))
-    pieces = _pieces(o, count, size, offsets), _pieces(logsums, count, None, offsets)
-    _forward.using(warps=max(count // 16, 4))(*pieces, q, k, v, offsets, scale, causal, count)
-    return o, logsums
+    """The result, and for the backward pass the `tops` and the `logs` in one tensor."""
+    scale, size, is_packed = _checked_scale(q, k, v, offsets, scale), _tiles(q)[1], offsets is not None
+    o = empty(q, zeroed=is_packed)  # with bad offsets, nothing is written
+    summary = empty(q, (2, *q.shape[:-1]), wide(dtype_of(q)))
+
+    def launch(count: int) -> None:
+        pieces = _pieces(o, count, size, offsets), *(_pieces(summary[i], count, None, offsets) for i in range(2))
+        _forward.using(warps=max(count // 16, 4))(*pieces, q, k, v, offsets, scale, causal, count)
+
+    _fitting(_forward, launch, q, offsets)
+    return o, summary
 
 
 def gradients(
@@ -169,17 +195,26 @@ def gradients(
     k: Array,
     v: Array,
     o: Array,
-    logsums: Array,
+    summary: Array,
     offsets: Array,
     causal: bool,
     scale: float | None,
 ) -> tuple[Array, Array, Array]:
-    scale, (count, size) = _checked_scale(q, k, v, offsets, scale), _tiles(q)
-    dq, dk, dv, deltas, warps = empty(q), empty(k), empty(v), empty(logsums), 8 if count > 32 else 4
-    pieces = _pieces(dq, count, size, offsets), _pieces(deltas, count, None, offsets)
-    _query_gradient.using(warps=warps)(*pieces, grad, q, k, v, o, logsums, offsets, scale, causal, count)
-    pieces = _pieces(dk, count, size, offsets), _pieces(dv, count, size, offsets)
-    _key_gradients.using(warps=warps)(*pieces, grad, q, k, v, logsums, deltas, offsets, scale, causal, count // 2)
+    scale, size, (tops, logs) = _checked_scale(q, k, v, offsets, scale), _tiles(q)[1], (summary[0], summary[1])
+    (dq, dk, dv), deltas = (empty(x, zeroed=offsets is not None) for x in (q, k, v)), empty(tops)
+
+    def for_queries(count: int) -> None:
+        pieces = _pieces(dq, count, size, offsets), _pieces(deltas, count, None, offsets)
+        kernel = _query_gradient.using(warps=8 if count > 32 else 4)
+        kernel(*pieces, grad, q, k, v, o, tops, logs, offsets, scale, causal, count)
+
+    def for_keys(count: int) -> None:
+        pieces = _pieces(dk, count, size, offsets), _pieces(dv, count, size, offsets)
+        kernel = _key_gradients.using(warps=8 if count > 32 else 4)
+        kernel(*pieces, grad, q, k, v, tops, logs, deltas, offsets, scale, causal, count // 2)
+
+    _fitting(_query_gradient, for_queries, q, offsets)
+    _fitting(_key_gradients, for_keys, q, offsets)
     return dq, dk, dv
 
 

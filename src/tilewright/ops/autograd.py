@@ -2,19 +2,25 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from tilewright.ops import attending, norms, probabilities
 from tilewright.torch import custom_op
 
 
+@torch.compiler.disable
+def outside_the_graph(operation: Any, /, *args: Any, **options: Any) -> Any:
+    """Under `torch.compile`, an operation that is no operator is one graph break."""
+    return operation(*args, **options)
+
+
 def _untracked(*values: Any) -> list[Any]:
     return [x.detach() if isinstance(x, Tensor) else x for x in values]
 
 
-def _save_all(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-    """`_saved` then gives the inputs, and after them the outputs."""
-    values = [*inputs, *(output if isinstance(output, tuple) else [output])]
+def _save(ctx: Any, *values: Any) -> None:
+    """A result that is saved can no longer be changed in place, so each operator saves only what it needs."""
     ctx.save_for_backward(*(x if isinstance(x, Tensor) else None for x in values))
     ctx.others = [None if isinstance(x, Tensor) else x for x in values]
 
@@ -43,17 +49,21 @@ def softmax(x: Tensor) -> Tensor:
 
 @custom_op("tilewright::cross_entropy_backward")
 def _loss_gradient(
-    grad: Tensor, logits: Tensor, targets: Tensor, logsums: Tensor, weight: Tensor, ignored: int
+    grad: Tensor, logits: Tensor, targets: Tensor, summary: Tensor, weight: Tensor, ignored: int
 ) -> Tensor:
-    return probabilities.cross_entropy_gradient(grad, logits, targets, logsums, weight, ignored)
+    return probabilities.cross_entropy_gradient(grad, logits, targets, summary, weight, ignored)
 
 
 def _loss_backward(ctx: Any, grad: Tensor, *unused: Tensor) -> tuple[Any, ...]:
-    logits, targets, _, ignored, _, logsums, weight = _saved(ctx)
-    return _loss_gradient(grad, logits, targets, logsums, weight, ignored), None, None, None
+    logits, targets, _, ignored, summary, weight = _saved(ctx)
+    return _loss_gradient(grad, logits, targets, summary, weight, ignored), None, None, None
 
 
-@custom_op("tilewright::cross_entropy", backward=_loss_backward, setup_context=_save_all)
+@custom_op(
+    "tilewright::cross_entropy",
+    backward=_loss_backward,
+    setup_context=lambda ctx, inputs, output: _save(ctx, *inputs, *output[1:]),
+)
 def cross_entropy(logits: Tensor, targets: Tensor, reduction: str, ignored: int) -> tuple[Tensor, Tensor, Tensor]:
     return probabilities.cross_entropy_forward(logits, targets, reduction, ignored)
 
@@ -74,7 +84,7 @@ def _norm_backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
 @custom_op(
     "tilewright::normalise",
     backward=_norm_backward,
-    setup_context=lambda ctx, inputs, output: _save_all(ctx, inputs, ()),
+    setup_context=lambda ctx, inputs, output: _save(ctx, *inputs),
 )
 def normalise(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, centre: bool) -> Tensor:
     return norms.forward(x, weight, bias, eps, centre)
@@ -82,18 +92,22 @@ def normalise(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float,
 
 @custom_op("tilewright::attention_backward")
 def _attention_gradients(
-    grad: Tensor, q: Tensor, k: Tensor, v: Tensor, o: Tensor, logsums: Tensor, offsets: Tensor | None, causal: bool,
+    grad: Tensor, q: Tensor, k: Tensor, v: Tensor, o: Tensor, summary: Tensor, offsets: Tensor | None, causal: bool,
     scale: float | None,
 ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
-    return attending.gradients(grad, q, k, v, o, logsums, offsets, causal, scale)
+    return attending.gradients(grad, q, k, v, o, summary, offsets, causal, scale)
 
 
 def _attention_backward(ctx: Any, grad: Tensor, unused: Tensor) -> tuple[Any, ...]:
-    q, k, v, offsets, causal, scale, o, logsums = _saved(ctx)
-    return *_attention_gradients(grad, q, k, v, o, logsums, offsets, causal, scale), None, None, None
+    q, k, v, offsets, causal, scale, o, summary = _saved(ctx)
+    return *_attention_gradients(grad, q, k, v, o, summary, offsets, causal, scale), None, None, None
 
 
-@custom_op("tilewright::attention", backward=_attention_backward, setup_context=_save_all)
+@custom_op(
+    "tilewright::attention",
+    backward=_attention_backward,
+    setup_context=lambda ctx, inputs, output: _save(ctx, *inputs, *output),
+)
 def attend(
     q: Tensor, k: Tensor, v: Tensor, offsets: Tensor | None, causal: bool, scale: float | None
 ) -> tuple[Tensor, Tensor]:

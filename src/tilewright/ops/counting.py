@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
 import tilewright as tw
-from tilewright.ops.arrays import Array, as_rows, dtype_of, empty, operation, require, swapped, wide
+from tilewright.ops.arrays import Array, as_rows, dtype_of, empty, operation, require, reshaped, swapped
 from tilewright.ops.rows import CHUNK, row_piece
 
 _SHARED_BINS, _BLOCKS, _THREADS, _ITEMS = 8192, 1056, 256, 8
@@ -25,10 +26,13 @@ def _scan(y: tw.Out, x: tw.In, running: tw.In, WORKING: tw.Const) -> None:
 
 @operation
 def cumsum(x: Array, axis: int = -1) -> Array:
-    """Running sums along `axis`, which have the same bits each time. Integers and bools give int64."""
+    """Running sums along `axis`, which have the same bits each time. Integers and bools give int64.
+
+    Floats are summed in twice their bits where there is such a type, since each sum inherits all earlier errors.
+    """
     moved, dtype, running = swapped(x, axis), dtype_of(x), None
     require(dtype.is_real, f"cumsum takes real numbers, not {dtype}")
-    rows, working = as_rows(moved), wide(dtype) if dtype.is_float else tw.int64
+    rows, working = as_rows(moved), (tw.float64 if dtype.size >= 4 else tw.float32) if dtype.is_float else tw.int64
     y, (count, width) = empty(rows, None, dtype if dtype.is_float else working), rows.shape
     if width > 2 * CHUNK:
         _chunk_totals(tw.partition(totals := empty(x, (count, tw.cdiv(width, CHUNK)), working), (1, 1)), rows)
@@ -37,16 +41,31 @@ def cumsum(x: Array, axis: int = -1) -> Array:
     return swapped(y.reshape(moved.shape), axis)
 
 
+def exact_bin(value: Any, low: Any, high: Any, bins: int) -> Any:
+    """The bin of a float64, between the very edges that `np.linspace` gives, or -1."""
+    step = (high - low) / bins
+
+    def edge(number: Any) -> Any:
+        return abs(tw.float64(number) * step) + low  # `abs` keeps the two roundings apart
+
+    guess = ((value - low) / step).astype(tw.int32).clip(0, bins - 1)
+    found = guess - (value < edge(guess)) + ((value >= edge(guess + 1)) & (guess < bins - 1))
+    return tw.where((value >= low) & (value <= high), found, -1)
+
+
 @tw.thread_kernel(threads=_THREADS)
-def _count(counts: tw.Atomic, x: tw.In, low: float, high: float, BINS: tw.Const, WORKING: tw.Const) -> None:
+def _count(counts: tw.Atomic, x: tw.In, low: float, high: float, per_unit: float, doubt: float, BINS: tw.Const) -> None:
+    """float32 finds an element's bin, unless it lies within `doubt` bins of an edge."""
     block, (b,), (blocks,), size = tw.this_block(), tw.block_index(), tw.grid_shape(), _THREADS * _ITEMS
     own = tw.shared(BINS, tw.types.atomic(tw.uint32, "block")) if BINS <= _SHARED_BINS else counts
     for start in range(b * size, x.shape[0], blocks * size):
         valid = x.shape[0] - start
         for i, item in enumerate(tw.coop.load(block, x, _ITEMS, offset=start, valid=valid, default=0)):
-            value = item.astype(WORKING)
-            place = ((value - low) * BINS / (high - low)).astype(tw.int32).clip(0, BINS - 1)
-            own.add(place, 1, mask=(value >= low) & (value <= high) & (block.rank * _ITEMS + i < valid))
+            position = (item.astype(tw.float32) - low) * per_unit
+            place = tw.floor(position).astype(tw.int32)
+            if not abs(position - tw.rint(position)) > doubt:
+                place = exact_bin(item.astype(tw.float64), low, high, BINS)
+            own.add(place.clip(0, BINS - 1), 1, mask=(place >= 0) & (place < BINS) & (block.rank * _ITEMS + i < valid))
     if own is not counts:
         block.sync()
         for i in range(block.rank, BINS, block.size):
@@ -58,8 +77,9 @@ def histogram(x: Array, bins: int, low: float, high: float) -> Array:
     """How many elements lie in each of `bins` equal steps from `low` to `high`. The last step includes `high`."""
     dtype, size = dtype_of(x), math.prod(x.shape)
     require(dtype.is_real, f"histogram takes real numbers, not {dtype}")
-    require(0 < bins < 2**31 and -math.inf < low < high < math.inf, f"there cannot be {bins} bins from {low} to {high}")
-    counts = empty(x, (bins,), tw.int64, zeroed=True)
-    exact = tw.float64 if dtype.is_integer and dtype.size > 1 else wide(dtype)
-    _count.using(grid=min(tw.cdiv(size, _THREADS * _ITEMS), _BLOCKS))(counts, x.reshape(size), low, high, bins, exact)
+    require(0 < bins < 2**31 and 0 < high - low < math.inf, f"there cannot be {bins} bins from {low} to {high}")
+    counts, per_unit, reach = empty(x, (bins,), tw.int64, zeroed=True), bins / (high - low), max(abs(low), abs(high))
+    doubt = 2**-21 * (bins + reach * per_unit) if 2**-100 < reach < 2**100 else 1.0
+    grid = min(tw.cdiv(size, _THREADS * _ITEMS), _BLOCKS)
+    _count.using(grid=grid)(counts, reshaped(x, size), low, high, per_unit, doubt, bins)
     return counts

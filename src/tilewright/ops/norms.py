@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import tilewright as tw
 from tilewright.ops import arrays
@@ -13,23 +13,50 @@ from tilewright.ops.rows import CHUNK, LONGEST, row_piece, sum_of_rows, sum_over
 _BACKWARD_BLOCKS = 528
 
 
-def statistics(mean_of: Callable[..., Any], eps: Any, centre: bool) -> tuple[Any, ...]:
-    """`mean_of(term)` averages `term(x, g)` along each row, where g is the gradient times the weight."""
-    mean = mean_of(lambda x, g: x) if centre else 0
-    scale = tw.rsqrt(mean_of(lambda x, g: (x - mean) ** 2) + eps)
-    return mean, scale, mean_of(lambda x, g: g) if centre else 0, mean_of(lambda x, g: g * (x - mean)) * scale
+class Statistics(NamedTuple):
+    """Of some rows. A mean is `mean + residue`. The last two are means of g, the gradient times the weight."""
+
+    mean: Any
+    residue: Any
+    scale: Any
+    g_mean: Any
+    slope: Any
+
+    def normalised(self, x: Any) -> Any:
+        return (x - self.mean - self.residue) * self.scale
+
+
+def statistics(mean_of: Callable[..., Any], firsts: Any, eps: Any, centre: bool) -> Statistics:
+    """`mean_of(term)` averages `term(x, g)` along each row, and `firsts` has each row's first element."""
+    mean = settled(mean_of(lambda x, g: x), widened(firsts)) if centre else 0
+    # Far from zero, the mean's own rounding would show in a result that has as many bits.
+    residue = mean_of(lambda x, g: x - mean) if centre and firsts.dtype.size >= 4 else 0
+    scale = tw.rsqrt(tw.maximum(mean_of(lambda x, g: (x - mean) ** 2) - residue**2, 0) + eps)
+    slope = mean_of(lambda x, g: g * ((x - mean - residue) * scale))
+    return Statistics(mean, residue, scale, mean_of(lambda x, g: g) if centre else 0, slope)
+
+
+def settled(mean: Any, first: Any) -> Any:
+    """The mean of a constant row is exactly its element, even where the sum has rounded or overflowed."""
+    huge, rounding = (2.0**990, 2.0**-50) if mean.dtype == tw.float64 else (2.0**96, 2.0**-21)
+    overflowed = tw.isinf(mean) & (abs(first) > huge)
+    return tw.where(overflowed | (abs(mean - first) < rounding * abs(first)), first, mean)
 
 
 def vector(x: Any, start: Any, size: int, default: int) -> Any:
     return default if x is None else widened(x.load(start, size))
 
 
-def row_statistics(x: Any, g: Any, width: Any, summary: Any, first: Any, eps: Any, centre: bool) -> tuple[Any, ...]:
-    """From the tiles `x` and `g` if they hold whole rows, or else from the summary."""
+def row_statistics(x: Any, row: Any, g: Any, summary: Any, first: Any, eps: Any, centre: bool) -> Statistics:
+    """From the tiles `row` and `g` if they hold whole rows of `x`, or else from the summary."""
+    column, width = (row.shape[0], 1), x.shape[1]
     if summary is not None:
-        return tuple(summary.load((first, i), (x.shape[0], 1)) for i in range(4))
-    inside = tw.arange(x.shape[1]) < width
-    return statistics(lambda term: tw.where(inside, term(x, g), 0).sum(axis=1, keepdims=True) / width, eps, centre)
+        return Statistics(*(summary.load((first, i), column) for i in range(len(Statistics._fields))))
+
+    def mean_of(term: Any) -> Any:
+        return tw.where(tw.arange(row.shape[1]) < width, term(row, g), 0).sum(axis=1, keepdims=True) / width
+
+    return statistics(mean_of, x.load((first, 0), column), eps, centre)
 
 
 @tw.kernel
@@ -43,34 +70,34 @@ def _summarise(summary: tw.Out, x: tw.In, grad: tw.In, weight: tw.In, eps: float
 
         return sum_over_chunks(chunk, width) / width
 
-    found = statistics(mean_of, eps, CENTRE)
-    for i, value in enumerate(found[: 2 if grad is None else 4]):
+    found = statistics(mean_of, x.load((row, 0), (1, 1)), eps, CENTRE)
+    for i, value in enumerate(found[:3] if grad is None else found):
         summary[0, i] = value
 
 
 def _summary(rows: Array, grad: Array, weight: Array, eps: float, centre: bool, longest: int) -> Array:
     if rows.shape[1] <= longest:
         return None
-    summary = empty(rows, (rows.shape[0], 4), wide(dtype_of(rows)))
-    _summarise(tw.partition(summary, (1, 4)), rows, grad, weight, eps, centre)
+    summary = empty(rows, (rows.shape[0], len(Statistics._fields)), wide(dtype_of(rows)))
+    _summarise(tw.partition(summary, (1, 8)), rows, grad, weight, eps, centre)
     return summary
 
 
 @tw.kernel
 def _normalise(y: tw.Out, x: tw.In, weight: tw.In, bias: tw.In, summary: tw.In, eps: float, CENTRE: tw.Const) -> None:
     (first, start), size, row = y.offset, y.shape[1], widened(x.load_like(y))
-    mean, scale, *_ = row_statistics(row, row, x.shape[1], summary, first, eps, CENTRE)
-    y.store((row - mean) * scale * vector(weight, start, size, 1) + vector(bias, start, size, 0))
+    normal = row_statistics(x, row, row, summary, first, eps, CENTRE).normalised(row)
+    y.store(normal * vector(weight, start, size, 1) + vector(bias, start, size, 0))
 
 
 def forward(x: Array, weight: Array, bias: Array, eps: float, centre: bool) -> Array:
     arrays.require_floats(x=x)
-    y = empty(rows := as_rows(x))
+    rows, y = as_rows(x), empty(x)
     require_shape("weight", weight, x.shape[-1:])
     require_shape("bias", bias, x.shape[-1:])
     summary = _summary(rows, None, None, eps, centre, LONGEST)
-    _normalise(tw.partition(y, row_piece(rows.shape[1])), rows, weight, bias, summary, eps, centre)
-    return y.reshape(x.shape)
+    _normalise(tw.partition(as_rows(y), row_piece(rows.shape[1])), rows, weight, bias, summary, eps, centre)
+    return y
 
 
 @tw.kernel
@@ -84,9 +111,9 @@ def _backward(
     dbias = dweight
     for i in range(dx.tiles(shape).count[0]):
         row, g = (widened(t.load((first + i * ROWS, start), shape)) for t in (x, grad))
-        mean, scale, g_mean, slope = row_statistics(row, g * w, x.shape[1], summary, first + i * ROWS, eps, CENTRE)
-        normal = tw.where(i * ROWS + tw.arange(ROWS)[:, None] < dx.extent[0], (row - mean) * scale, 0)
-        dx.tiles(shape)[i, 0] = (g * w - g_mean - normal * slope) * scale
+        found = row_statistics(x, row, g * w, summary, first + i * ROWS, eps, CENTRE)
+        normal = tw.where(i * ROWS + tw.arange(ROWS)[:, None] < dx.extent[0], found.normalised(row), 0)
+        dx.tiles(shape)[i, 0] = (g * w - found.g_mean - normal * found.slope) * found.scale
         dweight, dbias = dweight + g * normal, dbias + g if CENTRE else dbias
     dweights.store(dweight.sum(axis=0))
     dbiases.store(dbias.sum(axis=0))

@@ -6,7 +6,7 @@ import math
 
 import tilewright as tw
 from tilewright.ops import arrays
-from tilewright.ops.arrays import Array, as_rows, empty, operation, require, require_shape
+from tilewright.ops.arrays import Array, as_rows, empty, operation, require, require_shape, reshaped
 from tilewright.ops.rows import row_piece, widened
 
 _BLOCK = 2048
@@ -15,7 +15,7 @@ _BLOCK = 2048
 @tw.kernel
 def _swiglu(y: tw.Out, gate: tw.In, up: tw.In) -> None:
     g = widened(gate.load_like(y))
-    y.store(g * tw.sigmoid(g) * up.load_like(y))
+    y.store(g / (1 + tw.exp(-g)) * up.load_like(y))
 
 
 @operation
@@ -50,7 +50,7 @@ def rope(x: Array, cos: Array, sin: Array) -> Array:
     length, half = x.shape[-2], x.shape[-1] // 2
     require_shape("cos", cos, (length, half))
     require_shape("sin", sin, (length, half))
-    y, width = empty(pairs := x.reshape(math.prod(x.shape[:-2]), length, 2, half)), tw.next_power_of_2(half)
+    y, width = empty(pairs := reshaped(x, math.prod(x.shape[:-2]), length, 2, half)), tw.next_power_of_2(half)
     require(width <= _BLOCK, f"a head's size may be {2 * _BLOCK} at most")
     _rope(tw.partition(y, (1, _BLOCK // width, 2, width)), pairs, cos, sin)
     return y.reshape(x.shape)
@@ -67,7 +67,7 @@ def embedding(ids: Array, table: Array) -> Array:
     arrays.require_integers("ids", ids)
     require(arrays.dtype_of(table) and table.ndim == 2, f"`table` must be a matrix, not of shape {tuple(table.shape)}")
     y = empty(table, (math.prod(ids.shape), table.shape[1]))
-    _embed(tw.partition(y, (1, row_piece(table.shape[1], _BLOCK)[1])), ids.reshape(y.shape[0]), table)
+    _embed(tw.partition(y, (1, row_piece(table.shape[1], _BLOCK)[1])), reshaped(ids, y.shape[0]), table)
     return y.reshape(*ids.shape, table.shape[1])
 
 
@@ -88,6 +88,6 @@ def dropout(x: Array, p: float, seed: int) -> Array:
     """
     arrays.require_floats(x=x)
     require(0 <= p <= 1, f"`p` must be from 0 to 1, not {p}")
-    y = empty(flat := x.reshape(math.prod(x.shape)))
+    y = empty(flat := reshaped(x, math.prod(x.shape)))
     _drop(tw.partition(y, _BLOCK), flat, seed, round(p * 2**16), 1 / (1 - p) if p < 1 else 0.0)
     return y.reshape(x.shape)

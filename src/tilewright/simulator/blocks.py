@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from tilewright.cuda.abi import Failure
-from tilewright.dtypes import convert
+from tilewright.dtypes import convert, float64
 from tilewright.ir.core import Op, Value
 from tilewright.ir.elementwise import ELEMENTWISE
 from tilewright.ir.evaluate import EVALUATORS, expand, first_failure
@@ -208,7 +208,9 @@ class Blocks(Groups):
         dtype = op.result.dtype
         if dtype.is_integer and left.itemsize == 1:  # exact in float64, where NumPy has a fast product
             return addend + (left.astype(np.float64) @ right.astype(np.float64)).astype(np.int64).astype(dtype.numpy)
-        product = convert(left, dtype) @ convert(right, dtype)
+        # BLAS rounds by position, which no GPU does. That would show in a product whose elements are compared.
+        working = dtype if op in self.code.summands or not dtype.is_float else float64
+        product = convert(convert(left, working) @ convert(right, working), dtype)
         return product if _is_zero(op) else addend + product
 
     def on_reduce(self, op: Op, active: Mask, *tiles: Any) -> list[Any]:

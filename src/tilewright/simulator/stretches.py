@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from tilewright.ir.core import Label, Op, Region, Value
+from tilewright.ir.core import Label, Op, Region, Value, users
 from tilewright.ir.operations import GROUP_OPERATIONS
 from tilewright.ir.program import may_wait
 
@@ -31,6 +31,7 @@ class Flattened:
         self.stretches: list[Stretch] = []
         self.waits = any(map(may_wait, body.walk()))
         self.looped = body.looped()
+        self.summands = {x.op for x, readers in users(body).items() if all(op.kind == "add" for op in readers)}
         self._labels: dict[Label, Stretch] = {}
         self._begin(Stretch())
         self._add(body)

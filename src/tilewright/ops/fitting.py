@@ -1,0 +1,28 @@
+"""Tiles that suit a large GPU may not fit in a smaller one's shared memory, and an operation's caller cannot choose."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import tilewright as tw
+
+Choice = TypeVar("Choice")
+_TOO_LARGE: set[Any] = set()
+
+
+def launch_what_fits(launch: Callable[[Choice], None], choices: Sequence[Choice], *circumstances: Any) -> None:
+    """Call `launch` with the first choice that compiles. The `circumstances` are whatever else that depends on."""
+    for choice in choices[:-1]:
+        if (choice, *circumstances) not in _TOO_LARGE:
+            try:
+                return launch(choice)
+            except tw.CompileError as error:
+                if "shared memory" not in error.message:
+                    raise
+                _TOO_LARGE.add((choice, *circumstances))
+    return launch(choices[-1])
+
+
+def halvings(size: int, least: int) -> list[int]:
+    return [size >> shift for shift in range(size.bit_length()) if size >> shift >= min(least, size)]

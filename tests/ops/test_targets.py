@@ -1,0 +1,56 @@
+"""An operation's caller cannot choose its tiles, so they must fit the GPU with the least shared memory."""
+
+import numpy as np
+import pytest
+from support import integers
+
+import tilewright as tw
+from tilewright import ops
+from tilewright.launch import firing
+from tilewright.runtime import devices
+from tilewright.runtime.host import HostDevice
+
+FLOATS = [tw.float8_e4m3fn, tw.bfloat16, tw.float32, tw.float64]
+
+
+@pytest.fixture(params=["sm_89", "sm_90a"])
+def lowered_only(request, monkeypatch):
+    """Each launch is lowered for the target, which is where shared memory runs out, and runs nothing."""
+    monkeypatch.setitem(devices.OPEN, "cpu", HostDevice(emulates=request.param))
+    monkeypatch.setenv("TILEWRIGHT_DEVICE", "cpu")
+    monkeypatch.setattr("tilewright.ops.fitting._TOO_LARGE", set())
+    variants = []
+    monkeypatch.setattr(firing, "on_emulator", lambda variant, *rest: variants.append(variant) or (lambda *sent: None))
+    yield
+    assert variants and all(each.lowered.shared_bytes <= each.target.shared_bytes for each in variants)
+
+
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+def test_the_products_fit(lowered_only, dtype):
+    a = tw.zeros((2048, 2048), dtype)
+    ops.matmul(a, a), ops.matmul(a, a.T), a @ a, ops.grouped_matmul(a, a[None], tw.zeros(2, tw.int64))
+
+
+@pytest.mark.parametrize("size", [128, 256])
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+def test_attention_fits(lowered_only, dtype, size):
+    q, pages = tw.zeros((1, 64, 512, size), dtype), tw.zeros((1, 8), tw.int32)
+    ops.attention_backward(q, q, q, q)
+    ops.attention_backward(*[q[0]] * 4, offsets=tw.zeros(2, tw.int64))
+    ops.paged_attention(q[:, :, 0], *[q.reshape(512, 64, 1, size)] * 2, pages, pages[0, :1])
+
+
+@pytest.fixture
+def sm_89(monkeypatch):
+    monkeypatch.setitem(devices.OPEN, "cpu", HostDevice(emulates="sm_89"))
+    monkeypatch.setenv("TILEWRIGHT_DEVICE", "cpu")
+
+
+def test_the_smaller_tiles_are_right(sm_89, monkeypatch):
+    monkeypatch.setattr("tilewright.ops.products._ENOUGH_PIECES", 1)  # the tiles of a large product
+    a, b = integers(128, 256, low=-1, high=2), integers(256, 256, low=0, high=2) * np.eye(256, dtype=np.int32)
+    product = ops.matmul(*(tw.tensor(x, tw.float8_e4m3fn) for x in (a, b)))
+    np.testing.assert_array_equal(product.numpy().astype(np.int32), a @ b)
+    q, k, v = (np.random.default_rng(seed).normal(size=(1, 1, 20, 256)) for seed in range(3))
+    e = np.exp(q @ k.mT / 16)
+    np.testing.assert_allclose(ops.attention(*map(tw.tensor, (q, k, v))).numpy(), e / e.sum(-1, keepdims=True) @ v)
