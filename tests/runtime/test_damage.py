@@ -161,3 +161,18 @@ def test_a_replay_that_faults_into_a_numpy_array_raises_at_once(cpu, copies):
     with pytest.raises(tw.BoundsError):
         graph.replay()
     assert not array.any()
+
+
+def test_damage_that_is_not_known_yet_passes_through_pinned_memory(queued):
+    out, index, first, second = tw.zeros(4), tw.full(4, 9, tw.int64), tw.pinned(4), tw.pinned(4)
+    with tw.capture() as graph:
+        lookup(out.partition(4), tw.ones(4), index)
+        first[...], second[...] = out, out
+    graph.replay()
+    computed = first + 1
+    second[...] = 3
+    with pytest.raises(tw.BoundsError):
+        tw.synchronize()
+    assert second.tolist() == [3] * 4
+    with pytest.raises(tw.BoundsError, match="wholly overwritten"):
+        computed.numpy()

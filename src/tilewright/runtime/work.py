@@ -100,13 +100,13 @@ class Work:
         self.admit(storages)
         spared = [s for i, s in enumerate(storages) if s.unfilled and self.replaces_all(i, s)]
         ticket = watch.tickets() if self.needs_ticket else 0
-        has_damage = any(storage.damage for storage in storages)
         try:
             for storage, access, (low, high), pointer in zip(storages, self.accesses, self.bounds, sent, strict=False):
                 if (storage.writable_on if access.writes else storage.readable_on) is not queue:
                     storage.prepare(
                         queue, pointer + low, pointer + high, write=access.writes, replaces_all=storage in spared
                     )
+            has_damage = any(storage.damage for storage in storages)  # a wait for another device may have found some
             coverage = self._healing(queue, storages, sent) if has_damage else _UNKNOWN
             failure = self.fire(queue.handle, ticket, *sent)
         except BaseException:
