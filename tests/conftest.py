@@ -9,12 +9,12 @@ import contextlib
 import functools
 import gc
 import os
-import sys
 import tempfile
 
 import pytest
 from hypothesis import HealthCheck, settings
 from late_device import LateDevice
+from support import HAS_NVRTC, compiling_what_is_emulated
 
 import tilewright as tw
 from tilewright.launch import firing
@@ -28,7 +28,6 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=25, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
-HAS_NVRTC = sys.platform == "linux"
 GPU = [
     pytest.param(name, marks=[pytest.mark.gpu, pytest.mark.skipif(not driver.device_count(), reason="needs a GPU")])
     for name in ("cuda", "cuda-portable")
@@ -78,18 +77,11 @@ def _open(name):
 
 
 def _select(name, monkeypatch):
-    chosen, emulate = _open(name), firing.on_emulator
-
-    def compile_and_emulate(variant, *rest):
-        if HAS_NVRTC:
-            assert "C75" not in variant.binary.log, "ptxas serialised a wgmma or ignored setmaxnreg"
-            assert "warning" not in variant.binary.log, variant.binary.log
-        return emulate(variant, *rest)
-
+    chosen = _open(name)
     monkeypatch.setitem(devices.OPEN, chosen.name, chosen)
     monkeypatch.setenv("TILEWRIGHT_DEVICE", chosen.name)
-    monkeypatch.setattr(firing, "on_emulator", compile_and_emulate)
-    yield name
+    with compiling_what_is_emulated():
+        yield name
     tw.synchronize()
 
 

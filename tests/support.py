@@ -7,12 +7,28 @@ import subprocess
 import sys
 import textwrap
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 
 import tilewright as tw
+from tilewright.launch import firing
 
 ROOT = Path(__file__).parent.parent
+HAS_NVRTC = sys.platform == "linux"
+
+
+def compiling_what_is_emulated():
+    """The lowered code that is simulated must also pass through NVRTC, with no complaint."""
+    emulate = firing.on_emulator
+
+    def compile_and_emulate(variant, *rest):
+        if HAS_NVRTC:
+            assert "C75" not in variant.binary.log, "ptxas serialised a wgmma or ignored setmaxnreg"
+            assert "warning" not in variant.binary.log, variant.binary.log
+        return emulate(variant, *rest)
+
+    return mock.patch.object(firing, "on_emulator", compile_and_emulate)
 
 
 def normal(*shape, dtype=tw.float32, seed=0):

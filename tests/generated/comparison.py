@@ -5,15 +5,16 @@ For a long campaign: PYTHONPATH=src:tests python -m generated.comparison FIRST_S
 
 import collections
 import contextlib
-import runpy
 import sys
 import tempfile
 import traceback
+import zlib
 from pathlib import Path
 from unittest import mock
 
 import numpy as np
 from generated.programs import generate
+from support import compiling_what_is_emulated
 
 import tilewright as tw
 from tilewright.runtime import devices
@@ -37,12 +38,23 @@ def running_on(name):
         ):
             yield np.array
     else:
-        with mock.patch.dict(devices.OPEN, {} if name == "cpu" else {"cpu": HostDevice(emulates=name)}):
+        with (
+            mock.patch.dict(devices.OPEN, {} if name == "cpu" else {"cpu": HostDevice(emulates=name)}),
+            compiling_what_is_emulated(),
+        ):
             yield np.array
 
 
-def outcomes(path, program, seed, name):
-    kernel, found = runpy.run_path(str(path))["kernel"], []
+def kernel_in(source, folder):
+    """Defined afresh, so that it has compiled nothing yet."""
+    path = Path(folder, f"program_{zlib.crc32(source.encode())}.py")
+    path.write_text(source)
+    exec(compile(source, path, "exec"), names := {"__name__": path.stem})
+    return names["kernel"]
+
+
+def outcomes(folder, program, seed, name):
+    kernel, found = kernel_in(program.source, folder), []
     for n in (1, 2 if seed % 5 else 2**32 + 2):
         random, margin = np.random.default_rng([seed, n]), 8 if seed % 3 else 1
         arrays = [random.integers(0, 5, program.shape, np.int32) for _ in range(2)]
@@ -63,16 +75,15 @@ def outcomes(path, program, seed, name):
     return found
 
 
-def compare(seed, folder, *names):
+def compare(seed, folder, *names, write=generate):
     """What became of this program. The simulators raise at a race, so an accepted program had none."""
-    program, path = generate(seed), Path(folder, f"program_{seed}.py")
-    path.write_text(program.source)
+    program = write(seed)
     try:
-        expected = outcomes(path, program, seed, "cpu")
+        expected = outcomes(folder, program, seed, "cpu")
     except (tw.RaceError, tw.DivergenceError) as refusal:
         return type(refusal).__name__
     for name in (name for name in names if name != "sm_80" or " @ " in program.source):  # only products differ
-        assert outcomes(path, program, seed, name) == expected, f"{name} disagrees on\n{program.source}"
+        assert outcomes(folder, program, seed, name) == expected, f"{name} disagrees on\n{program.source}"
     return "faulted" if "fault" in expected else "ran"
 
 

@@ -11,8 +11,14 @@ from typing import Any, NamedTuple
 from unittest import mock
 
 from generated.comparison import compare
+from generated.elements import move
+from generated.formulas import evaluate
+from generated.products import multiply
 
-from tilewright.lowering import exchange, flight, memory, reductions, threads, worker
+from tilewright.cuda.threads import ThreadInstructions
+from tilewright.errors import CompileError
+from tilewright.ir import untyped
+from tilewright.lowering import exchange, flight, memory, reductions, rings, threads, worker
 from tilewright.safety import bounds, races, ranges, walk
 from tilewright.simulator.races import MachineError
 
@@ -24,6 +30,7 @@ class Fault(NamedTuple):
     right: str
     wrong: str
     seed: int
+    trial: Any = compare
 
     def planted(self):
         source = textwrap.dedent(inspect.getsource(self.function))
@@ -55,14 +62,21 @@ FAULTS = {
     "a scan forgets earlier threads": Fault(reductions.scan, "emit.or_(preceded, upper)", "upper", 7),
     "a stage is released too soon": Fault(flight.Flight.release_after, "if readers:", "if False:", 197),
     "no barrier after clearing shared memory": Fault(threads._Thread._clear, "self.barrier()", "pass", 8),
+    "no fence before a release": Fault(rings.Cursor.release, 'emit.emit("proxy_fence")', "pass", 2, multiply),
+    "a narrow shared load stays narrow": Fault(ThreadInstructions.on_load_shared, "({c_type(word)})", "", 9, move),
+    "an untyped constant is rounded": Fault(untyped._retype, "value in builder.exact", "False", 0, evaluate),
+    "an integer stays in float32": Fault(untyped._find_untyped, ", *builder.conversions", "", 0, evaluate),
 }  # fmt: skip
 
 
 def is_exposed(fault, seed, folder):
     with fault.planted():
         try:
-            compare(seed, folder, *TARGETS)
+            fault.trial(seed, folder, *TARGETS)
         except (AssertionError, IndexError, MachineError):  # anything else means that the planting went wrong
+            return True
+        except CompileError as error:
+            assert "NVRTC could not compile" in str(error)
             return True
     return False
 

@@ -13,11 +13,9 @@ class Program(NamedTuple):
     piece: tuple[int, int]
 
 
-class Writer:
-    """Control flow. A subclass has `simple`, `condition` and `trips`."""
-
+class Chooser:
     def __init__(self, seed):
-        self.random, self.counters = random.Random(seed), []
+        self.random = random.Random(seed)
 
     def pick(self, *choices):
         """A choice may be a function, which is then called."""
@@ -26,6 +24,14 @@ class Writer:
 
     def chance(self, p):
         return self.random.random() < p
+
+
+class Writer(Chooser):
+    """Control flow. A subclass has `simple`, `condition` and `trips`."""
+
+    def __init__(self, seed):
+        super().__init__(seed)
+        self.counters = []
 
     def block(self, depth):
         lines = []
@@ -37,8 +43,11 @@ class Writer:
     def branch(self, depth):
         lines = [f"if {self.condition()}:", *self.block(depth)]
         if self.chance(0.3 if self.counters else 0.07):
-            lines.append("    " + self.pick("return", *["break", "continue"] * 2 * bool(self.counters)))
+            lines.append("    " + self.leave())
         return lines + (["else:", *self.block(depth)] if self.chance(0.3) else [])
+
+    def leave(self):
+        return self.pick("return", *["break", "continue"] * 2 * bool(self.counters))
 
     def loop(self, depth):
         counter = f"k{depth}"

@@ -1,5 +1,5 @@
 import pytest
-from generated import mutants, planted
+from generated import elements, formulas, mutants, planted, products
 from generated.comparison import compare
 
 
@@ -10,9 +10,25 @@ def test_generated_programs_agree(real_device, tmp_path, first):
     assert fates.count("ran") >= 4
 
 
+@pytest.mark.parametrize("kind", range(len(elements.KINDS)), ids=elements.KINDS)
+def test_every_element_type_moves_whole(device, tmp_path, kind):
+    for round_ in range(3):
+        elements.move(round_ * len(elements.KINDS) + kind, tmp_path, device)
+
+
+def test_float64_formulas_agree_with_python(device, tmp_path):
+    for seed in range(24):
+        formulas.evaluate(seed, tmp_path, device)
+
+
+def test_generated_products_agree(real_device, tmp_path):
+    names = ["cuda"] if real_device == "cuda" else ["sm_90a", "sm_80"]
+    assert [products.multiply(seed, tmp_path, *names) for seed in range(8)].count("ran") >= 5
+
+
 @pytest.mark.parametrize("fault", planted.FAULTS.values(), ids=list(planted.FAULTS))
 def test_a_planted_fault_is_exposed(cpu, tmp_path, fault):
-    compare(fault.seed, tmp_path, *planted.TARGETS)
+    fault.trial(fault.seed, tmp_path, *planted.TARGETS)
     assert planted.is_exposed(fault, fault.seed, tmp_path)
 
 

@@ -1,0 +1,75 @@
+"""Random loops of products, with branches, slices and gathers in and around them.
+
+For a long campaign: PYTHONPATH=src:tests python -m generated.products FIRST_SEED STOP_SEED DEVICE ...
+"""
+
+import sys
+
+from generated.comparison import campaign, compare
+from generated.programs import Program, TileWriter
+
+
+class ProductWriter(TileWriter):
+    def program(self):
+        self.piece = rows, columns = self.pick((16, 16), (32, 32), (64, 16), (64, 32), (64, 32), (64, 64), (128, 32))
+        self.inner = self.pick(16, 32, 32, 64)
+        opening = [
+            f"(i, j), (R, C), S, K, u = y.index, {self.piece}, {self.piece}, {self.inner}, n",
+            "a, acc, other = x.load_like(y), tw.zeros(S), tw.zeros(S)",
+            f"for p in range({self.pick(self.trips, '3', '5', 'w.tiles((K, K)).count[1]')}):",
+        ]
+        self.counters.append("p")
+        opening += [line for _ in range(self.pick(1, 1, 2)) for line in self.block(3)]
+        self.counters.pop()
+        head = ["import tilewright as tw", "@tw.kernel", "def kernel(y: tw.Out, x: tw.In, w: tw.In, n: int):"]
+        closing = "y.store(a + (acc + 3 * other).astype(tw.int32))"
+        source = "\n".join([*head, *(f"    {line}" for line in [*opening, closing]), ""])
+        return Program(source, (self.pick(rows, rows + 1), self.pick(columns, 2 * columns - 1)), self.piece)
+
+    def view(self):
+        start, stop = (f"({self.scalar(1)} + u) % {limit}" for limit in (self.pick(9, 9, 9, 90), 60))
+        return self.pick(
+            "w", "w", "w", f"w[{start}:]", f"w[:, {start}:]", f"w[:, {start} * 8:]", f"w[:{stop}]", f"w[:, :{stop}]",
+            "w[8:40]", "w[::2]",
+        )  # fmt: skip
+
+    def operand(self, rows, columns):
+        step, fill = self.pick("p * K", "p * K", "p * 8", "p", "0", "u % 3"), self.pick(0, 0, 0, 0, 1)
+        corner = (step, "j * 8") if rows == "K" else ("i * 8", step)
+        picks = f"(tw.arange({rows}) * 5 + p + x[0, 0]) % {self.pick(*[72] * 9, 73)}"
+        return self.pick(
+            *[f"{self.view()}.load(({corner[0]}, {corner[1]}), ({rows}, {columns}), fill={fill})"] * 4,
+            *[f"{self.view()}.load(({corner[1]}, {corner[0]}), ({columns}, {rows})).T"] * 2,
+            f"w.gather(({picks}, slice(0, {columns})))",
+            f"w.gather((({picks})[:, None], tw.arange({columns}) + p), mask=tw.arange({columns}) < 9 + u % 50)",
+            f"w.load(({corner[0]}, {corner[1]}), ({rows}, 2 * {columns}))[:, {self.pick(f'{columns}:', '::2')}]",
+        )
+
+    def product(self):
+        left, right = self.operand("R", "K"), self.operand("K", "C")
+        if self.chance(0.15):
+            left = f"({left} if {self.condition()} else {self.operand('R', 'K')})"
+        elif self.chance(0.2):
+            left = f"tw.minimum({left} @ {self.operand('K', 'K')}, 3).astype(tw.float16)"
+        return f"{self.pick('acc', 'acc', 'other')} {self.pick('+=', '+=', '+=', '-=', '=')} {left} @ {right}"
+
+    def simple(self):
+        return self.pick(
+            self.product, self.product, self.product,
+            lambda: f"if {self.condition()}:\n    {self.product()}",
+            lambda: f"if {self.condition()}:\n    {self.product()}\nelse:\n    {self.product()}",
+            lambda: f"if {self.condition()}:\n    {self.pick(self.leave, 'acc, other = other, acc', 'acc *= -1')}",
+            lambda: f"a += {self.operand('R', 'C')}.astype(tw.int32)",
+            "u += 1",
+        )  # fmt: skip
+
+    def condition(self):
+        return self.pick("p % 2 == 0", "p == n", "p > i", "x[0, 0] > p", "u < 3", "acc.max() > 9")
+
+
+def multiply(seed, folder, *names):
+    return compare(seed, folder, *names, write=lambda seed: ProductWriter(seed).program())
+
+
+if __name__ == "__main__":
+    sys.exit(campaign(multiply, *sys.argv[1:]))
