@@ -59,7 +59,7 @@ def _lay_out(table: Out, offsets: In, sound: In, size: int) -> None:
 def piece_table(splits: Any, length: int, size: int | None, device: str) -> Tensor:
     if not foreign.is_array(splits):
         raise TypeError(f"`splits` must be a tensor of integers, not {type(splits).__name__}")
-    offsets = foreign.from_dlpack(splits)
+    offsets = foreign.borrow(splits)
     if not offsets.dtype.is_integer:
         raise TypeError(f"`splits` must hold integers, not {offsets.dtype}")
     if offsets.ndim != 1 or not offsets.shape[0]:

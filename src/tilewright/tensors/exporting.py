@@ -56,7 +56,9 @@ def cuda_array_interface(tensor: Tensor) -> dict[str, Any]:
     if not isinstance(own.device, CudaDevice) or not dtypes.is_numeric(own.dtype):
         raise AttributeError("only a tensor of numbers on a GPU has __cuda_array_interface__")
     guarded = own.readonly and not storage.is_foreign
-    if guarded or ownership.export(storage, tensor._handle, for_ever=True) is None:
+    # PyTorch asks from C++, so a reversed view is shared only if a library that can take it might be asking.
+    is_fatal = min(own.strides, default=0) < 0 and "torch" in sys.modules and not {"cupy", "numba"} & sys.modules.keys()
+    if guarded or is_fatal or ownership.export(storage, tensor._handle, for_ever=True) is None:
         # The consumer keeps only this tensor alive, and may ask more than once before it takes a pointer.
         if hasattr(tensor, "_lent_copy"):
             tensor._lent_copy[...] = tensor
