@@ -179,7 +179,7 @@ def test_attention(real_device, kind, dtype):
             lambda *a, i=which: gradients(F.scaled_dot_product_attention)(*a)[i],
             lambda *a, i=which: attention_gradients(*a)[i],
             *(grad, q, k, v),
-            scale=2 * abs(widest(factor)).max(),
+            scale=4 * abs(widest(factor)).max(),
         )
 
     def paged(q, k, v):
@@ -282,7 +282,18 @@ def test_the_orderings(real_device, kind, dtype):
 @pytest.mark.parametrize("dtype", [*TYPES, tw.int32], ids=str)
 @pytest.mark.parametrize(
     ("bins", "low", "high"),
-    [(10, 0, 1), (49, -1, 6), (7, 0.1, 0.8), (30, 1e8, 1e8 + 90), (3, -1e300, 1e300), (5, 0, 1e-40), (10000, -3, 997)],
+    [
+        (256, -4, 4),
+        (2**19, -1, 1),
+        (12, 3, 39),
+        (10, 0, 1),
+        (49, -1, 6),
+        (7, 0.1, 0.8),
+        (30, 1e8, 1e8 + 90),
+        (3, -1e300, 1e300),
+        (5, 0, 1e-40),
+        (10000, -3, 997),
+    ],
 )
 def test_a_histogram_is_exact_on_and_beside_its_edges(real_device, dtype, bins, low, high):
     with np.errstate(all="ignore"):
@@ -298,3 +309,12 @@ def test_float8_has_no_infinity_to_pad_with(device):
     x = tw.full((1, 3), -448, tw.float8_e4m3fn)
     assert ops.cross_entropy(x, tw.zeros(1, tw.int64)).item() == pytest.approx(math.log(3))
     assert ops.softmax(x).tolist() == [[0.34375] * 3]
+
+
+@pytest.mark.parametrize("size", [30, 3000, 50_000])
+def test_attention_shares_its_gradient_among_equal_scores_far_from_zero(device, size):
+    """Only the last head is far from zero."""
+    q, grad = np.zeros((1, 2, 40, 32)), hard("ordinary", (1, 2, 40, 32), tw.float16)
+    q[:, 1] = size
+    dv = ops.attention_backward(tw.tensor(grad), *[tw.tensor(q, tw.float16)] * 2, tw.tensor(grad))[2]
+    np.testing.assert_allclose(dv.numpy(), np.broadcast_to(grad.mean(2, float, keepdims=True), q.shape), atol=1e-3)

@@ -13,6 +13,7 @@ from tilewright.ops.arrays import Array, dtype_of, empty, operation, require, re
 from tilewright.ops.fitting import halvings, launch_what_fits
 
 LOG2_E = math.log2(math.e)
+_FAR = 2**10  # beside less, float32 keeps a logarithm to more bits than a 16-bit result has
 
 
 class Place(NamedTuple):
@@ -60,80 +61,101 @@ def positions(first: Any, count: int) -> Any:
     return tw.int32(first) + tw.arange(count, dtype=tw.int32)
 
 
-def masked(s: Any, first_query: Any, first_key: Any, keys: Any, causal: bool) -> Any:
-    """Scores, with -inf for the keys that do not exist or are not yet seen."""
+def masked(
+    s: Any, first_query: Any, first_key: Any, keys: Any, causal: bool, shift: Any = 0, is_far: Any = False
+) -> Any:
+    """Scores less their `shift`, with -inf for the keys that do not exist or are not yet seen."""
     end = first_key + s.shape[1]
-    if end > keys or (causal and end > first_query + 1):
+    if end > keys or (causal and end > first_query + 1) or is_far:
         limit = (
             tw.minimum(positions(first_query + 1, s.shape[0])[:, None], tw.int32(keys)) if causal else tw.int32(keys)
         )
-        s = tw.where(tw.arange(s.shape[1], dtype=tw.int32) < limit - tw.int32(first_key), s, -math.inf)
+        s = tw.where(tw.arange(s.shape[1], dtype=tw.int32) < limit - tw.int32(first_key), s - shift, -math.inf)
     return s
 
 
 @tw.kernel
 def _forward(
-    o: tw.Out, tops: tw.Out, logs: tw.Out, q: tw.In, k: tw.In, v: tw.In, offsets: tw.In, scale: float, CAUSAL: tw.Const,
-    BN: tw.Const,
+    o: tw.Out, shifts: tw.Out, logsums: tw.Out, q: tw.In, k: tw.In, v: tw.In, offsets: tw.In, scale: float,
+    round_scale: float, huge: float, CAUSAL: tw.Const, BN: tw.Const,
 ) -> None:  # fmt: skip
-    """`tops` gets each row's greatest score, and `logs` the logarithm to base 2 of its weights' sum, relative to that.
+    """A score's weight is `exp2((s - shift) * scale - logsum)`, and `scale` is for that base.
 
-    Scores are scaled only after the top is subtracted, and the two stay apart, for the sake of large scores.
+    A row's shift is 0, unless its greatest score is so far from zero that the logarithm would be lost beside it.
+
+    `s * scale - top * scale` in one rounding leaves the second product's error, which overflows `exp2` if the top is
+    `huge`. Any lower score then weighs next to nothing, so `round_scale` serves as well, and its products are exact.
     """
-    at, (BM, D), dtype = place_of(o, offsets), sizes_of(o), tops.dtype
+    at, (BM, D), dtype = place_of(o, offsets), sizes_of(o), shifts.dtype
     query, keys = rows(q, at, at.head, at.first, BM, D, spare=True), length_of(k, at)
-    shared, scale = at.head // (q.shape[1] // k.shape[1]), scale * LOG2_E
+    shared = at.head // (q.shape[1] // k.shape[1])
+
+    def factor_for(top: Any) -> Any:
+        return tw.where(abs(top) < huge, top.dtype(scale), round_scale)
+
     # The top starts finite, so that scores of -inf weigh nothing even before there has been another.
-    top, total, acc = tw.full((BM, 1), least_finite(dtype), dtype), tw.zeros((BM, 1), dtype), tw.zeros((BM, D), dtype)
+    top = tw.full((BM, 1), least_finite(dtype), dtype) / max(round_scale, 1)
+    base, total, acc = top * round_scale, tw.zeros((BM, 1), dtype), tw.zeros((BM, D), dtype)
     for j in range(0, min(keys, at.first + BM) if CAUSAL else keys, BN):
         s = masked(query @ rows(k, at, shared, j, BN, D, spare=True).T, at.first, j, keys, CAUSAL)
-        high = tw.maximum(top, s.max(axis=1, keepdims=True))
-        p, fade = tw.exp2((s - high) * scale), tw.exp2((top - high) * scale)
-        top, total = high, total * fade + p.sum(axis=1, keepdims=True)
+        top = tw.maximum(top, s.max(axis=1, keepdims=True))
+        factor = factor_for(top)
+        high = top * factor
+        p, fade = tw.exp2(tw.fma(s, factor, -high)), tw.exp2(base - high)
+        base, total = high, total * fade + p.sum(axis=1, keepdims=True)
         acc = acc * fade + p.astype(v.dtype) @ rows(v, at, shared, j, BN, D)
     total = tw.where(total == 0, 1, total)
     o.store((acc / total).reshape(o.shape))
-    tops.store(top.reshape(tops.shape))
-    logs.store(tw.log2(total).reshape(logs.shape))
+    is_far = abs(base) >= (_FAR if q.dtype.size < 4 else 0)
+    rest = tw.where(is_far, tw.fma(top, -factor_for(top), base), base)
+    shifts.store(tw.where(is_far, top, 0).reshape(shifts.shape))
+    logsums.store((rest + tw.log2(total)).reshape(logsums.shape))
 
 
 @tw.kernel
 def _query_gradient(
-    dq: tw.Out, deltas: tw.Out, grad: tw.In, q: tw.In, k: tw.In, v: tw.In, o: tw.In, tops: tw.In, logs: tw.In,
-    offsets: tw.In, scale: float, CAUSAL: tw.Const, BN: tw.Const,
+    dq: tw.Out, deltas: tw.Out, any_far: tw.Atomic, grad: tw.In, q: tw.In, k: tw.In, v: tw.In, o: tw.In, shifts: tw.In,
+    logsums: tw.In, offsets: tw.In, scale: float, CAUSAL: tw.Const, BN: tw.Const,
 ) -> None:  # fmt: skip
-    """`deltas` gets each row's sum of grad * o."""
+    """`deltas` gets each row's sum of grad * o, and `any_far` whether any row has a shift."""
     at, (BM, D), dtype = place_of(dq, offsets), sizes_of(dq), deltas.dtype
     query, g = (rows(x, at, at.head, at.first, BM, D, spare=True) for x in (q, grad))
     shared, keys = at.head // (q.shape[1] // k.shape[1]), length_of(k, at)
     delta = (grad.load_like(dq).astype(dtype) * o.load_like(dq)).sum(axis=-1)
     deltas.store(delta)
-    (top, log), delta = (rows(x, at, at.head, at.first, BM)[:, None] for x in (tops, logs)), delta.reshape(BM, 1)
-    acc = tw.zeros((BM, D), dtype)
+    shift, logsum = (rows(x, at, at.head, at.first, BM)[:, None] for x in (shifts, logsums))
+    is_far, delta, acc = (shift != 0).any(), delta.reshape(BM, 1), tw.zeros((BM, D), dtype)
     for j in range(0, min(keys, at.first + BM) if CAUSAL else keys, BN):
         key = rows(k, at, shared, j, BN, D)
         s, dp = query @ key.T, g @ rows(v, at, shared, j, BN, D).T
-        p = tw.exp2((masked(s, at.first, j, keys, CAUSAL) - top) * (scale * LOG2_E) - log)
+        p = tw.exp2(masked(s, at.first, j, keys, CAUSAL, shift, is_far) * (scale * LOG2_E) - logsum)
         acc += (p * (dp - delta)).astype(k.dtype) @ key
     dq.store((acc * scale).reshape(dq.shape))
+    any_far.store(0, 1, mask=is_far)
 
 
 @tw.kernel
 def _key_gradients(
-    dk: tw.Out, dv: tw.Out, grad: tw.In, q: tw.In, k: tw.In, v: tw.In, tops: tw.In, logs: tw.In, deltas: tw.In,
-    offsets: tw.In, scale: float, CAUSAL: tw.Const, BM: tw.Const,
+    dk: tw.Out, dv: tw.Out, any_far: tw.In, grad: tw.In, q: tw.In, k: tw.In, v: tw.In, shifts: tw.In, logsums: tw.In,
+    deltas: tw.In, offsets: tw.In, scale: float, CAUSAL: tw.Const, BM: tw.Const,
 ) -> None:  # fmt: skip
-    """A block owns some keys, so its scores are transposed, and it sums over all the heads that share them."""
+    """A block owns some keys, so its scores are transposed, and it sums over all the heads that share them.
+
+    Shifts would cost it a quarter of its speed. So it first runs without, and with `any_far` runs again only if needed.
+    """
+    if any_far is not None and not any_far[0]:
+        return
     at, (BN, D), group = place_of(dk, offsets), sizes_of(dk), q.shape[1] // k.shape[1]
     (key, value), queries = (rows(x, at, at.head, at.first, BN, D, spare=True) for x in (k, v)), length_of(q, at)
     key_sum = value_sum = tw.zeros((BN, D), deltas.dtype)
     for member in range(group):
         head = at.head * group + member
         for i in range(at.first if CAUSAL else 0, queries, BM):
-            top, log, delta = (rows(x, at, head, i, BM) for x in (tops, logs, deltas))
+            logsum, delta = (rows(x, at, head, i, BM) for x in (logsums, deltas))
             query, g = rows(q, at, head, i, BM, D), rows(grad, at, head, i, BM, D)
             s, dp = key @ query.T, value @ g.T
-            p = tw.exp2((s - top) * (scale * LOG2_E) - log)
+            s = s if shifts is None else s - rows(shifts, at, head, i, BM)
+            p = tw.exp2(s * (scale * LOG2_E) - logsum)
             if i + BM > queries or (CAUSAL and i < at.first + BN):
                 seen = positions(i, BM) >= positions(at.first, BN)[:, None] if CAUSAL else True
                 p = tw.where(seen & (positions(i, BM) < tw.int32(queries)), p, 0)
@@ -176,14 +198,16 @@ def _fitting(kernel: Any, launch: Callable[[int], None], q: Array, offsets: Arra
 
 
 def attend(q: Array, k: Array, v: Array, offsets: Array, causal: bool, scale: float | None) -> tuple[Array, Array]:
-    """The result, and for the backward pass the `tops` and the `logs` in one tensor."""
+    """The result, and for the backward pass the `shifts` and the `logsums` in one tensor."""
     scale, size, is_packed = _checked_scale(q, k, v, offsets, scale), _tiles(q)[1], offsets is not None
     o = empty(q, zeroed=is_packed)  # with bad offsets, nothing is written
     summary = empty(q, (2, *q.shape[:-1]), wide(dtype_of(q)))
+    scale *= LOG2_E
+    scales = scale, 2.0 ** math.frexp(scale)[1], 2.0 ** (57 if dtype_of(q) == tw.float64 else 28) / scale
 
     def launch(count: int) -> None:
         pieces = _pieces(o, count, size, offsets), *(_pieces(summary[i], count, None, offsets) for i in range(2))
-        _forward.using(warps=max(count // 16, 4))(*pieces, q, k, v, offsets, scale, causal, count)
+        _forward.using(warps=max(count // 16, 4))(*pieces, q, k, v, offsets, *scales, causal, count)
 
     _fitting(_forward, launch, q, offsets)
     return o, summary
@@ -200,18 +224,20 @@ def gradients(
     causal: bool,
     scale: float | None,
 ) -> tuple[Array, Array, Array]:
-    scale, size, (tops, logs) = _checked_scale(q, k, v, offsets, scale), _tiles(q)[1], (summary[0], summary[1])
-    (dq, dk, dv), deltas = (empty(x, zeroed=offsets is not None) for x in (q, k, v)), empty(tops)
+    scale, size, shifts, logsums = _checked_scale(q, k, v, offsets, scale), _tiles(q)[1], summary[0], summary[1]
+    (dq, dk, dv), deltas = (empty(x, zeroed=offsets is not None) for x in (q, k, v)), empty(shifts)
+    any_far = empty(q, (1,), tw.int32, zeroed=True)
 
     def for_queries(count: int) -> None:
         pieces = _pieces(dq, count, size, offsets), _pieces(deltas, count, None, offsets)
         kernel = _query_gradient.using(warps=8 if count > 32 else 4)
-        kernel(*pieces, grad, q, k, v, o, tops, logs, offsets, scale, causal, count)
+        kernel(*pieces, any_far, grad, q, k, v, o, shifts, logsums, offsets, scale, causal, count)
 
     def for_keys(count: int) -> None:
         pieces = _pieces(dk, count, size, offsets), _pieces(dv, count, size, offsets)
         kernel = _key_gradients.using(warps=8 if count > 32 else 4)
-        kernel(*pieces, grad, q, k, v, tops, logs, deltas, offsets, scale, causal, count // 2)
+        for condition, shift in [(None, None), (any_far, shifts)] if dtype_of(q).size < 4 else [(None, shifts)]:
+            kernel(*pieces, condition, grad, q, k, v, shift, logsums, deltas, offsets, scale, causal, count // 2)
 
     _fitting(_query_gradient, for_queries, q, offsets)
     _fitting(_key_gradients, for_keys, q, offsets)

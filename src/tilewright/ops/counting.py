@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 import math
+from fractions import Fraction
 from typing import Any
 
 import tilewright as tw
 from tilewright.ops.arrays import Array, as_rows, dtype_of, empty, operation, require, reshaped, swapped
 from tilewright.ops.rows import CHUNK, row_piece
 
-_SHARED_BINS, _BLOCKS, _THREADS, _ITEMS = 8192, 1056, 256, 8
+_SHARED_BINS, _BLOCKS, _THREADS, _ITEMS = 8192, 528, 256, 16
 
 
 @tw.kernel
@@ -53,19 +55,40 @@ def exact_bin(value: Any, low: Any, high: Any, bins: int) -> Any:
     return tw.where((value >= low) & (value <= high), found, -1)
 
 
+@functools.lru_cache
+def has_round_edges(bins: int, low: float, high: float) -> bool:
+    """Whether float32 holds every edge exactly, and can tell which is nearest to a number."""
+    first, step = Fraction(low), (Fraction(high) - Fraction(low)) / bins
+    unit = math.lcm(first.denominator, step.denominator)
+    return unit.bit_count() == 1 and unit < 2**100 and max(abs(low), abs(high), high - low) * unit <= 2**19
+
+
 @tw.thread_kernel(threads=_THREADS)
-def _count(counts: tw.Atomic, x: tw.In, low: float, high: float, per_unit: float, doubt: float, BINS: tw.Const) -> None:
-    """float32 finds an element's bin, unless it lies within `doubt` bins of an edge."""
+def _count(
+    counts: tw.Atomic, x: tw.In, low: float, high: float, step: float, per_unit: float, doubt: float, BINS: tw.Const,
+    ROUND: tw.Const,
+) -> None:  # fmt: skip
+    """float32 finds an element's bin if the edges are `ROUND`, or else unless it lies within `doubt` bins of one."""
     block, (b,), (blocks,), size = tw.this_block(), tw.block_index(), tw.grid_shape(), _THREADS * _ITEMS
     own = tw.shared(BINS, tw.types.atomic(tw.uint32, "block")) if BINS <= _SHARED_BINS else counts
     for start in range(b * size, x.shape[0], blocks * size):
-        valid = x.shape[0] - start
+        valid, doubtful = x.shape[0] - start, tw.uint32(0)
         for i, item in enumerate(tw.coop.load(block, x, _ITEMS, offset=start, valid=valid, default=0)):
-            position = (item.astype(tw.float32) - low) * per_unit
-            place = tw.floor(position).astype(tw.int32)
-            if not abs(position - tw.rint(position)) > doubt:
-                place = exact_bin(item.astype(tw.float64), low, high, BINS)
-            own.add(place.clip(0, BINS - 1), 1, mask=(place >= 0) & (place < BINS) & (block.rank * _ITEMS + i < valid))
+            value, exists = item.astype(tw.float32), block.rank * _ITEMS + i < valid
+            position = (value - low) * per_unit
+            nearest = tw.rint(position)
+            if ROUND:
+                is_below, is_counted = value < nearest * step + low, (value >= low) & (value <= high)
+            else:
+                is_below, is_clear = position < nearest, abs(position - nearest) > doubt
+                is_counted = is_clear & (position > 0) & (position < BINS)
+                doubtful |= tw.uint32(exists & ~is_clear) << i
+            own.add((nearest.astype(tw.int32) - is_below).clip(0, BINS - 1), 1, mask=exists & is_counted)
+        while doubtful:
+            i = 31 - tw.clz(doubtful)
+            doubtful ^= tw.uint32(1) << i
+            place = exact_bin(x[start + block.rank * _ITEMS + tw.int64(i)].astype(tw.float64), low, high, BINS)
+            own.add(place.clip(0, BINS - 1), 1, mask=place >= 0)
     if own is not counts:
         block.sync()
         for i in range(block.rank, BINS, block.size):
@@ -78,8 +101,9 @@ def histogram(x: Array, bins: int, low: float, high: float) -> Array:
     dtype, size = dtype_of(x), math.prod(x.shape)
     require(dtype.is_real, f"histogram takes real numbers, not {dtype}")
     require(0 < bins < 2**31 and 0 < high - low < math.inf, f"there cannot be {bins} bins from {low} to {high}")
-    counts, per_unit, reach = empty(x, (bins,), tw.int64, zeroed=True), bins / (high - low), max(abs(low), abs(high))
-    doubt = 2**-21 * (bins + reach * per_unit) if 2**-100 < reach < 2**100 else 1.0
+    counts, step, reach = empty(x, (bins,), tw.int64, zeroed=True), (high - low) / bins, max(abs(low), abs(high))
+    doubt = 2**-21 * (bins + reach / step) if step > 2**-100 and reach < 2**100 else 1.0
+    is_round = dtype != tw.float64 and has_round_edges(bins, float(low), float(high))
     grid = min(tw.cdiv(size, _THREADS * _ITEMS), _BLOCKS)
-    _count.using(grid=grid)(counts, reshaped(x, size), low, high, per_unit, doubt, bins)
+    _count.using(grid=grid)(counts, reshaped(x, size), low, high, step, bins / (high - low), doubt, bins, is_round)
     return counts

@@ -54,7 +54,7 @@ def row_statistics(x: Any, row: Any, g: Any, summary: Any, first: Any, eps: Any,
         return Statistics(*(summary.load((first, i), column) for i in range(len(Statistics._fields))))
 
     def mean_of(term: Any) -> Any:
-        return tw.where(tw.arange(row.shape[1]) < width, term(row, g), 0).sum(axis=1, keepdims=True) / width
+        return tw.where(tw.arange(row.shape[1]) < width, term(row, g), 0).sum(axis=1, keepdims=True) * (1 / width)
 
     return statistics(mean_of, x.load((first, 0), column), eps, centre)
 
