@@ -111,6 +111,21 @@ def attention_backward() -> Iterator[Figure]:
         yield from versus(name, 10 * 64 * 4096**2 * 128 / (1 + causal), ours, {"cuDNN": [cudnn]}, 0.8, rounds=5)
 
 
+def attention_forward() -> Iterator[Figure]:
+    """The same sequences as a batch, and packed."""
+    inputs, offsets = [random(4, 4096, 16, 128) for _ in range(3)], torch.arange(0, 5 * 4096, 4096, device="cuda")
+    batch, packed = [x.transpose(1, 2) for x in inputs], [x.flatten(0, 1) for x in inputs]
+    cudnn = functools.partial(functional.scaled_dot_product_attention, *batch, is_causal=True)
+    for name, ours, target in (
+        ("attention", lambda: ops.attention(*batch, causal=True).transpose(1, 2), 0.9),
+        ("packed attention", lambda: ops.attention(*packed, causal=True, offsets=offsets).view(inputs[0].shape), None),
+    ):
+        with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
+            require_close(name, ours().float(), cudnn().transpose(1, 2).float(), 1e-2)
+            figures = versus(f"{name}, 4x16x4096x128, causal", 128 * 4096**2 * 128, ours, {"cuDNN": [cudnn]}, target, 5)
+        yield from figures
+
+
 def grouped() -> Iterator[Figure]:
     generator, rows, depth, width = np.random.default_rng(0), 32768, 2048, 2048
     sizes = generator.multinomial(rows, generator.dirichlet([2] * 64))
@@ -147,4 +162,4 @@ def decoding() -> Iterator[Figure]:
     yield Figure("memory held, beside the weights and cache", "GB", held / 1e9, "those", needed / 1e9, 1 / 1.1)
 
 
-BENCHMARKS = [memory_bound, attention_backward, grouped, decoding]
+BENCHMARKS = [memory_bound, attention_forward, attention_backward, grouped, decoding]

@@ -42,7 +42,7 @@ def attention(o: tw.Out, q: tw.In, k: tw.In, v: tw.In, scale: float, CAUSAL: tw.
             row, col = i * BM + tw.arange(BM)[:, None], j * BN + tw.arange(BN)[None, :]
             s = tw.where((col < length) & (col <= row) if CAUSAL else col < length, s, -math.inf)
         high = tw.maximum(top, s.max(axis=1, keepdims=True) * scale)
-        p, fade = tw.exp2(s * scale - high), tw.exp2(top - high)
+        p, fade = tw.exp2(s * scale - high), tw.exp2(top - high)  # fused, so for scaled scores below 1e8
         top, total = high, total * fade + p.sum(axis=1, keepdims=True)
         acc = acc * fade + p.astype(v.dtype) @ values[j, 0]
     o.store(acc / total)
