@@ -39,7 +39,7 @@ class Fault(NamedTuple):
         exec("from __future__ import annotations\n" + source.replace(self.right, self.wrong), made)
         owner = sys.modules[self.function.__module__]
         *classes, name = self.function.__qualname__.split(".")
-        faulty = type(self.function)(made[name].__code__, self.function.__globals__)
+        faulty = type(self.function)(made[name].__code__, self.function.__globals__, name, made[name].__defaults__)
         return mock.patch.object(getattr(owner, classes[0]) if classes else owner, name, faulty)
 
 
@@ -62,7 +62,7 @@ FAULTS = {
     "a scan forgets earlier threads": Fault(reductions.scan, "emit.or_(preceded, upper)", "upper", 7),
     "a stage is released too soon": Fault(flight.Flight.release_after, "if readers:", "if False:", 197),
     "no barrier after clearing shared memory": Fault(threads._Thread._clear, "self.barrier()", "pass", 8),
-    "no fence before a release": Fault(rings.Cursor.release, 'emit.emit("proxy_fence")', "pass", 2, multiply),
+    "no fence before a release": Fault(rings.Cursor.release, 'emit.emit("proxy_fence")', "pass", 22, multiply),
     "a narrow shared load stays narrow": Fault(ThreadInstructions.on_load_shared, "({c_type(word)})", "", 9, move),
     "an untyped constant is rounded": Fault(untyped._retype, "value in builder.exact", "False", 0, evaluate),
     "an integer stays in float32": Fault(untyped._find_untyped, ", *builder.conversions", "", 0, evaluate),

@@ -16,13 +16,13 @@ class ProductWriter(TileWriter):
         opening = [
             f"(i, j), (R, C), S, K, u = y.index, {self.piece}, {self.piece}, {self.inner}, n",
             "a, acc, other = x.load_like(y), tw.zeros(S), tw.zeros(S)",
-            f"for p in range({self.pick(self.trips, '3', '5', 'w.tiles((K, K)).count[1]')}):",
+            f"for p in range({self.pick(self.trips, '3', '7', '7', 'w.tiles((K, K)).count[1]')}):",
         ]
         self.counters.append("p")
         opening += [line for _ in range(self.pick(1, 1, 2)) for line in self.block(3)]
         self.counters.pop()
         head = ["import tilewright as tw", "@tw.kernel", "def kernel(y: tw.Out, x: tw.In, w: tw.In, n: int):"]
-        closing = "y.store(a + (acc + 3 * other).astype(tw.int32))"
+        closing = f"y.store(a + (acc + 3 * other).astype(tw.{self.pick('float32', 'float64')}).astype(tw.int32))"
         source = "\n".join([*head, *(f"    {line}" for line in [*opening, closing]), ""])
         return Program(source, (self.pick(rows, rows + 1), self.pick(columns, 2 * columns - 1)), self.piece)
 

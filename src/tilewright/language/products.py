@@ -34,6 +34,8 @@ def matmul(a: Any, b: Any) -> TileOrTensor:
         matrix = x.shape[-2:]
         return arithmetic.promoted(x, dtype).broadcast_to((*batch, *matrix)).reshape((*real_batch, *matrix))._value
 
-    zero = shapes.full((*real_batch, m, n), arithmetic.promoted(0, dtypes.accumulator(dtype)))._value
+    # Only a product of untyped floats may widen. Tensor cores sum in float32, wherever the result goes.
+    start = arithmetic.promoted if dtype is dtypes.float32 else arithmetic.astype
+    zero = shapes.full((*real_batch, m, n), start(0, dtypes.accumulator(dtype)))._value
     product = trace.current().builder.pure("dot", [matrices(left), matrices(right), zero], zero.dtype, zero.shape)
     return Tile(product).reshape(result_shape)
