@@ -6,7 +6,7 @@ import re
 
 import numpy as np
 import pytest
-from support import on_threads
+from support import on_threads, on_tiles
 
 import tilewright as tw
 
@@ -167,3 +167,31 @@ def test_floats_makes_every_untyped_float_float64(device):
 )
 def test_explain_gives_a_float_parameters_precision(nvrtc, floats, dtype, expected):
     assert f"`dt` is {expected}" in KERNELS[floats].explain(*arguments(steps, dtype))
+
+
+def test_tuples_in_group_operations_keep_their_floats_untyped(device):
+    def recurrence(t):
+        block, one = tw.this_block(), tw.float64(1)
+        last = tw.coop.scan(block, (1.1 + 0 * t, one), lambda p, q: (p[0] * q[0], p[1] * q[0] + q[1]))[1]
+        total = tw.coop.reduce(block, (t * 0.1, t), lambda p, q: (p[0] + q[0], p[1] + q[1]))[0]
+        return last + total + block.broadcast((t, t * 0.1), 3)[1]
+
+    expected = np.cumsum(1.1 ** np.arange(32)) + 49.6 + 3 * 0.1
+    np.testing.assert_allclose(on_threads(recurrence, 32, dtype=tw.float64), expected, rtol=1e-14)
+
+
+def test_one_helper_shuffles_typed_and_untyped_floats(device):
+    def both(t):
+        typed, untyped = (tw.this_warp().shuffle_xor(x, 1) * 0.1 for x in (tw.float32(t), t * 1.0))
+        return tw.float64(typed) - untyped
+
+    others = np.arange(32) ^ 1
+    expected = others.astype(np.float32) * np.float32(0.1) - others * 0.1
+    np.testing.assert_allclose(on_threads(both, 32, dtype=tw.float64), expected, atol=1e-15)
+
+
+@pytest.mark.parametrize("dtype", [tw.float16, tw.float8_e5m2, tw.tfloat32, tw.float32], ids=str)
+def test_a_product_keeps_its_type_on_the_way_to_float64(every_target, dtype):
+    a = np.full((64, 64), 2, np.float32)
+    result = on_tiles(lambda a: a.astype(dtype) @ a.astype(dtype).T, a, like=a.astype(float), same_type=False)
+    assert (result == 256).all()

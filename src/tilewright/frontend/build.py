@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from tilewright.dtypes import DType, float64, uint64
-from tilewright.errors import CompileError, Location, compiling
+from tilewright.errors import CompileError, compiling
 from tilewright.frontend import calls
 from tilewright.frontend.constants import admit
 from tilewright.frontend.frames import Compilation, Frame
@@ -42,6 +42,7 @@ class Request(NamedTuple):
     threads: tuple[int, ...]
     ordered: bool
     floats: DType
+    messages_read: bool = True
 
 
 class Built(NamedTuple):
@@ -52,8 +53,8 @@ class Built(NamedTuple):
     precisions: dict[str, DType]
 
 
-def build_program(request: Request, wide_collectives: frozenset[Location | None] = frozenset()) -> Built:
-    function, parameters, rank, threads, ordered, floats = request
+def build_program(request: Request, wide_collectives: frozenset[int] = frozenset()) -> Built:
+    function, parameters, rank, threads, ordered, floats, messages_read = request
     roots = {name: root for name, root in parameters.items() if isinstance(root, Root)}
     program = Program(function.__name__, roots, rank, threads=threads, ordered=ordered)
     builder, source = UntypedBuilder(program.body), find_source(function)
@@ -63,7 +64,9 @@ def build_program(request: Request, wide_collectives: frozenset[Location | None]
     _trace(
         compilation,
         request,
-        trace.Trace(program, builder, outermost.call, compilation.surroundings, floats, wide_collectives),
+        trace.Trace(
+            program, builder, outermost.call, compilation.surroundings, floats, wide_collectives, messages_read
+        ),
     )
     with compiling(program.location):
         widening = widen(program.body, builder)

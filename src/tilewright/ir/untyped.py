@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tilewright.dtypes import DType, float32, float64
-from tilewright.errors import Location
 from tilewright.ir.builder import Builder
 from tilewright.ir.core import Op, Region, Shape, Value
 from tilewright.ir.elementwise import ELEMENTWISE
@@ -32,7 +31,8 @@ class UntypedBuilder(Builder):
         self.exact: dict[Value, Any] = {}  # each untyped constant, in float64
         self.conversions: set[Value] = set()  # from an integer or a weak scalar
         self.weak: set[Value] = set()  # run-time Python floats, which hold 64 bits and are not of type float64
-        self.collective: dict[Value, Location | None] = {}  # the results of group operations, by their calls
+        self.collective: dict[Value, int] = {}  # the floats that group operations give, numbered in order
+        self.beside_float64: set[Value] = set()  # those of them that the operation combined with a float64
 
     def untyped_const(self, number: Any) -> Value:
         value = self.const(number, float32)
@@ -55,10 +55,12 @@ class UntypedBuilder(Builder):
             return self.table(value.op.attrs["value"], float32)
         return self.value("cast", [value], float32, value.shape)
 
-    def collective_result(self, result: Value, operand: Value) -> Value:
+    def collective_result(self, result: Value, operand: Value, number: int, meets_float64: bool) -> Value:
         """`result`, as untyped as the `operand` that it came from by way of other threads."""
         linked = self.value("where", [self.true(), result, operand], float32)
-        self.collective[linked] = self.location
+        self.collective[linked] = number
+        if meets_float64:
+            self.beside_float64.add(linked)
         return linked
 
     def pure(self, kind: str, args: Sequence[Value], dtype: DType, shape: Shape = (), **attrs: Any) -> Value:
@@ -78,10 +80,10 @@ class UntypedBuilder(Builder):
 
 
 class Widening(NamedTuple):
-    """`collectives` are the group operations that must be built again in float64, before anything can be widened."""
+    """`collectives` must first travel as float64, so if there are any, the program is to be built again."""
 
     parameters: frozenset[str]
-    collectives: frozenset[Location | None]
+    collectives: frozenset[int]
 
 
 def widen(body: Region, builder: UntypedBuilder) -> Widening:
@@ -101,7 +103,8 @@ def widen(body: Region, builder: UntypedBuilder) -> Widening:
         elif op.is_loop:
             reached.update(result for result, slot in zip(op.results, op.carried, strict=False) if slot in reached)
     wide = reached & untyped
-    collectives = frozenset(place for value, place in builder.collective.items() if value in wide)
+    travelling = wide | (builder.beside_float64 & untyped)
+    collectives = frozenset(number for value, number in builder.collective.items() if value in travelling)
     if not collectives:
         _retype(body, wide, builder)
     parameters = (value.op.attrs["which"] for value in reached if value.op.kind == "argument")

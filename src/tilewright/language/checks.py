@@ -10,7 +10,7 @@ from tilewright.dtypes import bool_, int64, unsigned
 from tilewright.errors import CompileError, describe
 from tilewright.ir.core import Region, Value
 from tilewright.ir.operations import GROUP_OPERATIONS
-from tilewright.ir.program import Message, Printed, Site
+from tilewright.ir.program import ACCESSES, Message, Printed, Site
 from tilewright.language import composite, operands, trace
 from tilewright.language.tile import Composite, Tile
 
@@ -59,7 +59,8 @@ def assert_(condition: Any, make_text: Callable[[], Text], *, reached: bool) -> 
         with builder.inside(Region()) as region:
             parts.extend(_within_a_report(make_text().parts))
             numbers = [_bits(part[0], i) for part in parts if not isinstance(part, str) for i in range(part[0].size)]
-        if any(op.kind in GROUP_OPERATIONS for op in region.walk()):  # which the failing threads cannot do alone
+        barred = (*GROUP_OPERATIONS, *(() if tracing.messages_read else ACCESSES))  # the failing threads are alone
+        if any(op.kind in barred for op in region.walk()):
             parts[:] = [part if isinstance(part, str) else "?" for part in parts]
             return []
         builder.region.ops += region.ops

@@ -74,7 +74,7 @@ def thread_rank() -> Tile:
 
 
 def keeps_untyped(function: Function) -> Function:
-    """Let an untyped float stay untyped through a group operation, whose second parameter is the value.
+    """Let untyped floats stay untyped through a group operation, whose second parameter is a value or a tuple.
 
     The value travels as bits, so its width must be known beforehand. A first compilation finds it out.
     """
@@ -83,14 +83,30 @@ def keeps_untyped(function: Function) -> Function:
 
     @functools.wraps(function)
     def call(*args: Any, **options: Any) -> Any:
-        given = signature.bind(*args, **options).arguments
-        if not operands.is_number(given[name]) or operands.common_type(given[name]) is not float32:
+        given, tracing = signature.bind(*args, **options).arguments, trace.current()
+        is_tuple = isinstance(given[name], tuple)
+        parts = list(given[name]) if is_tuple else [given[name]]
+        floats = [i for i, x in enumerate(parts) if operands.is_number(x) and operands.common_type(x) is float32]
+        if not floats:
             return function(**given)
-        tracing, value = trace.current(), operands.to_tile(given[name])
-        builder = tracing.builder
-        if builder.location in tracing.wide_collectives:
-            return Tile(builder.untyped_cast(function(**given | {name: arithmetic.promoted(value, float64)})._value))
-        return Tile(builder.collective_result(function(**given | {name: value})._value, value._value))
+        numbers = {i: next(tracing.collective_floats) for i in floats}
+        for i in floats:
+            is_wide = numbers[i] in tracing.wide_collectives
+            parts[i] = arithmetic.promoted(parts[i], float64) if is_wide else operands.to_tile(parts[i])
+        result = function(**given | {name: tuple(parts) if is_tuple else parts[0]})
+        results = list(composite.parts_of(result).values()) if is_tuple else [result]
+        # A function that combines tuples may carry any part into one that is float64.
+        meets_float64 = "op" in given and any(x.dtype is float64 for x in composite.values_of(result))
+        for i in floats:
+            moved, builder = results[i]._value, tracing.builder
+            if moved.dtype is float64:
+                results[i] = Tile(builder.untyped_cast(moved))
+            else:
+                results[i] = Tile(builder.collective_result(moved, parts[i]._value, numbers[i], meets_float64))
+        if not is_tuple:
+            return results[0]
+        leaves = (value for part in results for value in composite.values_of(part))
+        return composite.from_values(dtypes.composites.tuple(*(part.dtype for part in results)), (), leaves)
 
     return cast(Function, call)
 

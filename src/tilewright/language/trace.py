@@ -1,5 +1,6 @@
 """The kernel that is being compiled, which the language's functions add to."""
 
+import itertools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -7,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from tilewright.dtypes import DType, float32
-from tilewright.errors import CompileError, Location
+from tilewright.errors import CompileError
 from tilewright.ir.program import Program, Site
 from tilewright.ir.untyped import UntypedBuilder
 
@@ -27,7 +28,9 @@ class Trace:
     call: Callable[..., Any]  # inlines a user's function
     surroundings: Any = None  # the frontend's guards
     floats: DType = float32  # the type that an untyped float shows
-    wide_collectives: frozenset[Location | None] = frozenset()  # the calls whose untyped operand must be float64
+    wide_collectives: frozenset[int] = frozenset()  # the `collective_floats` that must travel as float64
+    messages_read: bool = True  # whether an assert's message may read memory
+    collective_floats: Iterator[int] = field(default_factory=itertools.count)  # numbers those in group operations
     loops: int = 0  # run-time loops around the current statement
     scratch: dict[int, Any] = field(default_factory=dict)  # for each size of group, the storage that no call named
 

@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 
 from tilewright.cuda import nvrtc
 from tilewright.cuda.source import CudaSource, print_cuda
-from tilewright.errors import compiling
+from tilewright.errors import RaceError, compiling
 from tilewright.frontend.build import Request, build_program
 from tilewright.frontend.constants import constant_key
 from tilewright.ir.core import Op
@@ -48,17 +48,26 @@ class Form:
     def __init__(self, function: FunctionType, call: Call) -> None:
         options = call.options
         self._request = Request(function, call.types, len(call.grid), options.threads, options.ordered, options.floats)
-        program, self.guards, self.precisions = build_program(self._request)
-        self._traced, self._constants = program, self._constants_now()
-        with compiling(program.location):
-            self.program, passing = prove_threads(program) if options.threads else (program, frozenset())
-            self.bounds = Bounds(self.program, passing)
-            self.deciding = self.bounds.deciding_scalars()
+        try:
+            self._build()
+        except RaceError:
+            if not any(site.kind == "assert" for site in self._traced.sites):
+                raise
+            self._request = self._request._replace(messages_read=False)  # the race may be a message's alone
+            self._build()
         self.prints = any(op.kind == "print" for op in self.program.body.walk())
         self._has_products = any(op.kind == "dot" for op in self.program.body.walk())
         self.generated: dict[str, Any] = {}  # Python code for launching this form
         self._specialised: dict[Verdict, tuple[Program, list[Access]]] = {}
         self._variants: dict[tuple[Verdict, Setting], Variant] = {}
+
+    def _build(self) -> None:
+        program, self.guards, self.precisions = build_program(self._request)
+        self._traced, self._constants = program, self._constants_now()
+        with compiling(program.location):
+            self.program, passing = prove_threads(program) if self._request.threads else (program, frozenset())
+            self.bounds = Bounds(self.program, passing)
+            self.deciding = self.bounds.deciding_scalars()
 
     def judge(self, call: Call) -> Verdict:
         with compiling(self.program.location):
