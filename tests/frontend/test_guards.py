@@ -1,8 +1,11 @@
 """Globals, closures and helpers are constants, and changing one gives the new result."""
 
+import dataclasses
 import linecache
 import sys
+from fractions import Fraction
 from types import SimpleNamespace
+from typing import NamedTuple
 
 import numpy as np
 import pytest
@@ -148,3 +151,44 @@ def test_editing_the_file_does_not_change_a_kernel_that_is_already_defined(cpu, 
     exec(compile(path.read_text(), str(path), "exec"), namespace)
     path.write_text(path.read_text().replace("return 1", "return 22"))
     assert result_of(namespace["put"]) == 1
+
+
+@tw.kernel
+def put_result(out: tw.Out, fn: tw.Const):
+    out.store(fn())
+
+
+def test_a_dict_changes_behind_its_bound_method(cpu):
+    get = (table := {"a": 1}).get
+    assert result_of(put_result, read := lambda: get("a")) == 1
+    table["a"] = 5
+    assert result_of(put_result, read) == 5
+
+
+def test_keywords_may_have_any_name_and_an_unused_one_any_value(cpu):
+    options = {"a": 1, "table": np.ones(3)}
+
+    def helper(a, *, other=options["table"], **rest):
+        return a + dict(items=4)["items"]  # noqa: C408
+
+    assert result_of(put_result, lambda: helper(**options)) == 5
+
+
+def test_arithmetic_on_immutable_objects_needs_no_tracing_at_each_launch(nvrtc):
+    @dataclasses.dataclass(frozen=True)
+    class Length:
+        metres: int
+
+        def __mul__(self, factor):
+            return Length(self.metres * factor)
+
+    class Pair(NamedTuple):
+        first: object
+
+        def __repr__(self):
+            return "a pair"
+
+    half, length = Fraction(1, 2), Length(2)
+    for fn in (lambda: float(half * 4), lambda: (length * 1).metres, lambda: Pair(tw.full((), 2))[0]):
+        assert result_of(put_result, fn) == 2
+        assert "trace the kernel again" not in put_result.explain(tw.zeros(()).partition(()), fn)

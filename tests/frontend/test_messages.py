@@ -76,6 +76,7 @@ def run(c: tw.Atomic, x: tw.In, fn: tw.Const):
         (lambda c, x, ids, tile: tw.linspace(0, 1, 4), "`linspace`, which works only on the host"),
         (lambda c, x, ids, tile: ops.softmax(tile), "`softmax`, which works only on the host"),
         (lambda c, x, ids, tile: math.lgamma(x[0, 0]), "no function of that name"),
+        (lambda c, x, ids, tile: round(x[0, 0], 2), "takes no digits"),
         (lambda c, x, ids, tile: np.sum(tile), "Use tw.sum"),
         (lambda c, x, ids, tile: tw.where(tile > 0), r"tw.where\(condition, a, b\) takes 3 arguments, not 1"),
     ],
@@ -101,8 +102,23 @@ def test_numpys_reductions_take_tensors(real_device):
     values = np.arange(6.0).reshape(2, 3)
     for function in (np.sum, np.mean, np.prod, np.min, np.max, np.any, np.all, np.argmax, np.std):
         for options in ({}, {"axis": 1, "keepdims": True}):
-            np.testing.assert_allclose(function(tw.tensor(values), **options), function(values, **options))
+            result, expected = function(tw.tensor(values), **options), function(values, **options)
+            assert type(result) is type(expected)
+            np.testing.assert_allclose(result, expected)
     with pytest.raises(TypeError, match="not `dtype`; convert with astype"):
         np.sum(tw.ones(3), dtype=np.float64)
     with pytest.raises(TypeError, match=r"tw.where\(condition, a, b\)"):
         tw.where(tw.ones(3) > 0)
+
+
+def test_a_message_that_would_race_reads_nothing(device):
+    @tw.thread_kernel(threads=32)
+    def copy(y: tw.Out, x: tw.In, other: tw.Const):
+        t = tw.this_block().rank
+        y[t] = x[t]
+        assert x[t] >= 0, f"it is {y[0 if other else t]}"
+
+    for other, shown in ((False, "-1.0"), (True, r"\?")):
+        with pytest.raises(AssertionError, match=f"it is {shown}"):
+            copy(tw.zeros(32).partition(32), -tw.ones(32), other)
+            tw.synchronize()

@@ -158,7 +158,7 @@ READINGS = {
     "a named tuple's operator": (lambda: Dual, lambda kind, one: (kind(0) + kind(one)).value, grow_state),
     "a named tuple's property": (lambda: Dual, lambda kind, one: kind(one).scaled, grow_state),
 }  # fmt: skip
-TRACED_AGAIN = {"an operator that only Python can run", "a property that makes objects", "a Fraction's sum"}
+TRACED_AGAIN = {"an operator that only Python can run", "a property that makes objects"}
 
 
 @pytest.fixture

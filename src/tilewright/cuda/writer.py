@@ -130,8 +130,8 @@ class Writer:
 
 
 def line_directive(place: Location) -> str:
-    """NVRTC garbles a file name that is not ASCII, and ptxas stops at a quote in one."""
-    name = re.sub(r'[^ -~]|["\\]', "_", place.file)
+    """NVRTC garbles a file name that is not ASCII, and warns of trigraphs; ptxas stops at a quote in one."""
+    name = re.sub(r'[^ -~]|["\\]|\?(?=\?)', "_", place.file)
     return f'#line {place.line} "{name}"'
 
 

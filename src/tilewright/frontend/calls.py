@@ -133,7 +133,7 @@ def unwrap(
     while True:
         if isinstance(function, functools.partial):
             read = getattr if is_kernel_value(function) else surroundings.attribute
-            given = {name: admit(value, name) for name, value in read(function, "keywords").items()}
+            given = constants.admit_keywords(read(function, "keywords"))
             function, args, options = function.func, (*admit(read(function, "args"), "it"), *args), given | options
         elif isinstance(function, MethodType) and not _is_ours(function):
             function, args = function.__func__, (function.__self__, *args)
@@ -153,7 +153,7 @@ def closure_of(function: FunctionType, surroundings: Surroundings) -> Closure:
     surroundings.attribute(function, "__code__")
     defaults = admit(surroundings.attribute(function, "__defaults__") or (), function.__name__)
     keyword_defaults = function.__kwdefaults__ and surroundings.attribute(function, "__kwdefaults__")
-    keyword_defaults = {name: admit(value, name) for name, value in (keyword_defaults or {}).items()}
+    keyword_defaults = constants.admit_keywords(keyword_defaults or {})
     return Closure(find_source(function), function, defaults, keyword_defaults)
 
 

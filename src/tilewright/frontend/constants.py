@@ -3,9 +3,13 @@
 from __future__ import annotations
 
 import collections
+import contextlib
+import dataclasses
 import enum
 import functools
 from collections.abc import Iterator
+from decimal import Decimal
+from fractions import Fraction
 from types import BuiltinMethodType, FunctionType, MethodType
 from typing import Any
 
@@ -56,7 +60,7 @@ def fingerprint(value: Any, depth: int = 0) -> Any:
     if kind is MethodType:
         return kind, value.__func__, _Identity(value.__self__)
     if kind is BuiltinMethodType:
-        return kind, value.__name__, _Identity(value.__self__)
+        return kind, value.__name__, fingerprint(value.__self__, depth + 1)
     return _Identity(value)
 
 
@@ -64,6 +68,8 @@ def changes_in_place(value: Any) -> bool:
     """Whether the fingerprint of this very object may be another one later."""
     if isinstance(value, tuple | frozenset):
         return any(map(changes_in_place, value))
+    if type(value) is BuiltinMethodType:
+        return changes_in_place(value.__self__)
     return isinstance(value, list | dict | set | np.void | np.ndarray)
 
 
@@ -120,6 +126,24 @@ def attribute_or_missing(holder: Any, name: str) -> Any:
         return getattr(holder, name)
     except (AttributeError, ValueError):  # an empty cell raises ValueError
         return MISSING
+
+
+def by_value(result: Any) -> Any:
+    """For `fingerprint`, the contents of an immutable object that an operation makes anew each time."""
+    if isinstance(result, Fraction | Decimal):
+        return repr(result)
+    if dataclasses.is_dataclass(result) and not isinstance(result, type) and result.__dataclass_params__.frozen:  # type: ignore[attr-defined]
+        return type(result), *(by_value(getattr(result, field.name)) for field in dataclasses.fields(result))
+    return result
+
+
+def admit_keywords(values: dict[Any, Any]) -> dict[Any, Any]:
+    """The callee may never use them, so a tensor among them is no error yet."""
+    admitted = dict(values)
+    for name, value in values.items():
+        with contextlib.suppress(CompileError):
+            admitted[name] = admit(value, str(name))
+    return admitted
 
 
 def admit(value: Any, name: str) -> Any:

@@ -15,7 +15,7 @@ import numpy as np
 from tilewright.dtypes import DType
 from tilewright.errors import CompileError
 from tilewright.frontend import calls, constants, library
-from tilewright.frontend.constants import MISSING, admit
+from tilewright.frontend.constants import MISSING, admit, admit_keywords
 from tilewright.frontend.control import Control
 from tilewright.frontend.frames import Closure, Frame, assigned_names
 from tilewright.frontend.guards import is_kernel_value, users_method
@@ -155,7 +155,8 @@ class Expressions(Control):
         if not isinstance(surroundings.attribute(type(holder), name), property):
             return getattr(holder, name, MISSING)
         if (value := self._inline_member(name, holder)) is NotImplemented:
-            surroundings.repeat(object, value := getattr(holder, name), holder)
+            value = getattr(holder, name)
+            surroundings.distrust()
         return value
 
     def _getattr(self, holder: Any, name: str, default: Any = MISSING) -> Any:
@@ -188,7 +189,7 @@ class Expressions(Control):
 
     def _mapping(self, node: ast.expr) -> dict[Any, Any]:
         """What `**node` gives."""
-        return {key: admit(x, str(key)) for key, x in library.in_python(dict, self.visit(node)).items()}
+        return admit_keywords(library.in_python(dict, self.visit(node)))
 
     def BinOp(self, node: ast.BinOp) -> Any:
         return self.operate(OPERATORS[type(node.op)], self.visit(node.left), self.visit(node.right))

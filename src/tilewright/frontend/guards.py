@@ -26,8 +26,9 @@ _PLAIN = (bool, int, float, complex, str, bytes, range, slice, type(None), type(
 _NOT_THE_USERS = ("enum", "collections", "tilewright")
 _PROTOCOLS = (
     "__bool__", "__len__", "__iter__", "__getitem__", "__contains__", "__eq__", "__lt__", "__hash__", "__index__",
-    "__float__", "__format__", "__str__", "__repr__",
+    "__float__",
 )  # fmt: skip
+_TEXT_PROTOCOLS = ("__format__", "__str__", "__repr__")
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,9 +81,20 @@ class Surroundings:
         return result
 
     def repeat(self, read: Callable[[], Any], result: Any, operands: Any) -> None:
-        can_repeat = not any(map(is_kernel_value, constants.contents((operands, result))))
-        guard = Guard(read, fingerprint(result), _here()) if can_repeat else Guard(object, None, _here())
+        if _holds_kernel_values((operands, result)):
+            self.distrust()
+        else:
+            guard = Guard(lambda: constants.by_value(read()), fingerprint(constants.by_value(result)), _here())
+            self._guards[guard] = guard
+
+    def distrust(self) -> None:
+        """Add a guard that never holds."""
+        guard = Guard(object, None, _here())
         self._guards[guard] = guard
+
+
+def _holds_kernel_values(value: Any) -> bool:
+    return any(map(is_kernel_value, constants.contents(value)))
 
 
 def _here() -> Location | None:
@@ -105,7 +117,8 @@ def is_opaque(value: Any) -> bool:
         return False
     if not isinstance(value, int | float | complex | str | tuple | enum.Enum):
         return True
-    return any(users_method(kind, name) for name in _PROTOCOLS)
+    protocols = _PROTOCOLS if _holds_kernel_values(value) else _PROTOCOLS + _TEXT_PROTOCOLS
+    return any(users_method(kind, name) for name in protocols)
 
 
 def users_method(kind: type, name: str) -> bool:

@@ -181,6 +181,12 @@ def _whole(rounding: Callable[[Any], Any]) -> Callable[[Any], Any]:
     return lambda x: rounding(x).astype(dtypes.int64)
 
 
+def _round(x: Any, ndigits: Any = None) -> Any:
+    if ndigits is not None:
+        raise CompileError("`round` takes no digits at run time", "Write tw.rint(x * 10**digits) / 10**digits.")
+    return _whole(functions.rint)(x)
+
+
 # These serve every call.
 ALWAYS: dict[Any, Callable[..., Any]] = {
     range: _range,
@@ -200,7 +206,7 @@ ALWAYS: dict[Any, Callable[..., Any]] = {
     enumerate: lambda items, start=0: tuple(enumerate(items_of(items), start)),
     len: lambda x: x.shape[0] if hasattr(x, "tiles") else in_python(len, x),
     isinstance: lambda x, kinds: in_python(isinstance, x, kinds, inspected=[x]),
-    dict: lambda items=(), **named: in_python(dict, items) | named,
+    dict: lambda items=(), /, **named: in_python(dict, items) | named,
     functools.partial: Partial,
     slice: slice,
     callable: callable,
@@ -214,7 +220,7 @@ ON_TILES: dict[Any, Callable[..., Any]] = {
     int: lambda x: x.astype(dtypes.int64),
     float: _to_float,
     complex: lambda real, imag=0: complex_math.make(real, imag),
-    round: _whole(functions.rint),
+    round: _round,
     math.floor: _whole(functions.floor),
     math.ceil: _whole(functions.ceil),
     math.trunc: _whole(functions.trunc),

@@ -32,11 +32,13 @@ def _operators(function: Callable[[Any, Any], Any]) -> tuple[Binary, Binary, Bin
 
 def _reduction(name: str, doc: str) -> Callable[..., Tensor]:
     def method(self: Tensor, axis: Axes = None, *, keepdims: bool = False, **of_numpy: Any) -> Tensor:
-        # NumPy's own functions call a method of their name, with the options that were not given as None.
+        # NumPy's own functions call a method of their name, with the options that were not given as None, and give
+        # NumPy's values.
         if unknown := [key for key, value in of_numpy.items() if value is not None or key not in ("dtype", "out")]:
             advice = "convert with astype, assign the result, or call NumPy on .numpy()"
             raise TypeError(f"a tensor's {name} takes only `axis` and `keepdims`, not `{unknown[0]}`; {advice}")
-        return OPERATIONS["reduce"](name, self, axis, keepdims)
+        result = OPERATIONS["reduce"](name, self, axis, keepdims)
+        return result.numpy()[()] if of_numpy else result
 
     method.__name__, method.__doc__ = name, doc
     return method
