@@ -134,3 +134,16 @@ def test_bad_offsets_never_show_the_previous_owners_bytes(gpu, offsets):
         assert not result.any()
         with pytest.raises(tw.BoundsError):
             tw.synchronize()
+
+
+def test_a_tensor_that_was_imported_before_tracing_is_refused_too(real_device):
+    x = torch.ones(2, 8, device=real_device)
+    imported = tw.from_dlpack(x)
+
+    def doubling(other):
+        imported.__imul__(2)
+        return other + x
+
+    doubling(x), doubling(x)
+    with pytest.raises(TypeError, match="tracing"):
+        make_fx(doubling, x)

@@ -176,3 +176,10 @@ def test_damage_that_is_not_known_yet_passes_through_pinned_memory(queued):
     assert second.tolist() == [3] * 4
     with pytest.raises(tw.BoundsError, match="wholly overwritten"):
         computed.numpy()
+
+
+def test_damage_never_reaches_another_librarys_array(real_device):
+    other = np.ones(N, np.float32) if real_device == "cpu" else pytest.importorskip("torch").ones(N).cuda()
+    with pytest.raises(tw.BoundsError, match="wholly overwritten"):
+        by_tiles(tw.partition(other, (None,)), damaged(), N)
+    assert other.all()

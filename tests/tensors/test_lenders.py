@@ -31,6 +31,7 @@ def test_a_resized_storage_is_refused_on_every_path(real_device, torch, left):
     uses = [
         lambda: ops.rms_norm(x, w),
         lambda: ops.swiglu(strided, strided),
+        lambda: ops.softmax(strided),
         lambda: kernel(tw.partition(z, 16), x, w),
         lambda: kernel(tw.partition(w, 16), x, x),
         lambda: tuned(z, w, x),
@@ -50,7 +51,7 @@ def test_a_resized_storage_is_refused_on_every_path(real_device, torch, left):
         with uncovered():
             use()
     with pytest.raises((ValueError, RuntimeError), match="storage"):  # PyTorch itself may refuse to take a view
-        ops.softmax(strided)
+        ops.softmax(strided, 0)
     assert (z.tolist(), ours.tolist()) == before
     flat.untyped_storage().resize_(256)
     kernel(tw.partition(z, 16), x, w.fill_(5))

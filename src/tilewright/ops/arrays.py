@@ -106,11 +106,11 @@ def as_rows(x: Array) -> Array:
 
 
 def swapped(x: Array, axis: int) -> Array:
-    """A view in which `axis` and the last have changed places."""
+    """`x`, or a view in which `axis` and the last have changed places."""
     require(dtype_of(x) and -x.ndim <= axis < x.ndim, f"axis {axis} is out of range for {x.ndim} axes")
     order = list(range(x.ndim))
     order[axis], order[-1] = order[-1], order[axis]
-    return x.permute(*order)
+    return x if order[-1] == x.ndim - 1 else x.permute(*order)
 
 
 def require(condition: Any, message: str) -> None:

@@ -18,7 +18,7 @@ from tilewright.runtime.recording import CAPTURES, RECORDING, CaptureError, curr
 from tilewright.runtime.storage import Storage, allocate_storage
 from tilewright.runtime.work import Work, fill
 
-_MAX_DEPENDENCIES = 16  # of a node, before it stands in for them
+_MAX_DEPENDENCIES = 32  # of a node, before it stands in for them
 
 
 class _Node(NamedTuple):
@@ -207,7 +207,7 @@ def _dependencies(nodes: Sequence[_Node]) -> Iterator[list[int]]:
         ranges = [each[1:] for each in (*node.ranges, *(node.prepares.ranges if node.prepares else ()))]
         for i, (low, high, writes) in enumerate(ranges):
             met = users.overlapping(low, high)
-            if len(met) + sum(1 for old in met for _ in old.value.conflicting(writes=writes)) > 2 * _MAX_DEPENDENCIES:
+            if len(met) + sum(1 for old in met for _ in old.value.conflicting(writes=writes)) > _MAX_DEPENDENCIES:
                 # It counts as writing all that it met, so that later nodes wait for it alone, and not for them all.
                 ranges[i] = min(low, met[0].low), max(high, met[-1].high), True
         met_ranges = ((old, writes) for low, high, writes in ranges for old in users.overlapping(low, high))

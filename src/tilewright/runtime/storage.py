@@ -10,6 +10,7 @@ from typing import Any, Protocol
 from tilewright.errors import OwnershipError
 from tilewright.runtime.damage import Damage
 from tilewright.runtime.device import BLOCK_ALIGNMENT, EVERYWHERE, Block, Device, Queue, Use
+from tilewright.runtime.overlap import Strided
 from tilewright.runtime.recording import CAPTURES, PyTorch, current_recording
 
 _MAX_USES = 64
@@ -76,6 +77,12 @@ class Storage:
         if self.damage is None:
             self.damage = Damage(self.address, self.nbytes)
         return self.damage
+
+    def raise_if_damaged(self, region: Strided) -> None:
+        if self.damage and (fault := self.damage.fault_in(region)):
+            error = fault()
+            error.add_note("This tensor holds the results of that kernel, until it is wholly overwritten.")
+            raise error
 
     def prepare(self, queue: Queue, low: int, high: int, *, write: bool, replaces_all: bool = False) -> None:
         """Order `queue` after the conflicting uses of some addresses, and note this one. The caller holds the lock."""

@@ -107,6 +107,8 @@ class Work:
                         queue, pointer + low, pointer + high, write=access.writes, replaces_all=storage in spared
                     )
             has_damage = any(storage.damage for storage in storages)  # a wait for another device may have found some
+            if has_damage and any(storages[i].is_foreign for i in self.written):
+                self._refuse_damaged_inputs(storages, sent)
             coverage = self._healing(queue, storages, sent) if has_damage else _UNKNOWN
             failure = self.fire(queue.handle, ticket, *sent)
         except BaseException:
@@ -120,6 +122,12 @@ class Work:
             watch.record([self.entry(ticket, storages, sent, coverage)], queue, failure=failure)
         if is_urgent:
             watch.raise_unseen()
+
+    def _refuse_damaged_inputs(self, storages: Sequence[Storage], sent: Sequence[Any]) -> None:
+        """Another library would read the results without asking whether they are sound."""
+        for i, storage in enumerate(storages):
+            if i not in self.written and self.accesses[i].reads:
+                storage.raise_if_damaged(self.region(i, sent[i]))
 
     def _healing(self, queue: Queue, storages: Sequence[Storage], sent: Sequence[Any]) -> Mapping[int, Coverage]:
         """The coverage of the damaged outputs, unless it is plain already, or an input will damage them again."""

@@ -36,9 +36,12 @@ class _Lender:
 
 
 class PyTorchLender(_Lender):
+    def check(self) -> None:
+        pytorch.refuse_while_tracing()
+        super().check()
+
     def memory(self) -> Span:
-        storage = self.array.untyped_storage()
-        return (start := storage.data_ptr()), start and start + storage.nbytes()
+        return _memory_of(self.array)
 
     def note_write(self) -> None:
         pytorch.mark_written()((self.array,))
@@ -55,15 +58,22 @@ class NumPyLender(_Lender):
             is_closed = isinstance(last, mmap.mmap) and last.closed
             innermost = np.frombuffer(b"" if is_closed else last, np.uint8)
         elif pytorch.is_tensor(last):
-            return PyTorchLender(last, (0, 0)).memory()
+            return _memory_of(last)
         return np.lib.array_utils.byte_bounds(innermost)
+
+
+def _memory_of(tensor: Any) -> Span:
+    storage = tensor.untyped_storage()
+    return (start := storage.data_ptr()), start and start + storage.nbytes()
 
 
 def require_covered(span: Span, memory: Span) -> None:
     if not memory[0] <= span[0] <= span[1] <= memory[1]:
         sizes = f"its view spans {span[1] - span[0]} bytes, and its storage has {memory[1] - memory[0]}"
-        cause = "It was freed, resized or moved, or the view is wrong"
-        raise ValueError(f"this array's storage does not cover it: {sizes}. {cause}; pass one that holds its data")
+        cause = "It was freed or resized, or the view is wrong; pass one that holds its data"
+        if memory[1] - memory[0] >= span[1] - span[0] and not memory[0] <= span[0] < memory[1]:
+            sizes, cause = "the storage has moved", "Import it, or capture the graph, again"
+        raise ValueError(f"this array's storage does not cover it: {sizes}. {cause}")
 
 
 def require_mapped(span: Span, device: Any) -> None:

@@ -19,11 +19,16 @@ def is_tensor(x: Any) -> bool:
     return "torch" in sys.modules and isinstance(x, getattr(sys.modules["torch"], "Tensor", ()))
 
 
+def refuse_while_tracing() -> None:
+    if sys.modules["torch"]._C._is_tracing() or (dispatch_modes()._is_in_torch_dispatch_mode and _is_making_a_graph()):
+        advice = f"{_MAKE_AN_OPERATOR}, and trace with make_fx or torch.compile"
+        raise TypeError(f"PyTorch is tracing, and would miss this work; {advice}")
+
+
 def refuse_unusual(x: Any) -> None:
-    """Refuse a tensor whose memory does not say all about it, and any while PyTorch records what it cannot see."""
+    """Refuse a tensor whose memory does not say all about it."""
     torch = sys.modules["torch"]
-    if torch._C._is_tracing() or (dispatch_modes()._is_in_torch_dispatch_mode and _is_making_a_graph()):
-        raise TypeError(f"PyTorch is tracing, and would miss this work; {_MAKE_AN_OPERATOR}")
+    refuse_while_tracing()
     if x.layout is not torch.strided or x.is_nested or x.is_neg() or x.is_conj():
         raise ValueError("a PyTorch tensor must be strided, with no pending negation or conjugation")
     if torch._C._functorch.is_functorch_wrapped_tensor(x):

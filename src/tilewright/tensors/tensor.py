@@ -93,10 +93,8 @@ class Tensor(Arithmetic):
             return storage.writers(*self._region.bounds)
 
     def _raise_if_damaged(self) -> None:
-        if self._storage.damage and (fault := self._storage.damage.fault_in(self._region)):
-            error = fault()
-            error.add_note("This tensor holds the results of that kernel, until it is wholly overwritten.")
-            raise error
+        if self._storage.damage:
+            self._storage.raise_if_damaged(self._region)
 
     def partition(self, shape: Any, *, splits: Any = None) -> Partition:
         """This tensor cut into pieces of `shape`, one for each block. A size of None takes the whole axis.
