@@ -318,3 +318,15 @@ def test_attention_shares_its_gradient_among_equal_scores_far_from_zero(device, 
     q[:, 1] = size
     dv = ops.attention_backward(tw.tensor(grad), *[tw.tensor(q, tw.float16)] * 2, tw.tensor(grad))[2]
     np.testing.assert_allclose(dv.numpy(), np.broadcast_to(grad.mean(2, float, keepdims=True), q.shape), atol=1e-3)
+
+
+def test_attention_to_one_key_alone_gives_its_value(device):
+    q, k, v = (hard("ordinary", (1, 1, 40, 32), tw.float16, seed) * size for seed, size in enumerate((100, 100, 1)))
+    chosen = (q.astype(float) @ k.astype(float).swapaxes(2, 3)).argmax(3)[0, 0]
+    np.testing.assert_array_equal(ops.attention(*map(tw.tensor, (q, k, v))).numpy(), v[:, :, chosen])
+
+
+def test_a_norm_sees_one_step_in_a_long_constant_row(device):
+    x = np.where(np.arange(4096) == 1, 1025, 1024.0)
+    expected = (x - x.mean()) / np.sqrt(x.var() + 1e-5)
+    np.testing.assert_allclose(ops.layer_norm(tw.tensor(x, tw.float16)).numpy(), expected, rtol=1e-3)

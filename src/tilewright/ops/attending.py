@@ -104,10 +104,11 @@ def _forward(
         p, fade = tw.exp2(tw.fma(s, factor, -high)), tw.exp2(base - high)
         base, total = high, total * fade + p.sum(axis=1, keepdims=True)
         acc = acc * fade + p.astype(v.dtype) @ rows(v, at, shared, j, BN, D)
-    total = tw.where(total == 0, 1, total)
-    o.store((acc / total).reshape(o.shape))
+    total, error = tw.where(total == 0, 1, total), tw.fma(top, factor_for(top), -base)
+    # The top's weight is not quite 1, and went into `acc` rounded. A row with no other weight must give its value.
+    o.store((acc / (total - tw.exp2(error) + tw.exp2(error).astype(v.dtype))).reshape(o.shape))
     is_far = abs(base) >= (_FAR if q.dtype.size < 4 else 0)
-    rest = tw.where(is_far, tw.fma(top, -factor_for(top), base), base)
+    rest = tw.where(is_far, -error, base)
     shifts.store(tw.where(is_far, top, 0).reshape(shifts.shape))
     logsums.store((rest + tw.log2(total)).reshape(logsums.shape))
 

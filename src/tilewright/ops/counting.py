@@ -100,10 +100,11 @@ def histogram(x: Array, bins: int, low: float, high: float) -> Array:
     """How many elements lie in each of `bins` equal steps from `low` to `high`. The last step includes `high`."""
     dtype, size = dtype_of(x), math.prod(x.shape)
     require(dtype.is_real, f"histogram takes real numbers, not {dtype}")
+    low, high = float(low), float(high)
     require(0 < bins < 2**31 and 0 < high - low < math.inf, f"there cannot be {bins} bins from {low} to {high}")
     counts, step, reach = empty(x, (bins,), tw.int64, zeroed=True), (high - low) / bins, max(abs(low), abs(high))
     doubt = 2**-21 * (bins + reach / step) if step > 2**-100 and reach < 2**100 else 1.0
-    is_round = dtype != tw.float64 and has_round_edges(bins, float(low), float(high))
+    is_round = dtype != tw.float64 and has_round_edges(bins, low, high)
     grid = min(tw.cdiv(size, _THREADS * _ITEMS), _BLOCKS)
     _count.using(grid=grid)(counts, reshaped(x, size), low, high, step, bins / (high - low), doubt, bins, is_round)
     return counts

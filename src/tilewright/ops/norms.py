@@ -26,9 +26,9 @@ class Statistics(NamedTuple):
         return (x - self.mean - self.residue) * self.scale
 
 
-def statistics(mean_of: Callable[..., Any], firsts: Any, eps: Any, centre: bool) -> Statistics:
+def statistics(mean_of: Callable[..., Any], firsts: Any, width: Any, eps: Any, centre: bool) -> Statistics:
     """`mean_of(term)` averages `term(x, g)` along each row, and `firsts` has each row's first element."""
-    mean = settled(mean_of(lambda x, g: x), widened(firsts)) if centre else 0
+    mean = settled(mean_of(lambda x, g: x), firsts, width) if centre else 0
     # Far from zero, the mean's own rounding would show in a result that has as many bits.
     residue = mean_of(lambda x, g: x - mean) if centre and firsts.dtype.size >= 4 else 0
     scale = tw.rsqrt(tw.maximum(mean_of(lambda x, g: (x - mean) ** 2) - residue**2, 0) + eps)
@@ -36,9 +36,12 @@ def statistics(mean_of: Callable[..., Any], firsts: Any, eps: Any, centre: bool)
     return Statistics(mean, residue, scale, mean_of(lambda x, g: g) if centre else 0, slope)
 
 
-def settled(mean: Any, first: Any) -> Any:
+def settled(mean: Any, first: Any, width: Any) -> Any:
     """The mean of a constant row is exactly its element, even where the sum has rounded or overflowed."""
     huge, rounding = (2.0**990, 2.0**-50) if mean.dtype == tw.float64 else (2.0**96, 2.0**-21)
+    if first.dtype.size < 4:  # a short row's sum is exact, and no residue will make up for a larger change
+        rounding = 2.0**-23 if width <= (2**13 if first.dtype == tw.float16 else 2**16) else rounding
+    first = widened(first)
     overflowed = tw.isinf(mean) & (abs(first) > huge)
     return tw.where(overflowed | (abs(mean - first) < rounding * abs(first)), first, mean)
 
@@ -56,7 +59,7 @@ def row_statistics(x: Any, row: Any, g: Any, summary: Any, first: Any, eps: Any,
     def mean_of(term: Any) -> Any:
         return tw.where(tw.arange(row.shape[1]) < width, term(row, g), 0).sum(axis=1, keepdims=True) * (1 / width)
 
-    return statistics(mean_of, x.load((first, 0), column), eps, centre)
+    return statistics(mean_of, x.load((first, 0), column), width, eps, centre)
 
 
 @tw.kernel
@@ -70,7 +73,7 @@ def _summarise(summary: tw.Out, x: tw.In, grad: tw.In, weight: tw.In, eps: float
 
         return sum_over_chunks(chunk, width) / width
 
-    found = statistics(mean_of, x.load((row, 0), (1, 1)), eps, CENTRE)
+    found = statistics(mean_of, x.load((row, 0), (1, 1)), width, eps, CENTRE)
     for i, value in enumerate(found[:3] if grad is None else found):
         summary[0, i] = value
 
