@@ -330,3 +330,9 @@ def test_a_norm_sees_one_step_in_a_long_constant_row(device):
     x = np.where(np.arange(4096) == 1, 1025, 1024.0)
     expected = (x - x.mean()) / np.sqrt(x.var() + 1e-5)
     np.testing.assert_allclose(ops.layer_norm(tw.tensor(x, tw.float16)).numpy(), expected, rtol=1e-3)
+
+
+def test_a_histogram_spans_more_than_the_greatest_float(real_device):
+    x = tw.tensor([-1e308, -1, 0, 4e307, 6e307, 1e308, 1.5e308], tw.float64)
+    assert ops.histogram(x, 4, -1e308, 1e308).tolist() == [1, 1, 2, 2]
+    assert ops.histogram(tw.arange(-4, 4), 2, np.int8(-100), np.int8(100)).tolist() == [4, 4]

@@ -45,6 +45,8 @@ def cumsum(x: Array, axis: int = -1) -> Array:
 
 def exact_bin(value: Any, low: Any, high: Any, bins: int) -> Any:
     """The bin of a float64, between the very edges that `np.linspace` gives, or -1."""
+    shrink = 0.5 if high - low == math.inf else 1.0
+    value, low, high = value * shrink, low * shrink, high * shrink
     step = (high - low) / bins
 
     def edge(number: Any) -> Any:
@@ -101,7 +103,7 @@ def histogram(x: Array, bins: int, low: float, high: float) -> Array:
     dtype, size = dtype_of(x), math.prod(x.shape)
     require(dtype.is_real, f"histogram takes real numbers, not {dtype}")
     low, high = float(low), float(high)
-    require(0 < bins < 2**31 and 0 < high - low < math.inf, f"there cannot be {bins} bins from {low} to {high}")
+    require(0 < bins < 2**31 and -math.inf < low < high < math.inf, f"there cannot be {bins} bins from {low} to {high}")
     counts, step, reach = empty(x, (bins,), tw.int64, zeroed=True), (high - low) / bins, max(abs(low), abs(high))
     doubt = 2**-21 * (bins + reach / step) if step > 2**-100 and reach < 2**100 else 1.0
     is_round = dtype != tw.float64 and has_round_edges(bins, low, high)
