@@ -28,12 +28,13 @@ class Statistics(NamedTuple):
 
 def statistics(mean_of: Callable[..., Any], firsts: Any, width: Any, eps: Any, centre: bool) -> Statistics:
     """`mean_of(term)` averages `term(x, g)` along each row, and `firsts` has each row's first element."""
+    g_mean = mean_of(lambda x, g: g) if centre else 0  # first, or ptxas puts off loading g until after a barrier
     mean = settled(mean_of(lambda x, g: x), firsts, width) if centre else 0
     # Far from zero, the mean's own rounding would show in a result that has as many bits.
     residue = mean_of(lambda x, g: x - mean) if centre and firsts.dtype.size >= 4 else 0
     scale = tw.rsqrt(tw.maximum(mean_of(lambda x, g: (x - mean) ** 2) - residue**2, 0) + eps)
     slope = mean_of(lambda x, g: g * ((x - mean - residue) * scale))
-    return Statistics(mean, residue, scale, mean_of(lambda x, g: g) if centre else 0, slope)
+    return Statistics(mean, residue, scale, g_mean, slope)
 
 
 def settled(mean: Any, first: Any, width: Any) -> Any:
