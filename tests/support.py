@@ -1,6 +1,7 @@
 """Helpers that many tests share."""
 
 import contextlib
+import gc
 import itertools
 import os
 import subprocess
@@ -123,8 +124,12 @@ def foreign_graph():
         return
     import torch
 
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        yield graph.replay
+    gc.disable()  # PyTorch spoils a capture if it destroys an older graph of its own meanwhile
+    try:
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            yield graph.replay
+    finally:
+        gc.enable()
 
 
 @tw.kernel
