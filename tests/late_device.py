@@ -11,7 +11,7 @@ from unittest import mock
 
 import numpy as np
 
-from tilewright.cuda import abi
+from tilewright import abi
 from tilewright.runtime.allocator import Allocator
 from tilewright.runtime.device import ForeignCapture, Marker, Queue
 from tilewright.runtime.host import HostDevice

@@ -1,7 +1,7 @@
 import pytest
 
+from tilewright import disk_cache
 from tilewright.command import main
-from tilewright.cuda import cache
 from tilewright.errors import DeviceError
 from tilewright.runtime import driver
 
@@ -37,7 +37,7 @@ def test_an_unknown_device_is_named(command, monkeypatch, capsys):
 def test_clearing_the_cache_spares_other_files(tmp_path, monkeypatch, capsys):
     monkeypatch.setenv("TILEWRIGHT_CACHE", str(tmp_path / "new"))
     assert main(["cache"]) == 0 and capsys.readouterr().out.startswith("0 entries")
-    cache.write(cache.key_of("kernel"), bytes(300_000))
+    disk_cache.write(disk_cache.key_of("kernel"), bytes(300_000))
     (notes := tmp_path / "new" / "notes.txt").write_text("mine")
     assert main(["cache", "show"]) == 0 and "0.3 MB" in capsys.readouterr().out
     assert main(["cache", "clear"]) == 0 and list(notes.parent.iterdir()) == [notes]

@@ -7,10 +7,10 @@ import textwrap
 import pytest
 
 import tilewright as tw
-from tilewright.cuda import cache
+from tilewright import disk_cache
 from tilewright.frontend import frames
 from tilewright.launch import forms
-from tilewright.safety import bounds
+from tilewright.safety.bounds import verdict
 
 HEADER = """\
 import tilewright as tw
@@ -85,7 +85,7 @@ def test_a_tensor_has_at_most_32_axes(device):
         x[None]
 
 
-@pytest.mark.parametrize(("owner", "name"), [(bounds, "Ranges"), (forms, "lower"), (forms, "print_cuda")])
+@pytest.mark.parametrize(("owner", "name"), [(verdict, "Ranges"), (forms, "lower"), (forms, "print_cuda")])
 def test_a_fault_in_any_pass_is_a_compile_error(nvrtc, monkeypatch, owner, name):
     @tw.kernel
     def fill(z: tw.Out):
@@ -100,16 +100,16 @@ def test_the_cache_drops_what_was_used_longest_ago(tmp_path, monkeypatch):
     monkeypatch.setenv("TILEWRIGHT_CACHE", str(tmp_path))
     monkeypatch.setenv("TILEWRIGHT_CACHE_MB", "1")
     (tmp_path / "notes").write_bytes(bytes(2_000_000))
-    keys = [cache.key_of(str(i)) for i in range(4)]
+    keys = [disk_cache.key_of(str(i)) for i in range(4)]
     for age, key in enumerate(keys[:3]):
-        cache.write(key, bytes(300_000))
+        disk_cache.write(key, bytes(300_000))
         os.utime(tmp_path / key, (age, age))
-    cache.read(keys[0])
-    cache.write(keys[3], bytes(300_000))
+    disk_cache.read(keys[0])
+    disk_cache.write(keys[3], bytes(300_000))
     assert {path.name for path in tmp_path.iterdir()} == {"notes", keys[0], *keys[2:]}
     monkeypatch.setenv("TILEWRIGHT_CACHE_MB", "much")
     with pytest.raises(ValueError, match="TILEWRIGHT_CACHE_MB"):
-        cache.write(keys[1], b"")
+        disk_cache.write(keys[1], b"")
 
 
 def test_a_long_kernel_with_hidden_sums_is_right(device, tmp_path):

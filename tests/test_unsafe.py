@@ -4,7 +4,7 @@ from kernels import add
 from support import check_tiles, on_threads
 
 import tilewright as tw
-from tilewright.cuda.nvrtc import compile_source
+from tilewright.backends.cuda.codegen.nvrtc import compile_source
 from tilewright.launch.signature import ADAPTERS
 
 SCALE = """

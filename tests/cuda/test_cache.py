@@ -6,8 +6,8 @@ from kernels import add
 from support import ROOT, output_of
 
 import tilewright as tw
-from tilewright.cuda import nvrtc as compiler
-from tilewright.cuda import source
+from tilewright.backends.cuda.codegen import nvrtc as compiler
+from tilewright.backends.cuda.codegen import printer
 
 pytestmark = pytest.mark.usefixtures("nvrtc")
 
@@ -42,7 +42,7 @@ def test_a_cache_that_cannot_be_written_is_done_without(folder):
 
 
 def test_a_failure_of_nvrtc_names_kernel_target_and_reason(folder, monkeypatch):
-    monkeypatch.setattr(source, "_prelude", lambda: "#error no good")
+    monkeypatch.setattr(printer, "_prelude", lambda: "#error no good")
     with pytest.raises(tw.CompileError, match="(?s)`add` for sm_90a.*no good"):
         compile_afresh()
 

@@ -5,7 +5,7 @@ import pytest
 from element_types import ATOMICS, NESTED, SAMPLES, Line, Nested, Nothing, Packed, Padded, Page
 
 import tilewright as tw
-from tilewright.cuda.nvrtc import compile_source
+from tilewright.backends.cuda.codegen.nvrtc import compile_source
 from tilewright.types import array, atomic, struct, vector
 from tilewright.types import tuple as tuple_of
 

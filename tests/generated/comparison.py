@@ -19,7 +19,7 @@ from support import compiling_what_is_emulated
 import tilewright as tw
 from tilewright.runtime import devices
 from tilewright.runtime.host import HostDevice
-from tilewright.safety import bounds
+from tilewright.safety.bounds import verdict
 
 GUARD = -77
 
@@ -33,8 +33,8 @@ def running_on(name):
         yield lambda array: torch.tensor(array, device="cuda")
     elif name == "all-checks":
         with (
-            mock.patch.object(bounds.Bounds, "judge", lambda self, _: bounds.Verdict(self.sites, narrow=False)),
-            mock.patch.object(bounds.Bounds, "certain_fault", lambda *args: None),
+            mock.patch.object(verdict.Bounds, "judge", lambda self, _: verdict.Verdict(self.sites, narrow=False)),
+            mock.patch.object(verdict.Bounds, "certain_fault", lambda *args: None),
         ):
             yield np.array
     else:

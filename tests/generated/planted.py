@@ -15,14 +15,16 @@ from generated.elements import move
 from generated.formulas import evaluate
 from generated.products import multiply
 
-from tilewright.cuda.threads import ThreadInstructions
+from tilewright.backends.cuda.codegen.thread_ptx import ThreadInstructions
 from tilewright.errors import CompileError
 from tilewright.ir import untyped
 from tilewright.lowering import exchange, flight, memory, reductions, rings, threads, worker
-from tilewright.safety import bounds, races, ranges, walk
-from tilewright.simulator.races import MachineError
+from tilewright.safety.bounds import ranges, verdict
+from tilewright.safety.races import conflicts, walk
+from tilewright.simulator.machine.races import MachineError
 
 TARGETS = ["sm_90a", "all-checks"]
+ROUNDED = "value.op.value.astype(np.float64)"
 
 
 class Fault(NamedTuple):
@@ -49,11 +51,11 @@ FAULTS = {
     "integers never wrap": Fault(ranges.Ranges._compute, " and intervals.within(found, result.dtype.limits)", "", 16),
     "a branch teaches too much": Fault(ranges.Ranges._order, "b[1] - least)", "b[1] - least - 1)", 10),
     "a loop's last trip is forgotten": Fault(ranges.Ranges._on_for, "end[1] - 1)", "end[1] - 2)", 479),
-    "every index fits in 32 bits": Fault(bounds.Bounds.judge, "within(each, int32.limits)", "True", 45),
+    "every index fits in 32 bits": Fault(verdict.Bounds.judge, "within(each, int32.limits)", "True", 45),
     "a thread's index may equal its limit": Fault(walk.Walk._on_check, "numbers < limit", "numbers <= limit", 6),
     "a warp's barrier orders the block": Fault(walk.Walk._on_sync, 'op.attrs["size"]', "BLOCK", 96),
-    "a barrier in a branch always runs": Fault(races._Search.between, " and barrier.reach.guards <= guards", "", 312),
-    "threads share every unknown": Fault(races._free_stride, "unknown.level >= size", "True", 138),
+    "a branch's barrier always runs": Fault(conflicts._Search.between, " and barrier.reach.guards <= guards", "", 312),
+    "threads share every unknown": Fault(conflicts._free_stride, "unknown.level >= size", "True", 138),
     "what a thread loads is uniform": Fault(walk.Walk._on_read, "affine.least_level(args)", "BLOCK", 36),
     "no barrier between accesses to an output": Fault(worker.Worker._order, "self.emit.barrier()", "pass", 1),
     "no barrier in an exchange": Fault(exchange.convert, "emit.barrier(WARP if within_warp else None)", "pass", 17),
@@ -64,7 +66,7 @@ FAULTS = {
     "no barrier after clearing shared memory": Fault(threads._Thread._clear, "self.barrier()", "pass", 8),
     "no fence before a release": Fault(rings.Cursor.release, 'emit.emit("proxy_fence")', "pass", 22, multiply),
     "a narrow shared load stays narrow": Fault(ThreadInstructions.on_load_shared, "({c_type(word)})", "", 9, move),
-    "an untyped constant is rounded": Fault(untyped._retype, "value in builder.exact", "False", 0, evaluate),
+    "an untyped constant is rounded": Fault(untyped._retype, "builder.exact[value]", ROUNDED, 0, evaluate),
     "an integer stays in float32": Fault(untyped._find_untyped, ", *builder.conversions", "", 0, evaluate),
 }  # fmt: skip
 

@@ -2,9 +2,10 @@ import pytest
 
 import tilewright as tw
 from tilewright.ir.builder import Builder
-from tilewright.ir.core import Label, Region
+from tilewright.ir.core import Label, Level, Region
 from tilewright.ir.printer import format_program
-from tilewright.ir.program import Argument, Program
+from tilewright.ir.program import Program
+from tilewright.ir.roots import Argument
 from tilewright.ir.verify import verify
 
 
@@ -33,10 +34,10 @@ def test_a_malformed_program_is_refused(build, words):
     program = Program("broken", {}, 1)
     builder = Builder(program.body)
     n = builder.argument(Argument("scalar", "n"))
-    verify(program, "tile")
+    verify(program, Level.TILE)
     build(builder, n)
     with pytest.raises(tw.CompileError, match=words):
-        verify(program, "tile")
+        verify(program, Level.TILE)
 
 
 def test_a_program_prints_as_text():

@@ -13,7 +13,7 @@ from tilewright.lowering import plan
 
 
 @pytest.fixture(autouse=True)
-def _small_tiles_take_turns_too(monkeypatch):
+def _small_tiles_draw_numbers_too(monkeypatch):
     monkeypatch.setattr(plan, "_WORK_WORTH_TURNS", 0)
 
 

@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 
 import tilewright as tw
-from tilewright.cuda import nvrtc as compiler
+from tilewright.backends.cuda.codegen import nvrtc as compiler
 from tilewright.runtime import devices, driver, gpu
 
 

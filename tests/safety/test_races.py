@@ -5,7 +5,7 @@ import pytest
 from support import on_threads
 
 import tilewright as tw
-from tilewright.safety import reach
+from tilewright.safety.races import reach
 
 DATA = np.array([5, 3, 1, 0, *range(60, 0, -1)])
 

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tilewright as tw
-from tilewright.safety import bounds
+from tilewright.safety.bounds import verdict
 
 BINARY = (
     operator.add, operator.sub, operator.mul, operator.floordiv, operator.mod, operator.and_, operator.or_,
@@ -53,6 +53,6 @@ def outcome(*args):
 def test_a_kernel_agrees_with_its_twin_that_checks_everything(cpu, monkeypatch, n, stop, step, guard, index):
     proved = outcome(n, stop, step, guard, index)
     with monkeypatch.context() as patch:
-        patch.setattr(bounds.Bounds, "judge", lambda self, argument: bounds.Verdict(self.sites, narrow=False))
-        patch.setattr(bounds.Bounds, "certain_fault", lambda *args: None)
+        patch.setattr(verdict.Bounds, "judge", lambda self, argument: verdict.Verdict(self.sites, narrow=False))
+        patch.setattr(verdict.Bounds, "certain_fault", lambda *args: None)
         assert proved == outcome(n, stop, step, guard, index)

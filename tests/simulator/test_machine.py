@@ -4,11 +4,11 @@ import pytest
 from kernels import matmul, softmax
 
 import tilewright as tw
+from tilewright.backends.cuda.lower import lower
 from tilewright.launch import forms
-from tilewright.lowering.lower import lower
 from tilewright.runtime import devices
 from tilewright.runtime.host import HostDevice
-from tilewright.simulator.races import MachineError
+from tilewright.simulator.machine.races import MachineError
 
 
 def run_softmax():

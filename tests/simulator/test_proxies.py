@@ -8,11 +8,11 @@ from support import integers
 
 import tilewright as tw
 from tilewright import ops
+from tilewright.backends.cuda.lower import lower
 from tilewright.launch import forms
-from tilewright.lowering.lower import lower
 from tilewright.runtime import devices
 from tilewright.runtime.host import HostDevice
-from tilewright.simulator.races import MachineError
+from tilewright.simulator.machine.races import MachineError
 
 
 @tw.kernel

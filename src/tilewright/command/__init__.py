@@ -4,8 +4,8 @@ import argparse
 import sys
 from collections.abc import Sequence
 
+from tilewright import disk_cache
 from tilewright.command import demo, doctor
-from tilewright.cuda import cache
 from tilewright.errors import Error
 
 
@@ -19,7 +19,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     options = parser.parse_args(arguments)
     try:
         if options.command == "cache":
-            print(f"removed {cache.clear()} entries" if options.action == "clear" else doctor.describe_cache())
+            print(f"removed {disk_cache.clear()} entries" if options.action == "clear" else doctor.describe_cache())
             return 0
         return 0 if (doctor if options.command == "doctor" else demo).run() else 1
     except (Error, OSError, ValueError) as problem:

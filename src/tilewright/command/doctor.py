@@ -6,8 +6,8 @@ from importlib import metadata
 from typing import Any
 
 import tilewright as tw
+from tilewright import disk_cache
 from tilewright.command.demo import add
-from tilewright.cuda import cache
 from tilewright.runtime import devices, driver
 
 
@@ -50,10 +50,8 @@ def _launch() -> str:
 
 
 def describe_cache() -> str:
-    sizes = cache.entries().values()
-    return (
-        f"{len(sizes)} entries, {sum(sizes) / 1e6:.1f} MB of at most {cache.limit() // 10**6}, in {cache.directory()}"
-    )
+    sizes, most = disk_cache.entries().values(), disk_cache.limit() // 10**6
+    return f"{len(sizes)} entries, {sum(sizes) / 1e6:.1f} MB of at most {most}, in {disk_cache.directory()}"
 
 
 def run() -> bool:

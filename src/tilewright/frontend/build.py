@@ -15,9 +15,10 @@ from tilewright.frontend.frames import Compilation, Frame
 from tilewright.frontend.guards import Guard
 from tilewright.frontend.source import find_source, locate
 from tilewright.frontend.statements import Statements, run_function
-from tilewright.ir.core import Value
-from tilewright.ir.program import Argument, Program, Root
+from tilewright.ir.core import Level, Value
+from tilewright.ir.program import Program
 from tilewright.ir.rewrite import simplify
+from tilewright.ir.roots import Argument, Root
 from tilewright.ir.untyped import UntypedBuilder, widen
 from tilewright.ir.verify import verify
 from tilewright.language import checks, composite, operands, trace
@@ -71,7 +72,7 @@ def build_program(request: Request, wide_collectives: frozenset[int] = frozenset
     with compiling(program.location):
         widening = widen(program.body, builder)
         if not widening.collectives:
-            verify(program, "tile")
+            verify(program, Level.TILE)
             names = (name for name, kind in parameters.items() if isinstance(kind, Scalar) and kind.weak)
             precisions = {name: float64 if name in widening.parameters else floats for name in names}
             return Built(simplify(program), compilation.surroundings.guards, precisions)

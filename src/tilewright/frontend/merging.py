@@ -12,7 +12,7 @@ from tilewright.errors import CompileError
 from tilewright.frontend.constants import fingerprint
 from tilewright.ir.builder import Builder, Type
 from tilewright.ir.core import Label, Region, Shape, Value, next_serial
-from tilewright.ir.program import Array
+from tilewright.ir.roots import Array
 from tilewright.language import arithmetic, arrays, composite, operands
 from tilewright.language.indexing import Axis
 from tilewright.language.tile import Tile

@@ -10,15 +10,18 @@ import numpy as np
 
 from tilewright.dtypes import DType, bool_, int32, int64, literal
 from tilewright.errors import Location
-from tilewright.ir.core import Label, Op, Region, Shape, Value
+from tilewright.ir.core import AnyOp, Label, Op, Region, Shape, Type, Value, types_of
 from tilewright.ir.elementwise import ELEMENTWISE
 from tilewright.ir.evaluate import EVALUATORS
-from tilewright.ir.operations import POINTWISE
-from tilewright.ir.program import Argument
+from tilewright.ir.operations import untyped
+from tilewright.ir.ops.control import Exit, For, If, Loop, Scope
+from tilewright.ir.ops.threads import Join, Pick
+from tilewright.ir.ops.tiles import Broadcast, Reshape
+from tilewright.ir.ops.values import Apply, Bitcast, Cast, Const, LaunchArgument, Pointwise
+from tilewright.ir.roots import Argument
 
 Operand = Value | int | float
-Type = tuple[DType, Shape]
-_FOLDABLE = POINTWISE | {"pick", "join"}
+_FOLDABLE = (Pointwise, Pick, Join)
 
 
 def _binary(kind: str) -> Callable[[Builder, Operand, Operand], Value]:
@@ -53,36 +56,42 @@ class Builder:
         self._known[-1][key] = value
         return value
 
-    def emit(
-        self,
-        kind: str,
-        args: Sequence[Value] = (),
-        types: Sequence[Type] = (),
-        regions: Sequence[Region] = (),
-        **attrs: Any,
-    ) -> Op:
-        op = Op(kind, args, attrs, regions, self.location)
-        for dtype, shape in types:
-            op.add_result(dtype, shape)
+    def insert(self, op: AnyOp, types: Sequence[Type] = ()) -> AnyOp:
+        """Append an operation, and give it results of these types."""
+        op.location = self.location
+        op.results = [Value(dtype, shape, op) for dtype, shape in types]
         self.region.ops.append(op)
         self.on_emit()
         return op
 
-    def value(self, kind: str, args: Sequence[Value], dtype: DType, shape: Shape = (), **attrs: Any) -> Value:
-        """Emit an operation that has one result."""
-        return self.emit(kind, args, [(dtype, shape)], **attrs).result
+    def result(self, op: Op, dtype: DType, shape: Shape = ()) -> Value:
+        """Append an operation that has one result."""
+        return self.insert(op, [(dtype, shape)]).result
 
-    def pure(self, kind: str, args: Sequence[Value], dtype: DType, shape: Shape = (), **attrs: Any) -> Value:
-        if kind in _FOLDABLE and all(arg.op.kind == "const" for arg in args):
-            op = Op(kind, args, attrs)
+    def shared(self, op: Op, dtype: DType, shape: Shape = ()) -> Value:
+        """The result of an operation that has no effects: a constant, an equal one's result, or else its own."""
+        operands = op.operands
+        if isinstance(op, _FOLDABLE) and all(isinstance(x.op, Const) for x in operands):
             op.add_result(dtype, shape)
             with np.errstate(all="ignore"):
-                folded = EVALUATORS[kind](op, *(arg.op.attrs["value"][None] for arg in args))
+                folded = EVALUATORS[op.kind](op, *(x.op.value[None] for x in operands if isinstance(x.op, Const)))
             return self.table(folded[0], dtype)
         if not self._share:
-            return self.value(kind, args, dtype, shape, **attrs)
-        key = (kind, *args, dtype, shape, *attrs.values())
-        return self.recall(key) or self.remember(key, self.value(kind, args, dtype, shape, **attrs))
+            return self.result(op, dtype, shape)
+        key = (op.kind, *operands, dtype, shape, *op.attributes.values())
+        return self.recall(key) or self.remember(key, self.result(op, dtype, shape))
+
+    # SHIM: the untyped interface, until its last user is converted.
+    def emit(self, kind: str, args: Any = (), types: Any = (), regions: Any = (), **attrs: Any) -> Any:
+        return self.insert(untyped(kind, args, attrs, regions), types)
+
+    def value(self, kind: str, args: Sequence[Value], dtype: DType, shape: Shape = (), **attrs: Any) -> Value:
+        return self.result(untyped(kind, args, attrs), dtype, shape)
+
+    def pure(self, kind: str, args: Sequence[Value], dtype: DType, shape: Shape = (), **attrs: Any) -> Value:
+        return self.shared(untyped(kind, args, attrs), dtype, shape)
+
+    # END SHIM
 
     def const(self, number: Any, dtype: DType = int32) -> Value:
         return self.table(literal(number, dtype), dtype)
@@ -93,10 +102,10 @@ class Builder:
         array = array.reshape(()) if array.size == 1 else array
         key = (dtype, array.tobytes())
         known = self.recall(key) if self._share else None
-        return known or self.remember(key, self.value("const", (), dtype, array.shape, value=array))
+        return known or self.remember(key, self.result(Const(array), dtype, array.shape))
 
     def argument(self, which: Argument, dtype: DType = int64) -> Value:
-        return self.pure("argument", (), dtype, which=which)
+        return self.shared(LaunchArgument(which), dtype)
 
     def apply(self, kind: str, *operands: Operand) -> Value:
         """An element-wise operation. Python numbers take the type of the other operands."""
@@ -107,7 +116,7 @@ class Builder:
         result = self._identity(kind, args)
         if result is None:
             inner = max((arg.shape for arg in args), key=len)
-            result = self.pure(kind, args, ELEMENTWISE[kind].result_type(dtype), inner)
+            result = self.shared(Apply(kind, args), ELEMENTWISE[kind].result_type(dtype), inner)
         return self.broadcast(result, shape)
 
     def _identity(self, kind: str, args: list[Value]) -> Value | None:
@@ -153,23 +162,23 @@ class Builder:
         return self.const(True, bool_)
 
     def cast(self, value: Value, dtype: DType) -> Value:
-        if value.op.kind == "cast" and _keeps_every_value(value.op.args[0].dtype, value.dtype, dtype):
-            value = value.op.args[0]
+        if isinstance(value.op, Cast) and _keeps_every_value(value.op.source.dtype, value.dtype, dtype):
+            value = value.op.source
         if value.dtype is dtype:
             return value
         inner = _unsplat(value)
-        return self.broadcast(self.pure("cast", [inner], dtype, inner.shape), value.shape)
+        return self.broadcast(self.shared(Cast(inner), dtype, inner.shape), value.shape)
 
     def bitcast(self, value: Value, dtype: DType) -> Value:
-        return value if value.dtype is dtype else self.pure("bitcast", [value], dtype, value.shape)
+        return value if value.dtype is dtype else self.shared(Bitcast(value), dtype, value.shape)
 
     def reshape(self, value: Value, shape: Shape) -> Value:
-        if value.op.kind == "reshape":
-            value = value.op.args[0]
+        if isinstance(value.op, Reshape):
+            value = value.op.source
         if value.shape == shape:
             return value
         inner = _unsplat(value)
-        return self.pure("reshape", [value], value.dtype, shape) if inner.shape else self.broadcast(inner, shape)
+        return self.shared(Reshape(value), value.dtype, shape) if inner.shape else self.broadcast(inner, shape)
 
     def broadcast(self, value: Value, shape: Shape) -> Value:
         if value.shape == shape:
@@ -177,10 +186,10 @@ class Builder:
         value = _unsplat(value)
         if value.shape:
             value = self.reshape(value, (1,) * (len(shape) - len(value.shape)) + value.shape)
-        return value if value.shape == shape else self.pure("broadcast", [value], value.dtype, shape)
+        return value if value.shape == shape else self.shared(Broadcast(value), value.dtype, shape)
 
-    def exit(self, target: Label, values: Sequence[Value] = ()) -> Op:
-        return self.emit("exit", values, target=target)
+    def exit(self, target: Label, values: Sequence[Value] = ()) -> Exit:
+        return self.insert(Exit(list(values), target))
 
     def branch(
         self,
@@ -194,8 +203,8 @@ class Builder:
         label, regions = Label(), [Region(), Region()]
         for region, build in zip(regions, (then, otherwise), strict=True):
             with self.inside(region):
-                values = self.exit(label, build() or ()).args
-        return self.emit("if", [condition], types_of(values), regions, label=label).results
+                values = self.exit(label, build() or ()).values
+        return list(self.insert(If(condition, regions[0], regions[1], label), types_of(values)).results)
 
     def count(
         self, start: Value, stop: Value, initial: Sequence[Value], body: Callable[..., Sequence[Value] | None]
@@ -204,7 +213,7 @@ class Builder:
         label, region = Label(), Region([Value(v.dtype, v.shape) for v in (start, *initial)])
         with self.inside(region):
             self.exit(label, body(*region.params) or ())
-        return self.emit("for", [start, stop, *initial], types_of(initial), [region], label=label, step=1).results
+        return list(self.insert(For(start, stop, list(initial), region, label, step=1), types_of(initial)).results)
 
     def repeat(self, initial: Sequence[Value], body: Callable[..., tuple[Value, Sequence[Value]]]) -> list[Value]:
         """A loop whose `body(*carried)` gives whether to go round again, and the next values, which are its results."""
@@ -215,14 +224,10 @@ class Builder:
             for side, target in zip(sides, (again, done), strict=True):
                 with self.inside(side):
                     self.exit(target, values)
-            self.emit("if", [going], (), sides, label=Label())
+            self.insert(If(going, sides[0], sides[1], Label()))
         with self.inside(scope):
-            self.emit("loop", initial, (), [trip], label=again)
-        return self.emit("scope", (), types_of(initial), [scope], label=done).results
-
-
-def types_of(values: Sequence[Value]) -> list[Type]:
-    return [(value.dtype, value.shape) for value in values]
+            self.insert(Loop(list(initial), trip, again))
+        return list(self.insert(Scope(scope, done), types_of(initial)).results)
 
 
 def _keeps_every_value(source: DType, middle: DType, target: DType) -> bool:
@@ -233,4 +238,4 @@ def _keeps_every_value(source: DType, middle: DType, target: DType) -> bool:
 
 def _unsplat(value: Value) -> Value:
     """The scalar that fills a tile, or the tile itself."""
-    return value.op.args[0] if value.op.kind == "broadcast" and not value.op.args[0].shape else value
+    return value.op.source if isinstance(value.op, Broadcast) and not value.op.source.shape else value

@@ -3,7 +3,8 @@
 import numpy as np
 
 from tilewright.ir.core import Label, Region, Value
-from tilewright.ir.program import Program, Root
+from tilewright.ir.program import Program
+from tilewright.ir.roots import Root
 
 
 def format_program(program: Program) -> str:
@@ -23,7 +24,10 @@ def format_program(program: Program) -> str:
 
     def show(region: Region, indent: str) -> None:
         for op in region.ops:
-            operands = [*map(name, op.args), *(f"{key}={attribute(value)}" for key, value in op.attrs.items())]
+            operands = [
+                *map(name, op.args),
+                *(f"{key}={attribute(value)}" for key, value in op.attributes.items() if key != "kind"),
+            ]
             results = f"{declare(op.results)} = " if op.results else ""
             lines.append(f"{indent}{results}{op.kind} {', '.join(operands)}".rstrip())
             for inner in op.regions:

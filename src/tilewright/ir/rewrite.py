@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from tilewright.ir.builder import Builder, types_of
-from tilewright.ir.core import Op, Region, Value
-from tilewright.ir.elementwise import ELEMENTWISE
-from tilewright.ir.operations import OPERATIONS
+from tilewright.ir.builder import Builder
+from tilewright.ir.core import REGION_PARAMETER, Effect, Label, Op, Region, Value, types_of
+from tilewright.ir.ops.control import AnyLoop, Control, Exit, If, Scope, Structured
+from tilewright.ir.ops.tiles import Broadcast, Reshape
+from tilewright.ir.ops.values import Apply, Cast, Const
 from tilewright.ir.program import Program
 
 
@@ -27,31 +28,34 @@ class Rewriter:
 
     def inline(self, ops: Sequence[Op]) -> None:
         for op in ops:
-            if self.builder.region.ops and self.builder.region.ops[-1].kind == "exit":
+            if self.builder.region.ops and isinstance(self.builder.region.ops[-1], Exit):
                 return
             self.builder.location = op.location
-            self.mapped.update(zip(op.results, self.rewrite(op, [self.mapped[arg] for arg in op.args]), strict=False))
+            results = self.rewrite(op, [self.mapped[operand] for operand in op.operands])
+            self.mapped.update(zip(op.results, results, strict=False))
 
-    def rewrite(self, op: Op, args: list[Value]) -> Sequence[Value]:
-        """Emit what replaces `op`, whose operands are now `args`, and return its results."""
+    def rewrite(self, op: Op, operands: list[Value]) -> Sequence[Value]:
+        """Emit what replaces `op`, whose operands are now `operands`, and return its results."""
         builder = self.builder
-        if op.kind in ELEMENTWISE:
-            return [builder.apply(op.kind, *args)]
-        if op.kind == "const":
-            return [builder.table(op.attrs["value"], op.result.dtype)]
-        if op.kind == "cast":
-            return [builder.cast(args[0], op.result.dtype)]
-        if op.kind in ("reshape", "broadcast"):
-            return [getattr(builder, op.kind)(args[0], op.result.shape)]
-        if op.kind == "if" and args[0].constant is not None:
-            return self._dissolve(op, op.regions[0 if args[0].constant else 1])
-        if op.kind == "scope":
-            return self._dissolve(op, op.regions[0])
-        if not op.regions and OPERATIONS[op.kind].effect == "pure":
-            return [builder.pure(op.kind, args, op.result.dtype, op.result.shape, **op.attrs)]
+        if isinstance(op, Apply):
+            return [builder.apply(op.kind, *operands)]
+        if isinstance(op, Const):
+            return [builder.table(op.value, op.result.dtype)]
+        if isinstance(op, Cast):
+            return [builder.cast(operands[0], op.result.dtype)]
+        if isinstance(op, Reshape):
+            return [builder.reshape(operands[0], op.result.shape)]
+        if isinstance(op, Broadcast):
+            return [builder.broadcast(operands[0], op.result.shape)]
+        if isinstance(op, If) and (condition := operands[0].constant) is not None:
+            return self._dissolve(op, op.then if condition else op.otherwise)
+        if isinstance(op, Scope):
+            return self._dissolve(op, op.body)
+        if not op.regions and op.effects is Effect.NONE:
+            return [builder.shared(op.with_operands(operands), *op.result.type)]
         regions = [self.copy(region) for region in op.regions]
         builder.location = op.location
-        return builder.emit(op.kind, args, types_of(op.results), regions, **op.attrs).results
+        return builder.insert(op.with_operands(operands, regions), types_of(op.results)).results
 
     def copy(self, region: Region) -> Region:
         with self.builder.inside(Region([Value(p.dtype, p.shape) for p in region.params])) as copy:
@@ -59,13 +63,13 @@ class Rewriter:
             self.inline(region.ops)
         return copy
 
-    def _dissolve(self, op: Op, region: Region) -> Sequence[Value]:
+    def _dissolve(self, op: Control, region: Region) -> Sequence[Value]:
         """Run `region` in place of `op`, inside a scope only if control can leave it early."""
-        label, last = op.attrs["label"], region.ops[-1]
-        if [inner for inner in region.walk() if inner.kind == "exit" and inner.attrs["target"] is label] == [last]:
+        last = region.ops[-1]
+        if [jump for jump in region.find(Exit) if jump.target is op.label] == [last]:
             self.inline(region.ops[:-1])
-            return [self.mapped[arg] for arg in last.args if arg in self.mapped]
-        return self.builder.emit("scope", (), types_of(op.results), [self.copy(region)], label=label).results
+            return [self.mapped[value] for value in last.operands if value in self.mapped]
+        return self.builder.insert(Scope(self.copy(region), op.label), types_of(op.results)).results
 
 
 def simplify(program: Program) -> Program:
@@ -73,45 +77,53 @@ def simplify(program: Program) -> Program:
 
 
 def has_effect(op: Op) -> bool:
-    return OPERATIONS[op.kind].effect == "effect"
+    return op.effects not in _DROPPABLE
+
+
+_DROPPABLE = (Effect.NONE, Effect.READS, Effect.CONTROL)
 
 
 def needed(
-    body: Region, is_root: Callable[[Op], bool], follow: Callable[[Op], Sequence[Value]] = lambda op: op.args
+    body: Region, is_root: Callable[[Op], bool], follow: Callable[[Op], Sequence[Value]] = lambda op: op.operands
 ) -> tuple[set[Op], set[Value]]:
     """The operations and values that the roots depend on, through control or through the operands in `follow`."""
     parent: dict[Op, Op] = {}
-    exits: dict[object, list[Op]] = {}
-    owner: dict[Value, tuple[Op, int]] = {}  # the control operation and slot of each carried value or result
+    exits: dict[Label, list[Exit]] = {}
+    owner: dict[Value, tuple[Control, int]] = {}  # the control operation and slot of each carried value or result
+    work: list[Op | Value] = []
     for op in body.walk():
+        if is_root(op):
+            work.append(op)
         for region in op.regions:
             parent.update(dict.fromkeys(region.ops, op))
-        if op.kind == "exit":
-            exits.setdefault(op.attrs["target"], []).append(op)
-        elif OPERATIONS[op.kind].effect == "control":
-            for values in (op.results, op.carried if op.is_loop else ()):
+        if isinstance(op, Exit):
+            exits.setdefault(op.target, []).append(op)
+        elif isinstance(op, Control):
+            for values in (op.results, op.slots):
                 owner.update({value: (op, slot) for slot, value in enumerate(values)})
 
     ops: set[Op] = set()
     values_needed: set[Value] = set()
-    work: list[Op | Value] = [op for op in body.walk() if is_root(op)]
     while work:
         item = work.pop()
         if isinstance(item, Op) and item not in ops:
             ops.add(item)
-            jumps = exits.get(item.attrs.get("label"), [])
-            work += [*jumps, *([parent[item]] if item in parent else [])]
-            if OPERATIONS[item.kind].effect == "control":
+            jumps = exits.get(item.label, []) if isinstance(item, Structured) else []
+            work += jumps
+            if item in parent:
+                work.append(parent[item])
+            if isinstance(item, Control):
                 work += item.deciding
-            else:
-                work += [arg for op in (item, *jumps) for arg in follow(op)]
+            elif not isinstance(item, Exit):
+                work += [operand for op in (item, *jumps) for operand in follow(op)]
         elif isinstance(item, Value) and item not in values_needed:
             values_needed.add(item)
             if item in owner:
-                op, slot = owner[item]
-                work += [op, *(jump.args[slot] for jump in exits.get(op.attrs["label"], []))]
-                work += [op.initial[slot], op.carried[slot]] if op.is_loop else []
-            elif item.op.kind != "region_parameter":
+                control, slot = owner[item]
+                work += [control, *(jump.values[slot] for jump in exits.get(control.label, []))]
+                if isinstance(control, AnyLoop):
+                    work += [control.initial[slot], control.carried[slot]]
+            elif item.op is not REGION_PARAMETER:
                 work.append(item.op)
     return ops, values_needed
 
@@ -119,22 +131,33 @@ def needed(
 def prune(body: Region, is_root: Callable[[Op], bool] = has_effect) -> None:
     """Drop, in place, the operations, results and carried values that no root needs."""
     ops, values = needed(body, is_root)
-    slots: dict[object, list[int]] = {}
+    slots: dict[Label, list[int]] = {}
 
     def sweep(region: Region) -> None:
         region.ops = [op for op in region.ops if op in ops]
         for op in region.ops:
-            if op.kind == "exit" and op.attrs["target"] in slots:
-                op.args = [op.args[slot] for slot in slots[op.attrs["target"]]]
-            elif op.regions and OPERATIONS[op.kind].effect == "control":
-                kept = [slot for slot, value in enumerate(op.slots) if value in values]
-                slots[op.attrs["label"]] = kept
+            if isinstance(op, Exit) and op.target in slots:
+                op.values = [op.values[slot] for slot in slots[op.target]]
+            elif isinstance(op, Control):
+                kept = slots[op.label] = [slot for slot, value in enumerate(op.slots) if value in values]
                 op.results = [op.results[slot] for slot in kept] if op.results else []
-                if op.is_loop:
-                    counted = op.kind == "for"
-                    op.args = op.args[: 2 * counted] + [op.initial[slot] for slot in kept]
-                    op.regions[0].params = op.regions[0].params[:counted] + [op.carried[slot] for slot in kept]
+                if isinstance(op, AnyLoop):
+                    dropped = set(op.carried) - values
+                    op.initial = [op.initial[slot] for slot in kept]
+                    op.body.params = [param for param in op.body.params if param not in dropped]
             for inner in op.regions:
                 sweep(inner)
 
     sweep(body)
+
+
+def relabel(region: Region, labels: dict[Label, Label] | None = None) -> None:
+    """Give each operation a label of its own, in place. A pass that copies one twice needs this."""
+    labels = {} if labels is None else labels
+    for op in region.ops:
+        if isinstance(op, Structured):
+            labels[op.label] = op.label = Label()
+        elif isinstance(op, Exit):
+            op.target = labels[op.target]
+        for inner in op.regions:
+            relabel(inner, labels)

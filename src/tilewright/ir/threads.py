@@ -5,7 +5,6 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from tilewright.dtypes import DType
 from tilewright.ir.program import Program
 
 WARP, WARPGROUP = 32, 128
@@ -21,36 +20,6 @@ class TensorMap(NamedTuple):
     swizzle: int  # bytes in one row of the box
 
 
-class SharedOperand(NamedTuple):
-    """How `wgmma` finds a matrix in shared memory: rows of `swizzle` bytes, in boxes `box_stride` bytes apart."""
-
-    transposed: bool  # M or N is contiguous, rather than K
-    swizzle: int
-    box_stride: int
-
-
-class WgmmaStep(NamedTuple):
-    """One instruction: its first accumulator register, and its operands' byte offsets or first register."""
-
-    accumulator: int
-    left: int
-    right: int
-
-
-class Wgmma(NamedTuple):
-    """A group of m64 instructions, each of `columns` columns and 32 bytes of K. `left` is None if in registers.
-
-    With `from_zero` the accumulators' old values are ignored.
-    """
-
-    dtype: DType
-    columns: int
-    left: SharedOperand | None
-    right: SharedOperand
-    steps: tuple[WgmmaStep, ...]
-    from_zero: bool
-
-
 @dataclass
 class ThreadProgram:
     program: Program
@@ -60,5 +29,6 @@ class ThreadProgram:
     resident: bool = False  # blocks loop over pieces, so any number of blocks will do
     maps: list[TensorMap] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)  # what the passes decided, for `explain`
+    limits: list[str] = field(default_factory=list)  # what most limits its speed, worst first, for `explain`
     cluster: int = 1  # blocks that run together, and reach each other's shared memory
     starts_early: bool = False  # it waits for the stream's earlier work itself, so it may be launched before that ends

@@ -6,7 +6,7 @@ float64 value or store, by data or by control.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,6 +16,7 @@ from tilewright.ir.builder import Builder
 from tilewright.ir.core import Op, Region, Shape, Value
 from tilewright.ir.elementwise import ELEMENTWISE
 from tilewright.ir.evaluate import EVALUATORS
+from tilewright.ir.ops.values import Cast
 from tilewright.ir.program import ACCESSES
 from tilewright.ir.rewrite import needed
 
@@ -63,16 +64,17 @@ class UntypedBuilder(Builder):
             self.beside_float64.add(linked)
         return linked
 
-    def pure(self, kind: str, args: Sequence[Value], dtype: DType, shape: Shape = (), **attrs: Any) -> Value:
+    def shared(self, op: Op, dtype: DType, shape: Shape = ()) -> Value:
         """Untyped constants are folded in both precisions."""
-        result, floats = super().pure(kind, args, dtype, shape, **attrs), [arg for arg in args if arg.dtype.is_float]
+        args = op.operands
+        result, floats = super().shared(op, dtype, shape), [arg for arg in args if arg.dtype.is_float]
         is_folded = result.op.kind == "const" and dtype in (float32, float64)
         if not is_folded or not floats or any(arg not in self.exact for arg in floats):
             return result
-        twin = Op(kind, args, attrs)
+        twin = op.with_operands(args)
         twin.add_result(float64)
         with np.errstate(all="ignore"):
-            exact = EVALUATORS[kind](twin, *(self.exact.get(arg, arg.op.attrs["value"])[None] for arg in args))[0]
+            exact = EVALUATORS[op.kind](twin, *(self.exact.get(arg, arg.op.attrs["value"])[None] for arg in args))[0]
         if dtype is float64:
             return self.table(exact, float64)
         self.exact[result] = np.asarray(exact)
@@ -156,7 +158,7 @@ def _retype(body: Region, wide: set[Value], builder: UntypedBuilder) -> None:
     for value in wide:
         value.dtype = float64
         if value in builder.exact:
-            value.op.attrs["value"] = builder.exact[value]
+            value.op.value = builder.exact[value]
     slots: dict[object, list[Value]] = {}
 
     def takes_wide(op: Op, position: int) -> bool:
@@ -177,8 +179,10 @@ def _retype(body: Region, wide: set[Value], builder: UntypedBuilder) -> None:
                 slots[op.attrs["label"]] = op.slots
             for position, arg in enumerate(op.args):
                 if arg in wide and not takes_wide(op, position):
-                    region.ops.append(rounding := Op("cast", [arg], location=op.location))
-                    op.args[position] = rounding.add_result(float32, arg.shape)
+                    region.ops.append(rounding := Cast(arg))
+                    rounding.location = op.location
+                    rounded = rounding.add_result(float32, arg.shape)
+                    op.set_operands([*op.operands[:position], rounded, *op.operands[position + 1 :]])
             region.ops.append(op)
             for inner in op.regions:
                 visit(inner)

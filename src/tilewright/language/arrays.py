@@ -11,7 +11,7 @@ from tilewright.dtypes import DType
 from tilewright.errors import CompileError
 from tilewright.hints import KernelArray
 from tilewright.ir.core import next_serial
-from tilewright.ir.program import Array, Root
+from tilewright.ir.roots import Array, Root
 from tilewright.language import elements, operands, trace, views
 from tilewright.language.tile import Tile
 from tilewright.language.windows import View

@@ -7,7 +7,7 @@ from typing import Any
 
 from tilewright.dtypes import int64, uint32
 from tilewright.errors import CompileError
-from tilewright.ir.program import Root
+from tilewright.ir.roots import Root
 from tilewright.ir.threads import WARP
 from tilewright.language import arrays, elements, operands, trace, views
 from tilewright.language.collective import Team

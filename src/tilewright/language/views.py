@@ -10,7 +10,7 @@ from tilewright.dtypes import bool_, int64
 from tilewright.errors import CompileError, describe
 from tilewright.hints import TileOrView
 from tilewright.ir.core import Shape
-from tilewright.ir.program import Argument, Root
+from tilewright.ir.roots import Argument, Root
 from tilewright.language import arithmetic, atomics, checks, elements, functions, operands, shapes, trace
 from tilewright.language.indexing import Axis
 from tilewright.language.tile import Tile

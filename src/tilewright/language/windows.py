@@ -9,7 +9,7 @@ from tilewright.axes import expand_key
 from tilewright.dtypes import DType, bool_, int64
 from tilewright.errors import CompileError
 from tilewright.ir.core import Shape, Value
-from tilewright.ir.program import Root
+from tilewright.ir.roots import Root
 from tilewright.language import arithmetic, checks, composite, functions, operands, trace
 from tilewright.language.indexing import Axis, distance, spread_indices
 from tilewright.language.tile import Tile

@@ -7,15 +7,16 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+from tilewright.backends.cuda.setting import Memory, Setting
+from tilewright.backends.cuda.target import Target
 from tilewright.dtypes.composites import atomic, scope_of
 from tilewright.errors import OwnershipError
 from tilewright.frontend.constants import constant_key, is_constant
-from tilewright.ir.program import Argument, Root
+from tilewright.ir.roots import Argument, Root
 from tilewright.launch.options import Options
 from tilewright.launch.signature import Parameter, table_of
-from tilewright.lowering.target import Memory, Setting, Target
 from tilewright.runtime.devices import get_device
-from tilewright.safety.ranges import MAX_LENGTH
+from tilewright.safety.bounds.ranges import MAX_LENGTH
 from tilewright.tensors.geometry import Geometry
 from tilewright.tensors.partitions import Partition
 from tilewright.tensors.tensor import Tensor

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from tilewright.cuda import nvrtc
+from tilewright.backends.cuda.codegen import nvrtc
 from tilewright.errors import DeviceError
 from tilewright.launch import pickling
 from tilewright.launch.signature import adapted

@@ -8,8 +8,9 @@ import struct
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from tilewright.cuda.abi import TICKET_BITS, Failure
-from tilewright.ir.program import Argument, Program
+from tilewright.abi import TICKET_BITS, Failure
+from tilewright.ir.program import Program
+from tilewright.ir.roots import Argument
 from tilewright.ir.threads import TensorMap
 from tilewright.launch.call import Call
 from tilewright.launch.codegen import define
@@ -18,9 +19,9 @@ from tilewright.launch.signature import Parameter
 from tilewright.runtime import driver
 from tilewright.runtime.cuda_graph import KernelNode
 from tilewright.runtime.gpu import CudaDevice
-from tilewright.simulator.blocks import run_blocks
-from tilewright.simulator.hardware import Launch
-from tilewright.simulator.machine import run_launch
+from tilewright.simulator.machine.engines import run_launch
+from tilewright.simulator.machine.hardware import Launch
+from tilewright.simulator.reference.blocks import run_blocks
 
 Fire = Callable[..., Failure | None]
 # One buffer holds a CUlaunchConfig, whose stream is followed by its list of attributes, and then the arguments.

@@ -6,22 +6,24 @@ from dataclasses import dataclass, field
 from types import FunctionType
 from typing import Any, Literal, NamedTuple
 
-from tilewright.cuda import nvrtc
-from tilewright.cuda.source import CudaSource, print_cuda
+from tilewright.backends.cuda.codegen import nvrtc
+from tilewright.backends.cuda.codegen.printer import CudaSource, print_cuda
+from tilewright.backends.cuda.lower import lower
+from tilewright.backends.cuda.setting import Setting
+from tilewright.backends.cuda.target import Target
 from tilewright.errors import RaceError, compiling
 from tilewright.frontend.build import Request, build_program
 from tilewright.frontend.constants import constant_key
 from tilewright.ir.core import Op
 from tilewright.ir.printer import format_program, structure
-from tilewright.ir.program import ACCESSES, Program, Root, Window, root_of
+from tilewright.ir.program import ACCESSES, Program, Window, root_of
+from tilewright.ir.roots import Root
 from tilewright.launch.call import Call
 from tilewright.lazy import cached_property
-from tilewright.lowering.lower import lower
-from tilewright.lowering.target import Setting, Target
 from tilewright.runtime.faults import Access
 from tilewright.runtime.gpu import CudaDevice
-from tilewright.safety.bounds import Bounds, Verdict
-from tilewright.safety.threads import prove_threads
+from tilewright.safety.bounds.verdict import Bounds, Verdict
+from tilewright.safety.races.prove import prove_threads
 
 
 class Check(NamedTuple):

@@ -8,6 +8,7 @@ import operator
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from tilewright.backends.cuda.target import Target
 from tilewright.frontend.constants import MISSING
 from tilewright.launch import pickling
 from tilewright.launch.call import Call
@@ -17,7 +18,6 @@ from tilewright.launch.forms import Compiled, Form, Variant
 from tilewright.launch.memo import remember
 from tilewright.launch.options import Options, block_shape, with_hints
 from tilewright.launch.plan import Plan
-from tilewright.lowering.target import Target
 from tilewright.tensors import foreign, pytorch
 from tilewright.tensors.geometry import as_shape
 

@@ -4,9 +4,9 @@ import math
 import operator
 from typing import Any, NamedTuple
 
+from tilewright.backends.cuda.setting import Hints
 from tilewright.dtypes import DType, as_dtype, float32, float64
 from tilewright.ir.threads import BLOCK
-from tilewright.lowering.target import Hints
 from tilewright.tensors.geometry import integers
 
 

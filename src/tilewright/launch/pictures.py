@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from typing import NamedTuple
 
-from tilewright.ir.program import Root
+from tilewright.ir.roots import Root
 
 _MAX_STRIPS = 5
 _WIDTH, _HEIGHT, _MARGIN = 96, 44, 64  # in pixels, of a whole piece and of the row labels

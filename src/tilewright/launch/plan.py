@@ -10,7 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from tilewright.cuda.abi import Failure
+from tilewright.abi import Failure
+from tilewright.backends.cuda.target import Target
 from tilewright.errors import DeviceError, OwnershipError
 from tilewright.ir.core import Region, users
 from tilewright.ir.program import ACCESSES, Program, root_of
@@ -19,14 +20,13 @@ from tilewright.launch import codegen, firing
 from tilewright.launch.call import Call
 from tilewright.launch.forms import Form
 from tilewright.launch.signature import Parameter
-from tilewright.lowering.target import Target
 from tilewright.runtime.damage import Fault
 from tilewright.runtime.device import Queue
 from tilewright.runtime.faults import Access, Coverage
 from tilewright.runtime.gpu import CudaDevice
 from tilewright.runtime.work import Work
-from tilewright.safety.bounds import Verdict
-from tilewright.simulator.coverage import addresses_only, find_coverage
+from tilewright.safety.bounds.verdict import Verdict
+from tilewright.simulator.reference.coverage import addresses_only, find_coverage
 
 _MAX_DISTANCES = 1024
 

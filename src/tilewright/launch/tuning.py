@@ -9,7 +9,8 @@ import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from tilewright.cuda import cache
+from tilewright import disk_cache
+from tilewright.backends.cuda.setting import Hints, Memory
 from tilewright.frontend.constants import MISSING, constant_key
 from tilewright.frontend.source import find_source
 from tilewright.launch import pickling
@@ -19,7 +20,6 @@ from tilewright.launch.kernel import Kernel
 from tilewright.launch.memo import remember
 from tilewright.launch.signature import adapted
 from tilewright.launch.trials import UNFIT, Progress, Trials
-from tilewright.lowering.target import Hints, Memory
 from tilewright.runtime.device import Device
 from tilewright.runtime.devices import get_device
 from tilewright.runtime.gpu import CudaDevice
@@ -190,17 +190,17 @@ class TunedKernel:
             f"{name}={_shape_class(x) if self._kinds[name] != 'const' else _stable(x)}" for name, x in given.items()
         ]
         settings = map(_stable, (self._configurations, self._grid, self.kernel._options))
-        of_class = cache.key_of("tuning", device.model, self._description(given), *settings, *sorted(classes))
+        of_class = disk_cache.key_of("tuning", device.model, self._description(given), *settings, *sorted(classes))
         exact = [str(_whole(x).shape) if isinstance(_whole(x), Tensor) else _stable(x) for x in given.values()]
-        for key in (of_class, cache.key_of(of_class, *exact)):
-            if key not in self._by_class and (stored := cache.read(key)):
+        for key in (of_class, disk_cache.key_of(of_class, *exact)):
+            if key not in self._by_class and (stored := disk_cache.read(key)):
                 self._by_class[key] = int(stored)
             if key not in self._by_class:
                 break
             if not self._why_unfit(self._by_class[key], given):
                 return self._by_class[key]
         self._by_class[key] = number = self._tune(given)
-        cache.write(key, str(number).encode())
+        disk_cache.write(key, str(number).encode())
         return number
 
     def _description(self, given: dict[str, Any]) -> str:

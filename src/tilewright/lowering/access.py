@@ -5,10 +5,10 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
+from tilewright.backends.cuda.setting import Setting
 from tilewright.ir.core import Op, Shape, Value
 from tilewright.ir.program import Window
 from tilewright.lowering.layouts import Layout, axis_bits, dealt, log2, without
-from tilewright.lowering.target import Setting
 
 _MAX_FACTOR = 16
 _SECTOR_BYTES = 32

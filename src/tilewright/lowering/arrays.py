@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import math
 
+from tilewright.backends.cuda.target import VECTOR_BYTES
 from tilewright.ir.core import Op
-from tilewright.ir.program import Array, Program, Root
-from tilewright.lowering.target import VECTOR_BYTES
+from tilewright.ir.program import Program
+from tilewright.ir.roots import Array, Root
 
 
 def array_bytes(root: Root) -> int:

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+from tilewright.backends.cuda.target import Target
 from tilewright.dtypes import DType, bfloat16, unsigned, widened
 from tilewright.ir.core import Value
-from tilewright.ir.program import Root
+from tilewright.ir.roots import Root
 from tilewright.lowering.emitter import Emitter
-from tilewright.lowering.target import Target
 
 _COMBINERS = {"add": "add", "min": "minimum", "max": "maximum"}
 
@@ -16,7 +16,7 @@ def _has_instruction(operation: str, dtype: DType, target: Target) -> bool:
         return dtype.is_integer
     if operation == "exchange":
         return dtype.size >= 4
-    return operation != "add" or dtype is not bfloat16 or target.generation >= 90
+    return operation != "add" or dtype is not bfloat16 or target.wide_atomics
 
 
 def update(emit: Emitter, target: Target, root: Root, operation: str, order: str, args: list[Value]) -> Value:

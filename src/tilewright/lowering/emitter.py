@@ -11,6 +11,7 @@ import numpy as np
 from tilewright.dtypes import bool_, int32, int64, uint32, uint64, unsigned
 from tilewright.ir.builder import Builder
 from tilewright.ir.core import Region, Shape, Value
+from tilewright.ir.ops.values import Const
 from tilewright.ir.threads import WARP
 from tilewright.lowering.layouts import LANE_BITS, Layout, span
 from tilewright.lowering.streams import SWIZZLE_REPEAT
@@ -141,10 +142,10 @@ class Emitter(Builder):
     def finish(self) -> int:
         """Settle the places in shared memory, and give its size."""
         for value, compute in self._late:
-            value.op.kind, value.op.attrs = "const", {"value": np.asarray(compute(), np.int32)}
+            value.op.__class__, value.op.value = Const, np.asarray(compute(), np.int32)
         per_piece = self._scratch_bytes + self._warp_bytes * (self.threads >> LANE_BITS)
         return self._fixed_bytes + per_piece * self.pieces_per_block
 
     def _later(self, compute: Callable[[], int]) -> Value:
-        self._late.append((self.value("undecided", (), int32), compute))
+        self._late.append((self.value("launch_faulted", (), int32), compute))
         return self._late[-1][0]

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+from tilewright.backends.cuda.target import VECTOR_BYTES
 from tilewright.ir.core import Op, Value
 from tilewright.ir.threads import WARP
 from tilewright.lowering.emitter import WARP_SCRATCH_BYTES, Emitter, Held, vector
 from tilewright.lowering.layouts import LANE_BITS, Layout, axis_bits, log2, span, without
 from tilewright.lowering.shared import BANK_ROW_BYTES, SharedTile, read_shared, write_shared
-from tilewright.lowering.target import VECTOR_BYTES
 
 _BLOCK_SCRATCH_BYTES = 16 * 1024  # a larger exchange goes in rounds, where its layouts allow
 

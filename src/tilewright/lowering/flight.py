@@ -6,8 +6,7 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 
 from tilewright.dtypes import int32
-from tilewright.ir.builder import types_of
-from tilewright.ir.core import Op, Region, Value
+from tilewright.ir.core import Op, Region, Value, types_of
 from tilewright.ir.threads import WARPGROUP
 from tilewright.lowering.emitter import Emitter
 from tilewright.lowering.rings import Cursor, Position
@@ -78,7 +77,7 @@ class Baton:
         emit.branch(emit.eq(self.own, 1), self._hand_over)
 
     def take(self) -> None:
-        self.emit.emit("baton_take", [self.own])
+        self.emit.emit("ping_pong_wait", [self.own])
         self.is_held = True
 
     def give(self) -> None:
@@ -87,4 +86,4 @@ class Baton:
         self.is_held = False
 
     def _hand_over(self) -> None:
-        self.emit.emit("baton_give", [self.emit.xor(self.own, 1)])
+        self.emit.emit("ping_pong_signal", [self.emit.xor(self.own, 1)])

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from tilewright.dtypes import int64, uint32, uint64
 from tilewright.ir.core import Value
-from tilewright.ir.program import Argument
+from tilewright.ir.roots import Argument
 from tilewright.lowering.emitter import Emitter
 from tilewright.lowering.tour import Tour
 
@@ -70,7 +70,7 @@ class Grid:
 
     def _draw(self) -> Value:
         """A number from the launch's counter, which returns to zero after one draw for each piece."""
-        return self.emit.value("take_turn", [self.emit.sub(self.total, 1)], uint32)
+        return self.emit.value("draw_number", [self.emit.sub(self.total, 1)], uint32)
 
     def number_in_order(self, address: Value, barrier: Callable[[], None]) -> None:
         """Number this block among those that have started. The hardware does not promise to start them in order."""

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
+from tilewright.backends.cuda.setting import Setting
 from tilewright.dtypes import int32, int64
 from tilewright.ir.core import Op, Value
-from tilewright.ir.program import Argument, Root, Window
+from tilewright.ir.program import Window
+from tilewright.ir.roots import Argument, Root
 from tilewright.lowering import atomics
 from tilewright.lowering.access import Access
 from tilewright.lowering.emitter import Emitter, Held, is_narrow, vector
 from tilewright.lowering.layouts import Layout, axis_bits
-from tilewright.lowering.target import Setting
 
 
 class GlobalMemory:

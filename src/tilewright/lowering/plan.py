@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from tilewright.backends.cuda.setting import Setting
 from tilewright.dtypes import DType
 from tilewright.errors import CompileError
 from tilewright.ir.core import REGION_PARAMETER, Op, Value, users
@@ -12,7 +13,6 @@ from tilewright.lowering.access import Accesses
 from tilewright.lowering.engines import STEP_BYTES, Engine, Sides, operand_type, why_not_tensor_cores
 from tilewright.lowering.layouts import axis_bits, inverted, log2, projection
 from tilewright.lowering.streams import Streams, source_load, tile_bytes
-from tilewright.lowering.target import Setting
 
 REARRANGING = ("reshape", "permute", "broadcast")
 # For this many computing threads, the registers that each copying and each computing thread keeps.
@@ -44,7 +44,7 @@ class Plan:
         self.registers = REGISTER_SPLIT.get(self.threads, (0, min(_REGISTER_FILE_BYTES // 4 // self.threads, 255)))[1]
         self.overlapped = self._overlapped()
         self.refills = self._refills()
-        self.turn_taking = [loop for loop in dict.fromkeys(self.refills.values()) if self._take_turns(loop)]
+        self.turn_taking = [loop for loop in dict.fromkeys(self.refills.values()) if self._draw_numbers(loop)]
         small = self.threads == WARP and self._largest() <= _SMALL_PIECE and not self.engines and not program.ordered
         self.pieces_per_block = _WARPS_OF_SMALL_PIECES if small else 1
         for load, refusal in self.streams.refusals.items():
@@ -88,7 +88,7 @@ class Plan:
 
     def _why_not_wgmma(self, dot: Op) -> str:
         (left, right, _), streams, dtype = dot.args, self.streams, operand_type(dot)
-        if reason := why_not_tensor_cores(dot) or "wgmma needs sm_90a" * (not self.setting.target.hopper):
+        if reason := why_not_tensor_cores(dot) or "wgmma needs sm_90a" * (not self.setting.target.wgmma):
             return reason
         if not any(streams.is_streamed(x) or streams.is_converted(x) for x in (left, right)):
             return "neither operand is loaded by TMA"
@@ -174,7 +174,7 @@ class Plan:
             found |= {new.op: loop for old, new in zip(loop.carried, body[-1].args, strict=False) if old in lefts}
         return found
 
-    def _take_turns(self, loop: Op) -> bool:
+    def _draw_numbers(self, loop: Op) -> bool:
         body = loop.regions[0].ops
         dots = [inner for op in body for inner in op.walk() if inner.kind == "dot"]
         head = body[: max(i for i, op in enumerate(body) if dots[-1] in op.walk()) + 1]

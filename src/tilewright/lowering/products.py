@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from tilewright.dtypes import DType
 from tilewright.ir.core import Op, Shape, Value
-from tilewright.ir.threads import SharedOperand, Wgmma, WgmmaStep
+from tilewright.ir.ops.engines import SharedOperand, WgmmaGroup, WgmmaStep
 from tilewright.lowering.emitter import Emitter, Held
 from tilewright.lowering.engines import STEP_BYTES
 from tilewright.lowering.layouts import Layout, axis_bits, dealt, log2, span, without
@@ -148,14 +148,14 @@ class Product:
             for i in range(1 << len(outer))
         )
         described = None if isinstance(left, Held) else self._describe(left, self.k_axes[0])
-        product = Wgmma(
+        product = WgmmaGroup(
             self.dtype, 1 << column_bits, described, self._describe(right, self.k_axes[1]), steps, self.from_zero
         )
         if self.is_promoted:
             return self._promote(product, [left_start, right_start], total)
         return emit.value("wgmma", [total, left_start, right_start], total.dtype, total.shape, product=product)
 
-    def _promote(self, product: Wgmma, operands: list[Value], total: Value) -> Value:
+    def _promote(self, product: WgmmaGroup, operands: list[Value], total: Value) -> Value:
         """Tensor cores add float8 products in about 14 bits, so they get only a short run of K at a time."""
         emit, size = self.emit, product.columns // 2
         sums, zeros = emit.split(total, total.size // size), emit.broadcast(emit.const(0, total.dtype), (size,))

@@ -10,6 +10,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import NamedTuple
 
+from tilewright.backends.cuda.target import TMA_MAX_LENGTH
 from tilewright.dtypes import int32, uint32
 from tilewright.ir.core import Op, Value
 from tilewright.ir.threads import WARP, TensorMap
@@ -20,7 +21,6 @@ from tilewright.lowering.plan import Plan
 from tilewright.lowering.shared import SharedTile, swizzle_bytes, swizzled
 from tilewright.lowering.stores import BOX_BYTES
 from tilewright.lowering.streams import SWIZZLE_REPEAT, Ring, tile_bytes
-from tilewright.lowering.target import TMA_MAX_LENGTH
 from tilewright.lowering.tour import Tour
 
 _BARRIER_BYTES = 8
@@ -143,7 +143,7 @@ class Cursor:
         loads = self.buffers.plan.streams.batch_of[load].loads
         if load is loads[0]:
             self._await_empty()
-            self.emit.emit("mbarrier_expect", [self._full()], bytes=sum(tile_bytes(each.result) for each in loads))
+            self.emit.emit("mbarrier_expect", [self._full()], nbytes=sum(tile_bytes(each.result) for each in loads))
         self._copy_boxes(load, scalar)
         if load is loads[-1]:
             self.advance()

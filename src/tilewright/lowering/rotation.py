@@ -16,10 +16,9 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from tilewright.dtypes import unsigned
-from tilewright.ir.builder import types_of
-from tilewright.ir.core import Label, Op, Region, Value, users
+from tilewright.ir.core import Label, Op, Region, Value, types_of, users
 from tilewright.ir.program import Program, root_of
-from tilewright.ir.rewrite import Rewriter, has_effect, prune
+from tilewright.ir.rewrite import Rewriter, has_effect, prune, relabel
 from tilewright.lowering.plan import Plan
 from tilewright.lowering.streams import tile_bytes
 
@@ -50,7 +49,7 @@ def rotate(plan: Plan) -> tuple[Program, list[tuple[Op, str]]]:
         return plan.program, notes
     rotator = _Rotator(rotations)
     rotator.inline(plan.program.body.ops)
-    _relabel(rotator.builder.region, {})
+    relabel(rotator.builder.region)
     prune(rotator.builder.region)
     return replace(plan.program, body=rotator.builder.region), notes
 
@@ -174,14 +173,3 @@ class _Rotator(Rewriter):
             results[slot] = self.builder.value("dot", operands, dot.result.dtype, dot.result.shape)
         self.mapped = kept
         return results
-
-
-def _relabel(region: Region, labels: dict[Label, Label]) -> None:
-    """Give each copy of a control operation a label of its own."""
-    for op in region.ops:
-        if op.regions:
-            labels[op.attrs["label"]] = op.attrs["label"] = Label()
-        elif op.kind == "exit":
-            op.attrs["target"] = labels[op.attrs["target"]]
-        for inner in op.regions:
-            _relabel(inner, labels)

@@ -7,11 +7,11 @@ import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from tilewright.backends.cuda.target import VECTOR_BYTES
 from tilewright.dtypes import DType
 from tilewright.ir.core import Shape, Value
 from tilewright.lowering.emitter import Emitter, Held, vector
 from tilewright.lowering.layouts import BitMap, Layout, axis_bits, log2, span, without
-from tilewright.lowering.target import VECTOR_BYTES
 
 BANK_ROW_BYTES = 128
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from tilewright.backends.cuda.target import VECTOR_BYTES
 from tilewright.dtypes import int32
 from tilewright.ir.core import Op, Value
 from tilewright.ir.program import ACCESSES, Window, root_of
@@ -13,7 +14,6 @@ from tilewright.lowering.emitter import Emitter, Held
 from tilewright.lowering.layouts import Layout, axis_bits, log2, span, without
 from tilewright.lowering.plan import Plan
 from tilewright.lowering.shared import BANK_ROW_BYTES, SharedTile, swizzled, write_shared
-from tilewright.lowering.target import VECTOR_BYTES
 
 BOX_BYTES = 2048
 

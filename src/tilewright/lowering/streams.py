@@ -5,12 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+from tilewright.backends.cuda.setting import Setting
+from tilewright.backends.cuda.target import VECTOR_BYTES
 from tilewright.ir.core import Op, Region, Value, users
 from tilewright.ir.operations import POINTWISE
-from tilewright.ir.program import Argument, Program, Window, root_of
+from tilewright.ir.program import Program, Window, root_of
 from tilewright.ir.rewrite import needed
+from tilewright.ir.roots import Argument
 from tilewright.lowering.access import Access, Accesses
-from tilewright.lowering.target import VECTOR_BYTES, Setting
 
 SWIZZLE_REPEAT = 1024  # bytes after which the widest swizzle repeats; every staged tile is aligned to it
 _ONCE_ONLY = ("faulted", "atomic", "asm")  # the copy warp cannot repeat these for itself
@@ -96,7 +98,7 @@ class Streams:
         self.converted: set[Op] = set()
         self.refusals: dict[Op, str] = {}
         self._feeds: dict[Op, list[Op]] = {}  # the products that each load is, or goes into, a factor of
-        for dot in (op for op in program.body.walk() if op.kind == "dot" and setting.target.hopper):
+        for dot in (op for op in program.body.walk() if op.kind == "dot" and setting.target.wgmma):
             for load in dict.fromkeys(load for factor in dot.args[:2] for load in loads_behind(factor)):
                 self._feeds.setdefault(load, []).append(dot)
         self._scan(program.body, in_loop=False)

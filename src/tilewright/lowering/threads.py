@@ -7,10 +7,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+from tilewright.backends.cuda.setting import Setting
+from tilewright.backends.cuda.target import VECTOR_BYTES
 from tilewright.dtypes import bool_, int32, int64, uint32
 from tilewright.ir.core import Op, Value
-from tilewright.ir.program import Program, Root
+from tilewright.ir.program import Program
 from tilewright.ir.rewrite import Rewriter
+from tilewright.ir.roots import Root
 from tilewright.ir.threads import BLOCK, ThreadProgram
 from tilewright.lowering import atomics
 from tilewright.lowering.access import Accesses
@@ -18,7 +21,6 @@ from tilewright.lowering.arrays import SharedArrays, array_bytes
 from tilewright.lowering.emitter import Emitter, vector
 from tilewright.lowering.grid import Grid, Place
 from tilewright.lowering.memory import root_stride
-from tilewright.lowering.target import VECTOR_BYTES, Setting
 from tilewright.lowering.tour import Tour
 
 _TRIPS_BETWEEN_POLLS = 64  # above 1, because the proofs let a loop's first trip go unasked

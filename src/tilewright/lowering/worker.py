@@ -5,8 +5,7 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from tilewright.dtypes import bool_, float32, int32, int64
-from tilewright.ir.builder import types_of
-from tilewright.ir.core import Op, Region, Value, users
+from tilewright.ir.core import Op, Region, Value, types_of, users
 from tilewright.ir.operations import POINTWISE
 from tilewright.ir.program import ACCESSES, Window, root_of
 from tilewright.lowering import exchange, reductions

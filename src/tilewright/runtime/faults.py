@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from tilewright.cuda import abi
+from tilewright import abi
 from tilewright.runtime.damage import Damage, Fault
 
 _FIRST_STANDING = 1 << abi.TICKET_BITS - 1  # the tickets below are for launches that we issue, and are used again

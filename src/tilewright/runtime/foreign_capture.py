@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from tilewright.cuda import abi
+from tilewright import abi
 from tilewright.runtime.device import ForeignCapture
 from tilewright.runtime.storage import Storage, allocate_storage
 

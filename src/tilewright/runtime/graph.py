@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
-from tilewright.cuda import abi
+from tilewright import abi
 from tilewright.errors import OwnershipError
 from tilewright.runtime.device import Device, Queue, Step
 from tilewright.runtime.devices import locked

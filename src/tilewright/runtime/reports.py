@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from tilewright.cuda import abi
+from tilewright import abi
 from tilewright.runtime.driver import check
 
 if TYPE_CHECKING:

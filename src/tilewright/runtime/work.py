@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from tilewright.cuda.abi import Failure
+from tilewright.abi import Failure
 from tilewright.runtime import foreign_capture
 from tilewright.runtime.cuda_graph import CopyNode, FillNode
 from tilewright.runtime.damage import Fault

@@ -9,7 +9,7 @@ import numpy as np
 from tilewright.ir.core import Op
 from tilewright.ir.threads import BLOCK
 from tilewright.simulator.interpreter import Interpreter, Mask
-from tilewright.simulator.races import MachineError
+from tilewright.simulator.machine.races import MachineError
 
 
 class Groups(Interpreter):

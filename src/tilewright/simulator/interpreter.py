@@ -17,9 +17,9 @@ from tilewright.errors import DeviceError, describe
 from tilewright.ir.core import Op, Value
 from tilewright.ir.evaluate import EVALUATORS, expand
 from tilewright.ir.operations import GROUP_OPERATIONS
-from tilewright.ir.program import Argument
+from tilewright.ir.roots import Argument
 from tilewright.ir.threads import BLOCK
-from tilewright.simulator.races import MachineError
+from tilewright.simulator.machine.races import MachineError
 from tilewright.simulator.stretches import Flattened, Stretch
 
 Mask = Any

@@ -10,7 +10,7 @@ from typing import Any
 from tilewright.dtypes import DType, words_of
 from tilewright.runtime.device import Device
 from tilewright.runtime.overlap import Strided
-from tilewright.safety.ranges import MAX_LENGTH
+from tilewright.safety.bounds.ranges import MAX_LENGTH
 
 Shape = tuple[int, ...]
 MAX_RANK = 32

@@ -1,0 +1,1 @@
+"""The back end for NVIDIA GPUs. `lower.py` lists its passes."""

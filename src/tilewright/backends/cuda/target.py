@@ -1,0 +1,56 @@
+"""What each architecture can do. Passes ask for a capability, never for an architecture's name."""
+
+from __future__ import annotations
+
+import re
+from typing import NamedTuple
+
+from tilewright.dtypes import DType, bfloat16, float16, float32
+
+VECTOR_BYTES = 16  # the widest access that a thread can make
+REGISTER_FILE_BYTES = 256 * 1024
+TMA_MAX_LENGTH = 1 << 30
+
+
+class Target(NamedTuple):
+    name: str
+    shared_kib: int  # the most shared memory that one block may have
+    tma: bool = False  # with it come clusters, `stmatrix` and launches that start early
+    wide_atomics: bool = False  # atomic additions of bfloat16, and of whole vectors
+    wgmma: bool = False
+    setmaxnreg: bool = False  # warpgroups can hand registers to each other
+
+    @property
+    def shared_bytes(self) -> int:
+        return 1024 * self.shared_kib
+
+    def widest_add(self, dtype: DType) -> int:
+        """How many neighbouring elements one instruction can add to, each atomically."""
+        if self.wide_atomics and dtype in (float16, bfloat16, float32):
+            return VECTOR_BYTES // dtype.size
+        return 2 if dtype is float16 else 1
+
+    @staticmethod
+    def named(name: str) -> Target:
+        match = re.fullmatch(r"sm_(\d{2,3})a?", name) if isinstance(name, str) else None
+        if match is None or int(match[1]) < 80:
+            raise ValueError(f"{name!r} is not a target; choose sm_80, sm_86, sm_89, sm_90, sm_90a or a later one")
+        # An architecture that has no row gets that of the smallest GPU of its generation.
+        smallest = TARGETS["sm_86" if int(match[1]) < 90 else "sm_120"]
+        return TARGETS.get(name, TARGETS.get(name.removesuffix("a"), smallest))._replace(name=name)
+
+
+_ROWS = [
+    Target("sm_80", shared_kib=163),
+    Target("sm_86", shared_kib=99),
+    Target("sm_87", shared_kib=163),
+    Target("sm_89", shared_kib=99),
+    Target("sm_90", shared_kib=227, tma=True, wide_atomics=True),
+    Target("sm_90a", shared_kib=227, tma=True, wide_atomics=True, wgmma=True, setmaxnreg=True),
+    Target("sm_100", shared_kib=227, tma=True, wide_atomics=True),
+    Target("sm_103", shared_kib=227, tma=True, wide_atomics=True),
+    Target("sm_110", shared_kib=227, tma=True, wide_atomics=True),
+    Target("sm_120", shared_kib=99, tma=True, wide_atomics=True),
+    Target("sm_121", shared_kib=99, tma=True, wide_atomics=True),
+]
+TARGETS = {row.name: row for row in _ROWS}

@@ -1,0 +1,212 @@
+"""Thread IR's tensor cores and copy engine, and the barriers that order them."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from tilewright.dtypes import DType, int32
+from tilewright.ir.core import Effect, Level, Op, Value, operation, types_of
+from tilewright.ir.ops.rules import are_flags, are_scalars
+
+_ALSO_SCHEDULED = Level.SCHEDULED | Level.THREAD
+
+
+class SharedOperand(NamedTuple):
+    """How `wgmma` finds a matrix in shared memory: rows of `swizzle` bytes, in boxes `box_stride` bytes apart."""
+
+    transposed: bool  # M or N is contiguous, rather than K
+    swizzle: int
+    box_stride: int
+
+
+class WgmmaStep(NamedTuple):
+    """One instruction: its first accumulator register, and its operands' byte offsets or first register."""
+
+    accumulator: int
+    left: int
+    right: int
+
+
+class WgmmaGroup(NamedTuple):
+    """m64 instructions that are committed together, each of `columns` columns and 32 bytes of K."""
+
+    dtype: DType
+    columns: int
+    left: SharedOperand | None  # None if it is in registers
+    right: SharedOperand
+    steps: tuple[WgmmaStep, ...]
+    from_zero: bool  # whether the accumulators' old values are ignored
+    subtracts: bool = False  # whether the product is negated, which only floats can be
+
+
+@operation("mma", Level.THREAD, Effect.READS)
+class Mma(Op):
+    """`mma.sync`. For each four registers of `accumulator`, `fragments` numbers a left and a right fragment."""
+
+    left: Value
+    right: Value
+    accumulator: Value
+    fragments: tuple[tuple[int, int], ...]
+
+    def is_well_typed(self) -> bool:
+        fits = self.accumulator.size == 4 * len(self.fragments) and self.result.type == self.accumulator.type
+        return fits and self.left.dtype is self.right.dtype
+
+
+@operation("wgmma", Level.THREAD, Effect.READS | Effect.SYNCHRONIZES)
+class Wgmma(Op):
+    """Its result is in flight until a `wgmma_wait`. An operand in shared memory is given by its address."""
+
+    accumulator: Value
+    left: Value
+    right: Value
+    product: WgmmaGroup
+
+    def is_well_typed(self) -> bool:
+        left = are_scalars(int32, self.left) if self.product.left else self.left.dtype is self.product.dtype
+        return left and are_scalars(int32, self.right) and self.result.type == self.accumulator.type
+
+
+@operation("wgmma_wait", _ALSO_SCHEDULED, Effect.SYNCHRONIZES)
+class WgmmaWait(Op):
+    """Waits until only the last `pending` products are in flight. Its results are `values`, now safe to use."""
+
+    values: list[Value]
+    pending: int
+
+    def is_well_typed(self) -> bool:
+        return types_of(self.values) == types_of(self.results)
+
+
+class Synchronization(Op):
+    """An operation that has no operands and no results."""
+
+    def is_well_typed(self) -> bool:
+        return not self.results
+
+
+@operation("proxy_fence", _ALSO_SCHEDULED, Effect.SYNCHRONIZES)
+class ProxyFence(Synchronization):
+    """Orders this thread's accesses to shared memory with those of TMA and `wgmma`."""
+
+
+@operation("set_registers", Level.THREAD, Effect.SYNCHRONIZES)
+class SetRegisters(Synchronization):
+    count: int
+    grow: bool
+
+
+@operation("cluster_barrier", Level.THREAD, Effect.SYNCHRONIZES)
+class ClusterBarrier(Synchronization):
+    """Of all the threads of all the cluster's blocks."""
+
+
+@operation("await_earlier_launch", Level.THREAD, Effect.SYNCHRONIZES)
+class AwaitEarlierLaunch(Synchronization):
+    """Waits for the stream's earlier work, and lets the next launch start."""
+
+
+@operation("ping_pong_wait", Level.THREAD, Effect.SYNCHRONIZES)
+class PingPongWait(Op):
+    """Warpgroup 0 or 1 waits for the other's signal, on a named barrier of its own."""
+
+    warpgroup: Value
+
+    def is_well_typed(self) -> bool:
+        return are_scalars(int32, self.warpgroup)
+
+
+@operation("ping_pong_signal", Level.THREAD, Effect.SYNCHRONIZES)
+class PingPongSignal(Op):
+    """Lets `warpgroup` go on."""
+
+    warpgroup: Value
+
+    def is_well_typed(self) -> bool:
+        return are_scalars(int32, self.warpgroup)
+
+
+@operation("mbarrier_init", Level.THREAD, Effect.WRITES)
+class MbarrierInit(Op):
+    address: Value
+    count: int
+
+    def is_well_typed(self) -> bool:
+        return are_scalars(int32, self.address) and self.count > 0
+
+
+@operation("mbarrier_expect", Level.THREAD, Effect.SYNCHRONIZES)
+class MbarrierExpect(Op):
+    """Arrives, and makes the phase wait for `nbytes` of copies too."""
+
+    address: Value
+    nbytes: int
+
+    def is_well_typed(self) -> bool:
+        return are_scalars(int32, self.address) and self.nbytes > 0
+
+
+@operation("mbarrier_arrive", Level.THREAD, Effect.SYNCHRONIZES)
+class MbarrierArrive(Op):
+    address: Value
+    mask: Value
+
+    def is_well_typed(self) -> bool:
+        return are_scalars(int32, self.address) and are_flags(self.mask)
+
+
+@operation("mbarrier_arrive_in", Level.THREAD, Effect.SYNCHRONIZES)
+class MbarrierArriveIn(Op):
+    """Arrives on the barrier of the cluster's block of rank `block`."""
+
+    address: Value
+    mask: Value
+    block: Value
+
+    def is_well_typed(self) -> bool:
+        return are_scalars(int32, self.address, self.block) and are_flags(self.mask)
+
+
+@operation("mbarrier_wait", Level.THREAD, Effect.SYNCHRONIZES)
+class MbarrierWait(Op):
+    address: Value
+    parity: Value
+
+    def is_well_typed(self) -> bool:
+        return are_scalars(int32, self.address, self.parity)
+
+
+@operation("tma_load", Level.THREAD, Effect.READS | Effect.WRITES)
+class TmaLoad(Op):
+    """`receivers` is a mask of the cluster's blocks, or the constant 0 for this block alone."""
+
+    address: Value
+    barrier: Value
+    receivers: Value
+    coordinates: list[Value]
+    map: int
+
+    def is_well_typed(self) -> bool:
+        return are_scalars(int32, *self.operands) and 1 <= len(self.coordinates) <= 5
+
+
+@operation("tma_store", Level.THREAD, Effect.READS | Effect.WRITES)
+class TmaStore(Op):
+    address: Value
+    mask: Value
+    coordinates: list[Value]
+    map: int
+
+    def is_well_typed(self) -> bool:
+        return are_scalars(int32, self.address, *self.coordinates) and are_flags(self.mask)
+
+
+@operation("tma_store_wait", Level.THREAD, Effect.SYNCHRONIZES)
+class TmaStoreWait(Op):
+    """Waits until only this thread's last `pending` stores still read shared memory."""
+
+    mask: Value
+    pending: int
+
+    def is_well_typed(self) -> bool:
+        return are_flags(self.mask)

@@ -1,0 +1,59 @@
+"""Checks and printing, before they are lowered. `site` and `message` index the program's lists."""
+
+from __future__ import annotations
+
+from tilewright.ir.core import Effect, Level, Op, Value, operation
+from tilewright.ir.ops.rules import are_flags, are_integers, fit, is_mask
+
+
+class Fallible(Op):
+    """An operation that may report a fault."""
+
+    site: int
+
+
+@operation("check", Level.TILED, Effect.REPORTS)
+class Check(Fallible):
+    """Gives whether 0 <= index < limit, and reports where it is `active` and that is false."""
+
+    index: Value
+    limit: Value
+    active: Value
+    site: int
+
+    def is_well_typed(self) -> bool:
+        shape = self.result.shape
+        return fit(shape, self.index, self.limit) and is_mask(self.active, shape) and is_mask(self.result, shape)
+
+
+@operation("require", Level.TILED, Effect.REPORTS)
+class Require(Fallible):
+    """Reports `first` and `second` unless `condition` holds. `shown` are the bits of an assert's run-time values."""
+
+    condition: Value
+    first: Value
+    second: Value
+    shown: list[Value]
+    site: int
+
+    def is_well_typed(self) -> bool:
+        return are_flags(self.condition) and are_integers(self.first, self.second, *self.shown)
+
+
+@operation("faulted", Level.TILED, Effect.READS)
+class Faulted(Op):
+    """Whether a `while` loop should give up. In a thread kernel, groups of `voters` threads decide together."""
+
+    voters: int
+
+    def is_well_typed(self) -> bool:
+        return are_flags(self.result)
+
+
+@operation("print", Level.TILED, Effect.REPORTS)
+class Print(Op):
+    values: list[Value]
+    message: int
+
+    def is_well_typed(self) -> bool:
+        return not self.results

@@ -1,0 +1,144 @@
+"""Operations on tiles that touch no memory."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from tilewright.dtypes import int64
+from tilewright.ir.core import Label, Level, Op, Region, Value, operation
+from tilewright.ir.ops.control import Structured
+from tilewright.ir.ops.rules import are_integers, are_scalars
+
+
+@operation("stepped", Level.TILE)
+class Stepped(Op):
+    """Gives `value`, and tells the proofs that it is one of `range(start, stop, step)`."""
+
+    value: Value
+    start: Value
+    stop: Value
+    step: Value
+
+    def is_well_typed(self) -> bool:
+        return are_integers(*self.operands) and self.result.type == self.value.type
+
+
+@operation("block_index", Level.TILED)
+class BlockIndex(Op):
+    axis: int
+
+    def is_well_typed(self) -> bool:
+        return are_scalars(int64, self.result)
+
+
+@operation("arange", Level.TILED)
+class Arange(Op):
+    def is_well_typed(self) -> bool:
+        return self.result.dtype.is_integer and len(self.result.shape) == 1
+
+
+class Rearrangement(Op):
+    """An operation that keeps every element of `source`, and only changes its index or repeats it."""
+
+    source: Value
+
+
+@operation("broadcast", Level.TILED)
+class Broadcast(Rearrangement):
+    source: Value
+
+    def is_well_typed(self) -> bool:
+        old, new = self.source.shape, self.result.shape
+        fits = not old or (len(old) == len(new) and all(a in (1, b) for a, b in zip(old, new, strict=True)))
+        return fits and self.result.dtype is self.source.dtype
+
+
+@operation("reshape", Level.TILED)
+class Reshape(Rearrangement):
+    source: Value
+
+    def is_well_typed(self) -> bool:
+        return (self.result.dtype, self.result.size) == (self.source.dtype, self.source.size)
+
+
+@operation("permute", Level.TILED)
+class Permute(Rearrangement):
+    source: Value
+    order: tuple[int, ...]
+
+    def is_well_typed(self) -> bool:
+        return self.result.type == (self.source.dtype, tuple(self.source.shape[axis] for axis in self.order))
+
+
+@operation("slice", Level.TILED)
+class Slice(Op):
+    """The result's shape gives the lengths."""
+
+    source: Value
+    starts: tuple[int, ...]
+    steps: tuple[int, ...]
+
+    def is_well_typed(self) -> bool:
+        ranks = {len(self.source.shape), len(self.result.shape), len(self.starts), len(self.steps)}
+        return len(ranks) == 1 and self.result.dtype is self.source.dtype
+
+
+class Combining(Structured):
+    """`combine` takes an element of each tile, then a later one of each, and exits with their combination."""
+
+    tiles: list[Value]
+    combine: Region
+
+    @property
+    def slots(self) -> Sequence[Value]:
+        return self.combine.params[: len(self.tiles)]
+
+    def _combines_its_tiles(self) -> bool:
+        dtypes = [tile.dtype for tile in self.tiles]
+        takes, gives = ([value.dtype for value in values] for values in (self.combine.params, self.results))
+        return takes == 2 * dtypes and gives == dtypes and len({tile.shape for tile in self.tiles}) == 1
+
+
+@operation("reduce", Level.TILED)
+class Reduce(Combining):
+    """The results keep `axes`, with length 1."""
+
+    tiles: list[Value]
+    combine: Region
+    label: Label
+    axes: tuple[int, ...]
+    commutative: bool
+
+    def is_well_typed(self) -> bool:
+        kept = tuple(1 if axis in self.axes else size for axis, size in enumerate(self.tiles[0].shape))
+        return self._combines_its_tiles() and self.result.shape == kept
+
+
+@operation("scan", Level.TILED)
+class Scan(Combining):
+    tiles: list[Value]
+    combine: Region
+    label: Label
+    axis: int
+
+    def is_well_typed(self) -> bool:
+        return self._combines_its_tiles() and self.result.shape == self.tiles[0].shape
+
+
+@operation("dot", Level.TILE)
+class Dot(Op):
+    """`accumulator + left @ right`, or if it `subtracts`, `accumulator - left @ right`."""
+
+    left: Value
+    right: Value
+    accumulator: Value
+    subtracts: bool = False
+
+    def is_well_typed(self) -> bool:
+        return is_product(self.left, self.right, self.accumulator) and self.result.type == self.accumulator.type
+
+
+def is_product(left: Value, right: Value, accumulator: Value) -> bool:
+    (*batch, rows, depth), (*right_batch, right_depth, columns) = left.shape, right.shape
+    fits = (batch, depth) == (right_batch, right_depth) and accumulator.shape == (*batch, rows, columns)
+    return fits and left.dtype is right.dtype

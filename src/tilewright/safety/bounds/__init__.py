@@ -1,0 +1,1 @@
+"""Proves that indices are in bounds, for all arguments or for those of one launch."""

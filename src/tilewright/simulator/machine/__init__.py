@@ -1,0 +1,1 @@
+"""Runs thread IR as a GPU would, to test the back end without one."""

@@ -1,0 +1,1 @@
+"""Runs tile IR. This defines the language, and is the device "cpu"."""
