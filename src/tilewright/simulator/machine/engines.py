@@ -104,6 +104,8 @@ class _Engines(Warp):
                 a = operand(left[0] + step.left, product.left, self.number % 4 * 16 + np.arange(16))
             b = operand(right[0] + step.right, product.right, np.arange(product.columns))
             share = (a @ b.T)[matrices.result_fragment(product.columns)]
+            if product.subtracts:
+                share = -share
             total[:, step.accumulator : step.accumulator + product.columns // 2] += share.astype(total.dtype)
         self._products.append([self._start_reading(where, product.dtype) for where in reads])
         return total

@@ -13,6 +13,7 @@ from tilewright.abi import Failure
 from tilewright.dtypes import DType
 from tilewright.ir.core import Op
 from tilewright.ir.evaluate import expand
+from tilewright.ir.ops.threads import PrefetchL2
 from tilewright.ir.roots import Array
 from tilewright.ir.threads import BLOCK, WARP
 from tilewright.simulator import atomics
@@ -132,6 +133,16 @@ class Warp(Groups):
         memory, places, chosen = self._global(op, active, offsets, mask)
         bits = _chosen(values, chosen).view(memory.dtype)
         atomics.update(memory, [places], "add" if op.attrs["adds"] else "store", op.args[2].dtype, bits, bits)
+
+    def on_prefetch_l2(self, op: PrefetchL2, active: Mask, offsets: Any, mask: Any) -> None:
+        tensor = self.block.launch.tensors[op.root.name]
+        places, chosen, _ = self._elements(op, active, offsets, mask, 1)
+        addresses = tensor.ctypes.data + places[chosen] * tensor.itemsize
+        low, high = np.lib.array_utils.byte_bounds(tensor)
+        if ((addresses < low) | (addresses + op.nbytes > high)).any():
+            raise MachineError(f"a stray prefetch outside `{op.root.name}`")
+        if (addresses % 16).any():
+            raise MachineError(f"a misaligned prefetch of `{op.root.name}`")
 
     def on_update(self, op: Op, active: Mask, places: Any, mask: Any, *operands: Any) -> Any:
         """To the race detector an atomic is a read: it conflicts with plain writes alone."""

@@ -14,6 +14,7 @@ from tilewright.dtypes import convert, float64
 from tilewright.ir.core import Op, Value
 from tilewright.ir.elementwise import ELEMENTWISE
 from tilewright.ir.evaluate import EVALUATORS, expand, first_failure
+from tilewright.ir.ops.tiles import Dot
 from tilewright.ir.program import Program, Window, root_of
 from tilewright.ir.roots import Argument, Array, Root
 from tilewright.ir.threads import WARP
@@ -205,13 +206,16 @@ class Blocks(Groups):
         for block in np.flatnonzero(active).tolist():
             self.printed.append((block, message.render([array[block % len(array), ...] for array in arrays])))
 
-    def on_dot(self, op: Op, active: Mask, left: Any, right: Any, addend: Any) -> Any:
+    def on_dot(self, op: Dot, active: Mask, left: Any, right: Any, addend: Any) -> Any:
         dtype = op.result.dtype
         if dtype.is_integer and left.itemsize == 1:  # exact in float64, where NumPy has a fast product
-            return addend + (left.astype(np.float64) @ right.astype(np.float64)).astype(np.int64).astype(dtype.numpy)
+            product = (left.astype(np.float64) @ right.astype(np.float64)).astype(np.int64).astype(dtype.numpy)
+            return addend - product if op.subtracts else addend + product
         # BLAS rounds by position, which no GPU does. That would show in a product whose elements are compared.
         working = dtype if op in self.code.summands or not dtype.is_float else float64
         product = convert(convert(left, working) @ convert(right, working), dtype)
+        if op.subtracts:
+            return addend - product
         return product if _is_zero(op) else addend + product
 
     def on_reduce(self, op: Op, active: Mask, *tiles: Any) -> list[Any]:

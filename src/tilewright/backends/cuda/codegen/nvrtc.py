@@ -49,10 +49,15 @@ def _library() -> tuple[Any, str]:
     return nvrtc, f"{major}.{minor} {status and (status.st_size, status.st_mtime_ns)}"
 
 
+def identity() -> str:
+    """Text that changes whenever this process's NVRTC does, for the keys of caches. It loads NVRTC."""
+    return _library()[1]
+
+
 def compile_source(text: str, kernel: str, target: str, *extra_options: str) -> Binary:
-    nvrtc, identity = _library()
+    nvrtc, _ = _library()
     options = (f"-arch={target}", *_OPTIONS, *extra_options)
-    key = disk_cache.key_of(text, identity, *options)
+    key = disk_cache.key_of(text, identity(), *options)
     stored = disk_cache.read(key)
     if stored is None:
         _require_suitable(nvrtc, target)

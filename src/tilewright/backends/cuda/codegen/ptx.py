@@ -9,6 +9,7 @@ from tilewright.backends.cuda.codegen.writer import Writer, c_type, register_lis
 from tilewright.dtypes import DType, bfloat16, float8_e4m3fn, float8_e5m2, float16, int8, tfloat32, uint8
 from tilewright.ir.core import Op
 from tilewright.ir.ops.engines import SharedOperand, WgmmaGroup
+from tilewright.ir.ops.threads import PrefetchL2
 from tilewright.ir.roots import Argument, Root
 from tilewright.ir.threads import WARPGROUP, ThreadProgram
 
@@ -78,6 +79,10 @@ class Instructions:
 
     def on_store_global(self, op: Op) -> None:
         self._store(op, _space(op.attrs["root"]), self._global(op))
+
+    def on_prefetch_l2(self, op: PrefetchL2) -> None:
+        for address, mask in zip(self._global(op), self.out.spread(op.mask, op.offsets.size), strict=True):
+            self.out.asm(f"cp.async.bulk.prefetch.L2.global [%0], {op.nbytes};", (), [address], mask, memory=False)
 
     def on_load_shared(self, op: Op) -> list[str]:
         return self._load(
@@ -172,7 +177,8 @@ class Instructions:
             )
         else:
             params, left, inputs = "u64 a", f"%{count}", ['"l"(a)']
-        options = ["1", "1"] if product.dtype.is_float else []
+        assert product.dtype.is_float or not product.subtracts, "an integer wgmma cannot negate its product"
+        options = ["-1" if product.subtracts else "1", "1"] if product.dtype.is_float else []
         if product.dtype.size == 2:
             options += [f"{operand.transposed:d}" for operand in (product.left, product.right) if operand]
         right = f"%{count + (1 if product.left else 4)}"

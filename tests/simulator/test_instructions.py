@@ -1,0 +1,98 @@
+"""Instructions in hand-built thread IR: each must compile, and the machine simulator must model it."""
+
+import numpy as np
+import pytest
+
+import tilewright as tw
+from tilewright.backends.cuda.codegen.nvrtc import compile_source
+from tilewright.backends.cuda.codegen.printer import print_cuda
+from tilewright.dtypes import bool_
+from tilewright.ir.builder import Builder
+from tilewright.ir.core import Level, Region
+from tilewright.ir.ops.engines import ProxyFence, SharedOperand, Wgmma, WgmmaGroup, WgmmaStep, WgmmaWait
+from tilewright.ir.ops.memory import Store, View
+from tilewright.ir.ops.threads import Barrier, Hardware, PrefetchL2, StoreGlobal, StoreShared
+from tilewright.ir.ops.tiles import Dot
+from tilewright.ir.program import Program
+from tilewright.ir.rewrite import prune
+from tilewright.ir.roots import Root
+from tilewright.ir.threads import WARP, WARPGROUP, ThreadProgram
+from tilewright.ir.verify import verify
+from tilewright.simulator.machine.engines import run_launch
+from tilewright.simulator.machine.hardware import Launch
+from tilewright.simulator.machine.races import MachineError
+from tilewright.simulator.reference.blocks import run_blocks
+
+X = Root("x", tw.float32, tw.float32, (False,), piece=(512,))
+
+
+def finish(builder, threads, shared_bytes=0):
+    program = Program("probe", {"x": X}, 1, builder.region)
+    prune(program.body)
+    verify(program, Level.THREAD)
+    return ThreadProgram(program, threads, shared_bytes)
+
+
+def simulate(lowered):
+    """Run one block on 512 aligned zeros, and return them."""
+    memory = np.zeros(516, np.uint32)
+    x = memory[-memory.ctypes.data % 16 // 4 :][:512]
+    run_launch(Launch(lowered, {"x": x}, {}.get, blocks=1))
+    return x.view(np.float32)
+
+
+def compiled_text(lowered):
+    source = print_cuda(lowered)
+    assert "C75" not in compile_source(source.with_every_line(), "probe", "sm_90a").log
+    return source.text
+
+
+def prefetching(offsets, mask=True):
+    b = Builder(Region())
+    b.insert(PrefetchL2(b.table(offsets, tw.int64), b.table(mask, bool_), X, nbytes=64))
+    return finish(b, WARP)
+
+
+def test_a_prefetch_is_kept_and_compiles(nvrtc):
+    lowered = prefetching([0, 496, 512], [True, True, False])
+    assert not simulate(lowered).any()
+    assert compiled_text(lowered).count("cp.async.bulk.prefetch.L2.global [%0], 64;") == 2
+
+
+@pytest.mark.parametrize(("offset", "words"), [(-4, "stray"), (500, "stray"), (2, "misaligned")])
+def test_a_bad_prefetch_is_found(offset, words):
+    with pytest.raises(MachineError, match=words):
+        simulate(prefetching([offset]))
+
+
+@pytest.mark.parametrize(("subtracts", "expected"), [(False, 116), (True, 84)])
+def test_wgmma_adds_or_subtracts_its_product(nvrtc, subtracts, expected):
+    """100 plus or minus the product of a 64x16 and a 16x8 matrix of ones."""
+    b = Builder(Region())
+    thread = b.result(Hardware("thread"), tw.int32)
+    b.insert(StoreShared(b.mul(thread, 16), b.true(), b.const(1, tw.float16), width=8))
+    b.insert(ProxyFence())
+    b.insert(Barrier(WARPGROUP))
+    ones = SharedOperand(transposed=False, swizzle=32, box_stride=0)
+    group = WgmmaGroup(tw.float16, 8, ones, ones, (WgmmaStep(0, 0, 0),), from_zero=False, subtracts=subtracts)
+    pending = b.result(Wgmma(b.table([100] * 4, tw.float32), b.const(0), b.const(0), group), tw.float32, (4,))
+    total = b.result(WgmmaWait([pending], pending=0), tw.float32, (4,))
+    b.insert(StoreGlobal(b.cast(b.mul(thread, 4), tw.int64), b.true(), total, X, width=4, adds=False))
+    lowered = finish(b, WARPGROUP, shared_bytes=2048)
+    assert (simulate(lowered) == expected).all()
+    assert ("p, -1, 1, 0, 0;" in compiled_text(lowered)) == subtracts
+
+
+@pytest.mark.parametrize(("factors", "dtype"), [(tw.float16, tw.float32), (tw.int8, tw.int32), (tw.int32, tw.int32)])
+@pytest.mark.parametrize("start", [0, 100])
+def test_the_reference_subtracts_a_product(factors, dtype, start):
+    root = Root("x", dtype, dtype, (False, False), piece=(4, 4))
+    b = Builder(Region())
+    twos = b.broadcast(b.const(2, factors), (4, 4))
+    total = b.result(Dot(twos, twos, b.broadcast(b.const(start, dtype), (4, 4)), subtracts=True), dtype, (4, 4))
+    origin, extents = [b.const(0, tw.int64)] * 2, [b.const(4, tw.int64)] * 2
+    view = b.result(View(b.true(), origin, extents, root, (0, 1), (1, 1), is_piece=True), dtype)
+    b.insert(Store(view, total, b.true(), origin, forward=True, adds=False))
+    x = np.zeros((4, 4), np.uint32)
+    run_blocks(Program("probe", {"x": root}, 1, b.region), {"x": x}, {}.get, (1,))
+    assert (x.view(dtype.numpy) == start - 16).all()
