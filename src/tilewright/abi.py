@@ -1,6 +1,6 @@
-"""How a running kernel reports a fault or prints. The generated code and the runtime both follow this.
+"""What generated code and the host agree on: how a kernel gets its arguments, reports a fault, and prints.
 
-Each launch that can do either has a ticket, which picks one of `SLOTS` slots. A launch in a graph has the same
+Each launch that can fail or print has a ticket, which picks one of `SLOTS` slots. A launch in a graph has the same
 arguments in each replay, so it may also be given the address of an int64, which it adds to its ticket.
 
 - claims, in device memory: one int64 for each slot. The thread that first swaps its ticket in makes the report.
@@ -11,12 +11,32 @@ arguments in each replay, so it may also be given the address of an int64, which
   and its bits.
 """
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 SLOTS = 4096
 TICKET_BITS = 32  # the host keeps that address above them, in one Python integer
 REPORT_ROW, RECORD_ROW = 21, 6
 MAX_RECORDS = 1 << 16
+
+
+class Argument(NamedTuple):
+    """One number that the launch passes: `name` is a parameter's, and `axis` a tensor's or the grid's.
+
+    A scalar that has parts is sent as 64-bit words, numbered by `axis`.
+    """
+
+    kind: Literal["map", "pointer", "scalar", "words", "ticket", "turns", "shape", "stride", "grid", "reporting"]
+    name: str = ""
+    axis: int = 0
+
+
+class TensorMap(NamedTuple):
+    """How to build a TMA descriptor at launch. `axes` are the root's, contiguous one first; `box` follows them."""
+
+    root: str
+    axes: tuple[int, ...]
+    box: tuple[int, ...]
+    swizzle: int  # bytes in one row of the box
 
 
 class Failure(NamedTuple):

@@ -3,14 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from typing import NamedTuple
 
-import numpy as np
-
-from tilewright.dtypes import DType
-from tilewright.errors import BoundsError, Location, describe
+from tilewright.diagnostics import Message, Site
+from tilewright.errors import Location
 from tilewright.ir.core import Op, Region, Value
 from tilewright.ir.roots import Root
 
@@ -47,70 +44,6 @@ def may_wait(op: Op) -> bool:
     """Whether this is a loop that may spin until another thread or block does something."""
     reads = ("atomic", "update", "load", "read", "load_global")
     return op.kind == "loop" and any(inner.kind in reads and root_of(inner).scope for inner in op.walk())
-
-
-@dataclass(frozen=True, slots=True)
-class Site:
-    """A check. `message` is a format string that may use the first two numbers which a failure reports.
-
-    An assert has its `text` instead, whose run-time values are the numbers after those.
-    """
-
-    kind: Literal["bounds", "shape", "assert"]
-    message: str
-    location: Location | None
-    advice: str = ""
-    text: Message | None = None
-
-    def error(self, numbers: Sequence[Any], block: tuple[int, ...], thread: int | None = None) -> Exception:
-        first, second, *shown = numbers
-        message = self.text.render_bits(shown) if self.text else self.message.format(first, second, last=second - 1)
-        if self.kind == "shape":
-            return ValueError(describe(message, self.location, self.advice))
-        message += f" (block {', '.join(map(str, block)) or 0}{'' if thread is None else f', thread {thread}'})"
-        if self.kind == "assert":
-            return AssertionError(describe(message, self.location, self.advice))
-        return BoundsError(message, self.advice, self.location)
-
-
-class Printed(NamedTuple):
-    """A run-time value in a `print`."""
-
-    dtype: DType
-    shape: tuple[int, ...]
-    spec: str
-
-
-@dataclass(frozen=True, slots=True)
-class Message:
-    """What one `print` writes: text, and places for run-time values."""
-
-    parts: tuple[str | Printed, ...]
-
-    @property
-    def fields(self) -> list[Printed]:
-        return [part for part in self.parts if isinstance(part, Printed)]
-
-    def render_bits(self, numbers: Sequence[int | None]) -> str:
-        """From the bits of each field's elements, in order. A field with one that is None shows as a question mark."""
-        remaining, arrays = iter(numbers), []
-        for dtype, shape, _ in self.fields:
-            own: list[Any] = [next(remaining, None) for _ in range(math.prod(shape))]
-            bits = None if None in own else np.array([number % 2**dtype.bits for number in own], f"u{dtype.size}")
-            arrays.append(None if bits is None else bits.view(dtype.numpy).reshape(shape))
-        return self.render(arrays)
-
-    def render(self, arrays: list[Any]) -> str:
-        values = iter(arrays)
-        return "".join(part if isinstance(part, str) else _show(next(values), part) for part in self.parts)
-
-
-def _show(array: Any, part: Printed) -> str:
-    if array is None:
-        return "?"
-    if part.shape:
-        return str(array)
-    return format(array.item(), part.spec) if part.spec else str(array[()])
 
 
 @dataclass

@@ -3,21 +3,11 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Literal
 
+from tilewright.abi import Argument as Argument
 from tilewright.dtypes import DType
 from tilewright.errors import Location
-
-
-class Argument(NamedTuple):
-    """One number that the launch passes: `name` is a parameter's, and `axis` a tensor's or the grid's.
-
-    A scalar that has parts is sent as 64-bit words, numbered by `axis`.
-    """
-
-    kind: Literal["map", "pointer", "scalar", "words", "ticket", "turns", "shape", "stride", "grid", "reporting"]
-    name: str = ""
-    axis: int = 0
 
 
 @dataclass(eq=False)

@@ -3,21 +3,12 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
+from tilewright.abi import TensorMap as TensorMap
 from tilewright.ir.program import Program
 
 WARP, WARPGROUP = 32, 128
 BLOCK = 1024  # the most threads in a block; as the size of a group it means the whole block
-
-
-class TensorMap(NamedTuple):
-    """How to build a TMA descriptor at launch. `axes` are the root's, contiguous one first; `box` follows them."""
-
-    root: str
-    axes: tuple[int, ...]
-    box: tuple[int, ...]
-    swizzle: int  # bytes in one row of the box
 
 
 @dataclass
@@ -30,5 +21,6 @@ class ThreadProgram:
     maps: list[TensorMap] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)  # what the passes decided, for `explain`
     limits: list[str] = field(default_factory=list)  # what most limits its speed, worst first, for `explain`
+    largest_tile: str = ""  # what `explain` blames for spills, as in "line 12: a 128x256 float32 tile"
     cluster: int = 1  # blocks that run together, and reach each other's shared memory
     starts_early: bool = False  # it waits for the stream's earlier work itself, so it may be launched before that ends

@@ -6,11 +6,12 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from tilewright.diagnostics import Message, Printed, Site
 from tilewright.dtypes import bool_, int64, unsigned
 from tilewright.errors import CompileError, describe
 from tilewright.ir.core import Region, Value
 from tilewright.ir.operations import GROUP_OPERATIONS
-from tilewright.ir.program import ACCESSES, Message, Printed, Site
+from tilewright.ir.program import ACCESSES
 from tilewright.language import composite, operands, trace
 from tilewright.language.tile import Composite, Tile
 

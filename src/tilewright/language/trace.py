@@ -7,9 +7,10 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
+from tilewright.diagnostics import Site
 from tilewright.dtypes import DType, float32
 from tilewright.errors import CompileError
-from tilewright.ir.program import Program, Site
+from tilewright.ir.program import Program
 from tilewright.ir.untyped import UntypedBuilder
 
 Function = TypeVar("Function", bound=Callable[..., Any])
