@@ -101,3 +101,19 @@ def test_an_interval_map_is_a_list(assignments):
         assert [each for start, end, each in intervals.pieces(low, high) for _ in range(start, end)] == model[low:high]
         intervals.assign(low, high, value)
         model[low:high] = [value] * max(high - low, 0)
+
+
+def test_an_evicted_size_does_not_inflate_what_is_kept_later():
+    """A model's weights, after a phase in which a temporary of their size came and went."""
+    addresses, queue, size = itertools.count(1), HostDevice().default_queue, 48 << 20
+    for is_emptied, excess in ((False, 16 << 20), (True, 0)):
+        evicted = []
+        allocator = Allocator(lambda nbytes: next(addresses), evicted.append)
+        for nbytes in (size, 40 << 20, 36 << 20):
+            block = allocator.allocate(nbytes, queue)
+            block.home.append(block)
+        assert evicted
+        if is_emptied:
+            allocator.empty()
+        weights = [allocator.allocate(size, queue) for _ in range(108)]
+        assert sum(block.nbytes - size for block in weights) == excess
