@@ -15,7 +15,7 @@ from generated.elements import move
 from generated.formulas import evaluate
 from generated.products import multiply
 
-from tilewright.backends.cuda.codegen.thread_ptx import ThreadInstructions
+from tilewright.backends.cuda.codegen.memory import SharedMemoryAsCpp
 from tilewright.errors import CompileError
 from tilewright.ir import untyped
 from tilewright.lowering import exchange, flight, memory, reductions, rings, threads, worker
@@ -65,7 +65,7 @@ FAULTS = {
     "a stage is released too soon": Fault(flight.Flight.release_after, "if readers:", "if False:", 197),
     "no barrier after clearing shared memory": Fault(threads._Thread._clear, "self.barrier()", "pass", 8),
     "no fence before a release": Fault(rings.Cursor.release, 'emit.emit("proxy_fence")', "pass", 22, multiply),
-    "a narrow shared load stays narrow": Fault(ThreadInstructions.on_load_shared, "({c_type(word)})", "", 9, move),
+    "a narrow shared load stays narrow": Fault(SharedMemoryAsCpp.on_load_shared, "({c_type(word)})", "", 9, move),
     "an untyped constant is rounded": Fault(untyped._retype, "builder.exact[value]", ROUNDED, 0, evaluate),
     "an integer stays in float32": Fault(untyped._find_untyped, ", *builder.conversions", "", 0, evaluate),
 }  # fmt: skip

@@ -1,79 +1,173 @@
-"""Prints element-wise operations and conversions."""
+"""Prints element-wise operations: arithmetic, conversions, and the user's inline PTX."""
 
 from __future__ import annotations
 
-from tilewright.backends.cuda.codegen.writer import Writer, c_type, from_bits, to_bits
-from tilewright.dtypes import DType, bfloat16, bool_, float16, float32, float64, tfloat32
+import json
+
+from tilewright.backends.cuda.codegen.base import Context, OpPrinter
+from tilewright.backends.cuda.codegen.c_types import INTEGER_CONSTRAINTS, c_type, from_bits, to_bits
+from tilewright.dtypes import DType, bfloat16, bool_, float16, float32, float64
 from tilewright.ir.core import Op, Region, users
 from tilewright.ir.elementwise import ELEMENTWISE
+from tilewright.ir.ops.threads import Join, Pick
+from tilewright.ir.ops.values import Apply, Asm, Bitcast, Cast
 
-_ROUGH = ("exp", "div", "erf")
-_PASSING_ON = ("add", "sub", "mul", "div", "fma", "neg", "pick", "join")
+_HAS_APPROXIMATION = ("exp", "div", "erf")  # the prelude has an `x_roughly` for each
+_PLAIN_ARITHMETIC = ("add", "sub", "mul", "div", "fma", "neg")
+_MIN_DIVISIONS_PER_RECIPROCAL = 4
 # NVRTC compares 64-bit sums with each other, which for a few thousand takes minutes. It cannot see into later ones.
 _MAX_VISIBLE_SUMS = 256
 
 
-def rounded_later(body: Region) -> set[Op]:
-    """The operations whose results go only, through plain arithmetic, into floats of 16 bits or fewer."""
-    readers, found = users(body), set()
+class Arithmetic(OpPrinter):
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._approximable = _rounded_later(context.lowered.program.body)
+        self._wide_sums = 0
+
+    def on_apply(self, op: Apply) -> list[str]:
+        out = self.out
+        dtype = op.inputs[-1].dtype
+        rows = list(zip(*(out.broadcast(value, op.result.size) for value in op.inputs), strict=True))
+        if op.kind == "div" and dtype is float32 and _shares_divisors(rows):
+            return self._divide_by_reciprocals(op, rows)
+        spelling = self._spelling(op, dtype, rows)
+        names = {"T": c_type(dtype), "U": f"u{max(dtype.bits, 32)}", "bits": dtype.bits}
+        ctype = c_type(op.result.dtype)
+        if op.kind == "where":
+            return [self._select(ctype, spelling, *row) for row in rows]
+        return [out.define(ctype, spelling.format(*row, **names)) for row in rows]
+
+    def _spelling(self, op: Apply, dtype: DType, rows: list[tuple[str, ...]]) -> str:
+        """Choose the format string for one element of the result."""
+        if op.kind in _HAS_APPROXIMATION and op in self._approximable:
+            operands = ", ".join("{}" for _ in op.inputs)
+            return f"{op.kind}_roughly({operands})"
+        if op.kind == "add" and dtype.is_integer and dtype.size == 8:
+            self._wide_sums += len(set(rows))
+            if self._wide_sums > _MAX_VISIBLE_SUMS:
+                return "opaque_sum({0}, {1})"
+        spelling = ELEMENTWISE[op.kind].spelling(dtype)
+        assert spelling is not None, "the verifier has checked the type"
+        return spelling
+
+    def _select(self, ctype: str, spelling: str, condition: str, if_true: str, if_false: str) -> str:
+        # On a constant table, as in a scan, a select is only a renaming.
+        if condition == "true":
+            return if_true
+        if condition == "false":
+            return if_false
+        return self.out.define(ctype, spelling.format(condition, if_true, if_false))
+
+    def _divide_by_reciprocals(self, op: Apply, rows: list[tuple[str, ...]]) -> list[str]:
+        divide = "divide_roughly" if op in self._approximable else "divide"
+        quotients = []
+        for dividend, divisor in rows:
+            prepared = self.out.define("Divisor", f"prepare_divisor({divisor})")
+            quotients.append(self.out.define("float", f"{divide}({dividend}, {prepared})"))
+        return quotients
+
+    def on_bitcast(self, op: Bitcast) -> list[str]:
+        source, target = op.source.dtype, op.result.dtype
+        elements = self.out.elements[op.source]
+        return [self.out.define(c_type(target), from_bits(to_bits(x, source), target)) for x in elements]
+
+    def on_cast(self, op: Cast) -> list[str]:
+        out = self.out
+        source, target = op.source.dtype, op.result.dtype
+        elements = out.elements[op.source]
+        if source.is_float and source.size < 4:
+            elements = [out.define("float", f"from_{source}({x})") for x in elements]
+            source = float32
+        elif source.is_integer and source.size < 4 and target.is_float:
+            elements = [out.define("float", f"from_small_integer({x})") for x in elements]
+            source = float32
+        if target.is_float and target not in (float32, float64):
+            return self._to_narrow_float(elements, source, target)
+        return [out.define(c_type(target), _to_built_in(x, source, target)) for x in elements]
+
+    def _to_narrow_float(self, elements: list[str], source: DType, target: DType) -> list[str]:
+        out = self.out
+        if source is float64 or source.is_integer:  # it goes through float32, and must not round twice
+            widest = {"float": "double", "int": "i64", "uint": "u64"}[source.kind]
+            elements = [out.define("float", f"round_to_odd(({widest}){x})") for x in elements]
+        if target not in (float16, bfloat16):
+            return [out.define(c_type(target), f"to_{target}({x})") for x in elements]
+        # One instruction converts two, and leaves them packed as stores and tensor cores want them.
+        lows = elements[::2]
+        highs = elements[1::2] if len(elements) > 1 else lows
+        words = [out.define("u32", f"pair_{target}({low}, {high})") for low, high in zip(lows, highs, strict=True)]
+        return out.unpack(words, target, len(elements))
+
+    def on_asm(self, op: Asm) -> None:
+        out = self.out
+        count = op.result.size if op.results else 1
+        text = json.dumps(op.text)[1:-1]  # escaped as a C string is
+        for result in op.results:
+            out.elements[result] = []
+        for i in range(count):
+            names, outputs, inputs = [], [], []
+            for result in op.results:
+                ctype, constraint = _asm_register(result.dtype)
+                names.append(out.declare(ctype))
+                outputs.append(f'"={constraint}"({names[-1]})')
+            for value in op.inputs:
+                ctype, constraint = _asm_register(value.dtype)
+                inputs.append(f'"{constraint}"(({ctype}){out.broadcast(value, count)[i]})')
+            out.asm(text, outputs, inputs)
+            for result, name in zip(op.results, names, strict=True):
+                out.elements[result].append(out.declare(c_type(result.dtype), name))
+
+
+def _rounded_later(body: Region) -> set[Op]:
+    """Find the float32 operations whose results go only, through plain arithmetic, into floats of 16 bits or fewer."""
+    readers = users(body)
+    found: set[Op] = set()
+
+    def hides_error(reader: Op) -> bool:
+        if isinstance(reader, Cast):
+            return reader.result.dtype.is_float and reader.result.dtype.size <= 2
+        return reader in found and _passes_error_on(reader)
+
     for op in reversed(list(body.walk())):
-        if op.kind in (*_ROUGH, *_PASSING_ON) and op.result.dtype is float32:
-            narrowing = (r for r in readers.get(op.result, []) if r.kind == "cast" and r.result.dtype.is_float)
-            ends = {reader for reader in narrowing if reader.result.dtype.size <= 2}
-            if all(r in ends or (r in found and r.kind in _PASSING_ON) for r in readers.get(op.result, [])):
-                found.add(op)
+        is_candidate = (_passes_error_on(op) or op.kind in _HAS_APPROXIMATION) and op.result.dtype is float32
+        if is_candidate and all(map(hides_error, readers.get(op.result, []))):
+            found.add(op)
     return found
 
 
-def elementwise(out: Writer, op: Op, *, roughly: bool) -> list[str]:
-    dtype, kind = op.args[-1].dtype, c_type(op.result.dtype)
-    rows = list(zip(*(out.spread(arg, op.result.size) for arg in op.args), strict=True))
-    if op.kind == "div" and dtype is float32 and 4 * len({b for _, b in rows}) <= len(set(rows)):
-        name = "divide_roughly" if roughly else "divide"
-        return [out.define(kind, f"{name}({a}, {out.define('Divisor', f'prepare_divisor({b})')})") for a, b in rows]
-    if roughly and op.kind in _ROUGH:
-        return [out.define(kind, f"{op.kind}_roughly({', '.join(row)})") for row in rows]
-    spelling = ELEMENTWISE[op.kind].spelling(dtype) or ""
-    if op.kind == "add" and dtype.is_integer and dtype.size == 8:
-        out.wide_sums += len(set(rows))
-        spelling = "opaque_sum({0}, {1})" if out.wide_sums > _MAX_VISIBLE_SUMS else spelling
-    names = {"T": c_type(dtype), "U": f"u{max(dtype.bits, 32)}", "bits": dtype.bits}
-    if op.kind == "where":  # on a constant table, as in a scan, this is only a renaming
-        return [{"true": a, "false": b}.get(c) or out.define(kind, spelling.format(c, a, b)) for c, a, b in rows]
-    return [out.define(kind, spelling.format(*row, **names)) for row in rows]
+def _passes_error_on(op: Op) -> bool:
+    return isinstance(op, Pick | Join) or (isinstance(op, Apply) and op.kind in _PLAIN_ARITHMETIC)
 
 
-def bitcast(out: Writer, op: Op) -> list[str]:
-    source, target = op.args[0].dtype, op.result.dtype
-    return [out.define(c_type(target), from_bits(to_bits(x, source), target)) for x in out.elements[op.args[0]]]
+def _shares_divisors(rows: list[tuple[str, ...]]) -> bool:
+    divisors = {divisor for _, divisor in rows}
+    return len(set(rows)) >= _MIN_DIVISIONS_PER_RECIPROCAL * len(divisors)
 
 
-def cast(out: Writer, op: Op) -> list[str]:
-    source, target, elements = op.args[0].dtype, op.result.dtype, out.elements[op.args[0]]
-    if source.is_float and source.size < 4:
-        elements = [out.define("float", f"from_{source}({x})") for x in elements]
-    if source.is_integer and source.size < 4 and target.is_float:
-        source, elements = float32, [out.define("float", f"from_small_integer({x})") for x in elements]
-    if not target.is_float or target in (float32, float64):
-        return [out.define(c_type(target), _to_wide(x, source, target)) for x in elements]
-    if source is float64 or (source.is_integer and source.size >= 4):
-        wide = "double" if source is float64 else "i64" if source.kind == "int" else "u64"
-        elements = [out.define("float", f"round_to_odd(({wide}){x})") for x in elements]
-    if target not in (float16, bfloat16):
-        return [out.define("float" if target is tfloat32 else "u8", f"to_{target}({x})") for x in elements]
-    # One instruction converts two, and leaves them packed as stores and tensor cores want them.
-    pairs = zip(elements[::2], elements[1::2] or elements, strict=True)
-    return out.unpack([out.define("u32", f"pair_{target}({a}, {b})") for a, b in pairs], target, len(elements))
-
-
-def _to_wide(x: str, source: DType, target: DType) -> str:
+def _to_built_in(x: str, source: DType, target: DType) -> str:
+    """Spell a conversion to bool, to an integer, or to float32 or float64."""
     if target is bool_:
         return f"{x} != 0"
     if not source.is_float or target.is_float:
         return f"({c_type(target)}){x}"
     # The instructions saturate, but only some of them take NaN to 0.
-    name = {"i64": "ll", "u64": "ull", "u32": "uint"}.get(c_type(target), "int")
-    converted = f"__{'double' if source is float64 else 'float'}2{name}_rz({x})"
+    from_name = "double" if source is float64 else "float"
+    to_name = {"i64": "ll", "u64": "ull", "u32": "uint"}.get(c_type(target), "int")
+    converted = f"__{from_name}2{to_name}_rz({x})"
     if target.size < 4:
-        converted = f"max(min({converted}, {target.limits[1]}), {target.limits[0]})"
+        low, high = target.limits
+        converted = f"max(min({converted}, {high}), {low})"
     return f"{x} != {x} ? 0 : {converted}"
+
+
+def _asm_register(dtype: DType) -> tuple[str, str]:
+    """Return the C type and the constraint with which inline PTX holds an element."""
+    match c_type(dtype):
+        case "float":
+            return "float", "f"
+        case "double":
+            return "double", "d"
+        case _:
+            sign = "i" if dtype.kind == "int" else "u"
+            return f"{sign}{max(dtype.bits, 16)}", INTEGER_CONSTRAINTS[dtype.size]

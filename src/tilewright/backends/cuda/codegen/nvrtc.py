@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from tilewright import disk_cache
 from tilewright.errors import CompileError
 
-# Fusing is off because `lowering.fusion` does it. The suppressed notes are about unused helpers and their templates.
+# Fusing is off because `transforms.fusion` does it. The suppressed notes are about unused helpers and their templates.
 _OPTIONS = (
     "-std=c++17",
     "--fmad=false",
@@ -16,7 +16,7 @@ _OPTIONS = (
     "--ptxas-options=-v",
     "-diag-suppress=68,111,128,177,186,514,550",
 )
-_OLDEST = (12, 1)  # that has every instruction which we print
+_OLDEST_VERSION = (12, 1)  # the first that has every instruction which we print
 
 
 class Binary(NamedTuple):
@@ -34,7 +34,7 @@ class Binary(NamedTuple):
 
 @functools.cache
 def _library() -> tuple[Any, str]:
-    """NVRTC's bindings, and its identity for the cache's keys."""
+    """Load NVRTC, and return its bindings and its identity."""
     try:
         from cuda.bindings import nvrtc
         from cuda.pathfinder import load_nvidia_dynamic_lib
@@ -45,12 +45,15 @@ def _library() -> tuple[Any, str]:
         advice = "On Linux, install it with `pip install cuda-bindings nvidia-cuda-nvrtc`."
         raise CompileError(f"compiling for a GPU needs NVRTC, which did not load: {error}", advice) from None
     # The version has no patch number, so the file stands for it.
-    status = os.stat(path) if path and os.path.exists(path) else None
-    return nvrtc, f"{major}.{minor} {status and (status.st_size, status.st_mtime_ns)}"
+    stamp = None
+    if path and os.path.exists(path):
+        status = os.stat(path)
+        stamp = status.st_size, status.st_mtime_ns
+    return nvrtc, f"{major}.{minor} {stamp}"
 
 
 def identity() -> str:
-    """Text that changes whenever this process's NVRTC does, for the keys of caches. It loads NVRTC."""
+    """Load NVRTC, and return text that changes whenever NVRTC does, for the keys of caches."""
     return _library()[1]
 
 
@@ -69,9 +72,10 @@ def compile_source(text: str, kernel: str, target: str, *extra_options: str) -> 
 
 def _require_suitable(nvrtc: Any, target: str) -> None:
     """A process has one NVRTC, which may be an older one that another library loaded first."""
-    (_, major, minor), (_, targets) = nvrtc.nvrtcVersion(), nvrtc.nvrtcGetSupportedArchs()
+    _, major, minor = nvrtc.nvrtcVersion()
+    _, targets = nvrtc.nvrtcGetSupportedArchs()
     generation = int(target.removeprefix("sm_").removesuffix("a"))
-    if (major, minor) < _OLDEST or generation > max(targets):
+    if (major, minor) < _OLDEST_VERSION or generation > max(targets):
         from cuda.pathfinder import load_nvidia_dynamic_lib
 
         loaded = f"NVRTC {major}.{minor}, from {load_nvidia_dynamic_lib('nvrtc').abs_path}"
@@ -80,7 +84,7 @@ def _require_suitable(nvrtc: Any, target: str) -> None:
 
 
 def _run(nvrtc: Any, text: str, options: tuple[str, ...], failure: str) -> bytes:
-    """The log, a zero byte, and the cubin."""
+    """Compile, and return the log and the cubin with a zero byte between them."""
     status, program = nvrtc.nvrtcCreateProgram(text.encode(), b"kernel.cu", 0, [], [])
     if status:
         raise CompileError(f"{failure}: {status.name}")

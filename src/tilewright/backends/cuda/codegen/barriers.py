@@ -1,0 +1,84 @@
+"""Prints named barriers, mbarriers, fences, and the wait for an earlier launch."""
+
+from __future__ import annotations
+
+from tilewright.backends.cuda.codegen.base import OpPrinter
+from tilewright.ir.core import Value
+from tilewright.ir.ops.engines import (
+    AwaitEarlierLaunch,
+    ClusterBarrier,
+    MbarrierArrive,
+    MbarrierArriveIn,
+    MbarrierExpect,
+    MbarrierInit,
+    MbarrierWait,
+    PingPongSignal,
+    PingPongWait,
+    ProxyFence,
+)
+from tilewright.ir.ops.threads import Barrier, BarrierAny
+from tilewright.ir.threads import WARP, WARPGROUP
+
+# Named barriers. `__syncthreads` has number 0.
+_PARTIAL_BARRIER = 1  # of the block's first threads
+_FIRST_PING_PONG_BARRIER = 2  # one for each warpgroup
+
+
+class Barriers(OpPrinter):
+    def on_barrier(self, op: Barrier) -> None:
+        if op.threads == WARP:
+            self.out.line("__syncwarp();")
+        elif op.threads == self.lowered.threads:
+            self.out.line("__syncthreads();")
+        else:
+            self.out.asm(f"bar.sync {_PARTIAL_BARRIER}, {op.threads};")
+
+    def on_barrier_any(self, op: BarrierAny) -> list[str]:
+        out = self.out
+        flag = out.scalar(op.flag)
+        if op.threads == WARP:
+            return [out.declare("bool", f"__any_sync(~0u, {flag})")]
+        count = out.declare("u32")
+        text = f"{{.reg .pred p; setp.ne.b32 p, %1, 0; bar.red.popc.u32 %0, {_PARTIAL_BARRIER}, {op.threads}, p;}}"
+        out.asm(text, [f'"=r"({count})'], [f'"r"((int){flag})'])
+        return [out.define("bool", f"{count} != 0")]
+
+    def on_ping_pong_wait(self, op: PingPongWait) -> None:
+        self._ping_pong("bar.sync", op.warpgroup)
+
+    def on_ping_pong_signal(self, op: PingPongSignal) -> None:
+        self._ping_pong("bar.arrive", op.warpgroup)
+
+    def _ping_pong(self, instruction: str, warpgroup: Value) -> None:
+        barrier = f'"r"({_FIRST_PING_PONG_BARRIER} + {self.out.scalar(warpgroup)})'
+        self.out.asm(f"{instruction} %0, {2 * WARPGROUP};", inputs=[barrier])
+
+    def on_cluster_barrier(self, op: ClusterBarrier) -> None:
+        self.out.asm("barrier.cluster.arrive; barrier.cluster.wait;")
+
+    def on_proxy_fence(self, op: ProxyFence) -> None:
+        self.out.asm("fence.proxy.async.shared::cta;")
+
+    def on_await_earlier_launch(self, op: AwaitEarlierLaunch) -> None:
+        self.out.asm("griddepcontrol.wait; griddepcontrol.launch_dependents;")
+
+    def on_mbarrier_init(self, op: MbarrierInit) -> None:
+        self.out.asm(f"mbarrier.init.shared::cta.b64 [%0], {op.count};", inputs=self.shared_addresses(op.address))
+
+    def on_mbarrier_expect(self, op: MbarrierExpect) -> None:
+        text = f"mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], {op.nbytes};"
+        self.out.asm(text, inputs=self.shared_addresses(op.address))
+
+    def on_mbarrier_arrive(self, op: MbarrierArrive) -> None:
+        text = "mbarrier.arrive.shared::cta.b64 _, [%0];"
+        self.out.asm(text, inputs=self.shared_addresses(op.address), when=self.out.scalar(op.mask))
+
+    def on_mbarrier_arrive_in(self, op: MbarrierArriveIn) -> None:
+        out = self.out
+        text = "{.reg .b32 r; mapa.shared::cluster.u32 r, %0, %1; mbarrier.arrive.shared::cluster.b64 _, [r];}"
+        with out.braces(f"if ({out.scalar(op.mask)})"):
+            out.asm(text, inputs=[*self.shared_addresses(op.address), f'"r"({out.scalar(op.block)})'])
+
+    def on_mbarrier_wait(self, op: MbarrierWait) -> None:
+        text = "{.reg .pred p; WAIT: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra WAIT;}"
+        self.out.asm(text, inputs=[*self.shared_addresses(op.address), f'"r"({self.out.scalar(op.parity)})'])

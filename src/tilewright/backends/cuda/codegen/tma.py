@@ -1,0 +1,43 @@
+"""Prints the bulk asynchronous copies of the Tensor Memory Accelerator."""
+
+from __future__ import annotations
+
+from tilewright.backends.cuda.codegen.base import OpPrinter
+from tilewright.backends.cuda.codegen.writer import bind, register_list
+from tilewright.ir.ops.engines import TmaLoad, TmaStore, TmaStoreWait
+from tilewright.ir.ops.threads import PrefetchL2
+from tilewright.ir.roots import Argument
+
+
+class Tma(OpPrinter):
+    def on_tma_load(self, op: TmaLoad) -> None:
+        rank = len(op.coordinates)
+        instruction = f"cp.async.bulk.tensor.{rank}d.shared::cluster.global.mbarrier::complete_tx::bytes"
+        operands = f"[%0], [%2, {register_list(3, rank)}], [%1]"
+        inputs = [*self.shared_addresses(op.address), *self.shared_addresses(op.barrier), *self._box(op)]
+        if op.receivers.constant != 0:
+            instruction += ".multicast::cluster"
+            operands += f", %{len(inputs)}"
+            inputs.append(f'"h"((u16){self.out.scalar(op.receivers)})')
+        self.out.asm(f"{instruction} {operands};", inputs=inputs)
+
+    def on_tma_store(self, op: TmaStore) -> None:
+        rank = len(op.coordinates)
+        copy = f"cp.async.bulk.tensor.{rank}d.global.shared::cta.bulk_group [%1, {register_list(2, rank)}], [%0];"
+        inputs = [*self.shared_addresses(op.address), *self._box(op)]
+        with self.out.braces(f"if ({self.out.scalar(op.mask)})"):
+            self.out.asm(f"{copy} cp.async.bulk.commit_group;", inputs=inputs)
+
+    def on_tma_store_wait(self, op: TmaStoreWait) -> None:
+        self.out.asm(f"cp.async.bulk.wait_group.read {op.pending};", when=self.out.scalar(op.mask))
+
+    def on_prefetch_l2(self, op: PrefetchL2) -> None:
+        text = f"cp.async.bulk.prefetch.L2.global [%0], {op.nbytes};"
+        addresses = self.global_addresses(op.root, op.offsets)
+        for address, mask in zip(addresses, self.out.broadcast(op.mask, len(addresses)), strict=True):
+            self.out.asm(text, inputs=[address], when=mask, clobbers_memory=False)
+
+    def _box(self, op: TmaLoad | TmaStore) -> list[str]:
+        """Spell the operands that name a box: the tensor map, then the coordinates."""
+        tensor_map = self.parameters.field(Argument("map", axis=op.map))
+        return [f'"l"(&{tensor_map})', *bind("r", [self.out.scalar(x) for x in op.coordinates])]
