@@ -125,12 +125,14 @@ from tilewright.runtime.devices import empty_cache, memory_stats, synchronize
 from tilewright.runtime.graph import Graph, capture
 from tilewright.runtime.streams import Event, Stream
 from tilewright.runtime.timing import benchmark
+from tilewright.tensor_ops import methods as _tensor_methods
 from tilewright.tensor_ops.copying import tensor
 from tilewright.tensor_ops.creation import arange, empty, eye, full, linspace, ones, rand, randn, zeros
 from tilewright.tensors.deferred import Operation, defer, join
 from tilewright.tensors.dynamo import hide_from as _hide_from
 from tilewright.tensors.foreign import from_dlpack, partition
 from tilewright.tensors.hooks import when_imported as _when_imported
+from tilewright.tensors.kernels import TensorKernels as _TensorKernels
 from tilewright.tensors.partitions import Partition
 from tilewright.tensors.tensor import Tensor
 from tilewright.tensors.transfer import pinned
@@ -155,6 +157,8 @@ __all__ = [
     "uint128", "uint16", "uint32", "uint64", "uint8", "unsafe", "where", "zeros",
 ]  # fmt: skip
 
+_tensor_kernels: _TensorKernels[Tensor] = _tensor_methods
+Tensor._kernels = _tensor_kernels
 _when_imported("torch._dynamo", _hide_from)  # last, when there is everything to hide
 
 if TYPE_CHECKING:

@@ -3,6 +3,9 @@
 from collections.abc import Sequence
 from typing import Any
 
+Axes = int | tuple[int, ...] | None
+MAX_LENGTH = 1 << 56  # of an axis; tensors enforce it, so that index arithmetic has room before it wraps
+
 
 def axis_number(axis: int, ndim: int) -> int:
     if not -ndim <= axis < ndim:

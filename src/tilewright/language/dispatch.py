@@ -2,20 +2,10 @@
 
 import functools
 import inspect
-from collections.abc import Callable
 from typing import Any, cast
 
 from tilewright.language.trace import Function
-
-
-class OnHost:
-    """The base of `Tensor`, which the language otherwise does not know."""
-
-    __slots__ = ()
-
-    @staticmethod
-    def _map(function: Callable[..., Any], *operands: Any) -> Any:
-        raise NotImplementedError
+from tilewright.on_host import OnHost
 
 
 def on_tensors(function: Function) -> Function:

@@ -8,8 +8,8 @@ from tilewright import dtypes
 from tilewright.errors import CompileError
 from tilewright.hints import TileOrTensor
 from tilewright.language import arithmetic, complex_math, operands, shapes, trace
-from tilewright.language.dispatch import OnHost
 from tilewright.language.tile import Tile
+from tilewright.on_host import OnHost
 
 
 def matmul(a: Any, b: Any) -> TileOrTensor:

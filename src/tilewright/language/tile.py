@@ -8,13 +8,12 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, cast
 
 from tilewright import dtypes
+from tilewright.axes import Axes
 from tilewright.dtypes import DType
 from tilewright.errors import CompileError
 from tilewright.ir.core import Value
 from tilewright.language import trace
 from tilewright.language.trace import Function
-
-Axes = int | tuple[int, ...] | None
 
 # In a kernel a number's variable may go on to hold a tile, and a struct's fields are attributes.
 if TYPE_CHECKING:

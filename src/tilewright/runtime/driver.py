@@ -13,7 +13,8 @@ from tilewright.errors import DeviceError, OutOfMemoryError
 
 _LIBRARY = "libcuda.so.1"
 _MIN_VERSION = 13000
-OUT_OF_MEMORY, _STUB_LIBRARY, _NO_DEVICE, NOT_READY = 2, 34, 100, 600
+OUT_OF_MEMORY, _STUB_LIBRARY, _NO_DEVICE, NOT_READY = 2, 34, 100, 600  # status codes
+LEGACY_STREAM, PER_THREAD_STREAM = 1, 2  # the handles of the two default streams
 _NEEDED = "NVIDIA driver 580 or later"
 ADVICE = "set TILEWRIGHT_DEVICE=cpu to run on the simulator"
 _ROOT = Path("/")

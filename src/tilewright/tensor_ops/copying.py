@@ -9,7 +9,6 @@ from tilewright.dtypes import DType
 from tilewright.runtime.devices import get_device
 from tilewright.tensor_ops import mapping
 from tilewright.tensors import foreign, transfer
-from tilewright.tensors.operators import OPERATIONS
 from tilewright.tensors.tensor import Tensor, allocate, tensor_of
 
 
@@ -67,6 +66,3 @@ def tensor(data: Any, dtype: Any = None, device: Any = None) -> Tensor:
         source = foreign.from_dlpack(data).to(get_device(device))
         return copy(source) if dtype is None else astype(source, dtype)
     return tensor_of(data, dtype, get_device(device))
-
-
-OPERATIONS.update(copy=copy, astype=astype, assign=assign, to=transfer.moved_to)

@@ -18,7 +18,6 @@ from tilewright.frontend.build import result_type
 from tilewright.language.arithmetic import where
 from tilewright.tensor_ops import mapping
 from tilewright.tensor_ops.mapping import PREPARED, Function, as_operand, common_type, key_of
-from tilewright.tensors.operators import OPERATIONS
 from tilewright.tensors.tensor import Tensor
 
 _WHERE = inspect.unwrap(where)
@@ -107,6 +106,10 @@ def _divide_toward_zero(a: Any, b: Any) -> Any:
     return floor + ((a % b != 0) & (floor < 0))
 
 
+def conj(x: Tensor) -> Tensor:
+    return mapping.converted(_conjugate, x, dtypes.require_numeric(x.dtype))
+
+
 def _conjugate(x: Any) -> Any:
     return x.conj()
 
@@ -121,7 +124,3 @@ def _required(operand: Any, given: Any) -> Any:
     if operand is NotImplemented:
         raise TypeError(f"expected a tensor or a number, not {type(given).__name__}")
     return operand
-
-
-OPERATIONS.update(map=apply, operator=binary, update=update)
-OPERATIONS["conj"] = lambda x: mapping.converted(_conjugate, x, dtypes.require_numeric(x.dtype))

@@ -15,7 +15,6 @@ from tilewright.launch.signature import Const
 from tilewright.tensor_ops.creation import zeros
 from tilewright.tensor_ops.mapping import as_operand, common_device
 from tilewright.tensors.geometry import row_major_strides
-from tilewright.tensors.operators import OPERATIONS
 from tilewright.tensors.tensor import Tensor, allocate
 
 _ENOUGH_PIECES = 96  # to keep most of a large GPU busy
@@ -83,6 +82,3 @@ def _tile_sizes(dtype: DType, batches: int, m: int, n: int) -> tuple[int, int, i
     bm, bn = next(enough, (32, 32) if dtype.kind == "complex" else (64, 64))
     bm, bn = (min(size, max(next_power_of_2(length), 16)) for size, length in ((bm, m), (bn, n)))
     return bm, bn, min(max(128 // dtype.size, 16), 64)
-
-
-OPERATIONS.update(matmul=matmul, matmul_in_place=matmul_in_place)

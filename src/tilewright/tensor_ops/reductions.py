@@ -22,7 +22,6 @@ from tilewright.launch.signature import Const
 from tilewright.tensor_ops.arrangement import merged_axes
 from tilewright.tensor_ops.creation import arange, full
 from tilewright.tensors.geometry import Shape, integers, row_major_strides
-from tilewright.tensors.operators import OPERATIONS
 from tilewright.tensors.tensor import Tensor, allocate
 
 _TILE_ELEMENTS = 4096
@@ -177,6 +176,3 @@ def _merged_in_order(axes: list[tuple[int, int]]) -> tuple[Shape, Shape]:
     for size, stride in (axis for axis in axes if axis[0] != 1):
         merged.append((size * merged.pop()[0], stride) if merged and merged[-1][1] == size * stride else (size, stride))
     return tuple(size for size, _ in merged), tuple(stride for _, stride in merged)
-
-
-OPERATIONS["reduce"] = reduce

@@ -18,7 +18,6 @@ from tilewright.language.views import SPLIT_COLUMNS, In, Out
 from tilewright.launch.decorators import kernel
 from tilewright.tensor_ops.creation import arange, zeros
 from tilewright.tensors import foreign
-from tilewright.tensors.operators import OPERATIONS
 from tilewright.tensors.tensor import Tensor
 
 _BLOCK = 256
@@ -72,6 +71,3 @@ def piece_table(splits: Any, length: int, size: int | None, device: str) -> Tens
     _copy_checked(copy.partition(_BLOCK), sound, offsets, length)
     _lay_out(table.partition((_BLOCK, len(SPLIT_COLUMNS))), copy, sound, step)
     return table
-
-
-OPERATIONS.update(piece_table=piece_table)

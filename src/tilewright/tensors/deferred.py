@@ -14,8 +14,8 @@ from tilewright.runtime.devices import OPEN
 from tilewright.runtime.locks import new_lock
 from tilewright.runtime.recording import refuse_while_recording
 from tilewright.tensors import ownership
+from tilewright.tensors.base import TensorBase
 from tilewright.tensors.partitions import Partition
-from tilewright.tensors.tensor import Tensor
 
 
 class Operation:
@@ -23,7 +23,8 @@ class Operation:
 
     def __init__(self, function: Callable[..., Any], inputs: Sequence[Operation] = (), *, apart: bool = False) -> None:
         self._function: Any = function
-        self._inputs, self._apart = inputs, apart
+        self._inputs = inputs
+        self._apart = apart  # whether each input runs on a stream of its own
         self._holds: list[Any] = []
         self._lock = new_lock()
         self._result: Any = None
@@ -64,7 +65,7 @@ class Operation:
         return self._result
 
     def _unfinished(self) -> list[tuple[Operation, streams.Stream | None]]:
-        """What has to run, inputs first, each with its stream. Not by recursion, because chains may be long."""
+        """List what has to run, inputs first, each with its stream. It does not recurse, since chains may be long."""
         found: list[tuple[Operation, streams.Stream | None]] = []
         stack: list[tuple[Operation, streams.Stream | None, bool]] = [(self, None, False)]
         seen = set()
@@ -75,9 +76,8 @@ class Operation:
             elif operation not in seen:
                 seen.add(operation)
                 stack.append((operation, stream, True))
-                stack += [
-                    (each, streams.Stream() if operation._apart else stream, False) for each in operation._inputs[::-1]
-                ]
+                for each in reversed(operation._inputs):
+                    stack.append((each, streams.Stream() if operation._apart else stream, False))
         return found
 
     def _run(self) -> None:
@@ -86,18 +86,22 @@ class Operation:
             if function is None:
                 return
             # Until the last line, an interrupt leaves this error: the function may have done part of its work.
-            self._error, self._function = Error("this operation was interrupted, and cannot run twice"), None
+            self._error = Error("this operation was interrupted, and cannot run twice")
+            self._function = None
             failure = next((each._error for each in inputs if each._error is not None), None)
             try:
                 result = None if failure else function(*(each._result for each in inputs))
-                inputs = [*inputs, result] if isinstance(result, Operation) else inputs
-                self._result = result._start() if isinstance(result, Operation) else result
+                if isinstance(result, Operation):
+                    inputs = [*inputs, result]
+                    result = result._start()
+                self._result = result
             except Exception as error:
                 failure = error
             queues = {device.queue.get() for device in list(OPEN.values())}
             queues.update(*(tensor._writers() for tensor in _tensors_in(self._result)))
             earlier = [marker for each in inputs for marker in each._markers if not marker.is_reached()]
-            self._markers, self._inputs = earlier + streams.positions(queues, sleepy=True), ()
+            self._markers = earlier + streams.positions(queues, sleepy=True)
+            self._inputs = ()
             self._error = failure
 
 
@@ -125,9 +129,13 @@ def _callable(function: Any) -> Any:
     return function
 
 
-def _tensors_in(value: Any) -> Iterator[Tensor]:
-    if isinstance(value, Tensor | Partition):
-        yield value if isinstance(value, Tensor) else value._tensor
-    elif isinstance(value, tuple | list | dict):
-        for item in value.values() if isinstance(value, dict) else value:
+def _tensors_in(value: Any) -> Iterator[TensorBase]:
+    if isinstance(value, TensorBase):
+        yield value
+    elif isinstance(value, Partition):
+        yield value._tensor
+    elif isinstance(value, dict):
+        yield from _tensors_in(list(value.values()))
+    elif isinstance(value, tuple | list):
+        for item in value:
             yield from _tensors_in(item)

@@ -13,7 +13,8 @@ from tilewright.runtime.overlap import Strided
 from tilewright.tensors.geometry import as_shape, row_major_strides
 
 VERSION = (1, 1)
-_READ_ONLY, _IS_COPIED = 1, 2
+CPU, CUDA, CUDA_HOST, CUDA_MANAGED = 1, 2, 3, 13  # device types
+_READ_ONLY, _IS_COPIED = 1, 2  # flags
 _CODES = {
     "int": 0,
     "uint": 1,
@@ -65,6 +66,8 @@ _USED_NAMES = {_Unversioned: b"used_dltensor", _Versioned: b"used_dltensor_versi
 
 
 class Described(NamedTuple):
+    """An array's memory, as DLPack describes it."""
+
     region: Strided
     dtype: DType
     readonly: bool
@@ -74,7 +77,8 @@ class _Loan:
     """Gives a consumed capsule's memory back to its producer when it dies."""
 
     def __init__(self, managed: _Unversioned | _Versioned) -> None:
-        self._address, self._deleter = ctypes.addressof(managed), managed.deleter and _Deleter(managed.deleter)
+        self._address = ctypes.addressof(managed)
+        self._deleter = _Deleter(managed.deleter) if managed.deleter else None
 
     def __del__(self) -> None:
         if self._deleter:
@@ -94,7 +98,10 @@ def _contents(capsule: Any) -> _Unversioned | _Versioned:
 
 
 def consume(capsule: Any) -> tuple[Described, Any]:
-    """What a capsule describes, and the memory's new owner. A capsule that is refused still frees it."""
+    """Take over a capsule. Return its description, and an object that keeps its memory alive.
+
+    A capsule that is refused still frees its memory.
+    """
     managed = _contents(capsule)
     tensor = managed.tensor
     dtype = _DTYPES.get((tensor.code, tensor.bits)) if tensor.lanes == 1 else None
@@ -108,7 +115,7 @@ def consume(capsule: Any) -> tuple[Described, Any]:
 
 
 def make(described: Described, device: tuple[int, int], owner: Any, max_version: tuple[int, int] | None) -> Any:
-    """A capsule that keeps `owner` alive.
+    """Make a capsule that keeps `owner` alive.
 
     NumPy makes it, for a stand-in of raw bits, and the type and device are then corrected. Its deleter is C code, which
     unlike a Python callback is safe on any thread, during an exception and at shutdown.

@@ -28,7 +28,7 @@ def hide_from(dynamo: Any) -> None:
 
 
 def _functions() -> Iterator[CodeType]:
-    """The code of the functions and methods in our modules."""
+    """Yield the code objects of the functions and methods in our modules."""
     for module in [module for name, module in sys.modules.copy().items() if name.startswith("tilewright.")]:
         for member in vars(module).values():
             found = vars(member).values() if isinstance(member, type) else [member]

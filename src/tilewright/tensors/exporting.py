@@ -4,30 +4,47 @@ from __future__ import annotations
 
 import operator
 import sys
-from typing import TYPE_CHECKING, Any
+from typing import Any, Self
 
 from tilewright import dtypes
 from tilewright.runtime import foreign_capture
 from tilewright.runtime.gpu import CudaDevice
 from tilewright.runtime.recording import refuse_while_recording
 from tilewright.tensors import dlpack, ownership
+from tilewright.tensors.base import TensorBase
 
-if TYPE_CHECKING:
-    from tilewright.tensors.tensor import Tensor
-
-_NO_ORDERING = -1
+_NO_ORDERING = -1  # as a DLPack stream
 
 
-def to_dlpack(tensor: Tensor, stream: int | None, max_version: Any, device: Any, copy: bool | None) -> Any:
+class Exporting(TensorBase):
+    """The DLPack and CUDA array protocols of `Tensor`."""
+
+    __slots__ = ("_lent_copy",)
+    _lent_copy: Self  # what `__cuda_array_interface__` describes, if it could not be this tensor
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return self._geometry.device.dlpack_id
+
+    def __dlpack__(
+        self, *, stream: Any = None, max_version: Any = None, dl_device: Any = None, copy: bool | None = None
+    ) -> Any:
+        return _to_dlpack(self, stream, max_version, dl_device, copy)
+
+    @property
+    def __cuda_array_interface__(self) -> dict[str, Any]:
+        return _cuda_array_interface(self)
+
+
+def _to_dlpack(tensor: TensorBase, stream: int | None, max_version: Any, device: Any, copy: bool | None) -> Any:
     own = tensor._geometry
     if not dtypes.is_numeric(own.dtype):
         raise BufferError(f"DLPack cannot describe {own.dtype}")
     if stream is not None and operator.index(stream) < _NO_ORDERING:
         raise ValueError(f"{stream} is not a stream")
     if device is not None and tuple(device) != own.device.dlpack_id:
-        if copy is False or device[0] != 1:
+        if copy is False or device[0] != dlpack.CPU:
             raise BufferError(f"a tensor on {tensor.device} cannot be shared with DLPack device {device}")
-        return dlpack.as_copy(to_dlpack(tensor.to("cpu"), None, max_version, None, None))
+        return dlpack.as_copy(_to_dlpack(tensor.to("cpu"), None, max_version, None, None))
     # A consumer may ignore the read-only flag, so bytes that must stay valid are copied too.
     guarded = own.readonly and not tensor._storage.is_foreign
     is_fatal = min(own.strides, default=0) < 0 and _may_be_for_pytorch(max_version)
@@ -36,7 +53,7 @@ def to_dlpack(tensor: Tensor, stream: int | None, max_version: Any, device: Any,
         if copy is False:
             what = "a reversed view, which PyTorch cannot take," if is_fatal else "a shared or read-only tensor"
             raise BufferError(f"{what} is exported only as a copy")
-        return dlpack.as_copy(to_dlpack(tensor.copy(), stream, max_version, None, None))
+        return dlpack.as_copy(_to_dlpack(tensor.copy(), stream, max_version, None, None))
     _complete(tensor, stream)
     described = dlpack.Described(tensor._region, own.dtype, own.readonly)
     return dlpack.make(described, own.device.dlpack_id, (tensor._storage, handle), max_version)
@@ -51,7 +68,7 @@ def _may_be_for_pytorch(max_version: Any) -> bool:
     return is_bare_capsule or frame.f_globals.get("__name__", "").startswith("torch.")
 
 
-def cuda_array_interface(tensor: Tensor) -> dict[str, Any]:
+def _cuda_array_interface(tensor: Exporting) -> dict[str, Any]:
     own, storage = tensor._geometry, tensor._storage
     if not isinstance(own.device, CudaDevice) or not dtypes.is_numeric(own.dtype):
         raise AttributeError("only a tensor of numbers on a GPU has __cuda_array_interface__")
@@ -61,10 +78,10 @@ def cuda_array_interface(tensor: Tensor) -> dict[str, Any]:
     if guarded or is_fatal or ownership.export(storage, tensor._handle, for_ever=True) is None:
         # The consumer keeps only this tensor alive, and may ask more than once before it takes a pointer.
         if hasattr(tensor, "_lent_copy"):
-            tensor._lent_copy[...] = tensor
+            tensor._kernels.assign(tensor._lent_copy, tensor)
         else:
             tensor._lent_copy = tensor.copy()
-        return cuda_array_interface(tensor._lent_copy)
+        return _cuda_array_interface(tensor._lent_copy)
     _complete(tensor, None)
     return {
         "version": 3,
@@ -76,8 +93,8 @@ def cuda_array_interface(tensor: Tensor) -> dict[str, Any]:
     }
 
 
-def _complete(tensor: Tensor, handle: int | None) -> None:
-    """Make a tensor complete for another library's stream, given as DLPack numbers them."""
+def _complete(tensor: TensorBase, handle: int | None) -> None:
+    """Order another library's stream, given as DLPack numbers them, after our work on the tensor."""
     refuse_while_recording("export a tensor")
     storage = tensor._storage
     if storage.lender:

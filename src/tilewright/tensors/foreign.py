@@ -12,6 +12,7 @@ import numpy as np
 from tilewright import dtypes
 from tilewright.runtime.device import Device
 from tilewright.runtime.devices import get_device
+from tilewright.runtime.driver import LEGACY_STREAM
 from tilewright.runtime.overlap import Strided
 from tilewright.runtime.recording import current_recording
 from tilewright.runtime.storage import Lender, foreign_storage
@@ -20,8 +21,6 @@ from tilewright.tensors.geometry import piece_shape
 from tilewright.tensors.ownership import Handle
 from tilewright.tensors.partitions import Partition, SplitPartition
 from tilewright.tensors.tensor import Tensor, view_of
-
-_CPU, _CUDA, _CUDA_HOST, _CUDA_MANAGED = 1, 2, 3, 13  # DLPack's device types
 
 
 class ForeignPartition:
@@ -37,12 +36,13 @@ class ForeignPartition:
 
 
 class ForeignSplits(ForeignPartition):
-    """The same, with the table of its pieces. It has no `shape`, so a launch misses its quick path."""
+    """A foreign partition with splits. It has no `shape`, so a launch misses its fast path."""
 
     __slots__ = ("_pieces", "_table")
 
     def __init__(self, array: Any, shape: Any, splits: Any) -> None:
-        self._array, self._pieces = array, ForeignPartition(array, shape).shape
+        self._array = array
+        self._pieces = ForeignPartition(array, shape).shape
         if not pytorch.TRACING.get():
             with on_their_stream([array]):
                 split: Any = borrow(array).partition(shape, splits=splits)
@@ -57,7 +57,7 @@ def partition(x: Any, shape: Any, *, splits: Any = None) -> Partition | ForeignP
 
 
 def split_parts(value: Any) -> tuple[Partition, Tensor] | None:
-    """For a partition with splits, what a launch passes in its place: the pieces, and their table."""
+    """Return what a launch passes for a partition with splits: the pieces, and their table. Otherwise, None."""
     if not isinstance(value, ForeignSplits):
         return value._parts if isinstance(value, SplitPartition) else None
     pieces = borrow(value._array).partition(value._pieces)
@@ -83,9 +83,11 @@ def on_their_stream(values: Iterable[Any]) -> Iterator[None]:
     """Make current the stream of the first PyTorch or CuPy array on a GPU among these."""
     for x in values:
         if pytorch.is_tensor(x) and x.is_cuda:
-            ordinal, handle = x.get_device(), pytorch.current_stream()(x.get_device())
+            ordinal = x.get_device()
+            handle = pytorch.current_stream()(ordinal)
         elif _is_cupy(x):
-            ordinal, handle = x.device.id, sys.modules["cupy"].cuda.get_current_stream(x.device.id).ptr
+            ordinal = x.device.id
+            handle = sys.modules["cupy"].cuda.get_current_stream(ordinal).ptr
         else:
             continue
         device: Any = get_device(f"cuda:{ordinal}")
@@ -123,13 +125,15 @@ def from_dlpack(x: Any) -> Tensor:
 
 
 def _through_dlpack(x: Any) -> tuple[Device, dlpack.Described, Any]:
-    """The array's library puts its own work before that of our current stream."""
+    """Import an array by its `__dlpack__`. Its library orders our current stream after its own work."""
     kind, ordinal = x.__dlpack_device__()
-    if kind not in (_CPU, _CUDA, _CUDA_HOST, _CUDA_MANAGED):
+    if kind not in (dlpack.CPU, dlpack.CUDA, dlpack.CUDA_HOST, dlpack.CUDA_MANAGED):
         raise ValueError(f"an array on DLPack device type {int(kind)} is on neither the CPU nor a CUDA GPU")
-    device = get_device("cpu" if kind in (_CPU, _CUDA_HOST) else f"cuda:{ordinal}")
-    capture = device.foreign_capture(queue := device.queue.get())
-    options = {} if device.is_synchronous else {"stream": (capture.queue if capture else queue).handle or 1}
+    device = get_device("cpu" if kind in (dlpack.CPU, dlpack.CUDA_HOST) else f"cuda:{ordinal}")
+    queue = device.queue.get()
+    if capture := device.foreign_capture(queue):
+        queue = capture.queue
+    options = {} if device.is_synchronous else {"stream": queue.handle or LEGACY_STREAM}
     try:
         capsule = x.__dlpack__(max_version=dlpack.VERSION, **options)
     except TypeError:  # an exporter from before DLPack 1.0
@@ -158,7 +162,7 @@ def _describe_pytorch(x: Any) -> tuple[dlpack.Described, lenders.PyTorchLender]:
 
 
 def _describe_numpy(array: Any) -> dlpack.Described:
-    """Directly, because NumPy's own DLPack does not know bfloat16 or float8."""
+    """Describe an array without DLPack, since NumPy's does not know bfloat16 or float8."""
     dtype = dtypes.as_dtype(array.dtype)
     if not dtype.size or not (dtype.any_bits or dtype is dtypes.bool_):
         raise TypeError(f"an array of {dtype} cannot be shared, since nothing keeps it valid; copy it with tw.tensor")
@@ -173,8 +177,8 @@ def _describe_numpy(array: Any) -> dlpack.Described:
 def imported(device: Device, described: dlpack.Described, owner: Any, lender: Lender | None = None) -> Tensor:
     region, dtype, readonly = described
     low, high = region.bounds
-    if high > low and (region.pointer % dtype.align or not region.pointer):
-        raise ValueError(
-            f"the pointer {region.pointer:#x} is misaligned for {dtype}" if region.pointer else "a null pointer"
-        )
+    if high > low and not region.pointer:
+        raise ValueError("a null pointer")
+    if high > low and region.pointer % dtype.align:
+        raise ValueError(f"the pointer {region.pointer:#x} is misaligned for {dtype}")
     return view_of(foreign_storage(device, low, high, owner, lender), region, dtype, Handle(), readonly=readonly)

@@ -1,4 +1,4 @@
-"""Everything about a tensor but its address. Equal geometries are one object, which makes a quick key."""
+"""Everything about a tensor but its address. Geometries are interned, so that a launch can use one as a key."""
 
 from __future__ import annotations
 
@@ -7,10 +7,10 @@ import math
 import operator
 from typing import Any
 
+from tilewright.axes import MAX_LENGTH
 from tilewright.dtypes import DType, words_of
 from tilewright.runtime.device import Device
 from tilewright.runtime.overlap import Strided
-from tilewright.safety.bounds.ranges import MAX_LENGTH
 
 Shape = tuple[int, ...]
 MAX_RANK = 32
@@ -37,7 +37,7 @@ class Geometry:
         return Strided(pointer, self.shape, self.strides, self.dtype.size)
 
     def in_words(self) -> Geometry:
-        """The same memory as real numbers: an element with parts is one word, or several along one more axis."""
+        """Describe the same memory as real numbers. A composite element is one word, or several along a new axis."""
         if self.dtype.is_real:
             return self
         word, count = words_of(self.dtype)
@@ -50,11 +50,15 @@ class Geometry:
         sizes = piece_shape(piece, self.shape)
         if len(self.cuts) > _MAX_CUTS:
             self.cuts.clear()
-        cut = self.cuts.get(sizes) or self.cuts.setdefault(sizes, Cut(self, sizes))
-        return cut if isinstance(piece, tuple | list) else self.cuts.setdefault(sizes[0], cut)
+        cut = self.cuts.get(sizes)
+        if cut is None:
+            cut = self.cuts.setdefault(sizes, Cut(self, sizes))
+        if not isinstance(piece, tuple | list):
+            self.cuts[sizes[0]] = cut  # `Tensor.partition` looks it up as the user spells it
+        return cut
 
     def split(self, piece: tuple[int | None, ...], slots: int) -> Cut:
-        """A cut whose pieces along axis 0 are listed in a table with `slots` rows."""
+        """Return a cut whose pieces along axis 0 are listed in a table with `slots` rows."""
         if (piece, slots) not in self.cuts:
             self.cuts[piece, slots] = cut = Cut(self, piece)
             cut.grid = (slots, *cut.grid[1:])
@@ -65,7 +69,7 @@ geometry = functools.lru_cache(maxsize=8192)(Geometry)
 
 
 class Cut:
-    """A geometry with the shape of its pieces."""
+    """A geometry together with the shape of its pieces: everything about a partition but its address."""
 
     __slots__ = ("geometry", "grid", "piece")
 
@@ -113,7 +117,7 @@ def row_major_strides(shape: Shape) -> Shape:
 
 
 def dense_like(device: Device, dtype: DType, shape: Shape, model: Shape | None) -> Geometry:
-    """A geometry with no gaps, whose axes lie in the order of the `model` strides, or else in row-major order."""
+    """Return a geometry with no gaps, whose axes lie in the order of the `model` strides, or else row-major."""
     order = sorted(range(len(shape)), key=lambda axis: -abs(model[axis]) if model else 0)
     strides = dict(zip(order, row_major_strides(tuple(shape[axis] for axis in order)), strict=True))
     return geometry(device, dtype, shape, tuple(strides[axis] for axis in range(len(shape))), 0, False)

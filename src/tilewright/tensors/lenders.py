@@ -1,4 +1,4 @@
-"""Shows that another library's memory covers its view of it, which the library itself does not always keep so."""
+"""Checks that another library's memory covers its view of it. The library itself may free or resize that memory."""
 
 from __future__ import annotations
 
@@ -49,11 +49,13 @@ class PyTorchLender(_Lender):
 
 class NumPyLender(_Lender):
     def memory(self) -> Span:
-        """That of the innermost object, among those that the array is a view of, that says where its memory is."""
+        """Follow the array's bases, and return the span of the innermost one that says where its memory is."""
         holder = innermost = self.array
         while holder is not None:
-            innermost = holder if isinstance(holder, np.ndarray) else innermost
-            last, holder = holder, holder.obj if isinstance(holder, memoryview) else getattr(holder, "base", None)
+            if isinstance(holder, np.ndarray):
+                innermost = holder
+            last = holder
+            holder = holder.obj if isinstance(holder, memoryview) else getattr(holder, "base", None)
         if isinstance(last, bytes | bytearray | mmap.mmap):
             is_closed = isinstance(last, mmap.mmap) and last.closed
             innermost = np.frombuffer(b"" if is_closed else last, np.uint8)
@@ -64,7 +66,8 @@ class NumPyLender(_Lender):
 
 def _memory_of(tensor: Any) -> Span:
     storage = tensor.untyped_storage()
-    return (start := storage.data_ptr()), start and start + storage.nbytes()
+    start = storage.data_ptr()
+    return (start, start + storage.nbytes()) if start else (0, 0)
 
 
 def require_covered(span: Span, memory: Span) -> None:
@@ -72,7 +75,8 @@ def require_covered(span: Span, memory: Span) -> None:
         sizes = f"its view spans {span[1] - span[0]} bytes, and its storage has {memory[1] - memory[0]}"
         cause = "It was freed or resized, or the view is wrong; pass one that holds its data"
         if memory[1] - memory[0] >= span[1] - span[0] and not memory[0] <= span[0] < memory[1]:
-            sizes, cause = "the storage has moved", "Import it, or capture the graph, again"
+            sizes = "the storage has moved"
+            cause = "Import it, or capture the graph, again"
         raise ValueError(f"this array's storage does not cover it: {sizes}. {cause}")
 
 
@@ -90,5 +94,5 @@ def require_mapped(span: Span, device: Any) -> None:
 
 @functools.cache
 def _msync() -> Any:
-    """It fails on a range with an unmapped page, and otherwise does nothing that shows."""
+    """Return libc's `msync`, which fails on a range with an unmapped page, and otherwise has no visible effect."""
     return ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)(("msync", ctypes.CDLL(None)))

@@ -1,112 +1,224 @@
-"""A tensor's arithmetic. Each method goes through one table, which `tilewright.tensor_ops` fills with kernels."""
+"""A tensor's operators and reductions."""
 
 from __future__ import annotations
 
 import operator
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any, Self
 
-from tilewright.language import functions
-from tilewright.language.dispatch import OnHost
-from tilewright.language.tile import Axes
-
-if TYPE_CHECKING:
-    from tilewright.tensors.tensor import Tensor
-
-OPERATIONS: dict[str, Callable[..., Any]] = {}
-Binary = Callable[[Any, Any], "Tensor"]
+from tilewright.axes import Axes
+from tilewright.tensors.base import TensorBase
 
 
-def _binary(function: Callable[[Any, Any], Any]) -> Binary:
-    return lambda self, other: OPERATIONS["operator"](function, self, other)
+class Arithmetic(TensorBase):
+    """Each operator calls its kernel directly, because one more Python frame would show in the time of `x + y`."""
 
-
-def _operators(function: Callable[[Any, Any], Any]) -> tuple[Binary, Binary, Binary]:
-    """The plain, the reflected and the in-place form."""
-    return (
-        _binary(function),
-        lambda self, other: OPERATIONS["operator"](function, other, self),
-        lambda self, other: OPERATIONS["update"](function, self, other),
-    )
-
-
-def _reduction(name: str, doc: str) -> Callable[..., Tensor]:
-    def method(self: Tensor, axis: Axes = None, *, keepdims: bool = False, **of_numpy: Any) -> Tensor:
-        # NumPy's own functions call a method of their name, with the options that were not given as None, and give
-        # NumPy's values.
-        if unknown := [key for key, value in of_numpy.items() if value is not None or key not in ("dtype", "out")]:
-            advice = "convert with astype, assign the result, or call NumPy on .numpy()"
-            raise TypeError(f"a tensor's {name} takes only `axis` and `keepdims`, not `{unknown[0]}`; {advice}")
-        result = OPERATIONS["reduce"](name, self, axis, keepdims)
-        return result.numpy()[()] if of_numpy else result
-
-    method.__name__, method.__doc__ = name, doc
-    return method
-
-
-class Arithmetic(OnHost):
     __slots__ = ()
     __array_priority__ = 1000  # so that `array + tensor` comes here too
     __hash__ = object.__hash__
 
-    @staticmethod
-    def _map(function: Callable[..., Any], *operands: Any) -> Any:
-        return OPERATIONS["map"](function, *operands)
+    def _map(self, function: Callable[..., Any], *operands: Any) -> Self:
+        return self._kernels.apply(function, *operands)
 
-    __add__, __radd__, __iadd__ = _operators(operator.add)
-    __sub__, __rsub__, __isub__ = _operators(operator.sub)
-    __mul__, __rmul__, __imul__ = _operators(operator.mul)
-    __truediv__, __rtruediv__, __itruediv__ = _operators(operator.truediv)
-    __floordiv__, __rfloordiv__, __ifloordiv__ = _operators(operator.floordiv)
-    __mod__, __rmod__, __imod__ = _operators(operator.mod)
-    __pow__, __rpow__, __ipow__ = _operators(operator.pow)
-    __and__, __rand__, __iand__ = _operators(operator.and_)
-    __or__, __ror__, __ior__ = _operators(operator.or_)
-    __xor__, __rxor__, __ixor__ = _operators(operator.xor)
-    __lshift__, __rlshift__, __ilshift__ = _operators(operator.lshift)
-    __rshift__, __rrshift__, __irshift__ = _operators(operator.rshift)
-    __lt__, __le__, __gt__, __ge__ = map(_binary, (operator.lt, operator.le, operator.gt, operator.ge))
-    __eq__: Any = _binary(operator.eq)
-    __ne__: Any = _binary(operator.ne)
+    def __add__(self, other: Any) -> Self:
+        return self._kernels.binary(operator.add, self, other)
 
-    def __neg__(self) -> Tensor:
-        return self._map(operator.neg, self)
+    def __radd__(self, other: Any) -> Self:
+        return self._kernels.binary(operator.add, other, self)
 
-    def __pos__(self) -> Tensor:
-        return self._map(operator.pos, self)
+    def __iadd__(self, other: Any) -> Self:
+        return self._kernels.update(operator.add, self, other)
 
-    def __abs__(self) -> Tensor:
-        return self._map(operator.abs, self)
+    def __sub__(self, other: Any) -> Self:
+        return self._kernels.binary(operator.sub, self, other)
 
-    def __invert__(self) -> Tensor:
-        return self._map(operator.invert, self)
+    def __rsub__(self, other: Any) -> Self:
+        return self._kernels.binary(operator.sub, other, self)
 
-    def __divmod__(self, other: Any) -> tuple[Tensor, Tensor]:
+    def __isub__(self, other: Any) -> Self:
+        return self._kernels.update(operator.sub, self, other)
+
+    def __mul__(self, other: Any) -> Self:
+        return self._kernels.binary(operator.mul, self, other)
+
+    def __rmul__(self, other: Any) -> Self:
+        return self._kernels.binary(operator.mul, other, self)
+
+    def __imul__(self, other: Any) -> Self:
+        return self._kernels.update(operator.mul, self, other)
+
+    def __truediv__(self, other: Any) -> Self:
+        return self._kernels.binary(operator.truediv, self, other)
+
+    def __rtruediv__(self, other: Any) -> Self:
+        return self._kernels.binary(operator.truediv, other, self)
+
+    def __itruediv__(self, other: Any) -> Self:
+        return self._kernels.update(operator.truediv, self, other)
+
+    def __floordiv__(self, other: Any) -> Self:
+        return self._kernels.binary(operator.floordiv, self, other)
+
+    def __rfloordiv__(self, other: Any) -> Self:
+        return self._kernels.binary(operator.floordiv, other, self)
+
+    def __ifloordiv__(self, other: Any) -> Self:
+        return self._kernels.update(operator.floordiv, self, other)
+
+    def __mod__(self, other: Any) -> Self:
+        return self._kernels.binary(operator.mod, self, other)
+
+    def __rmod__(self, other: Any) -> Self:
+        return self._kernels.binary(operator.mod, other, self)
+
+    def __imod__(self, other: Any) -> Self:
+        return self._kernels.update(operator.mod, self, other)
+
+    def __pow__(self, other: Any) -> Self:
+        return self._kernels.binary(operator.pow, self, other)
+
+    def __rpow__(self, other: Any) -> Self:
+        return self._kernels.binary(operator.pow, other, self)
+
+    def __ipow__(self, other: Any) -> Self:
+        return self._kernels.update(operator.pow, self, other)
+
+    def __and__(self, other: Any) -> Self:
+        return self._kernels.binary(operator.and_, self, other)
+
+    def __rand__(self, other: Any) -> Self:
+        return self._kernels.binary(operator.and_, other, self)
+
+    def __iand__(self, other: Any) -> Self:
+        return self._kernels.update(operator.and_, self, other)
+
+    def __or__(self, other: Any) -> Self:
+        return self._kernels.binary(operator.or_, self, other)
+
+    def __ror__(self, other: Any) -> Self:
+        return self._kernels.binary(operator.or_, other, self)
+
+    def __ior__(self, other: Any) -> Self:
+        return self._kernels.update(operator.or_, self, other)
+
+    def __xor__(self, other: Any) -> Self:
+        return self._kernels.binary(operator.xor, self, other)
+
+    def __rxor__(self, other: Any) -> Self:
+        return self._kernels.binary(operator.xor, other, self)
+
+    def __ixor__(self, other: Any) -> Self:
+        return self._kernels.update(operator.xor, self, other)
+
+    def __lshift__(self, other: Any) -> Self:
+        return self._kernels.binary(operator.lshift, self, other)
+
+    def __rlshift__(self, other: Any) -> Self:
+        return self._kernels.binary(operator.lshift, other, self)
+
+    def __ilshift__(self, other: Any) -> Self:
+        return self._kernels.update(operator.lshift, self, other)
+
+    def __rshift__(self, other: Any) -> Self:
+        return self._kernels.binary(operator.rshift, self, other)
+
+    def __rrshift__(self, other: Any) -> Self:
+        return self._kernels.binary(operator.rshift, other, self)
+
+    def __irshift__(self, other: Any) -> Self:
+        return self._kernels.update(operator.rshift, self, other)
+
+    def __lt__(self, other: Any) -> Self:
+        return self._kernels.binary(operator.lt, self, other)
+
+    def __le__(self, other: Any) -> Self:
+        return self._kernels.binary(operator.le, self, other)
+
+    def __gt__(self, other: Any) -> Self:
+        return self._kernels.binary(operator.gt, self, other)
+
+    def __ge__(self, other: Any) -> Self:
+        return self._kernels.binary(operator.ge, self, other)
+
+    def __eq__(self, other: Any) -> Any:
+        return self._kernels.binary(operator.eq, self, other)
+
+    def __ne__(self, other: Any) -> Any:
+        return self._kernels.binary(operator.ne, self, other)
+
+    def __matmul__(self, other: Any) -> Self:
+        return self._kernels.matmul(self, other)
+
+    def __rmatmul__(self, other: Any) -> Self:
+        return self._kernels.matmul(other, self)
+
+    def __imatmul__(self, other: Any) -> Self:
+        return self._kernels.matmul_in_place(self, other)
+
+    def __neg__(self) -> Self:
+        return self._kernels.apply(operator.neg, self)
+
+    def __pos__(self) -> Self:
+        return self._kernels.apply(operator.pos, self)
+
+    def __abs__(self) -> Self:
+        return self._kernels.apply(operator.abs, self)
+
+    def __invert__(self) -> Self:
+        return self._kernels.apply(operator.invert, self)
+
+    def __divmod__(self, other: Any) -> tuple[Self, Self]:
         return self // other, self % other
 
-    def __matmul__(self, other: Any) -> Tensor:
-        return OPERATIONS["matmul"](self, other)
-
-    def __rmatmul__(self, other: Any) -> Tensor:
-        return OPERATIONS["matmul"](other, self)
-
-    def __imatmul__(self, other: Any) -> Tensor:
-        return OPERATIONS["matmul_in_place"](self, other)
-
-    def conj(self) -> Tensor:
+    def conj(self) -> Self:
         """The complex conjugate."""
-        return OPERATIONS["conj"](self)
+        return self._kernels.conj(self)
 
-    def clip(self, low: Any = None, high: Any = None) -> Tensor:
+    def clip(self, low: Any = None, high: Any = None) -> Self:
         """Each element raised to `low`, and then lowered to `high`."""
-        return functions.clip(self, low, high)
+        return self._kernels.clip(self, low, high)
 
-    sum = _reduction("sum", "The sum along `axis`. Floats keep their type, and narrow integers give int32.")
-    prod = _reduction("prod", "The product along `axis`. Floats keep their type, and narrow integers give int32.")
-    mean = _reduction("mean", "The mean along `axis`. Integers give float32.")
-    min = _reduction("min", "The least element along `axis`, or NaN if there is one.")
-    max = _reduction("max", "The greatest element along `axis`, or NaN if there is one.")
-    any = _reduction("any", "Whether any element along `axis` is true.")
-    all = _reduction("all", "Whether every element along `axis` is true.")
-    argmin = _reduction("argmin", "The position of the first NaN, or else of the first least element.")
-    argmax = _reduction("argmax", "The position of the first NaN, or else of the first greatest element.")
+    def sum(self, axis: Axes = None, *, keepdims: bool = False, **of_numpy: Any) -> Self:
+        """The sum along `axis`. Floats keep their type, and narrow integers give int32."""
+        return self._reduce("sum", axis, keepdims, of_numpy)
+
+    def prod(self, axis: Axes = None, *, keepdims: bool = False, **of_numpy: Any) -> Self:
+        """The product along `axis`. Floats keep their type, and narrow integers give int32."""
+        return self._reduce("prod", axis, keepdims, of_numpy)
+
+    def mean(self, axis: Axes = None, *, keepdims: bool = False, **of_numpy: Any) -> Self:
+        """The mean along `axis`. Integers give float32."""
+        return self._reduce("mean", axis, keepdims, of_numpy)
+
+    def min(self, axis: Axes = None, *, keepdims: bool = False, **of_numpy: Any) -> Self:
+        """The least element along `axis`, or NaN if there is one."""
+        return self._reduce("min", axis, keepdims, of_numpy)
+
+    def max(self, axis: Axes = None, *, keepdims: bool = False, **of_numpy: Any) -> Self:
+        """The greatest element along `axis`, or NaN if there is one."""
+        return self._reduce("max", axis, keepdims, of_numpy)
+
+    def any(self, axis: Axes = None, *, keepdims: bool = False, **of_numpy: Any) -> Self:
+        """Whether any element along `axis` is true."""
+        return self._reduce("any", axis, keepdims, of_numpy)
+
+    def all(self, axis: Axes = None, *, keepdims: bool = False, **of_numpy: Any) -> Self:
+        """Whether every element along `axis` is true."""
+        return self._reduce("all", axis, keepdims, of_numpy)
+
+    def argmin(self, axis: Axes = None, *, keepdims: bool = False, **of_numpy: Any) -> Self:
+        """The position of the first NaN, or else of the first least element."""
+        return self._reduce("argmin", axis, keepdims, of_numpy)
+
+    def argmax(self, axis: Axes = None, *, keepdims: bool = False, **of_numpy: Any) -> Self:
+        """The position of the first NaN, or else of the first greatest element."""
+        return self._reduce("argmax", axis, keepdims, of_numpy)
+
+    def _reduce(self, name: str, axis: Axes, keepdims: bool, of_numpy: dict[str, Any]) -> Any:
+        """`np.sum(tensor)` calls `tensor.sum(dtype=None, out=None)`, and its caller expects a NumPy value."""
+        for key, value in of_numpy.items():
+            if value is not None or key not in ("dtype", "out"):
+                advice = "convert with astype, assign the result, or call NumPy on .numpy()"
+                raise TypeError(f"a tensor's {name} takes only `axis` and `keepdims`, not `{key}`; {advice}")
+        result = self._kernels.reduce(name, self, axis, keepdims)
+        return result.numpy()[()] if of_numpy else result

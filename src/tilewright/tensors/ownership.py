@@ -1,4 +1,4 @@
-"""Who holds a storage.
+"""Counts the owners of a storage.
 
 Each tensor that a user can reach holds a `Handle`, and its views hold the same one. Work in flight holds none, and nor
 do the views that an operation makes for itself, so neither ever looks like an owner.
@@ -24,8 +24,8 @@ class Handle:
 
 
 def _joined(reference: Any, parent: Handle | None) -> Handle:
-    """The handle behind a weak reference, or a new one."""
-    handle = reference and reference()
+    """Return the handle behind a weak reference, or a new one if there is none."""
+    handle = reference() if reference else None
     if handle is None:
         handle = Handle()
         handle.parent = parent
@@ -33,17 +33,18 @@ def _joined(reference: Any, parent: Handle | None) -> Handle:
 
 
 def share(storage: Storage, parent: Handle | None) -> Handle | None:
-    """The handle for a read-only alias, or None if another library could write this memory."""
+    """Return the handle for a read-only alias, or None if another library could write this memory."""
     with storage.device.lock:
         if storage.is_foreign or (storage.export and storage.export() is not None):
             return None
         handle = _joined(storage.share, parent)
-        storage.share, storage.writable_on = weakref.ref(handle), None
+        storage.share = weakref.ref(handle)
+        storage.writable_on = None
         return handle
 
 
 def export(storage: Storage, parent: Handle | None, *, for_ever: bool = False) -> Handle | None:
-    """The handle for another library to hold, or None if that could change a shared tensor."""
+    """Return the handle for another library to hold, or None if that could change a shared tensor."""
     with storage.device.lock:
         if storage.is_shared():
             return None
@@ -67,7 +68,7 @@ def refuse_unless_sole_owner(tensor: Any, storage: Storage) -> None:
 
 
 def _holders(tensor: Any) -> int:
-    """Python's own count, which costs a view nothing."""
+    """Count a handle's holders by Python's reference count, so that making a view costs nothing extra."""
     return sys.getrefcount(tensor._handle)
 
 

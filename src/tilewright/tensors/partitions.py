@@ -2,13 +2,10 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from tilewright.tensors.base import TensorBase
 from tilewright.tensors.geometry import Cut, Shape
-from tilewright.tensors.operators import OPERATIONS
-
-if TYPE_CHECKING:
-    from tilewright.tensors.tensor import Tensor
 
 
 class Partition:
@@ -16,7 +13,7 @@ class Partition:
 
     __slots__ = ("_cut", "_tensor")
     _cut: Cut
-    _tensor: Tensor
+    _tensor: TensorBase
 
     def __init__(self, *args: Any, **options: Any) -> None:
         raise TypeError("make a partition with tensor.partition(shape)")
@@ -36,7 +33,10 @@ class Partition:
 
 
 class SplitPartition(Partition):
-    """It has no `_cut`, so a launch misses its quick path, and passes `_parts` instead: a partition, and its table."""
+    """A partition whose pieces along axis 0 are listed in a table.
+
+    It has no `_cut`, so a launch misses its fast path, and passes `_parts` instead: a plain partition, and the table.
+    """
 
     __slots__ = ("_parts",)
 
@@ -44,7 +44,7 @@ class SplitPartition(Partition):
         self._tensor = tensor = plain._tensor
         if not tensor.ndim:
             raise ValueError("a tensor with no axes cannot be split")
-        table = OPERATIONS["piece_table"](splits, tensor.shape[0], plain.shape[0], tensor.device)
+        table = tensor._kernels.piece_table(splits, tensor.shape[0], plain.shape[0], tensor.device)
         plain._cut = tensor._geometry.split(plain.shape, table.shape[0])
         self._parts = plain, table
 

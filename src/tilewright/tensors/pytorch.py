@@ -26,7 +26,7 @@ def refuse_while_tracing() -> None:
 
 
 def refuse_unusual(x: Any) -> None:
-    """Refuse a tensor whose memory does not say all about it."""
+    """Refuse a tensor whose value is more than the strided memory that a kernel would see."""
     torch = sys.modules["torch"]
     refuse_while_tracing()
     if x.layout is not torch.strided or x.is_nested or x.is_neg() or x.is_conj():
@@ -38,8 +38,9 @@ def refuse_unusual(x: Any) -> None:
 
 
 def address_of(x: Any) -> int:
-    """Fake, meta and distributed tensors have a shape and strides, and no memory behind them."""
-    if x.is_meta or ((type(x) not in plain_classes() or x._is_zerotensor()) and x.numel() and not _has_storage(x)):
+    """Return a tensor's address. Fake, meta and distributed tensors have no memory of their own, and are refused."""
+    may_lack_storage = type(x) not in plain_classes() or x._is_zerotensor()
+    if x.is_meta or (may_lack_storage and x.numel() and not _has_storage(x)):
         kind = "a meta tensor" if x.is_meta else f"this {type(x).__name__}"
         raise ValueError(f"{kind} has no memory of its own; pass a plain tensor, or {_MAKE_AN_OPERATOR}")
     return int(x.data_ptr())
@@ -67,7 +68,7 @@ def forward_mode() -> Any:
 
 
 def plain_classes() -> dict[type, bool]:
-    """Not the subclasses, whose memory may be anything or, as with fake tensors, nothing."""
+    """Return the tensor classes whose memory we trust. A subclass's may be anything or, if it is fake, nothing."""
     torch = sys.modules["torch"]
     return {torch.Tensor: True, torch.nn.Parameter: True}
 
@@ -105,7 +106,8 @@ def keep_for(handle: int, tensors: tuple[Any, ...]) -> None:
 
 def _watch_captures(torch: Any) -> None:
     def start() -> None:
-        PyTorch.is_capturing, PyTorch.current_stream = torch._C._cuda_isCurrentStreamCapturing, current_stream()
+        PyTorch.is_capturing = torch._C._cuda_isCurrentStreamCapturing
+        PyTorch.current_stream = current_stream()
 
     torch.cuda._lazy_call(start)  # not before PyTorch starts CUDA itself, which asking for a stream would do
 

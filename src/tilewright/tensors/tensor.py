@@ -1,38 +1,33 @@
-"""The host's handle on device memory."""
+"""`Tensor`: its views, its ownership, and the functions that make one."""
 
 from __future__ import annotations
 
-import operator
-from collections.abc import Generator, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from tilewright import dtypes
 from tilewright.dtypes import DType, composites, host_data
 from tilewright.errors import OwnershipError
-from tilewright.runtime import foreign_capture, streams
-from tilewright.runtime.device import Device, Queue
-from tilewright.runtime.devices import get_device
+from tilewright.runtime.device import Device
 from tilewright.runtime.overlap import Strided
-from tilewright.runtime.recording import CAPTURES, CaptureError, current_recording
+from tilewright.runtime.recording import CAPTURES, current_recording
 from tilewright.runtime.storage import Storage, allocate_storage
-from tilewright.tensors import display, exporting, ownership, reading, views
+from tilewright.tensors import display, ownership, views
+from tilewright.tensors.base import TensorBase
+from tilewright.tensors.exporting import Exporting
 from tilewright.tensors.geometry import Geometry, Shape, geometry, row_major_strides
-from tilewright.tensors.operators import OPERATIONS, Arithmetic
+from tilewright.tensors.operators import Arithmetic
 from tilewright.tensors.ownership import Handle
 from tilewright.tensors.partitions import Partition, SplitPartition
+from tilewright.tensors.reading import Reading
 
 _new = object.__new__
 
 
-class Tensor(Arithmetic):
+class Tensor(Arithmetic, Reading, Exporting):
     """A strided view of memory on one device. Make one with `tw.tensor`, `tw.zeros`, `tw.from_dlpack` and the like."""
 
-    __slots__ = ("__weakref__", "_geometry", "_handle", "_lent_copy", "_pointer", "_storage")
-    _geometry: Geometry
-    _handle: Handle | None
-    _lent_copy: Tensor  # what `__cuda_array_interface__` describes, if it could not be this tensor
-    _pointer: int
-    _storage: Storage
+    __slots__ = ()
 
     def __init__(self, *args: Any, **options: Any) -> None:
         raise TypeError("make a tensor with tw.tensor, tw.zeros or tw.from_dlpack")
@@ -40,61 +35,6 @@ class Tensor(Arithmetic):
     def __init_subclass__(cls) -> None:
         if cls.__module__ != __name__:
             raise TypeError("Tensor cannot be subclassed; wrap one, and see tw.unsafe.register_argument")
-
-    @property
-    def shape(self) -> Shape:
-        return self._geometry.shape
-
-    @property
-    def strides(self) -> Shape:
-        """In elements."""
-        return self._geometry.strides
-
-    @property
-    def dtype(self) -> DType:
-        return self._geometry.dtype
-
-    @property
-    def device(self) -> str:
-        """Either "cpu" or "cuda:N"."""
-        return self._geometry.device.name
-
-    @property
-    def ndim(self) -> int:
-        return len(self._geometry.shape)
-
-    @property
-    def size(self) -> int:
-        """The number of elements."""
-        return self._geometry.size
-
-    @property
-    def data_ptr(self) -> int:
-        """The address of the first element."""
-        self._expose(self._geometry.device.queue.get(), write=False)
-        return self._pointer
-
-    def _expose(self, queue: Queue, *, write: bool) -> None:
-        """Make the contents real and complete for work that someone else will put on `queue`."""
-        storage = self._storage
-        with storage.device.lock:
-            if storage.lender:
-                storage.lender.check()
-            if (capture := storage.device.foreign_capture(queue)) and storage.born_in == capture:
-                foreign_capture.adopt(capture, storage)
-            storage.prepare(queue, *self._region.bounds, write=write)
-
-    def _writers(self) -> set[Queue]:
-        storage = self._storage
-        capture = storage.written_in and storage.device.foreign_capture(storage.device.queue.get())
-        if capture and capture.identity == storage.written_in:
-            raise CaptureError("cannot wait for a tensor that the graph being recorded writes, since nothing runs yet")
-        with storage.device.lock:
-            return storage.writers(*self._region.bounds)
-
-    def _raise_if_damaged(self) -> None:
-        if self._storage.damage:
-            self._storage.raise_if_damaged(self._region)
 
     def partition(self, shape: Any, *, splits: Any = None) -> Partition:
         """This tensor cut into pieces of `shape`, one for each block. A size of None takes the whole axis.
@@ -152,7 +92,7 @@ class Tensor(Arithmetic):
             except OwnershipError:
                 self.__class__ = Tensor
                 raise
-            vars(Tensor)["_storage"].__delete__(self)
+            vars(TensorBase)["_storage"].__delete__(self)  # through the slot, which `_Moved` hides
             storage.moves += 1
         return view_of(storage, region, dtype, Handle())
 
@@ -165,7 +105,9 @@ class Tensor(Arithmetic):
 
         It is read-only unless every bit pattern is a value of both types, and neither has padding.
         """
-        handle, own, target = self._handle, self._geometry, dtypes.storable(dtype)
+        handle = self._handle  # first, so that a move on another thread sees this view
+        own = self._geometry
+        target = dtypes.storable(dtype)
         region = Strided(self._pointer, *views.reinterpret(own, self._pointer, target), target.size)
         writable = not own.readonly and own.dtype.any_bits and target.no_padding
         if not own.dtype.any_bits and self._storage.is_foreign:
@@ -195,32 +137,22 @@ class Tensor(Arithmetic):
         return self[..., None].reinterpret(self.dtype.fields[which].dtype)[..., which]
 
     def _view(self, shape: Shape, strides: Shape, offset: int = 0) -> Tensor:
-        handle, old = self._handle, self._geometry  # in this order, so that a move on another thread sees this view
+        handle = self._handle  # first, so that a move on another thread sees this view
+        old = self._geometry
         region = Strided(self._pointer + offset * old.dtype.size, shape, strides, old.dtype.size)
         return view_of(self._storage, region, old.dtype, handle, readonly=old.readonly)
 
     def _borrow(self, shape: Shape, strides: Shape) -> Tensor:
-        """A view for an operation's own use, which does not count as a handle."""
+        """Make a view for an operation's own use, which does not count as a handle."""
         view = self._view(shape, strides)
         view._handle = None
         return view
 
     def _in_words(self) -> Tensor:
+        """View the same memory as real numbers, so that a kernel can copy elements of any type."""
         self._refuse_atomic("copied")
         words = self._geometry.in_words()
         return view_of(self._storage, words.at(self._pointer), words.dtype, None, readonly=words.readonly)
-
-    def _broadcast_strides(self, shape: Shape) -> Shape:
-        return views.broadcast(self._geometry, shape)[1]
-
-    def _overlaps(self, other: Tensor) -> bool:
-        own, theirs = self._geometry, other._geometry
-        near = theirs.low - own.high < self._pointer - other._pointer < theirs.high - own.low
-        return near and own.device is theirs.device and self._region.overlaps(other._region)
-
-    @property
-    def _region(self) -> Strided:
-        return self._geometry.at(self._pointer)
 
     def __getitem__(self, key: Any) -> Tensor:
         return self._view(*views.index(self._geometry, key))
@@ -228,7 +160,7 @@ class Tensor(Arithmetic):
     def __setitem__(self, key: Any, value: Any) -> None:
         view = self[key]
         view._handle = None
-        OPERATIONS["assign"](view, value)
+        self._kernels.assign(view, value)
 
     @property
     def T(self) -> Tensor:
@@ -246,49 +178,9 @@ class Tensor(Arithmetic):
     def reshape(self, *shape: Any) -> Tensor:
         """The same elements in row-major order: a view where the strides allow one, as in NumPy, and else a copy."""
         sizes, strides = views.reshape(self._geometry, shape[0] if len(shape) == 1 else shape)
-        return self.copy()._view(sizes, row_major_strides(sizes)) if strides is None else self._view(sizes, strides)
-
-    def copy(self) -> Tensor:
-        """A row-major copy."""
-        return OPERATIONS["copy"](self)
-
-    def astype(self, dtype: Any) -> Tensor:
-        """A converted copy. Floats round to nearest even; float to integer truncates, saturates and maps NaN to 0."""
-        return OPERATIONS["astype"](self, dtypes.storable(dtype))
-
-    def to(self, device: Any) -> Tensor:
-        """This tensor if it is on `device` already, and else a copy there."""
-        target = get_device(device)
-        return self if target is self._geometry.device else OPERATIONS["to"](self, target)
-
-    def numpy(self) -> Any:
-        """Wait for this tensor, and copy it to a NumPy array. Padding reads as zeros."""
-        return reading.to_numpy(self)
-
-    def item(self) -> Any:
-        """Wait for a tensor of one element, and give that as a Python value."""
-        if self.size != 1:
-            raise ValueError(f"item() needs exactly one element, and this tensor has shape {self.shape}")
-        return self._borrow((), ()).tolist()
-
-    def tolist(self) -> Any:
-        """Wait for this tensor, and give it as nested lists."""
-        return host_data.to_python(self.numpy(), self.dtype)
-
-    def sync(self) -> Tensor:
-        """Wait until this tensor has been computed, and raise the fault of a kernel that it came from."""
-        streams.wait(streams.positions(self._writers()))
-        self._raise_if_damaged()
-        return self
-
-    def ready(self) -> bool:
-        """Whether `sync` would return at once."""
-        return all(queue.device.is_idle(queue) for queue in self._writers())
-
-    def __await__(self) -> Generator[Any, None, Tensor]:
-        yield from streams.wait_asynchronously(streams.positions(self._writers(), sleepy=True)).__await__()
-        self._raise_if_damaged()
-        return self
+        if strides is None:
+            return self.copy()._view(sizes, row_major_strides(sizes))
+        return self._view(sizes, strides)
 
     def __len__(self) -> int:
         if not self.shape:
@@ -298,27 +190,8 @@ class Tensor(Arithmetic):
     def __iter__(self) -> Iterator[Tensor]:
         return (self[i] for i in range(len(self)))
 
-    def __bool__(self) -> bool:
-        if self.size != 1:
-            raise ValueError(f"a tensor of shape {self.shape} is neither true nor false")
-        return bool(self.item())
-
-    def __int__(self) -> int:
-        return int(self.item())
-
-    def __float__(self) -> float:
-        return float(self.item())
-
-    def __complex__(self) -> complex:
-        return complex(self.item())
-
-    def __index__(self) -> int:
-        if self.shape or not self.dtype.is_integer:
-            raise TypeError("only an integer tensor with no axes is an index")
-        return operator.index(self.item())
-
     def __repr__(self) -> str:
-        return display.format_tensor(self)
+        return display.format_tensor(self._geometry, lambda shape, strides: self._borrow(shape, strides).numpy())
 
     def __reduce__(self) -> Any:
         raise TypeError("a tensor cannot be pickled; save its .numpy() instead")
@@ -328,23 +201,6 @@ class Tensor(Arithmetic):
 
     def __deepcopy__(self, memo: Any) -> Tensor:
         return self.copy()
-
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
-        if copy is False:
-            raise ValueError("converting a tensor to NumPy copies it; numpy.from_dlpack shares one that is on the CPU")
-        return self.numpy() if dtype is None else self.numpy().astype(dtype, copy=False)
-
-    def __dlpack_device__(self) -> tuple[int, int]:
-        return self._geometry.device.dlpack_id
-
-    def __dlpack__(
-        self, *, stream: Any = None, max_version: Any = None, dl_device: Any = None, copy: bool | None = None
-    ) -> Any:
-        return exporting.to_dlpack(self, stream, max_version, dl_device, copy)
-
-    @property
-    def __cuda_array_interface__(self) -> dict[str, Any]:
-        return exporting.cuda_array_interface(self)
 
 
 class _Moved(Tensor):
@@ -371,25 +227,29 @@ def view_of(
 
 
 def allocate(shape: Shape, dtype: DType, device: Device) -> Tensor:
-    """A row-major tensor of zeros."""
+    """Allocate a row-major tensor of zeros."""
     return allocate_as(geometry(device, dtype, shape, row_major_strides(shape), 0, False))
 
 
 def allocate_as(dense: Geometry) -> Tensor:
+    """Allocate a tensor of zeros with a geometry that has no gaps."""
     tensor = _new(Tensor)
-    tensor._geometry, tensor._handle = dense, Handle()
+    tensor._geometry = dense
+    tensor._handle = Handle()
     tensor._storage = storage = allocate_storage(dense.device, dense.high, dense.dtype.align)
     tensor._pointer = storage.address
     return tensor
 
 
 def tensor_of(data: Any, dtype: DType | None, device: Device) -> Tensor:
-    """A checked copy of host data."""
+    """Check host data, and upload it to a new tensor."""
     array, dtype = host_data.to_array(data, dtype)
     tensor = allocate(host_data.element_shape(array, dtype), dtype, device)
     if array.nbytes:
-        queue, storage = device.queue.get(), tensor._storage
-        queue = device.default_queue if device.foreign_capture(queue) else queue
+        storage = tensor._storage
+        queue = device.queue.get()
+        if device.foreign_capture(queue):
+            queue = device.default_queue
         with device.lock:
             storage.born_in = None
             storage.prepare(queue, *tensor._region.bounds, write=True, replaces_all=True)

@@ -7,6 +7,7 @@ from typing import Any
 from tilewright import dtypes
 from tilewright.errors import OwnershipError
 from tilewright.runtime import work
+from tilewright.runtime.device import Device
 from tilewright.runtime.devices import get_device, locked, pinned_block
 from tilewright.runtime.recording import CaptureError, refuse_while_recording
 from tilewright.runtime.storage import allocate_storage
@@ -20,18 +21,17 @@ def pinned(shape: Any, dtype: Any = None) -> Tensor:
 
     Its device is "cpu", and whatever the host does with it first waits for the copies in flight.
     """
-    own = dense_like(
-        get_device("cpu"), dtypes.storable(dtypes.float32 if dtype is None else dtype), as_shape(shape), None
-    )
-    storage = allocate_storage(own.device, own.high, own.dtype.align, pinned_block(own.high + own.dtype.align))
+    dtype = dtypes.storable(dtypes.float32 if dtype is None else dtype)
+    own = dense_like(get_device("cpu"), dtype, as_shape(shape), None)
+    storage = allocate_storage(own.device, own.high, dtype.align, pinned_block(own.high + dtype.align))
     storage.is_pinned = True
     with own.device.lock:  # now, because a GPU's fill could not reach it
         storage.prepare(own.device.default_queue, storage.address, storage.address + storage.nbytes, write=True)
     return view_of(storage, own.at(storage.address), own.dtype, Handle())
 
 
-def moved_to(source: Tensor, device: Any) -> Tensor:
-    """A copy on another device."""
+def moved_to(source: Tensor, device: Device) -> Tensor:
+    """Copy a tensor to another device."""
     own = source._geometry
     if not source._region.is_dense or min(own.strides, default=0) < 0:
         if not source._storage.is_pinned:
@@ -47,8 +47,9 @@ def moved_to(source: Tensor, device: Any) -> Tensor:
 
 
 def blank_twin(model: Tensor) -> Tensor:
-    """A new tensor with the strides and the alignment of `model`."""
-    own, lead = model._geometry, (model._pointer + model._geometry.low) % 16
+    """Allocate a tensor with the strides and the alignment of `model`."""
+    own = model._geometry
+    lead = (model._pointer + own.low) % 16
     storage = allocate_storage(own.device, lead + own.high - own.low, own.dtype.align)
     return view_of(storage, own.at(storage.address + lead - own.low), own.dtype, None)
 
@@ -76,26 +77,27 @@ def assign_across(target: Tensor, source: Tensor) -> None:
 
 def copy_bytes(target: Tensor, source: Tensor) -> None:
     """Copy everything between the source's first byte and its last."""
-    (to, end), (start, _) = target._region.bounds, source._region.bounds
+    target_low, target_high = target._region.bounds
+    source_low, _ = source._region.bounds
     there, here = target._storage, source._storage
     device = here.device if there.device.is_synchronous else there.device
+    queue = device.queue.get()
     pageable = next((s for s in (there, here) if s.device.is_synchronous and not s.is_pinned), None)
     if pageable:
         refuse_while_recording("copy pageable memory, as opposed to tw.pinned memory,")
-        if device.foreign_capture(device.queue.get()):
+        if device.foreign_capture(queue):
             raise CaptureError("another library's graph cannot record a copy of pageable memory; use tw.pinned")
-    if to == end:
+    if target_low == target_high:
         return
-    queue = device.queue.get()
     if pageable is there:
         source.sync()  # first without the locks
     with locked({there.device, here.device}):
         if pageable is here and here.damage:
             source._raise_if_damaged()
-        work.copy(device, end - to, device.upload if pageable is here else device.copy).run(
-            queue, [there, here], [to, start]
-        )
+        copy = work.copy(device, target_high - target_low, device.upload if pageable is here else device.copy)
+        copy.run(queue, [there, here], [target_low, source_low])
         if pageable is there:
             queue.position().wait()
-        if pageable:
-            pageable.uses, pageable.readable_on, pageable.writable_on = (), None, None  # that part is over already
+        if pageable:  # the copy is done with it already
+            pageable.uses = ()
+            pageable.readable_on = pageable.writable_on = None

@@ -17,7 +17,9 @@ from tilewright.tensors.geometry import Geometry, Shape, as_shape, integers, row
 
 def index(old: Geometry, key: Any) -> tuple[Shape, Shape, int]:
     entries = expand_key(key, len(old.shape))
-    axes, offset, remaining = [], 0, enumerate(zip(old.shape, old.strides, strict=True))
+    axes = []
+    offset = 0
+    remaining = enumerate(zip(old.shape, old.strides, strict=True))
     for entry in entries:
         if entry is None:
             axes.append((1, 0))
@@ -26,7 +28,8 @@ def index(old: Geometry, key: Any) -> tuple[Shape, Shape, int]:
         if isinstance(entry, slice):
             span = range(size)[entry]
             axes.append((len(span), stride * (span.step if len(span) > 1 else 1)))
-            offset += stride * span.start if span else 0
+            if span:
+                offset += stride * span.start
         elif isinstance(entry, int | np.integer) and not isinstance(entry, bool):
             if not -size <= entry < size:
                 raise BoundsError(f"index {entry} is out of range for axis {axis}, which has size {size}")
@@ -67,7 +70,8 @@ def reshape(old: Geometry, shape: Any) -> tuple[Shape, Shape | None]:
 
 
 def reinterpret(old: Geometry, pointer: int, target: DType) -> tuple[Shape, Shape]:
-    source, problem = old.dtype, f"cannot reinterpret {old.dtype} as {target}"
+    source = old.dtype
+    problem = f"cannot reinterpret {source} as {target}"
     if not source.no_padding:
         raise TypeError(f"{problem}: {source} may have bytes that are no part of its value")
     if not target.any_bits:
@@ -81,7 +85,9 @@ def reinterpret(old: Geometry, pointer: int, target: DType) -> tuple[Shape, Shap
     shape = (*old.shape[:-1], old.shape[-1] * source.size // target.size)
     if 0 in shape:
         return shape, row_major_strides(shape)
-    steps = [stride * source.size * (size > 1) for size, stride in zip(old.shape, old.strides, strict=True)]
-    if steps[-1] != source.size * (old.shape[-1] > 1) or any(step % target.size for step in steps[:-1]):
+    # In bytes. An axis of length 1 never takes its step.
+    steps = [stride * source.size if size > 1 else 0 for size, stride in zip(old.shape, old.strides, strict=True)]
+    is_contiguous = old.shape[-1] == 1 or old.strides[-1] == 1
+    if not is_contiguous or any(step % target.size for step in steps[:-1]):
         raise ValueError(f"{problem}: the strides {old.strides} do not keep each one whole and aligned")
     return shape, (*(step // target.size for step in steps[:-1]), 1)

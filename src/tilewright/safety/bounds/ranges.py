@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 
+from tilewright.axes import MAX_LENGTH
 from tilewright.dtypes import bool_
 from tilewright.ir.core import Label, Op, Region, Value
 from tilewright.ir.program import Program
@@ -19,7 +20,6 @@ from tilewright.safety.bounds.linear import Form, Prover, combine
 
 # The range of an argument, or None for any value of its type.
 Arguments = Callable[[Argument], Interval | None]
-MAX_LENGTH = 1 << 56  # of an axis; tensors enforce it, so that index arithmetic has room before it wraps
 
 
 def any_launch(which: Argument) -> Interval | None:

@@ -1,0 +1,53 @@
+"""The interface through which a tensor's methods launch kernels.
+
+Tensors know nothing of the compiler. `tensor_ops.methods` implements this, and `tilewright/__init__.py` joins the two.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, Protocol, TypeVar
+
+from tilewright.axes import Axes
+from tilewright.dtypes import DType
+from tilewright.runtime.device import Device
+
+T = TypeVar("T")
+Operator = Callable[[Any, Any], Any]
+
+
+class TensorKernels(Protocol[T]):
+    """`T` is the class of tensors. The operators return NotImplemented for an operand that they do not know."""
+
+    def apply(self, function: Callable[..., Any], /, *operands: Any) -> T:
+        """Apply `function` to each element of some tensors and numbers."""
+
+    def binary(self, function: Operator, a: Any, b: Any, /) -> T:
+        """`a op b`, where either is a tensor."""
+
+    def update(self, function: Operator, target: T, other: Any, /) -> T:
+        """`target op= other`."""
+
+    def matmul(self, a: Any, b: Any, /) -> T: ...
+
+    def matmul_in_place(self, target: T, other: Any, /) -> T: ...
+
+    def conj(self, x: T, /) -> T: ...
+
+    def clip(self, x: T, low: Any, high: Any, /) -> T: ...
+
+    def reduce(self, name: str, x: T, axis: Axes, keepdims: bool, /) -> T:
+        """Run the reduction whose method is called `name`."""
+
+    def copy(self, x: T, /) -> T: ...
+
+    def astype(self, x: T, dtype: DType, /) -> T: ...
+
+    def assign(self, out: T, value: Any, /) -> None:
+        """`out[...] = value`."""
+
+    def moved_to(self, x: T, device: Device, /) -> T:
+        """Copy `x` to another device."""
+
+    def piece_table(self, splits: Any, length: int, size: int | None, device: str, /) -> T:
+        """Make the table that locates the pieces, `size` rows each, of a partition with `splits`."""
