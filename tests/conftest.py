@@ -14,10 +14,10 @@ import tempfile
 import pytest
 from hypothesis import HealthCheck, settings
 from late_device import LateDevice
-from support import HAS_NVRTC, compiling_what_is_emulated
+from support import HAS_NVRTC, building_every_artifact, compiling_what_is_emulated
 
 import tilewright as tw
-from tilewright.launch import firing
+from tilewright.launch.forms import Form
 from tilewright.runtime import allocator, devices, driver
 from tilewright.runtime.gpu import CudaDevice
 from tilewright.runtime.host import HostDevice
@@ -54,15 +54,18 @@ def pytest_configure(config):
 
 def _fill_tma_outputs():
     """Every other kernel that overwrites a fresh output still gets it unfilled."""
-    on_gpu, replaces_all = firing.on_gpu, Work.replaces_all
+    make_launcher, replaces_all = Form.launcher, Work.replaces_all
+    stored_by_tma = {}  # the side effects of those kernels, by id
 
-    def marked(variant, *rest):
-        fire = on_gpu(variant, *rest)
-        fire.stores_by_tma = any(op.kind == "tma_store" for op in variant.lowered.program.body.walk())
-        return fire
+    def noting_tma_stores(form, variant, call):
+        if any(op.kind == "tma_store" for op in variant.lowered.program.body.walk()):
+            stored_by_tma[id(variant.artifact.effects)] = variant.artifact.effects
+        return make_launcher(form, variant, call)
 
-    firing.on_gpu = marked
-    Work.replaces_all = lambda work, *rest: replaces_all(work, *rest) and not getattr(work.fire, "stores_by_tma", False)
+    Form.launcher = noting_tma_stores
+    Work.replaces_all = lambda work, *rest: (
+        replaces_all(work, *rest) and id(getattr(work, "effects", None)) not in stored_by_tma
+    )
 
 
 @functools.cache
@@ -116,6 +119,13 @@ def cpu(monkeypatch):
 def nvrtc(cpu):
     if not HAS_NVRTC:
         pytest.skip("needs NVRTC")
+
+
+@pytest.fixture(autouse=True)
+def artifact_cache():
+    """Any test may patch the compiler, so none uses cached artifacts unless its file overrides this fixture."""
+    with building_every_artifact():
+        yield
 
 
 @pytest.fixture(autouse=True)

@@ -13,7 +13,9 @@ from unittest import mock
 import numpy as np
 
 import tilewright as tw
-from tilewright.launch import firing
+from tilewright.compiler import cache
+from tilewright.compiler.artifact import Artifact
+from tilewright.launch import simulated
 
 ROOT = Path(__file__).parent.parent
 HAS_NVRTC = sys.platform == "linux"
@@ -21,15 +23,31 @@ HAS_NVRTC = sys.platform == "linux"
 
 def compiling_what_is_emulated():
     """The lowered code that is simulated must also pass through NVRTC, with no complaint."""
-    emulate = firing.on_emulator
+    emulate = simulated.on_emulator
 
     def compile_and_emulate(variant, *rest):
         if HAS_NVRTC:
-            assert "C75" not in variant.binary.log, "ptxas serialised a wgmma or ignored setmaxnreg"
-            assert "warning" not in variant.binary.log, variant.binary.log
+            log = variant.build().report.log
+            assert "C75" not in log, "ptxas serialised a wgmma or ignored setmaxnreg"
+            assert "warning" not in log, log
         return emulate(variant, *rest)
 
-    return mock.patch.object(firing, "on_emulator", compile_and_emulate)
+    return mock.patch.object(simulated, "on_emulator", compile_and_emulate)
+
+
+def building_every_artifact():
+    """Keeps artifacts out of the disk cache, whose key cannot see a patched compiler. Each still passes through bytes.
+
+    Cubins stay cached, since their key is the CUDA text itself.
+    """
+
+    def build_and_reload(inputs, build):
+        artifact = build()
+        reloaded = Artifact.from_bytes(artifact.to_bytes())
+        assert reloaded == artifact
+        return reloaded
+
+    return mock.patch.object(cache, "fetch", build_and_reload)
 
 
 def normal(*shape, dtype=tw.float32, seed=0):

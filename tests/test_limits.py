@@ -8,8 +8,8 @@ import pytest
 
 import tilewright as tw
 from tilewright import disk_cache
+from tilewright.compiler import driver
 from tilewright.frontend import frames
-from tilewright.launch import forms
 from tilewright.safety.bounds import verdict
 
 HEADER = """\
@@ -85,7 +85,7 @@ def test_a_tensor_has_at_most_32_axes(device):
         x[None]
 
 
-@pytest.mark.parametrize(("owner", "name"), [(verdict, "Ranges"), (forms, "lower"), (forms, "print_cuda")])
+@pytest.mark.parametrize(("owner", "name"), [(verdict, "Ranges"), (driver, "lower"), (driver, "print_cuda")])
 def test_a_fault_in_any_pass_is_a_compile_error(nvrtc, monkeypatch, owner, name):
     @tw.kernel
     def fill(z: tw.Out):

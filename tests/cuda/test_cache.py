@@ -54,4 +54,4 @@ def test_eight_processes_fill_one_cache(folder, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", f"{ROOT / 'src'}:{ROOT / 'examples'}")
     running = [subprocess.Popen([sys.executable, "-c", script], stdout=subprocess.PIPE, text=True) for _ in range(8)]
     assert {process.communicate()[0].strip() for process in running} == {output_of("-c", script)}
-    assert len(list(folder.iterdir())) == 1
+    assert len(list(folder.iterdir())) == 2  # the cubin and the artifact

@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 
 import tilewright as tw
-from tilewright.launch import forms
+from tilewright.compiler import driver
 
 Vector = tw.types.vector(tw.float32, 2)
 STATE = SimpleNamespace(n=2)
@@ -164,8 +164,8 @@ TRACED_AGAIN = {"an operator that only Python can run", "a property that makes o
 @pytest.fixture
 def traces(monkeypatch):
     """Each run of the frontend."""
-    runs, build = [], forms.build_program
-    monkeypatch.setattr(forms, "build_program", lambda request: runs.append(request) or build(request))
+    runs, build = [], driver.build_program
+    monkeypatch.setattr(driver, "build_program", lambda request: runs.append(request) or build(request))
     return runs
 
 

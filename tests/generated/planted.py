@@ -14,6 +14,7 @@ from generated.comparison import compare
 from generated.elements import move
 from generated.formulas import evaluate
 from generated.products import multiply
+from support import building_every_artifact
 
 from tilewright.backends.cuda.codegen.memory import SharedMemoryAsCpp
 from tilewright.errors import CompileError
@@ -72,7 +73,7 @@ FAULTS = {
 
 
 def is_exposed(fault, seed, folder):
-    with fault.planted():
+    with fault.planted(), building_every_artifact():
         try:
             fault.trial(seed, folder, *TARGETS)
         except (AssertionError, IndexError, MachineError):  # anything else means that the planting went wrong

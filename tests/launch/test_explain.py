@@ -1,6 +1,7 @@
 import re
 import shutil
 import subprocess
+from dataclasses import replace
 from xml.etree import ElementTree
 
 import kernels
@@ -8,6 +9,8 @@ import pytest
 from support import ROOT
 
 import tilewright as tw
+from tilewright.compiler import driver
+from tilewright.launch.bottlenecks import bottlenecks
 
 pytestmark = pytest.mark.usefixtures("nvrtc")
 
@@ -24,7 +27,7 @@ def explain(shape, piece, **options):
 def test_a_terminal_shows_the_pieces():
     text = explain((5, 1000), (4, 128))
     assert repr(text) == text and isinstance(text, str)
-    assert text.splitlines()[3:10] == [
+    assert text.splitlines()[5:12] == [
         "`z`, (5, 1000), in pieces of (4, 128)",
         "      128   128   ...   104",
         "    +-----+-----+-----+-----+",
@@ -46,6 +49,43 @@ def test_a_notebook_draws_them(shape, piece, cells):
 
 def test_the_pieces_of_a_split_are_not_guessed():
     assert "each split\nchecks" in explain(9, 4, splits=tw.tensor([0, 2, 9]))
+
+
+def test_it_begins_with_what_limits_the_speed(monkeypatch):
+    assert explain(8, 8).splitlines()[0] == "what most limits its speed"
+    lower, first = driver.lower, kernels.add.__wrapped__.__code__.co_firstlineno + 2
+
+    def with_limits(program, setting):
+        lowered = lower(program, setting)
+        lowered.limits = [f"line {first}: limit {i}" for i in range(6)]
+        return lowered
+
+    monkeypatch.setattr(driver, "lower", with_limits)
+    x = tw.zeros(8)
+    lines = tw.kernel(kernels.add.__wrapped__).explain(x.partition(8), x, x).splitlines()
+    code = (ROOT / "examples/kernels.py").read_text().splitlines()[first - 1].strip()
+    assert lines[1:6] == [*(f"  line {first}: limit {i}: `{code}`" for i in range(4)), "add for sm_90a"]
+
+
+def test_spills_come_first_and_then_an_idle_gpu():
+    form, variant, _ = fill._variant((tw.zeros(4096).partition(4096), tw.zeros(1)), {}, None)
+    program, line = form.analysis.program, form.analysis.program.location.line
+
+    def findings(pieces, multiprocessors, **changes):
+        report = replace(variant.artifact.report, **{"limits": (), "largest_tile": "", **changes})
+        return bottlenecks(replace(variant.artifact, report=report), program, pieces, multiprocessors)
+
+    tile = f"line {line + 1}: a 128x256 float32 tile"
+    spills, idle, other = findings(3, 132, spills=96, largest_tile=tile, limits=("something else",))
+    assert spills.startswith(f"line {line + 1}: 96 bytes spill") and "128x256 float32 tile: `z.tiles(" in spills
+    assert idle.startswith(f"line {line}: too few pieces") and " of the GPU's 132 SMs: `def fill(" in idle
+    assert other == "something else"
+    assert findings(1, None, spills=8)[0].startswith(f"line {line}: 8 bytes spill from registers: `def fill(")
+    assert findings(10_000, 132) == findings(1, None) == []
+
+
+def test_a_gpu_with_too_few_pieces_is_named(gpu):
+    assert "too few pieces: they fill 1 of the GPU's" in "".join(explain(8, 8).splitlines()[1:5])
 
 
 def test_the_cubin_knows_its_python_lines(tmp_path):

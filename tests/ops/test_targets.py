@@ -6,7 +6,7 @@ from support import integers
 
 import tilewright as tw
 from tilewright import ops
-from tilewright.launch import firing
+from tilewright.launch import simulated
 from tilewright.runtime import devices
 from tilewright.runtime.host import HostDevice
 
@@ -20,9 +20,11 @@ def lowered_only(request, monkeypatch):
     monkeypatch.setenv("TILEWRIGHT_DEVICE", "cpu")
     monkeypatch.setattr("tilewright.ops.fitting._TOO_LARGE", set())
     variants = []
-    monkeypatch.setattr(firing, "on_emulator", lambda variant, *rest: variants.append(variant) or (lambda *sent: None))
+    monkeypatch.setattr(
+        simulated, "on_emulator", lambda variant, *rest: variants.append(variant) or (lambda *sent: None)
+    )
     yield
-    assert variants and all(each.lowered.shared_bytes <= each.target.shared_bytes for each in variants)
+    assert variants and all(each.lowered.shared_bytes <= each.setting.target.shared_bytes for each in variants)
 
 
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)

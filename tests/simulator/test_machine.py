@@ -5,7 +5,7 @@ from kernels import matmul, softmax
 
 import tilewright as tw
 from tilewright.backends.cuda.lower import lower
-from tilewright.launch import forms
+from tilewright.compiler import driver
 from tilewright.runtime import devices
 from tilewright.runtime.host import HostDevice
 from tilewright.simulator.machine.races import MachineError
@@ -60,6 +60,6 @@ def test_a_planted_fault_is_found(monkeypatch, run, sabotage, words):
     monkeypatch.setitem(devices.OPEN, "cpu", HostDevice(emulates="sm_90a"))
     monkeypatch.setenv("TILEWRIGHT_DEVICE", "cpu")
     run()
-    monkeypatch.setattr(forms, "lower", lower_badly)
+    monkeypatch.setattr(driver, "lower", lower_badly)
     with pytest.raises(MachineError, match=words):
         run()

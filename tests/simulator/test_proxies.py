@@ -9,7 +9,7 @@ from support import integers
 import tilewright as tw
 from tilewright import ops
 from tilewright.backends.cuda.lower import lower
-from tilewright.launch import forms
+from tilewright.compiler import driver
 from tilewright.runtime import devices
 from tilewright.runtime.host import HostDevice
 from tilewright.simulator.machine.races import MachineError
@@ -78,7 +78,7 @@ def test_the_simulator_fails_without_each_fence(hopper, monkeypatch, name):
                 region.ops.remove(fence)
         return lowered
 
-    monkeypatch.setattr(forms, "lower", lower_without_one_kind)
+    monkeypatch.setattr(driver, "lower", lower_without_one_kind)
     run()
     assert found >= expected
     for removed in sorted(found):  # noqa: B007

@@ -7,12 +7,14 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+from tilewright.abi import Argument
 from tilewright.backends.cuda.setting import Memory, Setting
 from tilewright.backends.cuda.target import Target
 from tilewright.dtypes.composites import atomic, scope_of
 from tilewright.errors import OwnershipError
 from tilewright.frontend.constants import constant_key, is_constant
-from tilewright.ir.roots import Argument, Root
+from tilewright.ir.roots import Root
+from tilewright.launch.launcher import size_argument
 from tilewright.launch.options import Options
 from tilewright.launch.signature import Parameter, table_of
 from tilewright.runtime.devices import get_device
@@ -31,12 +33,15 @@ class Call:
         self.options = options
         self.geometries: dict[str, Geometry] = {}
         self.scalars: dict[str, Any] = {}
+        self.scalar_kinds: dict[str, str] = {}
         self.types: dict[str, Any] = {}  # what the frontend is told
         grids = {}
         for parameter, value in zip(parameters, values, strict=True):
             key = parameter.name
             if parameter.scalar is not None:
-                self.scalars[key], self.types[key] = value, parameter.scalar
+                self.scalars[key] = value
+                self.scalar_kinds[key] = parameter.kind
+                self.types[key] = parameter.scalar
             elif parameter.kind == "const" or (parameter.kind == "in" and value is None):
                 self.types[key] = _constant(key, value)
             elif parameter.kind == "out" and isinstance(value, Partition):
@@ -108,10 +113,7 @@ class Call:
         """One of the numbers that the launch passes, or None for a scalar that this call has forgotten."""
         if which.kind in ("scalar", "words"):
             return self.scalars.get(which.name)
-        if which.kind == "grid":
-            return self.grid[which.axis]
-        geometry = self.geometries[which.name]
-        return (geometry.shape if which.kind == "shape" else geometry.strides)[which.axis]
+        return size_argument(which, self.geometries, self.grid)
 
     def any_argument(self, which: Argument) -> Any:
         """The same with no scalar forgotten, for a message about this very call."""

@@ -4,21 +4,14 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Collection, Iterable, Sequence
-from pathlib import Path
 from typing import Any
 
 from tilewright.frontend.constants import MISSING, constant_key
 from tilewright.frontend.guards import Guard
+from tilewright.launch.generated import define
 from tilewright.launch.signature import Parameter
 from tilewright.runtime.recording import CAPTURES, PyTorch
 from tilewright.tensors import pytorch
-
-_HERE = Path(__file__).parent.as_posix()  # torch.compile leaves alone the code that seems to come from here
-
-
-def define(name: str, lines: Sequence[str], namespace: dict[str, Any]) -> Any:
-    exec(compile("\n".join(lines), f"{_HERE}/<generated for {name}>", "exec"), namespace)
-    return namespace["make"]
 
 
 def entry_maker(

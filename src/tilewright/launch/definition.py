@@ -39,8 +39,8 @@ class Definition:
             form = self._forms.get(call.key)
             if form is None or not form.is_current():
                 form = remember(self._forms, call.key, Form(self.function, call), _MAX_FORMS)
-                self.deciding |= form.deciding
-        call.keep_scalars(form.deciding)
+                self.deciding |= form.analysis.deciding_scalars
+        call.keep_scalars(form.analysis.deciding_scalars)
         return form
 
     def refuse_call(self, problem: str) -> TypeError:

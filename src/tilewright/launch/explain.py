@@ -5,16 +5,24 @@ from __future__ import annotations
 import html
 import textwrap
 from collections.abc import Sequence
+from typing import NamedTuple
 
+from tilewright.compiler.driver import Variant
+from tilewright.launch.bottlenecks import bottlenecks
 from tilewright.launch.call import Call
-from tilewright.launch.forms import Compiled, Form, Variant
+from tilewright.launch.forms import Form, bounds_checks
 from tilewright.launch.pictures import Picture
+from tilewright.runtime.gpu import CudaDevice
 
-Section = tuple[str, Sequence[str]]  # a heading, and its lines
+
+class Section(NamedTuple):
+    heading: str
+    lines: Sequence[str]
+    is_open: bool = True  # whether a notebook shows its lines at first
 
 
 class Explanation(str):
-    """A prompt shows it as it would be printed."""
+    """Text that an interactive prompt shows as it would be printed, and a notebook as HTML."""
 
     _html: str
 
@@ -25,47 +33,60 @@ class Explanation(str):
         return self._html
 
 
-def explanation(compiled: Compiled, form: Form, variant: Variant, call: Call, remarks: Sequence[str] = ()) -> str:
-    lowered = variant.lowered
-    pieces = f"{lowered.pieces_per_block} piece{'s' * (lowered.pieces_per_block > 1)}"
-    resources = [
-        f"grid {call.grid}; a block has {lowered.threads} threads and {pieces}",
-        f"{variant.binary.registers} registers, {compiled.spills} bytes spilled, "
-        f"{lowered.shared_bytes} bytes of shared memory",
-    ]
-    checks = dict.fromkeys(f"line {c.line}: {c.where:6}  {c.text}" for c in compiled.checks)
-    outputs = [root for root in lowered.program.roots.values() if root.piece is not None]
+def explanation(form: Form, variant: Variant, call: Call, remarks: Sequence[str] = ()) -> str:
+    artifact, program = variant.artifact, form.analysis.program
+    multiprocessors = call.device.multiprocessors if isinstance(call.device, CudaDevice) else None
+    limits = bottlenecks(artifact, program, call.pieces, multiprocessors)
+    outputs = [root for root in program.roots.values() if root.piece is not None]
+    checks = dict.fromkeys(f"line {check.line}: {check.where:6}  {check.text}" for check in bounds_checks(variant))
+    log = [line.strip() for line in artifact.report.log.splitlines() if line.strip()]
     parts: list[Section | Picture] = [
-        (f"{lowered.program.name} for {variant.target.name}", [*remarks, *resources]),
+        Section("what most limits its speed", limits or ["nothing that the compiler can see"]),
+        Section(f"{artifact.name} for {artifact.target}", [*remarks, *_resources(variant, call)]),
         *(Picture(root, call.geometries[root.name].shape) for root in outputs),
-        ("checks", list(checks)),
-        *(section for section in (_precisions(form), _rereadings(form)) if section[1]),
-        ("shared memory" if lowered.program.threads else "layouts and pipeline", lowered.notes),
-        ("ptxas", [line.strip() for line in compiled.log.splitlines() if line.strip()]),
+        Section("checks", list(checks)),
+        *(section for section in (_precisions(form), _retracing(form)) if section.lines),
+        Section("shared memory" if program.threads else "layouts and pipeline", artifact.report.notes),
+        Section("ptxas", log, is_open=False),
     ]
     result = Explanation("\n".join(map(_as_text, parts)))
     result._html = f"<div>{''.join(map(_as_html, parts))}</div>"
     return result
 
 
+def _resources(variant: Variant, call: Call) -> list[str]:
+    block, report = variant.artifact.block, variant.artifact.report
+    pieces = "1 piece" if block.pieces_per_block == 1 else f"{block.pieces_per_block} pieces"
+    return [
+        f"grid {call.grid}; a block has {block.threads} threads and {pieces}",
+        f"{report.registers} registers, {report.spills} bytes spilled, {block.shared_bytes} bytes of shared memory",
+    ]
+
+
 def _precisions(form: Form) -> Section:
-    return "float parameters", [f"`{name}` is {dtype}" for name, dtype in form.precisions.items()]
+    precisions = form.analysis.traced.precisions
+    return Section("float parameters", [f"`{name}` is {dtype}" for name, dtype in precisions.items()])
 
 
-def _rereadings(form: Form) -> Section:
+def _retracing(form: Form) -> Section:
     places = (guard.location for guard in form.guards if not guard.holds())
-    lines = (f"line {place.line}: {place.text[place.start : place.end]}" for place in places if place)
-    return "each launch takes milliseconds to trace the kernel again, for a change in", [*dict.fromkeys(lines)]
+    lines = dict.fromkeys(f"line {place.line}: {place.text[place.start : place.end]}" for place in places if place)
+    return Section("each launch takes milliseconds to trace the kernel again, for a change in", list(lines))
 
 
 def _as_text(part: Section | Picture) -> str:
-    heading, lines = (part.title, part.lines()) if isinstance(part, Picture) else (part[0], part[1] or ["none"])
+    if isinstance(part, Picture):
+        return _indented(part.title, part.lines())
+    return _indented(part.heading, part.lines or ["none"])
+
+
+def _indented(heading: str, lines: Sequence[str]) -> str:
     return "\n".join([heading, *(textwrap.indent(line, "  ") for line in lines)])
 
 
 def _as_html(part: Section | Picture) -> str:
     if isinstance(part, Picture):
         return f"<p><b>{html.escape(part.title)}</b></p>{part.svg()}"
-    text = html.escape("\n".join(part[1]) or "none")
-    heading = f"<summary><b>{html.escape(part[0])}</b></summary>"
-    return f"<details{' open' * (part[0] != 'ptxas')}>{heading}<pre>{text}</pre></details>"
+    text = html.escape("\n".join(part.lines) or "none")
+    tag = "<details open>" if part.is_open else "<details>"
+    return f"{tag}<summary><b>{html.escape(part.heading)}</b></summary><pre>{text}</pre></details>"

@@ -6,31 +6,26 @@ from dataclasses import dataclass, field
 from types import FunctionType
 from typing import Any, Literal, NamedTuple
 
-from tilewright.backends.cuda.codegen import nvrtc
-from tilewright.backends.cuda.codegen.printer import CudaSource, print_cuda
-from tilewright.backends.cuda.lower import lower
 from tilewright.backends.cuda.setting import Setting
 from tilewright.backends.cuda.target import Target
-from tilewright.errors import RaceError, compiling
-from tilewright.frontend.build import Request, build_program
+from tilewright.compiler.driver import Analysis, Variant
+from tilewright.frontend.build import Request
 from tilewright.frontend.constants import constant_key
-from tilewright.ir.core import Op
+from tilewright.ir.ops.tiles import Dot
 from tilewright.ir.printer import format_program, structure
-from tilewright.ir.program import ACCESSES, Program, Window, root_of
-from tilewright.ir.roots import Root
 from tilewright.launch.call import Call
+from tilewright.launch.launcher import Launcher
 from tilewright.lazy import cached_property
-from tilewright.runtime.faults import Access
-from tilewright.runtime.gpu import CudaDevice
-from tilewright.safety.bounds.verdict import Bounds, Verdict
-from tilewright.safety.races.prove import prove_threads
+from tilewright.safety.bounds.verdict import Verdict
+
+Where = Literal["proved", "launch", "device"]
 
 
 class Check(NamedTuple):
     """One bounds check: "proved" for all arguments, settled at "launch" for these, or made on the "device"."""
 
     line: int
-    where: Literal["proved", "launch", "device"]
+    where: Where
     file: str
     text: str
 
@@ -47,128 +42,72 @@ class Compiled:
 
 
 class Form:
+    """A kernel for one set of argument types and constants, valid while the Python that it read is unchanged."""
+
     def __init__(self, function: FunctionType, call: Call) -> None:
         options = call.options
-        self._request = Request(function, call.types, len(call.grid), options.threads, options.ordered, options.floats)
-        try:
-            self._build()
-        except RaceError:
-            if not any(site.kind == "assert" for site in self._traced.sites):
-                raise
-            self._request = self._request._replace(messages_read=False)  # the race may be a message's alone
-            self._build()
-        self.prints = any(op.kind == "print" for op in self.program.body.walk())
-        self._has_products = any(op.kind == "dot" for op in self.program.body.walk())
-        self.generated: dict[str, Any] = {}  # Python code for launching this form
-        self._specialised: dict[Verdict, tuple[Program, list[Access]]] = {}
+        request = Request(function, call.types, len(call.grid), options.threads, options.ordered, options.floats)
+        self.analysis = Analysis(request)
+        self.guards = self.analysis.traced.guards
+        self.run_makers: dict[bool, Any] = {}  # generated code, by whether it is for PyTorch's tensors
+        self._constants = self._constants_now()
+        self._has_products = bool(self.analysis.program.body.find(Dot))
         self._variants: dict[tuple[Verdict, Setting], Variant] = {}
-
-    def _build(self) -> None:
-        program, self.guards, self.precisions = build_program(self._request)
-        self._traced, self._constants = program, self._constants_now()
-        with compiling(program.location):
-            self.program, passing = prove_threads(program) if self._request.threads else (program, frozenset())
-            self.bounds = Bounds(self.program, passing)
-            self.deciding = self.bounds.deciding_scalars()
-
-    def judge(self, call: Call) -> Verdict:
-        with compiling(self.program.location):
-            return self.bounds.judge(call.argument)
-
-    def certain_fault(self, verdict: Verdict, call: Call) -> Exception | None:
-        with compiling(self.program.location):
-            found = self.bounds.certain_fault(verdict, call.argument, call.grid)
-            return found and (self.bounds.certain_fault(verdict, call.any_argument, call.grid) or found)
+        self._launchers: dict[Variant, Launcher] = {}
 
     def is_current(self) -> bool:
         """Whether the Python that the kernel read still gives this program."""
         if all(guard.holds() for guard in self.guards):
             return True
         try:
-            program, guards, _ = build_program(self._request)
+            traced = self.analysis.trace()
         except Exception:  # the next form will raise it
             return False
-        if self._constants_now() != self._constants or structure(program) != structure(self._traced):
+        if self._constants_now() != self._constants:
             return False
-        self.guards = guards
+        if structure(traced.program) != structure(self.analysis.traced.program):
+            return False
+        self.guards = traced.guards
         return True
 
     @cached_property
     def description(self) -> str:
         """Text that tells this kernel from another with the same source, and is the same in the next process."""
         read = [guard.seen for guard in self.guards if isinstance(guard.seen, int | float | str)]
-        return f"{format_program(self._traced)}\n{read}"
-
-    def _constants_now(self) -> Any:
-        return [constant_key(x) for x in self._request.parameters.values()]
-
-    def specialised(self, verdict: Verdict) -> tuple[Program, list[Access]]:
-        """The program under a verdict, and how it uses each tensor."""
-        if verdict not in self._specialised:
-            with compiling(self.program.location):
-                program = self.bounds.specialise(verdict)
-            self._specialised[verdict] = program, [_access(program, root) for root in program.roots.values()]
-        return self._specialised[verdict]
+        return f"{format_program(self.analysis.traced.program)}\n{read}"
 
     def variant(self, verdict: Verdict, call: Call, target: Target) -> Variant:
-        setting = call.setting(target, has_products=self._has_products)
-        if (verdict, setting) not in self._variants:
-            self._variants[verdict, setting] = Variant(self.specialised(verdict)[0], setting)
-        return self._variants[verdict, setting]
+        key = verdict, call.setting(target, has_products=self._has_products)
+        if key not in self._variants:
+            self._variants[key] = Variant(self.analysis, *key)
+        return self._variants[key]
 
-    def checks(self, verdict: Verdict) -> tuple[Check, ...]:
-        found = []
-        for number in sorted(self.bounds.sites):
-            site = self.program.sites[number]
-            where: Any = (
-                "device"
-                if number in verdict.device_checks
-                else "launch"
-                if number in self.bounds.unproved
-                else "proved"
-            )
-            if site.kind != "assert" and site.location is not None:
-                place = site.location
-                found.append(Check(place.line, where, place.file, place.text[place.start : place.end]))
-        return tuple(found)
+    def launcher(self, variant: Variant, call: Call) -> Launcher:
+        if variant not in self._launchers:
+            self._launchers[variant] = Launcher(variant.artifact, list(call.geometries), call.scalar_kinds)
+        return self._launchers[variant]
+
+    def _constants_now(self) -> list[Any]:
+        return [constant_key(value) for value in self.analysis.request.parameters.values()]
 
 
-class Variant:
-    def __init__(self, program: Program, setting: Setting) -> None:
-        self.target = setting.target
-        with compiling(program.location):
-            self.lowered = lower(program, setting)
-        self.generated: dict[str, Any] = {}
-
-    @cached_property
-    def source(self) -> CudaSource:
-        with compiling(self.lowered.program.location):
-            return print_cuda(self.lowered)
-
-    @cached_property
-    def binary(self) -> nvrtc.Binary:
-        return nvrtc.compile_source(self.source.with_every_line(), self.lowered.program.name, self.target.name)
-
-    def load(self, device: CudaDevice) -> tuple[int, int]:
-        lowered = self.lowered
-        return device.load(self.binary.cubin, self.source.entry, lowered.threads, lowered.shared_bytes, lowered.cluster)
-
-    def blocks(self, pieces: int, capacity: int) -> int:
-        """How many hardware blocks to launch, on a GPU that holds `capacity` at once."""
-        needed = -(-pieces // self.lowered.pieces_per_block)
-        return min(needed, capacity) if self.lowered.resident else needed
+def compiled(variant: Variant) -> Compiled:
+    artifact, report = variant.artifact, variant.artifact.report
+    return Compiled(report.cuda, artifact.cubin, report.spills, report.log, bounds_checks(variant))
 
 
-def _access(program: Program, root: Root) -> Access:
-    kinds = {op.kind for op in program.body.walk() if op.kind in ACCESSES and root_of(op).name == root.name}
-    replaces = any(op.kind == "store" and _fills_piece(op, root) for op in program.body.ops)
-    return Access(reads=bool(kinds - {"store", "write"} or root.scope), writes=root.writable, replaces=replaces)
-
-
-def _fills_piece(store: Op, root: Root) -> bool:
-    window, (_, value, mask, *offsets) = Window.of(store.args[0]), store.args
-    unconditional = mask.constant is True and window.enabled.constant is True
-    whole = window.root == root and not root.splits and store.args[0].op.attrs["is_piece"]
-    # An element of several words is stored a word at a time, each under the same conditions.
-    covers = root.piece is not None and value.shape == root.piece[: root.visible_ndim]
-    return unconditional and whole and covers and all(x.constant == 0 for x in offsets)
+def bounds_checks(variant: Variant) -> tuple[Check, ...]:
+    bounds = variant.analysis.bounds
+    checks = []
+    for number in sorted(bounds.sites):
+        site = variant.analysis.program.sites[number]
+        if site.kind == "assert" or site.location is None:
+            continue
+        where: Where = "proved"
+        if number in variant.verdict.device_checks:
+            where = "device"
+        elif number in bounds.unproved:
+            where = "launch"
+        place = site.location
+        checks.append(Check(place.line, where, place.file, place.text[place.start : place.end]))
+    return tuple(checks)

@@ -9,19 +9,23 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from tilewright.backends.cuda.target import Target
+from tilewright.compiler.driver import Variant
 from tilewright.frontend.constants import MISSING
 from tilewright.launch import pickling
 from tilewright.launch.call import Call
 from tilewright.launch.definition import Definition
 from tilewright.launch.explain import explanation
-from tilewright.launch.forms import Compiled, Form, Variant
+from tilewright.launch.forms import Compiled, Form, compiled
 from tilewright.launch.memo import remember
 from tilewright.launch.options import Options, block_shape, with_hints
 from tilewright.launch.plan import Plan
+from tilewright.runtime.gpu import CudaDevice
 from tilewright.tensors import foreign, pytorch
 from tilewright.tensors.geometry import as_shape
 
-_MAX_PLANS, _MAX_VERSIONS = 1024, 256
+_MAX_PLANS = 1024
+_MAX_VERSIONS = 256
+_DEFAULT_TARGET = "sm_90a"
 
 
 class Kernel:
@@ -66,14 +70,15 @@ class Kernel:
 
     def compile(self, /, *args: Any, target: str | None = None, **options: Any) -> Compiled:
         """Compile for these arguments without launching. The target is by default their GPU's, or else sm_90a."""
-        return self._compile(args, options, target)[0]
+        _, variant, _ = self._variant(args, options, target)
+        return compiled(variant)
 
     def explain(self, /, *args: Any, target: str | None = None, **options: Any) -> str:
-        """What `compile` made of these arguments: pieces, resources, checks, layouts and the pipeline.
+        """What `compile` made of these arguments: what limits its speed, pieces, resources, checks and the pipeline.
 
         It is text, which a notebook shows with drawings.
         """
-        return explanation(*self._compile(args, options, target))
+        return explanation(*self._variant(args, options, target))
 
     def __repr__(self) -> str:
         return f"<kernel {self._definition.name}>"
@@ -101,18 +106,16 @@ class Kernel:
 
     __copy__ = __deepcopy__
 
-    def _compile(
+    def _variant(
         self, args: tuple[Any, ...], options: dict[str, Any], target: str | None
-    ) -> tuple[Compiled, Form, Variant, Call]:
+    ) -> tuple[Form, Variant, Call]:
         definition, values = self._definition.unsplit(self._definition.bound(args, options))
         call = Call(definition.name, definition.parameters, definition.borrowed(values), self._options)
-        chosen = Target.named(target if target is not None else getattr(call.device, "target", "sm_90a"))
+        if target is None:
+            target = call.device.target if isinstance(call.device, CudaDevice) else _DEFAULT_TARGET
+        chosen = Target.named(target)
         form = definition.form_for(call)
-        verdict = form.judge(call)
-        variant = form.variant(verdict, call, chosen)
-        binary = variant.binary
-        compiled = Compiled(variant.source.text, binary.cubin, binary.spills, binary.log, form.checks(verdict))
-        return compiled, form, variant, call
+        return form, form.variant(form.analysis.judge(call.argument), call, chosen), call
 
     def _form(self, values: list[Any]) -> Form:
         definition = self._definition

@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from tilewright.errors import BoundsError, CompileError
+from tilewright.launch.forms import compiled
 from tilewright.runtime.devices import synchronize
 from tilewright.runtime.streams import Event
 from tilewright.tensors import transfer
@@ -86,7 +87,8 @@ class Trials:
     def _compile(self, i: int) -> None:
         with self._noting_failure(i):
             kernel, values = self._bind(i, self._values)
-            kernel._compile((), values, None)
+            _, variant, _ = kernel._variant((), values, None)
+            compiled(variant)
 
     def _restore(self) -> None:
         for twin, original in self._pairs:

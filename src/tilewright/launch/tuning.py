@@ -15,7 +15,7 @@ from tilewright.frontend.constants import MISSING, constant_key
 from tilewright.frontend.source import find_source
 from tilewright.launch import pickling
 from tilewright.launch.explain import explanation
-from tilewright.launch.forms import Compiled
+from tilewright.launch.forms import Compiled, compiled
 from tilewright.launch.kernel import Kernel
 from tilewright.launch.memo import remember
 from tilewright.launch.signature import adapted
@@ -103,12 +103,13 @@ class TunedKernel:
     def compile(self, /, *args: Any, target: str | None = None, **options: Any) -> Compiled:
         """`Kernel.compile`, in the best configuration."""
         kernel, values = self._chosen(args, options)
-        return kernel._compile((), values, target)[0]
+        _, variant, _ = kernel._variant((), values, target)
+        return compiled(variant)
 
     def explain(self, /, *args: Any, target: str | None = None, **options: Any) -> str:
         """`Kernel.explain`, in the best configuration."""
         kernel, values = self._chosen(args, options)
-        return explanation(*kernel._compile((), values, target), [f"tuned to {_show(self.best(*args, **options))}"])
+        return explanation(*kernel._variant((), values, target), [f"tuned to {_show(self.best(*args, **options))}"])
 
     def __repr__(self) -> str:
         return f"<tuned kernel {self._definition.name}>"

@@ -1,0 +1,139 @@
+"""Runs the compiler's stages in order.
+
+`Analysis` takes a function and its argument types through the frontend and the proofs, in every process. `Variant`
+takes that through the back end, for one verdict and setting, unless the disk cache has the artifact already.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from tilewright.abi import Argument
+from tilewright.backends.cuda.codegen import nvrtc
+from tilewright.backends.cuda.codegen.printer import print_cuda
+from tilewright.backends.cuda.lower import lower
+from tilewright.backends.cuda.setting import Setting
+from tilewright.compiler import cache
+from tilewright.compiler.artifact import Artifact, BlockShape, Report, SideEffects
+from tilewright.compiler.effects import side_effects
+from tilewright.compiler.fingerprint import fingerprint
+from tilewright.errors import RaceError, compiling
+from tilewright.frontend.build import Built, Request, build_program
+from tilewright.ir.program import Program
+from tilewright.ir.threads import ThreadProgram
+from tilewright.lazy import cached_property
+from tilewright.safety.bounds.verdict import Bounds, Verdict
+from tilewright.safety.races.prove import prove_threads
+
+Arguments = Callable[[Argument], Any]  # gives the numbers that a launch passes
+
+
+class Analysis:
+    """A kernel's typed IR, with what can be proved about it before its arguments' sizes are known."""
+
+    def __init__(self, request: Request) -> None:
+        self.request = request
+        self.traced = self.trace()
+        try:
+            self._prove()
+        except RaceError:
+            if not any(site.kind == "assert" for site in self.traced.program.sites):
+                raise
+            # The race may be only in the values that an assert's message shows, so try without reading them.
+            self.request = request._replace(messages_read=False)
+            self.traced = self.trace()
+            self._prove()
+        self._specialised: dict[Verdict, Program] = {}
+        self._effects: dict[Verdict, SideEffects] = {}
+
+    def trace(self) -> Built:
+        return build_program(self.request)
+
+    def _prove(self) -> None:
+        self.program = self.traced.program
+        passing: frozenset[int] = frozenset()
+        with compiling(self.program.location):
+            if self.program.threads:
+                self.program, passing = prove_threads(self.program)
+            self.bounds = Bounds(self.program, passing)
+            self.deciding_scalars = self.bounds.deciding_scalars()
+
+    def judge(self, arguments: Arguments) -> Verdict:
+        with compiling(self.program.location):
+            return self.bounds.judge(arguments)
+
+    def certain_fault(self, verdict: Verdict, arguments: Arguments, grid: Sequence[int]) -> Exception | None:
+        with compiling(self.program.location):
+            return self.bounds.certain_fault(verdict, arguments, grid)
+
+    def specialised(self, verdict: Verdict) -> Program:
+        if verdict not in self._specialised:
+            with compiling(self.program.location):
+                self._specialised[verdict] = self.bounds.specialise(verdict)
+        return self._specialised[verdict]
+
+    def effects(self, verdict: Verdict) -> SideEffects:
+        if verdict not in self._effects:
+            self._effects[verdict] = side_effects(self.specialised(verdict), can_fail=bool(verdict.device_checks))
+        return self._effects[verdict]
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return fingerprint(self.program)
+
+
+class Variant:
+    """One compiled form of an analysed kernel. Each stage runs when its result is first needed."""
+
+    def __init__(self, analysis: Analysis, verdict: Verdict, setting: Setting) -> None:
+        self.analysis = analysis
+        self.verdict = verdict
+        self.setting = setting
+
+    @cached_property
+    def lowered(self) -> ThreadProgram:
+        """The thread IR, which is never read from the cache."""
+        program = self.analysis.specialised(self.verdict)
+        with compiling(program.location):
+            return lower(program, self.setting)
+
+    @cached_property
+    def artifact(self) -> Artifact:
+        with compiling(self.analysis.program.location):
+            inputs = fingerprint((self.analysis.fingerprint, self.verdict, self.setting))
+        return cache.fetch(inputs, self.build)
+
+    def build(self) -> Artifact:
+        """Compile `lowered`, whether or not the cache has the artifact."""
+        lowered = self.lowered
+        name, target = lowered.program.name, self.setting.target.name
+        with compiling(lowered.program.location):
+            source = print_cuda(lowered)
+        binary = nvrtc.compile_source(source.with_every_line(), name, target)
+        return Artifact(
+            name=name,
+            target=target,
+            cubin=binary.cubin,
+            entry=source.entry,
+            arguments=tuple(source.arguments),
+            maps=tuple(lowered.maps),
+            block=block_shape(lowered),
+            starts_early=lowered.starts_early,
+            effects=self.analysis.effects(self.verdict),
+            report=Report(
+                cuda=source.text,
+                log=binary.log,
+                registers=binary.registers,
+                spills=binary.spills,
+                notes=tuple(lowered.notes),
+                limits=tuple(lowered.limits),
+                largest_tile=lowered.largest_tile,
+            ),
+        )
+
+
+def block_shape(lowered: ThreadProgram) -> BlockShape:
+    return BlockShape(
+        lowered.threads, lowered.shared_bytes, lowered.cluster, lowered.pieces_per_block, lowered.resident
+    )
