@@ -3,6 +3,7 @@
 from tilewright.dtypes.composites import storable
 from tilewright.dtypes.conversions import convert, literal, require_convertible
 from tilewright.dtypes.element import DType
+from tilewright.dtypes.host_data import build as _build
 from tilewright.dtypes.promotion import (
     accumulator,
     can_store,
@@ -49,3 +50,5 @@ __all__ = [
     "require_convertible", "require_numeric", "storable", "tfloat32", "uint128", "uint16", "uint32", "uint64",
     "uint8", "unsigned", "widened", "words_of",
 ]  # fmt: skip
+
+DType._build = _build

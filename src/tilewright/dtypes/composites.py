@@ -16,7 +16,7 @@ _MAX_BYTES = 1 << 30
 
 
 def storable(spec: Any) -> DType:
-    """An element type that memory can hold."""
+    """Like `as_dtype`, but refuse a type that memory cannot hold."""
     dtype = as_dtype(spec)
     if dtype is tfloat32:
         raise TypeError("tfloat32 exists only in kernels; keep the values in float32")
@@ -25,7 +25,8 @@ def storable(spec: Any) -> DType:
 
 def vector(dtype: Any, n: int) -> DType:
     """`n` numbers, from 1 to 4, with the size and alignment of CUDA's `float4` and its like."""
-    element, n = storable(dtype), operator.index(n)
+    element = storable(dtype)
+    n = operator.index(n)
     if not element.is_real:
         raise TypeError(f"a vector holds real numbers, not {element}; use tw.types.array")
     if not 1 <= n <= 4:
@@ -35,7 +36,8 @@ def vector(dtype: Any, n: int) -> DType:
 
 def array(dtype: Any, n: int) -> DType:
     """`n` elements of any type, aligned as one is. `n` may be 0."""
-    element, n = storable(dtype), operator.index(n)
+    element = storable(dtype)
+    n = operator.index(n)
     if not 0 <= n * max(element.size, 1) <= _MAX_BYTES:
         raise ValueError(f"an array type holds from 0 to 2**30 bytes, so it cannot have {n} elements")
     return array_of(element, n)

@@ -9,6 +9,10 @@ from tilewright.dtypes.element import DType
 from tilewright.dtypes.promotion import is_numeric
 from tilewright.dtypes.scalars import as_dtype, bool_, float8_e4m3fn, float32, float64, tfloat32
 
+_E4M3_MAX = 448
+_FLOAT64_LACKS = 64 - 53  # bits of a 64-bit integer
+_TFLOAT32_LACKS = 23 - 10  # fraction bits of a float32
+
 
 def require_convertible(source: DType, target: DType) -> None:
     if source is not target and not (is_numeric(source) and is_numeric(target)):
@@ -26,7 +30,8 @@ def convert(array: Any, target: DType) -> Any:
     require_convertible(source, target)
     with np.errstate(all="ignore"):
         if source.is_float and source.size < 4:
-            array, source = array.astype(np.float32), float32
+            array = array.astype(np.float32)
+            source = float32
         if target is bool_:
             return np.asarray(array != 0)
         if target.is_integer:
@@ -37,12 +42,12 @@ def convert(array: Any, target: DType) -> Any:
         if target is tfloat32:
             return _round_to_tfloat32(single)
         if target is float8_e4m3fn:
-            single = np.asarray(np.clip(single, -448, 448))
+            single = np.asarray(np.clip(single, -_E4M3_MAX, _E4M3_MAX))
         return single.astype(target.numpy)
 
 
 def literal(value: Any, dtype: DType) -> Any:
-    """A number as a NumPy scalar of `dtype`. A Python integer must fit."""
+    """Convert a number to a NumPy scalar of `dtype`. A Python integer must fit."""
     if type(value) is float and (dtype is float64 or (dtype is float32 and -3e38 < value < 3e38)):
         return dtype.numpy.type(value)  # the common case, without the cost of the general one
     if isinstance(value, np.generic):
@@ -69,17 +74,24 @@ def _saturate(array: Any, target: DType) -> Any:
 
 
 def _round_to_odd(array: Any) -> Any:
-    """To float32, toward zero, with the last bit set if inexact, so that a second rounding is still right."""
+    """Round to float32 toward zero, and set the last bit if inexact, so that a second rounding is still right."""
     if array.dtype.kind in "iu" and array.itemsize == 8:
-        sticky = ((array >> 11) | ((array & 2047) != 0)) << 11
+        is_inexact = array % 2**_FLOAT64_LACKS != 0
+        sticky = ((array >> _FLOAT64_LACKS) | is_inexact) << _FLOAT64_LACKS
         array = np.where(np.abs(array.astype(np.float64)) >= 2.0**53, sticky, array)
     double = array.astype(np.float64)
     single = double.astype(np.float32)
-    bits = single.view(np.uint32) - (np.abs(single) > np.abs(double))
-    return np.asarray(bits | ((single != double) & ~np.isnan(double))).view(np.float32)
+    rounded_away = np.abs(single) > np.abs(double)
+    is_inexact = (single != double) & ~np.isnan(double)
+    toward_zero = single.view(np.uint32) - rounded_away
+    return np.asarray(toward_zero | is_inexact).view(np.float32)
 
 
 def _round_to_tfloat32(single: Any) -> Any:
+    """Round to nearest even."""
     bits = single.view(np.uint32)
-    rounded = np.asarray((bits + 0xFFF + (bits >> 13 & 1)) & 0xFFFFE000).view(np.float32)
+    is_odd = (bits >> _TFLOAT32_LACKS) & 1
+    below_half = 2 ** (_TFLOAT32_LACKS - 1) - 1
+    kept = (bits + below_half + is_odd) >> _TFLOAT32_LACKS
+    rounded = np.asarray(kept << _TFLOAT32_LACKS).view(np.float32)
     return np.where(np.isnan(single), np.float32("nan"), rounded)

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from typing import Any, Literal, NamedTuple
+from collections.abc import Callable, Iterator
+from typing import Any, ClassVar, Literal, NamedTuple
 
 import numpy as np
 
@@ -44,6 +44,8 @@ class DType:
     has_atomic: bool
     fields: tuple[Field, ...]
     count: int  # how often the fields repeat, which is once except in a vector or an array
+    # Making a value needs the built-in types, which need this class. So the package's `__init__` supplies it.
+    _build: ClassVar[Callable[[DType, tuple[Any, ...], dict[str, Any]], Any]]
 
     def __init__(self, *args: Any, **options: Any) -> None:
         raise TypeError("make an element type with tw.types")
@@ -69,13 +71,14 @@ class DType:
     def limits(self) -> tuple[int, int]:
         """The least and greatest value of an integer or bool type."""
         if self.name.startswith("int"):
-            return -(1 << self.bits - 1), (1 << self.bits - 1) - 1
-        return 0, 1 if self.kind == "bool" else (1 << self.bits) - 1
+            half = 2 ** (self.bits - 1)
+            return -half, half - 1
+        if self.kind == "bool":
+            return 0, 1
+        return 0, 2**self.bits - 1
 
     def __call__(self, *values: Any, **named: Any) -> Any:
-        from tilewright.dtypes.host_data import build
-
-        return build(self, values, named)
+        return self._build(values, named)
 
     def __reduce__(self) -> tuple[Any, ...]:
         if NAMED.get(self.name) is not self:
@@ -92,15 +95,17 @@ class DType:
 
 
 def _named(name: str) -> DType:
+    """Pickles name this function, so it cannot move."""
     return NAMED[name]
 
 
 def define(name: str, kind: Kind, layout: Any, align: int = 0, fields: tuple[Field, ...] = (), count: int = 1) -> DType:
-    """`layout` is anything that makes a NumPy dtype. A structured one learns which type it came from."""
+    """Make an element type. `layout` is anything that makes a NumPy dtype; a structured one remembers this type."""
     dtype = object.__new__(DType)
     options: dict[str, Any] = {"metadata": {"tilewright": dtype}} if isinstance(layout, dict) else {}
     numpy = np.dtype(layout, **options)
-    parts, size = [field.dtype for field in fields], numpy.itemsize
+    parts = [field.dtype for field in fields]
+    size = numpy.itemsize
     opaque = kind in ("tuple", "atomic")  # their layout is ours to change, or their bytes change by themselves
     filled = not parts or sum(part.size for part in parts) * count == size
     properties = {
@@ -117,15 +122,22 @@ def define(name: str, kind: Kind, layout: Any, align: int = 0, fields: tuple[Fie
 
 
 def in_c_layout(name: str, kind: Kind, members: dict[str, DType], align: int = 1) -> DType:
-    """Each member at the next offset that suits it, and the whole padded to its alignment."""
-    fields, end = [], 0
+    """Define a type as C would: each member at its next aligned offset, and the whole padded to its alignment."""
+    fields = []
+    end = 0
     for key, member in members.items():
-        fields.append(Field(key, member, -(-end // member.align) * member.align))
-        end, align = fields[-1].offset + member.size, max(align, member.align)
+        offset = _round_up(end, member.align)
+        fields.append(Field(key, member, offset))
+        end = offset + member.size
+        align = max(align, member.align)
     layout = {
         "names": list(members),
         "formats": [field.dtype.numpy for field in fields],
         "offsets": [field.offset for field in fields],
-        "itemsize": -(-end // align) * align,
+        "itemsize": _round_up(end, align),
     }
     return define(name, kind, layout, align, tuple(fields))
+
+
+def _round_up(number: int, multiple: int) -> int:
+    return number + -number % multiple

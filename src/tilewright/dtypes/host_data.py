@@ -1,4 +1,4 @@
-"""Between host data and NumPy arrays that hold only valid elements, with zeros for padding."""
+"""Converts between host data and NumPy arrays that hold only valid elements, with zeros for padding."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ _VALUE_TYPES: dict[int, DType] = {}  # by identity, since the value of a vector 
 
 
 def element_shape(array: Any, dtype: DType) -> tuple[int, ...]:
-    """NumPy shows a vector's or an array's elements as trailing axes. This is the shape without them."""
+    """Return an array's shape without the trailing axes in which NumPy keeps a vector's or an array's parts."""
     trailing = dtype.numpy.shape
     lead = array.ndim - len(trailing)
     if lead < 0 or array.shape[lead:] != trailing:
@@ -31,12 +31,13 @@ def blank(shape: Sequence[int], dtype: DType) -> Any:
 
 
 def to_array(data: Any, dtype: DType | None) -> tuple[Any, DType]:
-    """An array, nested lists or one value as a row-major array, and its element type."""
+    """Convert an array, nested lists or one value to a row-major array. Return it, and its element type."""
     if dtype is not None and dtype.kind == "atomic":
         return to_array(data, dtype.fields[0].dtype)[0], dtype
     if hasattr(data, "__array__") and np.asarray(data).dtype != object:
         array = np.asarray(data)
-        array = array.astype(array.dtype.newbyteorder("=")) if array.dtype.byteorder == ">" else array
+        if array.dtype.byteorder == ">":
+            array = array.astype(array.dtype.newbyteorder("="))
     elif dtype is None or dtype.kind in _NUMERIC:
         array = _from_numbers(data, dtype)
     else:
@@ -50,7 +51,7 @@ def to_array(data: Any, dtype: DType | None) -> tuple[Any, DType]:
 
 
 def build(dtype: DType, values: tuple[Any, ...], named: dict[str, Any]) -> Any:
-    """What calling a type gives on the host: a NumPy scalar, a record, or for a vector or an array an array."""
+    """Make the value of `dtype(...)` on the host: a NumPy scalar, a record, or for a vector or an array an array."""
     if dtype.kind in _NUMERIC and len(values) <= 1 and not named:
         return literal(values[0] if values else 0, dtype)
     value = blank((), dtype)
@@ -71,7 +72,7 @@ def type_of_value(value: Any) -> DType | None:
 
 
 def bind(dtype: DType, values: tuple[Any, ...], named: dict[str, Any]) -> tuple[Any, ...]:
-    """A value for each part, from a call's arguments."""
+    """Match a call's arguments to the parts of `dtype`, and return them in order."""
     names = [part.name for part in dtype.parts]
     if len(values) + len(named) != len(names) or set(named) != set(names[len(values) :]):
         listed = ", ".join(names) if dtype.kind == "struct" else f"{len(names)} values"
@@ -80,7 +81,7 @@ def bind(dtype: DType, values: tuple[Any, ...], named: dict[str, Any]) -> tuple[
 
 
 def to_python(array: Any, dtype: DType) -> Any:
-    """An array as nested lists. Structs and tuples become tuples."""
+    """Convert an array to nested lists. Structs and tuples become tuples."""
     if dtype.kind in _NUMERIC:
         return array.tolist()
     if dtype.kind in (*_SEQUENCES, "atomic"):
@@ -90,7 +91,10 @@ def to_python(array: Any, dtype: DType) -> Any:
     if dtype.kind == "char":
         return chr(array.view(np.uint32).item())
     members = tuple(to_python(array[field.name], field.dtype) for field in dtype.fields)
-    return members[0] + (members[1] << 64) if dtype.kind == "int128" else members
+    if dtype.kind == "int128":
+        low, high = members
+        return low + (high << 64)
+    return members
 
 
 def _numbers(array: Any, dtype: DType) -> Any:
@@ -115,14 +119,20 @@ def _holds_numpy(data: Any) -> bool:
 
 
 def _from_values(data: Any, dtype: DType) -> Any:
-    """Lists are the tensor's axes, but for the last few, which are a vector's or an array's."""
-    axes: Any = list if dtype.numpy.base.names is not None and dtype.kind != "int128" else list | tuple
-    data = list(data) if dtype.kind == "char" and isinstance(data, str) and len(data) != 1 else data
-    shape, probe = [], data
-    while isinstance(probe, axes) or (isinstance(probe, np.ndarray) and probe.ndim):
+    """Convert nested lists of composite values. They give the tensor's axes, and then a vector's or an array's."""
+    is_record = dtype.numpy.base.names is not None and dtype.kind != "int128"
+    axis_types = (list,) if is_record else (list, tuple)  # a tuple may be a record
+    if dtype.kind == "char" and isinstance(data, str) and len(data) != 1:
+        data = list(data)
+    shape = []
+    probe = data
+    while isinstance(probe, axis_types) or (isinstance(probe, np.ndarray) and probe.ndim):
         shape.append(len(probe))
         probe = probe[0] if len(probe) else None
-    leading = shape if 0 in shape and 0 not in dtype.numpy.shape else shape[: max(len(shape) - dtype.numpy.ndim, 0)]
+    if 0 in shape and 0 not in dtype.numpy.shape:  # an empty tensor shows no element's axes
+        leading = shape
+    else:
+        leading = shape[: max(len(shape) - dtype.numpy.ndim, 0)]
     array = blank(leading, dtype)
 
     def fill(target: Any, values: Any, depth: int) -> None:
@@ -150,7 +160,8 @@ def _assign(target: Any, value: Any, dtype: DType) -> None:
         code = ord(value or "\0") if isinstance(value, str) and len(value) <= 1 else value
         if not isinstance(code, int | np.integer):
             raise TypeError(f"a char is a string of length 1 or a code point, not {value!r}")
-        _copy(target, np.array(min(max(code, -1), 1 << 32)), dtype)
+        clamped = min(max(code, -1), 2**32)  # still invalid if it was, but it fits in an int64
+        _copy(target, np.array(clamped), dtype)
     elif dtype.kind == "int128":
         if not isinstance(value, int | np.integer):
             raise TypeError(f"expected an integer to make a {dtype}, not {type(value).__name__}")
@@ -182,11 +193,11 @@ def _copy(target: Any, source: Any, dtype: DType) -> None:
     elif dtype.kind == "int128" and source.dtype.kind in "iu":
         target[...] = _from_values(source.tolist(), dtype)
     else:
-        raw = source.dtype.kind == "V" and source.dtype.names is None and source.itemsize == dtype.size
-        source = source.view(dtype.numpy) if raw else source
-        if source.dtype.names != dtype.numpy.names and (
-            dtype.kind == "struct" or len(source.dtype) != len(dtype.fields)
-        ):
+        is_raw = source.dtype.kind == "V" and source.dtype.names is None and source.itemsize == dtype.size
+        if is_raw:
+            source = source.view(dtype.numpy)
+        matches_by_position = dtype.kind != "struct" and len(source.dtype) == len(dtype.fields)
+        if source.dtype.names != dtype.numpy.names and not matches_by_position:
             raise TypeError(f"an array of {source.dtype} does not hold {dtype}")
         for field, name in zip(dtype.fields, source.dtype.names, strict=True):
             _copy(target[field.name], source[name], field.dtype)

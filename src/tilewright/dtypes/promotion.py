@@ -17,9 +17,13 @@ def is_numeric(dtype: DType) -> bool:
 
 def require_numeric(dtype: DType) -> DType:
     if dtype.kind not in _RANK:
-        advice = {"atomic": "move it back with into_plain()", "int128": "it can only be stored and copied"}
-        advice["char"] = advice["int128"]
-        raise TypeError(f"there is no arithmetic on {dtype}; {advice.get(dtype.kind, 'compute with its parts')}")
+        if dtype.kind == "atomic":
+            advice = "move it back with into_plain()"
+        elif dtype.kind in ("int128", "char"):
+            advice = "it can only be stored and copied"
+        else:
+            advice = "compute with its parts"
+        raise TypeError(f"there is no arithmetic on {dtype}; {advice}")
     return dtype
 
 
@@ -63,7 +67,9 @@ def _promote_weak(typed: DType | None, weak: type, floats: DType) -> DType:
     alone = as_dtype(weak)
     if typed is not None and _rank(typed) >= _rank(alone):
         return typed
-    return alone if weak in (bool, int) else promote(alone, typed if typed is not None and typed.is_float else floats)
+    if weak in (bool, int):
+        return alone
+    return promote(alone, typed if typed is not None and typed.is_float else floats)
 
 
 def python_kind(number: object) -> type:

@@ -8,7 +8,7 @@ from typing import Annotated, Any, get_args, get_origin
 import ml_dtypes
 import numpy as np
 
-from tilewright.dtypes.element import NAMED, DType, Field, define, in_c_layout
+from tilewright.dtypes.element import NAMED, DType, Field, Kind, define, in_c_layout
 
 
 def _complex(part: DType) -> DType:
@@ -46,13 +46,13 @@ def unsigned(size: int) -> DType:
 
 
 def words_of(dtype: DType) -> tuple[DType, int]:
-    """The unsigned words, and how many, in which an element that is not one real number is moved."""
+    """Return the unsigned type, and the count of it, in which a complex or composite element is moved."""
     word = unsigned(min(dtype.align, 8))
     return word, dtype.size // word.size
 
 
 def as_dtype(spec: Any) -> DType:
-    """Our element type for one of ours, NumPy's or PyTorch's, for a name, or for a Python number type."""
+    """Find the element type for one of ours, NumPy's or PyTorch's, for a name, or for a Python number type."""
     if isinstance(spec, DType):
         return spec
     if get_origin(spec) is Annotated:  # a type checker takes no call as an annotation, except in this
@@ -72,7 +72,9 @@ def as_dtype(spec: Any) -> DType:
 
 def _structured(numpy: Any) -> DType | None:
     # Metadata is only a hint, which anybody can write, so the layout must agree with it.
-    found = (numpy.metadata or {}).get("tilewright") or _anonymous_struct(numpy)
+    found = numpy.metadata.get("tilewright") if numpy.metadata else None
+    if found is None:
+        found = _anonymous_struct(numpy)
     return found if isinstance(found, DType) and found.numpy == numpy else None
 
 
@@ -88,7 +90,7 @@ def _anonymous_struct(numpy: Any) -> DType:
 
 @functools.cache
 def array_of(element: DType, count: int, align: int = 0) -> DType:
-    """An array, or with `align` a vector."""
-    kind: Any = "vector" if align else "array"
+    """Define an array type, or with `align` a vector type."""
+    kind: Kind = "vector" if align else "array"
     layout = (element.numpy.base, (count, *element.numpy.shape))
     return define(f"{kind}({element}, {count})", kind, layout, align or element.align, (Field("0", element, 0),), count)
