@@ -18,7 +18,7 @@ class KernelNode(NamedTuple):
     sizes: Sequence[int]  # the grid's three, and the block's
     shared_bytes: int
     parameters: Sequence[Any]  # a ctypes buffer for each
-    starts_early: bool = False
+    starts_early: bool = False  # whether it allows programmatic dependent launch
 
 
 class FillNode(NamedTuple):
@@ -33,13 +33,14 @@ class CopyNode(NamedTuple):
 
 
 def instantiate(api: Any, context: Any, steps: Sequence[Step]) -> Any:
-    """An executable graph. The context is current."""
+    """Build an executable graph. The context must be current."""
     graph = check(api.cuGraphCreate(0))
     try:
         handles: list[Any] = []
         kernels = set()
         for number, step in enumerate(steps):
-            node, earlier = step.node(), [handles[before] for before in step.after]
+            node = step.node()
+            earlier = [handles[before] for before in step.after]
             if not isinstance(node, KernelNode):
                 handles.append(_add_transfer(api, context, graph, earlier, node))
                 continue
@@ -57,7 +58,9 @@ def instantiate(api: Any, context: Any, steps: Sequence[Step]) -> Any:
 def _add_kernel(api: Any, graph: Any, earlier: list[Any], node: KernelNode) -> Any:
     given = api.CUDA_KERNEL_NODE_PARAMS()
     addresses = (ctypes.c_void_p * len(node.parameters))(*map(ctypes.addressof, node.parameters))
-    given.func, given.sharedMemBytes, given.kernelParams = node.function, node.shared_bytes, ctypes.addressof(addresses)
+    given.func = node.function
+    given.sharedMemBytes = node.shared_bytes
+    given.kernelParams = ctypes.addressof(addresses)
     given.gridDimX, given.gridDimY, given.gridDimZ, given.blockDimX, given.blockDimY, given.blockDimZ = node.sizes
     return check(api.cuGraphAddKernelNode(graph, earlier, len(earlier), given))
 
@@ -74,10 +77,14 @@ def _add_transfer(api: Any, context: Any, graph: Any, earlier: list[Any], node: 
         return check(api.cuGraphAddEmptyNode(graph, earlier, len(earlier)))
     if isinstance(node, FillNode):
         given = api.CUDA_MEMSET_NODE_PARAMS()
-        given.dst, given.elementSize, given.width, given.height = node.address, 1, node.nbytes, 1
+        given.dst = node.address
+        given.width = node.nbytes
+        given.elementSize = given.height = 1
         return check(api.cuGraphAddMemsetNode(graph, earlier, len(earlier), given, context))
     given = api.CUDA_MEMCPY3D()
     given.dstMemoryType = given.srcMemoryType = api.CUmemorytype.CU_MEMORYTYPE_UNIFIED
-    given.dstDevice, given.srcDevice, given.WidthInBytes = node
+    given.dstDevice = node.target
+    given.srcDevice = node.source
+    given.WidthInBytes = node.nbytes
     given.Height = given.Depth = 1
     return check(api.cuGraphAddMemcpyNode(graph, earlier, len(earlier), given, context))

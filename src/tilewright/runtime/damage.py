@@ -1,4 +1,4 @@
-"""Which bytes of one storage hold the results of a kernel that failed."""
+"""Tracks which bytes of one storage hold the results of a kernel that failed."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ class Damage(list[tuple[Strided, Fault]]):
             self._flags_of(region)[...] = True
 
     def heal(self, region: Strided, where: Any = True) -> None:
-        """The elements of `region` have been overwritten, or those of them that the bool array `where` names."""
+        """Clear the damage from the overwritten elements of `region`: all, or those that the mask `where` selects."""
         if where is True:
             self[:] = [old for old in self if not region.covers(old[0])]
         if self._flags is None and any(damaged.overlaps(region) for damaged, _ in self):
@@ -41,10 +41,11 @@ class Damage(list[tuple[Strided, Fault]]):
         if self._flags is not None:
             np.copyto(self._flags_of(region), False, where=np.asarray(where)[..., None])
             self[:] = [old for old in self if not old[0].overlaps(region) or self._flags_of(old[0]).any()]
-            self._flags = self._flags if self else None
+            if not self:
+                self._flags = None
 
     def _flags_of(self, region: Strided) -> Any:
-        """A view with one more axis, over each element's bytes."""
+        """View the flags of a region, with one more axis over each element's bytes."""
         strides = [stride * region.itemsize for stride in region.strides]
         offset = region.pointer - self._address if region.nbytes else 0
         return np.ndarray((*region.shape, region.itemsize), bool, self._flags, offset, (*strides, 1))

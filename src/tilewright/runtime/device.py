@@ -55,12 +55,14 @@ class Queue:
     def __init__(self, device: Device, handle: int, *, is_foreign: bool = False) -> None:
         self.device, self.handle, self.is_foreign = device, handle, is_foreign
         self.last_marker: Marker | None = None
-        self.issued = 0  # operations, apart from quick launches
+        self.issued = 0  # operations, apart from launches on the fast path
         self.markers: deque[tuple[int, Marker]] = deque(maxlen=_KEPT_MARKERS)
 
     def position(self, *, sleepy: bool = False) -> Marker:
-        """A marker after all the work so far. A wait for a sleepy one wakes later, but leaves the core free."""
-        return self.last_marker or self.device.record(self, sleepy=sleepy)
+        """Return a marker after all the work so far. A wait for a sleepy one wakes later, but leaves the core free."""
+        if self.last_marker is not None:
+            return self.last_marker
+        return self.device.record(self, sleepy=sleepy)
 
     def wait_for(self, other: Queue, count: float = math.inf) -> None:
         """Make later work wait for `other`'s first `count` operations, or else for all that it has been given so far.
@@ -71,7 +73,8 @@ class Queue:
         if other.device is self.device:
             marker = next((marker for issued, marker in other.markers if issued >= count), None)
             if marker is None:
-                other.markers.append((other.issued, marker := other.position()))
+                marker = other.position()
+                other.markers.append((other.issued, marker))
             self.device.order(self, marker)
         elif not other.device.is_synchronous:
             self.device.order(self, other.position())
@@ -80,10 +83,10 @@ class Queue:
 
 
 class Use(NamedTuple):
-    """A stream's reading or writing of some addresses. `ordered` has the streams that have waited for it.
+    """A read or write of some addresses by a stream. `ordered` has the streams that have waited for it.
 
     `until` is the stream's count of operations that includes it. A use of everything has none, because it also
-    stands for the quick launches that follow.
+    stands for the launches that follow on the fast path.
     """
 
     low: int
@@ -95,12 +98,16 @@ class Use(NamedTuple):
 
 
 class Block:
-    """Memory. `uses` may still be in flight, `zeroed` says that it needs no filling, and `home` takes it back."""
+    """An allocation. `uses` may still be in flight, `zeroed` says that it needs no filling, and `home` is its cache."""
 
     __slots__ = ("address", "home", "keep", "nbytes", "uses", "zeroed")
 
     def __init__(self, address: int, nbytes: int, home: Any, *, zeroed: bool = False, keep: Any = None) -> None:
-        self.address, self.nbytes, self.home, self.zeroed, self.keep = address, nbytes, home, zeroed, keep
+        self.address = address
+        self.nbytes = nbytes
+        self.home = home
+        self.zeroed = zeroed
+        self.keep = keep  # whatever keeps the memory alive
         self.uses: tuple[Use, ...] = ()
 
 
@@ -123,7 +130,8 @@ class Device(abc.ABC):
     @property
     def service_queue(self) -> Queue:
         """A stream for the runtime's own fills, which no user's work holds up."""
-        self._service = self._service or self.new_queue()
+        if self._service is None:
+            self._service = self.new_queue()
         return self._service
 
     @abc.abstractmethod
@@ -166,13 +174,21 @@ class Device(abc.ABC):
 
     @abc.abstractmethod
     def build_graph(self, steps: Sequence[Step]) -> Callable[[int], Any]:
-        """A function that issues all the steps to a stream, as one operation."""
+        """Return a function that issues all the steps to a stream, as one operation."""
 
     def foreign_capture(self, queue: Queue) -> ForeignCapture | None:
-        """Another library's open capture, into which this thread's work for `queue` must go."""
+        """Return another library's open capture, if this thread's work for `queue` must go into one."""
+        return None
+
+    def __enter__(self) -> Any:
+        """Make this device's context current, and return the driver's API. The host has neither."""
+        return None
+
+    def __exit__(self, *exception: object) -> None:
         return None
 
     def despite_capture(self) -> AbstractContextManager[Any]:
+        """Like `with device`, but also allow the calls that a stream capture forbids."""
         return nullcontext()
 
     def alarmed(self) -> bool:
@@ -180,7 +196,7 @@ class Device(abc.ABC):
         return False
 
     def read_reports(self) -> tuple[dict[int, Any], dict[int, Any]]:
-        """The failures and the printed records, by ticket, of work that has ended."""
+        """Return the failures and the printed records, by ticket, of work that has ended."""
         return {}, {}
 
     def collect(self) -> None:
@@ -196,18 +212,25 @@ class Device(abc.ABC):
             watch.resolve(*self.read_reports())
 
     def raise_known_fault(self, tickets: int = 1) -> None:
-        """Before new work is issued, which may need so many tickets."""
+        """Raise a fault that has been reported, and make room in the log for new work that needs `tickets`."""
         if self.alarmed() or not self.watch.has_room(tickets):
             self.collect()
         self.watch.raise_unseen()
 
     def settle(self, *, waited: bool = True) -> None:
         """Raise a fault that nobody has seen yet. This blocks only if there is something to learn by it."""
-        watch = self.watch
-        has_news = watch.log and (watch.damaged or (waited and (watch.prints or self._log_has_ended())))
-        if (self.alarmed() or has_news or (waited and watch.standing_prints)) and not self._is_captured():
+        if self._has_news(waited) and not self._is_captured():
             self.collect()
-        watch.raise_unseen()
+        self.watch.raise_unseen()
+
+    def _has_news(self, waited: bool) -> bool:
+        """Whether `collect` could find a fault, spread damage, show prints, or empty the log without waiting."""
+        watch = self.watch
+        if self.alarmed() or (watch.log and watch.damaged):
+            return True
+        if not waited:
+            return False
+        return watch.standing_prints or bool(watch.log and (watch.prints or self._log_has_ended()))
 
     def _is_captured(self) -> bool:
         return self.foreign_capture(self.queue.get()) is not None

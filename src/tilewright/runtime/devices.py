@@ -22,7 +22,7 @@ _opening = new_lock()
 
 
 def get_device(name: Any = None) -> Device:
-    """The device of this name, or the default one: TILEWRIGHT_DEVICE, else the first GPU, else the CPU."""
+    """Return the device of this name, or the default one: TILEWRIGHT_DEVICE, else the first GPU, else the CPU."""
     if isinstance(name, Device):
         return name
     if name is None:
@@ -37,7 +37,8 @@ def _open(name: str) -> Device:
         raise ValueError(f'{name!r} is not a device; choose "cpu", "cuda" or "cuda:N"')
     count = driver.device_count()
     if int(match[1]) >= count:
-        raise DeviceError(f"there is no {name}: this machine has {count or 'no'} usable NVIDIA GPU{'s' * (count > 1)}")
+        gpus = "GPUs" if count > 1 else "GPU"
+        raise DeviceError(f"there is no {name}: this machine has {count or 'no'} usable NVIDIA {gpus}")
     with _opening:
         if name not in OPEN:
             OPEN[name] = CudaDevice(int(match[1]))
@@ -88,7 +89,7 @@ def empty_cache() -> None:
 
 
 def pinned_block(nbytes: int) -> Block:
-    """Page-locked host memory, or plain memory if there is no GPU to lock it for."""
+    """Allocate page-locked host memory, or plain memory if there is no GPU to lock it for."""
     limit = physical_bytes() // 2  # locked pages cannot be swapped, so more would starve the system
     gpu = _any_gpu()
     block = None
@@ -100,13 +101,15 @@ def pinned_block(nbytes: int) -> Block:
 
 
 def _any_gpu() -> Any:
-    """One that is in use, or else the default one."""
+    """Return a GPU that is in use, or else the default one, or None."""
+    for device in _usable():
+        if isinstance(device, CudaDevice):
+            return device
     chosen = os.environ.get("TILEWRIGHT_DEVICE", "")
     try:
-        opened = next((device for device in _usable() if isinstance(device, CudaDevice)), None)
-        return opened or (
-            get_device(chosen if chosen.startswith("cuda") else "cuda") if driver.device_count() else None
-        )
+        if not driver.device_count():
+            return None
+        return get_device(chosen if chosen.startswith("cuda") else "cuda")
     except DeviceError:
         if chosen != "cpu":  # which is what the error advises
             raise
@@ -115,8 +118,11 @@ def _any_gpu() -> Any:
 
 @atexit.register
 def _raise_at_exit(process: int = os.getpid()) -> None:
+    """Fail the process if a kernel failed and nobody waited for it."""
+    if os.getpid() != process:  # a forked child
+        return
     try:
-        for device in _usable() if os.getpid() == process else ():
+        for device in _usable():
             if device.watch.log or device.watch.standing:
                 device.drain()
             device.settle()

@@ -22,17 +22,19 @@ _ROOT = Path("/")
 
 @functools.cache
 def device_count() -> int:
-    """How many GPUs there are. One that is present but unusable never becomes the CPU unannounced."""
+    """Count the GPUs. One that is present but unusable raises or warns, so the CPU never takes its place silently."""
     if sys.platform == "win32":
         advice = "For a GPU, use WSL; to silence this, set TILEWRIGHT_DEVICE=cpu."
         warnings.warn(f"tilewright uses GPUs only on Linux, so kernels run on the simulator. {advice}", stacklevel=1)
         return 0
-    library, is_offered = _load(), any(_ROOT.glob("dev/nvidia[0-9]*"))
+    library = _load()
+    has_device_file = any(_ROOT.glob("dev/nvidia[0-9]*"))
     status = _STUB_LIBRARY if library is None else library.cuInit(0)
     if status == _NO_DEVICE and "CUDA_VISIBLE_DEVICES" in os.environ:
         return 0
-    is_offered |= status not in (_STUB_LIBRARY, _NO_DEVICE) and (_ROOT / "dev/dxg").exists()  # WSL's, for any maker
-    if status and not is_offered:
+    # WSL has /dev/dxg for a GPU of any maker, so it counts only if NVIDIA's driver is there too.
+    is_on_wsl = status not in (_STUB_LIBRARY, _NO_DEVICE) and (_ROOT / "dev/dxg").exists()
+    if status and not (has_device_file or is_on_wsl):
         if _has_card_without_driver():
             warnings.warn(f"this machine's NVIDIA GPU is not used, because that needs {_NEEDED}", stacklevel=1)
         return 0
@@ -43,7 +45,9 @@ def device_count() -> int:
     if 0 < version.value < _MIN_VERSION:
         found = f"{version.value // 1000}.{version.value % 1000 // 10}"
         raise DeviceError(f"this driver has only CUDA {found}, so install {_NEEDED}, or {ADVICE}")
-    if status or (status := library.cuDeviceGetCount(ctypes.byref(count))):
+    if not status:
+        status = library.cuDeviceGetCount(ctypes.byref(count))
+    if status:
         raise DeviceError(f"the NVIDIA driver cannot use its GPU (error {status}), so see nvidia-smi, or {ADVICE}")
     return count.value
 
@@ -56,7 +60,7 @@ def _load() -> Any:
 
 
 def _has_card_without_driver() -> bool:
-    """A card that has its driver, but no file in /dev, belongs to the host of this container."""
+    """Look for an NVIDIA card with no driver bound. One with a driver but no file in /dev is the container host's."""
     for card in _ROOT.glob("sys/bus/pci/devices/*"):
         with contextlib.suppress(OSError):
             is_gpu = (card / "vendor").read_text().strip() == "0x10de" and (card / "class").read_text()[:4] == "0x03"
@@ -81,10 +85,18 @@ def launch_function() -> Any:
 
 
 def check(result: tuple[Any, ...]) -> Any:
-    """The value from a driver call, which gives its status first."""
+    """Raise if a driver call failed, and otherwise return its value. The bindings return the status first."""
     if result[0]:
         raise error_for(result[0])
     return result[1] if len(result) > 1 else None
+
+
+def is_done(result: tuple[Any, ...]) -> bool:
+    """Interpret the result of `cuStreamQuery` or `cuEventQuery`."""
+    if result[0] == NOT_READY:
+        return False
+    check(result)
+    return True
 
 
 def error_for(status: int) -> Exception:

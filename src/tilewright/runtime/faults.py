@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 from tilewright import abi
 from tilewright.runtime.damage import Damage, Fault
 
-_FIRST_STANDING = 1 << abi.TICKET_BITS - 1  # the tickets below are for launches that we issue, and are used again
+# The tickets below this are for launches that we issue, and are used again.
+_FIRST_STANDING = 1 << (abi.TICKET_BITS - 1)
 
 
 class Access(NamedTuple):
@@ -31,7 +32,7 @@ class Coverage(NamedTuple):
 
 
 class Entry(NamedTuple):
-    """`touched` has a weak reference to each argument's storage, its damage, and the argument's pointer."""
+    """A logged launch. For each argument, `touched` has a weak reference to its storage, its damage and its pointer."""
 
     work: Any
     ticket: int  # or 0, if it cannot fail or has run already
@@ -40,6 +41,8 @@ class Entry(NamedTuple):
 
 
 class Watch:
+    """One device's log of launches, and the faults that have come of them."""
+
     def __init__(self) -> None:
         self.log: list[tuple[Sequence[Entry], int]] = []  # each with the number that its tickets count from
         self.queues: set[Any] = set()  # that the log's work went to
@@ -56,28 +59,32 @@ class Watch:
         return max(len(self.log), self._last_ticket - self._last_resolved) + tickets <= abi.SLOTS or not self.log
 
     def tickets(self, count: int = 1) -> int:
-        """The first of some consecutive tickets."""
+        """Take `count` consecutive tickets, and return the first."""
         self._last_ticket += count
         return self._last_ticket - count + 1
 
     def standing_ticket(self, work: Any) -> int:
-        """A ticket for a launch in another library's graph, which runs without our knowing when."""
-        self.standing[ticket := _FIRST_STANDING + len(self.standing)] = work
+        """Take a permanent ticket for a launch in another library's graph, which runs without our knowing when."""
+        ticket = _FIRST_STANDING + len(self.standing)
+        self.standing[ticket] = work
         self.standing_prints |= work.prints
         return ticket
 
     def record(self, entries: Sequence[Entry], queue: Any, base: int = 0, failure: Any = None) -> None:
-        """`failure` is the outcome of a launch that has run already."""
+        """Log some launches, or settle them now if their outcome, `failure`, is known and nothing is pending."""
         if self.log or any(entry.ticket for entry in entries):
             self.log.append((entries, base))
             self.queues.add(queue)
             self.prints = self.prints or any(entry.work.prints for entry in entries)
             return
         for entry in entries:
-            self._spread(entry, failure and entry.work.fault(failure))
+            self._spread(entry, entry.work.fault(failure) if failure else None)
 
     def resolve(self, failures: dict[int, Any], records: dict[int, Any]) -> None:
-        """Both are by ticket. Above a standing ticket's own bits lies a number that grows with each replay."""
+        """Replay the log with the failures and printed records that the device reported, and empty it.
+
+        Both are by ticket. Above a standing ticket's own bits lies a number that grows with each replay.
+        """
         entries = list(self._entries({*failures, *records})) if failures or records or self.damaged else []
         # Two tickets may share a slot, which holds one report. It then counts against both.
         faults = {
@@ -94,7 +101,8 @@ class Watch:
 
     def _entries(self, reported: set[int]) -> Iterator[tuple[Entry, int]]:
         for entries, base in self.log:
-            yield from ((entry, entry.ticket and base + entry.ticket) for entry in entries)
+            for entry in entries:
+                yield entry, base + entry.ticket if entry.ticket else 0
         for ticket in sorted(reported):
             if work := self.standing.get(ticket % (1 << abi.TICKET_BITS)):
                 yield Entry(work, ticket, []), ticket
@@ -108,7 +116,9 @@ class Watch:
         rows = []
         for i, (reference, damage, pointer) in enumerate(entry.touched):
             access = entry.work.accesses[i]
-            coverage = entry.coverage.get(i) or Coverage(True if access.replaces else None, access.reads)
+            coverage = entry.coverage.get(i)
+            if coverage is None:
+                coverage = Coverage(written=True if access.replaces else None, reads_first=access.reads)
             rows.append((access.writes, coverage, reference(), damage, entry.work.region(i, pointer)))
         met = (damage.fault_in(region) for _, coverage, _, damage, region in rows if coverage.reads_first)
         fault = next(filter(None, met), own)

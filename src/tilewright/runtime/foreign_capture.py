@@ -1,4 +1,4 @@
-"""Our work in another library's graph, which that library replays whenever it likes, and without telling us."""
+"""Records our work into another library's graph, which that library replays at any time without telling us."""
 
 from __future__ import annotations
 
@@ -22,10 +22,14 @@ def record(capture: ForeignCapture, work: Any, storages: Sequence[Storage], sent
 
 
 def adopt(capture: ForeignCapture, storage: Storage, *, overwritten: bool = False) -> None:
-    """Make a storage complete now, and the graph's for good. One that the capture made starts each replay as zeros."""
+    """Finish the work on a storage now, and keep it alive for the graph for good.
+
+    A storage that was allocated during the capture starts each replay as zeros.
+    """
     if storage.block is None and storage.owner is None:
         return  # it is that library's own
-    device, span = capture.queue.device, (storage.address, storage.address + storage.nbytes)
+    device = capture.queue.device
+    span = storage.address, storage.address + storage.nbytes
     if storage.born_in == capture and storage.unfilled and not overwritten:
         device.zero(capture.queue.handle, storage.address, storage.nbytes)
     storage.born_in = None
@@ -40,7 +44,7 @@ def adopt(capture: ForeignCapture, storage: Storage, *, overwritten: bool = Fals
 
 
 def _replay_marker(capture: ForeignCapture) -> int:
-    """The address of an int64 whose upper half each replay sets to the count of the numbers printed so far."""
+    """Return the address of an int64 whose upper half each replay sets to the count of numbers printed so far."""
     device: Any = capture.queue.device
     cell = allocate_storage(device, 8)
     adopt(capture, cell, overwritten=True)

@@ -13,13 +13,12 @@ from typing import Any
 from tilewright.errors import DeviceError, OutOfMemoryError
 from tilewright.runtime import cuda_graph, driver
 from tilewright.runtime.allocator import Allocator
+from tilewright.runtime.cuda_event import CudaEvent
 from tilewright.runtime.device import Block, Device, ForeignCapture, Marker, Queue, Step
 from tilewright.runtime.driver import check
 from tilewright.runtime.recording import PyTorch
 from tilewright.runtime.reports import Reports
 from tilewright.runtime.turns import Turns
-
-_LEGACY_STREAM, _PER_THREAD_STREAM = 1, 2
 
 
 class CudaDevice(Device):
@@ -36,12 +35,13 @@ class CudaDevice(Device):
             raise DeviceError(f"{self.name} is sm_{major}{minor}, and tilewright needs sm_80 or later, so {advice}")
         self.multiprocessors = attribute("MULTIPROCESSOR_COUNT")
         self._reads_host_pages = attribute("PAGEABLE_MEMORY_ACCESS_USES_HOST_PAGE_TABLES")
-        self.target = f"sm_{major}{minor}{'a' * (major == 9)}"
+        self.target = f"sm_{major}{minor}a" if major == 9 else f"sm_{major}{minor}"
         self.model = check(api.cuDeviceGetName(256, handle)).split(b"\0")[0].decode() + f", {self.multiprocessors} SMs"
         self.total_bytes = check(api.cuDeviceTotalMem(handle))
         self.allocator = Allocator(self._obtain, self._give_back)
         self.pinned = Allocator(self._obtain_pinned, self._give_back_pinned)
-        self.reports, self.turns = Reports(self), Turns(self)
+        self.reports = Reports(self)
+        self.turns = Turns(self)
         self.is_forked = False
         self.has_streams = False
         self._context = check(api.cuDevicePrimaryCtxRetain(handle))
@@ -50,12 +50,12 @@ class CudaDevice(Device):
         self._loaded: dict[tuple[Any, ...], tuple[int, int]] = {}
         # Finalisers only append to these. Streams and events are used again, and graphs destroyed later.
         self._spare_streams: list[int] = []
-        self.spare_events: dict[int, list[Any]] = {}
+        self._spare_events: dict[int, list[Any]] = {}
         self._dead_graphs: list[Any] = []
 
     def __enter__(self) -> Any:
         self._refuse_if_forked()
-        # Quick launches need a current context. To CUDA's runtime, none means device 0, so that one may be left set.
+        # The fast path needs a current context. To CUDA's runtime, none means device 0, so that one may be left set.
         if self.dlpack_id[1] == 0 and int(check(self.api.cuCtxGetCurrent())) == 0:
             check(self.api.cuCtxSetCurrent(self._context))
         check(self.api.cuCtxPushCurrent(self._context))
@@ -84,8 +84,9 @@ class CudaDevice(Device):
         if not queue.is_foreign:
             return None
         with self as api:
-            is_capturing = check(state := api.cuStreamGetCaptureInfo(queue.handle))
-        return ForeignCapture(queue, int(state[2])) if is_capturing else None
+            info = api.cuStreamGetCaptureInfo(queue.handle)
+        is_capturing = check(info)
+        return ForeignCapture(queue, identity=int(info[2])) if is_capturing else None
 
     def is_mapped(self, address: int) -> bool:
         """Whether the driver knows memory at this address."""
@@ -135,9 +136,9 @@ class CudaDevice(Device):
         return queue
 
     def foreign_queue(self, handle: int) -> Queue:
-        if handle in (0, _LEGACY_STREAM):
+        if handle in (0, driver.LEGACY_STREAM):
             return self.default_queue
-        queues: dict[Any, Queue] = vars(self._of_thread) if handle == _PER_THREAD_STREAM else self._foreign_queues
+        queues: dict[Any, Queue] = vars(self._of_thread) if handle == driver.PER_THREAD_STREAM else self._foreign_queues
         return queues.get(handle) or queues.setdefault(handle, Queue(self, handle, is_foreign=True))
 
     def zero(self, stream: int, address: int, nbytes: int) -> None:
@@ -160,10 +161,10 @@ class CudaDevice(Device):
                 check(api.cuStreamSynchronize(stream))
 
     def record(self, queue: Queue, *, sleepy: bool = False, timed: bool = False) -> Marker:
-        return _Event(self, queue, sleepy=sleepy, timed=timed)
+        return CudaEvent(self, queue, self._spare_events, sleepy=sleepy, timed=timed)
 
     def order(self, queue: Queue, marker: Marker) -> None:
-        if not isinstance(marker, _Event):
+        if not isinstance(marker, CudaEvent):
             return marker.wait()
         with self as api:
             return check(api.cuStreamWaitEvent(queue.handle, marker.handle, 0))
@@ -176,7 +177,7 @@ class CudaDevice(Device):
         if queue.last_marker:
             return queue.last_marker.is_reached()
         with self.despite_capture() as api:
-            return _is_done(api.cuStreamQuery(queue.handle))
+            return driver.is_done(api.cuStreamQuery(queue.handle))
 
     def build_graph(self, steps: Sequence[Step]) -> Callable[[int], Any]:
         self._destroy_dead_graphs()
@@ -196,7 +197,7 @@ class CudaDevice(Device):
                 check(api.cuGraphExecDestroy(self._dead_graphs.pop()))
 
     def load(self, cubin: bytes, entry: str, threads: int, shared_bytes: int, cluster: int = 1) -> tuple[int, int]:
-        """A kernel's function, and how many of its blocks the GPU holds at once.
+        """Load a kernel. Return its `CUfunction`, and how many of its blocks the GPU holds at once.
 
         Code is never unloaded, since another library's graph may launch it at any time. So it is loaded only once.
         """
@@ -214,7 +215,9 @@ class CudaDevice(Device):
             each = check(self.api.cuOccupancyMaxActiveBlocksPerMultiprocessor(function, threads, shared_bytes))
             return max(each, 1) * self.multiprocessors
         config = self.api.CUlaunchConfig()
-        config.gridDimX, config.blockDimX, config.sharedMemBytes = cluster, threads, shared_bytes
+        config.gridDimX = cluster
+        config.blockDimX = threads
+        config.sharedMemBytes = shared_bytes
         config.gridDimY = config.gridDimZ = config.blockDimY = config.blockDimZ = 1
         return max(check(self.api.cuOccupancyMaxActiveClusters(function, config)), 1) * cluster
 
@@ -227,7 +230,7 @@ class CudaDevice(Device):
         box: Sequence[int],
         swizzle: int,
     ) -> bytes:
-        """A TMA descriptor. The axes run from the contiguous one outward, and `strides` are in elements."""
+        """Encode a TMA descriptor. The axes run from the contiguous one outward, and `strides` are in elements."""
         with self as api:
             u32, u64 = api.cuuint32_t, api.cuuint64_t
             kind = getattr(api.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * itemsize}")
@@ -250,38 +253,6 @@ class CudaDevice(Device):
         return self.reports.failures(), self.reports.records()
 
 
-class _Event(Marker):
-    def __init__(self, device: CudaDevice, queue: Queue, *, sleepy: bool, timed: bool) -> None:
-        self._device = device
-        with device as api:
-            kinds = api.CUevent_flags
-            flags = kinds.CU_EVENT_BLOCKING_SYNC * sleepy | kinds.CU_EVENT_DISABLE_TIMING * (not timed)
-            self._spare = device.spare_events.setdefault(flags, [])
-            try:
-                self.handle = self._spare.pop()
-            except IndexError:
-                self.handle = check(api.cuEventCreate(flags))
-            check(api.cuEventRecord(self.handle, queue.handle))
-
-    def __del__(self) -> None:
-        if hasattr(self, "handle"):
-            self._spare.append(self.handle)
-
-    def wait(self) -> None:
-        with self._device.despite_capture() as api:
-            check(api.cuEventSynchronize(self.handle))
-
-    def is_reached(self) -> bool:
-        with self._device.despite_capture() as api:
-            return _is_done(api.cuEventQuery(self.handle))
-
-    def milliseconds_until(self, later: Any) -> float:
-        if later._device is not self._device:
-            raise ValueError("these events are on different devices")
-        with self._device as api:
-            return float(check(api.cuEventElapsedTime(self.handle, later.handle)))
-
-
 def _attribute(ordinal: int, name: str) -> Any:
     api = driver.api()
     kind = getattr(api.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
@@ -290,7 +261,3 @@ def _attribute(ordinal: int, name: str) -> Any:
 
 def _address(result: tuple[Any, ...]) -> int | None:
     return None if result[0] == driver.OUT_OF_MEMORY else int(check(result))
-
-
-def _is_done(result: tuple[Any, ...]) -> bool:
-    return result[0] != driver.NOT_READY and check(result) is None

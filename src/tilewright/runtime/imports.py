@@ -32,7 +32,7 @@ class Imports:
         self._leases: list[_Lease] = []
 
     def drop(self, owner: Any, low: int, high: int, uses: Any) -> None:
-        """For a finaliser, which may not call the driver."""
+        """Note that an import has died. This is called by a finaliser, which may not call the driver."""
         if owner is not None:
             self._dropped.append((owner, low, high, uses))
 
@@ -56,20 +56,21 @@ class Imports:
     def link(self, storage: Any, queue: Any) -> None:
         """Introduce a new import, which `queue` will use first, to the keepers of its memory."""
         low, high = storage.address, storage.address + storage.nbytes
-        pieces = [(start, end, keeper and keeper()) for start, end, keeper in self._keepers.pieces(low, high)]
+        pieces = [(start, end, keeper() if keeper else None) for start, end, keeper in self._keepers.pieces(low, high)]
         storage.twins = tuple(dict.fromkeys(keeper for _, _, keeper in pieces if keeper))
         if storage.owner is None:
             return  # lent for one launch, on its own library's stream
         for start, end, keeper in pieces:
             if not keeper:
-                self._keep((*storage.twins, storage)[0], start, end)
+                self._keep(storage.twins[0] if storage.twins else storage, start, end)
         self.end_leases()
         for lease in self._leases:
-            for marker in lease.markers if max(low, lease.low) < min(high, lease.high) else ():
-                queue.device.order(queue, marker)
+            if max(low, lease.low) < min(high, lease.high):
+                for marker in lease.markers:
+                    queue.device.order(queue, marker)
 
     def _keep(self, storage: Any, low: int, high: int) -> None:
-        """A keeper's neighbouring ranges are joined, so that views which creep along one buffer leave only one."""
+        """Make `storage` the keeper of a range. Adjacent ranges merge, so views that creep along a buffer leave one."""
         for segment in self._keepers.overlapping(low - 1, high + 1):
             if segment.value() is storage:
                 low, high = min(low, segment.low), max(high, segment.high)

@@ -22,11 +22,11 @@ class IntervalMap(Generic[Item]):
         self._segments: list[Segment[Item]] = []
 
     def overlapping(self, low: int, high: int) -> list[Segment[Item]]:
-        """The whole of each segment that shares an address with the range."""
+        """Return each segment that shares an address with the range, unclipped."""
         return self._segments[self._find(low, high)] if low < high else []
 
     def pieces(self, low: int, high: int) -> list[Segment[Item | None]]:
-        """The range, cut where its segments end. A gap has the value None."""
+        """Cut the range where its segments end. A gap has the value None."""
         found: list[Segment[Item | None]] = []
         for segment in self.overlapping(low, high):
             if low < segment.low:
@@ -40,7 +40,8 @@ class IntervalMap(Generic[Item]):
         if low >= high:
             return
         where = self._find(low, high)
-        old, new = self._segments[where], [] if value is None else [Segment(low, high, value)]
+        old = self._segments[where]
+        new = [] if value is None else [Segment(low, high, value)]
         before = [old[0]._replace(high=low)] if old and old[0].low < low else []
         after = [old[-1]._replace(low=high)] if old and old[-1].high > high else []
         self._segments[where] = [*before, *new, *after]

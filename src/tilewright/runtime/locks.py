@@ -11,8 +11,9 @@ _LOCKS: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 def new_lock() -> threading.RLock:
-    """A re-entrant lock, which in a forked child is free unless the forking thread itself holds it."""
-    _LOCKS.add(lock := threading.RLock())
+    """Make a re-entrant lock, which in a forked child is free unless the forking thread itself holds it."""
+    lock = threading.RLock()
+    _LOCKS.add(lock)
     return lock
 
 

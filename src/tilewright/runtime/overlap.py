@@ -9,10 +9,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 _MAX_WORK = 1_000_000
+_ANY_ADDRESS = 1 << 20
 
 
 class Strided(NamedTuple):
-    """`strides` are in elements."""
+    """A strided region of memory. `strides` are in elements."""
 
     pointer: int
     shape: tuple[int, ...]
@@ -25,9 +26,9 @@ class Strided(NamedTuple):
         if 0 in self.shape:
             return self.pointer, self.pointer
         reaches = [(size - 1) * stride * self.itemsize for size, stride in zip(self.shape, self.strides, strict=True)]
-        return self.pointer + sum(min(r, 0) for r in reaches), self.pointer + sum(
-            max(r, 0) for r in reaches
-        ) + self.itemsize
+        below = sum(reach for reach in reaches if reach < 0)
+        above = sum(reaches) - below
+        return self.pointer + below, self.pointer + above + self.itemsize
 
     @property
     def nbytes(self) -> int:
@@ -40,10 +41,10 @@ class Strided(NamedTuple):
         return high - low == self.nbytes and not self.overlaps_itself()
 
     def as_array(self, owner: Any = None, *, readonly: bool = False) -> Any:
-        """A NumPy array of raw bits at this address, which keeps `owner` alive. On a GPU it must never be read."""
+        """View the region as a NumPy array of raw bits, which keeps `owner` alive. On a GPU it must never be read."""
         interface = {
             "version": 3,
-            "data": (self.pointer or self.itemsize, readonly),
+            "data": (self.pointer or self.itemsize, readonly),  # NumPy takes no null pointer
             "shape": self.shape,
             "strides": tuple(stride * self.itemsize for stride in self.strides),
             "typestr": f"<u{self.itemsize}" if self.itemsize in (1, 2, 4, 8) else f"|V{self.itemsize}",
@@ -51,7 +52,7 @@ class Strided(NamedTuple):
         return np.asarray(SimpleNamespace(__array_interface__=interface, owner=owner))
 
     def overlaps(self, other: Strided) -> bool:
-        """Exact, except that a question too hard to settle counts as an overlap."""
+        """Whether the regions share a byte. A question that is too hard to settle counts as an overlap."""
         (low, high), (other_low, other_high) = self.bounds, other.bounds
         if max(low, other_low) >= min(high, other_high):
             return False
@@ -61,14 +62,16 @@ class Strided(NamedTuple):
             return True
 
     def overlaps_itself(self) -> bool:
-        axes = sorted((abs(stride), size) for size, stride in zip(self.shape, self.strides, strict=True) if size > 1)
+        if 0 in self.shape:
+            return False
+        axes = self._sorted_axes()
         reach = 0
-        for i, (stride, size) in enumerate(axes if 0 not in self.shape else ()):
+        for i, (stride, size) in enumerate(axes):
             if stride <= reach:
                 # Two elements whose slowest differing axis is this one: one is at index 0 along it, the other beyond.
                 strides, sizes = zip(*axes[: i + 1], strict=True)
-                first = Strided(1 << 20, (*sizes[:-1], 1), strides, 1)
-                if first.overlaps(Strided((1 << 20) + stride, (*sizes[:-1], size - 1), strides, 1)):
+                first = Strided(_ANY_ADDRESS, (*sizes[:-1], 1), strides, 1)
+                if first.overlaps(Strided(_ANY_ADDRESS + stride, (*sizes[:-1], size - 1), strides, 1)):
                     return True
             reach += stride * (size - 1)
         return False
@@ -79,5 +82,8 @@ class Strided(NamedTuple):
         return low <= other_low and other_high <= high and (self.is_dense or self._canonical() == other._canonical())
 
     def _canonical(self) -> Any:
-        axes = sorted((abs(stride), size) for size, stride in zip(self.shape, self.strides, strict=True) if size > 1)
-        return self.bounds, axes, self.itemsize
+        return self.bounds, self._sorted_axes(), self.itemsize
+
+    def _sorted_axes(self) -> list[tuple[int, int]]:
+        """The stride and size of each axis longer than 1, fastest first."""
+        return sorted((abs(stride), size) for size, stride in zip(self.shape, self.strides, strict=True) if size > 1)

@@ -16,7 +16,8 @@ class PyTorch:
     Until PyTorch uses a GPU, its current stream is the default one, which is never captured.
     """
 
-    current_stream: Callable[[int], int] = (0).__mul__  # of a device's number; a C function, for speed
+    # The defaults return 0 for any device's number, and False. They are C functions, so a launch pays for no frame.
+    current_stream: Callable[[int], int] = (0).__mul__
     is_capturing: Callable[[], bool] = bool
 
 

@@ -1,19 +1,17 @@
-"""The host's end of the buffers in `cuda.abi`, through which kernels report faults and print."""
+"""The host's end of the buffers in `tilewright.abi`, through which kernels report faults and print."""
 
 from __future__ import annotations
 
 import ctypes
 import warnings
 from collections import defaultdict
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from tilewright import abi
+from tilewright.runtime.device import Device
 from tilewright.runtime.driver import check
-
-if TYPE_CHECKING:
-    from tilewright.runtime.gpu import CudaDevice
 
 _ROWS = {
     "claims": (abi.SLOTS, 1),
@@ -23,14 +21,16 @@ _ROWS = {
 
 
 class Reports:
-    def __init__(self, device: CudaDevice) -> None:
+    def __init__(self, device: Device) -> None:
         self._device = device
         self._addresses: dict[str, int] = {}
         self._rows: Any = None
         self.alarm: Any = [0]
 
     def address(self, name: str) -> int:
-        device, (count, width) = self._device, _ROWS[name]
+        """Return the device's address of a buffer, which is allocated on first use."""
+        device = self._device
+        count, width = _ROWS[name]
         with device.lock, device.despite_capture() as api:
             if name == "reports" and name not in self._addresses:
                 host = int(check(api.cuMemHostAlloc(8 * count * width, api.CU_MEMHOSTALLOC_DEVICEMAP)))
@@ -65,7 +65,8 @@ class Reports:
         return found
 
     def _fetch(self, start: int, count: int) -> Any:
-        rows, queue = np.zeros((count, abi.RECORD_ROW), np.uint64), self._device.service_queue
+        rows = np.zeros((count, abi.RECORD_ROW), np.uint64)
+        queue = self._device.service_queue
         with self._device.despite_capture():
             source = self._addresses["records"] + start * rows[0].nbytes
             self._device.copy(queue.handle, rows.ctypes.data, source, rows.nbytes)

@@ -27,14 +27,14 @@ class Lender(Protocol):
 
 
 class Storage:
-    """Most fields keep their defaults for life, so they live in the class, and an allocation sets only a few."""
+    """The memory behind tensors. Most fields keep their defaults, which live in the class to make allocation fast."""
 
     device: Device
     address: int
     nbytes: int
     block: Block | None = None  # None for another library's memory
     uses: tuple[Use, ...] = ()
-    # A stream whose reading, or writing, of all this storage needs no bookkeeping, which is what makes launches quick.
+    # A stream that may read, or write, all of this storage with no bookkeeping. A launch's fast path tests these.
     readable_on: Queue | None = None
     writable_on: Queue | None = None
     unfilled = False  # it reads as zeros, but holds whatever it held before
@@ -46,7 +46,7 @@ class Storage:
     damage: Damage | None = None
     share: Callable[[], Any] | None = None  # a weak reference to what read-only aliases hold
     export: Callable[[], Any] | None = None  # the same for what other libraries hold
-    moves = 0  # between plain and atomic
+    moves = 0  # how often it has been moved between plain and atomic
     born_in: Any = None  # the capture that allocated it, until that has recorded its first use
     written_in = 0  # the last capture of another library's that recorded a write
 
@@ -96,47 +96,66 @@ class Storage:
         self.unfilled = False
         for twin in self.twins:
             twin.prepare(queue, low, high, write=write)
-        # Until a second stream comes, the default one claims everything, and its later launches are quick on any view.
-        whole = whole or (queue is self.device.default_queue and all(use.queue is queue for use in self.uses))
-        self._note(queue, *((0, EVERYWHERE) if whole else (low, high)), write=write)
+        # Until a second stream comes, the default one claims everything, so that any view takes the fast path.
+        if queue is self.device.default_queue and all(use.queue is queue for use in self.uses):
+            whole = True
+        if whole:
+            low, high = 0, EVERYWHERE
+        self._note(queue, low, high, write=write)
         if whole and not self.damage and not self.twins and not queue.is_foreign:
             self.readable_on = queue
-            self.writable_on = queue if write and not self.share else self.writable_on
+            if write and not self.share:
+                self.writable_on = queue
 
     def _note(self, queue: Queue, low: int, high: int, *, write: bool) -> None:
-        if write or self.writable_on is not queue:
+        """Make `queue` wait for the uses that conflict with a new one, and replace those that it supersedes."""
+        if write:
+            self.readable_on = self.writable_on = None
+        elif self.writable_on is not queue:
             self.writable_on = None
-            self.readable_on = None if write else self.readable_on
-        kept, covered = [], False
+        kept = []
+        is_covered = False  # by this stream's use of everything
         for use in self.uses:
             if max(low, use.low) < min(high, use.high):
-                if use.queue is not queue and (write or (use.writes and queue not in use.ordered)):
+                is_own = use.queue is queue
+                if not is_own and (write or (use.writes and queue not in use.ordered)):
                     queue.wait_for(use.queue, use.until)
-                    use = use._replace(ordered=(use.ordered if len(use.ordered) < _MAX_USES else frozenset()) | {queue})
-                own = use.queue is queue
-                if low <= use.low and use.high <= high and (write or (own and not use.writes)):
+                    waiters = use.ordered if len(use.ordered) < _MAX_USES else frozenset()
+                    use = use._replace(ordered=waiters | {queue})
+                if low <= use.low and use.high <= high and (write or (is_own and not use.writes)):
                     continue
-                covered |= not write and own and use.high == EVERYWHERE
+                if not write and is_own and use.high == EVERYWHERE:
+                    is_covered = True
             kept.append(use)
-        until = math.inf if high == EVERYWHERE else queue.issued + 1
-        uses = (*kept, Use(low, high, queue, write, until)) if low < high and not covered else tuple(kept)
-        usual = self.device.written_by_default
+        if low < high and not is_covered:
+            until = math.inf if high == EVERYWHERE else queue.issued + 1
+            kept.append(Use(low, high, queue, write, until))
+        uses = tuple(kept)
+        usual = self.device.written_by_default  # the allocator tests for this very object
         self.uses = usual if uses == usual else uses
         if len(uses) > _MAX_USES:
-            self.uses, self.readable_on, self.writable_on = _summarised(uses), None, None
+            self.uses = _summarised(uses)
+            self.readable_on = self.writable_on = None
 
     def writers(self, low: int, high: int) -> set[Queue]:
-        """The streams that may still be writing some addresses."""
+        """Return the streams that may still be writing some addresses."""
+        if self.unfilled:
+            return set()
         uses = (use for storage in (self, *self.twins) for use in storage.uses)
-        return set() if self.unfilled else {u.queue for u in uses if u.writes and max(low, u.low) < min(high, u.high)}
+        return {use.queue for use in uses if use.writes and max(low, use.low) < min(high, use.high)}
 
 
 def allocate_storage(device: Device, nbytes: int, align: int = 1, block: Block | None = None) -> Storage:
-    """Fresh memory. It reads as zeros, but is filled only if its first use does not overwrite it."""
-    block = block or device.allocate(nbytes + align if align > BLOCK_ALIGNMENT else nbytes)
+    """Allocate memory that reads as zeros. It is filled only if its first use does not overwrite it."""
+    if block is None:
+        block = device.allocate(nbytes + align if align > BLOCK_ALIGNMENT else nbytes)
     storage = _new(Storage)
-    storage.device, storage.block, storage.nbytes, storage.uses = device, block, nbytes, block.uses
-    storage.address, storage.unfilled = block.address + -block.address % align, not block.zeroed and nbytes > 0
+    storage.device = device
+    storage.block = block
+    storage.nbytes = nbytes
+    storage.uses = block.uses
+    storage.address = block.address + -block.address % align
+    storage.unfilled = not block.zeroed and nbytes > 0
     if CAPTURES and (recording := current_recording()) is not None:
         storage.born_in = recording
     elif PyTorch.current_stream(device.dlpack_id[1]) or device.queue.get().is_foreign:
@@ -145,10 +164,14 @@ def allocate_storage(device: Device, nbytes: int, align: int = 1, block: Block |
 
 
 def foreign_storage(device: Device, low: int, high: int, owner: Any, lender: Lender | None = None) -> Storage:
-    """Another library's memory, which `owner` keeps alive."""
+    """Wrap another library's memory, which `owner` keeps alive."""
     storage = _new(Storage)
-    storage.device, storage.address, storage.nbytes = device, low, high - low
-    storage.owner, storage.is_foreign, storage.lender = owner, True, lender
+    storage.device = device
+    storage.address = low
+    storage.nbytes = high - low
+    storage.owner = owner
+    storage.is_foreign = True
+    storage.lender = lender
     if not device.is_synchronous:
         with device.lock:
             queue = device.queue.get()
@@ -162,10 +185,10 @@ def foreign_storage(device: Device, low: int, high: int, owner: Any, lender: Len
 
 
 def _summarised(uses: tuple[Use, ...]) -> tuple[Use, ...]:
-    """One range for each stream's reads and one for its writes, and none for a stream that is idle."""
+    """Merge all but the last use into one range for each busy stream's reads, and one for its writes."""
     ranges: dict[tuple[Queue, bool], tuple[int, int]] = {}
     for use in uses[:-1]:
         low, high = ranges.get((use.queue, use.writes), (use.low, use.high))
         ranges[use.queue, use.writes] = min(low, use.low), max(high, use.high)
-    busy = (Use(*span, *key) for key, span in ranges.items() if not key[0].device.is_idle(key[0]))
+    busy = (Use(*span, queue, writes) for (queue, writes), span in ranges.items() if not queue.device.is_idle(queue))
     return (*busy, uses[-1])

@@ -28,7 +28,7 @@ def wait(markers: Iterable[Marker]) -> None:
 
 
 async def wait_asynchronously(markers: list[Marker]) -> None:
-    """The same, on a thread that sleeps. If this is cancelled, the fault stays for the next wait."""
+    """Like `wait`, on a thread that sleeps. If this is cancelled, the fault stays for the next wait."""
     for marker in markers:
         if not marker.is_reached():
             await asyncio.to_thread(marker.wait)

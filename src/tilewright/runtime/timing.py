@@ -7,7 +7,9 @@ from typing import Any
 from tilewright.runtime.devices import synchronize
 from tilewright.runtime.streams import Event
 
-_ROUNDS, _ROUND_MS, _MAX_CALLS = 7, 5.0, 1000
+_ROUNDS = 7
+_ROUND_MS = 5.0
+_MAX_CALLS = 1000  # in a round
 
 
 def benchmark(fn: Callable[[], Any], *, device: Any = None) -> float:
@@ -26,5 +28,6 @@ def benchmark(fn: Callable[[], Any], *, device: Any = None) -> float:
         synchronize()
         return start.elapsed_time(end) / calls
 
-    calls = round(_ROUND_MS / max(each_of(1), _ROUND_MS / _MAX_CALLS)) or 1
+    estimate = max(each_of(1), _ROUND_MS / _MAX_CALLS)
+    calls = max(round(_ROUND_MS / estimate), 1)
     return statistics.median(each_of(calls) for _ in range(_ROUNDS))

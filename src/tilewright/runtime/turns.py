@@ -6,31 +6,30 @@ any other, and so has its own, whose four bytes are never given back.
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
+from tilewright.runtime.device import Device
 from tilewright.runtime.driver import check
 
-if TYPE_CHECKING:
-    from tilewright.runtime.gpu import CudaDevice
-
 _BATCH_BYTES = 4096
+_DEFAULT_STREAM = -1  # in place of a stream's id
 
 
 class Turns:
-    def __init__(self, device: CudaDevice) -> None:
+    def __init__(self, device: Device) -> None:
         self._device = device
         self._unused: list[int] = []
         self._of_stream: dict[int, int] = {}
 
     def counter(self, stream: int) -> int:
-        """The address for a launch on `stream`. The caller holds the device's lock."""
-        if not stream:  # the default stream is never captured
-            return self._of_stream.get(-1) or self._of_stream.setdefault(-1, self.fresh())
-        with self._device as api:
-            if check(api.cuStreamIsCapturing(stream)):
-                return self.fresh()
-            identity = int(check(api.cuStreamGetId(stream)))  # handles are used again, and these never are
-        return self._of_stream.get(identity) or self._of_stream.setdefault(identity, self.fresh())
+        """Return the counter's address for a launch on `stream`. The caller holds the device's lock."""
+        identity = _DEFAULT_STREAM  # which is never captured
+        if stream:
+            with self._device as api:
+                if check(api.cuStreamIsCapturing(stream)):
+                    return self.fresh()
+                identity = int(check(api.cuStreamGetId(stream)))  # handles are used again, and these never are
+        if identity not in self._of_stream:
+            self._of_stream[identity] = self.fresh()
+        return self._of_stream[identity]
 
     def fresh(self) -> int:
         if not self._unused:

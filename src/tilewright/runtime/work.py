@@ -17,6 +17,8 @@ from tilewright.runtime.recording import CAPTURES, current_recording
 from tilewright.runtime.storage import Storage
 
 _UNKNOWN: Mapping[int, Coverage] = {}
+_OVERWRITES = Access(reads=False, writes=True, replaces=True)
+_READS = Access(reads=True, writes=False, replaces=False)
 
 
 class Work:
@@ -38,7 +40,11 @@ class Work:
         fire: Callable[..., Any],
         node: Callable[..., Any],
     ) -> None:
-        self.device, self.regions, self.accesses, self.fire, self.node = device, regions, accesses, fire, node
+        self.device = device
+        self.regions = regions
+        self.accesses = accesses
+        self.fire = fire
+        self.node = node
         self.bounds = [region.bounds for region in regions]
         self.written = [i for i, access in enumerate(accesses) if access.writes]
 
@@ -57,7 +63,7 @@ class Work:
         raise NotImplementedError
 
     def coverage(self, queue: Queue, arguments: Sequence[int], sent: Sequence[Any]) -> Mapping[int, Coverage]:
-        """What this is about to do to some arguments that it writes, if that can be found out. It may be slow."""
+        """Find which elements of some outputs this is about to write, if that is possible. It may be slow."""
         return _UNKNOWN
 
     def entry(
@@ -71,18 +77,20 @@ class Work:
         for storage in storages:
             if storage.lender:
                 storage.lender.check()
-        for i in self.written if storages and self.declares_writes else ():
-            if lender := storages[i].lender:
-                lender.note_write()
+        if storages and self.declares_writes:
+            for i in self.written:
+                if lender := storages[i].lender:
+                    lender.note_write()
 
     def run(self, queue: Queue, storages: Sequence[Storage], sent: Sequence[Any]) -> None:
         """Issue or record this work, with all its checks. The caller holds the lock of each storage's device.
 
         There are no storages if all the memory is PyTorch's, which orders its own.
         """
-        for i in self.written if storages else ():
-            if storages[i].share is not None:
-                storages[i].refuse_if_shared()
+        if storages:
+            for i in self.written:
+                if storages[i].share is not None:
+                    storages[i].refuse_if_shared()
         if CAPTURES and (recording := current_recording()) is not None:
             return recording.add(self, storages, sent)
         if capture := self.device.foreign_capture(queue):
@@ -92,13 +100,15 @@ class Work:
         return self.issue(queue, storages, sent)
 
     def issue(self, queue: Queue, storages: Sequence[Storage], sent: Sequence[Any]) -> None:
-        device, watch = self.device, self.device.watch
+        """Order `queue` after conflicting work, fire, and log the launch if its outcome matters."""
+        device = self.device
+        watch = device.watch
         # Nobody waits on another library's CPU array before reading it, so a fault cannot wait either.
         is_urgent = device.is_synchronous and any(storages[i].is_foreign for i in self.written)
         if is_urgent:
             watch.raise_unseen()
         self.admit(storages)
-        spared = [s for i, s in enumerate(storages) if s.unfilled and self.replaces_all(i, s)]
+        spared = [s for i, s in enumerate(storages) if s.unfilled and self.replaces_all(i, s)]  # from being zeroed
         ticket = watch.tickets() if self.needs_ticket else 0
         try:
             for storage, access, (low, high), pointer in zip(storages, self.accesses, self.bounds, sent, strict=False):
@@ -113,7 +123,8 @@ class Work:
             failure = self.fire(queue.handle, ticket, *sent)
         except BaseException:
             for storage in spared:
-                storage.unfilled, storage.readable_on, storage.writable_on = True, None, None
+                storage.unfilled = True
+                storage.readable_on = storage.writable_on = None
             raise
         queue.issued += 1
         if queue.is_foreign and (ticket or watch.log or any(s.block or s.owner or s.twins for s in storages)):
@@ -124,13 +135,13 @@ class Work:
             watch.raise_unseen()
 
     def _refuse_damaged_inputs(self, storages: Sequence[Storage], sent: Sequence[Any]) -> None:
-        """Another library would read the results without asking whether they are sound."""
+        """Raise now, because another library would read the results without asking whether they are sound."""
         for i, storage in enumerate(storages):
             if i not in self.written and self.accesses[i].reads:
                 storage.raise_if_damaged(self.region(i, sent[i]))
 
     def _healing(self, queue: Queue, storages: Sequence[Storage], sent: Sequence[Any]) -> Mapping[int, Coverage]:
-        """The coverage of the damaged outputs, unless it is plain already, or an input will damage them again."""
+        """Work out the coverage of the damaged outputs, unless it is plain, or an input will damage them again."""
         damaged = [i for i, s in enumerate(storages) if s.damage and s.damage.fault_in(self.region(i, sent[i]))]
         if any(self.accesses[i].reads and not self.accesses[i].writes for i in damaged):
             return _UNKNOWN
@@ -141,22 +152,23 @@ class Work:
 
 
 def fill(storage: Storage) -> Work:
+    """Describe the zeroing of a whole storage."""
     device, nbytes = storage.device, storage.nbytes
     return Work(
         device,
         [Strided(0, (nbytes,), (1,), 1)],
-        [Access(False, True, True)],
+        [_OVERWRITES],
         lambda stream, _, address: device.zero(stream, address, nbytes),
         lambda _, address: FillNode(address, nbytes),
     )
 
 
 def copy(device: Device, nbytes: int, issue: Callable[[int, int, int, int], None]) -> Work:
-    """A copy to the first argument from the second."""
+    """Describe a copy to the first argument from the second."""
     return Work(
         device,
         [Strided(0, (nbytes,), (1,), 1)] * 2,
-        [Access(False, True, True), Access(True, False, False)],
+        [_OVERWRITES, _READS],
         lambda stream, _, target, source: issue(stream, target, source, nbytes),
         lambda _, target, source: CopyNode(target, source, nbytes),
     )
