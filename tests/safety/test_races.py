@@ -5,7 +5,7 @@ import pytest
 from support import on_threads
 
 import tilewright as tw
-from tilewright.safety.races import reach
+from tilewright.safety.races import budget
 
 DATA = np.array([5, 3, 1, 0, *range(60, 0, -1)])
 
@@ -409,6 +409,6 @@ def test_a_proof_past_the_work_limit_is_refused(cpu, monkeypatch):
                 tw.this_block().sync()
         return 0
 
-    monkeypatch.setattr(reach, "WORK_LIMIT", 5000)
+    monkeypatch.setattr(budget, "WORK_LIMIT", 5000)
     with pytest.raises(tw.CompileError, match="work limit of 5,000 steps"):
         on_threads(endless, 64)

@@ -198,7 +198,7 @@ def operation(kind: str, level: Level, effects: Effect = Effect.NONE) -> Callabl
     """Declare an operation from a class's annotated fields, which also give its constructor."""
 
     def declare(cls: Any) -> Any:
-        cls = dataclasses.dataclass(cls, eq=False, repr=False)  # type: ignore[call-overload]
+        cls = dataclasses.dataclass(cls, eq=False, repr=False)
         types = {field.name: field.type for field in dataclasses.fields(cls)}
         cls.kind, cls.level, cls.effects = kind, level, effects
         cls.operand_fields = {name: t != "Value" for name, t in types.items() if t in ("Value", "list[Value]")}

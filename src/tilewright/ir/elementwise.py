@@ -38,6 +38,7 @@ class Elementwise:
 
 
 def _libm(name: str, numpy: Callable[..., Any], arity: int = 1, single: str = "") -> Elementwise:
+    """A function of CUDA's math library. `single` names its float32 form, where that is not `name` plus "f"."""
     operands = "(" + ", ".join(f"{{{i}}}" for i in range(arity)) + ")"
     return Elementwise(name, arity, numpy, {float32: (single or name + "f") + operands, float64: name + operands})
 
@@ -65,8 +66,8 @@ def _bits(x: Any) -> Any:
 
 def _leading_zeros(x: Any) -> Any:
     smeared = _bits(x)
-    for shift in range(x.itemsize.bit_length() + 2):
-        smeared = smeared | smeared >> (1 << shift)
+    for distance in (1, 2, 4, 8, 16, 32):  # copy the highest one bit into all the bits below it
+        smeared = smeared | (smeared >> distance)
     return (8 * x.itemsize - np.bitwise_count(smeared)).astype(x.dtype)
 
 

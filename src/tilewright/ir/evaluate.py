@@ -10,8 +10,11 @@ from typing import Any
 import numpy as np
 
 from tilewright.dtypes import convert
-from tilewright.ir.core import Op
 from tilewright.ir.elementwise import ELEMENTWISE
+from tilewright.ir.ops.faults import Check, Require
+from tilewright.ir.ops.threads import Join, Pick
+from tilewright.ir.ops.tiles import Broadcast, Permute, Slice
+from tilewright.ir.ops.values import Apply, Const
 
 
 def expand(array: Any, ndim: int) -> Any:
@@ -19,55 +22,65 @@ def expand(array: Any, ndim: int) -> Any:
     return array if array.ndim > ndim else array.reshape(array.shape + (1,) * (ndim + 1 - array.ndim))
 
 
-def _elementwise(op: Op, *arrays: Any) -> Any:
+def _const(op: Const) -> Any:
+    return np.asarray(op.value)[None]
+
+
+def _apply(op: Apply, *arrays: Any) -> Any:
     ndim = len(op.result.shape)
     return ELEMENTWISE[op.kind].numpy(*(expand(array, ndim) for array in arrays))
 
 
-def _broadcast(op: Op, array: Any) -> Any:
+def _broadcast(op: Broadcast, array: Any) -> Any:
     return np.broadcast_to(expand(array, len(op.result.shape)), (len(array), *op.result.shape))
 
 
-def _slice(op: Op, array: Any) -> Any:
-    ranges = zip(op.attrs["starts"], op.attrs["steps"], op.result.shape, strict=True)
-    return array[(slice(None), *(slice(start, None, step) for start, step, _ in ranges))][
-        (slice(None), *(slice(size) for size in op.result.shape))
-    ]
+def _permute(op: Permute, array: Any) -> Any:
+    return array.transpose(0, *(axis + 1 for axis in op.order))
 
 
-def _pick(op: Op, array: Any) -> Any:
-    return expand(array, 1)[:, list(op.attrs["registers"])].reshape(len(array), *op.result.shape)
+def _slice(op: Slice, array: Any) -> Any:
+    strided = array[:, *(slice(start, None, step) for start, step in zip(op.starts, op.steps, strict=True))]
+    return strided[:, *(slice(size) for size in op.result.shape)]
 
 
-def _join(op: Op, *arrays: Any) -> Any:
+def _pick(op: Pick, array: Any) -> Any:
+    return expand(array, 1)[:, list(op.registers)].reshape(len(array), *op.result.shape)
+
+
+def _join(op: Join, *arrays: Any) -> Any:
     count = max(map(len, arrays))
     return np.concatenate([np.broadcast_to(expand(a, 1), (count, a[0].size)) for a in arrays], axis=1)
 
 
+# Each takes the operation, and then an array for each of its operands.
 EVALUATORS: dict[str, Callable[..., Any]] = {
-    **dict.fromkeys(ELEMENTWISE, _elementwise),
-    "const": lambda op: np.asarray(op.attrs["value"])[None],
+    **dict.fromkeys(ELEMENTWISE, _apply),
+    "const": _const,
     "cast": lambda op, array: convert(array, op.result.dtype),
     "bitcast": lambda op, array: array.view(op.result.dtype.numpy),
     "stepped": lambda op, array, *bounds: array,
     "arange": lambda op: np.arange(op.result.size, dtype=op.result.dtype.numpy)[None],
     "broadcast": _broadcast,
     "reshape": lambda op, array: array.reshape(len(array), *op.result.shape),
-    "permute": lambda op, array: array.transpose(0, *(axis + 1 for axis in op.attrs["order"])),
+    "permute": _permute,
     "slice": _slice,
     "pick": _pick,
     "join": _join,
 }
 
 
-def first_failure(op: Op, args: list[Any], running: Any = None) -> tuple[int, tuple[int, ...]] | None:
-    """Where a `check` or `require` fails first: the place on the leading axis, and the numbers to report."""
-    arrays = [expand(array, max(len(arg.shape) for arg in op.args)) for array in args]
-    if op.kind == "check":
+def first_failure(op: Check | Require, operands: list[Any], running: Any = None) -> tuple[int, tuple[int, ...]] | None:
+    """Find the first failure, and return its position on the leading axis with the numbers to report."""
+    ndim = max(len(operand.shape) for operand in op.operands)
+    arrays = [expand(array, ndim) for array in operands]
+    if isinstance(op, Check):
         index, limit, active = arrays
-        failed, numbers = active & ((index < 0) | (index >= limit)), [index, limit]
+        failed = active & ((index < 0) | (index >= limit))
+        numbers = [index, limit]
     else:
-        failed, numbers = ~arrays[0], arrays[1:]
+        holds, *numbers = arrays
+        failed = ~holds
     if running is not None:
         failed = failed & expand(running, failed.ndim - 1)
     if not failed.any():

@@ -1,4 +1,4 @@
-"""A whole kernel: its tensor parameters, its views of them, and the places where it can fail or print."""
+"""A whole kernel: its tensor parameters, its body, and the places where it can fail or print."""
 
 from __future__ import annotations
 
@@ -9,9 +9,14 @@ from typing import NamedTuple
 from tilewright.diagnostics import Message, Site
 from tilewright.errors import Location
 from tilewright.ir.core import Op, Region, Value
+from tilewright.ir.ops.control import Loop
+from tilewright.ir.ops.faults import Fallible
+from tilewright.ir.ops.memory import Atomic, Load, Read
+from tilewright.ir.ops.threads import LoadGlobal, Update
 from tilewright.ir.roots import Root
 
 
+# SHIM: the untyped interface, until its last user is converted.
 class Window(NamedTuple):
     """The operands of a `view` operation.
 
@@ -40,10 +45,14 @@ def root_of(access: Op) -> Root:
     return access.attrs.get("root") or access.args[0].op.attrs["root"]
 
 
+# END SHIM
+
+_POLLING = (Atomic, Update, Load, Read, LoadGlobal)  # the reads that can see another thread's atomic writes
+
+
 def may_wait(op: Op) -> bool:
     """Whether this is a loop that may spin until another thread or block does something."""
-    reads = ("atomic", "update", "load", "read", "load_global")
-    return op.kind == "loop" and any(inner.kind in reads and root_of(inner).scope for inner in op.walk())
+    return isinstance(op, Loop) and any(isinstance(inner, _POLLING) and inner.root.scope for inner in op.walk())
 
 
 @dataclass
@@ -63,7 +72,7 @@ class Program:
     @property
     def checks(self) -> frozenset[int]:
         """The sites that the body still has."""
-        return frozenset(op.attrs["site"] for op in self.body.walk() if "site" in op.attrs)
+        return frozenset(op.site for op in self.body.find(Fallible))
 
     @property
     def block_size(self) -> int:

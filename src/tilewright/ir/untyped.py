@@ -6,22 +6,23 @@ float64 value or store, by data or by control.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from tilewright.dtypes import DType, float32, float64
 from tilewright.ir.builder import Builder
-from tilewright.ir.core import Op, Region, Shape, Value
+from tilewright.ir.core import Label, Op, Region, Shape, Value
 from tilewright.ir.elementwise import ELEMENTWISE
 from tilewright.ir.evaluate import EVALUATORS
-from tilewright.ir.ops.values import Cast
-from tilewright.ir.program import ACCESSES
+from tilewright.ir.ops.control import AnyLoop, Control, Exit, Structured
+from tilewright.ir.ops.memory import MemoryAccess
+from tilewright.ir.ops.tiles import Broadcast, Combining, Dot, Rearrangement, Slice
+from tilewright.ir.ops.values import Apply, Asm, Bitcast, Cast, Const, LaunchArgument
 from tilewright.ir.rewrite import needed
 
-_COMBINING = ("reduce", "scan")
-_KEEPING_THE_TYPE = (*ELEMENTWISE, "broadcast", "reshape", "permute", "slice", "dot")
+_KEEPING_THE_TYPE = (Apply, Rearrangement, Slice, Dot)
 
 
 class UntypedBuilder(Builder):
@@ -33,6 +34,7 @@ class UntypedBuilder(Builder):
         self.conversions: set[Value] = set()  # from an integer or a weak scalar
         self.weak: set[Value] = set()  # run-time Python floats, which hold 64 bits and are not of type float64
         self.collective: dict[Value, int] = {}  # the floats that group operations give, numbered in order
+        self.received: dict[Value, Value] = {}  # for each of those, the typed float32 that came from another thread
         self.beside_float64: set[Value] = set()  # those of them that the operation combined with a float64
 
     def untyped_const(self, number: Any) -> Value:
@@ -41,24 +43,26 @@ class UntypedBuilder(Builder):
         return value
 
     def untyped_cast(self, value: Value) -> Value:
-        if value.op.kind == "broadcast" and not value.op.args[0].shape:
-            return self.broadcast(self.untyped_cast(value.op.args[0]), value.shape)
+        if isinstance(value.op, Broadcast) and not value.op.source.shape:
+            return self.broadcast(self.untyped_cast(value.op.source), value.shape)
         if value.constant is not None:
             return self.untyped_const(value.constant)
-        self.conversions.add(converted := self.value("cast", [value], float32, value.shape))
+        converted = self.result(Cast(value), float32, value.shape)
+        self.conversions.add(converted)
         return converted
 
     def typed(self, value: Value) -> Value:
-        """The same float32 value, which now stays float32 wherever it flows."""
-        if value.op.kind == "broadcast" and not value.op.args[0].shape:
-            return self.broadcast(self.typed(value.op.args[0]), value.shape)
-        if value.op.kind == "const":
-            return self.table(value.op.attrs["value"], float32)
-        return self.value("cast", [value], float32, value.shape)
+        """Return the same float32 value, which now stays float32 wherever it flows."""
+        if isinstance(value.op, Broadcast) and not value.op.source.shape:
+            return self.broadcast(self.typed(value.op.source), value.shape)
+        if isinstance(value.op, Const):
+            return self.table(value.op.value, float32)
+        return self.result(Cast(value), float32, value.shape)
 
     def collective_result(self, result: Value, operand: Value, number: int, meets_float64: bool) -> Value:
-        """`result`, as untyped as the `operand` that it came from by way of other threads."""
-        linked = self.value("where", [self.true(), result, operand], float32)
+        """Make a group operation's `result` as untyped as its `operand`, through a select that later folds away."""
+        linked = self.result(Apply("where", [self.true(), result, operand]), float32)
+        self.received[linked] = result
         self.collective[linked] = number
         if meets_float64:
             self.beside_float64.add(linked)
@@ -66,15 +70,17 @@ class UntypedBuilder(Builder):
 
     def shared(self, op: Op, dtype: DType, shape: Shape = ()) -> Value:
         """Untyped constants are folded in both precisions."""
-        args = op.operands
-        result, floats = super().shared(op, dtype, shape), [arg for arg in args if arg.dtype.is_float]
-        is_folded = result.op.kind == "const" and dtype in (float32, float64)
-        if not is_folded or not floats or any(arg not in self.exact for arg in floats):
+        result = super().shared(op, dtype, shape)
+        if not isinstance(result.op, Const) or dtype not in (float32, float64):
             return result
-        twin = op.with_operands(args)
-        twin.add_result(float64)
+        floats = [operand for operand in op.operands if operand.dtype.is_float]
+        if not floats or any(operand not in self.exact for operand in floats):
+            return result
+        wide_op = op.with_operands(op.operands)
+        wide_op.add_result(float64)
+        arrays = [self.exact.get(x, x.op.value)[None] for x in op.operands if isinstance(x.op, Const)]
         with np.errstate(all="ignore"):
-            exact = EVALUATORS[op.kind](twin, *(self.exact.get(arg, arg.op.attrs["value"])[None] for arg in args))[0]
+            exact = EVALUATORS[op.kind](wide_op, *arrays)[0]
         if dtype is float64:
             return self.table(exact, float64)
         self.exact[result] = np.asarray(exact)
@@ -82,7 +88,7 @@ class UntypedBuilder(Builder):
 
 
 class Widening(NamedTuple):
-    """`collectives` must first travel as float64, so if there are any, the program is to be built again."""
+    """What reaches a float64. If any group operation does, the frontend must run again and move it as 64 bits."""
 
     parameters: frozenset[str]
     collectives: frozenset[int]
@@ -95,94 +101,106 @@ def widen(body: Region, builder: UntypedBuilder) -> Widening:
         return Widening(frozenset(), frozenset())
     untyped = _find_untyped(body, builder)
 
-    def operands(op: Op) -> list[Value]:
-        return [arg for arg in op.args if not arg.dtype.is_float or arg.dtype is float64 or arg in untyped]
+    def widenable_operands(op: Op) -> list[Value]:
+        return [x for x in op.operands if not x.dtype.is_float or x.dtype is float64 or x in untyped]
 
-    ops, reached = needed(body, roots.__contains__, operands)
+    ops, reached = needed(body, roots.__contains__, widenable_operands)
     for op in ops:  # values that must have one type
-        if op.kind in _COMBINING:
-            reached.update(op.results, op.regions[0].params)
-        elif op.is_loop:
+        if isinstance(op, Combining):
+            reached.update(op.results, op.combine.params)
+        elif isinstance(op, AnyLoop):
             reached.update(result for result, slot in zip(op.results, op.carried, strict=False) if slot in reached)
     wide = reached & untyped
-    travelling = wide | (builder.beside_float64 & untyped)
-    collectives = frozenset(number for value, number in builder.collective.items() if value in travelling)
+    moved_wide = wide | (builder.beside_float64 & untyped)
+    collectives = frozenset(number for value, number in builder.collective.items() if value in moved_wide)
     if not collectives:
         _retype(body, wide, builder)
-    parameters = (value.op.attrs["which"] for value in reached if value.op.kind == "argument")
-    return Widening(frozenset(which.name for which in parameters if which.kind == "scalar"), collectives)
+    arguments = (value.op.which for value in reached if isinstance(value.op, LaunchArgument))
+    return Widening(frozenset(which.name for which in arguments if which.kind == "scalar"), collectives)
 
 
 def _has_typed_float64(op: Op, builder: UntypedBuilder) -> bool:
-    if op.kind in (*ACCESSES, "bitcast", "asm") and any(arg.dtype is float64 for arg in op.args):
+    operands = op.operands
+    if not operands or op.regions:
+        return False
+    if isinstance(op, (MemoryAccess, Bitcast, Asm)) and any(operand.dtype is float64 for operand in operands):
         return True
-    computed = op.results if op.args and not op.regions else ()
-    return any(value.dtype is float64 and value not in builder.weak for value in computed)
+    return any(value.dtype is float64 and value not in builder.weak for value in op.results)
 
 
-def _flows(body: Region) -> Iterator[tuple[Value, Value]]:
-    """Each pair of values of which the second has the type of the first."""
-    slots: dict[object, list[list[Value]]] = {}
+def _type_flows(body: Region) -> Iterator[tuple[Value, Value]]:
+    """Yield each (source, target) pair in which the target takes its type from the source."""
+    assigned: dict[Label, list[Sequence[Value]]] = {}  # the rows of values that an exit to each label defines
     for op in body.walk():
-        if op.kind == "exit":
-            passed, targets = op.args, slots[op.attrs["target"]]
-        elif op.regions:
-            params = op.regions[0].params
-            alike = [params[: len(op.args)], params[len(op.args) :]] if op.kind in _COMBINING else [op.slots]
-            slots[op.attrs["label"]] = targets = [*alike, op.results]
-            passed = op.args if op.kind in _COMBINING else op.initial if op.is_loop else []
-        else:
-            yield from ((arg, op.result) for arg in op.args if op.kind in _KEEPING_THE_TYPE)
-            continue
-        yield from (pair for values in targets for pair in zip(passed, values, strict=False))
+        if isinstance(op, _KEEPING_THE_TYPE):
+            yield from ((operand, op.result) for operand in op.operands)
+        elif isinstance(op, Exit):
+            yield from _pairs(op.values, assigned[op.target])
+        elif isinstance(op, Combining):
+            count = len(op.tiles)
+            assigned[op.label] = [op.combine.params[:count], op.combine.params[count:], op.results]
+            yield from _pairs(op.tiles, assigned[op.label])
+        elif isinstance(op, Structured):
+            assigned[op.label] = [op.slots, op.results]
+            if isinstance(op, AnyLoop):
+                yield from _pairs(op.initial, assigned[op.label])
+
+
+def _pairs(sources: Sequence[Value], rows: list[Sequence[Value]]) -> Iterator[tuple[Value, Value]]:
+    for targets in rows:
+        yield from zip(sources, targets, strict=False)
 
 
 def _find_untyped(body: Region, builder: UntypedBuilder) -> set[Value]:
-    """All that no typed float flows into."""
-    later: dict[Value, list[Value]] = {}
-    for source, target in _flows(body):
-        is_bypassed = target in builder.collective and source is target.op.args[1]
-        if source.dtype is target.dtype is float32 and not is_bypassed:
-            later.setdefault(source, []).append(target)
-    untyped = {target for targets in later.values() for target in targets} | {*builder.exact, *builder.conversions}
-    typed = [source for source in later if source not in untyped]
+    """Find the float32 values that no typed float flows into."""
+    successors: dict[Value, list[Value]] = {}
+    for source, target in _type_flows(body):
+        if source.dtype is target.dtype is float32 and source is not builder.received.get(target):
+            successors.setdefault(source, []).append(target)
+    untyped = {target for targets in successors.values() for target in targets} | {*builder.exact, *builder.conversions}
+    typed = [source for source in successors if source not in untyped]
     while typed:
-        reached = untyped.intersection(later.get(typed.pop(), ()))
+        reached = untyped.intersection(successors.get(typed.pop(), ()))
         untyped -= reached
         typed += reached
     return untyped
 
 
 def _retype(body: Region, wide: set[Value], builder: UntypedBuilder) -> None:
-    """A use that stays float32 gets the wide value rounded."""
+    """Make the `wide` values float64, and round them again for each use that stays float32."""
     for value in wide:
         value.dtype = float64
-        if value in builder.exact:
+        if isinstance(value.op, Const) and value in builder.exact:
             value.op.value = builder.exact[value]
-    slots: dict[object, list[Value]] = {}
+    slots: dict[Label, Sequence[Value]] = {}
 
     def takes_wide(op: Op, position: int) -> bool:
-        if op.kind == "exit":
-            return slots[op.attrs["target"]][position] in wide
-        if op.regions:
-            return slots[op.attrs["label"]][position - len(op.deciding)] in wide
-        if op.kind == "cast":
+        if isinstance(op, Exit):
+            return slots[op.target][position] in wide
+        if isinstance(op, Control):
+            return op.slots[position - len(op.deciding)] in wide
+        if isinstance(op, Combining):
+            return op.slots[position] in wide
+        if isinstance(op, Cast):
             return op.result.dtype is not float32
-        if op.kind in ELEMENTWISE and ELEMENTWISE[op.kind].predicate:
-            return wide.issuperset(op.args)
+        if isinstance(op, Apply) and ELEMENTWISE[op.kind].predicate:
+            return wide.issuperset(op.inputs)
         return not wide.isdisjoint(op.results)
 
     def visit(region: Region) -> None:
-        ops, region.ops = region.ops, []
+        ops = region.ops
+        region.ops = []
         for op in ops:
-            if op.regions:
-                slots[op.attrs["label"]] = op.slots
-            for position, arg in enumerate(op.args):
-                if arg in wide and not takes_wide(op, position):
-                    region.ops.append(rounding := Cast(arg))
+            if isinstance(op, Structured):
+                slots[op.label] = op.slots
+            operands = op.operands
+            for position, operand in enumerate(operands):
+                if operand in wide and not takes_wide(op, position):
+                    rounding = Cast(operand)
                     rounding.location = op.location
-                    rounded = rounding.add_result(float32, arg.shape)
-                    op.set_operands([*op.operands[:position], rounded, *op.operands[position + 1 :]])
+                    region.ops.append(rounding)
+                    operands[position] = rounding.add_result(float32, operand.shape)
+                    op.set_operands(operands)
             region.ops.append(op)
             for inner in op.regions:
                 visit(inner)

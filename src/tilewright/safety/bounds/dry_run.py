@@ -8,32 +8,45 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Collection, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from tilewright.ir.core import Label, Op, Region, Value
 from tilewright.ir.evaluate import EVALUATORS, first_failure
+from tilewright.ir.ops.control import Control, Exit, For, If, Loop, Scope, escapes
+from tilewright.ir.ops.faults import Check, Fallible, Faulted, Require
+from tilewright.ir.ops.groups import ThreadRank
+from tilewright.ir.ops.tiles import BlockIndex
+from tilewright.ir.ops.values import LaunchArgument
 from tilewright.ir.program import Program
 from tilewright.ir.rewrite import needed
 from tilewright.ir.roots import Argument
 
-_MAX_CORNERS, _MAX_STEPS = 16, 20_000
+_MAX_CORNERS = 16
+_MAX_STEPS = 20_000
 
 
 class _FoundError(Exception):
-    pass
+    """Stops the run at a fault. Its arguments are the site and the numbers to report."""
+
+
+class _Jump(NamedTuple):
+    """Where control may go from a region or an operation. With no `targets`, it goes on to the next operation."""
+
+    targets: set[Label]
+    values: list[Any] | None = None  # what it passes, if it surely jumps to one place
 
 
 def without_message(op: Op) -> list[Value]:
-    """An operation's operands, apart from those that an assert only shows."""
-    return op.args[:3] if op.kind == "require" else op.args
+    """List an operation's operands, apart from those that an assert only shows."""
+    return [op.condition, op.first, op.second] if isinstance(op, Require) else op.operands
 
 
 class DryRun:
     def __init__(self, program: Program, sites: Collection[int]) -> None:
         self._program = program
-        self._relevant, _ = needed(program.body, lambda op: op.attrs.get("site") in sites)
+        self._relevant, _ = needed(program.body, lambda op: isinstance(op, Fallible) and op.site in sites)
 
     def find(self, argument: Callable[[Argument], Any], grid: Sequence[int]) -> Exception | None:
         corners = itertools.product(*(sorted({0, count - 1}) for count in grid))
@@ -49,76 +62,102 @@ class DryRun:
 
 
 class _Block:
+    """Runs one block, or one thread of it. A value is an array as in `ir.evaluate`, or None if it is not known."""
+
     def __init__(
-        self, relevant: set[Op], argument: Callable[[Argument], Any], index: tuple[int, ...], thread: Any
+        self, relevant: set[Op], argument: Callable[[Argument], Any], index: tuple[int, ...], thread: int | None
     ) -> None:
         self.relevant, self.argument, self.index, self.thread = relevant, argument, index, thread
         self.known: dict[Value, Any] = {}
         self.steps = _MAX_STEPS
 
-    def run(self, region: Region) -> tuple[set[Label], list[Any] | None]:
-        """Run as far as control surely goes. Gives where it may jump then, and with what, if that is one sure place."""
+    def run(self, region: Region) -> _Jump:
+        """Run as far as control surely goes."""
         for op in region.ops:
             if op not in self.relevant:
                 continue
             self.steps -= 1
-            args = [self.known.get(arg) for arg in op.args]
-            if op.kind == "exit":
-                return {op.attrs["target"]}, args
+            if isinstance(op, Exit):
+                return _Jump({op.target}, self._arrays(op.values))
             self._bind(op.results, ())
-            if op.kind in ("if", "scope", "for", "loop"):
-                targets, values = self._control(op, args)
-                if targets and values is not None:
-                    return targets, values
-                if targets:
+            if isinstance(op, Control):
+                jump = self._control(op)
+                if jump.targets and jump.values is not None:
+                    return jump
+                if jump.targets:
                     later = region.ops[region.ops.index(op) + 1 :]
-                    return targets.union(*(other.escapes() for other in later)), None
-            elif all(arg is not None for arg in args[: len(without_message(op))]):
-                self._bind(op.results, [self._evaluate(op, args)])
-        return set(), None
+                    return _Jump(jump.targets.union(*map(escapes, later)))
+                continue
+            arrays = self._arrays(without_message(op))
+            if all(array is not None for array in arrays):
+                self._bind(op.results, [self._evaluate(op, arrays)])
+        return _Jump(set())
 
-    def _bind(self, values: Sequence[Value], arrays: Sequence[Any] | None) -> None:
-        self.known.update(zip(values, itertools.chain(arrays or (), itertools.repeat(None)), strict=False))
+    def _arrays(self, values: Sequence[Value]) -> list[Any]:
+        return [self.known.get(value) for value in values]
 
-    def _evaluate(self, op: Op, args: list[Any]) -> Any:
-        if op.kind in ("check", "require"):
-            failure = first_failure(op, args[:3])
-            if failure is not None:
-                shown = [None if bits is None else bits.item() for bits in args[3:]]
-                raise _FoundError(op.attrs["site"], (*failure[1], *shown))
-            return np.ones((1, *op.result.shape), bool) if op.results else None
-        if op.kind == "argument":
-            number = self.argument(op.attrs["which"])
-            return None if number is None else np.array([number], op.result.dtype.numpy)
-        if op.kind == "block_index":
-            return np.array([self.index[op.attrs["axis"]]], np.int64)
-        if op.kind == "thread_rank":
-            return np.array([self.thread], np.int32)
-        if op.kind == "faulted":
-            return np.array([False])
-        return EVALUATORS[op.kind](op, *args) if op.kind in EVALUATORS else None
+    def _bind(self, values: Sequence[Value], arrays: Sequence[Any]) -> None:
+        """The values beyond the last array become unknown."""
+        self.known.update(zip(values, itertools.chain(arrays, itertools.repeat(None)), strict=False))
 
-    def _control(self, op: Op, args: list[Any]) -> tuple[set[Label], list[Any] | None]:
-        label = op.attrs["label"]
-        if self.steps <= 0 or any(arg is None for arg in args[: len(op.deciding)]):
-            return op.escapes(), None
-        if op.kind in ("if", "scope"):
-            targets, values = self.run(op.regions[op.kind == "if" and not args[0].item()])
-            if targets == {label}:
-                self._bind(op.results, values)
-            return targets - {label}, values
-        body = op.regions[0]
-        if op.kind == "loop":
-            self._bind(body.params, args)
-            self.run(body)
-            return op.escapes(), None
-        trips = range(args[0].item(), args[1].item(), op.attrs["step"])
+    def _evaluate(self, op: Op, arrays: list[Any]) -> Any:
+        if op.kind in EVALUATORS:
+            return EVALUATORS[op.kind](op, *arrays)
+        match op:
+            case Check():
+                self._stop_if_failing(op, arrays, [])
+                return np.ones((1, *op.result.shape), bool)
+            case Require():
+                self._stop_if_failing(op, arrays, op.shown)
+            case LaunchArgument():
+                number = self.argument(op.which)
+                return None if number is None else np.array([number], op.result.dtype.numpy)
+            case BlockIndex():
+                return np.array([self.index[op.axis]], np.int64)
+            case ThreadRank():
+                return np.array([self.thread], np.int32)
+            case Faulted():
+                return np.array([False])
+        return None
+
+    def _stop_if_failing(self, op: Check | Require, arrays: list[Any], shown: list[Value]) -> None:
+        failure = first_failure(op, arrays)
+        if failure is not None:
+            _, numbers = failure
+            shown_bits = [None if bits is None else bits.item() for bits in self._arrays(shown)]
+            raise _FoundError(op.site, (*numbers, *shown_bits))
+
+    def _control(self, op: Control) -> _Jump:
+        if self.steps <= 0 or any(array is None for array in self._arrays(op.deciding)):
+            return _Jump(escapes(op))
+        match op:
+            case If():
+                return self._run_once(op, op.then if self.known[op.condition].item() else op.otherwise)
+            case Scope():
+                return self._run_once(op, op.body)
+            case For():
+                return self._run_first_and_last_trips(op)
+            case Loop():
+                self._bind(op.carried, self._arrays(op.initial))
+                self.run(op.body)
+        return _Jump(escapes(op))
+
+    def _run_once(self, op: If | Scope, region: Region) -> _Jump:
+        targets, values = self.run(region)
+        if targets == {op.label} and values is not None:
+            self._bind(op.results, values)
+        return _Jump(targets - {op.label}, values)
+
+    def _run_first_and_last_trips(self, op: For) -> _Jump:
+        trips = range(self.known[op.start].item(), self.known[op.stop].item(), op.step)
+        initial = self._arrays(op.initial)
         if not trips:
-            self._bind(op.results, args[2:])
-            return set(), None
-        self._bind(body.params, [np.array([trips[0]]), *args[2:]])
-        self.run(body)
-        if not op.escapes() and trips[-1] != trips[0]:
-            self._bind(body.params, [np.array([trips[-1]])])
-            self.run(body)
-        return op.escapes(), None
+            self._bind(op.results, initial)
+            return _Jump(set())
+        self._bind(op.body.params, [np.array([trips[0]]), *initial])
+        self.run(op.body)
+        targets = escapes(op)
+        if not targets and trips[-1] != trips[0]:  # a loop that may be left early may never reach its last trip
+            self._bind(op.body.params, [np.array([trips[-1]])])
+            self.run(op.body)
+        return _Jump(targets)

@@ -14,6 +14,10 @@ def within(a: Interval, limits: Interval) -> bool:
     return limits[0] <= a[0] and a[1] <= limits[1]
 
 
+def are_disjoint(a: Interval, b: Interval) -> bool:
+    return a[1] < b[0] or b[1] < a[0]
+
+
 def _corners(function: Callable[[int, int], int], a: Interval, b: Interval) -> Interval:
     results = [function(x, y) for x in a for y in b]
     return min(results), max(results)
@@ -23,8 +27,8 @@ def _quotient(divide: Callable[[int, int], int]) -> Callable[[Interval, Interval
     def rule(a: Interval, b: Interval) -> Interval:
         if b[0] > 0 or b[1] < 0:
             return _corners(divide, a, b)
-        size = max(-a[0], a[1])
-        return 0 if a[0] >= 0 and b[0] >= 0 else -size, size
+        size = max(-a[0], a[1])  # the divisor may be 0, which gives 0
+        return (0, size) if a[0] >= 0 and b[0] >= 0 else (-size, size)
 
     return rule
 
@@ -32,8 +36,10 @@ def _quotient(divide: Callable[[int, int], int]) -> Callable[[Interval, Interval
 def _modulo(a: Interval, b: Interval) -> Interval:
     if b[0] == b[1] > 0 and a[0] // b[0] == a[1] // b[0]:
         return a[0] % b[0], a[1] % b[0]
-    high = max(b[1] - 1, 0)
-    return min(b[0] + 1, 0), min(high, a[1]) if a[0] >= 0 else high
+    low, high = min(b[0] + 1, 0), max(b[1] - 1, 0)
+    if a[0] >= 0:
+        high = min(high, a[1])
+    return low, high
 
 
 def _shift(function: Callable[[int, int], int]) -> Callable[[Interval, Interval], Interval | None]:
@@ -48,19 +54,25 @@ def _and(a: Interval, b: Interval) -> Interval | None:
 
 
 def _or(a: Interval, b: Interval) -> Interval | None:
-    return (max(a[0], b[0]), (1 << max(a[1], b[1]).bit_length()) - 1) if a[0] >= 0 and b[0] >= 0 else None
+    if a[0] < 0 or b[0] < 0:
+        return None
+    bits = max(a[1], b[1]).bit_length()
+    return max(a[0], b[0]), 2**bits - 1
 
 
 def _xor(a: Interval, b: Interval) -> Interval | None:
     either = _or(a, b)
-    return either and (0, either[1])
+    return None if either is None else (0, either[1])
 
 
 def _equal(a: Interval, b: Interval) -> Interval:
-    return FALSE if a[1] < b[0] or b[1] < a[0] else TRUE if a[0] == a[1] == b[0] == b[1] else EITHER
+    if are_disjoint(a, b):
+        return FALSE
+    return TRUE if a[0] == a[1] == b[0] == b[1] else EITHER
 
 
 def opposite(a: Interval) -> Interval:
+    """Negate a condition."""
     return 1 - a[1], 1 - a[0]
 
 

@@ -9,35 +9,56 @@ import functools
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from tilewright.dtypes import DType, bool_
+from tilewright.dtypes import DType
 from tilewright.errors import Location
-from tilewright.ir.core import Op
-from tilewright.ir.evaluate import EVALUATORS
-from tilewright.ir.threads import BLOCK
+from tilewright.ir.threads import BLOCK, WARP
 from tilewright.lazy import cached_property
 from tilewright.safety.bounds.intervals import Interval
 
-_LARGE = 1 << 40  # no number or multiple is larger, so NumPy's int64 never overflows on them
+LARGE = 2**40  # no number or multiple is larger, so NumPy's int64 never overflows on them
+_MAX_SCALE = 2**22  # times LARGE, this still fits in an int64
 _ZERO = np.zeros(1, np.int64)
 
 
 @dataclass(eq=False)
 class Unknown:
-    """One run-time value.
-
-    A condition has the threads in which it may be false, and those in which it may be true. If it is an `equation`, it
-    has the outcome which means that some value is 0, and that value.
-    """
+    """A run-time value that the proof cannot compute, which is uniform in groups of `level` threads."""
 
     level: int
     bounds: Interval | None = None
     location: Location | None = None
-    outcomes: tuple[Any, Any] = (np.True_, np.True_)
-    equation: tuple[bool, Affine] | None = None
+    may_be_false: Any = np.True_  # for a condition, in each thread
+    may_be_true: Any = np.True_
+    equation: Equation | None = None  # for a condition that tests integers for equality
+
+    def as_affine(self) -> Affine:
+        return Affine(_ZERO, {self: 1})
+
+
+class Equation(NamedTuple):
+    """Where a condition has this `outcome`, `difference` is 0."""
+
+    outcome: bool
+    difference: Affine
+
+
+class Gap(NamedTuple):
+    """How two values may differ: by a multiple of `stride` that is uniform at `level`, and by wrapping at `modulus`."""
+
+    stride: int
+    level: int
+    modulus: int = 0
+
+    def covering(self, other: Gap) -> Gap:
+        stride = math.gcd(self.stride, other.stride)
+        return Gap(stride, min(self.level, other.level), math.gcd(self.modulus, other.modulus))
+
+
+NO_GAP = Gap(0, BLOCK)
 
 
 @dataclass(eq=False)
@@ -58,31 +79,36 @@ class Affine:
     @cached_property
     def is_small(self) -> bool:
         extremes = int(self.numbers.min()), int(self.numbers.max()), *self.terms.values()
-        return max(map(abs, extremes)) <= _LARGE
+        return max(map(abs, extremes)) <= LARGE
 
     @property
     def constant(self) -> int | None:
         return None if self.terms or self.level < BLOCK else int(self.numbers[0])
 
     def may_be(self, outcome: bool) -> Any:
-        """For a condition, the threads in which it may have this outcome."""
-        return next(iter(self.terms)).outcomes[outcome] if self.terms else self.numbers == outcome
+        """For a condition, return the threads in which it may have this outcome."""
+        if not self.terms:
+            return self.numbers == outcome
+        condition = next(iter(self.terms))
+        return condition.may_be_true if outcome else condition.may_be_false
 
     @property
     def stride(self) -> int:
-        """What divides every term."""
+        """The greatest common divisor of the unknowns' multiples."""
         return math.gcd(*self.terms.values())
 
     @property
     def divisor(self) -> int:
-        """What divides the whole sum."""
+        """The greatest number that surely divides the value in every thread."""
         return math.gcd(self.stride, int(np.gcd.reduce(self.numbers.astype(np.int64))))
 
 
 def level_of(numbers: Any) -> int:
-    changes = np.flatnonzero(numbers[1:] != numbers[:-1]) + 1
-    common = int(np.bitwise_or.reduce(changes))
-    return BLOCK if not common else min(common & -common, 32)
+    """Return the size of the largest aligned groups in which the threads' numbers are equal."""
+    boundaries = np.flatnonzero(numbers[1:] != numbers[:-1]) + 1
+    if not len(boundaries):
+        return BLOCK
+    return math.gcd(int(np.bitwise_or.reduce(boundaries)), WARP)  # the power of two that divides every boundary
 
 
 def least_level(values: Iterable[Affine]) -> int:
@@ -90,7 +116,7 @@ def least_level(values: Iterable[Affine]) -> int:
 
 
 def unknown(level: int, bounds: Interval | None = None, location: Location | None = None) -> Affine:
-    return Affine(_ZERO, {Unknown(level, bounds, location): 1})
+    return Unknown(level, bounds, location).as_affine()
 
 
 def number(value: int) -> Affine:
@@ -98,8 +124,8 @@ def number(value: int) -> Affine:
 
 
 def weighted(*parts: tuple[int, Affine], modulus: int = 0) -> Affine | None:
-    """A sum of multiples, or None if it grows too large to follow."""
-    if not all(part.is_small and abs(scale) <= 1 << 22 or _is_single(part, scale) for scale, part in parts):
+    """Add up `scale * part` for each pair, or return None if the sum grows too large to follow."""
+    if not all(_can_scale(part, scale) for scale, part in parts):
         return None
     terms: dict[Unknown, int] = {}
     for scale, part in parts:
@@ -111,143 +137,60 @@ def weighted(*parts: tuple[int, Affine], modulus: int = 0) -> Affine | None:
     return total if total.is_small else None
 
 
-def _is_single(part: Affine, scale: int) -> bool:
-    return part.is_small and abs(scale) <= _LARGE and not part.numbers.any()
+def _can_scale(part: Affine, scale: int) -> bool:
+    """Whether the numbers stay within int64. The unknowns' multiples are Python integers, which cannot overflow."""
+    if not part.is_small:
+        return False
+    return abs(scale) <= _MAX_SCALE or (abs(scale) <= LARGE and not part.numbers.any())
 
 
-def settled(value: Affine | None, dtype: DType, level: int) -> Affine:
-    """A result of `weighted` as a value of `dtype`. If there is none, an unknown of this level stands in."""
-    if value is None:
+def as_value(total: Affine | None, dtype: DType, level: int) -> Affine:
+    """Make a result of `weighted` a value of `dtype`. If there is none, an unknown of this level stands in."""
+    if total is None:
         return unknown(level)
-    return value if value.terms else Affine(value.numbers.astype(dtype.numpy))
+    return total if total.terms else Affine(total.numbers.astype(dtype.numpy))
 
 
-def shifted(base: Affine, stride: int, level: int, dtype: DType, modulus: int = 0) -> Affine:
-    """`base` plus an unknown multiple of `stride`."""
-    if not stride:
+def shifted(base: Affine, by: Gap, dtype: DType) -> Affine:
+    """Return a value that covers all those within this gap of `base`."""
+    if not by.stride:
         return base
-    total = weighted((1, base), (stride, unknown(level)), modulus=modulus) if dtype.is_integer else None
-    return total or unknown(min(level, base.level))
+    total = weighted((1, base), (by.stride, unknown(by.level)), modulus=by.modulus) if dtype.is_integer else None
+    return unknown(min(by.level, base.level)) if total is None else total
 
 
-def gap(base: Affine, other: Affine, dtype: DType) -> tuple[int, int, int]:
-    """The stride, level and modulus with which `shifted` makes a value that covers both."""
+def gap(base: Affine, other: Affine, dtype: DType) -> Gap:
+    """Find the gap with which `shifted` makes a value that covers both."""
     if other is base:
-        return 0, BLOCK, 0
-    difference = weighted((1, other), (-1, base)) if dtype.is_integer or not (base.terms or other.terms) else None
+        return NO_GAP
+    can_subtract = dtype.is_integer or not (base.terms or other.terms)
+    difference = weighted((1, other), (-1, base)) if can_subtract else None
     if difference is None:
-        return 1, least_level([base, other]), 0
-    return difference.divisor, difference.level, difference.modulus
+        return Gap(1, least_level([base, other]))
+    return Gap(difference.divisor, difference.level, difference.modulus)
 
 
 def either(a: Affine, b: Affine, level: int, dtype: DType) -> Affine:
-    """One of two values, by a choice of this level."""
-    stride, own_level, modulus = gap(a, b, dtype)
-    return shifted(a, stride, min(level, own_level), dtype, modulus)
+    """Merge two values, between which threads choose uniformly at `level`."""
+    return shifted(a, gap(a, b, dtype).covering(Gap(0, level)), dtype)
 
 
 def by_thread(chosen: Any, a: Affine, b: Affine, dtype: DType) -> Affine:
-    """`a` in the chosen threads, and `b` in the others."""
-    if a is b or chosen.all() or not chosen.any():
-        return a if chosen.all() else b
+    """Take `a` in the chosen threads, and `b` in the others."""
+    if a is b or chosen.all():
+        return a
+    if not chosen.any():
+        return b
     if a.terms == b.terms and a.modulus == b.modulus:
         return Affine(np.where(chosen, a.numbers, b.numbers), a.terms, a.modulus)
     return either(a, b, level_of(chosen), dtype)
 
 
 def one_of(merged: Affine, cases: Sequence[tuple[Any, Affine]]) -> Affine:
-    """A condition that is, in each thread, one of the cases whose mask holds that thread."""
+    """Refine a `merged` condition: in each thread it is one of the cases whose mask holds that thread."""
     if any(merged is case for _, case in cases) or not merged.terms:
         return merged
     false, true = (
         functools.reduce(np.logical_or, (mask & case.may_be(x) for mask, case in cases)) for x in (False, True)
     )
-    return Affine(_ZERO, {Unknown(merged.level, outcomes=(false, true)): 1})
-
-
-def evaluate(op: Op, args: Sequence[Affine], bounds: Interval | None, *, exact: bool) -> Affine:
-    """A pure operation. `exact` says that it cannot wrap. Floats stay unknown, since the GPU may round otherwise."""
-    dtype = op.result.dtype
-    if not dtype.is_float and not any(arg.terms for arg in args):
-        return Affine(np.asarray(EVALUATORS[op.kind](op, *(arg.numbers for arg in args))))
-    if op.kind == "where":
-        chooser, a, b = args
-        merged = either(a, b, chooser.level, dtype) if chooser.terms else by_thread(chooser.numbers, a, b, dtype)
-        return one_of(merged, [(chooser.may_be(True), a), (chooser.may_be(False), b)]) if dtype is bool_ else merged
-    level, found = least_level(args), None
-    if dtype.is_integer and all(arg.dtype.is_integer for arg in op.args) and all(arg.is_small for arg in args):
-        found = _integer_rule(op.kind, args, 0 if exact else min(1 << dtype.bits, _LARGE), dtype)
-    if found is not None:
-        return settled(found, dtype, level)
-    result = Unknown(level, bounds, op.location)
-    if dtype is bool_ and op.kind in ("not", "and", "or"):
-        false, true = ([arg.may_be(outcome) for arg in args] for outcome in (False, True))
-        if op.kind == "not":
-            result.outcomes = true[0], false[0]
-        else:
-            result.outcomes = (
-                (false[0] | false[1], true[0] & true[1])
-                if op.kind == "and"
-                else (false[0] & false[1], true[0] | true[1])
-            )
-    if op.kind in ("eq", "ne") and op.args[0].dtype.is_integer and (zero := weighted((1, args[0]), (-1, args[1]))):
-        result.equation = op.kind == "eq", zero
-    return Affine(_ZERO, {result: 1})
-
-
-def _integer_rule(kind: str, args: Sequence[Affine], modulus: int, dtype: DType) -> Affine | None:
-    if kind in ("add", "sub", "neg"):
-        return weighted(*zip({"add": (1, 1), "sub": (1, -1), "neg": (-1,)}[kind], args, strict=True), modulus=modulus)
-    if kind == "stepped":
-        return args[0]
-    if kind == "cast":
-        return _converted(args[0], modulus, min(1 << dtype.bits, _LARGE))
-    if len(args) != 2:
-        return None
-    a, b = args[::-1] if kind in ("mul", "and", "or", "xor") and not args[0].terms else args
-    amount = b.constant
-    if kind == "mul" and amount is None:
-        wraps = math.gcd(modulus, a.modulus, b.modulus)
-        return weighted((a.divisor * b.divisor, unknown(least_level(args))), modulus=wraps)
-    if kind in ("shl", "shr") and amount is not None and 0 <= amount < min(dtype.bits, 40):
-        kind, amount = "mul" if kind == "shl" else "floordiv", 1 << amount
-    elif kind == "and" and amount is not None and amount >= 0 and not amount & amount + 1:
-        kind, amount = "mod", amount + 1
-    if kind == "mul" and amount is not None:
-        return weighted((amount, a), modulus=modulus)
-    if kind in ("floordiv", "mod") and amount is not None and amount > 0:
-        return (_quotient if kind == "floordiv" else _remainder)(a, amount)
-    return _on_low_bits(kind, a, b) if kind in ("and", "or", "xor") and not b.terms else None
-
-
-def _converted(value: Affine, modulus: int, capacity: int) -> Affine | None:
-    if not value.modulus or value.modulus >= capacity:
-        return Affine(value.numbers, value.terms, capacity if value.modulus else modulus)
-    return weighted((1, Affine(value.numbers, value.terms)), (value.modulus, unknown(value.level)), modulus=modulus)
-
-
-def _quotient(value: Affine, divisor: int) -> Affine | None:
-    if math.gcd(value.stride, value.modulus) % divisor:
-        return None
-    whole = Affine(value.numbers // divisor, {each: multiple // divisor for each, multiple in value.terms.items()})
-    # Threads with one quotient lie in one aligned run, so they wrap alike.
-    return weighted((1, whole), (value.modulus // divisor, unknown(whole.level)))
-
-
-def _remainder(value: Affine, divisor: int) -> Affine | None:
-    kept = {each: multiple for each, multiple in value.terms.items() if multiple % divisor}
-    if not kept and value.modulus % divisor == 0:
-        return Affine(value.numbers % divisor)
-    if level_of(value.numbers) == BLOCK or any(each.level == 1 for each in kept):
-        return None  # nothing here tells threads apart, so the remainder's bounds are worth more
-    return weighted((1, Affine(value.numbers, kept)), (math.gcd(divisor, value.modulus), unknown(value.level)))
-
-
-def _on_low_bits(kind: str, value: Affine, mask: Affine) -> Affine | None:
-    """A bitwise operation that leaves alone all the bits which the unknowns can change."""
-    bits, stride = mask.numbers.astype(np.int64), math.gcd(value.stride, _LARGE)
-    changed = ~bits if kind == "and" else bits
-    if changed.min() < 0 or changed.max() >= stride:
-        return None
-    function = {"and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor}[kind]
-    return Affine(function(value.numbers, bits), value.terms, value.modulus)
+    return Unknown(merged.level, may_be_false=false, may_be_true=true).as_affine()

@@ -9,20 +9,22 @@ from __future__ import annotations
 
 import bisect
 import math
-import os
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from tilewright.errors import RaceError
 from tilewright.ir.threads import BLOCK
+from tilewright.safety.bounds.intervals import are_disjoint
+from tilewright.safety.races.accesses import Access, AccessLog, Barrier
 from tilewright.safety.races.affine import Affine
-from tilewright.safety.races.reach import Barrier, Budget, Guards, Touch
+from tilewright.safety.races.budget import Budget
+from tilewright.safety.races.reach import Guards
+from tilewright.safety.races.report import race_error
 
-_MIX = 0x9E3779B97F4A7C15 - 2**64
-_NARROW = 1 << 31
+_HASH_MULTIPLIER = 0x9E3779B97F4A7C15 - 2**64  # Fibonacci hashing's, as an int64
+_NARROW = 2**31  # a term that may exceed this counts as unbounded
 _ELEMENTS_PER_STEP = 128
 
 
@@ -34,13 +36,11 @@ class _Pairs(NamedTuple):
     exposed: Any
 
 
-def refuse_races(
-    touches: Sequence[tuple[object, Touch]], barriers: Sequence[Barrier], threads: int, budget: Budget
-) -> None:
-    by_memory: dict[object, list[Touch]] = defaultdict(list)
-    for memory, touch in touches:
-        by_memory[memory].append(touch)
-    search = _Search(barriers, threads, budget)
+def refuse_races(log: AccessLog, threads: int, budget: Budget) -> None:
+    by_memory: dict[object, list[Access]] = defaultdict(list)
+    for access in log.accesses:
+        by_memory[access.memory].append(access)
+    search = _Search(log.barriers, threads, budget)
     for accesses in by_memory.values():
         for run in search.runs(accesses):
             search.within(run)
@@ -50,26 +50,30 @@ class _Search:
     def __init__(self, barriers: Sequence[Barrier], threads: int, budget: Budget) -> None:
         self.barriers = sorted(barriers, key=lambda barrier: barrier.start)
         self.starts = [barrier.start for barrier in self.barriers]
-        self.ranks, self.budget = np.arange(threads), budget
+        self.ranks = np.arange(threads)
+        self.budget = budget
 
     def between(self, earlier: int, later: int, guards: Guards) -> list[Barrier]:
-        """The barriers that are sure to run between two times, where these guards hold."""
+        """List the barriers that are sure to run between two times, where these guards hold."""
         found = self.barriers[bisect.bisect_right(self.starts, earlier) : bisect.bisect_left(self.starts, later)]
         self.budget.spend(len(found) // 16)
         return [barrier for barrier in found if barrier.end < later and barrier.reach.guards <= guards]
 
-    def runs(self, touches: list[Touch]) -> Iterator[list[Touch]]:
-        """Cut at the block's barriers that follow everything before them."""
-        run, guards = touches[:1], touches[0].reach.guards
-        for touch in touches[1:]:
-            if any(barrier.size == BLOCK for barrier in self.between(run[-1].time, touch.time, guards)):
+    def runs(self, accesses: list[Access]) -> Iterator[list[Access]]:
+        """Split the accesses at each block-wide barrier that surely follows all those before it."""
+        run = accesses[:1]
+        guards = accesses[0].reach.guards
+        for access in accesses[1:]:
+            if any(barrier.size == BLOCK for barrier in self.between(run[-1].time, access.time, guards)):
                 yield run
-                run, guards = [], touch.reach.guards
-            run.append(touch)
-            guards &= touch.reach.guards
+                run = []
+                guards = access.reach.guards
+            run.append(access)
+            guards &= access.reach.guards
         yield run
 
-    def within(self, run: list[Touch]) -> None:
+    def within(self, run: list[Access]) -> None:
+        """Refuse a race between any two accesses of a run, or of one with itself in other threads."""
         if len(run) == 1:
             self.across(run, run)
         elif self.may_meet(run, run):
@@ -78,7 +82,8 @@ class _Search:
             self.within(second)
             self.across(first, second)
 
-    def across(self, earlier: list[Touch], later: list[Touch]) -> None:
+    def across(self, earlier: list[Access], later: list[Access]) -> None:
+        """Refuse a race between an earlier access and a later one."""
         if not self.may_meet(earlier, later):
             return
         if len(earlier) == len(later) == 1:
@@ -90,24 +95,27 @@ class _Search:
             self.across(earlier, later[: len(later) // 2])
             self.across(earlier, later[len(later) // 2 :])
 
-    def may_meet(self, earlier: list[Touch], later: list[Touch]) -> bool:
-        writes, reads = ([touch for touch in earlier if touch.writes == kind] for kind in (True, False))
-        cases = [(writes, later), (reads if earlier is not later else [], [touch for touch in later if touch.writes])]
+    def may_meet(self, earlier: list[Access], later: list[Access]) -> bool:
+        """Whether a write on one side may conflict with any access on the other."""
+        writes = [access for access in earlier if access.writes]
+        # Within one run, the writes against all the accesses cover every pair.
+        reads = [] if earlier is later else [access for access in earlier if not access.writes]
+        cases = [(writes, later), (reads, [access for access in later if access.writes])]
         for a, b in cases:
             self.budget.spend(1 + (len(a) + len(b)) // 4)
-            if a and b and not all(touch.atomic for touch in (*a, *b)):
+            if a and b and not all(access.atomic for access in (*a, *b)):
                 axes = _axes([*a, *b])
                 if axes is not None and any(self.collide(a, b, axes, pairs) for pairs in self.unordered(a, b, axes)):
                     return True
         return False
 
-    def unordered(self, a: list[Touch], b: list[Touch], axes: list[list[Affine]]) -> Iterator[_Pairs]:
+    def unordered(self, a: list[Access], b: list[Access], axes: list[list[Affine]]) -> Iterator[_Pairs]:
+        """Yield the classes of thread pairs that no barrier between `a` and `b` orders."""
         ours, theirs = _common_guards(a), _common_guards(b)
         barriers = self.between(a[-1].time, b[0].time, ours | theirs)
         # Threads that share a condition cannot be on both sides of it.
-        parted = max((guard.level for guard, outcome in ours if (guard, not outcome) in theirs), default=1)
+        inner = max((guard.level for guard, outcome in ours if (guard, not outcome) in theirs), default=1)
         levels = {unknown.level for axis in axes for value in axis for unknown in value.terms}
-        inner = parted
         for size in sorted({BLOCK, *levels, *(barrier.size for barrier in barriers)}):
             if inner < min(size, len(self.ranks)):
                 exposed = np.ones(len(self.ranks), bool)
@@ -117,27 +125,35 @@ class _Search:
                     yield _Pairs(inner, size, exposed)
                 inner = size
 
-    def collide(self, a: list[Touch], b: list[Touch], axes: list[list[Affine]], pairs: _Pairs) -> bool:
+    def collide(self, a: list[Access], b: list[Access], axes: list[list[Affine]], pairs: _Pairs) -> bool:
         """Whether some such pair of threads has equal indices, up to what the unknowns can make of them."""
-        touches = [*a, *b]
-        self.budget.spend(8 + len(touches) * (1 + len(self.ranks) // _ELEMENTS_PER_STEP))
-        keys = np.tile(self.ranks // pairs.size, (len(touches), 1))
+        accesses = [*a, *b]
+        self.budget.spend(8 + len(accesses) * (1 + len(self.ranks) // _ELEMENTS_PER_STEP))
+        # Hash the group and the index of each access in each thread. A collision only costs a closer look.
+        keys = np.tile(self.ranks // pairs.size, (len(accesses), 1))
         for axis in axes:
-            stride, numbers = _free_stride(axis, pairs.size), np.empty_like(keys)
+            stride = _free_stride(axis, pairs.size)
+            numbers = np.empty_like(keys)
             for row, value in zip(numbers, axis, strict=True):
                 row[:] = value.numbers
-            keys = keys * _MIX + (numbers % stride if stride else numbers)
-        rows, ranks = np.nonzero(np.array([touch.reach.mask for touch in touches]) & pairs.exposed)
-        keys, groups, is_later = keys[rows, ranks], ranks // pairs.inner, rows >= len(a)
-        order = np.argsort(keys, kind="stable")
-        keys, groups, is_later = keys[order], groups[order], is_later[order]
-        if len(keys) < 2:
+            keys = keys * _HASH_MULTIPLIER + (numbers % stride if stride else numbers)
+        rows, ranks = np.nonzero(np.array([access.reach.mask for access in accesses]) & pairs.exposed)
+        if len(rows) < 2:
             return False
+        keys = keys[rows, ranks]
+        order = np.argsort(keys, kind="stable")
+        keys = keys[order]
+        groups = ranks[order] // pairs.inner
+        is_from_b = rows[order] >= len(a)
+        # Each stretch of equal keys has its accesses from `a` first, because the sort is stable.
         firsts = np.flatnonzero(np.append(True, keys[1:] != keys[:-1]))
-        both = is_later[np.append(firsts[1:], len(keys)) - 1] & ~is_later[firsts]
-        return bool((both & (np.minimum.reduceat(groups, firsts) != np.maximum.reduceat(groups, firsts))).any())
+        lasts = np.append(firsts[1:], len(keys)) - 1
+        has_both_sides = ~is_from_b[firsts] & is_from_b[lasts]
+        has_two_groups = np.minimum.reduceat(groups, firsts) != np.maximum.reduceat(groups, firsts)
+        return bool((has_both_sides & has_two_groups).any())
 
-    def refuse_pair(self, a: Touch, b: Touch) -> None:
+    def refuse_pair(self, a: Access, b: Access) -> None:
+        """Compare two accesses in every pair of threads, and raise at the first pair that may meet."""
         axes = _axes([a, b]) or []
         t, u = self.ranks[:, None], self.ranks[None, :]
         for pairs in self.unordered([a], [b], axes):
@@ -147,98 +163,60 @@ class _Search:
             for first, second in axes:
                 meet &= _may_equal(first, second, pairs.size)
             if meet.any():
-                raise _race(a, b, *divmod(int(meet.argmax()), len(self.ranks)))
+                raise race_error(a, b, *divmod(int(meet.argmax()), len(self.ranks)))
 
 
-def _common_guards(touches: Sequence[Touch]) -> Guards:
-    return frozenset.intersection(*{touch.reach.guards for touch in touches})
+def _common_guards(accesses: Sequence[Access]) -> Guards:
+    return frozenset.intersection(*{access.reach.guards for access in accesses})
 
 
-def _axes(touches: list[Touch]) -> list[list[Affine]] | None:
-    """Each touch's value for each thing that must be equal if two meet, or None if a pair surely does not.
+def _axes(accesses: list[Access]) -> list[list[Affine]] | None:
+    """List the quantities that are equal where two accesses meet, each with its value in every access.
 
-    Arrays that lie over one scratch area have nothing in common. An equation that guards them all is one more axis.
+    They are the coordinates, unless different arrays lie over one scratch area, and any equation that guards all the
+    accesses. Return None if the ranges of a pair already show that it never meets.
     """
     axes = []
-    if len({touch.op.attrs["root"].array for touch in touches}) == 1:
-        axes = [list(axis) for axis in zip(*(touch.place for touch in touches), strict=True)]
-        spans = zip(*(touch.spans for touch in touches), strict=True) if len(touches) == 2 else ()
-        if any(first[1] < second[0] or second[1] < first[0] for first, second in spans):
+    if len({access.op.root.array for access in accesses}) == 1:
+        if len(accesses) == 2 and any(map(are_disjoint, accesses[0].ranges, accesses[1].ranges)):
             return None
-    for guard, outcome in _common_guards(touches):
-        axes += [[guard.equation[1]] * len(touches)] if guard.equation and guard.equation[0] == outcome else []
+        axes = [list(axis) for axis in zip(*(access.coordinates for access in accesses), strict=True)]
+    for guard, outcome in _common_guards(accesses):
+        if guard.equation is not None and guard.equation.outcome == outcome:
+            axes.append([guard.equation.difference] * len(accesses))
     return axes
 
 
 def _free_stride(axis: list[Affine], size: int) -> int:
-    """What divides the part of a difference that is unknown. Threads of one group cancel what they share."""
-    stride, values = 0, set(axis)
+    """Find what divides the unknown part of any difference between these values, in two threads of a group."""
+    values = set(axis)
+    stride = 0
     for unknown in {unknown for value in values for unknown in value.terms}:
         multiples = {value.terms.get(unknown, 0) for value in values}
-        stride = math.gcd(stride, *(m - (min(multiples) if unknown.level >= size else 0) for m in multiples))
+        cancelled = min(multiples) if unknown.level >= size else 0  # the threads share this unknown
+        stride = math.gcd(stride, *(multiple - cancelled for multiple in multiples))
     return math.gcd(stride, *(value.modulus for value in values))
 
 
 def _may_equal(a: Affine, b: Affine, size: int) -> Any:
-    """For each pair of threads. Beyond `_free_stride`, this uses the bounds of the unknowns that have narrow ones."""
-    difference, stride = a.numbers.astype(np.int64)[:, None] - b.numbers.astype(np.int64), _free_stride([a, b], size)
+    """For each pair of threads, whether `a` in one may equal `b` in the other. This also uses the unknowns' bounds."""
+    difference = a.numbers.astype(np.int64)[:, None] - b.numbers.astype(np.int64)
+    stride = _free_stride([a, b], size)
     if not stride:
         return difference == 0
-    low, high, wide = 0, 0, math.gcd(a.modulus, b.modulus)
+    low = high = 0  # the range of the sum of the bounded terms
+    wide = math.gcd(a.modulus, b.modulus)  # what divides the sum of the others
     for unknown in {*a.terms, *b.terms}:
         multiples = [a.terms.get(unknown, 0), -b.terms.get(unknown, 0)]
-        for multiple in [sum(multiples)] if unknown.level >= size else multiples:
-            ends = [multiple * end for end in unknown.bounds or (_NARROW * 2,)]
-            if max(map(abs, ends)) > _NARROW:
+        if unknown.level >= size:
+            multiples = [sum(multiples)]
+        for multiple in multiples:
+            ends = [multiple * end for end in unknown.bounds or ()]
+            if not ends or max(map(abs, ends)) > _NARROW:
                 wide = math.gcd(wide, multiple)
             else:
-                low, high = low + min(ends), high + max(ends)
+                low += min(ends)
+                high += max(ends)
     if wide:
         return (difference % stride == 0) & ((difference + high) // wide * wide >= difference + low)
     return (difference % stride == 0) & (difference + low <= 0) & (difference + high >= 0)
-
-
-def _race(a: Touch, b: Touch, t: int, u: int) -> RaceError:
-    root = b.op.attrs["root"]
-    places = [_place([(first, t), (second, u)]) for first, second in zip(a.place, b.place, strict=True)]
-    element = f"{root.label}[{', '.join(places)}]"
-    if root.array and root.array.area:
-        element, advice = (
-            f"the scratch area `{root.label}`",
-            "Put block.sync() between calls by different kinds of group.",
-        )
-    elif a.op is b.op and (a.time == b.time or "?" in places):
-        advice = "Give each thread elements of its own, or let one thread write, as in `if block.rank == 0:`."
-    else:
-        advice = f"Put block.sync() between these lines{' in each trip' * _is_next_trip(a, b)}."
-    if "?" in places and not (root.array and root.array.area):
-        advice += " An index that is known only at run time may be any; atomic memory takes such writes."
-    rows = [
-        (
-            f"{os.path.basename(place.file)}:{place.line}",
-            place.text.strip(),
-            f"thread {rank} {'writes' if touch.writes else 'reads'}",
-        )
-        for touch, rank in ((a, t), (b, u))
-        if (place := touch.op.location)
-    ]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = [
-        "  " + "   ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip() for row in rows
-    ]
-    message = "\n".join([f"threads {t} and {u} may touch {element} with no barrier between them", *lines])
-    return RaceError(message, advice, b.op.location)
-
-
-def _is_next_trip(a: Touch, b: Touch) -> bool:
-    first, second = a.op.location, b.op.location
-    return bool(first and second and first.function == second.function and first.line >= second.line)
-
-
-def _place(candidates: list[tuple[Affine, int]]) -> str:
-    """An index as far as it is known, which for an output is within the piece."""
-    known = [(value, rank) for value, rank in candidates if all(each.level == BLOCK for each in value.terms)]
-    if not known:
-        return "?"
-    value, rank = min(known, key=lambda candidate: len(candidate[0].terms))
-    return str(int(value.numbers[rank % len(value.numbers)]))

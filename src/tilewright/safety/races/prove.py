@@ -7,13 +7,16 @@ from typing import NamedTuple
 
 from tilewright.dtypes import bool_
 from tilewright.errors import DivergenceError, RaceError
-from tilewright.ir.core import Op, Value
+from tilewright.ir.core import Op, Value, types_of
+from tilewright.ir.ops.faults import Faulted
+from tilewright.ir.ops.groups import Agree, Collective
 from tilewright.ir.program import Program
 from tilewright.ir.rewrite import Rewriter
 from tilewright.safety.bounds.ranges import Ranges, any_launch
+from tilewright.safety.races.budget import Budget, WorkLimitError
 from tilewright.safety.races.conflicts import refuse_races
-from tilewright.safety.races.reach import Budget, WorkLimitError
-from tilewright.safety.races.walk import QUICK_TRIPS, Walk
+from tilewright.safety.races.control import QUICK_TRIPS
+from tilewright.safety.races.walk import Walk
 
 MAX_FOLLOWED_TRIPS = 4096
 
@@ -39,14 +42,16 @@ def prove_threads(program: Program) -> Proof:
 
 
 def _attempt(program: Program, ranges: Ranges, trips: int) -> Walk:
-    voters: dict[Op, int] = {}
+    """Walk until the groups that leave each loop stop shrinking, and then look for races."""
+    voters: dict[Faulted, int] = {}
     budget = Budget(program.location)
     while True:
-        assumed, walk = dict(voters), Walk(program, ranges, trips, voters, budget)
+        assumed = dict(voters)
+        walk = Walk(program, ranges, trips, voters, budget)
         try:
             walk.run()
             if voters == assumed:
-                refuse_races(walk.touches, walk.barriers, walk.threads, budget)
+                refuse_races(walk.log, program.block_size, budget)
                 return walk
         except (RaceError, DivergenceError) as error:
             if trips != QUICK_TRIPS or not walk.generalised:
@@ -59,18 +64,21 @@ def _attempt(program: Program, ranges: Ranges, trips: int) -> Walk:
 
 
 class _Annotator(Rewriter):
+    """Writes what the walk proved into the program."""
+
     def __init__(self, walk: Walk) -> None:
         super().__init__()
         self.walk = walk
 
-    def rewrite(self, op: Op, args: list[Value]) -> Sequence[Value]:
-        if op.kind == "agree":
+    def rewrite(self, op: Op, operands: list[Value]) -> Sequence[Value]:
+        if isinstance(op, Agree):
             return []
-        if op.kind == "faulted" and op not in self.walk.voters:
-            return [self.builder.const(False, bool_)]
-        results = super().rewrite(op, args)
-        if op.kind == "faulted":
-            self.builder.region.ops[-1].voters = self.walk.voters[op]
-        elif op in self.walk.present:
-            self.builder.region.ops[-1].present = max(self.walk.present[op], op.attrs["size"])
-        return results
+        if isinstance(op, Faulted):
+            if op not in self.walk.voters:
+                return [self.builder.const(False, bool_)]
+            return [self.builder.result(Faulted(self.walk.voters[op]), bool_)]
+        if isinstance(op, Collective) and op in self.walk.present:
+            copy = op.with_operands(operands)
+            copy.present = max(self.walk.present[op], op.size)
+            return self.builder.insert(copy, types_of(op.results)).results
+        return super().rewrite(op, operands)

@@ -1,0 +1,258 @@
+"""Follows all the threads of a block through a kernel's branches and loops at once.
+
+A loop with constant control is followed trip by trip. Any other is followed through two arbitrary trips, which stand
+for every earlier and later pair, on values that cover all that it carries.
+"""
+
+from __future__ import annotations
+
+import abc
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tilewright.ir.core import Label, Op, Region
+from tilewright.ir.ops.control import AnyLoop, Control, Exit, For, If, Loop, Scope, escapes
+from tilewright.ir.ops.faults import Faulted
+from tilewright.ir.ops.groups import Collective, Sync, Vote
+from tilewright.ir.ops.memory import Atomic, Write
+from tilewright.ir.ops.values import Apply
+from tilewright.ir.threads import BLOCK
+from tilewright.safety.races import affine
+from tilewright.safety.races.accesses import AccessLog, Barrier, can_race
+from tilewright.safety.races.affine import NO_GAP, Affine, Gap, Unknown
+from tilewright.safety.races.budget import Budget
+from tilewright.safety.races.reach import Edge, Reach, join
+from tilewright.safety.races.values import PURE_KINDS, Values
+
+QUICK_TRIPS = 64
+
+
+@dataclass
+class _Summary:
+    """What holds in every trip of a loop."""
+
+    level: int  # at which threads stay in the loop together
+    gaps: list[Gap]  # how far each carried value may be from its initial one
+
+
+class ControlWalk(abc.ABC):
+    """Follows up to `trips` trips of a loop one by one. Up to `QUICK_TRIPS`, it does so only where a race may hide.
+
+    `voters` maps the `faulted` of each loop that may not end by itself to the size of the groups that leave it.
+    """
+
+    def __init__(self, values: Values, trips: int, voters: dict[Faulted, int], budget: Budget) -> None:
+        self.log = AccessLog(values, budget)
+        self.voters = voters
+        self.generalised = False  # whether following more trips could prove more
+        self._values, self._trips, self._budget = values, trips, budget
+        self._jumps: list[tuple[Label, Edge]] = []  # the exits whose targets have not ended yet
+        self._summaries: dict[AnyLoop, _Summary] = {}
+        self._first_trips: list[bool] = []  # for each enclosing loop, whether it is a `loop` in its first trip
+
+    @abc.abstractmethod
+    def _step(self, op: Op, reach: Reach) -> None:
+        """Follow an operation that is neither control flow nor pure."""
+
+    def _region(self, region: Region, reach: Reach) -> None:
+        self._budget.spend(len(region.ops))
+        for op in region.ops:
+            self.log.time += 1
+            if op.kind in PURE_KINDS:
+                self._values.compute(op)
+            elif isinstance(op, Exit):
+                self._jumps.append((op.target, Edge(reach, self._values.of(op.values))))
+            elif isinstance(op, Control):
+                # The handler gives the threads that come out, with their results, or None if none does.
+                after: Edge | None = getattr(self, "_on_" + op.kind)(op, reach)
+                if after is None:
+                    return
+                reach = after.reach
+                self._values.update(zip(op.results, after.values, strict=False))
+            else:
+                self._step(op, reach)
+
+    def _collect(self, op: Control, mark: int, entry: Reach, extra: Sequence[Edge] = ()) -> Edge | None:
+        """Join the `extra` edges with the jumps to `op` that were made since there were `mark` jumps."""
+        jumps = self._jumps[mark:]
+        escaping = [(target, edge) for target, edge in jumps if target is not op.label]
+        self._jumps[mark:] = escaping
+        edges = [*extra, *(edge for target, edge in jumps if target is op.label)]
+        return join(edges, entry, [slot.dtype for slot in op.slots], escaped=bool(escaping))
+
+    def _on_scope(self, op: Scope, reach: Reach) -> Edge | None:
+        mark = len(self._jumps)
+        self._region(op.body, reach)
+        return self._collect(op, mark, reach)
+
+    def _on_if(self, op: If, reach: Reach) -> Edge | None:
+        mark = len(self._jumps)
+        start = self.log.time
+        taken = self._values.assuming(reach, op.condition, True)
+        not_taken = self._values.assuming(reach, op.condition, False)
+        synchronised = min(self._side(op.then, taken), self._side(op.otherwise, not_taken))
+        if synchronised:  # a barrier on each side is as good as one outside
+            self.log.barriers.append(Barrier(start, self.log.time, synchronised, reach))
+        return self._collect(op, mark, reach)
+
+    def _side(self, region: Region, reach: Reach) -> int:
+        """Follow one side of an `if`. Return the size of the widest barrier that all its threads pass, or 0."""
+        count = len(self.log.barriers)
+        if reach.mask.any():
+            self._region(region, reach)
+        sizes = (
+            barrier.size
+            for barrier in self.log.barriers[count:]
+            if barrier.reach.level_beyond(reach) == BLOCK and barrier.reach.guards == reach.guards
+        )
+        return max(sizes, default=0)
+
+    def _trip(self, op: AnyLoop, reach: Reach, params: list[Affine], *, first: bool = False) -> Edge | None:
+        """Follow the body once, and return the threads that go round again."""
+        mark = len(self._jumps)
+        self._values.update(zip(op.body.params, params, strict=True))
+        self._first_trips.append(first)
+        self._region(op.body, reach)
+        self._first_trips.pop()
+        return self._collect(op, mark, reach)
+
+    def _on_loop(self, op: Loop, reach: Reach) -> None:
+        state = Edge(reach, self._values.of(op.initial))
+        for trip in range(self._trips):
+            following = self._trip(op, state.reach, state.values, first=trip == 0)
+            if following is None:
+                return
+            depends_on_data = following.reach.guards != state.reach.guards
+            state = following
+            # A thorough walk goes on for a while: there may be constant control besides a `break` on data.
+            if depends_on_data and (self._trips <= QUICK_TRIPS or trip >= QUICK_TRIPS):
+                break
+        self.generalised = True
+        for poll in _own_polls(op):
+            self.voters.setdefault(poll, BLOCK)
+        self._any_trips(op, state, None, BLOCK)
+
+    def _on_for(self, op: For, reach: Reach) -> Edge | None:
+        mark = len(self._jumps)
+        start, stop = self._values[op.start], self._values[op.stop]
+        entry = Edge(reach, self._values.of(op.initial))
+        span = affine.weighted((1, stop), (-1, start))
+        if span is None or span.modulus:
+            finished = self._any_trips(op, entry, start, affine.least_level([start, stop]))
+        elif span.terms:
+            finished = self._any_trips(op, entry, start, span.level)
+        else:
+            finished = self._counted_trips(op, entry, start, span)
+        return self._collect(op, mark, reach, finished)
+
+    def _counted_trips(self, op: For, entry: Edge, start: Affine, span: Affine) -> list[Edge]:
+        """Follow a `for` whose trip count is known in each thread. Return the edges on which it runs out."""
+        counts = np.where(entry.reach.mask, np.maximum(-(-span.numbers // op.step), 0), 0)
+        followed = int(counts.max())
+        if followed > self._trips or (self._trips <= QUICK_TRIPS and not _may_race(op)):
+            followed = min(followed, 1) if _has_barrier(op) else 0
+            self.generalised = True
+        finished: list[Edge] = []
+        state: Edge | None = entry
+        trip = 0
+        while state is not None:
+            leaving = state.reach.among(counts <= trip)
+            staying = state.reach.among(counts > trip)
+            if leaving.mask.any():
+                finished.append(Edge(leaving, state.values))
+            if not staying.mask.any():
+                break
+            advanced = affine.weighted((1, start), (trip, affine.number(op.step)))
+            index = affine.as_value(advanced, op.index.dtype, start.level)
+            if trip == followed:
+                return finished + self._any_trips(op, Edge(staying, state.values), index, span.level)
+            state = self._trip(op, staying, [index, *state.values])
+            trip += 1
+        return finished
+
+    def _any_trips(self, op: AnyLoop, entry: Edge, start: Affine | None, level: int) -> list[Edge]:
+        """Widen the loop's summary to a fixed point. Return the edges on which a `for`, from `start`, runs out."""
+        summary = self._summaries.setdefault(op, _Summary(level, [NO_GAP] * len(op.carried)))
+        summary.level = min(summary.level, level)
+        logs: list[list[Any]] = [self.log.accesses, self.log.barriers, self._jumps]
+        lengths = [len(log) for log in logs]
+        while True:
+            before = _Summary(summary.level, list(summary.gaps))
+            finished = self._two_trips(op, entry, start, summary)
+            if summary == before:
+                return finished
+            for log, length in zip(logs, lengths, strict=True):
+                del log[length:]
+
+    def _two_trips(self, op: AnyLoop, entry: Edge, start: Affine | None, summary: _Summary) -> list[Edge]:
+        """Follow an arbitrary trip and a later one, and widen `summary` to cover what they carry."""
+        dtypes = [slot.dtype for slot in op.carried]
+        period = 2 if _has_barrier(op) else 1  # an even and an odd trip each time, so that buffers may alternate
+
+        def arbitrary_trip(reach: Reach) -> Edge:
+            values = [affine.shifted(*row) for row in zip(entry.values, summary.gaps, dtypes, strict=True)]
+            return Edge(reach.given(Unknown(summary.level, location=op.location)), values)
+
+        reach = entry.reach
+        finished = [arbitrary_trip(reach)]
+        for _ in range(2 if _may_race(op) or escapes(op) else 1):
+            state = arbitrary_trip(reach)
+            periods = affine.unknown(BLOCK, (0, self._last_trip(op) // period))
+            for phase in range(period):
+                if isinstance(op, For) and start is not None:
+                    goes_on = Unknown(summary.level, location=op.location)
+                    finished.append(Edge(state.reach.given(goes_on, False), state.values))
+                    index = affine.weighted((1, start), (phase, affine.number(op.step)), (period * op.step, periods))
+                    if index is None:
+                        index = affine.unknown(start.level)
+                    following = self._trip(op, state.reach.given(goes_on), [index, *state.values])
+                else:
+                    following = self._trip(op, state.reach, state.values)
+                if following is None:
+                    return finished
+                state = following
+            reach = state.reach
+            summary.level = min(summary.level, reach.level_beyond(entry.reach))
+            for slot, row in enumerate(zip(entry.values, state.values, dtypes, strict=True)):
+                summary.gaps[slot] = summary.gaps[slot].covering(affine.gap(*row))
+        return finished
+
+    def _last_trip(self, op: AnyLoop) -> int:
+        """Bound the number of a loop's last trip, counting from 0."""
+        if not isinstance(op, For):
+            return 2**64
+        lowest, highest = self._values.range_of(op.index)
+        lowest_start, highest_start = self._values.range_of(op.start)
+        if op.step < 0:
+            return max(highest_start - lowest, 0) // -op.step
+        distance = highest - lowest_start
+        limits = [op.stop]
+        if isinstance(op.stop.op, Apply) and op.stop.op.kind == "minimum":
+            limits += op.stop.op.inputs
+        for limit in limits:
+            span = affine.weighted((1, self._values[limit]), (-1, self._values[op.start]))
+            if span is not None and not span.terms and span.numbers.min() >= 0:
+                distance = min(distance, int(span.numbers.max()) - 1)
+        return max(distance, 0) // op.step
+
+
+@functools.lru_cache(maxsize=256)
+def _may_race(loop: AnyLoop) -> bool:
+    """Whether the loop has a group operation, or a write that other threads can see."""
+    return any(
+        isinstance(op, Collective) or (isinstance(op, (Write, Atomic)) and can_race(op.root)) for op in loop.walk()
+    )
+
+
+@functools.lru_cache(maxsize=256)
+def _has_barrier(loop: AnyLoop) -> bool:
+    return any(isinstance(op, (Sync, Vote)) for op in loop.walk())
+
+
+def _own_polls(loop: Loop) -> set[Faulted]:
+    """Find the loop's tests for a fault, leaving out those of the loops inside it."""
+    return set(loop.body.find(Faulted)).difference(*(inner.walk() for inner in loop.body.find(Loop)))
