@@ -19,7 +19,7 @@ import numpy as np
 from tilewright.dtypes import DType
 from tilewright.ir.core import Label, Op, Region, Value
 from tilewright.ir.ops.values import Asm
-from tilewright.ir.roots import Array
+from tilewright.ir.roots import Array, Root
 
 _LITERALS = frozenset({str, int, bool, type(None)})  # the classes whose repr says everything
 
@@ -36,6 +36,7 @@ class _Writer:
     def __init__(self) -> None:
         self.records: dict[str, str] = {}  # a short name for each distinct record, such as a location
         self._names: dict[int, str] = {}  # by id; the item being described keeps all of these objects alive
+        self._array_names: dict[str, int] = {}
         self._numbers = itertools.count()
 
     def describe(self, item: Any) -> str:
@@ -58,6 +59,8 @@ class _Writer:
                 return f"{item.dtype.str}{item.shape}{item.tobytes().hex()}"
             case DType():
                 return self._record(item, [item.name, item.kind, item.size, item.align, item.count, item.fields])
+            case Root(array=Array()):
+                return self._array_root(item)
             case Array():
                 return self._array(item)
             case dict():
@@ -91,6 +94,12 @@ class _Writer:
             del attributes["simulate"]  # a Python function, which only the simulators call
         operands = [getattr(op, name) for name in op.operand_fields]
         return f"{op.kind}({self._join([*operands, *attributes.values(), *op.regions, *op.results, op.location])})"
+
+    def _array_root(self, root: Root) -> str:
+        """Its name has a serial number, which depends on what this process compiled before."""
+        number = self._array_names.setdefault(root.name, len(self._array_names))
+        fields = {field.name: getattr(root, field.name) for field in dataclasses.fields(root)}
+        return self._record(root, [fields | {"name": number}])
 
     def _array(self, array: Array) -> str:
         number = self._number(array)
