@@ -1,7 +1,12 @@
-"""First calls, how compile time grows with a kernel's length, and how soon an endless one is refused."""
+"""First calls, how compile time grows with a kernel's length, and how soon an endless one is refused.
+
+Run alone, it prints only the first calls with a warm cache. That needs nothing but the public API, so
+`PYTHONPATH=OTHER_CHECKOUT/src python benchmarks/compile_time.py` measures another version.
+"""
 
 import os
 import runpy
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -15,6 +20,7 @@ from harness import Figure
 import tilewright as tw
 
 _USUAL = 20  # repeats of a step; attention has fewer lines
+_WARM_RUNS = 3
 _TILES = "@tw.kernel\ndef kernel(y: tw.Out, x: tw.In, n: int):\n    a = x.load_like(y)\n{}    y.store(a)\n"
 _THREADS = (
     "@tw.thread_kernel(threads=32)\ndef kernel(y: tw.Out, x: tw.In, n: int):\n"
@@ -45,17 +51,47 @@ def _seconds(source: str, *, refused: bool = False) -> float:
         return time.perf_counter() - start
 
 
-def first_call() -> Iterator[Figure]:
-    def once(library: str, name: str) -> float:
-        with tempfile.TemporaryDirectory() as empty:
-            caches = dict.fromkeys(("TILEWRIGHT_CACHE", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH"), empty)
-            environment = {**os.environ, **caches, "PYTHONPATH": os.pathsep.join(sys.path)}
-            command = [sys.executable, str(Path(__file__).with_name("first_call.py")), library, name]
-            return float(subprocess.run(command, env=environment, check=True, stdout=subprocess.PIPE).stdout)
+def _in_new_process(library: str, name: str, cache: str) -> tuple[float, float]:
+    """The seconds that a library takes to open the GPU, and then to call a kernel, with its caches in this folder."""
+    caches = dict.fromkeys(("TILEWRIGHT_CACHE", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH"), cache)
+    environment = {**os.environ, **caches, "PYTHONPATH": os.pathsep.join(sys.path)}
+    command = [sys.executable, str(Path(__file__).with_name("first_call.py")), library, name]
+    opening, call = subprocess.run(command, env=environment, check=True, stdout=subprocess.PIPE).stdout.split()
+    return float(opening), float(call)
 
-    for name in ("add", "matmul") if tw.zeros(0).device != "cpu" else ():
-        ours, peer = once("tilewright", name), once("triton", name)
-        yield Figure(f"first call of {name}", "s", ours, "Triton", peer, 1.0)
+
+def _has_gpu() -> bool:
+    return tw.zeros(0).device != "cpu"
+
+
+def first_call() -> Iterator[Figure]:
+    def cold(library: str, name: str) -> float:
+        with tempfile.TemporaryDirectory() as empty:
+            return sum(_in_new_process(library, name, empty))
+
+    if not _has_gpu():
+        return
+    for name in ("add", "matmul"):
+        yield Figure(f"first call of {name}", "s", cold("tilewright", name), "Triton", cold("triton", name), 1.0)
+
+
+def warm_first_call() -> Iterator[Figure]:
+    """The first call in a new process, once an earlier process has filled the disk cache."""
+
+    def warm(library: str, name: str) -> tuple[float, float]:
+        """The median milliseconds of the call alone, and with the opening of the GPU."""
+        with tempfile.TemporaryDirectory() as cache:
+            _in_new_process(library, name, cache)
+            runs = [_in_new_process(library, name, cache) for _ in range(_WARM_RUNS)]
+        return 1e3 * statistics.median(call for _, call in runs), 1e3 * statistics.median(map(sum, runs))
+
+    if not _has_gpu():
+        return
+    peer, peer_with_opening = warm("triton", "attention")
+    for name in ("attention", "ops.attention"):
+        ours, with_opening = warm("tilewright", name)
+        yield Figure(f"first call of {name}, cache warm", "ms", ours, "Triton", peer, 1.0)
+        yield Figure(f"{name}, with opening the GPU", "ms", with_opening, "Triton", peer_with_opening, None)
 
 
 def compile_time() -> Iterator[Figure]:
@@ -72,4 +108,10 @@ def compile_time() -> Iterator[Figure]:
     )
 
 
-BENCHMARKS = [first_call, compile_time]
+BENCHMARKS = [first_call, warm_first_call, compile_time]
+
+if __name__ == "__main__":
+    sys.path.append(str(Path(__file__).parent.parent / "examples"))
+    print(Path(tw.__file__).parent)
+    for figure in warm_first_call():
+        print(f"{figure.name:45}{figure.ours:8.1f} {figure.unit}{figure.peer:8.1f} {figure.peer_name}", flush=True)

@@ -30,6 +30,27 @@ def matmul(c, a, b, n, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr):
 
 
 @triton.jit
+def attention(o, q, k, v, scale, length, BM: tl.constexpr, BN: tl.constexpr, D: tl.constexpr):
+    """Contiguous heads, one for each index of the grid's second axis, whose length is a multiple of the tiles'."""
+    across = tl.program_id(1) * length * D + tl.arange(0, D)[None, :]
+    own = (tl.program_id(0) * BM + tl.arange(0, BM))[:, None] * D + across
+    query = tl.load(q + own)
+    top = tl.full((BM,), -float("inf"), tl.float32)
+    total = tl.zeros((BM,), tl.float32)
+    acc = tl.zeros((BM, D), tl.float32)
+    for start in range(0, length, BN):
+        seen = (start + tl.arange(0, BN))[:, None] * D + across
+        s = tl.dot(query, tl.trans(tl.load(k + seen))) * scale
+        high = tl.maximum(top, tl.max(s, 1))
+        p = tl.exp(s - high[:, None])
+        fade = tl.exp(top - high)
+        total = total * fade + tl.sum(p, 1)
+        acc = tl.dot(p.to(tl.bfloat16), tl.load(v + seen), acc * fade[:, None])
+        top = high
+    tl.store(o + own, (acc / total[:, None]).to(tl.bfloat16))
+
+
+@triton.jit
 def fused_product(
     c,
     a,
