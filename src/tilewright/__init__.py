@@ -14,9 +14,10 @@ from tilewright.errors import (
     OwnershipError,
     RaceError,
 )
-from tilewright.language.arithmetic import astype, reinterpret, where
+from tilewright.language.arithmetic import where
 from tilewright.language.arrays import local, shared
 from tilewright.language.atomics import Atomic
+from tilewright.language.conversions import astype
 from tilewright.language.functions import (
     abs,
     acos,
@@ -75,6 +76,7 @@ from tilewright.language.functions import (
     trunc,
 )
 from tilewright.language.groups import Group, WarpGroup, this_block, this_warp, thread_index
+from tilewright.language.packing import reinterpret
 from tilewright.language.products import matmul
 from tilewright.language.reductions import (
     all,

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from tilewright import dtypes
-from tilewright.language.escapes import asm, unchecked
+from tilewright.language.unsafe import asm, unchecked
 from tilewright.launch.external import ExternalKernel
 from tilewright.launch.signature import ADAPTERS
 from tilewright.runtime.devices import get_device

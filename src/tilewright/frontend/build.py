@@ -21,7 +21,8 @@ from tilewright.ir.rewrite import simplify
 from tilewright.ir.roots import Argument, Root
 from tilewright.ir.untyped import UntypedBuilder, widen
 from tilewright.ir.verify import verify
-from tilewright.language import checks, composite, operands, trace
+from tilewright.language import checks, composite, operands, packing, trace
+from tilewright.language.methods import TILE_SEMANTICS
 from tilewright.language.tile import Tile
 from tilewright.language.views import whole
 
@@ -55,20 +56,26 @@ class Built(NamedTuple):
 
 
 def build_program(request: Request, wide_collectives: frozenset[int] = frozenset()) -> Built:
+    """Trace the kernel. If an untyped float turns out to cross threads as a float64, trace it again knowing that."""
     function, parameters, rank, threads, ordered, floats, messages_read = request
     roots = {name: root for name, root in parameters.items() if isinstance(root, Root)}
     program = Program(function.__name__, roots, rank, threads=threads, ordered=ordered)
-    builder, source = UntypedBuilder(program.body), find_source(function)
+    builder = UntypedBuilder(program.body)
+    source = find_source(function)
     compilation = Compilation(program, builder)
     program.location = builder.location = locate(source.node, source, None)
     outermost = Statements(compilation, Frame(source, function, {}, frozenset()))
-    _trace(
-        compilation,
-        request,
-        trace.Trace(
-            program, builder, outermost.call, compilation.surroundings, floats, wide_collectives, messages_read
-        ),
+    tracing = trace.Trace(
+        program,
+        builder,
+        TILE_SEMANTICS,
+        call=outermost.call,
+        surroundings=compilation.surroundings,
+        floats=floats,
+        wide_collectives=wide_collectives,
+        messages_read=messages_read,
     )
+    _trace(compilation, request, tracing)
     with compiling(program.location):
         widening = widen(program.body, builder)
         if not widening.collectives:
@@ -81,7 +88,8 @@ def build_program(request: Request, wide_collectives: frozenset[int] = frozenset
 
 def _trace(compilation: Compilation, request: Request, tracing: trace.Trace) -> None:
     """Run the kernel's syntax tree, which fills the program."""
-    token, location = trace.ACTIVE.set(tracing), tracing.program.location
+    location = tracing.program.location
+    token = trace.ACTIVE.set(tracing)
     try:
         closure = calls.closure_of(request.function, compilation.surroundings)
         variables = {name: _parameter(name, kind, tracing.builder) for name, kind in request.parameters.items()}
@@ -96,14 +104,14 @@ def _trace(compilation: Compilation, request: Request, tracing: trace.Trace) -> 
         raise CompileError(str(error), location=location) from None
     finally:
         trace.ACTIVE.reset(token)
-    raise certain
+    raise certain  # outside the handlers, which would make it a CompileError
 
 
 def _parameter(name: str, kind: Any, builder: UntypedBuilder) -> Any:
     if isinstance(kind, Root):
         return whole(kind)
     if isinstance(kind, Scalar) and not kind.dtype.is_real:
-        return composite.decode(
+        return packing.decode(
             kind.dtype, (), lambda i: Tile(builder.argument(Argument("words", name, i), uint64)), uint64
         )
     if isinstance(kind, Scalar):
@@ -114,9 +122,9 @@ def _parameter(name: str, kind: Any, builder: UntypedBuilder) -> Any:
 
 @functools.cache
 def result_type(function: Callable[..., Any], operands: tuple[DType, ...]) -> DType:
-    """What one of the language's own functions gives for scalars of these types. It may raise TypeError."""
+    """Find the type that a function of the language gives for scalars of these types. It may raise TypeError."""
     program = Program("", {}, 0)
-    token = trace.ACTIVE.set(trace.Trace(program, UntypedBuilder(program.body), function))
+    token = trace.ACTIVE.set(trace.Trace(program, UntypedBuilder(program.body), TILE_SEMANTICS, function))
     try:
         unknown = (
             composite.from_values(dtype, (), (Value(leaf) for leaf, _ in composite.leaf_layout(dtype)))

@@ -7,6 +7,7 @@ import functools
 import inspect
 import sys
 from collections.abc import Callable, Iterator
+from inspect import Parameter, Signature
 from types import FunctionType, MethodType
 from typing import Any
 
@@ -20,18 +21,18 @@ from tilewright.frontend.frames import Closure
 from tilewright.frontend.guards import Surroundings, is_kernel_value
 from tilewright.frontend.merging import Variables
 from tilewright.frontend.source import find_source
-from tilewright.language import composite, operands, trace
+from tilewright.language import conversions, operands, trace
 
 
 def resolve(function: Any, args: tuple[Any, ...], surroundings: Surroundings) -> Closure | Callable[..., Any]:
-    """A closure to inline, or something to call now."""
+    """Turn the callee into a closure to inline, or into something to call now."""
     if isinstance(function, Closure):
         return function
     module = getattr(function, "__module__", None) or ""
     if not callable(function):
         raise CompileError(f"{operands.name_of(function)} cannot be called")
     if isinstance(function, dtypes.DType) or (isinstance(function, type) and issubclass(function, np.generic)):
-        return functools.partial(composite.construct, dtypes.as_dtype(function))
+        return functools.partial(conversions.construct, dtypes.as_dtype(function))
     if inspect.isroutine(function) or isinstance(function, type):
         tables = (trace.KERNEL_MEANINGS, library.ALWAYS, library.ON_TILES if library.is_symbolic(args) else {})
         for table in tables:
@@ -60,7 +61,7 @@ def resolve(function: Any, args: tuple[Any, ...], surroundings: Surroundings) ->
 
 
 def host_only(function: Any) -> CompileError | None:
-    """The error for calling one of the functions that work on tensors, streams and the like."""
+    """Make the error for a call of one of the functions that work on tensors, streams and the like."""
     if not inspect.isfunction(function) or function in trace.KERNEL_MEANINGS:
         return None
     exporters = (vars(sys.modules[name]) for name in ("tilewright", "tilewright.ops") if name in sys.modules)
@@ -72,7 +73,7 @@ def host_only(function: Any) -> CompileError | None:
 
 
 def _in_place_of(name: str) -> str:
-    """Advice for a function of Python's or NumPy's that was given a run-time value."""
+    """Give advice for a function of Python's or NumPy's that was given a run-time value."""
     ours = getattr(sys.modules["tilewright"], name, None)
     if inspect.isfunction(ours) and not host_only(ours):
         return f"Use tw.{name}."
@@ -98,10 +99,12 @@ def _make_named_tuple(kind: Any, surroundings: Surroundings, /, *args: Any, **op
 
 
 def _call_pure(function: Any, surroundings: Surroundings, /, *args: Any, **options: Any) -> Any:
-    owner, name = getattr(function, "__self__", None), function.__name__
+    owner = getattr(function, "__self__", None)
+    name = function.__name__
     # A dict only hands its values on. Other functions may look at all of theirs, or call them.
-    inspected = [owner, *constants.contents(args[:1])]
-    if not isinstance(owner, dict):
+    if isinstance(owner, dict):
+        inspected = [owner, *constants.contents(args[:1])]
+    else:
         inspected = [*constants.contents((owner, args, options))]
     constants.note_comparison(owner, args)
 
@@ -134,11 +137,15 @@ def unwrap(
         if isinstance(function, functools.partial):
             read = getattr if is_kernel_value(function) else surroundings.attribute
             given = constants.admit_keywords(read(function, "keywords"))
-            function, args, options = function.func, (*admit(read(function, "args"), "it"), *args), given | options
+            args = (*admit(read(function, "args"), "it"), *args)
+            options = given | options
+            function = function.func
         elif isinstance(function, MethodType) and not _is_ours(function):
-            function, args = function.__func__, (function.__self__, *args)
+            args = (function.__self__, *args)
+            function = function.__func__
         elif isinstance(getattr(type(function), "__call__", None), FunctionType) and not _is_ours(function):  # noqa: B004
-            function, args = surroundings.attribute(type(function), "__call__"), (function, *args)
+            args = (function, *args)
+            function = surroundings.attribute(type(function), "__call__")
         else:
             return function, args, options
 
@@ -152,26 +159,37 @@ def _is_ours(function: Any) -> bool:
 def closure_of(function: FunctionType, surroundings: Surroundings) -> Closure:
     surroundings.attribute(function, "__code__")
     defaults = admit(surroundings.attribute(function, "__defaults__") or (), function.__name__)
-    keyword_defaults = function.__kwdefaults__ and surroundings.attribute(function, "__kwdefaults__")
-    keyword_defaults = constants.admit_keywords(keyword_defaults or {})
+    keyword_defaults = {}
+    if function.__kwdefaults__:
+        keyword_defaults = constants.admit_keywords(surroundings.attribute(function, "__kwdefaults__"))
     return Closure(find_source(function), function, defaults, keyword_defaults)
 
 
 def bind(closure: Closure, args: tuple[Any, ...], options: Variables) -> Variables:
-    """The variables that a call starts with."""
-    spec: ast.arguments = closure.source.node.args
-    kind, empty = inspect.Parameter, inspect.Parameter.empty
-    positional = [(arg, kind.POSITIONAL_ONLY) for arg in spec.posonlyargs]
-    ordered: list[tuple[ast.arg, Any]] = [*positional, *((arg, kind.POSITIONAL_OR_KEYWORD) for arg in spec.args)]
-    defaults = dict(zip((arg.arg for arg, _ in reversed(ordered)), reversed(closure.defaults), strict=False))
-    ordered += [(spec.vararg, kind.VAR_POSITIONAL)] if spec.vararg else []
-    ordered += [(arg, kind.KEYWORD_ONLY) for arg in spec.kwonlyargs]
-    ordered += [(spec.kwarg, kind.VAR_KEYWORD)] if spec.kwarg else []
-    defaults |= closure.keyword_defaults
-    signature = inspect.Signature([kind(arg.arg, how, default=defaults.get(arg.arg, empty)) for arg, how in ordered])
+    """Match a call's arguments to the parameters, and return the variables that the callee starts with."""
+    signature = _signature_of(closure)
     try:
         bound = signature.bind(*args, **options)
     except TypeError as error:
         raise CompileError(f"cannot call {closure!r}, which takes {signature}: {error}") from None
     bound.apply_defaults()
     return dict(bound.arguments)
+
+
+def _signature_of(closure: Closure) -> Signature:
+    spec: ast.arguments = closure.source.node.args
+    positional = [arg.arg for arg in (*spec.posonlyargs, *spec.args)]
+    defaults = dict(zip(reversed(positional), reversed(closure.defaults), strict=False)) | closure.keyword_defaults
+    groups = {
+        Parameter.POSITIONAL_ONLY: spec.posonlyargs,
+        Parameter.POSITIONAL_OR_KEYWORD: spec.args,
+        Parameter.VAR_POSITIONAL: [spec.vararg] if spec.vararg else [],
+        Parameter.KEYWORD_ONLY: spec.kwonlyargs,
+        Parameter.VAR_KEYWORD: [spec.kwarg] if spec.kwarg else [],
+    }
+    parameters = [
+        Parameter(arg.arg, kind, default=defaults.get(arg.arg, Parameter.empty))
+        for kind, group in groups.items()
+        for arg in group
+    ]
+    return Signature(parameters)

@@ -17,13 +17,19 @@ import numpy as np
 
 from tilewright.dtypes import DType, host_data
 from tilewright.errors import CompileError
-from tilewright.language import composite
+from tilewright.language import conversions
 
-MISSING: Any = type("Missing", (), {"__repr__": lambda self: "<missing>"})()
+
+class _Missing:
+    def __repr__(self) -> str:
+        return "<missing>"
+
+
+MISSING: Any = _Missing()
 MAX_DEPTH = 16  # of containers, beyond which a fingerprint does not look
 CONTAINERS = (tuple, list, dict, set, frozenset)
 
-# The kinds of callable that some kernel has told apart by more than their contents. See `_kin`.
+# The families of callables whose members some kernel has told apart by more than their contents. See `_family`.
 _BY_IDENTITY: set[Any] = set()
 
 
@@ -41,7 +47,7 @@ class _Identity:
 
 
 def fingerprint(value: Any, depth: int = 0) -> Any:
-    """A hashable key, equal for two constants only if they compile alike: 1, 1.0 and True all differ."""
+    """Make a hashable key, equal for two constants only if they compile alike: 1, 1.0 and True all differ."""
     kind = type(value)
     if kind in (int, str, DType) or value is None:
         return value
@@ -78,7 +84,7 @@ def constant_key(value: Any, depth: int = 0) -> Any:
     kind = type(value)
     if kind is tuple:
         return kind, *[constant_key(item, depth) for item in value]
-    if kind is FunctionType and depth < 4 and not (_BY_IDENTITY and _kin(value) in _BY_IDENTITY):
+    if kind is FunctionType and depth < 4 and not (_BY_IDENTITY and _family(value) in _BY_IDENTITY):
         cells = [attribute_or_missing(cell, "cell_contents") for cell in value.__closure__ or ()]
         state = [constant_key(item, depth + 1) for item in (*cells, *(value.__defaults__ or ()), *vars(value).items())]
         return _Identity(value.__code__), id(value.__globals__), fingerprint(value.__kwdefaults__), *state
@@ -87,25 +93,25 @@ def constant_key(value: Any, depth: int = 0) -> Any:
     return fingerprint(value)
 
 
-def _kin(value: Any) -> Any:
-    """What the callables that `constant_key` may take for each other have in common."""
+def _family(value: Any) -> Any:
+    """Name the callables that `constant_key` may take for this one: closures of the same code, or all partials."""
     return _Identity(value.__code__) if type(value) is FunctionType else functools.partial
 
 
 def key_by_identity(value: Any) -> None:
-    """From now on, tell this callable from its kin, of which a kernel has read more than `constant_key` holds."""
+    """From now on, key this callable's family by identity: a kernel has read more than `constant_key` holds."""
     if type(value) in (FunctionType, functools.partial):
-        _BY_IDENTITY.add(_kin(value))
+        _BY_IDENTITY.add(_family(value))
 
 
 def note_comparison(*values: Any) -> None:
-    """These are compared or hashed, which tells apart any kin among them."""
-    kin = collections.Counter(_kin(x) for x in contents(values) if type(x) in (FunctionType, functools.partial))
-    _BY_IDENTITY.update(key for key, count in kin.items() if count > 1)
+    """Note that these are compared or hashed, which tells apart any two callables of one family among them."""
+    counts = collections.Counter(_family(x) for x in contents(values) if type(x) in (FunctionType, functools.partial))
+    _BY_IDENTITY.update(key for key, count in counts.items() if count > 1)
 
 
 def contents(value: Any, depth: int = 0) -> Iterator[Any]:
-    """A value, and all that it holds in containers, as far down as a fingerprint looks."""
+    """Yield a value, and all that it holds in containers, as far down as a fingerprint looks."""
     yield value
     if isinstance(value, CONTAINERS) and depth < MAX_DEPTH:
         for item in (*dict.keys(value), *dict.values(value)) if isinstance(value, dict) else value:
@@ -129,7 +135,7 @@ def attribute_or_missing(holder: Any, name: str) -> Any:
 
 
 def by_value(result: Any) -> Any:
-    """For `fingerprint`, the contents of an immutable object that an operation makes anew each time."""
+    """Replace an immutable object that an operation makes anew each time with its contents, for `fingerprint`."""
     if isinstance(result, Fraction | Decimal):
         return repr(result)
     if dataclasses.is_dataclass(result) and not isinstance(result, type) and result.__dataclass_params__.frozen:  # type: ignore[attr-defined]
@@ -138,7 +144,7 @@ def by_value(result: Any) -> Any:
 
 
 def admit_keywords(values: dict[Any, Any]) -> dict[Any, Any]:
-    """The callee may never use them, so a tensor among them is no error yet."""
+    """Admit keyword arguments. The callee may never use them, so a tensor among them is no error yet."""
     admitted = dict(values)
     for name, value in values.items():
         with contextlib.suppress(CompileError):
@@ -147,9 +153,9 @@ def admit_keywords(values: dict[Any, Any]) -> dict[Any, Any]:
 
 
 def admit(value: Any, name: str) -> Any:
-    """A value from outside as a kernel sees it: lists become tuples, vectors become tiles, and tensors are refused."""
+    """Bring a Python value into a kernel: lists become tuples, vectors become tiles, and tensors are refused."""
     if dtype := host_data.type_of_value(value):
-        return composite.constant(value, dtype)
+        return conversions.constant(value, dtype)
     if hasattr(type(value), "__dlpack__"):
         advice = "Pass it as a tw.In parameter."
         raise CompileError(f"`{name}` is a tensor, and a tensor reaches a kernel only as an argument", advice)

@@ -13,9 +13,11 @@ from tilewright.dtypes import int64
 from tilewright.errors import CompileError
 from tilewright.frontend import merging
 from tilewright.frontend.frames import Compilation, Frame
-from tilewright.frontend.merging import Form, Junction, Unusable, Variables
+from tilewright.frontend.junction import Junction
+from tilewright.frontend.merging import Form, Unusable, Variables
 from tilewright.ir.core import Region, Value
-from tilewright.ir.operations import POINTWISE
+from tilewright.ir.ops.control import For, If, Loop, Scope
+from tilewright.ir.ops.values import Const, Pointwise
 from tilewright.language import trace
 from tilewright.language.tile import Tile
 
@@ -34,14 +36,14 @@ class Control:
 
     def branch(self, condition: bool | Tile, then: Piece, otherwise: Piece = lambda: True) -> bool:
         if not isinstance(condition, Tile):
-            return (then if condition else otherwise)()
+            return then() if condition else otherwise()
         junction, regions = self._sides(then, otherwise)
         return self._join_sides(condition, junction, regions)
 
     def choose(self, condition: bool | Tile, then: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
-        """The value of a conditional expression."""
+        """Compile a conditional expression, and return its value."""
         if not isinstance(condition, Tile):
-            return (then if condition else otherwise)()
+            return then() if condition else otherwise()
 
         def side(compute: Callable[[], Any]) -> Piece:
             def piece() -> bool:
@@ -53,8 +55,8 @@ class Control:
 
         junction, regions = self._sides(side(then), side(otherwise))
         forms = junction.forms()
-        simple = all(op.kind in POINTWISE or op.kind == "const" for region in regions for op in region.ops)
-        if simple and not any(shape for _, shape in merging.slot_types(list(forms.values()))):
+        is_pure = all(isinstance(op, (Pointwise, Const)) for region in regions for op in region.ops)
+        if is_pure and not any(shape for _, shape in merging.slot_types(forms.values())):
             # As selects, `a and b` stays one condition, from which the bounds proofs can take both facts.
             self.builder.region.ops += regions[0].ops + regions[1].ops
             pairs = zip(*(merging.flatten(forms, variables) for _, variables in junction.edges), strict=True)
@@ -73,11 +75,11 @@ class Control:
             if body(junction):
                 self.jump(junction)
         self.builder.location = location
-        if [edge for edge, _ in junction.edges] == [region] and not junction.strays:
+        if [edge for edge, _ in junction.edges] == [region] and not junction.abandoned:
             self.builder.region.ops += region.ops
             self.frame.variables = junction.edges[0][1]
             return True
-        return self._merge(junction, "scope", [], [region])
+        return self._merge(junction, Scope(region, junction.label))
 
     def loop(
         self,
@@ -88,15 +90,16 @@ class Control:
         step: int = 1,
         surely_runs: bool = False,
     ) -> bool:
-        """A `for` over `bounds`, or without them an endless loop. `body` gets the next trip and the index."""
-        before, location = self.frame.variables, self.builder.location
+        """Emit a `for` over `bounds`, or without them an endless loop. `body` gets its `continue` and the index."""
+        before = self.frame.variables
+        location = self.builder.location
         forms = {name: merging.carried_form(before[name]) for name in assigned if name in before}
         checkpoint = self.compilation.checkpoint()
         for _ in range(_MAX_WIDENINGS):
             self.compilation.roll_back(checkpoint)
             with self.compilation.junction() as again, self._conditional() as region:
                 index = [Value(int64)] if bounds else []
-                region.params = [*index, *(Value(*kind) for kind in merging.slot_types(list(forms.values())))]
+                region.params = [*index, *(Value(*kind) for kind in merging.slot_types(forms.values()))]
                 entering = merging.rebuild(forms, region.params[len(index) :])
                 self.frame.variables = before | entering
                 with trace.current().in_loop():
@@ -112,23 +115,24 @@ class Control:
 
         self.builder.location = location
         initial = merging.flatten(forms, before)
+        # A variable that is first assigned in a loop which surely runs is defined after it. It enters as zeros.
         fresh = {name: form for name, form in again.forms().items() if name not in before and surely_runs}
-        for dtype, shape in merging.slot_types(list(fresh.values())):
+        for dtype, shape in merging.slot_types(fresh.values()):
             initial.append(self.builder.broadcast(self.builder.const(0, dtype), shape))
             region.params.append(Value(dtype, shape))
         forms |= fresh
         again.emit_exits(self.builder, forms)
         if not bounds:
-            self.builder.emit("loop", initial, (), [region], label=again.label)
+            self.builder.insert(Loop(initial, region, again.label))
             return False
-        types = merging.slot_types(list(forms.values()))
-        op = self.builder.emit("for", [*bounds, *initial], types, [region], label=again.label, step=step)
+        types = merging.slot_types(forms.values())
+        start, stop = bounds
+        op = self.builder.insert(For(start, stop, initial, region, again.label, step), types)
         self.frame.variables = dict.fromkeys(assigned, merging.UNASSIGNED) | before | merging.rebuild(forms, op.results)
-        return bool(again.edges) or not surely_runs or self._unreachable()
-
-    def _unreachable(self) -> bool:
-        """End a region that control never gets to the end of."""
-        return self.jump(self.compilation.junctions[0], {})
+        if surely_runs and not again.edges:
+            # Control never gets here, but the region must still end in an exit.
+            return self.jump(self.compilation.junctions[0], {})
+        return True
 
     @contextmanager
     def _conditional(self) -> Iterator[Region]:
@@ -140,7 +144,10 @@ class Control:
             self.compilation.conditional -= 1
 
     def _sides(self, *pieces: Piece) -> tuple[Junction, list[Region]]:
-        junction, regions, before, location = Junction(), [], self.frame.variables, self.builder.location
+        junction = Junction()
+        regions = []
+        before = self.frame.variables
+        location = self.builder.location
         for piece in pieces:
             self.frame.variables = dict(before)
             with self._conditional() as region:
@@ -151,20 +158,24 @@ class Control:
         return junction, regions
 
     def _join_sides(self, condition: Tile, junction: Junction, regions: list[Region]) -> bool:
+        then, otherwise = regions
+        op = If(condition._value, then, otherwise, junction.label)
         if len(junction.edges) != 1:
-            return self._merge(junction, "if", [condition._value], regions)
+            return self._merge(junction, op)
         # One side always jumps away, so the other simply follows the `if`, and keeps its constants.
         survivor, self.frame.variables = junction.edges[0]
-        following, survivor.ops = survivor.ops, []
+        following = survivor.ops
+        survivor.ops = []
         junction.emit_exits(self.builder, {})
-        self.builder.emit("if", [condition._value], (), regions, label=junction.label)
+        self.builder.insert(op)
         self.builder.region.ops += following
         return True
 
-    def _merge(self, junction: Junction, kind: str, args: list[Value], regions: list[Region]) -> bool:
+    def _merge(self, junction: Junction, op: If | Scope) -> bool:
+        """Append `op`, with a result for each run-time value that differs between the edges into `junction`."""
         forms = junction.forms()
         junction.emit_exits(self.builder, forms)
-        op = self.builder.emit(kind, args, merging.slot_types(list(forms.values())), regions, label=junction.label)
+        self.builder.insert(op, merging.slot_types(forms.values()))
         self.frame.variables = merging.rebuild(forms, op.results)
         return bool(junction.edges)
 

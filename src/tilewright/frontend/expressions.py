@@ -21,7 +21,7 @@ from tilewright.frontend.frames import Closure, Frame, assigned_names
 from tilewright.frontend.guards import is_kernel_value, users_method
 from tilewright.frontend.merging import Variables
 from tilewright.frontend.source import FunctionNode, locate
-from tilewright.language import arithmetic, checks, composite, operands
+from tilewright.language import checks, composite, conversions, operands, printing
 from tilewright.language.tile import Composite, Tile
 from tilewright.language.trace import KernelObject
 
@@ -45,6 +45,8 @@ _REFLECTED = {"lt": "gt", "gt": "lt", "le": "ge", "ge": "le", "eq": "eq", "ne": 
 
 
 class Expressions(Control):
+    """Has a method for each class of syntax node that a kernel may hold, under that class's name."""
+
     def visit(self, node: ast.AST) -> Any:
         """Compile one node. Whatever goes wrong becomes an error that points at it."""
         self.compilation.step()
@@ -76,28 +78,31 @@ class Expressions(Control):
         function, args, options = calls.unwrap(function, args, options, self.compilation.surroundings)
         if len(args) == 2 and any(function is each for each in OPERATORS.values()):
             return self.operate(function, *args)
-        if function is getattr or function is hasattr:
-            return self._getattr(*args) if function is getattr else self.attribute(*args) is not MISSING
+        if function is getattr:
+            return self._getattr(*args)
+        if function is hasattr:
+            return self.attribute(*args) is not MISSING
         target = calls.resolve(function, args, self.compilation.surroundings)
         if isinstance(target, Closure):
             return self.inline(target, calls.bind(target, args, options))
         return target(*args, **options)
 
     def operate(self, function: Any, *values: Any) -> Any:
-        """A unary or binary operator. With run-time operands, one that a user's class defines is inlined."""
+        """Apply a unary or binary operator. With run-time operands, one that a user's class defines is inlined."""
         name = function.__name__.rstrip("_")
         choices = [(f"__{name}__", values), (f"__{_REFLECTED.get(name, 'r' + name)}__", values[::-1])]
         own = [(special, args) for special, args in choices if users_method(type(args[0]), special)]
-        for special, args in own if library.is_symbolic(values) else ():
-            if (result := self._inline_member(special, *args)) is not NotImplemented:
-                return result
+        if own and library.is_symbolic(values):
+            for special, args in own:
+                if (result := self._inline_member(special, *args)) is not NotImplemented:
+                    return result
         result = library.binary(function, *values) if len(values) == 2 else library.in_python(function, *values)
         if own:
             self.compilation.surroundings.repeat(functools.partial(function, *values), result, values)
         return result
 
     def _inline_member(self, name: str, holder: Any, *args: Any) -> Any:
-        """What a method or a property of the user's gives, or NotImplemented if only Python can run it."""
+        """Inline a method or a property of the user's. Return NotImplemented if only Python can run it."""
         member = self.compilation.surroundings.attribute(type(holder), name)
         checkpoint = self.compilation.checkpoint()
         try:
@@ -115,9 +120,8 @@ class Expressions(Control):
     def subscript(self, container: Any, key: Any) -> Any:
         if isinstance(container, tuple) and isinstance(operands.known(key), Tile):
             raise CompileError("a tuple's index must be a constant", "Loop over the tuple itself, which unrolls.")
-        if not isinstance(container, Tile | KernelObject | tuple | dict | str | range) or not hasattr(
-            container, "__getitem__"
-        ):
+        is_container = isinstance(container, Tile | KernelObject | tuple | dict | str | range)
+        if not is_container or not hasattr(container, "__getitem__"):
             raise CompileError(f"a kernel cannot index {operands.name_of(container)}")
         if isinstance(container, dict):
             constants.note_comparison(key, [*container])
@@ -131,14 +135,14 @@ class Expressions(Control):
         return self.frame.look_up(node.id, self.compilation.surroundings)
 
     def attribute(self, holder: Any, name: str) -> Any:
-        """`holder.name`, or MISSING."""
+        """Read `holder.name`, or return MISSING."""
         if isinstance(holder, np.void) or (isinstance(holder, np.generic) and hasattr(Tile, name)):
-            holder = operands.to_tile(holder)
+            holder = conversions.to_tile(holder)
         if isinstance(holder, Composite) and (field := composite.member(holder, name)) is not None:
             return field
         if isinstance(holder, int | float | complex) and name == "astype":
-            return functools.partial(arithmetic.astype, holder)
-        if isinstance(holder, Tile | KernelObject | Closure | checks.Text | library.Span):
+            return functools.partial(conversions.astype, holder)
+        if isinstance(holder, Tile | KernelObject | Closure | printing.Text | library.Span):
             public = not name.startswith("_") and isinstance(holder, Tile | KernelObject)
             return getattr(holder, name) if public and hasattr(type(holder), name) else MISSING
         if type(holder) in _PLAIN or (isinstance(holder, tuple) and name in getattr(holder, "_fields", ())):
@@ -150,7 +154,7 @@ class Expressions(Control):
         return self.compilation.surroundings.attribute(holder, name)
 
     def _member_of_class(self, holder: tuple[Any, ...], name: str) -> Any:
-        """For a named tuple that holds run-time values, and so cannot be read again later."""
+        """Read from a named tuple that holds run-time values. A guard cannot read it again, so it watches the class."""
         surroundings = self.compilation.surroundings
         if not isinstance(surroundings.attribute(type(holder), name), property):
             return getattr(holder, name, MISSING)
@@ -174,7 +178,7 @@ class Expressions(Control):
         return self.subscript(self.visit(node.value), self.visit(node.slice))
 
     def Slice(self, node: ast.Slice) -> slice:
-        return slice(*(part and self.visit(part) for part in (node.lower, node.upper, node.step)))
+        return slice(*(None if part is None else self.visit(part) for part in (node.lower, node.upper, node.step)))
 
     def Tuple(self, node: ast.Tuple | ast.List) -> tuple[Any, ...]:
         return self._items(node.elts)
@@ -188,7 +192,7 @@ class Expressions(Control):
         return result
 
     def _mapping(self, node: ast.expr) -> dict[Any, Any]:
-        """What `**node` gives."""
+        """Evaluate `**node`."""
         return admit_keywords(library.in_python(dict, self.visit(node)))
 
     def BinOp(self, node: ast.BinOp) -> Any:
@@ -196,7 +200,8 @@ class Expressions(Control):
 
     def UnaryOp(self, node: ast.UnaryOp) -> Any:
         value = self.visit(node.operand)
-        value = operands.to_tile(value) if isinstance(value, np.generic) else value
+        if isinstance(value, np.generic):
+            value = conversions.to_tile(value)
         return library.negate(value) if isinstance(node.op, ast.Not) else self.operate(_UNARY[type(node.op)], value)
 
     def BoolOp(self, node: ast.BoolOp) -> Any:
@@ -204,8 +209,9 @@ class Expressions(Control):
             first = self.visit(values[0])
             if len(values) == 1:
                 return first
-            sides = (lambda: rest(values[1:]), lambda: first)
-            return self.choose(library.truth(first), *(sides if isinstance(node.op, ast.And) else sides[::-1]))
+            if isinstance(node.op, ast.And):
+                return self.choose(library.truth(first), lambda: rest(values[1:]), lambda: first)
+            return self.choose(library.truth(first), lambda: first, lambda: rest(values[1:]))
 
         return rest(node.values)
 
@@ -243,12 +249,12 @@ class Expressions(Control):
             options |= self._mapping(keyword.value) if keyword.arg is None else {keyword.arg: self.visit(keyword.value)}
         return self.call(function, *args, **options)
 
-    def JoinedStr(self, node: ast.JoinedStr) -> str | checks.Text:
-        parts = [part for value in node.values for part in checks.text_of(self.visit(value))]
+    def JoinedStr(self, node: ast.JoinedStr) -> str | printing.Text:
+        parts = [part for value in node.values for part in printing.text_of(self.visit(value))]
         strings = [part for part in parts if isinstance(part, str)]
-        return "".join(strings) if len(strings) == len(parts) else checks.Text(tuple(parts))
+        return "".join(strings) if len(strings) == len(parts) else printing.Text(tuple(parts))
 
-    def FormattedValue(self, node: ast.FormattedValue) -> checks.Text:
+    def FormattedValue(self, node: ast.FormattedValue) -> printing.Text:
         spec = self.visit(node.format_spec) if node.format_spec else ""
         return library.as_text(self.visit(node.value), spec, quoted=node.conversion == ord("r"))
 
@@ -273,13 +279,16 @@ class Expressions(Control):
     def _items(self, nodes: Sequence[ast.expr]) -> tuple[Any, ...]:
         items: list[Any] = []
         for node in nodes:
-            items += library.items_of(self.visit(node.value)) if isinstance(node, ast.Starred) else [self.visit(node)]
+            if isinstance(node, ast.Starred):
+                items += library.items_of(self.visit(node.value))
+            else:
+                items.append(self.visit(node))
         return tuple(items)
 
     def _compare(self, op: ast.cmpop, left: Any, right: Any) -> Any:
         if isinstance(op, ast.Is | ast.IsNot):
             constants.note_comparison(*(x for x in (left, right) if callable(x)))
-            return (left is right) == isinstance(op, ast.Is)
+            return left is right if isinstance(op, ast.Is) else left is not right
         if isinstance(op, ast.In | ast.NotIn):
             found = library.contains(left, right)
             return found if isinstance(op, ast.In) else library.negate(found)

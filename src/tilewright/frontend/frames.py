@@ -14,7 +14,8 @@ from typing import Any
 from tilewright.errors import CompileError, Location
 from tilewright.frontend.constants import MISSING, admit
 from tilewright.frontend.guards import Surroundings
-from tilewright.frontend.merging import Junction, Unusable, Variables
+from tilewright.frontend.junction import Junction
+from tilewright.frontend.merging import Unusable, Variables
 from tilewright.frontend.source import Source
 from tilewright.ir.builder import Builder
 from tilewright.ir.program import Program
@@ -25,7 +26,7 @@ MAX_STEPS = 250_000
 
 
 class TooLongError(CompileError):
-    pass
+    """The kernel has more than `MAX_STEPS` steps."""
 
 
 @dataclass
@@ -37,7 +38,7 @@ class Compilation:
     depth: int = 0  # of inlined calls
     conditional: int = 0  # run-time branches and loops around the current statement
     steps: int = 0
-    vain_unrollings: int = 0  # since the last one that helped
+    failed_unrollings: int = 0  # since the last one that helped
 
     def __post_init__(self) -> None:
         self.builder.on_emit = self.step
@@ -59,12 +60,15 @@ class Compilation:
         finally:
             self.junctions.pop()
         if not junction.edges and self.junctions:
-            self.junctions[-1].strays += junction.strays
-            junction.strays = []
+            self.junctions[-1].abandoned += junction.abandoned
+            junction.abandoned = []
 
     def checkpoint(self) -> list[tuple[list[Any], int]]:
+        """Note the length of every list that compiling appends to, for `roll_back`."""
         logs: list[list[Any]] = [self.program.sites, self.program.messages, self.builder.region.ops]
-        return [(log, len(log)) for log in (*logs, *(log for j in self.junctions for log in (j.edges, j.strays)))]
+        for junction in self.junctions:
+            logs += [junction.edges, junction.abandoned]
+        return [(log, len(log)) for log in logs]
 
     @staticmethod
     def roll_back(checkpoint: list[tuple[list[Any], int]]) -> None:
@@ -119,7 +123,7 @@ class Closure:
 
 @functools.lru_cache(maxsize=1024)
 def assigned_names(*nodes: ast.AST) -> tuple[str, ...]:
-    """The names that these statements bind in their own scope."""
+    """List the names that these statements bind in their own scope."""
     names: dict[str, None] = {}
     pending = list(nodes)
     while pending:
@@ -135,11 +139,12 @@ def assigned_names(*nodes: ast.AST) -> tuple[str, ...]:
 
 @functools.lru_cache(maxsize=1024)
 def stored_into(*nodes: ast.AST) -> tuple[str, ...]:
-    """The names whose parts these statements assign, as `p` in `p.x = 0`."""
+    """List the names whose parts these statements assign, as `p` in `p.x = 0`."""
     names = []
     for inner in (inner for node in nodes for inner in ast.walk(node)):
         if isinstance(inner, ast.Attribute | ast.Subscript) and isinstance(inner.ctx, ast.Store):
             while isinstance(inner, ast.Attribute | ast.Subscript):
                 inner = inner.value
-            names += [inner.id] if isinstance(inner, ast.Name) else []
+            if isinstance(inner, ast.Name):
+                names.append(inner.id)
     return tuple(names)

@@ -69,18 +69,22 @@ class Surroundings:
 
     def _look_up(self, holder: Any, lookup: str, read: Callable[[], Any]) -> Any:
         value = read()
-        quick = () if constants.changes_in_place(value) else (lookup, holder, value)
-        self._guards[id(holder), lookup] = Guard(read, fingerprint(value), _here(), *quick)
+        if constants.changes_in_place(value):  # finding the same object again would prove nothing
+            guard = Guard(read, fingerprint(value), _here())
+        else:
+            guard = Guard(read, fingerprint(value), _here(), lookup, holder, seen=value)
+        self._guards[id(holder), lookup] = guard
         return value
 
     def result_of(self, read: Callable[[], Any], operands: Any, inspected: Iterable[Any]) -> Any:
-        """`read()`, which is an operation of Python's on `operands`, and may call any method of the `inspected`."""
+        """Run `read`, a Python operation on `operands`, and guard it if it may call methods of the `inspected`."""
         result = read()
         if any(map(is_opaque, inspected)):
             self.repeat(read, result, operands)
         return result
 
     def repeat(self, read: Callable[[], Any], result: Any, operands: Any) -> None:
+        """Add a guard that runs `read` again and expects `result`."""
         if _holds_kernel_values((operands, result)):
             self.distrust()
         else:
@@ -122,7 +126,7 @@ def is_opaque(value: Any) -> bool:
 
 
 def users_method(kind: type, name: str) -> bool:
-    """Whether a class has this special method from the user's hand."""
+    """Whether the user wrote this special method of the class."""
     base = next((base for base in kind.__mro__ if name in vars(base)), object)
     method = vars(base).get(name)
     return isinstance(method, FunctionType) and method.__module__.partition(".")[0] not in _NOT_THE_USERS

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 import operator
 from collections.abc import Callable, Iterable
@@ -15,7 +16,7 @@ from tilewright import dtypes
 from tilewright.errors import CompileError
 from tilewright.frontend import constants
 from tilewright.frontend.frames import MAX_UNROLLED_TRIPS
-from tilewright.language import arithmetic, checks, complex_math, functions, operands, trace
+from tilewright.language import complex_math, conversions, functions, operands, printing, trace
 from tilewright.language.tile import Tile
 
 
@@ -32,17 +33,17 @@ class Span:
 
 
 class Partial(functools.partial[Any]):
-    """One that the kernel made itself, which nothing else can change."""
+    """A `functools.partial` that the kernel made itself, so that it needs no guard."""
 
 
 def in_python(function: Callable[..., Any], *args: Any, inspected: Iterable[Any] | None = None) -> Any:
-    """Python's own `function(*args)`, under a guard if it may run methods of the user's on the `inspected` operands."""
+    """Call `function(*args)` in Python, under a guard if it may run the user's methods on the `inspected`."""
     read = functools.partial(function, *args)
     return trace.current().surroundings.result_of(read, args, args if inspected is None else inspected)
 
 
 def compared(function: Callable[..., Any], *args: Any) -> Any:
-    """The same, for a function that may compare or hash all that its operands hold."""
+    """Like `in_python`, for a function that may compare or hash all that its operands hold."""
     constants.note_comparison(*args)
     return in_python(function, *args, inspected=constants.contents(args))
 
@@ -54,21 +55,21 @@ def is_symbolic(value: Any) -> bool:
 
 
 def items_of(iterable: Any) -> tuple[Any, ...]:
-    """The items of something that can be unrolled."""
+    """List the items of something that can be unrolled."""
     if isinstance(iterable, Span):
         raise CompileError("only a `for` statement can walk over a range with run-time bounds")
     return constants.admit(in_python(listed, iterable), "this item")
 
 
 def listed(iterable: Any) -> tuple[Any, ...]:
-    items = tuple(item for item, _ in zip(iterable, range(MAX_UNROLLED_TRIPS + 1), strict=False))
+    items = tuple(itertools.islice(iterable, MAX_UNROLLED_TRIPS + 1))
     if len(items) > MAX_UNROLLED_TRIPS:
         raise CompileError(f"cannot unroll more than {MAX_UNROLLED_TRIPS} items", "Loop over a range instead.")
     return items
 
 
 def truth(value: Any) -> bool | Tile:
-    """A condition: a constant, or a run-time bool scalar."""
+    """Convert a value to a condition: a constant, or a run-time bool scalar."""
     if not isinstance(value, Tile):
         return in_python(bool, value)
     if value.size > 1:
@@ -85,7 +86,7 @@ def negate(value: Any) -> Any:
 
 def binary(function: Callable[[Any, Any], Any], a: Any, b: Any) -> Any:
     if operands.is_number(a) and operands.is_number(b):
-        a, b = (operands.to_tile(x) if isinstance(x, np.generic) else x for x in (a, b))
+        a, b = (conversions.to_tile(x) if isinstance(x, np.generic) else x for x in (a, b))
     elif isinstance(a, tuple) and isinstance(b, tuple) and function in (operator.eq, operator.ne):
         equal = len(a) == len(b) and _all([binary(operator.eq, x, y) for x, y in zip(a, b, strict=True)])
         return equal if function is operator.eq else negate(equal)
@@ -94,10 +95,10 @@ def binary(function: Callable[[Any, Any], Any], a: Any, b: Any) -> Any:
     elif (isinstance(a, Tile) or isinstance(b, Tile)) and function in (operator.eq, operator.ne):
         return function is operator.ne
     try:
-        return (in_python if function is operator.add else compared)(function, a, b)
-    except ZeroDivisionError:
+        return in_python(function, a, b) if function is operator.add else compared(function, a, b)
+    except ZeroDivisionError:  # constants divide by zero as the device does
         rows: dict[Any, str] = {operator.truediv: "div", operator.floordiv: "floordiv", operator.mod: "mod"}
-        return arithmetic.elementwise(rows.get(function, "pow"), a, b)
+        return functions.elementwise(rows.get(function, "pow"), a, b)
 
 
 def contains(item: Any, container: Any) -> Any:
@@ -110,8 +111,11 @@ def _range(*bounds: Any) -> range | Span:
     numbers = [operands.known(bound) for bound in bounds]
     if not is_symbolic(tuple(numbers)) or len(numbers) > 3:
         return in_python(range, *numbers)
-    start, stop, step = (0, numbers[0], 1) if len(numbers) == 1 else (*numbers, 1)[:3]
-    return Span(*(operands.known(operands.to_scalar_index(x, "a bound of range")) for x in (start, stop, step)))
+    if len(numbers) == 1:
+        numbers.insert(0, 0)
+    if len(numbers) == 2:
+        numbers.append(1)
+    return Span(*(operands.known(operands.to_scalar_index(x, "a bound of range")) for x in numbers))
 
 
 def _reversed(iterable: Any) -> Any:
@@ -135,24 +139,26 @@ def _extreme(builtin: Any, pairwise: Callable[[Any, Any], Any], method: str) -> 
 
 
 def _by_key(builtin: Any, items: tuple[Any, ...], options: dict[str, Any]) -> Any:
-    read, surroundings = functools.partial(builtin, items, **options), trace.current().surroundings
+    read = functools.partial(builtin, items, **options)
+    surroundings = trace.current().surroundings
     if options.get("key") is None:
         return surroundings.result_of(read, items, constants.contents(items))
-    surroundings.repeat(read, result := read(), items)
+    result = read()
+    surroundings.repeat(read, result, items)
     return result
 
 
 def _print(*items: Any, **options: Any) -> None:
-    checks.print_(*map(as_text, items), **{name: in_python(str, x) for name, x in options.items()})
+    printing.print_(*map(as_text, items), **{name: in_python(str, x) for name, x in options.items()})
 
 
-def as_text(value: Any, spec: str = "", quoted: bool = False) -> checks.Text:
+def as_text(value: Any, spec: str = "", quoted: bool = False) -> printing.Text:
     if type(value) is tuple and not spec:
         value = tuple(as_text(item, quoted=True) for item in value)
-    if is_symbolic(value) or isinstance(value, checks.Text) or type(value) is tuple:
-        return checks.Text(tuple(checks.text_of(value, spec, quoted=quoted)))
+    if is_symbolic(value) or isinstance(value, printing.Text) or type(value) is tuple:
+        return printing.Text(tuple(printing.text_of(value, spec, quoted=quoted)))
     constants.key_by_identity(value)
-    return checks.Text((compared(repr, value) if quoted else compared(format, value, spec),))
+    return printing.Text((compared(repr, value) if quoted else compared(format, value, spec),))
 
 
 def _any(items: Any) -> Any:
@@ -173,18 +179,18 @@ def _map(function: Any, *iterables: Any) -> tuple[Any, ...]:
 
 def _to_float(x: Any) -> Tile:
     if x.shape:
-        return arithmetic.promoted(x, trace.floats())
+        return conversions.promoted(x, trace.floats())
     return operands.weak_scalar(operands.to_value(x, dtypes.float64))
 
 
-def _whole(rounding: Callable[[Any], Any]) -> Callable[[Any], Any]:
+def _to_int_by(rounding: Callable[[Any], Any]) -> Callable[[Any], Any]:
     return lambda x: rounding(x).astype(dtypes.int64)
 
 
 def _round(x: Any, ndigits: Any = None) -> Any:
     if ndigits is not None:
         raise CompileError("`round` takes no digits at run time", "Write tw.rint(x * 10**digits) / 10**digits.")
-    return _whole(functions.rint)(x)
+    return _to_int_by(functions.rint)(x)
 
 
 # These serve every call.
@@ -221,9 +227,9 @@ ON_TILES: dict[Any, Callable[..., Any]] = {
     float: _to_float,
     complex: lambda real, imag=0: complex_math.make(real, imag),
     round: _round,
-    math.floor: _whole(functions.floor),
-    math.ceil: _whole(functions.ceil),
-    math.trunc: _whole(functions.trunc),
+    math.floor: _to_int_by(functions.floor),
+    math.ceil: _to_int_by(functions.ceil),
+    math.trunc: _to_int_by(functions.trunc),
     math.fabs: lambda x: functions.abs(x * 1.0),
     math.pow: lambda a, b: (a * 1.0) ** b,
     math.log: functions.log_to_base,

@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from tilewright.dtypes import DType, bool_, float64
 from tilewright.errors import CompileError
 from tilewright.frontend.constants import fingerprint
-from tilewright.ir.builder import Builder, Type
-from tilewright.ir.core import Label, Region, Shape, Value, next_serial
+from tilewright.ir.core import Shape, Type, Value
 from tilewright.ir.roots import Array
-from tilewright.language import arithmetic, arrays, composite, operands
+from tilewright.language import arrays, composite, conversions, operands
 from tilewright.language.indexing import Axis
 from tilewright.language.tile import Tile
 from tilewright.language.views import Out
@@ -39,6 +38,8 @@ UNASSIGNED = Unusable("may not be assigned here", "Give it a value before the br
 
 @dataclass(frozen=True, eq=False)
 class Fixed:
+    """The same value on every path."""
+
     value: Any
 
     def __eq__(self, other: object) -> bool:
@@ -47,6 +48,8 @@ class Fixed:
 
 @dataclass(frozen=True)
 class Slot:
+    """A number or a tile that is passed at run time."""
+
     dtype: DType
     shape: Shape
     weak: bool = False
@@ -54,6 +57,8 @@ class Slot:
 
 @dataclass(frozen=True)
 class Compound:
+    """A tuple, a view or a grid of tiles, whose parts merge one by one."""
+
     kind: Any
     parts: tuple[Form, ...]
 
@@ -69,16 +74,18 @@ class Copied:
 
     @property
     def slots(self) -> list[Slot]:
-        return [
-            Slot(dtype, ()) for dtype in (self.dtype, bool_)[: 1 + self.has_flags] for _ in range(math.prod(self.shape))
-        ]
+        count = math.prod(self.shape)
+        slots = [Slot(self.dtype, ())] * count
+        if self.has_flags:
+            slots += [Slot(bool_, ())] * count
+        return slots
 
 
 Form = Fixed | Slot | Compound | Copied | Unusable
 
 
 def _split(value: Any) -> tuple[Any, Sequence[Any]] | None:
-    """A compound value's constant kind, and its parts."""
+    """Split a compound value into its constant kind and its parts."""
     if isinstance(value, tuple):
         return type(value), value
     if isinstance(value, View):
@@ -89,19 +96,20 @@ def _split(value: Any) -> tuple[Any, Sequence[Any]] | None:
 
 
 def _assemble(kind: Any, parts: list[Any]) -> Any:
+    """Undo `_split`."""
     if isinstance(kind, type):
         return tuple(parts) if kind is tuple else kind(*parts)
-    return kind[0](kind[1], *parts) if issubclass(kind[0], View) else kind[0](parts[0], kind[1], parts[1])
+    cls, root_or_shape = kind
+    if issubclass(cls, View):
+        return cls(root_or_shape, *parts)
+    view, fill = parts
+    return cls(view, root_or_shape, fill)
 
 
 def _same(a: Any, b: Any) -> bool:
     if isinstance(a, Tile) and isinstance(b, Tile):
-        return (a.dtype, a.shape, a._weak, composite.values_of(a)) == (
-            b.dtype,
-            b.shape,
-            b._weak,
-            composite.values_of(b),
-        )
+        same_type = (a.dtype, a.shape, a._weak) == (b.dtype, b.shape, b._weak)
+        return same_type and composite.values_of(a) == composite.values_of(b)
     return a is b or (not isinstance(a, tuple | Tile) and bool(fingerprint(a) == fingerprint(b)))
 
 
@@ -109,11 +117,14 @@ def _older_than(value: Any, mark: int) -> bool:
     if isinstance(value, Tile):
         return all(leaf.serial < mark for leaf in composite.values_of(value))
     split = _split(value)
-    return split is None or isinstance(value, Out) or all(_older_than(part, mark) for part in split[1])
+    if split is None or isinstance(value, Out):
+        return True
+    _, parts = split
+    return all(_older_than(part, mark) for part in parts)
 
 
 def form_of(values: Sequence[Any], mark: int) -> Form:
-    """How to merge `values`. Run-time values made after `mark` are out of reach beyond the meeting point."""
+    """Decide how to merge `values`. Run-time values made after `mark` are out of reach beyond the meeting point."""
     first = values[0]
     for value in values:
         if isinstance(value, Unusable):
@@ -140,15 +151,17 @@ def form_of(values: Sequence[Any], mark: int) -> Form:
     if len(splits) < len(values) or len({(kind, len(parts)) for kind, parts in splits}) > 1:
         return differ
     forms = tuple(form_of(parts, mark) for parts in zip(*(parts for _, parts in splits), strict=True))
-    if splits[0][0] is Axis:
-        if not isinstance(forms[0], Fixed) or not isinstance(forms[1], Fixed):
+    kind, _ = splits[0]
+    if kind is Axis:
+        root_axis, step, extent, size, _ = forms
+        if not isinstance(root_axis, Fixed) or not isinstance(step, Fixed):
             return differ
-        forms = (*forms[:-1], Fixed(all(axis.single for axis in values)))
-    return differ if any(isinstance(form, Unusable) for form in forms) else Compound(splits[0][0], forms)
+        forms = (root_axis, step, extent, size, Fixed(all(axis.single for axis in values)))
+    return differ if any(isinstance(form, Unusable) for form in forms) else Compound(kind, forms)
 
 
 def carried_form(value: Any) -> Form:
-    """The first guess for a variable that a loop assigns: its numbers vary."""
+    """Make the first guess for a variable that a loop assigns, which is that its numbers vary."""
     if operands.is_number(value):
         return Slot(operands.common_type(value), operands.shape_of(value))
     if isinstance(value, tuple):
@@ -156,7 +169,7 @@ def carried_form(value: Any) -> Form:
     return value if isinstance(value, Unusable) else Fixed(value)
 
 
-def slot_types(forms: Sequence[Form]) -> list[Type]:
+def slot_types(forms: Iterable[Form]) -> list[Type]:
     types: list[Type] = []
     for form in forms:
         if isinstance(form, Slot):
@@ -168,12 +181,12 @@ def slot_types(forms: Sequence[Form]) -> list[Type]:
 
 def _flatten(form: Form, value: Any) -> Iterator[Value]:
     if isinstance(form, Slot):
-        yield from composite.values_of(arithmetic.promoted(value, form.dtype).broadcast_to(form.shape))
+        yield from composite.values_of(conversions.promoted(value, form.dtype).broadcast_to(form.shape))
     elif isinstance(form, Copied):
         elements, flags = arrays.contents(value)
-        for slot, part in zip(
-            form.slots, [*elements, *(flags or [operands.to_tile(True)] * len(elements))], strict=False
-        ):
+        if flags is None:
+            flags = [conversions.to_tile(True)] * len(elements)
+        for slot, part in zip(form.slots, [*elements, *flags], strict=False):
             yield from _flatten(slot, part)
     elif isinstance(form, Compound):
         split = _split(value)
@@ -190,19 +203,20 @@ def _rebuild(form: Form, values: Iterator[Value]) -> Any:
     if isinstance(form, Compound):
         return _assemble(form.kind, [_rebuild(part, values) for part in form.parts])
     if isinstance(form, Copied):
-        parts, count = [_rebuild(slot, values) for slot in form.slots], math.prod(form.shape)
-        view = arrays.holding(form.shape, parts[:count], parts[count:] or None)
+        parts = [_rebuild(slot, values) for slot in form.slots]
+        count = math.prod(form.shape)
+        view = arrays.holding(form.shape, parts[:count], parts[count:] if form.has_flags else None)
         view._root.array.copied_from = form.sources.union(*(source.copied_from for source in form.sources))
         view._root.array.label = max(source.label for source in form.sources)
         return view
     return form.value if isinstance(form, Fixed) else form
 
 
-def _disabled_by_zeros(form: Form) -> Form:
-    """The same form, except that zeros in its slots give views that touch nothing."""
+def disabled_by_zeros(form: Form) -> Form:
+    """Make each view's `enabled` a slot, so that zeros in all the slots give views that touch nothing."""
     if not isinstance(form, Compound):
         return form
-    parts = tuple(map(_disabled_by_zeros, form.parts))
+    parts = tuple(map(disabled_by_zeros, form.parts))
     is_view = isinstance(form.kind, tuple) and issubclass(form.kind[0], View)
     return Compound(form.kind, (*parts[:-1], Slot(bool_, ())) if is_view else parts)
 
@@ -214,38 +228,3 @@ def flatten(forms: dict[str, Form], variables: Variables) -> list[Value]:
 def rebuild(forms: dict[str, Form], values: Sequence[Value]) -> Variables:
     remaining = iter(values)
     return {name: _rebuild(form, remaining) for name, form in forms.items()}
-
-
-@dataclass
-class Junction:
-    """A point that control may reach along several edges, each of which ends a region.
-
-    `strays` are the ends of regions that give up after a fault. They have no values to offer, and pass zeros.
-    """
-
-    label: Label = field(default_factory=Label)
-    mark: int = field(default_factory=next_serial)
-    edges: list[tuple[Region, Variables]] = field(default_factory=list)
-    strays: list[Region] = field(default_factory=list)
-
-    def arrive(self, builder: Builder, variables: Variables) -> None:
-        self.edges.append((builder.region, dict(variables)))
-
-    def values_of(self, name: str) -> list[Any]:
-        return [variables.get(name, UNASSIGNED) for _, variables in self.edges]
-
-    def form_of(self, values: Sequence[Any]) -> Form:
-        form = form_of(values, self.mark)
-        return _disabled_by_zeros(form) if self.strays else form
-
-    def forms(self) -> dict[str, Form]:
-        names = dict.fromkeys(name for _, variables in self.edges for name in variables)
-        return {name: self.form_of(self.values_of(name)) for name in names}
-
-    def emit_exits(self, builder: Builder, forms: dict[str, Form]) -> None:
-        for region, variables in self.edges:
-            with builder.inside(region):
-                builder.exit(self.label, flatten(forms, variables))
-        for region in self.strays:
-            with builder.inside(region):
-                builder.exit(self.label, [builder.const(0, dtype) for dtype, _ in slot_types(list(forms.values()))])

@@ -14,7 +14,7 @@ from typing import NamedTuple
 from tilewright.errors import CompileError, Location
 
 FunctionNode = ast.FunctionDef | ast.Lambda
-_TELLING = ("LOAD", "STORE", "BINARY", "UNARY", "COMPARE", "RETURN_CONST")
+_OUTLINED = ("LOAD", "STORE", "BINARY", "UNARY", "COMPARE", "RETURN_CONST")
 
 
 class Source(NamedTuple):
@@ -30,10 +30,11 @@ _STARTED = time.time()
 
 
 def remember_source(function: FunctionType) -> str:
-    """The text that the function was made from, or "" if it is lost: its file may be edited while the program runs."""
+    """Return the text that the function was made from, or "" if it is lost because its file was edited."""
     code = function.__code__
     if id(code) not in _TEXTS:
-        file, text = code.co_filename, _read(code.co_filename, function.__globals__)
+        file = code.co_filename
+        text = _read(file, function.__globals__)
         if os.path.isfile(file):
             versions = _VERSIONS.setdefault(file, {})
             versions[text] = None
@@ -47,8 +48,8 @@ def remember_source(function: FunctionType) -> str:
 
 
 def _outline(code: CodeType) -> tuple[object, ...]:
-    """The names, constants and operators of a function, in order."""
-    steps = [step for step in dis.get_instructions(code) if step.opname.startswith(_TELLING)]
+    """List the names, constants and operators of a function, in order."""
+    steps = [step for step in dis.get_instructions(code) if step.opname.startswith(_OUTLINED)]
     operands = (_outline(step.argval) if isinstance(step.argval, CodeType) else repr(step.argval) for step in steps)
     return code.co_name, code.co_firstlineno, *operands
 
@@ -65,7 +66,8 @@ def _outlines(text: str) -> set[tuple[object, ...]]:
 
 
 def find_source(function: FunctionType) -> Source:
-    code, text = function.__code__, remember_source(function)
+    code = function.__code__
+    text = remember_source(function)
     candidates = [node for node in _functions(text).get(code.co_firstlineno, []) if _matches(node, code)]
     if not candidates:
         location = Location(code.co_filename, code.co_firstlineno, code.co_name)
@@ -87,7 +89,7 @@ def _read(file: str, module_globals: dict[str, object]) -> str:
 
 @functools.lru_cache(maxsize=32)
 def _functions(text: str) -> dict[int, list[FunctionNode]]:
-    """The functions in `text`, by their first line."""
+    """Index the functions in `text` by their first line."""
     found: dict[int, list[FunctionNode]] = {}
     try:
         tree = ast.parse(text)
@@ -114,7 +116,8 @@ def _matches(node: FunctionNode, code: CodeType) -> bool:
 
 
 def locate(node: ast.AST, source: Source, caller: Location | None) -> Location:
-    line, start = getattr(node, "lineno", source.node.lineno), getattr(node, "col_offset", 0)
+    line = getattr(node, "lineno", source.node.lineno)
+    start = getattr(node, "col_offset", 0)
     text = source.lines[line - 1]
     end = getattr(node, "end_col_offset", None) if getattr(node, "end_lineno", line) == line else None
     # The syntax tree counts columns in UTF-8 bytes.

@@ -20,15 +20,18 @@ from tilewright.frontend.frames import (
     assigned_names,
     stored_into,
 )
-from tilewright.frontend.merging import Junction, Unusable, Variables
-from tilewright.language import checks, composite, functions, operands
+from tilewright.frontend.junction import Junction
+from tilewright.frontend.merging import Unusable, Variables
+from tilewright.ir.ops.faults import Faulted
+from tilewright.ir.ops.tiles import Stepped
+from tilewright.language import checks, conversions, functions, members, operands, printing
 from tilewright.language.scratch import Storage
 from tilewright.language.tile import Composite, Tile
 from tilewright.language.views import In, Out, Tiles
 from tilewright.language.windows import View
 
 _RETURNED = "<returned>"
-_MAX_IN_VAIN = 512
+_MAX_FAILED_UNROLLINGS = 512
 
 
 class Statements(Expressions):
@@ -60,15 +63,16 @@ class Statements(Expressions):
     def assign(self, target: ast.expr, value: Any) -> None:
         if isinstance(target, ast.Name):
             self.frame.variables[target.id] = value
-            _christen(value, target.id)
+            _name_after_variable(value, target.id)
         elif isinstance(target, ast.Subscript | ast.Attribute):
-            self._place(target)[1](value)
+            _, write = self._place(target)
+            write(value)
         elif isinstance(target, ast.Tuple | ast.List):
             for inner, item in zip(target.elts, _unpack(target.elts, value), strict=True):
                 self.assign(inner.value if isinstance(inner, ast.Starred) else inner, item)
 
     def _place(self, node: ast.expr) -> tuple[Callable[[], Any], Callable[[Any], None]]:
-        """The functions that read and write what `node` names. Its subscripts are evaluated once."""
+        """Return functions that read and write what `node` names. Its subscripts are evaluated once."""
         if not isinstance(node, ast.Subscript | ast.Attribute):
             return lambda: self.visit(node), lambda value: self._rebind(node, value)
         read_holder, write_holder = self._place(node.value)
@@ -77,7 +81,7 @@ class Statements(Expressions):
 
         def write(value: Any) -> None:
             if isinstance(holder, Composite) and not holder.shape:
-                write_holder(composite.with_part(holder, key, value))
+                write_holder(members.with_part(holder, key, value))
             elif isinstance(node, ast.Attribute):
                 raise CompileError("a kernel cannot assign to an attribute", "Results leave a kernel through a tw.Out.")
             elif not isinstance(holder, View | Tiles | Tile):
@@ -86,7 +90,10 @@ class Statements(Expressions):
                 self._refuse_if_maybe_copied(holder)
                 holder[key] = value  # type: ignore[index]
 
-        return lambda: (self._getattr if isinstance(node, ast.Attribute) else self.subscript)(holder, key), write
+        def read() -> Any:
+            return self._getattr(holder, key) if isinstance(node, ast.Attribute) else self.subscript(holder, key)
+
+        return read, write
 
     def _rebind(self, node: ast.expr, value: Any) -> None:
         """A struct or a vector is a value, so changing a part gives its variable a new one."""
@@ -97,9 +104,11 @@ class Statements(Expressions):
     def _refuse_if_maybe_copied(self, holder: Any) -> None:
         """In Python two names for one array see each other's writes, which a copy cannot offer."""
         array = holder._root.array if isinstance(holder, View) else None
-        for name, other in self.frame.variables.items() if array else ():
+        if array is None:
+            return
+        for name, other in self.frame.variables.items():
             twin = other._root.array if isinstance(other, View) else None
-            if array and twin and (twin in array.copied_from or array in twin.copied_from):
+            if twin is not None and (twin in array.copied_from or array in twin.copied_from):
                 advice = "Give each name an array of its own, and copy the elements."
                 raise CompileError(f"on some paths `{name}` is this same array, so it cannot be written here", advice)
 
@@ -125,7 +134,8 @@ class Statements(Expressions):
         function = OPERATORS[type(node.op)]
         read, write = self._place(node.target)
         old = read()
-        old = old.load() if isinstance(old, In) and isinstance(node.target, ast.Subscript) else old
+        if isinstance(old, In) and isinstance(node.target, ast.Subscript):
+            old = old.load()
         write(self.operate(function, old, self.visit(node.value)))
         return True
 
@@ -136,7 +146,7 @@ class Statements(Expressions):
         return True
 
     def Return(self, node: ast.Return) -> bool:
-        value = node.value and self.visit(node.value)
+        value = None if node.value is None else self.visit(node.value)
         if self.on_return is self.compilation.junctions[0]:
             if value is not None:
                 raise CompileError("a kernel cannot return a value", "Store it in a tw.Out parameter.")
@@ -156,7 +166,7 @@ class Statements(Expressions):
         value = self.visit(node.test)
         holds = library.truth(value.all() if operands.shape_of(value) else value)
 
-        def text() -> checks.Text:
+        def text() -> printing.Text:
             variables = dict(self.frame.variables)
             self.compilation.conditional += 1
             try:
@@ -180,8 +190,8 @@ class Statements(Expressions):
 
         if not isinstance(iterable, range | library.Span) or not iterable:
             return self._breakable(node, lambda: self._unrolled(node, trips()))
-        short = isinstance(iterable, range) and not iterable[MAX_UNROLLED_TRIPS:]
-        return self._rolled_or_unrolled(node, lambda: self._counted(node, iterable), trips if short else None)
+        is_short = isinstance(iterable, range) and not iterable[MAX_UNROLLED_TRIPS:]  # `len` may overflow
+        return self._rolled_or_unrolled(node, lambda: self._counted(node, iterable), trips if is_short else None)
 
     def While(self, node: ast.While) -> bool:
         def trips() -> Iterator[None]:
@@ -196,12 +206,12 @@ class Statements(Expressions):
 
         def trip(finished: Junction, again: Junction) -> bool:
             test = self._test(node.test)
-            going = self.branch(test, lambda: True, lambda: self.jump(finished))
-            if going:
-                # A failed load gives zero, so without this the loop could wait for ever.
-                faulted = Tile(self.builder.value("faulted", (), bool_, voters=0))
-                self.branch(faulted, lambda: give_up(finished, can_end=test is not True))
-            return going and self._body(node, again)
+            if not self.branch(test, lambda: True, lambda: self.jump(finished)):
+                return False
+            # A failed load gives zero, so without this the loop could wait for ever.
+            faulted = Tile(self.builder.result(Faulted(voters=0), bool_))
+            self.branch(faulted, lambda: give_up(finished, can_end=test is not True))
+            return self._body(node, again)
 
         def give_up(finished: Junction, *, can_end: bool) -> bool:
             """A block drops its piece. A thread only leaves the loop, because others may wait for it later."""
@@ -209,7 +219,7 @@ class Statements(Expressions):
                 return self.jump(self.compilation.junctions[0], {})
             if can_end:
                 return self.jump(finished)
-            finished.strays.append(self.builder.region)
+            finished.abandoned.append(self.builder.region)
             return False
 
         def rolled() -> bool:
@@ -219,7 +229,7 @@ class Statements(Expressions):
         return self._rolled_or_unrolled(node, rolled, trips)
 
     def _changed(self, *nodes: ast.AST) -> tuple[str, ...]:
-        """The variables that a loop gives new values, whole or in part."""
+        """Name the variables that a loop gives new values, whole or in part."""
         in_part = [name for name in stored_into(*nodes) if isinstance(self.frame.variables.get(name), Composite)]
         return tuple(dict.fromkeys([*assigned_names(*nodes), *in_part]))
 
@@ -230,13 +240,15 @@ class Statements(Expressions):
         self, node: ast.For | ast.While, rolled: Callable[[], bool], trips: Callable[[], Iterable[None]] | None
     ) -> bool:
         """A loop with constant control unrolls if its body needs constants, say to index a tuple or size a tile."""
-        checkpoint, variables = self.compilation.checkpoint(), dict(self.frame.variables)
+        checkpoint = self.compilation.checkpoint()
+        variables = dict(self.frame.variables)
         try:
             return self._breakable(node, rolled)
         except CompileError as error:
             # A mistake deep in a nest would otherwise be tried with every subset of its loops unrolled.
-            self.compilation.vain_unrollings += 1
-            if trips is None or isinstance(error, TooLongError) or self.compilation.vain_unrollings > _MAX_IN_VAIN:
+            self.compilation.failed_unrollings += 1
+            is_hopeless = self.compilation.failed_unrollings > _MAX_FAILED_UNROLLINGS
+            if trips is None or is_hopeless or isinstance(error, TooLongError):
                 raise
             self.compilation.roll_back(checkpoint)
             self.frame.variables = variables
@@ -246,7 +258,7 @@ class Statements(Expressions):
                 raise error from None
             except CompileError as second:
                 raise second from None
-            self.compilation.vain_unrollings = 0
+            self.compilation.failed_unrollings = 0
             return goes_on
 
     def _breakable(self, node: ast.For | ast.While, loop: Callable[[], bool]) -> bool:
@@ -270,27 +282,28 @@ class Statements(Expressions):
 
     def _counted(self, node: ast.For, span: range | library.Span) -> bool:
         start, stop, step = span.start, span.stop, span.step
-        varying = isinstance(step, Tile)
-        if varying or step == 0:
+        has_run_time_step = isinstance(step, Tile)
+        if has_run_time_step or step == 0:
+            # The loop counts its trips instead, and computes the index from that count.
             checks.require(step != 0, "shape", "the step of a range must not be zero")
-            start, stop = 0, functions.cdiv(stop - start, operands.to_tile(step))
+            stop = functions.cdiv(stop - start, conversions.to_tile(step))
+            start = 0
+            step = 1
 
         def trip(again: Junction, index: Any) -> bool:
-            if varying:
-                numbers = [
-                    operands.to_value(x, int64) for x in (span.start + index * step, span.start, span.stop, step)
-                ]
-                index = Tile(self.builder.pure("stepped", numbers, int64))
+            if has_run_time_step:
+                numbers = (span.start + index * span.step, span.start, span.stop, span.step)
+                index = Tile(self.builder.shared(Stepped(*(operands.to_value(x, int64) for x in numbers)), int64))
             self.assign(node.target, index)
             return self._body(node, again)
 
         bounds = [operands.to_value(bound, int64) for bound in (start, stop)]
         assigned = self._changed(node.target, *node.body)
-        return self.loop(assigned, trip, bounds, step=1 if varying else step or 1, surely_runs=isinstance(span, range))
+        return self.loop(assigned, trip, bounds, step=step, surely_runs=isinstance(span, range))
 
 
 class _CannotUnrollError(CompileError):
-    pass
+    """The condition of a `while` is not constant, so the error of the rolled loop stands."""
 
 
 def run_function(compilation: Compilation, closure: Closure, variables: Variables) -> Any:
@@ -317,8 +330,8 @@ def run_function(compilation: Compilation, closure: Closure, variables: Variable
     return result
 
 
-def _christen(value: Any, name: str) -> None:
-    """Errors call an array by its first variable."""
+def _name_after_variable(value: Any, name: str) -> None:
+    """Errors call an array by the name of its first variable."""
     if isinstance(value, View) and value._root.array:
         value._root.array.label = value._root.array.label or name
     elif isinstance(value, Storage):

@@ -40,7 +40,8 @@ class Builder:
 
     @contextmanager
     def inside(self, region: Region) -> Iterator[Region]:
-        outer, self.region = self.region, region
+        outer = self.region
+        self.region = region
         self._known.append({})
         try:
             yield region
@@ -79,7 +80,8 @@ class Builder:
         if not self._share:
             return self.result(op, dtype, shape)
         key = (op.kind, *operands, dtype, shape, *op.attributes.values())
-        return self.recall(key) or self.remember(key, self.result(op, dtype, shape))
+        known = self.recall(key)
+        return self.remember(key, self.result(op, dtype, shape)) if known is None else known
 
     # SHIM: the untyped interface, until its last user is converted.
     def emit(self, kind: str, args: Any = (), types: Any = (), regions: Any = (), **attrs: Any) -> Any:
@@ -99,17 +101,19 @@ class Builder:
     def table(self, numbers: Any, dtype: DType = int32) -> Value:
         """A constant for each register, or just one."""
         array = np.asarray(numbers, dtype.numpy)
-        array = array.reshape(()) if array.size == 1 else array
+        if array.size == 1:
+            array = array.reshape(())
         key = (dtype, array.tobytes())
         known = self.recall(key) if self._share else None
-        return known or self.remember(key, self.result(Const(array), dtype, array.shape))
+        return self.remember(key, self.result(Const(array), dtype, array.shape)) if known is None else known
 
     def argument(self, which: Argument, dtype: DType = int64) -> Value:
         return self.shared(LaunchArgument(which), dtype)
 
     def apply(self, kind: str, *operands: Operand) -> Value:
         """An element-wise operation. Python numbers take the type of the other operands."""
-        dtype = next((x.dtype for x in operands[kind == "where" :] if isinstance(x, Value)), int32)
+        typed = operands[1:] if kind == "where" else operands
+        dtype = next((x.dtype for x in typed if isinstance(x, Value)), int32)
         args = [x if isinstance(x, Value) else self.const(x, dtype) for x in operands]
         shape = max((arg.shape for arg in args), key=len)
         args = [_unsplat(arg) for arg in args]
@@ -138,16 +142,20 @@ class Builder:
             return x
         if {"mul": 0, "and": 0, "or": ones}.get(kind) == number:
             return y
-        if kind in ("floordiv", "mod") and number > 0 and number & (number - 1) == 0:
+        if kind in ("floordiv", "mod") and number > 0 and number.bit_count() == 1:
             return self.shr(x, number.bit_length() - 1) if kind == "floordiv" else self.and_(x, number - 1)
         return None
 
     def _select_identity(self, condition: Value, a: Value, b: Value) -> Value | None:
-        if a is b or condition.constant is not None:
-            return a if a is b or condition.constant else b
+        if a is b:
+            return a
+        if condition.constant is not None:
+            return a if condition.constant else b
         if b is condition or b.constant is False:
             return self.and_(condition, a)
-        return self.or_(condition, b) if a is condition or a.constant is True else None
+        if a is condition or a.constant is True:
+            return self.or_(condition, b)
+        return None
 
     add, sub, mul = _binary("add"), _binary("sub"), _binary("mul")
     and_, or_, xor = _binary("and"), _binary("or"), _binary("xor")
@@ -199,8 +207,10 @@ class Builder:
     ) -> list[Value]:
         """An `if` whose two sides are built by calling these functions, which return the sides' results."""
         if condition.constant is not None:
-            return list((then if condition.constant else otherwise)() or ())
-        label, regions = Label(), [Region(), Region()]
+            taken = then if condition.constant else otherwise
+            return list(taken() or ())
+        label = Label()
+        regions = [Region(), Region()]
         for region, build in zip(regions, (then, otherwise), strict=True):
             with self.inside(region):
                 values = self.exit(label, build() or ()).values
@@ -210,14 +220,17 @@ class Builder:
         self, start: Value, stop: Value, initial: Sequence[Value], body: Callable[..., Sequence[Value] | None]
     ) -> list[Value]:
         """A `for` whose body is built by `body(index, *carried)`, which returns the next carried values."""
-        label, region = Label(), Region([Value(v.dtype, v.shape) for v in (start, *initial)])
+        label = Label()
+        region = Region([Value(v.dtype, v.shape) for v in (start, *initial)])
         with self.inside(region):
             self.exit(label, body(*region.params) or ())
         return list(self.insert(For(start, stop, list(initial), region, label, step=1), types_of(initial)).results)
 
     def repeat(self, initial: Sequence[Value], body: Callable[..., tuple[Value, Sequence[Value]]]) -> list[Value]:
         """A loop whose `body(*carried)` gives whether to go round again, and the next values, which are its results."""
-        done, again, scope, trip = Label(), Label(), Region(), Region([Value(v.dtype, v.shape) for v in initial])
+        done, again = Label(), Label()
+        scope = Region()
+        trip = Region([Value(v.dtype, v.shape) for v in initial])
         with self.inside(trip):
             going, values = body(*trip.params)
             sides = [Region(), Region()]

@@ -21,7 +21,7 @@ class Rewriter:
         self.mapped: dict[Value, Value] = {}
 
     def run(self, program: Program, is_root: Callable[[Op], bool] | None = None) -> Program:
-        """The copy, with only what its effects need, or else what the roots do."""
+        """Copy the program, keeping only what the roots need. By default those are the operations with effects."""
         self.inline(program.body.ops)
         prune(self.builder.region, is_root or has_effect)
         return replace(program, body=self.builder.region)
@@ -86,7 +86,7 @@ _DROPPABLE = (Effect.NONE, Effect.READS, Effect.CONTROL)
 def needed(
     body: Region, is_root: Callable[[Op], bool], follow: Callable[[Op], Sequence[Value]] = lambda op: op.operands
 ) -> tuple[set[Op], set[Value]]:
-    """The operations and values that the roots depend on, through control or through the operands in `follow`."""
+    """Find the operations and values that the roots depend on, through control or through the operands in `follow`."""
     parent: dict[Op, Op] = {}
     exits: dict[Label, list[Exit]] = {}
     owner: dict[Value, tuple[Control, int]] = {}  # the control operation and slot of each carried value or result
@@ -156,7 +156,8 @@ def relabel(region: Region, labels: dict[Label, Label] | None = None) -> None:
     labels = {} if labels is None else labels
     for op in region.ops:
         if isinstance(op, Structured):
-            labels[op.label] = op.label = Label()
+            labels[op.label] = Label()
+            op.label = labels[op.label]
         elif isinstance(op, Exit):
             op.target = labels[op.target]
         for inner in op.regions:

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal
 
 from tilewright import dtypes
 from tilewright.dtypes import DType
 from tilewright.errors import CompileError
 from tilewright.hints import KernelArray
 from tilewright.ir.core import next_serial
+from tilewright.ir.ops.memory import Allocate
 from tilewright.ir.roots import Array, Root
-from tilewright.language import elements, operands, trace, views
+from tilewright.language import conversions, elements, operands, trace, views
 from tilewright.language.tile import Tile
 from tilewright.language.windows import View
 
@@ -32,7 +34,7 @@ def local(shape: Any, dtype: Any = dtypes.float32) -> KernelArray:
     return _allocate(new_root("local", shape, dtypes.storable(dtype)))
 
 
-def new_root(space: Any, shape: Any, element: DType, scope: str = "") -> Root:
+def new_root(space: Literal["shared", "local"], shape: Any, element: DType, scope: str = "") -> Root:
     tracing = trace.of_threads(f"tw.{space}")
     sizes = tuple(operands.constant_int(size, "an array's size") for size in operands.as_tuple(shape))
     if any(size < 1 for size in sizes) or not element.size:
@@ -43,18 +45,19 @@ def new_root(space: Any, shape: Any, element: DType, scope: str = "") -> Root:
         limit = f"{_MAX_BYTES[space] // 1024} KiB"
         raise CompileError(f"this {space} array has {nbytes} bytes, and the limit is {limit}", "Make it smaller.")
     word, count = (element, 1) if element.is_real else dtypes.words_of(element)
-    sizes += (count,) * (count > 1)
+    if count > 1:
+        sizes += (count,)
     array = Array(space, sizes, tracing.builder.location)
     return Root(f"{space}{next_serial()}", element, word, (False,) * len(sizes), scope=scope, array=array)
 
 
 def _allocate(root: Root) -> Any:
-    trace.current().builder.emit("allocate", root=root)
+    trace.current().builder.insert(Allocate(root))
     return views.whole(root)
 
 
 def holding(shape: tuple[int, ...], values: Sequence[Tile], flags: Sequence[Any] | None = None) -> Any:
-    """A new local array with these elements, in row-major order. `flags` say which of them are valid."""
+    """Make a local array with these elements, in row-major order. `flags` say which of them are valid."""
     view: Any = local(shape, values[0].dtype)
     if flags is not None:
         view._root.array.validity = local(shape, dtypes.bool_)._root
@@ -67,17 +70,19 @@ def fill(view: View, values: Sequence[Tile], flags: Sequence[Any] | None) -> Non
     for i, index in enumerate(_indices(view)):
         elements.write(view, index, True, [values[i]])
         if validity is not None:
-            elements.write(validity, index, True, [operands.to_tile(flags is None or flags[i])])
+            elements.write(validity, index, True, [conversions.to_tile(flags is None or flags[i])])
 
 
 def contents(view: View) -> tuple[list[Tile], list[Tile] | None]:
-    """A local array's elements, in row-major order, and their flags if some may be invalid."""
-    validity, indices = elements.validity(view), _indices(view)
+    """Read a local array's elements, in row-major order, and their flags if some may be invalid."""
+    validity = elements.validity(view)
+    indices = _indices(view)
     flags = [elements.read(validity, index, True)[0] for index in indices] if validity else None
     return [elements.read(view, index, True)[0] for index in indices], flags
 
 
 def is_whole_local(value: Any) -> bool:
+    """Whether `value` is a view of all of a local array, with its axes in order."""
     if not isinstance(value, View) or value._root.space != "local" or value._root.unchecked:
         return False
     own = views.whole(value._root)
@@ -86,7 +91,4 @@ def is_whole_local(value: Any) -> bool:
 
 
 def _indices(view: View) -> list[tuple[int, ...]]:
-    found: list[tuple[int, ...]] = [()]
-    for size in view.shape:
-        found = [(*index, i) for index in found for i in range(operands.constant_int(size, "the number of items"))]
-    return found
+    return list(itertools.product(*(range(operands.constant_int(size, "the number of items")) for size in view.shape)))

@@ -9,7 +9,9 @@ from tilewright import dtypes
 from tilewright.axes import expand_key
 from tilewright.dtypes import DType, bool_, int64
 from tilewright.errors import CompileError
-from tilewright.language import composite, operands, trace
+from tilewright.ir.ops import memory
+from tilewright.language import conversions, operands, packing, trace
+from tilewright.language.indexing import names_elements
 from tilewright.language.tile import Tile
 from tilewright.language.windows import Grid, View
 
@@ -23,7 +25,8 @@ def _update(name: str, doc: str) -> Callable[..., Tile]:
     def update(self: Atomic, index: Any, value: Any, *, mask: Any = True, order: str = "relaxed") -> Tile:
         return operate(self, name.rstrip("_"), index, value, mask=mask, order=order)
 
-    update.__name__, update.__doc__ = name, doc + ", and give the old value."
+    update.__name__ = name
+    update.__doc__ = doc + ", and give the old value."
     return update
 
 
@@ -65,7 +68,7 @@ class Atomic(View):
 
     def __getitem__(self, key: Any) -> Atomic:
         entries = expand_key(key, self.ndim)
-        if any(map(operands.shape_of, entries)) or (key is not ... and all(map(operands.is_number, entries))):
+        if names_elements(key, entries):
             raise CompileError(f"{self._name} is atomic, so a subscript cannot read it", "Use .load(index).")
         return self._view(entries)
 
@@ -95,36 +98,41 @@ class AtomicTiles(Grid):
 
     def _put(self, index: Any, tile: Any, mask: Any, *, adds: bool) -> None:
         view, offset = self._locate(index)
-        stored = operands.to_stored(tile, view.dtype, "the value").broadcast_to(self._shape)
+        stored = conversions.to_stored(tile, view.dtype, "the value").broadcast_to(self._shape)
         view._write(stored, offset, mask, adds=adds)
 
 
 def operate(
     view: View, operation: str, index: Any, value: Any, expected: Any = 0, *, mask: Any = True, order: str = "relaxed"
 ) -> Tile:
-    root, dtype, orders = view._root, view.dtype, _ORDERS.get(operation, _ALL_ORDERS)
+    """Emit one atomic operation on the elements at `index`, and return their old values."""
+    root, dtype = view._root, view.dtype
     _require_type(operation, dtype)
+    orders = _ORDERS.get(operation, _ALL_ORDERS)
     if not isinstance(order, str) or order not in orders:
-        raise CompileError(
-            f"{order!r} is not an order for `{operation}`", f"Choose from {', '.join(map(repr, orders))}."
-        )
-    given = [operands.to_stored(x, dtype, "the value") for x in (value, expected)]
+        advice = f"Choose from {', '.join(map(repr, orders))}."
+        raise CompileError(f"{order!r} is not an order for `{operation}`", advice)
+    value = conversions.to_stored(value, dtype, "the value")
+    expected = conversions.to_stored(expected, dtype, "the value")
     if operation == "sub":
-        operation, given[0] = "add", -given[0]
-    indices, allowed, shape = view._checked(index, mask, *(tile.shape for tile in given))
-    args = [
-        operands.to_value(allowed & view._enabled, bool_, shape),
-        *(operands.to_value(view._words(tile)[0], root.dtype, shape) for tile in given),
-        *(operands.to_value(place, int64, shape) for place in view._coordinates(indices)),
-    ]
-    old = Tile(
-        trace.current().builder.value("atomic", args, root.dtype, shape, root=root, operation=operation, order=order)
+        operation = "add"
+        value = -value
+    indices, allowed, shape = view._checked(index, mask, value.shape, expected.shape)
+    op = memory.Atomic(
+        mask=operands.to_value(allowed & view._enabled, bool_, shape),
+        value=operands.to_value(view._words(value)[0], root.dtype, shape),
+        expected=operands.to_value(view._words(expected)[0], root.dtype, shape),
+        coordinates=[operands.to_value(coordinate, int64, shape) for coordinate in view._coordinates(indices)],
+        root=root,
+        operation=operation,
+        order=order,
     )
-    return old if dtype.is_real else composite.decode(dtype, shape, lambda _: old, root.dtype)
+    old = Tile(trace.current().builder.result(op, root.dtype, shape))
+    return old if dtype.is_real else packing.decode(dtype, shape, lambda _: old, root.dtype)
 
 
 def _require_type(operation: str, dtype: DType) -> None:
-    if operation in _ORDERS:
+    if operation in ("load", "store"):
         dtypes.composites.atomic(dtype)
         return
     choices = _INTEGERS if operation in ("and", "or", "xor") else _UPDATABLE

@@ -12,30 +12,32 @@ def on_tensors(function: Function) -> Function:
     """Given a tensor first, call its method of the same name."""
 
     @functools.wraps(function)
-    def either(x: Any, *args: Any, **options: Any) -> Any:
+    def dispatch(x: Any, *args: Any, **options: Any) -> Any:
         if isinstance(x, OnHost):
             return getattr(x, function.__name__)(*args, **options)
         return function(x, *args, **options)
 
-    return cast(Function, either)
+    return cast(Function, dispatch)
 
 
 def elementwise_on_tensors(function: Function) -> Function:
     """Given any tensor, run the function on every element, in one kernel."""
-
     parameters = inspect.signature(function).parameters
     is_variadic = any(parameter.kind is parameter.VAR_POSITIONAL for parameter in parameters.values())
 
     @functools.wraps(function)
-    def either(*operands: Any) -> Any:
+    def dispatch(*operands: Any) -> Any:
         if len(operands) != len(parameters) and not is_variadic:
             call = f"tw.{function.__name__}({', '.join(parameters)})"
-            raise TypeError(
-                f"{call} takes {len(parameters)} argument{'s' * (len(parameters) > 1)}, not {len(operands)}"
-            )
+            raise arity_error(call, len(parameters), len(operands))
         for operand in operands:
             if isinstance(operand, OnHost):
                 return operand._map(function, *operands)
         return function(*operands)
 
-    return cast(Function, either)
+    return cast(Function, dispatch)
+
+
+def arity_error(call: str, expected: int, given: int) -> TypeError:
+    noun = "arguments" if expected > 1 else "argument"
+    return TypeError(f"{call} takes {expected} {noun}, not {given}")

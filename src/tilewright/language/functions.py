@@ -7,11 +7,27 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
+from tilewright import dtypes
 from tilewright.hints import TileOrTensor
 from tilewright.ir.elementwise import ELEMENTWISE
-from tilewright.language import arithmetic, operands
-from tilewright.language.dispatch import elementwise_on_tensors
+from tilewright.language import arithmetic, complex_math, conversions, operands
+from tilewright.language.dispatch import arity_error, elementwise_on_tensors
 from tilewright.language.tile import Tile
+
+
+def elementwise(name: str, *xs: Any) -> Any:
+    """Apply a row of the element-wise table to any numbers, with promotion and broadcasting."""
+    if all(isinstance(x, (int, float)) and operands.is_weak(x) for x in xs):
+        return arithmetic.on_literals(name, xs)
+    dtype = dtypes.require_numeric(operands.common_type(*xs))
+    if name == "pow" and dtype is not dtypes.bool_:
+        base, exponent = xs
+        if type(exponent) in (int, float) and exponent == 2:
+            base = conversions.promoted(base, dtype)
+            return elementwise("mul", base, base)
+    if dtype.kind == "complex":
+        return complex_math.apply(name, dtype, xs)
+    return arithmetic.apply(name, dtype, xs)
 
 
 def _function(row: str, doc: str, name: str = "") -> Callable[..., TileOrTensor]:
@@ -19,8 +35,8 @@ def _function(row: str, doc: str, name: str = "") -> Callable[..., TileOrTensor]
 
     def function(*xs: Any) -> Any:
         if len(xs) != arity:
-            raise TypeError(f"{function.__name__}() takes {arity} argument{'s' * (arity > 1)}, not {len(xs)}")
-        return arithmetic.elementwise(row, *xs)
+            raise arity_error(f"{function.__name__}()", arity, len(xs))
+        return elementwise(row, *xs)
 
     function.__name__ = function.__qualname__ = name or row
     function.__doc__ = doc
@@ -64,20 +80,33 @@ hypot: Callable[..., TileOrTensor] = _function("hypot", "sqrt(x * x + y * y), wi
 copysign = _function("copysign", "The size of x with the sign of y.")
 fmod = _function("fmod", "The remainder of float division toward zero, which has the sign of x.")
 popcount = _function("popcount", "The number of one bits in an integer.")
-arcsin, arccos, arctan, arctan2, arcsinh, arccosh, arctanh, round = asin, acos, atan, atan2, asinh, acosh, atanh, rint
 clz = _function("clz", "The number of zero bits above an integer's highest one bit.")
+
+# NumPy's other names for them.
+arcsin = asin
+arccos = acos
+arctan = atan
+arctan2 = atan2
+arcsinh = asinh
+arccosh = acosh
+arctanh = atanh
+round = rint
 
 
 @elementwise_on_tensors
 def fma(a: Any, b: Any, c: Any) -> TileOrTensor:
     """a * b + c, rounded once."""
-    return arithmetic.elementwise("fma", a, b, c) if operands.common_type(a, b, c).is_float else a * b + c
+    return elementwise("fma", a, b, c) if operands.common_type(a, b, c).is_float else a * b + c
 
 
 def clip(x: Any, low: Any = None, high: Any = None) -> TileOrTensor:
     """`x`, raised to `low` and then lowered to `high`. Either may be None."""
-    if low is None or high is None:
-        return +x if low is high else minimum(x, high) if low is None else maximum(x, low)
+    if low is None and high is None:
+        return +x
+    if low is None:
+        return minimum(x, high)
+    if high is None:
+        return maximum(x, low)
     return _between(x, low, high)
 
 
@@ -95,17 +124,15 @@ def isnan(x: Any) -> TileOrTensor:
 @elementwise_on_tensors
 def isinf(x: Any) -> TileOrTensor:
     """Whether `x` is infinite."""
-    return (
-        ~(isfinite(x.real) | isnan(x.real)) | ~(isfinite(x.imag) | isnan(x.imag))
-        if isinstance(x, Tile)
-        else math.isinf(x)
-    )
+    if not isinstance(x, Tile):
+        return math.isinf(x)
+    return arithmetic.is_infinite(x.real) | arithmetic.is_infinite(x.imag)
 
 
 @elementwise_on_tensors
 def isfinite(x: Any) -> TileOrTensor:
     """Whether `x` is neither infinite nor NaN."""
-    return x * 0 == 0
+    return x * 0 == 0  # the product is NaN for both
 
 
 @elementwise_on_tensors
@@ -124,13 +151,13 @@ def sigmoid(x: Any) -> TileOrTensor:
 def cdiv(a: Any, b: Any) -> Any:
     """Integer division that rounds up, on the host or in a kernel."""
     if isinstance(a, Tile) or isinstance(b, Tile):
-        return arithmetic.elementwise("cdiv", a, b)
+        return elementwise("cdiv", a, b)
     return -(-operator.index(a) // operator.index(b))
 
 
 def next_power_of_2(n: int) -> int:
     """The least power of two that is at least `n`, which must be a constant."""
-    return 1 << max(operator.index(n) - 1, 0).bit_length()
+    return 2 ** max(operator.index(n) - 1, 0).bit_length()
 
 
 def log_to_base(x: Any, base: Any = math.e) -> Any:

@@ -1,4 +1,4 @@
-"""Between a kernel's values (tiles, Python numbers, NumPy scalars) and IR values."""
+"""Checks what a kernel passes (tiles, Python numbers, NumPy scalars), and turns it into IR values."""
 
 from __future__ import annotations
 
@@ -11,15 +11,12 @@ from tilewright import axes, dtypes
 from tilewright.dtypes import DType
 from tilewright.errors import CompileError
 from tilewright.ir.core import Shape, Value
-from tilewright.language import arithmetic, trace
+from tilewright.language import trace
 from tilewright.language.tile import Tile
+from tilewright.language.tile import is_number as is_number
 
-MAX_TILE_ELEMENTS = 1 << 20
+MAX_TILE_ELEMENTS = 2**20
 MAX_TILE_RANK = 20
-
-
-def is_number(x: Any) -> bool:
-    return isinstance(x, Tile | int | float | complex | np.generic) and not isinstance(x, str)
 
 
 def is_weak(x: Any) -> bool:
@@ -28,7 +25,7 @@ def is_weak(x: Any) -> bool:
 
 
 def name_of(x: Any) -> str:
-    """`x` as an error message mentions it."""
+    """Describe `x` as an error message mentions it."""
     text = repr(x)
     return text if len(text) < 80 and "\n" not in text else f"a {type(x).__name__}"
 
@@ -59,9 +56,11 @@ def common_shape(*shapes: Shape) -> Shape:
 
 
 def to_value(x: Any, dtype: DType | None = None, shape: Shape | None = None) -> Value:
-    """`x` converted to `dtype`, and unless it is a scalar, broadcast to `shape`."""
+    """Convert `x` to `dtype`, and unless it is a scalar, broadcast it to `shape`."""
     require_numbers(x)
-    builder, dtype = trace.current().builder, dtype or common_type(x)
+    builder = trace.current().builder
+    if dtype is None:
+        dtype = common_type(x)
     if not dtype.is_real:
         raise TypeError(f"expected a real number, not {name_of(x)}")
     is_untyped = dtype is dtypes.float32 and (is_weak(x) or not dtypes.as_dtype(x.dtype).is_float)
@@ -71,30 +70,14 @@ def to_value(x: Any, dtype: DType | None = None, shape: Shape | None = None) -> 
     return builder.broadcast(value, shape) if value.shape and shape is not None else value
 
 
-def to_tile(x: Any) -> Tile:
-    """`x` with a type of its own."""
-    return arithmetic.promoted(x, common_type(x))
-
-
 def weak_scalar(value: Value) -> Tile:
-    """A run-time Python float."""
+    """Wrap a float64 value as a run-time Python float."""
     trace.current().builder.weak.add(value)
     return Tile(value, weak=True)
 
 
-def to_stored(x: Any, dtype: DType, what: str) -> Tile:
-    """`x` converted as a store converts it."""
-    source = common_type(x)
-    zero_or_one = type(x) is int and (x == 0 or (x == 1 and dtype is dtypes.bool_))
-    if not dtypes.can_store(source, dtype) and not zero_or_one:
-        raise CompileError(
-            f"{what} is {source}, which does not convert to {dtype} by itself", "Convert it with astype."
-        )
-    return arithmetic.promoted(x, dtype)
-
-
 def to_index(x: Any, what: str = "an index") -> Tile:
-    """An integer scalar or tile, as int64."""
+    """Convert an integer scalar or tile to int64."""
     if not is_number(x) or not common_type(x).is_integer:
         raise CompileError(f"{what} must be an integer, not {name_of(x)}")
     return Tile(to_value(x, dtypes.int64))
@@ -115,7 +98,7 @@ def to_mask(x: Any, shape: Shape) -> Value:
 
 
 def known(x: Any) -> Any:
-    """The Python number that `x` is sure to be, or else `x`."""
+    """Return the Python number that `x` is sure to be, or else `x`."""
     if isinstance(x, Tile):
         return x if not x.dtype.is_real or x._value.constant is None else x._value.constant
     return x.item() if isinstance(x, np.generic) else x
@@ -141,8 +124,8 @@ def tile_shape(shape: Any) -> Shape:
         advice = "Index one element, make an array with tw.local or tw.shared, or move items with tw.coop."
         raise CompileError(f"a thread kernel has no tiles, and this one would have shape {sizes}", advice)
     for size in sizes:
-        if size < 1 or size & (size - 1):
-            above = 1 << max(size, 1).bit_length()
+        if size < 1 or size.bit_count() != 1:
+            above = 2 ** max(size, 1).bit_length()
             advice = (
                 f"Use {above // 2} or {above}. What lies past the edge of a view reads as `fill`, and is not stored."
             )

@@ -7,7 +7,9 @@ from typing import Any
 from tilewright import dtypes
 from tilewright.errors import CompileError
 from tilewright.hints import TileOrTensor
-from tilewright.language import arithmetic, complex_math, operands, shapes, trace
+from tilewright.ir.core import Value
+from tilewright.ir.ops.tiles import Dot
+from tilewright.language import complex_math, conversions, operands, shapes, trace
 from tilewright.language.tile import Tile
 from tilewright.on_host import OnHost
 
@@ -18,24 +20,28 @@ def matmul(a: Any, b: Any) -> TileOrTensor:
         return a @ b
     dtype = dtypes.require_numeric(operands.common_type(a, b))
     if dtype.kind == "complex":
-        z, w = (arithmetic.promoted(x, dtype) for x in (a, b))
+        z, w = (conversions.promoted(x, dtype) for x in (a, b))
         return complex_math.make(z.real @ w.real + -z.imag @ w.imag, z.real @ w.imag + z.imag @ w.real)
     if not operands.shape_of(a) or not operands.shape_of(b):
         raise CompileError("`@` needs tiles, not scalars", "Use `*` to scale.")
-    left, right = a[None, :] if a.ndim == 1 else a, b[:, None] if b.ndim == 1 else b
-    (m, k), n = left.shape[-2:], right.shape[-1]
+    left = a[None, :] if a.ndim == 1 else a
+    right = b[:, None] if b.ndim == 1 else b
+    m, k = left.shape[-2:]
+    n = right.shape[-1]
     if k != right.shape[-2]:
         raise CompileError(f"tiles of shapes {a.shape} and {b.shape} do not multiply: {k} is not {right.shape[-2]}")
     batch = operands.common_shape(left.shape[:-2], right.shape[:-2])
-    result_shape = operands.tile_shape((*batch, *(m,) * (a.ndim > 1), *(n,) * (b.ndim > 1)))
+    rows = (m,) if a.ndim > 1 else ()
+    columns = (n,) if b.ndim > 1 else ()
+    result_shape = operands.tile_shape((*batch, *rows, *columns))
     real_batch = tuple(size for size in batch if size > 1)
 
-    def matrices(x: Tile) -> Any:
+    def matrices(x: Tile) -> Value:
         matrix = x.shape[-2:]
-        return arithmetic.promoted(x, dtype).broadcast_to((*batch, *matrix)).reshape((*real_batch, *matrix))._value
+        return conversions.promoted(x, dtype).broadcast_to((*batch, *matrix)).reshape((*real_batch, *matrix))._value
 
     # Only a product of untyped floats may widen. Tensor cores sum in float32, wherever the result goes.
-    start = arithmetic.promoted if dtype is dtypes.float32 else arithmetic.astype
+    start = conversions.promoted if dtype is dtypes.float32 else conversions.astype
     zero = shapes.full((*real_batch, m, n), start(0, dtypes.accumulator(dtype)))._value
-    product = trace.current().builder.pure("dot", [matrices(left), matrices(right), zero], zero.dtype, zero.shape)
+    product = trace.current().builder.shared(Dot(matrices(left), matrices(right), zero), zero.dtype, zero.shape)
     return Tile(product).reshape(result_shape)

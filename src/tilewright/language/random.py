@@ -8,7 +8,7 @@ import ml_dtypes
 from tilewright import dtypes
 from tilewright.dtypes import DType, float32, float64, uint32, uint64
 from tilewright.errors import CompileError
-from tilewright.language import arithmetic, functions, operands
+from tilewright.language import conversions, functions, operands
 from tilewright.language.tile import Tile
 
 _MULTIPLIERS = (0xD2511F53, 0xCD9E8D57)
@@ -16,13 +16,14 @@ _KEY_STEPS = (0x9E3779B9, 0xBB67AE85)
 
 
 def _halves(x: Any) -> tuple[Tile, Tile]:
-    wide = arithmetic.astype(x % 2**64 if isinstance(x, int) else operands.to_index(x, "a seed or counter"), uint64)
+    wide = conversions.astype(x % 2**64 if isinstance(x, int) else operands.to_index(x, "a seed or counter"), uint64)
     return wide.astype(uint32), (wide >> 32).astype(uint32)
 
 
 def _philox(seed: Any, counter: Any) -> tuple[Tile, ...]:
-    zero = arithmetic.astype(0, uint32)
-    words, key = (*_halves(counter), zero, zero), _halves(seed)
+    zero = conversions.astype(0, uint32)
+    words = (*_halves(counter), zero, zero)
+    key = _halves(seed)
     for _ in range(10):
         low0, high0 = _halves(words[0].astype(uint64) * _MULTIPLIERS[0])
         low1, high1 = _halves(words[2].astype(uint64) * _MULTIPLIERS[1])
@@ -32,11 +33,14 @@ def _philox(seed: Any, counter: Any) -> tuple[Tile, ...]:
 
 
 def _fraction(high: Tile, low: Tile, dtype: DType) -> Tile:
-    """In [0, 1), with as many bits as `dtype` holds exactly, so that it never rounds up to 1."""
+    """Make a float in [0, 1), with as many bits as `dtype` holds exactly, so that it never rounds up to 1."""
     if not dtype.is_float:
         raise CompileError(f"random fractions need a float type, not {dtype}")
     count = ml_dtypes.finfo(dtype.numpy).nmant + 1
-    whole = (high.astype(uint64) << 32 | low) >> (64 - count) if count > 32 else high >> (32 - count)
+    if count > 32:
+        whole = ((high.astype(uint64) << 32) | low) >> (64 - count)
+    else:
+        whole = high >> (32 - count)
     return (whole.astype(dtypes.widened(dtype)) * 2.0**-count).astype(dtype)
 
 
@@ -53,7 +57,8 @@ def uniform(seed: Any, counter: Any, dtype: Any = float32) -> Tile:
 
 def normal(seed: Any, counter: Any, dtype: Any = float32) -> Tile:
     """A float from the standard normal distribution for each element of `counter`."""
-    words, dtype = _philox(seed, counter), dtypes.as_dtype(dtype)
+    words = _philox(seed, counter)
+    dtype = dtypes.as_dtype(dtype)
     working = dtype if dtype is float64 or not dtype.is_float else float32
     radius = functions.sqrt(-2 * functions.log(1 - _fraction(words[0], words[2], working)))
     return (radius * functions.cos(math.tau * _fraction(words[1], words[3], working))).astype(dtype)

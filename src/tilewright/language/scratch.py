@@ -7,6 +7,7 @@ from typing import Any
 
 from tilewright.dtypes import int64, uint32
 from tilewright.errors import CompileError
+from tilewright.ir.ops.memory import Atomic
 from tilewright.ir.roots import Root
 from tilewright.ir.threads import WARP
 from tilewright.language import arrays, elements, operands, trace, views
@@ -14,6 +15,8 @@ from tilewright.language.collective import Team
 from tilewright.language.tile import Tile
 
 _SMALL_WORDS = 64  # a call that needs no more gets memory of its own, which spares it a barrier
+_VECTOR_WORDS = 4  # rows start on 16-byte boundaries
+_BANKS = 32
 
 
 class Storage(trace.KernelObject):
@@ -36,25 +39,30 @@ def storage() -> Storage:
 
 
 class Scratch:
-    """At least `words` words for each group like `team`, safe to write. `waits` may be a wider group."""
+    """At least `words` words for each group like `team`, safe to write.
+
+    If the area may still be in use, the team waits first. For the user's storage, `waits` may name a wider group.
+    """
 
     def __init__(self, team: Team, words: int, given: Any = None, waits: Team | None = None) -> None:
         tracing = trace.current()
         if given is not None and not isinstance(given, Storage):
             raise CompileError(f"`storage` must come from tw.coop.storage(), not be {operands.name_of(given)}")
-        area = given or Storage("scratch")
+        area = Storage("scratch") if given is None else given
         if given is None and words * team.groups > _SMALL_WORDS:
             area = tracing.scratch.setdefault(team.span, area)
         if area._roots or tracing.loops:
-            (given and waits or team).sync()
+            waiting = team if given is None or waits is None else waits
+            waiting.sync()
         if team.span not in area._roots:
             area._roots[team.span] = arrays.new_root("shared", (team.groups, 1), uint32)
         root = area._roots[team.span]
         assert root.array is not None
-        pitch = -(-max(words, root.array.sizes[1]) // 4) * 4
-        pitch += max(team.span, 4) * (team.span < WARP and pitch % WARP == 0)  # siblings then start in other banks
-        root.array.sizes, root.array.area, root.array.label = (team.groups, pitch), area, area._label or "storage"
-        self._view, self._row = views.whole(root), team.index
+        root.array.sizes = team.groups, _pitch(max(words, root.array.sizes[1]), team)
+        root.array.area = area
+        root.array.label = area._label or "storage"
+        self._view = views.whole(root)
+        self._row = team.index
 
     def read(self, position: Any, count: int = 1, mask: Any = True) -> list[Tile]:
         return elements.read(self._view, [self._row, position], mask, count)
@@ -64,6 +72,15 @@ class Scratch:
 
     def scatter(self, position: Tile, word: Tile) -> None:
         """Write where another thread may too. The position must be in the row."""
-        builder, places = trace.current().builder, [operands.to_value(x, int64) for x in (self._row, position)]
-        args = [builder.true(), word._value, word._value, *places]
-        builder.value("atomic", args, uint32, root=self._view._root, operation="store", order="relaxed")
+        builder = trace.current().builder
+        coordinates = [operands.to_value(x, int64) for x in (self._row, position)]
+        store = Atomic(builder.true(), word._value, word._value, coordinates, self._view._root, "store", "relaxed")
+        builder.result(store, uint32)
+
+
+def _pitch(words: int, team: Team) -> int:
+    """Pad a row to whole vectors, and so that the groups of one warp start in different banks."""
+    pitch = -(-words // _VECTOR_WORDS) * _VECTOR_WORDS
+    if team.span < WARP and pitch % _BANKS == 0:
+        pitch += max(team.span, _VECTOR_WORDS)
+    return pitch

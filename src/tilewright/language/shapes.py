@@ -2,22 +2,38 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
-from typing import Any
-
-import numpy as np
+from typing import Any, cast
 
 from tilewright import dtypes
 from tilewright.axes import expand_key
 from tilewright.errors import CompileError
-from tilewright.language import arithmetic, operands, trace
+from tilewright.ir.ops.tiles import Arange, Permute, Slice
+from tilewright.language import arithmetic, conversions, operands, trace
 from tilewright.language.dispatch import on_tensors
-from tilewright.language.tile import Tile, leafwise
+from tilewright.language.tile import Composite, Tile
+from tilewright.language.trace import Function
+
+
+def _leafwise(function: Function) -> Function:
+    """Extend a function that only rearranges its first argument's elements to tiles whose elements have parts."""
+
+    @functools.wraps(function)
+    def rearrange(x: Any, *args: Any, **options: Any) -> Tile:
+        x = conversions.to_tile(x)
+        if not isinstance(x, Composite):
+            return function(x, *args, **options)
+        leaves = tuple(function(leaf, *args, **options) for leaf in x._leaves)
+        sample = leaves[0] if leaves else function(zeros(x.shape), *args, **options)
+        return Composite(x.dtype, sample.shape, leaves)
+
+    return cast(Function, rearrange)
 
 
 def full(shape: Any, value: Any, dtype: Any = None) -> Tile:
-    return broadcast_to(value if dtype is None else arithmetic.astype(value, dtype), shape)
+    return broadcast_to(value if dtype is None else conversions.astype(value, dtype), shape)
 
 
 def zeros(shape: Any, dtype: Any = None) -> Tile:
@@ -29,53 +45,56 @@ def ones(shape: Any, dtype: Any = None) -> Tile:
 
 
 def arange(start: Any, stop: Any = None, step: Any = 1, dtype: Any = None) -> Tile:
-    start, stop = (0, start) if stop is None else (start, stop)
+    if stop is None:
+        start, stop = 0, start
     span = range(*(operands.constant_int(bound, "a bound of tw.arange") for bound in (start, stop, step)))
-    steps = Tile(trace.current().builder.pure("arange", (), dtypes.int64, operands.tile_shape(len(span))))
-    return arithmetic.astype(steps * span.step + span.start, dtype or dtypes.int64)
+    steps = Tile(trace.current().builder.shared(Arange(), dtypes.int64, operands.tile_shape(len(span))))
+    return conversions.astype(steps * span.step + span.start, dtype or dtypes.int64)
 
 
 def positions(shape: tuple[int, ...], axis: int) -> Tile:
-    """Each element's coordinate along `axis`, in a tile that broadcasts to `shape`."""
+    """Give each element's coordinate along `axis`, in a tile that broadcasts to `shape`."""
     return reshape(arange(shape[axis]), tuple(size if i == axis else 1 for i, size in enumerate(shape)))
 
 
 @on_tensors
-@leafwise
+@_leafwise
 def broadcast_to(x: Any, shape: Any) -> Tile:
     """`x` repeated along new leading axes and along axes of size 1."""
-    value, shape = operands.to_value(x), operands.tile_shape(shape)
+    value = operands.to_value(x)
+    shape = operands.tile_shape(shape)
     if operands.common_shape(value.shape, shape) != shape:
         raise CompileError(f"a tile of shape {value.shape} does not broadcast to {shape}")
     return Tile(trace.current().builder.broadcast(value, shape))
 
 
 @on_tensors
-@leafwise
+@_leafwise
 def reshape(x: Any, shape: Any) -> Tile:
     """The same elements, in row-major order, with another shape. One size may be -1."""
     value = operands.to_value(x)
     sizes = [operands.constant_int(size, "a tile's size") for size in operands.as_tuple(shape)]
     if sizes.count(-1) == 1 and 0 not in sizes:
-        sizes[sizes.index(-1)] = value.size // -math.prod(sizes)
+        sizes[sizes.index(-1)] = value.size // math.prod(size for size in sizes if size != -1)
     if math.prod(sizes) != value.size:
         raise CompileError(f"reshape must preserve the tile's size: {value.shape} cannot become {shape}")
     return Tile(trace.current().builder.reshape(value, operands.tile_shape(sizes)))
 
 
 @on_tensors
-@leafwise
+@_leafwise
 def permute(x: Any, order: Any) -> Tile:
     """The tile whose axis i is axis `order[i]` of `x`."""
     value = operands.to_value(x)
     order = operands.axis_order(order, len(value.shape))
-    shape, moved = tuple(value.shape[axis] for axis in order), [axis for axis in order if value.shape[axis] > 1]
+    shape = tuple(value.shape[axis] for axis in order)
+    moved = [axis for axis in order if value.shape[axis] > 1]
     if moved == sorted(moved):
         return reshape(x, shape)
-    return Tile(trace.current().builder.pure("permute", [value], value.dtype, shape, order=order))
+    return Tile(trace.current().builder.shared(Permute(value, order), value.dtype, shape))
 
 
-@leafwise
+@_leafwise
 def index(x: Tile, key: Any) -> Tile:
     """NumPy's basic indexing, with constants."""
     spans: list[range] = []
@@ -86,44 +105,46 @@ def index(x: Tile, key: Any) -> Tile:
             continue
         whole = range(x.shape[len(spans)])
         if isinstance(entry, slice):
-            bounds = (entry.start, entry.stop, entry.step)
-            spans.append(
-                whole[slice(*(b if b is None else operands.constant_int(b, "a tile's slice") for b in bounds))]
-            )
+            given = (entry.start, entry.stop, entry.step)
+            bounds = [None if bound is None else operands.constant_int(bound, "a tile's slice") for bound in given]
+            spans.append(whole[slice(*bounds)])
             shape.append(len(spans[-1]))
         else:
             at = operands.constant_int(entry, "an index into a tile")
             if not -len(whole) <= at < len(whole):
                 raise CompileError(f"index {at} is out of range for a tile's axis of size {len(whole)}")
             spans.append(range(whole[at], whole[at] + 1))
-    value, sizes = operands.to_value(x), operands.tile_shape([len(span) for span in spans])
-    starts, steps = tuple(span.start for span in spans), tuple(span.step if len(span) > 1 else 1 for span in spans)
+    value = operands.to_value(x)
+    sizes = operands.tile_shape([len(span) for span in spans])
+    starts = tuple(span.start for span in spans)
+    steps = tuple(span.step if len(span) > 1 else 1 for span in spans)
     if sizes != x.shape or any(starts):
-        value = trace.current().builder.pure("slice", [value], value.dtype, sizes, starts=starts, steps=steps)
+        value = trace.current().builder.shared(Slice(value, starts, steps), value.dtype, sizes)
     return reshape(Tile(value), shape)
 
 
 def stack(tiles: Sequence[Any], axis: int = 0) -> Tile:
     """Tiles of one shape, joined along a new axis."""
-    parts = [operands.to_tile(tile) for tile in tiles]
+    parts = [conversions.to_tile(tile) for tile in tiles]
     if not parts or any(part.shape != parts[0].shape for part in parts):
         raise CompileError(f"stack needs tiles of one shape, not {[part.shape for part in parts]}")
     axis = operands.axis_number(axis, parts[0].ndim + 1)
     before, after = parts[0].shape[:axis], parts[0].shape[axis:]
     shape = operands.tile_shape((*before, len(parts), *after))
     # As selects, this costs nothing where the new axis lies within a thread, and needs no exchange where not.
-    level, place, bit = [reshape(part, (*before, 1, *after)) for part in parts], positions(shape, axis), 1
+    level = [reshape(part, (*before, 1, *after)) for part in parts]
+    position = positions(shape, axis)
+    bit = 1
     while len(level) > 1:
-        level = [
-            arithmetic.where(place & bit != 0, high, low) for low, high in zip(level[::2], level[1::2], strict=True)
-        ]
+        pairs = zip(level[::2], level[1::2], strict=True)
+        level = [arithmetic.where((position & bit) != 0, high, low) for low, high in pairs]
         bit *= 2
     return level[0]
 
 
 def concatenate(tiles: Sequence[Any], axis: int = 0) -> Tile:
     """Tiles joined along an axis, whose total size must be a power of two."""
-    parts = [operands.to_tile(tile) for tile in tiles]
+    parts = [conversions.to_tile(tile) for tile in tiles]
     if not parts:
         raise CompileError("concatenate needs at least one tile")
     axis = operands.axis_number(axis, parts[0].ndim)
@@ -132,8 +153,9 @@ def concatenate(tiles: Sequence[Any], axis: int = 0) -> Tile:
     sizes = [part.shape[axis] for part in parts]
     shape = operands.tile_shape((*parts[0].shape[:axis], sum(sizes), *parts[0].shape[axis + 1 :]))
     unit = min(sizes)
+    leading = [slice(None)] * axis
     equal = [
-        part[np.s_[:,] * axis + (slice(start, start + unit),)]
+        part[*leading, start : start + unit]
         for part, size in zip(parts, sizes, strict=True)
         for start in range(0, size, unit)
     ]

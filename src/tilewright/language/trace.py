@@ -5,14 +5,16 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
-from tilewright.diagnostics import Site
+from tilewright.diagnostics import Message, Site
 from tilewright.dtypes import DType, float32
 from tilewright.errors import CompileError
 from tilewright.ir.program import Program
 from tilewright.ir.untyped import UntypedBuilder
+from tilewright.language.semantics import Semantics
 
+SiteKind = Literal["bounds", "shape", "assert"]
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
@@ -26,6 +28,7 @@ class KernelObject:
 class Trace:
     program: Program
     builder: UntypedBuilder
+    semantics: Semantics[Any]  # of `Tile`, which is defined on top of this module
     call: Callable[..., Any]  # inlines a user's function
     surroundings: Any = None  # the frontend's guards
     floats: DType = float32  # the type that an untyped float shows
@@ -43,8 +46,9 @@ class Trace:
         finally:
             self.loops -= 1
 
-    def site(self, kind: Any, message: str, advice: str = "") -> int:
-        self.program.sites.append(Site(kind, message, self.builder.location, advice))
+    def site(self, kind: SiteKind, message: str, text: Message | None = None) -> int:
+        """Register a check at the current line, and return its number."""
+        self.program.sites.append(Site(kind, message, self.builder.location, text=text))
         return len(self.program.sites) - 1
 
 
@@ -61,11 +65,13 @@ def current() -> Trace:
 
 
 def floats() -> DType:
+    """Return the type that an untyped float shows."""
     trace = ACTIVE.get()
     return float32 if trace is None else trace.floats
 
 
 def of_threads(what: str) -> Trace:
+    """Return the current trace, which `what` requires to be a thread kernel's."""
     trace = current()
     if not trace.program.threads:
         raise CompileError(f"{what} works only in a thread kernel", "Decorate it with @tw.thread_kernel(threads=...).")

@@ -6,13 +6,14 @@ from dataclasses import replace
 from typing import Any
 
 from tilewright.axes import expand_key
-from tilewright.dtypes import bool_, int64
+from tilewright.dtypes import int64
 from tilewright.errors import CompileError, describe
 from tilewright.hints import TileOrView
 from tilewright.ir.core import Shape
+from tilewright.ir.ops.tiles import BlockIndex
 from tilewright.ir.roots import Argument, Root
-from tilewright.language import arithmetic, atomics, checks, elements, functions, operands, shapes, trace
-from tilewright.language.indexing import Axis
+from tilewright.language import arithmetic, atomics, checks, conversions, elements, functions, operands, shapes, trace
+from tilewright.language.indexing import Axis, names_elements
 from tilewright.language.tile import Tile
 from tilewright.language.windows import Grid, View
 
@@ -41,7 +42,9 @@ class In(View):
             raise CompileError(f"load_like needs a tw.Out parameter, not {operands.name_of(piece)}")
         if self._root.writable:
             raise CompileError(f"{self._name} is a piece, not a whole tensor", "Read it with .load().")
-        shape, lead, ours, theirs = piece._whole_shape("load_like"), piece.ndim - self.ndim, self._name, piece._name
+        shape = piece._whole_shape("load_like")
+        lead = piece.ndim - self.ndim  # the axes that broadcasting puts in front
+        ours, theirs = self._name, piece._name
         if lead < 0:
             message = f"{ours} has {self.ndim} axes, so its shape does not broadcast to {theirs}'s, with {piece.ndim}"
             raise checks.CertainFaultError(ValueError(describe(message, trace.current().builder.location)))
@@ -52,11 +55,12 @@ class In(View):
                     f"axis {i} of {ours} has size {{0}}, so its shape does not broadcast to {theirs}'s, with {{1}}"
                 )
                 checks.require(axis.extent == length, "shape", message, axis.extent, length)
-        spread = [True] * lead + [axis.single for axis in self._axes]
-        offset = [0 if once else start for once, start in zip(spread, piece.offset, strict=True)]
-        sizes = [1 if once else size for once, size in zip(spread, shape, strict=True)]
+        repeats = [True] * lead + [axis.single for axis in self._axes]
+        offset = [0 if repeated else start for repeated, start in zip(repeats, piece.offset, strict=True)]
+        sizes = [1 if repeated else size for repeated, size in zip(repeats, shape, strict=True)]
         tile = self._load(offset[lead:], tuple(sizes[lead:]), fill).broadcast_to(shape)
-        inside = piece._inside([i for i, once in enumerate(spread) if once or (not i and piece._root.splits)])
+        # The load clips to the tensor. That leaves the broadcast axes, and a split piece's end, to be masked.
+        inside = piece._inside([i for i, repeated in enumerate(repeats) if repeated or piece._is_split(i)])
         return arithmetic.where(inside, tile, self._fill(fill))
 
     def gather(self, index: Any, *, mask: Any = True, fill: Any = 0) -> Tile:
@@ -65,13 +69,12 @@ class In(View):
         if trace.current().program.threads:
             element = elements.read_valid(self, indices, allowed)
             return element if mask is True else arithmetic.where(mask, element, self._fill(fill))
-        at = [operands.to_value(tile, int64, shape) for tile in indices]
-        return self._read("gather", shape, [operands.to_value(allowed, bool_, shape)], fill, at)
+        return self._gather(indices, allowed, shape, fill)
 
     def store(self, tile: Any, *, offset: Any = None, mask: Any = True) -> None:
         """Write `tile`, broadcast to the whole piece, or as it is at `offset`. Nothing past the edge is written."""
         self._require_writable()
-        value = operands.to_stored(tile, self.dtype, "the stored value")
+        value = conversions.to_stored(tile, self.dtype, "the stored value")
         sizes = value.shape
         while len(sizes) > self.ndim and sizes[0] == 1:
             sizes = sizes[1:]
@@ -90,7 +93,7 @@ class In(View):
 
     def __getitem__(self, key: Any) -> TileOrView:
         entries = expand_key(key, self.ndim)
-        if any(map(operands.shape_of, entries)) or (key is not ... and all(map(operands.is_number, entries))):
+        if names_elements(key, entries):
             return self.gather(key)
         return self._view(entries)
 
@@ -103,8 +106,9 @@ class In(View):
             self._require_writable()
             atomics.operate(self, "store", key, value)
             return
-        whole = all(isinstance(entry, slice) and entry.start is entry.stop is entry.step is None for entry in entries)
-        (self if whole else self._view(entries)).store(value)
+        is_whole = all(isinstance(x, slice) and x.start is x.stop is x.step is None for x in entries)
+        target = self if is_whole else self._view(entries)
+        target.store(value)
 
     def __iter__(self) -> Any:
         if self._root.space != "local" or not self.ndim:
@@ -125,24 +129,30 @@ class Out(In):
 
     def __init__(self, root: Root) -> None:
         assert root.piece is not None
-        index, starts, axes = [], [], []
-        for i, (size, place) in enumerate(
-            zip(root.piece[: root.visible_ndim], (*block_index(), *(0,) * root.ndim), strict=False)
-        ):
+        block = block_index()
+        index: list[Any] = []
+        starts: list[Any] = []
+        axes = []
+        for i, size in enumerate(root.piece[: root.visible_ndim]):
             length = _length(root, i)
-            index.append(0 if size is None else place)
-            starts.append(0 if size is None else place * size)
-            extent = length if size is None else 1 if size == 1 else functions.minimum(length - starts[-1], size)
-            axes.append(Axis(i, 1, extent, length if size is None else size, size == 1))
+            if size is None:  # the piece spans this axis
+                index.append(0)
+                starts.append(0)
+                axes.append(Axis(i, 1, length, length, False))
+            else:
+                index.append(block[i] if i < len(block) else 0)
+                starts.append(index[i] * size)
+                extent = 1 if size == 1 else functions.minimum(length - starts[i], size)
+                axes.append(Axis(i, 1, extent, size, size == 1))
         self._segment = None
         if root.splits:
-            row = whole(trace.current().program.roots[root.splits])
-            row._root = replace(row._root, unchecked=True)  # the grid has one block for each row
-            start, extent, self._segment, index[0] = (row[block_index()[0], i] for i in range(len(SPLIT_COLUMNS)))
+            table = whole(trace.current().program.roots[root.splits])
+            table._root = replace(table._root, unchecked=True)  # the grid has one block for each row
+            start, extent, self._segment, index[0] = (table[block[0], i] for i in range(len(SPLIT_COLUMNS)))
             # These change nothing, and tell the proofs that the piece lies inside its tensor.
             starts[0] = functions.clip(start, 0, _length(root, 0))
             extent = functions.clip(extent, 0, functions.minimum(_length(root, 0) - starts[0], axes[0].size))
-            axes[0] = axes[0]._replace(extent=extent, size=root.piece[0] or extent)
+            axes[0] = axes[0]._replace(extent=extent, size=extent if root.piece[0] is None else root.piece[0])
         super().__init__(root, tuple(starts), tuple(axes))
         self._index = tuple(index)
 
@@ -177,10 +187,15 @@ class Out(In):
         """A bool tile that is true at this piece's real elements."""
         return shapes.broadcast_to(self._inside(list(range(self.ndim))), self._whole_shape("mask"))
 
+    def _is_split(self, axis: int) -> bool:
+        return axis == 0 and bool(self._root.splits)
+
     def _inside(self, axes: list[int]) -> Any:
-        shape, inside = self._whole_shape("mask"), True
+        """Mask the positions that lie within the piece's extent along these axes."""
+        shape = self._whole_shape("mask")
+        inside: Any = True
         for i in axes:
-            if shape[i] > 1 or (not i and self._root.splits):
+            if shape[i] > 1 or self._is_split(i):
                 inside &= shapes.positions(shape, i) < self._axes[i].extent
         return inside
 
@@ -198,23 +213,23 @@ class Tiles(Grid):
         view, offset = self._locate(key)
         assert isinstance(view, In)
         view._require_writable()
-        view._write(operands.to_stored(tile, view.dtype, "the stored value").broadcast_to(self._shape), offset)
+        view._write(conversions.to_stored(tile, view.dtype, "the stored value").broadcast_to(self._shape), offset)
 
 
 def whole(root: Root) -> Any:
-    """The value of a tensor parameter, or of a kernel's own array."""
+    """Make the view that stands for a tensor parameter, or for a kernel's own array."""
     if root.piece is not None:
         return Out(root)
     lengths = [root.array.sizes[i] if root.array else _length(root, i) for i in range(root.visible_ndim)]
-    return (atomics.Atomic if root.scope else In)(
-        root, (0,) * len(lengths), tuple(Axis(i, 1, n, n, root.single[i]) for i, n in enumerate(lengths))
-    )
+    axes = tuple(Axis(i, 1, length, length, root.single[i]) for i, length in enumerate(lengths))
+    view_class = atomics.Atomic if root.scope else In
+    return view_class(root, (0,) * len(axes), axes)
 
 
 def block_index() -> tuple[Any, ...]:
     """This block's position in the grid."""
     tracing = trace.current()
-    return tuple(Tile(tracing.builder.pure("block_index", (), int64, axis=i)) for i in range(tracing.program.rank))
+    return tuple(Tile(tracing.builder.shared(BlockIndex(i), int64)) for i in range(tracing.program.rank))
 
 
 def grid_shape() -> tuple[Any, ...]:

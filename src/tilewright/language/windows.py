@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 from tilewright.axes import expand_key
 from tilewright.dtypes import DType, bool_, int64
 from tilewright.errors import CompileError
 from tilewright.ir.core import Shape, Value
+from tilewright.ir.ops import memory
 from tilewright.ir.roots import Root
-from tilewright.language import arithmetic, checks, composite, functions, operands, trace
+from tilewright.language import arithmetic, checks, conversions, functions, operands, packing, trace
 from tilewright.language.indexing import Axis, distance, spread_indices
 from tilewright.language.tile import Tile
 
 
 class View(trace.KernelObject):
+    """A strided window on `root`, from the element at `starts`. A failed check clears `enabled`."""
+
     __slots__ = ("_axes", "_enabled", "_root", "_starts")
 
     def __init__(self, root: Root, starts: tuple[Any, ...], axes: tuple[Axis, ...], enabled: Any = True) -> None:
@@ -55,14 +58,17 @@ class View(trace.KernelObject):
 
     @classmethod
     def _plain_class(cls) -> Any:
-        """The class of this one's views."""
+        """Return the class that a subscript or a transposition of this one has."""
         return cls
 
     def _like(self, starts: tuple[Any, ...], axes: tuple[Axis, ...], enabled: Any) -> Self:
         return self._plain_class()(self._root, starts, axes, enabled)
 
     def _view(self, entries: list[Any]) -> Self:
-        starts, axes, enabled = list(self._starts), [], self._enabled
+        """Apply a subscript of scalars, slices and Nones."""
+        starts = list(self._starts)
+        axes = []
+        enabled = self._enabled
         remaining = enumerate(self._axes)
         for entry in entries:
             if entry is None:
@@ -81,6 +87,7 @@ class View(trace.KernelObject):
         return self._like(tuple(starts), tuple(axes), enabled)
 
     def _slice(self, i: int, entry: slice) -> tuple[Any, Any, Axis]:
+        """Slice axis `i`. Return the first index, whether the bounds are in range, and the new axis."""
         axis = self._axes[i]
         step = 1 if entry.step is None else operands.constant_int(entry.step, "a slice's step")
         if not 0 < abs(step * axis.step) < 2**31:
@@ -88,19 +95,22 @@ class View(trace.KernelObject):
         if entry.start is None and entry.stop is None and step == 1:
             return 0, True, axis
         ok: Any = True
-        ends = [0, axis.extent] if step > 0 else [axis.extent - 1, -1]
-        for which, given in enumerate((entry.start, entry.stop)):
-            if given is not None:
-                bound = operands.to_scalar_index(given, "a slice's bound")
-                message = f"slice bound {{0}} is out of range for axis {i} of {self._name}, which has size {{last}}"
-                backward_start = step < 0 and which == 0
-                ok &= self._check(i, bound) if backward_start else self._in_range(bound, axis.extent + 1, message)
-                ends[which] = operands.known(bound)
-        span = distance(*(ends if step > 0 else ends[::-1]))
+        start, stop = (0, axis.extent) if step > 0 else (axis.extent - 1, -1)
+        message = f"slice bound {{0}} is out of range for axis {i} of {self._name}, which has size {{last}}"
+        if entry.start is not None:
+            bound = operands.to_scalar_index(entry.start, "a slice's bound")
+            # Going backward, the start is itself an element, so it cannot be the axis's end.
+            ok &= self._in_range(bound, axis.extent + 1, message) if step > 0 else self._check(i, bound)
+            start = operands.known(bound)
+        if entry.stop is not None:
+            bound = operands.to_scalar_index(entry.stop, "a slice's bound")
+            ok &= self._in_range(bound, axis.extent + 1, message)
+            stop = operands.known(bound)
+        span = distance(start, stop) if step > 0 else distance(stop, start)
         length = functions.maximum(span if abs(step) == 1 else functions.cdiv(span, abs(step)), 0)
         extent = arithmetic.where(ok, length, 0)
         size = length if isinstance(length, int) else extent
-        return ends[0], ok, Axis(axis.root, axis.step * step, extent, size, isinstance(size, int) and size == 1)
+        return start, ok, Axis(axis.root, axis.step * step, extent, size, isinstance(size, int) and size == 1)
 
     def _check(self, i: int, index: Tile, active: Any = True) -> Tile:
         whose = f"this piece of {self._name}" if self._root.piece else self._name
@@ -108,10 +118,10 @@ class View(trace.KernelObject):
         return self._in_range(index, self._axes[i].extent, message, active)
 
     def _in_range(self, index: Tile, limit: Any, message: str, active: Any = True) -> Tile:
-        return operands.to_tile(True) if self._root.unchecked else checks.in_range(index, limit, message, active)
+        return conversions.to_tile(True) if self._root.unchecked else checks.in_range(index, limit, message, active)
 
     def _checked(self, index: Any, mask: Any, *shapes: Shape) -> tuple[list[Tile], Tile, Shape]:
-        """For a subscript that names elements: an index for each axis, where they may be touched, and their shape."""
+        """Check a subscript that names elements. Return an index for each axis, a mask, and the elements' shape."""
         indices = spread_indices(expand_key(index, self.ndim), self._axes)
         shape = operands.common_shape(*(tile.shape for tile in indices), operands.shape_of(mask), *shapes)
         allowed = active = Tile(operands.to_mask(mask, shape))
@@ -120,7 +130,7 @@ class View(trace.KernelObject):
         return indices, allowed, shape
 
     def _coordinates(self, indices: Sequence[Any]) -> list[Any]:
-        """An element's position along each of the root's visible axes."""
+        """Give an element's position along each of the root's visible axes."""
         places = list(self._starts)
         for axis, index in zip(self._axes, indices, strict=True):
             if axis.root is not None:
@@ -128,36 +138,58 @@ class View(trace.KernelObject):
         return places
 
     def _emit(self, word: int) -> Value:
+        """Emit the `view` operation for one word of each element."""
         starts = (*self._starts, word) if self._root.has_word_axis else self._starts
-        numbers = [operands.to_value(x, int64) for x in (*starts, *(axis.extent for axis in self._axes))]
-        axes, steps = tuple(axis.root for axis in self._axes), tuple(axis.step for axis in self._axes)
-        args = [operands.to_value(self._enabled, bool_), *numbers]
-        attrs = {"root": self._root, "axes": axes, "steps": steps, "is_piece": self._plain_class() is not type(self)}
-        return trace.current().builder.pure("view", args, self._root.dtype, (), **attrs)
+        view = memory.View(
+            starts=[operands.to_value(start, int64) for start in starts],
+            extents=[operands.to_value(axis.extent, int64) for axis in self._axes],
+            enabled=operands.to_value(self._enabled, bool_),
+            root=self._root,
+            axes=tuple(axis.root for axis in self._axes),
+            steps=tuple(axis.step for axis in self._axes),
+            is_piece=self._plain_class() is not type(self),
+        )
+        return trace.current().builder.shared(view, self._root.dtype)
 
     def _load(self, offset: Any, shape: Shape, fill: Any, *, forward: bool = True) -> Tile:
-        return self._read("load", shape, [], fill, self._offsets(offset), forward=forward)
+        offsets = self._offsets(offset)
+        return self._read(shape, fill, lambda view, word: memory.Load(view, word, list(offsets), forward))
 
-    def _read(self, kind: str, shape: Shape, mask: list[Value], fill: Any, at: list[Value], **attrs: Any) -> Tile:
-        builder, root, fills = trace.current().builder, self._root, self._words(self._fill(fill))
+    def _gather(self, indices: list[Tile], allowed: Tile, shape: Shape, fill: Any) -> Tile:
+        values = [operands.to_value(index, int64, shape) for index in indices]
+        mask = operands.to_value(allowed, bool_, shape)
+        return self._read(shape, fill, lambda view, word: memory.Gather(view, mask, word, list(values)))
+
+    def _read(self, shape: Shape, fill: Any, access: Callable[[Value, Value], memory.ViewAccess]) -> Tile:
+        """Read a tile one word at a time. `access` makes the operation from a view and that word of `fill`."""
+        builder = trace.current().builder
+        word_type = self._root.dtype
+        fills = self._words(self._fill(fill))
 
         def word(i: int) -> Tile:
-            return Tile(builder.value(kind, [self._emit(i), *mask, fills[i]._value, *at], root.dtype, shape, **attrs))
+            return Tile(builder.result(access(self._emit(i), fills[i]._value), word_type, shape))
 
-        return word(0) if self.dtype.is_real else composite.decode(self.dtype, shape, word, root.dtype)
+        return word(0) if self.dtype.is_real else packing.decode(self.dtype, shape, word, word_type)
 
     def _write(self, tile: Tile, offset: Any, mask: Any = True, *, forward: bool = True, adds: bool = False) -> None:
         for i, word in enumerate(self._words(tile)):
-            args = [self._emit(i), word._value, operands.to_mask(mask, tile.shape), *self._offsets(offset)]
-            trace.current().builder.emit("store", args, forward=forward, adds=adds)
+            store = memory.Store(
+                view=self._emit(i),
+                tile=word._value,
+                mask=operands.to_mask(mask, tile.shape),
+                offsets=self._offsets(offset),
+                forward=forward,
+                adds=adds,
+            )
+            trace.current().builder.insert(store)
 
     def _words(self, tile: Tile) -> list[Tile]:
-        return [tile] if self.dtype.is_real else composite.encode(tile, self._root.dtype)
+        return [tile] if self.dtype.is_real else packing.encode(tile, self._root.dtype)
 
     def _fill(self, fill: Any) -> Tile:
         if operands.shape_of(fill):
             raise CompileError("`fill` must be a scalar", "Use tw.where to choose among tiles.")
-        return operands.to_stored(fill, self.dtype, "`fill`")
+        return conversions.to_stored(fill, self.dtype, "`fill`")
 
     def _offsets(self, offset: Any) -> list[Value]:
         offsets = (0,) * self.ndim if offset is None else operands.as_tuple(offset)
@@ -199,7 +231,9 @@ class Grid(trace.KernelObject):
         return f"the tiles of {self._view._name}"
 
     def _locate(self, key: Any) -> tuple[View, list[Tile]]:
-        view, numbers = self._view, [operands.to_scalar_index(x, "a tile number") for x in operands.as_tuple(key)]
+        """Check a tile's numbers. Return the view, disabled if they are out of range, and the tile's offset."""
+        view = self._view
+        numbers = [operands.to_scalar_index(x, "a tile number") for x in operands.as_tuple(key)]
         if len(numbers) != view.ndim:
             raise CompileError(f"{self!r} lie along {view.ndim} axes, but {len(numbers)} indices were given")
         enabled = view._enabled

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from tilewright.errors import CompileError
-from tilewright.language import arithmetic, arrays, checks, composite, elements, operands, trace
+from tilewright.language import arrays, checks, composite, conversions, elements, operands, trace
 from tilewright.language.collective import Team
 from tilewright.language.groups import Group
 from tilewright.language.tile import Tile
@@ -16,7 +16,7 @@ MAX_ITEMS = 64
 
 
 class Items(NamedTuple):
-    """`flags` say which values are valid, unless all are."""
+    """One thread's values. `flags` say which of them are valid, unless all are."""
 
     values: list[Tile]
     flags: list[Tile] | None = None
@@ -25,7 +25,7 @@ class Items(NamedTuple):
     def of(x: Any, what: str) -> Items:
         if isinstance(x, tuple) and x:
             dtype = operands.common_type(*x)
-            found = Items([arithmetic.astype(value, dtype) for value in x])
+            found = Items([conversions.astype(value, dtype) for value in x])
         elif isinstance(x, View) and x._root.space == "local" and x.ndim == 1:
             item_count(x.shape[0])
             found = Items(*arrays.contents(x))
@@ -36,6 +36,7 @@ class Items(NamedTuple):
         return found
 
     def require_valid(self, used: Sequence[Any] | None = None) -> list[Tile]:
+        """Return the values, having checked those that are `used`, or else all."""
         for i, flag in enumerate(self.flags or ()):
             checks.require(flag if used is None else flag | ~used[i], "bounds", f"item {{0}} {elements.INVALID}", i)
         return self.values
@@ -52,6 +53,7 @@ def item_count(given: Any) -> int:
 
 
 def team_of(group: Any, function: str) -> Team:
+    """Check a primitive's first argument, and require that all its members make the call."""
     trace.of_threads(f"tw.coop.{function}")
     if not isinstance(group, Group):
         advice = "Pass tw.this_block(), tw.this_warp() or one of its group_by parts first."
@@ -68,7 +70,7 @@ def choice(given: Any, choices: Sequence[str], what: str) -> str:
 
 
 def branch(condition: Any, then: Callable[[], Sequence[Tile]], otherwise: Callable[[], Sequence[Tile]]) -> list[Tile]:
-    """A run-time `if` whose sides give values of the same types."""
+    """Emit a run-time `if` whose sides give values of the same types."""
     results: list[Tile] = []
 
     def side(build: Callable[[], Sequence[Tile]]) -> Any:

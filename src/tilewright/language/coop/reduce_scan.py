@@ -10,7 +10,7 @@ from tilewright import dtypes
 from tilewright.dtypes import DType
 from tilewright.errors import CompileError
 from tilewright.ir.threads import BLOCK, WARP
-from tilewright.language import arithmetic, collective, composite, operands, trace
+from tilewright.language import arithmetic, conversions, functions, packing, trace
 from tilewright.language.collective import Team, as_element, keeps_untyped
 from tilewright.language.coop.items import Items, choice, team_of
 from tilewright.language.scratch import Scratch
@@ -21,12 +21,13 @@ _ROWS = {"sum": "add", "min": "minimum", "max": "maximum"}
 
 
 class _Operator:
-    """The combining of one call's values. A sum of narrow floats is kept in float32 until the end."""
+    """Combines one call's values. A sum of narrow floats is kept in float32 until the end."""
 
     def __init__(self, op: Any, x: Any) -> None:
         self.is_items = isinstance(x, View)
         given = Items.of(x, "x").require_valid() if self.is_items else [as_element(x)]
-        self.op, self.dtype = op, given[0].dtype
+        self.op = op
+        self.dtype = given[0].dtype
         if isinstance(op, str):
             choice(op, tuple(_ROWS), "an operation; pass a function, or a name")
         if op == "sum" and self.dtype is dtypes.bool_:
@@ -36,31 +37,35 @@ class _Operator:
 
     def __call__(self, a: Tile, b: Tile) -> Tile:
         if isinstance(self.op, str):
-            return arithmetic.elementwise(_ROWS[self.op], a, b)
-        return self.admit(trace.current().call(self.op, a, b), "the combining function's result")
+            return functions.elementwise(_ROWS[self.op], a, b)
+        return self.convert(trace.current().call(self.op, a, b), "the combining function's result")
 
-    def admit(self, x: Any, what: str) -> Tile:
-        return (
-            composite.construct(self.working, *x) if isinstance(x, tuple) else operands.to_stored(x, self.working, what)
-        )
+    def convert(self, x: Any, what: str) -> Tile:
+        """Convert what the user gave to the working type."""
+        if isinstance(x, tuple):
+            return conversions.construct(self.working, *x)
+        return conversions.to_stored(x, self.working, what)
 
     def identity(self) -> Tile:
         if not isinstance(self.op, str):
             raise CompileError("an exclusive scan with a function needs `initial`, which is its first result")
-        return arithmetic.astype(0 if self.op == "sum" else _limits(self.dtype)[self.op == "min"], self.working)
+        if self.op == "sum":
+            return conversions.astype(0, self.working)
+        lowest, highest = _limits(self.dtype)
+        return conversions.astype(highest if self.op == "min" else lowest, self.working)
 
 
 @keeps_untyped
 def reduce(group: Any, x: Any, op: Any = "sum", *, storage: Any = None) -> Tile:
     """The group's values or items combined, in every member. `op` is "sum", "min", "max" or an associative function."""
-    team, combine = team_of(group, "reduce"), _Operator(op, x)
+    team = team_of(group, "reduce")
+    combine = _Operator(op, x)
     lanes = team.warps if team.span == BLOCK else team
-    total, distance = functools.reduce(combine, combine.values), 1
-    while distance < min(team.size, WARP):
+    is_ragged = team.span == BLOCK and team.size % WARP != 0
+    total = functools.reduce(combine, combine.values)
+    for distance in _shuffle_distances(team):
         combined = combine(total, lanes.shuffle(total, "down", distance))
-        is_ragged = team.span == BLOCK and team.size % WARP
         total = arithmetic.where(team.rank + distance < team.size, combined, total) if is_ragged else combined
-        distance *= 2
     if team.span == BLOCK:
         total = functools.reduce(combine, _from_each_warp(team, total, lanes.rank == 0, storage))
     elif team.size > 1:
@@ -76,15 +81,25 @@ def scan(
 
     `op` is as in `reduce`. A named one starts an exclusive scan at its identity, and a function needs `initial`.
     """
-    team, combine, exclusive = team_of(group, "scan"), _Operator(op, x), bool(exclusive)
-    start = combine.admit(initial, "`initial`") if initial is not None else combine.identity() if exclusive else None
+    team = team_of(group, "scan")
+    combine = _Operator(op, x)
+    exclusive = bool(exclusive)
+    start = None
+    if initial is not None:
+        start = combine.convert(initial, "`initial`")
+    elif exclusive:
+        start = combine.identity()
     own = [combine.values[0]]
     for value in combine.values[1:]:
         own.append(combine(own[-1], value))
-    before, preceded = _earlier_threads(team, combine, own[-1], storage), team.rank > 0
+    before = _earlier_threads(team, combine, own[-1], storage)
+    preceded = team.rank > 0
     if start is not None:
         before = arithmetic.where(preceded, combine(start, before), start)
-        results = [before, *(combine(before, value) for value in own[: len(own) - exclusive])][-len(own) :]
+        if exclusive:
+            results = [before, *(combine(before, value) for value in own[:-1])]
+        else:
+            results = [combine(before, value) for value in own]
     else:
         results = [arithmetic.where(preceded, combine(before, value), value) for value in own]
     results = [result.astype(combine.dtype) for result in results]
@@ -92,11 +107,10 @@ def scan(
 
 
 def _earlier_threads(team: Team, combine: _Operator, total: Tile, storage: Any) -> Tile:
-    """The totals of all lower ranks, combined. Rank 0 gets something of no meaning."""
-    lanes, distance = team.warps if team.span == BLOCK else team, 1
-    while distance < min(team.size, WARP):
+    """Combine the totals of all lower ranks. What rank 0 gets has no meaning."""
+    lanes = team.warps if team.span == BLOCK else team
+    for distance in _shuffle_distances(team):
         total = arithmetic.where(lanes.rank >= distance, combine(lanes.shuffle(total, "up", distance), total), total)
-        distance *= 2
     before = lanes.shuffle(total, "up", 1) if team.size > 1 else total
     if team.size <= WARP:
         return before
@@ -109,14 +123,19 @@ def _earlier_threads(team: Team, combine: _Operator, total: Tile, storage: Any) 
     return arithmetic.where(lanes.index > 0, with_warps, before)
 
 
-def _from_each_warp(block: Team, value: Tile, speaks: Tile, storage: Any) -> list[Tile]:
-    """The value of the one thread in each warp that `speaks`."""
-    words, warps = collective.to_words(value), block.warps
+def _from_each_warp(block: Team, value: Tile, is_writer: Tile, storage: Any) -> list[Tile]:
+    """Give every thread the value of each warp's one writer."""
+    words = packing.to_words(value)
+    warps = block.warps
     scratch = Scratch(block, warps.groups * len(words), storage)
-    scratch.write(warps.index * len(words), words, speaks)
+    scratch.write(warps.index * len(words), words, is_writer)
     block.sync()
     everything = scratch.read(0, warps.groups * len(words))
-    return [collective.from_words(value.dtype, everything[i * len(words) :]) for i in range(warps.groups)]
+    return [packing.from_words(value.dtype, everything[i * len(words) :]) for i in range(warps.groups)]
+
+
+def _shuffle_distances(team: Team) -> list[int]:
+    return [distance for distance in (1, 2, 4, 8, 16) if distance < team.size]
 
 
 def _limits(dtype: DType) -> tuple[Any, Any]:

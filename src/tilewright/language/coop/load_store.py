@@ -9,9 +9,9 @@ from tilewright.dtypes import int32, int64
 from tilewright.errors import CompileError
 from tilewright.hints import KernelArray
 from tilewright.ir.threads import BLOCK, WARP
-from tilewright.language import arithmetic, arrays, elements, functions, operands
+from tilewright.language import arithmetic, arrays, conversions, elements, functions, operands
 from tilewright.language.collective import Team
-from tilewright.language.coop import rearranging
+from tilewright.language.coop import exchange
 from tilewright.language.coop.items import Items, branch, choice, item_count, team_of
 from tilewright.language.tile import Tile
 from tilewright.language.views import In
@@ -38,17 +38,20 @@ def load(
     are read. The other items are `default`, or without one invalid until they are assigned.
     """
     team = team_of(group, "load")
-    run = _Run(team, x, item_count(count), offset, algorithm, valid)
+    transfer = _Transfer(team, x, item_count(count), offset, algorithm, valid)
     if default is not None:
-        default = operands.to_stored(default, x.dtype, "`default`")
+        default = conversions.to_stored(default, x.dtype, "`default`")
         team.agree(default, "`default`")
-    values = run.transposed(Items(run.read()), storage, to_striped=False).values
-    if run.is_full is True:
+    values = transfer.transposed(Items(transfer.read()), storage, to_striped=False).values
+    if transfer.is_full is True:
         return Items(values).as_array()
-    real = run.real(run.first, run.step) if algorithm == "striped" else run.real(team.rank * run.count, 1)
+    if algorithm == "striped":
+        flags = transfer.valid_flags(transfer.first, transfer.step)
+    else:
+        flags = transfer.valid_flags(team.rank * transfer.count, 1)
     if default is None:
-        return Items(values, real).as_array()
-    return Items([arithmetic.where(flag, value, default) for flag, value in zip(real, values, strict=True)]).as_array()
+        return Items(values, flags).as_array()
+    return Items([arithmetic.where(flag, value, default) for flag, value in zip(flags, values, strict=True)]).as_array()
 
 
 def store(
@@ -65,52 +68,60 @@ def store(
 
     An algorithm that transposes leaves `items` in the striped order that it wrote.
     """
-    team, given = team_of(group, "store"), Items.of(items, "items")
-    run = _Run(team, x, len(given.values), offset, algorithm, valid)
+    team = team_of(group, "store")
+    given = Items.of(items, "items")
+    transfer = _Transfer(team, x, len(given.values), offset, algorithm, valid)
     if isinstance(x, In):
         x._require_writable()
-    moved = run.transposed(given, storage, to_striped=True)
+    moved = transfer.transposed(given, storage, to_striped=True)
     if moved is not given and isinstance(items, View):
         arrays.fill(items, *moved)
-    values = moved.require_valid(run.real(run.first, run.step))
-    run.write([operands.to_stored(value, x.dtype, "an item") for value in values])
+    values = moved.require_valid(transfer.valid_flags(transfer.first, transfer.step))
+    transfer.write([conversions.to_stored(value, x.dtype, "an item") for value in values])
 
 
-class _Run:
+class _Transfer:
     """The elements that one call moves. In memory, this thread's lie at `first`, `first + step` and so on."""
 
     def __init__(self, team: Team, view: Any, count: int, offset: Any, algorithm: str, valid: Any) -> None:
         if not isinstance(view, View) or view.ndim != 1 or view._root.space == "local":
             shown = f"{view!r}, with {view.ndim} axes" if isinstance(view, View) else operands.name_of(view)
             raise CompileError(f"{team.name} needs a tensor or a shared array with one axis, not {shown}")
-        whose = "a block" if team.span == BLOCK else "a warp group"
-        choice(algorithm, _ANY_GROUP + _BLOCKS_ONLY * (team.span == BLOCK), f"an algorithm for {whose}")
+        if team.span == BLOCK:
+            choice(algorithm, _ANY_GROUP + _BLOCKS_ONLY, "an algorithm for a block")
+        else:
+            choice(algorithm, _ANY_GROUP, "an algorithm for a warp group")
         if algorithm in _BLOCKS_ONLY and team.size % WARP:
             raise CompileError(f"{algorithm!r} needs whole warps, and this block has {team.size} threads")
         self.team, self.view, self.count, self.algorithm = team, view, count, algorithm
-        self.offset, total = operands.to_scalar_index(offset, "`offset`"), team.size * count
+        total = team.size * count
+        self.offset = operands.to_scalar_index(offset, "`offset`")
         team.agree(self.offset, "`offset`")
         self.valid: Any = total
         if valid is not None:
             valid = operands.to_scalar_index(valid, "`valid`")
             team.agree(valid, "`valid`")
             self.valid = operands.known(functions.minimum(valid, total))
-        self.is_full, self.allowed = self.valid == total, self._check()
+        self.is_full = self.valid == total
+        self.allowed = self._check()
         if algorithm in _BLOCKS_ONLY:
-            self.first, self.step = team.warps.index * (WARP * count) + team.warps.rank, WARP
+            self.first = team.warps.index * (WARP * count) + team.warps.rank
+            self.step = WARP
+        elif algorithm in ("direct", "vectorize"):
+            self.first = team.rank * count
+            self.step = 1
         else:
-            self.first, self.step = (
-                (team.rank * count, 1) if algorithm in ("direct", "vectorize") else (team.rank, team.size)
-            )
+            self.first = team.rank
+            self.step = team.size
 
     def _check(self) -> Tile:
-        """The first element and the last stand for all."""
+        """Check the bounds of the first element and the last, which cover all."""
         active = self.valid > 0
         return self.view._check(0, self.offset, active) & self.view._check(0, self.offset + self.valid - 1, active)
 
-    def real(self, first: Tile, step: int) -> list[Tile]:
+    def valid_flags(self, first: Tile, step: int) -> list[Tile]:
         """Whether each of these positions is below `valid`."""
-        limit = arithmetic.astype(functions.maximum(self.valid, 0), int32)
+        limit = conversions.astype(functions.maximum(self.valid, 0), int32)
         return [first + i * step < limit for i in range(self.count)]
 
     def read(self) -> list[Tile]:
@@ -138,18 +149,17 @@ class _Run:
     def transposed(self, items: Items, storage: Any, *, to_striped: bool) -> Items:
         team = self.team
         if self.algorithm == "warp_transpose_timesliced":
-            return rearranging.transposed_in_turns(team, items, storage, to_striped=to_striped)
+            return exchange.transposed_in_turns(team, items, storage, to_striped=to_striped)
         if self.algorithm == "warp_transpose":
-            return rearranging.transposed(team.warps, items, storage, to_striped=to_striped, waits=team)
-        return (
-            rearranging.transposed(team, items, storage, to_striped=to_striped)
-            if self.algorithm == "transpose"
-            else items
-        )
+            return exchange.transposed(team.warps, items, storage, to_striped=to_striped, waits=team)
+        if self.algorithm == "transpose":
+            return exchange.transposed(team, items, storage, to_striped=to_striped)
+        return items
 
     def _start(self) -> Tile:
         return self.offset + self.first.astype(int64)
 
     def _one_by_one(self) -> list[tuple[Tile, Tile]]:
-        start, real = self._start(), self.real(self.first, self.step)
-        return [(start + i * self.step, self.allowed & flag) for i, flag in enumerate(real)]
+        start = self._start()
+        flags = self.valid_flags(self.first, self.step)
+        return [(start + i * self.step, self.allowed & flag) for i, flag in enumerate(flags)]

@@ -9,6 +9,7 @@ from typing import Any
 
 from tilewright import dtypes
 from tilewright.errors import CompileError
+from tilewright.ir.ops.values import Asm
 from tilewright.language import operands, trace
 from tilewright.language.tile import Tile
 from tilewright.language.windows import View
@@ -37,7 +38,7 @@ def asm(ptx: str, *values: Any, returns: Any = (), simulate: Callable[..., Any] 
     You must guarantee that the code gives valid values, touches no memory that others use, and neither traps nor hangs.
     In a tile kernel it may run several times for one element, and must give the same result each time.
     """
-    builder, several = trace.current().builder, isinstance(returns, tuple)
+    builder = trace.current().builder
     if not isinstance(ptx, str) or not ptx.isascii():
         raise CompileError("asm needs its PTX as a constant ASCII string")
     if simulate is not None and not callable(simulate):
@@ -48,7 +49,8 @@ def asm(ptx: str, *values: Any, returns: Any = (), simulate: Callable[..., Any] 
     shape = operands.common_shape(*map(operands.shape_of, values))
     if shape and not types:
         raise CompileError("asm on tiles must return a value")
-    args = [operands.to_value(x, None, shape) for x in values]
-    op = builder.emit("asm", args, [(dtype, shape) for dtype in types], text=ptx, simulate=simulate)
-    results = tuple(map(Tile, op.results))
-    return results[0] if not several else results or None
+    inputs = [operands.to_value(x, None, shape) for x in values]
+    op = builder.insert(Asm(inputs, ptx, simulate), [(dtype, shape) for dtype in types])
+    if not isinstance(returns, tuple):
+        return Tile(op.result)
+    return tuple(map(Tile, op.results)) if op.results else None

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from tilewright.dtypes import bool_, int32, uint32
 from tilewright.errors import CompileError
 from tilewright.ir.threads import WARP
-from tilewright.language import arithmetic, checks, collective, operands, trace
+from tilewright.language import arithmetic, checks, operands, packing, trace
 from tilewright.language.collective import Team
 from tilewright.language.coop.items import Items, branch, choice, team_of
 from tilewright.language.scratch import Scratch
@@ -23,7 +24,8 @@ def exchange(group: Any, items: Any, *, to: str | None = None, ranks: Any = None
     With `ranks`, item i goes to position `ranks[i]`, and the result is blocked unless `to` says otherwise. The group's
     ranks must be a permutation.
     """
-    team, given = team_of(group, "exchange"), Items.of(items, "items")
+    team = team_of(group, "exchange")
+    given = Items.of(items, "items")
     default = "striped" if ranks is None else "blocked"
     striped = choice(default if to is None else to, ("striped", "blocked"), "an arrangement") == "striped"
     if ranks is None:
@@ -39,12 +41,15 @@ def exchange(group: Any, items: Any, *, to: str | None = None, ranks: Any = None
 
 
 def by_words(items: Items, move: Callable[[Words], Words]) -> Items:
-    """Rearrange values and flags alike."""
-    planes = [move(list(plane)) for plane in zip(*map(collective.to_words, items.values), strict=True)]
-    values = [collective.from_words(items.values[0].dtype, words) for words in zip(*planes, strict=True)]
+    """Rearrange the values one word at a time, and then the flags. `move` takes that word of every item."""
+    planes = [move(list(plane)) for plane in zip(*map(packing.to_words, items.values), strict=True)]
+    values = items.values  # elements of no bytes have no words to move
+    if planes:
+        values = [packing.from_words(items.values[0].dtype, words) for words in zip(*planes, strict=True)]
     if items.flags is None:
-        return Items(values or items.values)
-    return Items(values or items.values, [w.astype(bool_) for w in move([flag.astype(uint32) for flag in items.flags])])
+        return Items(values)
+    flags = move([flag.astype(uint32) for flag in items.flags])
+    return Items(values, [flag.astype(bool_) for flag in flags])
 
 
 def transposed(team: Team, items: Items, storage: Any, *, to_striped: bool, waits: Team | None = None) -> Items:
@@ -60,7 +65,9 @@ def transposed(team: Team, items: Items, storage: Any, *, to_striped: bool, wait
 
 def transposed_in_turns(block: Team, items: Items, storage: Any, *, to_striped: bool) -> Items:
     """Each warp transposes its own items, and they all use one warp's worth of memory."""
-    count, warp, builder = len(items.values), block.warps, trace.current().builder
+    builder = trace.current().builder
+    count = len(items.values)
+    warp = block.warps
 
     def move(words: Words) -> Words:
         scratch = Scratch(block, _padded(WARP * count, count), storage)
@@ -80,7 +87,10 @@ def transposed_in_turns(block: Team, items: Items, storage: Any, *, to_striped: 
 
 def _padded(position: Any, count: int) -> Any:
     """Where runs of `count` words would start in the same banks, every 32 words are followed by 4 unused ones."""
-    return position if count % 8 else position + (position >> 5 << 2)
+    if count % 8 != 0:
+        return position
+    rows = position >> 5  # of 32 words
+    return position + (rows << 2)
 
 
 def _striped_places(team: Team, count: int) -> list[Any]:
@@ -91,8 +101,8 @@ def _striped_places(team: Team, count: int) -> list[Any]:
 
 
 def _blocked_runs(team: Team, count: int) -> list[tuple[Any, int]]:
-    """A thread's items as runs, each with its start and its length, that no padding cuts."""
-    length = count if count % 8 else count & -count if count % WARP else WARP
+    """Split a thread's items into runs that no padding cuts, each with its start and its length."""
+    length = math.gcd(count, WARP) if count % 8 == 0 else count
     return [(_padded(team.rank * count + first, count), length) for first in range(0, count, length)]
 
 
@@ -119,17 +129,21 @@ def _scattered(team: Team, places: Sequence[Tile], words: Words, storage: Any) -
 
 
 def _permutation(team: Team, ranks: list[Tile], count: int, storage: Any) -> list[Tile]:
-    """The ranks' places in scratch memory. Each item signs its place, and a rank is repeated if a name is lost."""
+    """Check the ranks, and return their places in scratch memory.
+
+    Each item writes its own number at its place. If it then reads back another, two items have that rank.
+    """
     if len(ranks) != count:
         raise CompileError(f"there are {count} items, but {len(ranks)} ranks")
-    total, places = team.size * count, []
+    total = team.size * count
+    places = []
     for rank in ranks:
         index = operands.to_index(rank, "a rank")
         exists = checks.in_range(index, total, "rank {0} is out of range for a group with {1} items")
         places.append(_padded(arithmetic.where(exists, index, 0).astype(int32), count))
-    names = [(team.rank * count + i).astype(uint32) for i in range(count)]
-    scratch = _scattered(team, places, names, storage)
-    for rank, place, name in zip(ranks, places, names, strict=True):
+    numbers = [(team.rank * count + i).astype(uint32) for i in range(count)]
+    scratch = _scattered(team, places, numbers, storage)
+    for rank, place, number in zip(ranks, places, numbers, strict=True):
         message = "`ranks` is not a permutation: two items have rank {0}"
-        checks.require(scratch.read(place)[0] == name, "bounds", message, rank)
+        checks.require(scratch.read(place)[0] == number, "bounds", message, rank)
     return places
