@@ -21,8 +21,10 @@ def limit() -> int:
 
 
 def directory() -> Path:
-    chosen = os.environ.get("TILEWRIGHT_CACHE")
-    return Path(chosen or Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "tilewright")
+    if chosen := os.environ.get("TILEWRIGHT_CACHE"):
+        return Path(chosen)
+    caches = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    return Path(caches, "tilewright")
 
 
 def key_of(*parts: str) -> str:
@@ -30,9 +32,11 @@ def key_of(*parts: str) -> str:
 
 
 def entries() -> dict[Path, int]:
-    """The size of each of our files, the longest unused first. The folder is the user's, so it may hold others."""
+    """Map our files to their sizes, least recently used first. The folder is the user's, so it may hold others."""
+    if not directory().is_dir():
+        return {}
     found = []
-    for file in os.scandir(directory()) if directory().is_dir() else ():
+    for file in os.scandir(directory()):
         with contextlib.suppress(FileNotFoundError):
             if _OUR_NAMES.fullmatch(file.name) and file.is_file():
                 found.append((file.stat().st_mtime_ns, file.path, file.stat().st_size))
@@ -46,7 +50,7 @@ def clear() -> int:
     return len(found)
 
 
-def _seal(key: str, payload: bytes) -> bytes:
+def _checksum(key: str, payload: bytes) -> bytes:
     return hashlib.sha256(key.encode() + payload).digest()
 
 
@@ -56,9 +60,9 @@ def read(key: str) -> bytes | None:
     except OSError:
         return None
     with contextlib.suppress(OSError):
-        os.utime(directory() / key)
-    payload = stored[_DIGEST_BYTES:]
-    return payload if stored[:_DIGEST_BYTES] == _seal(key, payload) else None
+        os.utime(directory() / key)  # marks it as recently used
+    checksum, payload = stored[:_DIGEST_BYTES], stored[_DIGEST_BYTES:]
+    return payload if checksum == _checksum(key, payload) else None
 
 
 def write(key: str, payload: bytes) -> None:
@@ -68,7 +72,7 @@ def write(key: str, payload: bytes) -> None:
         handle, temporary = tempfile.mkstemp(dir=folder, prefix=".writing-")
         try:
             with os.fdopen(handle, "wb") as file:
-                file.write(_seal(key, payload) + payload)
+                file.write(_checksum(key, payload) + payload)
             os.replace(temporary, folder / key)
         except OSError:
             os.unlink(temporary)
@@ -76,11 +80,15 @@ def write(key: str, payload: bytes) -> None:
 
 
 def _make_room(written: int) -> None:
-    """Counting is slow, and other processes write too, so each counts again after a twentieth of the limit."""
+    """Evict the least recently used entries if the folder is over its limit.
+
+    Counting is slow, and other processes write too, so each counts again after writing a twentieth of the limit.
+    """
     most = limit()
     room = _room.get((directory(), most), 0) - written
     if room < 0:
-        sizes, room = entries(), most // 20
+        room = most // 20
+        sizes = entries()
         total = sum(sizes.values())
         for path, size in sizes.items():
             if total <= most - room:

@@ -1,4 +1,4 @@
-"""The only way out of the promise. Each function says what its caller must guarantee."""
+"""The only way round tilewright's safety checks. Each function says what its caller must guarantee."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ def from_pointer(
     readonly: bool = False,
     owner: Any = None,
 ) -> Tensor:
-    """A tensor over memory that something else allocated. `strides` are in elements, and row-major by default.
+    """Wrap memory that something else allocated as a tensor. `strides` are in elements, and row-major by default.
 
     You must guarantee that:
 
@@ -41,7 +41,8 @@ def from_pointer(
       ended and the last graph that uses it is gone. With no owner, keeping it that long is up to you;
     - earlier work on it has ended or is on the current stream, and nothing else writes it while our work uses it.
     """
-    dtype, sizes = dtypes.storable(dtype), as_shape(shape)
+    dtype = dtypes.storable(dtype)
+    sizes = as_shape(shape)
     steps = row_major_strides(sizes) if strides is None else integers(strides, "a stride")
     if len(steps) != len(sizes):
         raise ValueError(f"shape {sizes} needs {len(sizes)} strides, not {steps}")
@@ -65,7 +66,7 @@ def register_argument(type: type, adapter: Callable[[Any], Any]) -> None:
 
 
 def load_cuda(source_or_cubin: str | bytes, name: str) -> ExternalKernel:
-    """An existing `extern "C" __global__` function, to launch as `kernel.using(grid=..., threads=...)(*args)`.
+    """Load an `extern "C" __global__` function, to launch as `kernel.using(grid=..., threads=...)(*args)`.
 
     A tensor is passed as the pointer to its first element, and counts as written unless it is read-only, as `share()`
     makes it. A Python `int` or `float` takes the parameter's size, and a NumPy scalar or record goes as its bytes.

@@ -18,10 +18,15 @@ def main(arguments: Sequence[str] | None = None) -> int:
     actions.add_argument("action", nargs="?", choices=["show", "clear"], default="show")
     options = parser.parse_args(arguments)
     try:
-        if options.command == "cache":
-            print(f"removed {disk_cache.clear()} entries" if options.action == "clear" else doctor.describe_cache())
-            return 0
-        return 0 if (doctor if options.command == "doctor" else demo).run() else 1
+        if options.command == "doctor":
+            return 0 if doctor.run() else 1
+        if options.command == "demo":
+            return 0 if demo.run() else 1
+        if options.action == "clear":
+            print(f"removed {disk_cache.clear()} entries")
+        else:
+            print(doctor.describe_cache())
+        return 0
     except (Error, OSError, ValueError) as problem:
         print(f"error: {problem}", file=sys.stderr)
         return 1

@@ -39,7 +39,7 @@ def _is_stopped(title: str, mistake: Callable[[], Any], kind: type[Exception]) -
 
 
 def run() -> bool:
-    """Whether each did as it should. The right ones come last, to show that the device is still usable."""
+    """Return whether each kernel behaved. The right ones come last, to show that the device is still usable."""
     x, y, z = tw.randn(100_000, seed=1), tw.randn(100_000, seed=2), tw.zeros(100_000)
     a, b = tw.randn((500, 200), tw.bfloat16, seed=3), tw.randn((200, 600), tw.bfloat16, seed=4)
     print("Running on", "the simulator" if z.device == "cpu" else z.device)

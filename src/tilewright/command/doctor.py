@@ -29,8 +29,10 @@ def _gpus() -> str:
             return str(problem)
         return f"{gpu.name} is {gpu.model}, {gpu.target}"
 
-    advice = "none; one needs Linux, sm_80 or later, and NVIDIA driver 580 or later"
-    return "; ".join(map(describe, range(driver.device_count()))) or advice
+    count = driver.device_count()
+    if not count:
+        return "none; one needs Linux, sm_80 or later, and NVIDIA driver 580 or later"
+    return "; ".join(map(describe, range(count)))
 
 
 def _compiler() -> str:
@@ -50,20 +52,26 @@ def _launch() -> str:
 
 
 def describe_cache() -> str:
-    sizes, most = disk_cache.entries().values(), disk_cache.limit() // 10**6
+    sizes = disk_cache.entries().values()
+    most = disk_cache.limit() // 10**6
     return f"{len(sizes)} entries, {sum(sizes) / 1e6:.1f} MB of at most {most}, in {disk_cache.directory()}"
 
 
 def run() -> bool:
-    """Whether all is well. Having no GPU is."""
+    """Print each finding, and return whether all is well. Having no GPU is not a problem."""
     checks: dict[str, Callable[[], str]] = {
-        "packages": _packages, "GPUs": _gpus, "compiler": _compiler, "launch": _launch, "cache": describe_cache,
-    }  # fmt: skip
+        "packages": _packages,
+        "GPUs": _gpus,
+        "compiler": _compiler,
+        "launch": _launch,
+        "cache": describe_cache,
+    }
     well = True
     for subject, check in checks.items():
         try:
             finding = check()
         except (tw.Error, ValueError) as problem:
-            well, finding = False, f"PROBLEM: {problem}"
+            well = False
+            finding = f"PROBLEM: {problem}"
         print(f"{subject:10}{finding}")
     return well

@@ -23,14 +23,15 @@ _MAX_FORMS = 256
 
 
 class Definition:
-    """Its methods take a call's values as a list, with one for each parameter."""
+    """A decorated function. Its methods take a call's values as a list, with one for each parameter."""
 
     def __init__(self, function: FunctionType, parameters: list[Parameter]) -> None:
-        self.function, self.name = function, function.__name__
+        self.function = function
+        self.name = function.__name__
         self.parameters = parameters
         self.lock = new_lock()
-        self.deciding: frozenset[str] = frozenset()
-        self.versions: dict[Options, Any] = {}
+        self.deciding: frozenset[str] = frozenset()  # the scalars on which any form's checks depend
+        self.versions: dict[Options, Any] = {}  # the kernels that `using` has made
         self.entry_maker = functools.cache(functools.partial(codegen.entry_maker, self.name, self.parameters))
         self._forms: dict[Any, Form] = {}
 
@@ -48,6 +49,7 @@ class Definition:
         return TypeError(f"{self.name}({listed}) {problem}")
 
     def bound(self, args: tuple[Any, ...], options: dict[str, Any]) -> list[Any]:
+        """Match arguments to parameters as Python would, and convert them."""
         try:
             given = inspect.signature(self.function, follow_wrapped=False).bind(*args, **options).arguments
         except TypeError as error:
@@ -55,11 +57,17 @@ class Definition:
         return self.converted([given.get(p.name, p.default) for p in self.parameters])
 
     def converted(self, values: list[Any]) -> list[Any]:
-        pairs = zip(self.parameters, values, strict=True)
-        return [p.convert(x) if p.scalar else x if p.kind == "const" else adapted(x) for p, x in pairs]
+        """Check and convert the scalars, and apply registered adapters to the tensors."""
+
+        def convert(parameter: Parameter, value: Any) -> Any:
+            if parameter.scalar:
+                return parameter.convert(value)
+            return adapted(value) if parameter.is_tensor else value
+
+        return [convert(*pair) for pair in zip(self.parameters, values, strict=True)]
 
     def borrowed(self, values: list[Any]) -> list[Any]:
-        """The values, with other libraries' arrays as tensors."""
+        """Wrap other libraries' arrays as tensors."""
 
         def borrow(parameter: Parameter, value: Any) -> Any:
             if isinstance(value, foreign.ForeignPartition):
@@ -70,18 +78,25 @@ class Definition:
         return [borrow(*pair) for pair in zip(self.parameters, values, strict=True)]
 
     def unsplit(self, values: list[Any]) -> tuple[Definition, list[Any]]:
-        """The definition that serves these values, and what it takes for them."""
+        """Return the definition that serves these values, and the values to pass it. Splits become extra inputs."""
         parts = {i: foreign.split_parts(values[i]) for i, p in enumerate(self.parameters) if p.kind == "out"}
         found = {i: pair for i, pair in parts.items() if pair}
         if not found:
             return self, values
         if len(found) < len(parts):
             raise ValueError(f"one output of `{self.name}` has splits, so all of them need splits")
-        plain = [found[i][0] if i in found else x for i, x in enumerate(values)]
-        return self._with_splits, [*plain, *(table for _, table in found.values())]
+        passed = list(values)
+        for i, (pieces, table) in found.items():
+            passed[i] = pieces
+            passed.append(table)
+        return self._with_splits, passed
 
     @cached_property
     def _with_splits(self) -> Definition:
         """The same kernel for outputs with splits, whose tables are further inputs."""
-        tables = [Parameter(table_of(p.name), "in", None, MISSING, True) for p in self.parameters if p.kind == "out"]
+        tables = [
+            Parameter(table_of(parameter.name), "in", scalar=None, default=MISSING, keyword_only=True)
+            for parameter in self.parameters
+            if parameter.kind == "out"
+        ]
         return Definition(self.function, [*self.parameters, *tables])

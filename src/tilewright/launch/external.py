@@ -29,13 +29,14 @@ class ExternalKernel:
     def __init__(self, code: str | bytes, name: str) -> None:
         if not isinstance(code, str | bytes) or not isinstance(name, str):
             raise TypeError("load_cuda takes CUDA C++ as a str or a cubin as bytes, and the function's name")
-        self._code, self._name = code, name
+        self._code = code
+        self._name = name
         self._loaded: dict[tuple[CudaDevice, int], tuple[int, list[int]]] = {}
-        self._sizes: tuple[int, ...] = ()
+        self._sizes: tuple[int, ...] = ()  # the grid's three, then the block's
         self._shared_bytes = 0
 
     def using(self, *, grid: Any, threads: Any, shared_bytes: int = 0) -> ExternalKernel:
-        """This kernel with its grid and block, each of up to three sizes, and its dynamic shared memory."""
+        """Return this kernel with its grid and block, each of up to three sizes, and its dynamic shared memory."""
         shapes = [as_shape(grid), as_shape(threads)]
         if any(len(shape) > 3 for shape in shapes):
             raise ValueError("a CUDA grid or block has at most three axes")
@@ -48,7 +49,8 @@ class ExternalKernel:
     def __reduce__(self) -> Any:
         plain = pickling.public("unsafe.load_cuda", self._code, self._name)
         options = {"grid": self._sizes[:3], "threads": self._sizes[3:], "shared_bytes": self._shared_bytes}
-        return (pickling.using(plain, options) if self._sizes else plain).__reduce__()
+        recipe = pickling.using(plain, options) if self._sizes else plain
+        return recipe.__reduce__()
 
     def __call__(self, *args: Any) -> None:
         if not self._sizes:
@@ -59,7 +61,7 @@ class ExternalKernel:
 
     def _launch(self, args: list[Any]) -> None:
         tensors = [x for x in args if isinstance(x, Tensor)]
-        device, *others = {x._geometry.device for x in tensors} or [get_device()]
+        device, *others = {x._geometry.device for x in tensors} if tensors else {get_device()}
         if others or not isinstance(device, CudaDevice):
             raise ValueError(f"`{self._name}` is CUDA code, so its tensors must all be on one GPU")
         function, sizes = self._load(device)
@@ -76,7 +78,7 @@ class ExternalKernel:
                     )
                 )
 
-        accesses = [Access(True, not x._geometry.readonly, False) for x in tensors]
+        accesses = [Access(reads=True, writes=not x._geometry.readonly, replaces=False) for x in tensors]
         node = KernelNode(function, self._sizes, self._shared_bytes, buffers)
         work = Work(device, [x._geometry.at(0) for x in tensors], accesses, fire, lambda *sent: node)
         work.declares_writes = False
@@ -85,24 +87,29 @@ class ExternalKernel:
                 work.run(device.queue.get(), [x._storage for x in tensors], [x._pointer for x in tensors])
 
     def _load(self, device: CudaDevice) -> tuple[int, list[int]]:
+        """Return the function on this device, and the size of each of its parameters."""
         key = device, self._shared_bytes
         if key not in self._loaded:
-            code = self._code
-            cubin = (
-                code
-                if isinstance(code, bytes)
-                else nvrtc.compile_source(code, self._name, device.target, "--fmad=true").cubin
-            )
+            if isinstance(self._code, bytes):
+                cubin = self._code
+            else:
+                cubin = nvrtc.compile_source(self._code, self._name, device.target, "--fmad=true").cubin
             try:
-                function, _ = device.load(cubin, self._name, 32, self._shared_bytes)
+                function, _ = device.load(cubin, self._name, threads=32, shared_bytes=self._shared_bytes)
             except DeviceError as error:
                 raise DeviceError(f'cannot load `{self._name}`, which must be declared extern "C": {error}') from None
-            sizes: list[int] = []
-            with device as api:
-                while not (found := api.cuFuncGetParamInfo(function, len(sizes)))[0]:
-                    sizes.append(found[2])
-            self._loaded[key] = function, sizes
+            self._loaded[key] = function, _parameter_sizes(device, function)
         return self._loaded[key]
+
+
+def _parameter_sizes(device: CudaDevice, function: int) -> list[int]:
+    sizes: list[int] = []
+    with device as api:
+        while True:
+            status, _offset, size = api.cuFuncGetParamInfo(function, len(sizes))
+            if status:  # the only sign that there are no more
+                return sizes
+            sizes.append(size)
 
 
 def _bytes_of(value: Any, size: int) -> bytes:
@@ -113,7 +120,8 @@ def _bytes_of(value: Any, size: int) -> bytes:
     elif isinstance(value, float):
         raw = struct.pack("f" if size == 4 else "d", value)
     elif isinstance(value, int):
-        if not -(1 << 8 * size - 1) <= value < 1 << 8 * size:
+        bits = 8 * size
+        if not -(2 ** (bits - 1)) <= value < 2**bits:  # the parameter may be signed or unsigned
             raise ValueError(f"{value} does not fit in a parameter of {size} bytes")
         raw = value.to_bytes(size, "little", signed=value < 0)
     else:

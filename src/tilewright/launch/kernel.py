@@ -32,7 +32,8 @@ class Kernel:
     """A tile kernel or a thread kernel. Calling it launches one block for each piece of its outputs."""
 
     def __init__(self, definition: Definition, options: Options) -> None:
-        self._definition, self._options = definition, options
+        self._definition = definition
+        self._options = options
         self._make_entry()
         functools.update_wrapper(self, definition.function, updated=())
 
@@ -53,7 +54,7 @@ class Kernel:
         cluster: int | None = None,
         threads: Any = None,
     ) -> Kernel:
-        """This kernel with launch options.
+        """Return this kernel with launch options.
 
         `warps`, `stages` and `cluster` are a tile kernel's hints, which never change its meaning. `threads` is a thread
         kernel's.
@@ -85,21 +86,23 @@ class Kernel:
 
     def __reduce__(self) -> Any:
         function, own = self._definition.function, self._options
-        named = pickling.named(function)
-        if named is self:
+        if pickling.named(function) is self:
             return function.__qualname__
+        options = {"grid": own.grid, "threads": own.threads or None, **own.hints._asdict()}
+        given = {name: value for name, value in options.items() if value is not None}
+        return pickling.using(self._without_options(), given).__reduce__()
+
+    def _without_options(self) -> Any:
+        """Return something that unpickles as the kernel on which `using` was called."""
+        function, own = self._definition.function, self._options
+        named = pickling.named(function)
         base = getattr(named, "kernel", named)  # of a tuned kernel
         if isinstance(base, Kernel) and base._definition is self._definition:
-            recipe = named if base is named else pickling.Recipe(getattr, named, "kernel")
-        else:
-            name, threads = ("thread_kernel", {"threads": own.threads}) if own.threads else ("kernel", {})
-            recipe = pickling.public(
-                name, pickling.unwrapped(function), ordered=own.ordered, floats=str(own.floats), **threads
-            )
-        options = {"grid": own.grid, "threads": own.threads or None, **own.hints._asdict()}
-        return pickling.using(
-            recipe, {name: value for name, value in options.items() if value is not None}
-        ).__reduce__()
+            return named if base is named else pickling.Recipe(getattr, named, "kernel")
+        options = {"ordered": own.ordered, "floats": str(own.floats)}
+        if own.threads:
+            return pickling.public("thread_kernel", pickling.unwrapped(function), **options, threads=own.threads)
+        return pickling.public("kernel", pickling.unwrapped(function), **options)
 
     def __deepcopy__(self, memo: Any = None) -> Kernel:
         return self  # as for a function
@@ -125,37 +128,47 @@ class Kernel:
         self._deciding = self._definition.deciding
         self._plans: dict[Any, Callable[..., Any]] = {}
         self._pytorch_plans: dict[Any, Callable[..., Any]] = {}
-        self._entry, self._key_of = self._definition.entry_maker(self._deciding, False)(
-            self._plans, self._launch_slowly
-        )
+        make = self._definition.entry_maker(self._deciding, for_pytorch=False)
+        self._entry, self._key_of = make(self._plans, self._launch_slowly)
+
+    def _make_pytorch_entry(self) -> None:
+        """Put an entry for PyTorch's tensors in front of the usual one."""
+        usual_entry = self._entry
+        names = [parameter.name for parameter in self._definition.parameters]
+
+        def otherwise(values: list[Any], extra: tuple[Any, ...], unknown: dict[str, Any]) -> None:
+            if extra or unknown:
+                self._require_complete(values, extra, unknown)
+            usual_entry(**dict(zip(names, values, strict=True)))
+
+        make = self._definition.entry_maker(self._deciding, for_pytorch=True)
+        self._entry, self._pytorch_key_of = make(self._pytorch_plans, otherwise)
 
     def _learn_pytorch_launch(self, values: list[Any], plan: Plan) -> None:
-        """Give the next launch on PyTorch tensors like these a quick path of its own, which is then tried first."""
-        definition = self._definition
-        with definition.lock:
+        """Give the next launch on PyTorch tensors like these a fast path."""
+        with self._definition.lock:
             if not self._pytorch_plans:
-                native, names = self._entry, [parameter.name for parameter in definition.parameters]
-
-                def otherwise(given: list[Any], extra: tuple[Any, ...], unknown: dict[str, Any]) -> None:
-                    if extra or unknown:
-                        self._launch_slowly(given, extra, unknown)
-                    native(**dict(zip(names, given, strict=True)))
-
-                self._entry, self._pytorch_key_of = definition.entry_maker(self._deciding, True)(
-                    self._pytorch_plans, otherwise
-                )
+                self._make_pytorch_entry()
             remember(self._pytorch_plans, self._pytorch_key_of(*values), plan.runner(for_pytorch=True), _MAX_PLANS)
 
+    def _require_complete(self, values: list[Any], extra: tuple[Any, ...], unknown: dict[str, Any]) -> None:
+        """Raise unless the call gave each parameter a value, and nothing else."""
+        problems = []
+        if extra:
+            problems.append("got 1 argument too many" if len(extra) == 1 else f"got {len(extra)} arguments too many")
+        problems += [f"has no parameter `{name}`" for name in unknown]
+        for parameter, value in zip(self._definition.parameters, values, strict=True):
+            if value is MISSING:
+                problems.append(f"is missing `{parameter.name}`")
+        if problems:
+            raise self._definition.refuse_call(", and ".join(problems))
+
     def _launch_slowly(self, values: list[Any], extra: tuple[Any, ...], unknown: dict[str, Any]) -> None:
-        """A launch that is the first of its kind, is wrong, or has other libraries' arrays."""
-        definition = self._definition
-        missing = [p.name for p, value in zip(definition.parameters, values, strict=True) if value is MISSING]
-        if extra or unknown or missing:
-            problems = [f"got {len(extra)} argument{'s' * (len(extra) > 1)} too many"] * bool(extra)
-            problems += [f"has no parameter `{name}`" for name in unknown]
-            raise definition.refuse_call(", and ".join([*problems, *(f"is missing `{name}`" for name in missing)]))
+        """Serve a launch that is the first of its kind, is wrong, or has other libraries' arrays."""
+        self._require_complete(values, extra, unknown)
         if pytorch.TRACING.get():
             return
+        definition = self._definition
         values = definition.converted(values)
         arrays = [value._array if isinstance(value, foreign.ForeignPartition) else value for value in values]
         with foreign.on_their_stream(arrays):
@@ -170,12 +183,14 @@ class Kernel:
         run: Any = None
         with self._definition.lock, contextlib.suppress(AttributeError):  # `Call` names an argument of the wrong kind
             run = self._plans.get(self._key_of(*values))
-        if run is None or run(*values):
-            (run := self._runner(values))(*values, True)
+        is_stale = run is None or run(*values)
+        if is_stale:
+            run = self._runner(values)
+            run(*values, is_new=True)
         return run.plan
 
     def _runner(self, values: list[Any], *, any_scalars: bool = False) -> Callable[..., Any]:
-        """Plan a launch. The function that comes back runs it, or returns True if a constant has changed since.
+        """Plan a launch. The returned function runs it, or returns True if a constant has changed since.
 
         With `any_scalars` the plan assumes nothing about the scalars' values, and is the caller's to keep.
         """
@@ -188,9 +203,14 @@ class Kernel:
             if any_scalars:
                 call.keep_scalars(set())
             run = Plan(form, call, definition.parameters).runner()
-            return run if any_scalars else remember(self._plans, self._key_of(*values), run, _MAX_PLANS)
+            if not any_scalars:
+                remember(self._plans, self._key_of(*values), run, _MAX_PLANS)
+            return run
 
 
 def _version(definition: Definition, options: Options) -> Kernel:
+    """Return the one kernel object with these options, so that repeated calls of `using` share its plans."""
     known = definition.versions.get(options)
-    return known or remember(definition.versions, options, Kernel(definition, options), _MAX_VERSIONS)
+    if known is None:
+        return remember(definition.versions, options, Kernel(definition, options), _MAX_VERSIONS)
+    return known

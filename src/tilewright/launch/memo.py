@@ -1,4 +1,4 @@
-"""Tables that cannot grow without end."""
+"""Dictionaries of bounded size."""
 
 from typing import Any, TypeVar
 

@@ -11,7 +11,7 @@ from tilewright.tensors.geometry import integers
 
 
 class Options(NamedTuple):
-    """A tile kernel has no `threads`."""
+    """`threads` is a thread kernel's block, and empty for a tile kernel."""
 
     grid: tuple[int, ...] | None = None
     hints: Hints = Hints()
@@ -34,7 +34,7 @@ def block_shape(threads: Any) -> tuple[int, ...]:
 
 
 def with_hints(hints: Hints, **given: Any) -> Hints:
-    """A hint of None keeps its old value."""
+    """Check the given hints and apply them. One that is None keeps its old value."""
     for name, value in given.items():
         if value is not None and (isinstance(value, tuple | list) or integers(value, name)[0] < 1):
             raise ValueError(f"`{name}` must be a positive integer, not {value!r}")

@@ -1,11 +1,10 @@
-"""What a pickle of a kernel holds: its name in its module, or else the public calls that make it from what has one.
+"""Pickles a kernel by its name in its module, or else as the public calls that make it from something with a name.
 
 Pickles are a stored format, so they name nothing internal.
 """
 
 from __future__ import annotations
 
-import functools
 import operator
 import pkgutil
 import sys
@@ -24,7 +23,7 @@ class Recipe:
 
 
 def public(name: str, /, *args: Any, **options: Any) -> Recipe:
-    """A call of the function `tw.name`."""
+    """Return a recipe that calls the public function `tw.<name>`."""
     return _call(Recipe(pkgutil.resolve_name, f"tilewright:{name}"), *args, **options)
 
 
@@ -41,12 +40,14 @@ def using(kernel: Any, options: dict[str, Any]) -> Recipe:
 
 
 def named(function: Any) -> Any:
-    """What the function's own name stands for in its module, which after a decorator is the kernel."""
-    holder = sys.modules.get(function.__module__)
-    return functools.reduce(lambda found, name: getattr(found, name, None), function.__qualname__.split("."), holder)
+    """Look the function's qualified name up in its module. After a decorator, that finds the kernel."""
+    found: Any = sys.modules.get(function.__module__)
+    for name in function.__qualname__.split("."):
+        found = getattr(found, name, None)
+    return found
 
 
 def unwrapped(function: Any) -> Any:
-    """The function, in a form that pickles although a kernel has taken its name."""
+    """Return the function in a form that pickles although a kernel has taken its name."""
     found = named(function)
     return Recipe(getattr, found, "__wrapped__") if getattr(found, "__wrapped__", None) is function else function

@@ -8,7 +8,8 @@ from typing import NamedTuple
 from tilewright.ir.roots import Root
 
 _MAX_STRIPS = 5
-_WIDTH, _HEIGHT, _MARGIN = 96, 44, 64  # in pixels, of a whole piece and of the row labels
+_WIDTH, _HEIGHT = 96, 44  # of a whole piece, in pixels
+_MARGIN = 64  # for the row labels
 
 
 class _Strip(NamedTuple):
@@ -20,26 +21,38 @@ class _Strip(NamedTuple):
 
 
 def _strips(length: int, size: int | None) -> list[_Strip]:
-    size = size or length
+    if size is None:
+        size = length
     count = -(-length // size)
     shown = range(count) if count <= _MAX_STRIPS else [0, 1, None, count - 1]
-    extents = [0 if i is None else min(size, length - i * size) for i in shown]
-    return [_Strip(i, str(n or "..."), n / size or 1) for i, n in zip(shown, extents, strict=True)]
+    strips = []
+    for number in shown:
+        if number is None:
+            strips.append(_Strip(None, "..."))
+        else:
+            extent = min(size, length - number * size)
+            strips.append(_Strip(number, str(extent), extent / size))
+    return strips
 
 
 class Picture:
-    """It shows the last two axes that are cut. A cell has its piece's index, with `*` along the other axes."""
+    """A drawing of the last two axes that are cut. A cell has its piece's index, with `*` along the other axes."""
 
     def __init__(self, root: Root, shape: tuple[int, ...]) -> None:
         assert root.piece is not None
         shape, piece = shape[: root.visible_ndim], root.piece[: root.visible_ndim]
         self.title = f"`{root.name}`, {shape}, in pieces of {piece}"
-        self.title += ", which start afresh at each split" * bool(root.splits)
+        if root.splits:
+            self.title += ", which start afresh at each split"
         self._is_cut = [size is not None and size < length for length, size in zip(shape, piece, strict=True)]
-        drawable = range(bool(root.splits), len(shape)) if all(shape) else ()
-        self._axes = sorted(sorted(drawable, key=self._is_cut.__getitem__)[-2:])
+        first = 1 if root.splits else 0  # only the device knows where the splits are
+        drawable = range(first, len(shape)) if all(shape) else ()
+        cut_axes_last = sorted(drawable, key=lambda axis: self._is_cut[axis])
+        self._axes = sorted(cut_axes_last[-2:])
         strips = [_strips(shape[axis], piece[axis]) for axis in self._axes]
-        self._rows, self._columns = [[_Strip(0, "")], *strips][-2:] if strips else ([], [])
+        if len(strips) == 1:
+            strips.insert(0, [_Strip(0, "")])  # one axis is drawn as a single row
+        self._rows, self._columns = strips if strips else ([], [])
 
     def _label(self, row: _Strip, column: _Strip) -> str:
         index = dict(zip(reversed(self._axes), (column.number, row.number), strict=False))
@@ -62,12 +75,13 @@ class Picture:
         return lines
 
     def svg(self) -> str:
-        """A ragged piece is smaller and of another colour, though never too small for its label."""
+        """Draw a ragged piece smaller and in another colour, though never too small for its label."""
         if not self._rows:
             return ""
         xs = [*itertools.accumulate((_WIDTH * max(c.share, 0.6) for c in self._columns), initial=_MARGIN)]
         ys = [*itertools.accumulate((_HEIGHT * max(r.share, 0.5) for r in self._rows), initial=_HEIGHT / 2)]
-        columns, rows = [*zip(self._columns, xs, xs[1:], strict=False)], [*zip(self._rows, ys, ys[1:], strict=False)]
+        columns = list(zip(self._columns, xs, xs[1:], strict=False))
+        rows = list(zip(self._rows, ys, ys[1:], strict=False))
         texts = [((left + right) / 2, _HEIGHT / 4, column.extent) for column, left, right in columns]
         texts += [(_MARGIN / 2, (top + bottom) / 2, row.extent) for row, top, bottom in rows]
         shapes = []

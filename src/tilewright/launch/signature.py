@@ -51,7 +51,7 @@ def table_of(output: str) -> str:
 
 
 class Words(tuple[int, ...]):
-    """A checked value of a type that has parts, as 64-bit words."""
+    """A checked composite value, as the 64-bit words that a launch sends."""
 
 
 class Parameter(NamedTuple):
@@ -62,7 +62,7 @@ class Parameter(NamedTuple):
     keyword_only: bool
 
     def convert(self, value: Any) -> Any:
-        """The value of a scalar parameter, as the launch sends it."""
+        """Check a scalar parameter's value, and return it in the form that a launch sends."""
         assert self.scalar is not None
         dtype = self.scalar.dtype
         if value is MISSING:
@@ -88,16 +88,19 @@ class Parameter(NamedTuple):
 
     @property
     def shown(self) -> str:
-        named = {"in": "tw.In", "out": "tw.Out", "atomic": "tw.Atomic", "const": "tw.Const"}
-        return named.get(self.kind) or (
-            f"tw.{self.scalar.dtype}" if self.kind == "typed" and self.scalar else self.kind
-        )
+        """The annotation, as messages show it."""
+        if self.scalar is None:
+            return f"tw.{self.kind.capitalize()}"
+        return f"tw.{self.scalar.dtype}" if self.kind == "typed" else self.kind
 
 
 def adapted(value: Any) -> Any:
-    """What an object of a type from `tw.unsafe.register_argument` stands for, or else the object."""
-    adapter = next((ADAPTERS[kind] for kind in type(value).__mro__ if kind in ADAPTERS), None) if ADAPTERS else None
-    return value if adapter is None else adapter(value)
+    """Apply the adapter that `tw.unsafe.register_argument` registered for this value's type, if there is one."""
+    if ADAPTERS:
+        for base in type(value).__mro__:
+            if base in ADAPTERS:
+                return ADAPTERS[base](value)
+    return value
 
 
 def _as_words(value: Any, dtype: dtypes.DType) -> Words:
@@ -106,11 +109,12 @@ def _as_words(value: Any, dtype: dtypes.DType) -> Words:
     array, _ = host_data.to_array(value, dtype)
     if host_data.element_shape(array, dtype):
         raise TypeError
-    return Words(np.frombuffer(array.tobytes() + bytes(-dtype.size % 8), np.uint64).tolist())
+    padding = bytes(-dtype.size % 8)
+    return Words(np.frombuffer(array.tobytes() + padding, np.uint64).tolist())
 
 
 def parameters_of(function: FunctionType, scope: dict[str, Any]) -> list[Parameter]:
-    """`scope` has the local names that an annotation written as a string may use."""
+    """Read a kernel's annotations. `scope` has the local names that one written as a string may use."""
     code = function.__code__
     location = Location(code.co_filename, code.co_firstlineno, code.co_name)
     found = []
@@ -118,10 +122,7 @@ def parameters_of(function: FunctionType, scope: dict[str, Any]) -> list[Paramet
         if given.kind in (given.VAR_POSITIONAL, given.VAR_KEYWORD):
             raise CompileError(f"a kernel cannot take *{name}", "Name each parameter.", location)
         annotation = _resolved(given.annotation, function, scope)
-        kind, scalar = _KINDS.get(annotation) if isinstance(annotation, type) else None, None
-        with contextlib.suppress(TypeError):
-            if kind is None and not isinstance(annotation, str):
-                kind, scalar = "typed", Scalar(dtypes.storable(annotation))
+        kind, scalar = _classify(annotation)
         if kind is None:
             problem = "has no annotation" if annotation is given.empty else f"is annotated {annotation!r}"
             raise CompileError(f"the parameter `{name}` {problem}", _CHOICES, location)
@@ -129,8 +130,19 @@ def parameters_of(function: FunctionType, scope: dict[str, Any]) -> list[Paramet
             message = f"`{name}` has {scalar.dtype.size} bytes, and a value may have {_MAX_VALUE_BYTES}"
             raise CompileError(message, "Pass it in a tensor.", location)
         default = MISSING if given.default is given.empty else given.default
-        found.append(Parameter(name, kind, scalar or _SCALARS.get(kind), default, given.kind is given.KEYWORD_ONLY))
+        found.append(Parameter(name, kind, scalar, default, given.kind is given.KEYWORD_ONLY))
     return found
+
+
+def _classify(annotation: Any) -> tuple[Kind | None, Scalar | None]:
+    """Return the kind of parameter that an annotation declares, or None, and for a scalar its type."""
+    if isinstance(annotation, type) and annotation in _KINDS:
+        kind = _KINDS[annotation]
+        return kind, _SCALARS.get(kind)
+    if not isinstance(annotation, str):
+        with contextlib.suppress(TypeError):
+            return "typed", Scalar(dtypes.storable(annotation))
+    return None, None
 
 
 def _resolved(annotation: Any, function: FunctionType, scope: dict[str, Any]) -> Any:

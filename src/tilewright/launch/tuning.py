@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from tilewright import disk_cache
-from tilewright.backends.cuda.setting import Hints, Memory
+from tilewright.backends.cuda.setting import Hints
 from tilewright.frontend.constants import MISSING, constant_key
 from tilewright.frontend.source import find_source
 from tilewright.launch import pickling
@@ -20,6 +20,7 @@ from tilewright.launch.kernel import Kernel
 from tilewright.launch.memo import remember
 from tilewright.launch.signature import adapted
 from tilewright.launch.trials import UNFIT, Progress, Trials
+from tilewright.launch.tuning_keys import exact_shape, shape_class, stable_text
 from tilewright.runtime.device import Device
 from tilewright.runtime.devices import get_device
 from tilewright.runtime.gpu import CudaDevice
@@ -31,7 +32,8 @@ from tilewright.tensors.tensor import Tensor
 
 Configuration = dict[str, Any]
 _OPTIONS = (*Hints._fields, "threads")
-_MAX_CONFIGURATIONS, _MAX_CHOICES = 1024, 1024
+_MAX_CONFIGURATIONS = 1024
+_MAX_CHOICES = 1024
 
 
 def autotune(configurations: Sequence[Any] = ({},), /, **choices: Sequence[Any]) -> Callable[[Kernel], TunedKernel]:
@@ -58,18 +60,21 @@ class TunedKernel:
     def __init__(self, kernel: Kernel, configurations: list[Configuration], grid: Any) -> None:
         if not isinstance(kernel, Kernel):
             raise TypeError("@tw.autotune goes above @tw.kernel or @tw.thread_kernel")
-        self.kernel, self._configurations, self._grid = kernel, configurations, grid
+        self.kernel = kernel
+        self._configurations = configurations
+        self._grid = grid
         self._definition = definition = kernel._definition
         self._kinds = {parameter.name: parameter.kind for parameter in definition.parameters}
         tunable = [*(name for name, kind in self._kinds.items() if kind in ("out", "const")), *_OPTIONS]
-        for name in (name for configuration in configurations for name in configuration if name not in tunable):
-            raise ValueError(
-                f"`{definition.name}` has nothing to tune named `{name}`; choose from {', '.join(tunable)}"
-            )
+        for name in itertools.chain(*configurations):
+            if name not in tunable:
+                choices = ", ".join(tunable)
+                raise ValueError(f"`{definition.name}` has nothing to tune named `{name}`; choose from {choices}")
         self._kernels = [
             kernel.using(**{k: v for k, v in each.items() if k not in self._kinds}) for each in configurations
         ]
         self._lock = new_lock()
+        # A choice is an index into the configurations.
         self._by_arguments: dict[Any, int] = {}
         self._by_class: dict[str, int] = {}
         self._versions: dict[Any, TunedKernel] = {}
@@ -79,25 +84,27 @@ class TunedKernel:
         if pytorch.TRACING.get():
             return
         given = self._given(args, options)
-        kernel, values = self._bind(number := self._choose(given), given)
+        number = self._choose(given)
+        kernel, values = self._bind(number, given)
         try:
             kernel(**values)
         except UNFIT:  # a scalar or a global may differ from those that the choice was made with
-            if (other := self._choose(given, unless=number)) == number:
+            other = self._choose(given, unless=number)
+            if other == number:
                 raise
             kernel, values = self._bind(other, given)
             kernel(**values)
 
     def using(self, *, grid: Any) -> TunedKernel:
-        """This kernel with a grid, or with a function that gives one for a configuration."""
+        """Return this kernel with a grid, or with a function that gives one for a configuration."""
         key = constant_key(tuple(grid) if isinstance(grid, list) else grid)
         known = self._versions.get(key)
-        return known or remember(
-            self._versions, key, TunedKernel(self.kernel, self._configurations, grid), _MAX_CHOICES
-        )
+        if known is None:
+            return remember(self._versions, key, TunedKernel(self.kernel, self._configurations, grid), _MAX_CHOICES)
+        return known
 
     def best(self, /, *args: Any, **options: Any) -> Configuration:
-        """The configuration for these arguments. It is tuned if need be, and nothing of theirs is written."""
+        """Return the configuration for these arguments, tuning first if need be. None of them is written."""
         return dict(self._configurations[self._choose(self._given(args, options))])
 
     def compile(self, /, *args: Any, target: str | None = None, **options: Any) -> Compiled:
@@ -138,18 +145,28 @@ class TunedKernel:
         return given | options
 
     def _bind(self, number: int, given: dict[str, Any]) -> tuple[Kernel, dict[str, Any]]:
-        configuration, kernel, values = self._configurations[number], self._kernels[number], {}
+        """Return the kernel and the arguments that launch one configuration."""
+        configuration = self._configurations[number]
+        kernel = self._kernels[number]
+        values = {}
         for name, kind, _, default, _ in self._definition.parameters:
-            value = given.get(name, configuration.get(name, default) if kind == "const" else default)
+            if kind == "const":
+                default = configuration.get(name, default)
+            value = given.get(name, default)
             if value is MISSING:
                 raise self._definition.refuse_call(f"is missing `{name}`")
-            is_whole = kind == "out" and name in configuration and not _is_partition(value := adapted(value))
-            values[name] = foreign.partition(value, configuration[name]) if is_whole else value
+            if kind == "out" and name in configuration:
+                value = adapted(value)
+                if not _is_partition(value):
+                    value = foreign.partition(value, configuration[name])
+            values[name] = value
         grid = self._grid(configuration) if callable(self._grid) else self._grid
-        return kernel if grid is None else kernel.using(grid=grid), values
+        if grid is not None:
+            kernel = kernel.using(grid=grid)
+        return kernel, values
 
     def _choose(self, given: dict[str, Any], unless: int | None = None) -> int:
-        """`unless` is a choice whose launch raised. It stands if the cause was not that it does not fit."""
+        """Pick a configuration. `unless` is one whose launch raised, and is kept if it fits all the same."""
         key = tuple((name, self._quick_key(name, value)) for name, value in given.items())
         if (number := self._by_arguments.get(key)) is not None and unless is None:
             return number
@@ -160,8 +177,11 @@ class TunedKernel:
             return remember(self._by_arguments, key, self._look_up(tensors), _MAX_CHOICES)
 
     def _quick_key(self, name: str, value: Any) -> Any:
-        if self._kinds[name] not in ("in", "out", "atomic"):
-            return constant_key(value) if self._kinds[name] == "const" else None
+        kind = self._kinds[name]
+        if kind == "const":
+            return constant_key(value)
+        if kind not in ("in", "out", "atomic"):
+            return None
         value = adapted(value)
         if isinstance(value, SplitPartition | foreign.ForeignSplits):
             raise TypeError("a tuned kernel cannot take a partition with splits; launch its `.kernel`")
@@ -169,11 +189,9 @@ class TunedKernel:
             return value.shape, self._quick_key(name, _whole(value))
         if pytorch.is_tensor(value):
             return value.shape, value.stride(), value.dtype, value.device
-        return (
-            foreign.from_dlpack(value)._geometry
-            if foreign.is_array(value) and not isinstance(value, Tensor)
-            else getattr(value, "_geometry", None)
-        )
+        if isinstance(value, Tensor):
+            return value._geometry
+        return foreign.from_dlpack(value)._geometry if foreign.is_array(value) else None
 
     def _as_tensors(self, given: dict[str, Any]) -> dict[str, Any]:
         names = list(self._kinds)
@@ -183,17 +201,11 @@ class TunedKernel:
         }
 
     def _look_up(self, given: dict[str, Any]) -> int:
-        """From this process, from disk, or by trials. A class's choice need not fit each of its shapes."""
+        """Find the choice in memory or on disk, or else make it by trials."""
         device = _device_of(given)
         if not isinstance(device, CudaDevice):
             return self._first_that_fits(given)
-        classes = [
-            f"{name}={_shape_class(x) if self._kinds[name] != 'const' else _stable(x)}" for name, x in given.items()
-        ]
-        settings = map(_stable, (self._configurations, self._grid, self.kernel._options))
-        of_class = disk_cache.key_of("tuning", device.model, self._description(given), *settings, *sorted(classes))
-        exact = [str(_whole(x).shape) if isinstance(_whole(x), Tensor) else _stable(x) for x in given.values()]
-        for key in (of_class, disk_cache.key_of(of_class, *exact)):
+        for key in self._keys(device, given):
             if key not in self._by_class and (stored := disk_cache.read(key)):
                 self._by_class[key] = int(stored)
             if key not in self._by_class:
@@ -204,8 +216,18 @@ class TunedKernel:
         disk_cache.write(key, str(number).encode())
         return number
 
+    def _keys(self, device: CudaDevice, given: dict[str, Any]) -> tuple[str, str]:
+        """Return the key for this class of shapes, and the one for these exact shapes, in case that choice is unfit."""
+        classes = [
+            f"{name}={stable_text(value) if self._kinds[name] == 'const' else shape_class(value)}"
+            for name, value in given.items()
+        ]
+        settings = map(stable_text, (self._configurations, self._grid, self.kernel._options))
+        of_class = disk_cache.key_of("tuning", device.model, self._description(given), *settings, *sorted(classes))
+        return of_class, disk_cache.key_of(of_class, *map(exact_shape, given.values()))
+
     def _description(self, given: dict[str, Any]) -> str:
-        """The kernel's source, and what it means here, with its globals and helpers, in some configuration."""
+        """Identify the kernel by its source and by its IR, which also reflects its globals and helpers."""
         source = ast.unparse(find_source(self._definition.function).node)
         for number in range(len(self._configurations)):
             with contextlib.suppress(*UNFIT):
@@ -221,11 +243,12 @@ class TunedKernel:
             return error
         if not by_trial or _is_recording(run.plan.device) or not run.plan.may_fail_by_shape:
             return None
-        (trials := self._trials(given)).check(number)
+        trials = self._trials(given)
+        trials.check(number)
         return trials.unfit.get(number)
 
     def _first_that_fits(self, given: dict[str, Any]) -> int:
-        """The simulator's times say nothing, so nothing is timed."""
+        """Choose without timing, since the simulator's times say nothing about a GPU's."""
         errors = []
         for number in range(len(self._configurations)):
             if (error := self._why_unfit(number, given)) is None:
@@ -248,14 +271,18 @@ class TunedKernel:
         if _is_recording(_device_of(given)):
             raise CaptureError(f"`{name}` cannot be tuned while a graph is recorded; launch it once beforehand")
         self._bind(0, given)  # a wrong call is no reason to try the others
-        trials, progress = self._trials(given), Progress(name, len(self._configurations))
+        trials = self._trials(given)
+        progress = Progress(name, len(self._configurations))
         best = trials.fastest(len(self._configurations), progress)
         if best is None:
             progress.finish("no configuration fits")
             raise self._none_fits(trials.unfit[0])
-        skipped = f"; {len(trials.unfit)} did not fit" * bool(trials.unfit)
-        progress.finish(f"{_show(self._configurations[best[0]])} takes {best[1] * 1e3:.1f} µs{skipped}")
-        return best[0]
+        number, milliseconds = best
+        outcome = f"{_show(self._configurations[number])} takes {milliseconds * 1e3:.1f} µs"
+        if trials.unfit:
+            outcome += f"; {len(trials.unfit)} did not fit"
+        progress.finish(outcome)
+        return number
 
     def _none_fits(self, first: Exception) -> Exception:
         first.add_note(f"No configuration fits. This is the error of the first, {_show(self._configurations[0])}.")
@@ -263,8 +290,10 @@ class TunedKernel:
 
 
 def _device_of(given: dict[str, Any]) -> Device:
-    tensors = (_whole(value) for value in given.values() if isinstance(_whole(value), Tensor))
-    return next((tensor._geometry.device for tensor in tensors), None) or get_device()
+    for value in map(_whole, given.values()):
+        if isinstance(value, Tensor):
+            return value._geometry.device
+    return get_device()
 
 
 def _is_recording(device: Device) -> bool:
@@ -276,28 +305,15 @@ def _is_partition(value: Any) -> bool:
 
 
 def _whole(value: Any) -> Any:
-    return value._tensor if isinstance(value, Partition) else value._array if _is_partition(value) else value
-
-
-def _shape_class(value: Any) -> str:
-    """Lengths count as the next of 1, 2, 3, 4, 6, 8, 12, 16 and so on. Scalars do not count."""
-    if not isinstance(tensor := _whole(value), Tensor):
-        return str(tensor is None)
-    g, steps = tensor._geometry.in_words(), [1 << max(length.bit_length() - 2, 0) for length in tensor.shape]
-    lengths = [-(-length // step) * step for length, step in zip(tensor.shape, steps, strict=True)]
-    memory = Memory.of(g.shape, g.strides, g.skew, g.dtype.size)
-    return f"{tensor.dtype} {lengths} {memory[:3]} {value.shape if tensor is not value else ''}"
-
-
-def _stable(value: Any) -> str:
-    """A constant as text that is the same in the next process."""
-    if isinstance(value, list | tuple | dict):
-        return f"({', '.join(map(_stable, value.items() if isinstance(value, dict) else value))})"
-    return getattr(value, "__qualname__", None) or repr(value)
+    """Return the tensor or array that a partition cuts, and any other value as it is."""
+    if isinstance(value, Partition):
+        return value._tensor
+    if isinstance(value, foreign.ForeignPartition):
+        return value._array
+    return value
 
 
 def _show(configuration: Configuration) -> str:
-    return (
-        ", ".join(f"{name}={getattr(value, '__name__', value)}" for name, value in configuration.items())
-        or "its defaults"
-    )
+    if not configuration:
+        return "its defaults"
+    return ", ".join(f"{name}={getattr(value, '__name__', value)}" for name, value in configuration.items())
