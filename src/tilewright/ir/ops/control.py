@@ -55,7 +55,7 @@ class If(Control):
         return [self.condition]
 
     def is_well_typed(self) -> bool:
-        return are_flags(self.condition)
+        return are_flags(self.condition) and not self.then.params and not self.otherwise.params
 
 
 @operation("for", Level.ALL, Effect.CONTROL)
@@ -83,13 +83,13 @@ class For(AnyLoop):
 
     @property
     def trips(self) -> int | None:
-        """How many there are, if the bounds are constants."""
+        """The number of trips, if the bounds are constants."""
         start, stop = self.start.constant, self.stop.constant
         return None if start is None or stop is None else max(-((start - stop) // self.step), 0)
 
     def is_well_typed(self) -> bool:
         counts = are_integers(self.index) and self.start.type == self.stop.type == self.index.type
-        return counts and types_of(self.initial) == types_of(self.carried)
+        return counts and self.step != 0 and types_of(self.initial) == types_of(self.carried) == types_of(self.results)
 
 
 @operation("loop", Level.ALL, Effect.CONTROL)
@@ -117,6 +117,8 @@ class Scope(Control):
 
 @operation("exit", Level.ALL, Effect.CONTROL)
 class Exit(Op):
+    """Jumps to the enclosing operation that `target` names, and assigns `values` to its slots."""
+
     values: list[Value]
     target: Label
 
@@ -125,7 +127,7 @@ class Exit(Op):
 
 
 def escapes(op: Op) -> set[Label]:
-    """The enclosing operations that control may jump to from inside this one."""
+    """Find the enclosing operations that control may jump to from inside this one."""
     inner = list(op.walk())
     targets = {each.target for each in inner if isinstance(each, Exit)}
     return targets - {each.label for each in inner if isinstance(each, Structured)}

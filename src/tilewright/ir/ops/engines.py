@@ -75,7 +75,7 @@ class WgmmaWait(Op):
     pending: int
 
     def is_well_typed(self) -> bool:
-        return types_of(self.values) == types_of(self.results)
+        return self.pending >= 0 and types_of(self.values) == types_of(self.results)
 
 
 class Synchronization(Op):
@@ -92,8 +92,13 @@ class ProxyFence(Synchronization):
 
 @operation("set_registers", Level.THREAD, Effect.SYNCHRONIZES)
 class SetRegisters(Synchronization):
+    """`setmaxnreg`: the warpgroup grows, or else shrinks, to `count` registers for each thread."""
+
     count: int
     grow: bool
+
+    def is_well_typed(self) -> bool:
+        return 24 <= self.count <= 256 and self.count % 8 == 0 and not self.results
 
 
 @operation("cluster_barrier", Level.THREAD, Effect.SYNCHRONIZES)
@@ -128,6 +133,8 @@ class PingPongSignal(Op):
 
 @operation("mbarrier_init", Level.THREAD, Effect.WRITES)
 class MbarrierInit(Op):
+    """Each phase of the barrier completes after `count` arrivals."""
+
     address: Value
     count: int
 
@@ -169,6 +176,8 @@ class MbarrierArriveIn(Op):
 
 @operation("mbarrier_wait", Level.THREAD, Effect.SYNCHRONIZES)
 class MbarrierWait(Op):
+    """Waits until the phase of this parity has completed."""
+
     address: Value
     parity: Value
 
@@ -178,7 +187,10 @@ class MbarrierWait(Op):
 
 @operation("tma_load", Level.THREAD, Effect.READS | Effect.WRITES)
 class TmaLoad(Op):
-    """`receivers` is a mask of the cluster's blocks, or the constant 0 for this block alone."""
+    """Copies a box of tensor map number `map` to `address`, and counts its bytes on `barrier`.
+
+    `receivers` is a mask of the cluster's blocks, or the constant 0 for this block alone.
+    """
 
     address: Value
     barrier: Value
@@ -192,13 +204,16 @@ class TmaLoad(Op):
 
 @operation("tma_store", Level.THREAD, Effect.READS | Effect.WRITES)
 class TmaStore(Op):
+    """Where `mask` holds, copies a box from `address` through tensor map number `map`."""
+
     address: Value
     mask: Value
     coordinates: list[Value]
     map: int
 
     def is_well_typed(self) -> bool:
-        return are_scalars(int32, self.address, *self.coordinates) and are_flags(self.mask)
+        located = are_scalars(int32, self.address, *self.coordinates) and 1 <= len(self.coordinates) <= 5
+        return located and are_flags(self.mask)
 
 
 @operation("tma_store_wait", Level.THREAD, Effect.SYNCHRONIZES)
@@ -209,4 +224,4 @@ class TmaStoreWait(Op):
     pending: int
 
     def is_well_typed(self) -> bool:
-        return are_flags(self.mask)
+        return are_flags(self.mask) and self.pending >= 0

@@ -23,7 +23,13 @@ class Check(Fallible):
 
     def is_well_typed(self) -> bool:
         shape = self.result.shape
-        return fit(shape, self.index, self.limit) and is_mask(self.active, shape) and is_mask(self.result, shape)
+        compares = self.index.dtype.is_integer and self.limit.dtype is self.index.dtype
+        return (
+            compares
+            and fit(shape, self.index, self.limit)
+            and is_mask(self.active, shape)
+            and is_mask(self.result, shape)
+        )
 
 
 @operation("require", Level.TILED, Effect.REPORTS)
@@ -42,7 +48,10 @@ class Require(Fallible):
 
 @operation("faulted", Level.TILED, Effect.READS)
 class Faulted(Op):
-    """Whether a `while` loop should give up. In a thread kernel, groups of `voters` threads decide together."""
+    """Whether a `while` loop should give up. In a thread kernel, groups of `voters` threads decide together.
+
+    The frontend leaves `voters` at 0, and the proof of uniformity fills it in.
+    """
 
     voters: int
 
@@ -52,8 +61,10 @@ class Faulted(Op):
 
 @operation("print", Level.TILED, Effect.REPORTS)
 class Print(Op):
+    """Prints a message, with one of `values` for each of its fields."""
+
     values: list[Value]
     message: int
 
     def is_well_typed(self) -> bool:
-        return not self.results
+        return self.message >= 0 and not self.results

@@ -11,28 +11,35 @@ _UNSCHEDULED = Level.TILE | Level.THREAD  # a thread kernel goes straight from t
 
 @operation("thread_rank", Level.TILE)
 class ThreadRank(Op):
+    """The thread's number in its block, with the block's first axis running fastest."""
+
     def is_well_typed(self) -> bool:
         return are_scalars(int32, self.result)
 
 
 class Collective(Op):
-    """An operation of each group of `size` threads."""
+    """An operation of each aligned group of `size` threads. The size `ir.threads.BLOCK` means the whole block."""
 
     size: int
     present: int  # the widest group that arrives together, which the proof of uniformity raises
     ragged: bool  # whether the last group may lack members
     name: str  # for messages
 
+    def _is_of_a_group(self) -> bool:
+        return self.size.bit_count() == 1
+
 
 @operation("sync", _UNSCHEDULED, Effect.SYNCHRONIZES)
 class Sync(Collective):
+    """A barrier, which also orders the members' accesses to memory."""
+
     size: int
     present: int
     ragged: bool
     name: str
 
     def is_well_typed(self) -> bool:
-        return not self.results
+        return self._is_of_a_group() and not self.results
 
 
 @operation("vote", _UNSCHEDULED, Effect.SYNCHRONIZES)
@@ -46,7 +53,7 @@ class Vote(Collective):
     name: str
 
     def is_well_typed(self) -> bool:
-        return are_flags(self.flag) and are_scalars(uint32, self.result)
+        return self._is_of_a_group() and are_flags(self.flag) and are_scalars(uint32, self.result)
 
 
 @operation("match", _UNSCHEDULED, Effect.SYNCHRONIZES)
@@ -60,7 +67,7 @@ class Match(Collective):
     name: str
 
     def is_well_typed(self) -> bool:
-        return are_integers(self.value) and are_scalars(uint32, self.result)
+        return self._is_of_a_group() and are_integers(self.value) and are_scalars(uint32, self.result)
 
 
 @operation("shuffle", _UNSCHEDULED, Effect.SYNCHRONIZES)
@@ -76,7 +83,8 @@ class Shuffle(Collective):
     mode: str
 
     def is_well_typed(self) -> bool:
-        return are_integers(self.source) and self.result.type == self.value.type
+        names_a_member = self.mode in ("index", "up", "down", "xor") and are_integers(self.source)
+        return self._is_of_a_group() and names_a_member and self.result.type == self.value.type
 
 
 @operation("agree", Level.TILE, Effect.SYNCHRONIZES)
@@ -90,4 +98,4 @@ class Agree(Collective):
     name: str
 
     def is_well_typed(self) -> bool:
-        return not self.value.shape and not self.results
+        return self._is_of_a_group() and not self.value.shape and not self.results

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from tilewright.dtypes import int64
 from tilewright.ir.core import Effect, Level, Op, Value, operation
 from tilewright.ir.ops.rules import are_flags, are_integers, are_scalars, fit, is_mask
@@ -14,6 +16,7 @@ class View(Op):
 
     Index `i` along view axis `a` moves `i * steps[a]` along root axis `axes[a]`, from the element at `starts`.
     An axis of None is one that `x[None]` added. Nothing is touched unless `enabled`, which a failed check clears.
+    `is_piece` says that this is the block's whole piece of an output, rather than a subscript of it.
     """
 
     enabled: Value
@@ -26,6 +29,7 @@ class View(Op):
 
     def is_well_typed(self) -> bool:
         fits = len(self.starts) == self.root.ndim and len(self.extents) == len(self.axes) == len(self.steps)
+        fits = fits and all(axis is None or 0 <= axis < self.root.ndim for axis in self.axes)
         return fits and are_flags(self.enabled) and are_scalars(int64, *self.starts, *self.extents)
 
 
@@ -51,6 +55,11 @@ class ViewAccess(MemoryAccess):
         is_view = isinstance(self.view.op, View)
         return is_view and len(indices) == len(self.window.axes) and all(index.dtype is int64 for index in indices)
 
+    def _places(self, tile: Value, offsets: list[Value]) -> bool:
+        """Whether `tile` can lie at these offsets in the view."""
+        located = self._indexes_view(offsets) and are_integers(*offsets)
+        return located and len(tile.shape) == len(offsets) and tile.dtype is self.root.dtype
+
 
 @operation("load", Level.TILED, Effect.READS)
 class Load(ViewAccess):
@@ -66,12 +75,12 @@ class Load(ViewAccess):
         return self.result
 
     def is_well_typed(self) -> bool:
-        return self._indexes_view(self.offsets) and are_scalars(self.result.dtype, self.fill)
+        return self._places(self.result, self.offsets) and are_scalars(self.result.dtype, self.fill)
 
 
 @operation("store", Level.TILED, Effect.WRITES)
 class Store(ViewAccess):
-    """Writes, or atomically `adds`, the part of `tile` that lies inside the view."""
+    """Writes, or atomically `adds`, the part of `tile` that lies inside the view. `forward` is as in `load`."""
 
     view: Value
     tile: Value
@@ -81,12 +90,12 @@ class Store(ViewAccess):
     adds: bool
 
     def is_well_typed(self) -> bool:
-        return self._indexes_view(self.offsets) and is_mask(self.mask, self.tile.shape)
+        return self._places(self.tile, self.offsets) and is_mask(self.mask, self.tile.shape)
 
 
 @operation("gather", Level.TILED, Effect.READS)
 class Gather(ViewAccess):
-    """It does not clip, but trusts its mask."""
+    """The elements at an index tile for each axis, or `fill` where `mask` is false. It does not clip to the view."""
 
     view: Value
     mask: Value
@@ -95,12 +104,16 @@ class Gather(ViewAccess):
 
     def is_well_typed(self) -> bool:
         shape = self.result.shape
-        return self._indexes_view(self.indices) and is_mask(self.mask, shape) and fit(shape, *self.indices)
+        located = self._indexes_view(self.indices) and is_mask(self.mask, shape) and fit(shape, *self.indices)
+        return located and self.result.dtype is self.root.dtype and are_scalars(self.root.dtype, self.fill)
 
 
 @operation("read", Level.TILE, Effect.READS)
 class Read(MemoryAccess):
-    """A run of elements that lie `step` apart along `axis`, one for each result. Where `mask` is false they are 0."""
+    """A run of elements that lie `step` apart along `axis`, one for each result. Where `mask` is false they are 0.
+
+    `coordinates` locate the first element in the root. A run of one element needs no `axis`.
+    """
 
     mask: Value
     coordinates: list[Value]
@@ -110,7 +123,7 @@ class Read(MemoryAccess):
 
     def is_well_typed(self) -> bool:
         located = are_flags(self.mask) and len(self.coordinates) == self.root.ndim and are_integers(*self.coordinates)
-        return located and are_scalars(self.root.dtype, *self.results)
+        return located and _is_run(self.root, self.axis, self.results)
 
 
 @operation("write", Level.TILE, Effect.WRITES)
@@ -126,12 +139,21 @@ class Write(MemoryAccess):
 
     def is_well_typed(self) -> bool:
         located = are_flags(self.mask) and len(self.coordinates) == self.root.ndim and are_integers(*self.coordinates)
-        return located and are_scalars(self.root.dtype, *self.values)
+        return located and _is_run(self.root, self.axis, self.values)
+
+
+def _is_run(root: Root, axis: int | None, elements: Sequence[Value]) -> bool:
+    has_direction = len(elements) <= 1 if axis is None else 0 <= axis < root.ndim
+    return has_direction and are_scalars(root.dtype, *elements)
 
 
 @operation("atomic", Level.TILED, Effect.READS | Effect.WRITES)
 class Atomic(MemoryAccess):
-    """Gives the old values. Only `compare_exchange` uses `expected`."""
+    """Applies `operation` to each element with `value`, and gives the old ones.
+
+    `operation` names a method of `tw.Atomic`, without a final underscore, and `order` is a C++ memory order.
+    Only "compare_exchange" uses `expected`.
+    """
 
     mask: Value
     value: Value
@@ -143,7 +165,8 @@ class Atomic(MemoryAccess):
 
     def is_well_typed(self) -> bool:
         located = is_mask(self.mask, self.result.shape) and len(self.coordinates) == self.root.ndim
-        return located and fit(self.result.shape, *self.operands) and self.value.dtype is self.root.dtype
+        typed = all(value.dtype is self.root.dtype for value in (self.value, self.expected, self.result))
+        return located and typed and fit(self.result.shape, *self.operands)
 
 
 @operation("allocate", Level.TILE | Level.THREAD, Effect.WRITES)

@@ -18,6 +18,8 @@ from tilewright.ir.roots import Root
 
 @operation("hardware", Level.THREAD, Effect.READS)
 class Hardware(Op):
+    """A special register: the number of the thread, its warp or its block, or how many blocks there are."""
+
     register: Literal["thread", "warp", "block", "blocks"]
 
     def is_well_typed(self) -> bool:
@@ -26,6 +28,8 @@ class Hardware(Op):
 
 @operation("pick", Level.THREAD)
 class Pick(Op):
+    """Some of the registers of `source`, in any order."""
+
     source: Value
     registers: tuple[int, ...]
 
@@ -36,6 +40,8 @@ class Pick(Op):
 
 @operation("join", Level.THREAD)
 class Join(Op):
+    """The registers of all the parts, one after another."""
+
     parts: list[Value]
 
     def is_well_typed(self) -> bool:
@@ -88,7 +94,7 @@ class ShuffleXor(Op):
     mask: int
 
     def is_well_typed(self) -> bool:
-        return self.result.type == self.value.type
+        return 0 <= self.mask < 32 and self.result.type == self.value.type
 
 
 @operation("barrier", Level.SCHEDULED | Level.THREAD, Effect.SYNCHRONIZES)
@@ -131,6 +137,8 @@ class LoadGlobal(MemoryAccess):
 
 @operation("store_global", Level.THREAD, Effect.WRITES)
 class StoreGlobal(MemoryAccess):
+    """Writes `values`, or atomically `adds` them."""
+
     offsets: Value
     mask: Value
     values: Value
@@ -178,6 +186,10 @@ class StoreShared(Op):
         return self.addresses.dtype is int32 and _moves(self.addresses, self.mask, self.values, self.width)
 
 
+def _moves_matrices(addresses: Value, values: Value, count: int) -> bool:
+    return addresses.dtype is int32 and count in (1, 2, 4) and values.nbytes == 4 * count * addresses.size
+
+
 @operation("load_matrices", Level.THREAD, Effect.READS)
 class LoadMatrices(Op):
     """`ldmatrix`: each address gives a lane one word from each of `count` matrices."""
@@ -187,18 +199,20 @@ class LoadMatrices(Op):
     transposed: bool
 
     def is_well_typed(self) -> bool:
-        return self.addresses.dtype is int32 and self.result.nbytes == 4 * self.count * self.addresses.size
+        return _moves_matrices(self.addresses, self.result, self.count)
 
 
 @operation("store_matrices", Level.THREAD, Effect.WRITES)
 class StoreMatrices(Op):
+    """`stmatrix`, the counterpart of `load_matrices`."""
+
     addresses: Value
     values: Value
     count: int
     transposed: bool
 
     def is_well_typed(self) -> bool:
-        return self.addresses.dtype is int32 and self.values.nbytes == 4 * self.count * self.addresses.size
+        return _moves_matrices(self.addresses, self.values, self.count)
 
 
 @operation("load_local", Level.THREAD, Effect.READS)
@@ -259,6 +273,8 @@ class LaunchFaulted(Op):
 
 @operation("report", Level.THREAD, Effect.REPORTS)
 class Report(Fallible):
+    """If it has `failed`, tells the host of a fault in run `block` of the body, with `numbers` for the message."""
+
     failed: Value
     block: Value
     numbers: list[Value]

@@ -28,7 +28,7 @@ class BlockIndex(Op):
     axis: int
 
     def is_well_typed(self) -> bool:
-        return are_scalars(int64, self.result)
+        return self.axis >= 0 and are_scalars(int64, self.result)
 
 
 @operation("arange", Level.TILED)
@@ -45,6 +45,8 @@ class Rearrangement(Op):
 
 @operation("broadcast", Level.TILED)
 class Broadcast(Rearrangement):
+    """Repeats a scalar, or a tile of the result's rank along its axes of length 1."""
+
     source: Value
 
     def is_well_typed(self) -> bool:
@@ -63,16 +65,20 @@ class Reshape(Rearrangement):
 
 @operation("permute", Level.TILED)
 class Permute(Rearrangement):
+    """Axis `i` of the result is axis `order[i]` of `source`."""
+
     source: Value
     order: tuple[int, ...]
 
     def is_well_typed(self) -> bool:
+        if sorted(self.order) != list(range(len(self.source.shape))):
+            return False
         return self.result.type == (self.source.dtype, tuple(self.source.shape[axis] for axis in self.order))
 
 
 @operation("slice", Level.TILED)
 class Slice(Op):
-    """The result's shape gives the lengths."""
+    """Along each axis, the elements `start`, `start + step` and so on. The result's shape says how many."""
 
     source: Value
     starts: tuple[int, ...]
@@ -80,7 +86,10 @@ class Slice(Op):
 
     def is_well_typed(self) -> bool:
         ranks = {len(self.source.shape), len(self.result.shape), len(self.starts), len(self.steps)}
-        return len(ranks) == 1 and self.result.dtype is self.source.dtype
+        if len(ranks) != 1 or self.result.dtype is not self.source.dtype:
+            return False
+        axes = zip(self.starts, self.steps, self.result.shape, self.source.shape, strict=True)
+        return all(0 <= start < size and 0 <= start + (count - 1) * step < size for start, step, count, size in axes)
 
 
 class Combining(Structured):
@@ -101,7 +110,7 @@ class Combining(Structured):
 
 @operation("reduce", Level.TILED)
 class Reduce(Combining):
-    """The results keep `axes`, with length 1."""
+    """The results keep `axes`, with length 1. Unless it is `commutative`, elements combine in row-major order."""
 
     tiles: list[Value]
     combine: Region
@@ -111,18 +120,22 @@ class Reduce(Combining):
 
     def is_well_typed(self) -> bool:
         kept = tuple(1 if axis in self.axes else size for axis, size in enumerate(self.tiles[0].shape))
-        return self._combines_its_tiles() and self.result.shape == kept
+        has_axes = all(0 <= axis < len(kept) for axis in self.axes)
+        return self._combines_its_tiles() and has_axes and self.result.shape == kept
 
 
 @operation("scan", Level.TILED)
 class Scan(Combining):
+    """An inclusive scan along `axis`."""
+
     tiles: list[Value]
     combine: Region
     label: Label
     axis: int
 
     def is_well_typed(self) -> bool:
-        return self._combines_its_tiles() and self.result.shape == self.tiles[0].shape
+        shape = self.tiles[0].shape
+        return self._combines_its_tiles() and 0 <= self.axis < len(shape) and self.result.shape == shape
 
 
 @operation("dot", Level.TILE)
@@ -139,6 +152,9 @@ class Dot(Op):
 
 
 def is_product(left: Value, right: Value, accumulator: Value) -> bool:
-    (*batch, rows, depth), (*right_batch, right_depth, columns) = left.shape, right.shape
+    if len(left.shape) < 2 or len(right.shape) < 2:
+        return False
+    *batch, rows, depth = left.shape
+    *right_batch, right_depth, columns = right.shape
     fits = (batch, depth) == (right_batch, right_depth) and accumulator.shape == (*batch, rows, columns)
     return fits and left.dtype is right.dtype

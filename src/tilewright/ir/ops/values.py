@@ -48,9 +48,10 @@ class Apply(Pointwise):
     inputs: list[Value]
 
     def is_well_typed(self) -> bool:
-        function, dtype = ELEMENTWISE[self.kind], self.inputs[-1].dtype
-        if len(self.inputs) != function.arity or not fit(self.result.shape, *self.inputs):
+        function = ELEMENTWISE.get(self.kind)
+        if function is None or len(self.inputs) != function.arity or not fit(self.result.shape, *self.inputs):
             return False
+        dtype = self.inputs[-1].dtype
         expected = [bool_, dtype, dtype] if self.kind == "where" else [dtype] * function.arity
         agree = [value.dtype for value in self.inputs] == expected
         return agree and function.accepts(dtype) and self.result.dtype is function.result_type(dtype)
@@ -58,10 +59,12 @@ class Apply(Pointwise):
 
 @operation("cast", Level.ALL)
 class Cast(Pointwise):
+    """Converts to the result's type, as `dtypes.convert` does."""
+
     source: Value
 
     def is_well_typed(self) -> bool:
-        return fit(self.result.shape, self.source)
+        return fit(self.result.shape, self.source) and self.source.dtype.is_real and self.result.dtype.is_real
 
 
 @operation("bitcast", Level.ALL)
