@@ -28,7 +28,8 @@ _MAX_WIDENINGS = 16
 
 class Control:
     def __init__(self, compilation: Compilation, frame: Frame) -> None:
-        self.compilation, self.frame, self.builder = compilation, frame, compilation.builder
+        self.compilation, self.frame = compilation, frame
+        self.builder = compilation.builder
 
     def jump(self, junction: Junction, variables: Variables | None = None) -> bool:
         junction.arrive(self.builder, self.frame.variables if variables is None else variables)

@@ -49,7 +49,8 @@ class Value:
     __slots__ = ("dtype", "op", "serial", "shape")
 
     def __init__(self, dtype: DType, shape: Shape = (), op: Op | None = None) -> None:
-        self.dtype, self.shape, self.serial = dtype, shape, next_serial()
+        self.dtype, self.shape = dtype, shape
+        self.serial = next_serial()
         self.op = op or REGION_PARAMETER
 
     @property
@@ -220,7 +221,8 @@ def _listing(fields: dict[str, bool]) -> property:
 
 
 REGION_PARAMETER = Op()  # stands for the operation that made a region's parameter
-REGION_PARAMETER.kind, REGION_PARAMETER.operands = "region_parameter", []
+REGION_PARAMETER.kind = "region_parameter"
+REGION_PARAMETER.operands = []
 
 
 def types_of(values: Sequence[Value]) -> list[Type]:

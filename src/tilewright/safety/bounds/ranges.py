@@ -166,7 +166,8 @@ class Ranges:
 
     def _on_reduce(self, op: Reduce) -> None:
         """A combiner that only ever chooses one of its operands, as `max` and `argmax` do, keeps their range."""
-        params, count = op.combine.params, len(op.tiles)
+        params = op.combine.params
+        count = len(op.tiles)
         for slot, combined in enumerate(op.combine.ops[-1].operands):
             if not combined.dtype.is_float and _choices(combined.op) == {params[slot], params[slot + count]}:
                 self.found[op.results[slot]] = self.of(op.tiles[slot])

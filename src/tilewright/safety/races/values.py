@@ -52,7 +52,8 @@ class Values(dict[Value, Affine]):
 
     def assuming(self, reach: Reach, condition: Value, outcome: bool) -> Reach:
         """Narrow `reach` to the threads in which `condition` has this outcome."""
-        value, op = self[condition], condition.op
+        value = self[condition]
+        op = condition.op
         reach = reach.among(value.may_be(outcome))
         if not (reach.mask & value.may_be(not outcome)).any():
             return reach
