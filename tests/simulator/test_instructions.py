@@ -65,20 +65,31 @@ def test_a_bad_prefetch_is_found(offset, words):
         simulate(prefetching([offset]))
 
 
-@pytest.mark.parametrize(("subtracts", "expected"), [(False, 116), (True, 84)])
-def test_wgmma_adds_or_subtracts_its_product(nvrtc, subtracts, expected):
+def multiplying(fence, subtracts=False):
     """100 plus or minus the product of a 64x16 and a 16x8 matrix of ones."""
     b = Builder(Region())
     thread = b.result(Hardware("thread"), tw.int32)
     b.insert(StoreShared(b.mul(thread, 16), b.true(), b.const(1, tw.float16), width=8))
-    b.insert(ProxyFence())
+    b.insert(fence)
     b.insert(Barrier(WARPGROUP))
     ones = SharedOperand(transposed=False, swizzle=32, box_stride=0)
     group = WgmmaGroup(tw.float16, 8, ones, ones, (WgmmaStep(0, 0, 0),), from_zero=False, subtracts=subtracts)
     pending = b.result(Wgmma(b.table([100] * 4, tw.float32), b.const(0), b.const(0), group), tw.float32, (4,))
     total = b.result(WgmmaWait([pending], pending=0), tw.float32, (4,))
     b.insert(StoreGlobal(b.cast(b.mul(thread, 4), tw.int64), b.true(), total, X, width=4, adds=False))
-    lowered = finish(b, WARPGROUP, shared_bytes=2048)
+    return finish(b, WARPGROUP, shared_bytes=2048)
+
+
+def test_a_fence_of_global_memory_is_not_one_of_shared_memory(nvrtc):
+    lowered = multiplying(ProxyFence(of_global=True))
+    assert "fence.proxy.async.global;" in compiled_text(lowered)
+    with pytest.raises(MachineError, match="no proxy fence"):
+        simulate(lowered)
+
+
+@pytest.mark.parametrize(("subtracts", "expected"), [(False, 116), (True, 84)])
+def test_wgmma_adds_or_subtracts_its_product(nvrtc, subtracts, expected):
+    lowered = multiplying(ProxyFence(), subtracts)
     assert (simulate(lowered) == expected).all()
     assert ("p, -1, 1, 0, 0;" in compiled_text(lowered)) == subtracts
 

@@ -87,7 +87,9 @@ class Synchronization(Op):
 
 @operation("proxy_fence", _ALSO_SCHEDULED, Effect.SYNCHRONIZES)
 class ProxyFence(Synchronization):
-    """Orders this thread's accesses to shared memory with those of TMA and `wgmma`."""
+    """Orders this thread's accesses to shared memory, or else to global memory, with those of TMA and `wgmma`."""
+
+    of_global: bool = False
 
 
 @operation("set_registers", Level.THREAD, Effect.SYNCHRONIZES)

@@ -15,6 +15,7 @@ import numpy as np
 from tilewright.dtypes import DType
 from tilewright.ir.core import Op
 from tilewright.ir.evaluate import expand
+from tilewright.ir.ops.engines import ProxyFence
 from tilewright.ir.threads import WARP, WARPGROUP
 from tilewright.simulator.interpreter import Mask, from_bits
 from tilewright.simulator.machine import matrices
@@ -130,7 +131,9 @@ class _Engines(Warp):
 
         return finish
 
-    def on_proxy_fence(self, op: Op, active: Mask) -> None:
+    def on_proxy_fence(self, op: ProxyFence, active: Mask) -> None:
+        if op.of_global:
+            return
         while self._initialised:
             self._initialised.pop().is_fenced = True
         if active.all():  # the clocks cannot tell one lane's fence from another's

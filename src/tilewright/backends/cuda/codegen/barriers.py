@@ -57,7 +57,8 @@ class Barriers(OpPrinter):
         self.out.asm("barrier.cluster.arrive; barrier.cluster.wait;")
 
     def on_proxy_fence(self, op: ProxyFence) -> None:
-        self.out.asm("fence.proxy.async.shared::cta;")
+        space = "global" if op.of_global else "shared::cta"
+        self.out.asm(f"fence.proxy.async.{space};")
 
     def on_await_earlier_launch(self, op: AwaitEarlierLaunch) -> None:
         self.out.asm("griddepcontrol.wait; griddepcontrol.launch_dependents;")
