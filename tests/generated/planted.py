@@ -22,7 +22,7 @@ from tilewright.ir import untyped
 from tilewright.lowering import exchange, flight, memory, reductions, rings, threads, worker
 from tilewright.safety.bounds import ranges, verdict
 from tilewright.safety.races import conflicts, walk
-from tilewright.simulator.machine.races import MachineError
+from tilewright.simulator.errors import MachineError
 
 TARGETS = ["sm_90a", "all-checks"]
 ROUNDED = "value.op.value.astype(np.float64)"

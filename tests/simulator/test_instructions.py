@@ -18,9 +18,9 @@ from tilewright.ir.rewrite import prune
 from tilewright.ir.roots import Root
 from tilewright.ir.threads import WARP, WARPGROUP, ThreadProgram
 from tilewright.ir.verify import verify
-from tilewright.simulator.machine.engines import run_launch
+from tilewright.simulator.errors import MachineError
 from tilewright.simulator.machine.hardware import Launch
-from tilewright.simulator.machine.races import MachineError
+from tilewright.simulator.machine.run import run_launch
 from tilewright.simulator.reference.blocks import run_blocks
 
 X = Root("x", tw.float32, tw.float32, (False,), piece=(512,))

@@ -8,7 +8,7 @@ from tilewright.backends.cuda.lower import lower
 from tilewright.compiler import driver
 from tilewright.runtime import devices
 from tilewright.runtime.host import HostDevice
-from tilewright.simulator.machine.races import MachineError
+from tilewright.simulator.errors import MachineError
 
 
 def run_softmax():

@@ -11,8 +11,8 @@ from tilewright.ir.program import Program
 from tilewright.launch.call import Call
 from tilewright.launch.work import Fire, print_records
 from tilewright.runtime.host import HostDevice
-from tilewright.simulator.machine.engines import run_launch
 from tilewright.simulator.machine.hardware import Launch
+from tilewright.simulator.machine.run import run_launch
 from tilewright.simulator.reference.blocks import run_blocks
 
 _EMULATED_CAPACITY = 2  # few enough that resident blocks take several pieces each

@@ -1,8 +1,8 @@
-"""What the warps of a simulated launch have in common."""
+"""The state that simulated warps share: their launch, their block, and its barriers."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,7 +11,8 @@ import numpy as np
 from tilewright.abi import Failure
 from tilewright.ir.roots import Argument
 from tilewright.ir.threads import WARP, ThreadProgram
-from tilewright.simulator.machine.races import MachineError, Shadow, SharedShadow
+from tilewright.simulator.errors import MachineError
+from tilewright.simulator.machine.races import Shadow, SharedShadow
 
 
 @dataclass
@@ -19,47 +20,58 @@ class Launch:
     """One launch, and what it reported. `tensors` are NumPy arrays of raw unsigned bits."""
 
     lowered: ThreadProgram
-    tensors: dict[str, Any]
+    tensors: dict[str, np.ndarray]
     argument: Callable[[Argument], Any]
     blocks: int
     failure: Failure | None = None
     records: list[tuple[int, ...]] = field(default_factory=list)
-    turns: int = 0
-    events: int = 0  # if it stands still while every warp waits, that is a deadlock
+    counter: int = 0  # what `draw_number` increments
+    progress: int = 0  # if it stands still while every warp waits, that is a deadlock
 
 
 @dataclass
-class Barrier:
-    """A phase ends when `count` have arrived and no bytes are outstanding; waiters then learn what they all did."""
+class BarrierState:
+    """A named barrier or an mbarrier. A phase ends when `count` have arrived and no bytes are outstanding."""
 
     count: int
     arrived: int = 0
-    outstanding: int = 0
+    outstanding_bytes: int = 0
     phase: int = 0
-    gathered: Any = 0
-    published: Any = 0
-    votes: list[bool] = field(default_factory=lambda: [False])
-    is_fenced: bool = False  # whether the copy engine can see that it was initialised
+    gathered: np.ndarray | int = 0  # the arrivals' vector clocks, joined
+    published: np.ndarray | int = 0  # the same when the last phase ended, which waiters acquire
+    votes: list[bool] = field(default_factory=lambda: [False])  # for each phase, whether any thread had the flag
+    is_fenced: bool = False  # whether TMA can see that it was initialised
     copies: list[Callable[[], None]] = field(default_factory=list)  # each lands one copy that will complete on it
 
-    def update(self, seen: Any, arrivals: int, nbytes: int = 0) -> None:
+    def update(self, seen: np.ndarray, arrivals: int, nbytes: int = 0) -> None:
         self.gathered = np.maximum(self.gathered, seen)
-        self.arrived, self.outstanding = self.arrived + arrivals, self.outstanding + nbytes
+        self.arrived += arrivals
+        self.outstanding_bytes += nbytes
         if self.arrived > self.count:
             raise MachineError("a barrier got more arrivals than it expects")
-        if self.arrived == self.count and not self.outstanding:
-            self.arrived, self.phase, self.published = 0, self.phase + 1, self.gathered
+        if self.arrived == self.count and not self.outstanding_bytes:
+            self.arrived = 0
+            self.phase += 1
+            self.published = self.gathered
             self.votes.append(False)
 
 
 class Block:
-    """`cluster` has the blocks that run together, this one too. Their warps all have a place in each clock."""
-
     def __init__(self, launch: Launch, number: int, cluster: list[Block]) -> None:
-        self.launch, self.number, self.cluster, self.rank = launch, number, cluster, number % launch.lowered.cluster
-        self.warps = -(-launch.lowered.threads // WARP)
-        self.clock_size = self.warps * launch.lowered.cluster
-        self.shared = np.full(launch.lowered.shared_bytes, 0xFF, np.uint8)
-        self.shared_shadow = SharedShadow(len(self.shared), self.clock_size)
-        self.shadows: dict[str, Shadow] = {}  # of the outputs
-        self.barriers: dict[Any, Barrier] = {}
+        lowered = launch.lowered
+        self.launch = launch
+        self.number = number
+        self.cluster = cluster  # the blocks that run together, this one too
+        self.rank = number % lowered.cluster
+        self.warps = -(-lowered.threads // WARP)
+        self.cluster_warps = self.warps * lowered.cluster  # each has a place in every vector clock
+        self.shared = np.full(lowered.shared_bytes, 0xFF, np.uint8)
+        self.shared_shadow = SharedShadow(len(self.shared), self.cluster_warps)
+        self.output_shadows: dict[str, Shadow] = {}
+        self.mbarriers: dict[int, BarrierState] = {}  # by address
+        self._named_barriers: dict[Hashable, BarrierState] = {}
+
+    def named_barrier(self, name: Hashable, warps: int) -> BarrierState:
+        if name not in self._named_barriers:
+            self._named_barriers[name] = BarrierState(warps)
+        return self._named_barriers[name]

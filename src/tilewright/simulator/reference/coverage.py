@@ -3,53 +3,71 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from tilewright.ir.core import Op, Value, users
-from tilewright.ir.program import ACCESSES, Program, root_of
+from tilewright.ir.ops.faults import Print
+from tilewright.ir.ops.memory import Atomic, Gather, Load, MemoryAccess, Read, Store, Write
+from tilewright.ir.program import Program
 from tilewright.ir.rewrite import Rewriter, has_effect
 from tilewright.ir.roots import Argument
 from tilewright.simulator.interpreter import Mask
 from tilewright.simulator.reference.blocks import Blocks, run_blocks
+from tilewright.simulator.reference.core import Launch
 
 
 def addresses_only(program: Program, outputs: Collection[str]) -> Program:
-    """The part of a program that decides where it touches these outputs, without the values that it stores."""
+    """Keep the part of a program that decides where it touches these outputs, without the values that it stores."""
 
-    def touches(op: Op) -> bool:
-        return op.kind in ACCESSES and root_of(op).name in outputs
+    def touches_output(op: Op) -> bool:
+        return isinstance(op, MemoryAccess) and op.root.name in outputs
 
-    reduced = _WithoutValues().run(program, touches)
+    def may_matter(op: Op) -> bool:
+        return touches_output(op) or (has_effect(op) and not isinstance(op, Print))
+
+    reduced = _StoreZeros().run(program, touches_output)
     used = users(reduced.body)
-    reads = (op for op in reduced.body.walk() if op.kind in ACCESSES and any(value in used for value in op.results))
-    if any(root_of(op).writable for op in reads):  # then stored values decide addresses, too
-        return Rewriter().run(program, lambda op: touches(op) or (has_effect(op) and op.kind != "print"))
+    for access in reduced.body.find(MemoryAccess):
+        if access.root.writable and any(result in used for result in access.results):
+            return Rewriter().run(program, may_matter)  # stored values decide addresses, too
     return reduced
 
 
-class _WithoutValues(Rewriter):
-    def rewrite(self, op: Op, args: list[Value]) -> Sequence[Value]:
-        builder = self.builder
-        if op.kind in ("store", "atomic", "write"):
-            for i in range(1 + root_of(op).ndim, len(args)) if op.kind == "write" else [1]:
-                args[i] = builder.broadcast(builder.const(0, args[i].dtype), args[i].shape)
-        return super().rewrite(op, args)
+class _StoreZeros(Rewriter):
+    """Replaces what is stored, so that the code which computed it is dead."""
+
+    def rewrite(self, op: Op, operands: list[Value]) -> Sequence[Value]:
+        if isinstance(op, Store | Atomic | Write):
+            copy = op.with_operands(operands)
+            if isinstance(copy, Store):
+                copy.tile = self._zeros_like(copy.tile)
+            elif isinstance(copy, Atomic):
+                copy.value = self._zeros_like(copy.value)
+            else:
+                copy.values = [self._zeros_like(value) for value in copy.values]
+            operands = copy.operands
+        return super().rewrite(op, operands)
+
+    def _zeros_like(self, value: Value) -> Value:
+        return self.builder.broadcast(self.builder.const(0, value.dtype), value.shape)
 
 
 def find_coverage(
     program: Program,
-    tensors: dict[str, Any],
+    tensors: dict[str, np.ndarray],
     argument: Callable[[Argument], Any],
     grid: Sequence[int],
     outputs: Collection[str],
-) -> dict[str, tuple[Any, bool]]:
-    """For each output, a bool array of what was written, and whether anything was read before it was written."""
+) -> dict[str, tuple[np.ndarray, bool]]:
+    """Map each output to a bool array of what was written, and to whether any element was read before it was."""
     marks = {name: np.zeros(tensors[name].shape, tensors[name].dtype) for name in outputs}
     read_first: set[str] = set()
-    if run_blocks(program, tensors, argument, grid, lambda *args: _Marking(marks, read_first, *args)):
+    failure = run_blocks(program, tensors, argument, grid, functools.partial(_Marking, marks, read_first))
+    if failure is not None:
         return {}
     return {name: (marks[name] != 0, name in read_first) for name in outputs}
 
@@ -57,61 +75,65 @@ def find_coverage(
 class _Marking(Blocks):
     """Makes each access to an output a second time, on `marks`: a store writes ones, and a load must find them."""
 
-    def __init__(self, marks: dict[str, Any], read_first: set[str], *args: Any) -> None:
-        super().__init__(*args)
-        self.marks, self.read_first = marks, read_first
+    def __init__(self, marks: dict[str, np.ndarray], read_first: set[str], launch: Launch, numbers: range) -> None:
+        super().__init__(launch, numbers)
+        self._marks = marks
+        self._read_first = read_first
 
     @contextlib.contextmanager
-    def _on_marks(self, op: Op) -> Iterator[bool]:
-        real, self.tensors = self.tensors, self.tensors | self.marks
-        yield root_of(op).name in self.marks
-        self.tensors = real
+    def _on_marks(self) -> Iterator[None]:
+        self.tensors = self._marks
+        yield
+        self.tensors = self.launch.tensors
 
-    def _expect_marks(self, op: Op, found: Any) -> None:
+    def _expect_marks(self, op: MemoryAccess, found: np.ndarray) -> None:
         if not found.view(f"u{found.itemsize}").all():
-            self.read_first.add(root_of(op).name)
+            self._read_first.add(op.root.name)
 
-    def on_load(self, op: Op, active: Mask, view: None, fill: Any, *offsets: Any) -> Any:
-        with self._on_marks(op) as is_marked:
-            if is_marked:
-                self._expect_marks(op, super().on_load(op, active, view, _ones(fill), *offsets))
-        return super().on_load(op, active, view, fill, *offsets)
+    def on_load(self, op: Load, active: Mask) -> np.ndarray:
+        if op.root.name in self._marks:
+            with self._on_marks():
+                self._expect_marks(op, self.load(op, active, self._marks_like(op.fill)))
+        return super().on_load(op, active)
 
-    def on_gather(self, op: Op, active: Mask, view: None, mask: Any, fill: Any, *indices: Any) -> Any:
-        with self._on_marks(op) as is_marked:
-            if is_marked:
-                self._expect_marks(op, super().on_gather(op, active, view, mask, _ones(fill), *indices))
-        return super().on_gather(op, active, view, mask, fill, *indices)
+    def on_gather(self, op: Gather, active: Mask) -> np.ndarray:
+        if op.root.name in self._marks:
+            with self._on_marks():
+                self._expect_marks(op, self.gather(op, active, self._marks_like(op.fill)))
+        return super().on_gather(op, active)
 
-    def on_read(self, op: Op, active: Mask, mask: Any, *coordinates: Any) -> list[Any]:
-        with self._on_marks(op) as is_marked:
-            for found in super().on_read(op, active, mask, *coordinates) if is_marked else ():
-                self._expect_marks(op, found[active & mask])
-        return super().on_read(op, active, mask, *coordinates)
+    def on_read(self, op: Read, active: Mask) -> list[np.ndarray]:
+        if op.root.name in self._marks:
+            with self._on_marks():
+                for found in super().on_read(op, active):
+                    self._expect_marks(op, found[active & self.values[op.mask]])
+        return super().on_read(op, active)
 
-    def on_store(self, op: Op, active: Mask, view: None, tiles: Any, mask: Any, *offsets: Any) -> None:
-        with self._on_marks(op) as is_marked:
-            if is_marked and op.attrs["adds"]:
-                self.read_first.add(root_of(op).name)
-            elif is_marked:
-                super().on_store(op, active, view, _ones(tiles), mask, *offsets)
-        super().on_store(op, active, view, tiles, mask, *offsets)
+    def on_store(self, op: Store, active: Mask) -> None:
+        if op.root.name in self._marks:
+            if op.adds:
+                self._read_first.add(op.root.name)
+            else:
+                with self._on_marks():
+                    self.store(op, active, self._marks_like(op.tile))
+        super().on_store(op, active)
 
-    def on_write(self, op: Op, active: Mask, mask: Any, *arrays: Any) -> None:
-        ndim = root_of(op).ndim
-        with self._on_marks(op) as is_marked:
-            if is_marked:
-                super().on_write(op, active, mask, *arrays[:ndim], *map(_ones, arrays[ndim:]))
-        super().on_write(op, active, mask, *arrays)
+    def on_write(self, op: Write, active: Mask) -> None:
+        if op.root.name in self._marks:
+            with self._on_marks():
+                self.write(op, active, [self._marks_like(value) for value in op.values])
+        super().on_write(op, active)
 
-    def on_atomic(self, op: Op, active: Mask, mask: Any, value: Any, *arrays: Any) -> Any:
-        with self._on_marks(op) as is_marked:
-            if is_marked and op.attrs["operation"] != "store":
-                self.read_first.add(root_of(op).name)
-            elif is_marked:
-                super().on_atomic(op, active, mask, _ones(value), *arrays)
-        return super().on_atomic(op, active, mask, value, *arrays)
+    def on_atomic(self, op: Atomic, active: Mask) -> np.ndarray:
+        if op.root.name in self._marks:
+            if op.operation == "store":
+                with self._on_marks():
+                    self.atomic(op, active, self._marks_like(op.value))
+            else:
+                self._read_first.add(op.root.name)
+        return super().on_atomic(op, active)
 
-
-def _ones(like: Any) -> Any:
-    return np.ones(like.shape, f"u{like.itemsize}").view(like.dtype)
+    def _marks_like(self, value: Value) -> np.ndarray:
+        """Make an array like a value's, in which the bits of each element spell 1."""
+        array = self.values[value]
+        return np.ones(array.shape, f"u{array.itemsize}").view(array.dtype)

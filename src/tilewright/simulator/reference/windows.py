@@ -1,99 +1,120 @@
-"""Moves tiles between tensors and a chunk of blocks."""
+"""Moves tiles between a tensor and a chunk of blocks."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from tilewright.ir.core import Shape
 from tilewright.ir.evaluate import expand
+from tilewright.simulator.interpreter import Mask
 
 
-class View(NamedTuple):
-    """A `view` for each block. `tensor` holds raw unsigned bits, behind a leading axis of length 1."""
+class _Batch(NamedTuple):
+    """Blocks whose tiles are clipped alike, so that one NumPy copy serves them all."""
 
-    tensor: Any
+    in_tiles: tuple[slice | np.ndarray, ...]  # indexes the blocks, and the part of their tiles that is in the view
+    sliding: np.ndarray  # the tensor, with a window of that part's shape at each element
+    corners: tuple[np.ndarray, ...]  # indexes each block's window in `sliding`
+
+
+class Windows(NamedTuple):
+    """One `view` operation, as each block sees it. `tensor` holds raw bits, behind a leading axis of length 1."""
+
+    tensor: np.ndarray
     axes: tuple[int | None, ...]
     steps: tuple[int, ...]
-    enabled: Any
-    starts: Sequence[Any]
-    extents: Sequence[Any]
+    enabled: Mask
+    starts: Sequence[np.ndarray]
+    extents: Sequence[np.ndarray]
 
-    def coordinates(self, indices: Sequence[Any], ndim: int) -> list[Any]:
-        places = [expand(start, ndim) for start in self.starts]
-        for axis, step, index in zip(self.axes, self.steps, indices, strict=True):
-            if axis is not None:
-                places[axis] = places[axis] + expand(index, ndim) * step
-        return [np.zeros((1,) * (ndim + 1), np.int64), *places]
-
-    def load(self, active: Any, offsets: Sequence[Any], shape: Shape, fill: Any) -> Any:
+    def load(self, active: Mask, offsets: Sequence[np.ndarray], shape: Shape, fill: np.ndarray) -> np.ndarray:
         result = None
-        for blocks, part, windows, where in self._clipped(active, offsets, shape):
-            loaded = windows[where]
-            if loaded.shape == (len(active), *shape):
+        for batch in self._batches(active, offsets, shape):
+            loaded = batch.sliding[batch.corners]
+            if loaded.shape == (len(active), *shape):  # nothing is clipped
                 return loaded
-            result = self._filled(len(active), shape, fill) if result is None else result
-            result[blocks, *part] = loaded
-        return self._filled(len(fill), shape, fill) if result is None else result
+            if result is None:
+                result = _filled(len(active), shape, fill)
+            result[batch.in_tiles] = loaded
+        return _filled(len(fill), shape, fill) if result is None else result
 
-    def store(self, active: Any, offsets: Sequence[Any], tiles: Any, mask: Any) -> None:
+    def store(self, active: Mask, offsets: Sequence[np.ndarray], tiles: np.ndarray, mask: np.ndarray) -> None:
         shape = tiles.shape[1:]
         tiles = np.broadcast_to(tiles, (len(active), *shape))
-        for blocks, part, windows, where in self._clipped(active & mask if mask.ndim == 1 else active, offsets, shape):
-            stored = tiles[blocks, *part]
-            if mask.ndim > 1:
-                stored = np.where(np.broadcast_to(mask, tiles.shape)[blocks, *part], stored, windows[where])
-            windows[where] = stored
+        masks_whole_tiles = mask.ndim == 1
+        if masks_whole_tiles:
+            active = active & mask
+        for batch in self._batches(active, offsets, shape):
+            stored = tiles[batch.in_tiles]
+            if not masks_whole_tiles:
+                chosen = np.broadcast_to(mask, tiles.shape)[batch.in_tiles]
+                stored = np.where(chosen, stored, batch.sliding[batch.corners])
+            batch.sliding[batch.corners] = stored
 
-    def gather(self, active: Any, indices: Sequence[Any], shape: Shape, mask: Any, fill: Any) -> Any:
-        chosen = np.broadcast_to(
-            expand(active & self.enabled, len(shape)) & expand(mask, len(shape)), (len(active), *shape)
-        )
-        places = [np.broadcast_to(place, chosen.shape)[chosen] for place in self.coordinates(indices, len(shape))]
-        result = self._filled(len(active), shape, fill)
-        result[chosen] = self.tensor[tuple(places)]
+    def gather(
+        self, active: Mask, indices: Sequence[np.ndarray], shape: Shape, mask: np.ndarray, fill: np.ndarray
+    ) -> np.ndarray:
+        ndim = len(shape)
+        chosen = np.broadcast_to(expand(active & self.enabled, ndim) & expand(mask, ndim), (len(active), *shape))
+        index = tuple(np.broadcast_to(place, chosen.shape)[chosen] for place in self._tensor_index(indices, ndim))
+        result = _filled(len(active), shape, fill)
+        result[chosen] = self.tensor[index]
         return result
 
-    def elements(self, offsets: Sequence[Any], shape: Shape) -> tuple[list[Any], Any]:
-        """The coordinates of a tile's elements, and which of them are inside the view."""
-        ndim, inside = len(shape), expand(self.enabled, len(shape))
-        indices = [
-            expand(offset, ndim) + own for offset, own in zip(offsets, np.indices(shape, sparse=True), strict=True)
-        ]
+    def elements(self, offsets: Sequence[np.ndarray], shape: Shape) -> tuple[list[np.ndarray], np.ndarray]:
+        """Return the root's coordinates of a tile's elements, and which of them are inside the view."""
+        ndim = len(shape)
+        within_tile = np.indices(shape, sparse=True)
+        indices = [expand(offset, ndim) + own for offset, own in zip(offsets, within_tile, strict=True)]
+        inside = expand(self.enabled, ndim)
         for index, extent in zip(indices, self.extents, strict=True):
             inside = inside & (index >= 0) & (index < expand(extent, ndim))
-        return self.coordinates(indices, ndim)[1:], inside
+        return self._coordinates(indices, ndim), inside
 
-    def _filled(self, count: int, shape: Shape, fill: Any) -> Any:
-        return np.broadcast_to(expand(fill, len(shape)), (count, *shape)).copy()
+    def _coordinates(self, indices: Sequence[np.ndarray], ndim: int) -> list[np.ndarray]:
+        """Turn indices into the view, which are tiles of rank `ndim`, into coordinates in the root."""
+        coordinates = [expand(start, ndim) for start in self.starts]
+        for axis, step, index in zip(self.axes, self.steps, indices, strict=True):
+            if axis is not None:
+                coordinates[axis] = coordinates[axis] + expand(index, ndim) * step
+        return coordinates
 
-    def _clipped(
-        self, active: Any, offsets: Sequence[Any], shape: Shape
-    ) -> Iterator[tuple[Any, list[slice], Any, Any]]:
-        """Blocks whose tiles are clipped alike are copied together, through a sliding window over the tensor.
+    def _tensor_index(self, indices: Sequence[np.ndarray], ndim: int) -> list[np.ndarray]:
+        leading = np.zeros((1,) * (ndim + 1), np.int64)
+        return [leading, *self._coordinates(indices, ndim)]
 
-        For each such group: its blocks, the part of the tile that is inside, the windows, and its index into them.
-        """
-        active, clips, signature = active & self.enabled, [], np.zeros(len(active), np.int64)
+    def _batches(self, active: Mask, offsets: Sequence[np.ndarray], shape: Shape) -> Iterator[_Batch]:
+        remaining = active & self.enabled
+        clips = []  # for each axis, where each block's tile enters the view, and where it leaves
+        clipping = np.zeros(len(active), np.int64)  # all of a block's clips, as one number
         for offset, extent, size in zip(offsets, self.extents, shape, strict=True):
-            near = np.maximum(offset, -size)
-            low, high = np.maximum(-near, 0), np.clip(extent - near, 0, size)
-            active, signature = active & (low < high), (signature * size + low) * size + high - 1
-            clips.append(np.broadcast_arrays(low, high, active)[:2])
-        places = [np.broadcast_to(place, active.shape) for place in self.coordinates(
-            [offset + low for offset, (low, _) in zip(offsets, clips, strict=True)], 0
-        )]  # fmt: skip
-        strides = [
-            0 if a is None else self.tensor.strides[a + 1] * s for a, s in zip(self.axes, self.steps, strict=True)
+            near = np.maximum(offset, -size)  # so that the differences cannot overflow
+            low = np.maximum(-near, 0)
+            high = np.clip(extent - near, 0, size)
+            remaining = remaining & (low < high)
+            clipping = (clipping * size + low) * size + high - 1
+            clips.append((np.broadcast_to(low, active.shape), np.broadcast_to(high, active.shape)))
+
+        firsts = [offset + low for offset, (low, _) in zip(offsets, clips, strict=True)]
+        corners = [np.broadcast_to(place, active.shape) for place in self._tensor_index(firsts, 0)]
+        root_strides = self.tensor.strides[1:]
+        view_strides = [
+            0 if axis is None else root_strides[axis] * step for axis, step in zip(self.axes, self.steps, strict=True)
         ]
-        while active.any():
-            first = active.argmax()
-            group = active & (signature == signature[first])
-            active, blocks = active & ~group, slice(None) if group.all() else np.flatnonzero(group)
+        while remaining.any():
+            first = remaining.argmax()
+            alike = remaining & (clipping == clipping[first])
+            remaining = remaining & ~alike
+            blocks = slice(None) if alike.all() else np.flatnonzero(alike)
             part = [slice(int(low[first]), int(high[first])) for low, high in clips]
             sizes = [span.stop - span.start for span in part]
-            windows = as_strided(self.tensor, (*self.tensor.shape, *sizes), (*self.tensor.strides, *strides))
-            yield blocks, part, windows, tuple(place[blocks] for place in places)
+            sliding = as_strided(self.tensor, (*self.tensor.shape, *sizes), (*self.tensor.strides, *view_strides))
+            yield _Batch((blocks, *part), sliding, tuple(corner[blocks] for corner in corners))
+
+
+def _filled(count: int, shape: Shape, fill: np.ndarray) -> np.ndarray:
+    return np.broadcast_to(expand(fill, len(shape)), (count, *shape)).copy()
