@@ -9,14 +9,23 @@ from tilewright.backends.cuda.codegen.printer import print_cuda
 from tilewright.dtypes import bool_
 from tilewright.ir.builder import Builder
 from tilewright.ir.core import Level, Region
-from tilewright.ir.ops.engines import ProxyFence, SharedOperand, Wgmma, WgmmaGroup, WgmmaStep, WgmmaWait
+from tilewright.ir.ops.engines import (
+    ProxyFence,
+    SharedOperand,
+    TmaStore,
+    TmaStoreWait,
+    Wgmma,
+    WgmmaGroup,
+    WgmmaStep,
+    WgmmaWait,
+)
 from tilewright.ir.ops.memory import Store, View
-from tilewright.ir.ops.threads import Barrier, Hardware, PrefetchL2, StoreGlobal, StoreShared
+from tilewright.ir.ops.threads import Barrier, Hardware, LoadGlobal, PrefetchL2, StoreGlobal, StoreShared
 from tilewright.ir.ops.tiles import Dot
 from tilewright.ir.program import Program
 from tilewright.ir.rewrite import prune
 from tilewright.ir.roots import Root
-from tilewright.ir.threads import WARP, WARPGROUP, ThreadProgram
+from tilewright.ir.threads import WARP, WARPGROUP, TensorMap, ThreadProgram
 from tilewright.ir.verify import verify
 from tilewright.simulator.errors import MachineError
 from tilewright.simulator.machine.hardware import Launch
@@ -92,6 +101,41 @@ def test_wgmma_adds_or_subtracts_its_product(nvrtc, subtracts, expected):
     lowered = multiplying(ProxyFence(), subtracts)
     assert (simulate(lowered) == expected).all()
     assert ("p, -1, 1, 0, 0;" in compiled_text(lowered)) == subtracts
+
+
+def storing_by_tma(access, ordering, start=0):
+    """Two warps read or write 64 elements from `start`. After `ordering`, TMA stores ones over the first 32."""
+    b = Builder(Region())
+    thread = b.result(Hardware("thread"), tw.int32)
+    offset = b.cast(b.add(b.sub(b.const(63), thread), start), tw.int64)
+    one = b.const(1, tw.float32)
+    if access == "read":
+        one = b.add(b.result(LoadGlobal(offset, b.true(), one, X, width=1), tw.float32), one)
+    else:
+        b.insert(StoreGlobal(offset, b.true(), one, X, width=1, adds=False))
+    b.insert(StoreShared(b.mul(thread, 4), b.true(), one, width=1))
+    for op in (ProxyFence(), Barrier(2 * WARP), *ordering):
+        b.insert(op)
+    is_first = b.apply("eq", thread, b.const(0))
+    b.insert(TmaStore(b.const(0), is_first, [b.const(0)], map=0))
+    b.insert(TmaStoreWait(is_first, pending=0))
+    lowered = finish(b, 2 * WARP, shared_bytes=256)
+    lowered.maps.append(TensorMap("x", (0,), (32,), 128))
+    return lowered
+
+
+@pytest.mark.parametrize("access", ["read", "write"])
+def test_a_tma_store_over_what_threads_touched_needs_a_global_fence_and_then_a_barrier(access):
+    fence, barrier = ProxyFence(of_global=True), Barrier(2 * WARP)
+    assert (simulate(storing_by_tma(access, [fence, barrier]))[:32] == 1).all()
+    for ordering in ([], [fence], [barrier, fence]):
+        with pytest.raises(MachineError, match=r"write x\[0\] after a thread's access, with no proxy fence"):
+            simulate(storing_by_tma(access, ordering))
+
+
+@pytest.mark.parametrize("access", ["read", "write"])
+def test_a_tma_store_beside_what_threads_touched_needs_no_global_fence(access):
+    assert (simulate(storing_by_tma(access, [], start=32))[:32] == 1).all()
 
 
 @pytest.mark.parametrize(("factors", "dtype"), [(tw.float16, tw.float32), (tw.int8, tw.int32), (tw.int32, tw.int32)])

@@ -10,6 +10,20 @@ import tilewright as tw
 from tilewright import ops
 from tilewright.backends.cuda.lower import lower
 from tilewright.compiler import driver
+from tilewright.ir.ops.engines import (
+    MbarrierArrive,
+    MbarrierArriveIn,
+    MbarrierExpect,
+    MbarrierInit,
+    MbarrierWait,
+    ProxyFence,
+    TmaLoad,
+    TmaStore,
+    TmaStoreWait,
+    Wgmma,
+    WgmmaWait,
+)
+from tilewright.ir.ops.threads import StoreMatrices, StoreShared
 from tilewright.runtime import devices
 from tilewright.runtime.host import HostDevice
 from tilewright.simulator.errors import MachineError
@@ -49,13 +63,24 @@ KERNELS = {
 }
 
 
+RELEASES = MbarrierArrive | MbarrierArriveIn
+ENGINE_WORK = MbarrierExpect | MbarrierWait | TmaLoad | TmaStore | TmaStoreWait | Wgmma | WgmmaWait
+
+
+def purpose(before, after):
+    """Name what a fence between these operations orders: the release of a stage, or the write that it follows."""
+    following = next((op for op in after if isinstance(op, RELEASES | ENGINE_WORK)), None)
+    if isinstance(following, RELEASES):
+        return "release"
+    write = next(op for op in reversed(before) if isinstance(op, MbarrierInit | StoreShared | StoreMatrices))
+    return "mbarrier_init" if isinstance(write, MbarrierInit) else "store_shared"
+
+
 def fences(region):
-    """Each fence, its region, and what it follows, or "release" if it precedes the release of a stage."""
+    """Yield each fence, with its region and its purpose."""
     for at, op in enumerate(region.ops):
-        if op.kind == "proxy_fence":
-            later = [each.kind for each in region.ops[at:] if each.kind.startswith(("mbarrier", "tma", "wgmma"))]
-            earlier = [each.kind for each in region.ops[:at] if each.kind.startswith(("mbarrier_init", "store"))]
-            yield op, region, "release" if later and later[0].startswith("mbarrier_arrive") else earlier[-1]
+        if isinstance(op, ProxyFence):
+            yield op, region, "global" if op.of_global else purpose(region.ops[:at], region.ops[at:])
         for inner in op.regions:
             yield from fences(inner)
 
@@ -68,7 +93,9 @@ def hopper(monkeypatch):
 
 @pytest.mark.parametrize("name", KERNELS)
 def test_the_simulator_fails_without_each_fence(hopper, monkeypatch, name):
-    (run, expected), found, removed = KERNELS[name], set(), None
+    run, expected = KERNELS[name]
+    found = set()
+    removed = None
 
     def lower_without_one_kind(*args):
         lowered = lower(*args)

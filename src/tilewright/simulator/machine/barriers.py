@@ -75,10 +75,11 @@ class Barriers(WarpCore):
         """Simulated launches never overlap."""
 
     def on_proxy_fence(self, op: ProxyFence, active: Mask) -> None:
-        while self._unfenced_mbarriers:
-            self._unfenced_mbarriers.pop().is_fenced = True
+        if not op.of_global:
+            while self._unfenced_mbarriers:
+                self._unfenced_mbarriers.pop().is_fenced = True
         if active.all():  # the clocks cannot tell one lane's fence from another's
-            self.clock.fence()
+            self.clock.fence(of_global=op.of_global)
 
     def on_mbarrier_init(self, op: MbarrierInit, active: Mask) -> None:
         barrier = self.block.mbarriers[self.scalar(op.address, active)] = BarrierState(op.count)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,7 +13,7 @@ from tilewright.abi import Failure
 from tilewright.ir.roots import Argument
 from tilewright.ir.threads import WARP, ThreadProgram
 from tilewright.simulator.errors import MachineError
-from tilewright.simulator.machine.races import Shadow, SharedShadow
+from tilewright.simulator.machine.races import GlobalShadow, SharedShadow
 
 
 @dataclass
@@ -63,11 +64,11 @@ class Block:
         self.number = number
         self.cluster = cluster  # the blocks that run together, this one too
         self.rank = number % lowered.cluster
-        self.warps = -(-lowered.threads // WARP)
+        self.warps = math.ceil(lowered.threads / WARP)
         self.cluster_warps = self.warps * lowered.cluster  # each has a place in every vector clock
         self.shared = np.full(lowered.shared_bytes, 0xFF, np.uint8)
         self.shared_shadow = SharedShadow(len(self.shared), self.cluster_warps)
-        self.output_shadows: dict[str, Shadow] = {}
+        self.output_shadows: dict[str, GlobalShadow] = {}
         self.mbarriers: dict[int, BarrierState] = {}  # by address
         self._named_barriers: dict[Hashable, BarrierState] = {}
 

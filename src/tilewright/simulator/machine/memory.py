@@ -30,7 +30,7 @@ from tilewright.simulator.control_flow import ControlFlowGraph
 from tilewright.simulator.errors import MachineError
 from tilewright.simulator.interpreter import Mask, from_bits
 from tilewright.simulator.machine.hardware import Block
-from tilewright.simulator.machine.races import WHOLE_WARP, Lanes, Shadow
+from tilewright.simulator.machine.races import WHOLE_WARP, GlobalShadow, Lanes
 from tilewright.simulator.machine.warp import LANES, WarpCore
 
 Located = tuple[np.ndarray, np.ndarray]  # a memory, and an index into it
@@ -161,7 +161,7 @@ class Memory(WarpCore):
 
     def _locate_global(self, root: Root, access: _Access) -> Located:
         tensor = self.launch.tensors[root.name]
-        memory, origin = _span(tensor)
+        memory, origin = memory_span(tensor)
         index = origin + access.places
         if ((index < 0) | (index >= len(memory))).any():
             raise MachineError(f"a stray access outside `{root.name}`")
@@ -176,7 +176,7 @@ class Memory(WarpCore):
         memory, index = located
         shadows = self.block.output_shadows
         if root.name not in shadows:
-            shadows[root.name] = Shadow(root.name, len(memory), self.block.cluster_warps)
+            shadows[root.name] = GlobalShadow(root.name, len(memory), self.block.cluster_warps)
         shadows[root.name].access(self.clock, index, access.lanes, write=write)
 
     def _locate_local(self, op: LoadLocal | StoreLocal, chosen: Mask) -> Located:
@@ -187,12 +187,13 @@ class Memory(WarpCore):
         return memory, index
 
 
-def _span(tensor: np.ndarray) -> tuple[np.ndarray, int]:
+def memory_span(tensor: np.ndarray) -> tuple[np.ndarray, int]:
     """Return the memory from a tensor's lowest address to its highest, and the place there of its first element."""
     if not tensor.size:
         return np.empty(0, tensor.dtype), 0
     low, high = byte_bounds(tensor)
-    ascending = tensor[(*(slice(None, None, -1 if stride < 0 else 1) for stride in tensor.strides), ...)]
+    descending_axes = tuple(axis for axis, stride in enumerate(tensor.strides) if stride < 0)
+    ascending = np.flip(tensor, descending_axes) if descending_axes else tensor
     memory = as_strided(ascending, ((high - low) // tensor.itemsize,), (tensor.itemsize,))
     return memory, (tensor.ctypes.data - low) // tensor.itemsize
 

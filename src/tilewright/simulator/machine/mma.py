@@ -20,7 +20,8 @@ from tilewright.simulator.machine.warp import require_converged
 
 _ROWS_PER_WARP = 16
 _MMA_COLUMNS = 8
-_MATRIX_ROWS, _MATRIX_ROW_BYTES = 8, 16  # of one matrix of `ldmatrix`
+_MATRIX_ROWS = 8  # in one matrix of `ldmatrix`
+_MATRIX_ROW_BYTES = 16
 
 
 class TensorCores(Memory):

@@ -1,8 +1,8 @@
 """Finds unordered accesses in a running thread program, with a vector clock for each warp.
 
-Threads reach shared memory through the generic proxy, and TMA and `wgmma` through the asynchronous one. A barrier does
-not order a thread's access before an asynchronous one: the thread must pass a proxy fence first. In the other
-direction, waiting for the asynchronous operation is enough.
+Threads reach memory through the generic proxy, and TMA and `wgmma` through the asynchronous one. A barrier does not
+order a thread's access before an asynchronous one: the thread must first pass a proxy fence of that memory. In the
+other direction, waiting for the asynchronous operation is enough.
 """
 
 from __future__ import annotations
@@ -20,14 +20,15 @@ _LANE_BITS = np.uint64(1) << np.arange(WARP + 1, dtype=np.uint64)
 class Clock:
     """One warp's vector clock.
 
-    `seen` travels through barriers. Its rows are each warp's time, and the time of each warp's last proxy fence.
+    `seen` travels through barriers. Its rows are each warp's time, and the times of each warp's last proxy fences of
+    shared and of global memory.
     `met[a, b]` is the time at which this warp's own lanes `a` and `b` last passed a barrier together.
     """
 
     def __init__(self, warp: int, warps: int) -> None:
         self.warp = warp
-        self.seen = np.zeros((2, warps), np.int32)
-        self.times, self.fences = self.seen
+        self.seen = np.zeros((3, warps), np.int32)
+        self.times, self.shared_fences, self.global_fences = self.seen
         self.met = np.zeros((WARP + 1, WARP + 1), np.int32)
         self.tick()
 
@@ -41,8 +42,9 @@ class Clock:
         self.met[np.broadcast_to(together, self.met.shape)] = self.now
         np.fill_diagonal(self.met, self.now + 1)  # a lane's own accesses are always in order
 
-    def fence(self) -> None:
-        self.fences[self.warp] = self.now
+    def fence(self, *, of_global: bool) -> None:
+        fences = self.global_fences if of_global else self.shared_fences
+        fences[self.warp] = self.now
         self.tick(together=False)
 
     def acquire(self, seen: np.ndarray | int) -> None:
@@ -80,7 +82,7 @@ class Shadow:
 
     def _write(self, clock: Clock, places: np.ndarray, lanes: np.ndarray, readers: np.ndarray) -> None:
         warp = clock.warp
-        unordered = (self.read_time[:, places] > clock.times[:, None]).any(axis=0)
+        unordered = _any_after(self.read_time[:, places], clock.times)
         if (readers & ~_LANE_BITS[lanes]).any():
             has_read = (readers[:, None] & _LANE_BITS) != 0
             has_not_met_since = self.read_time[warp, places][:, None] >= clock.met[lanes]
@@ -95,6 +97,20 @@ class Shadow:
     def _refuse(self, unordered: np.ndarray, places: np.ndarray, warp: int, when: str) -> None:
         if unordered.any():
             raise MachineError(f"race: warp {warp} touches {self.name}[{places[unordered][0]}] {when}, with no barrier")
+
+    def _refuse_unfenced(self, unfenced: np.ndarray, places: np.ndarray, warp: int, verb: str) -> None:
+        if unfenced.any():
+            access = f"warp {warp} has an engine {verb} {self.name}[{places[unfenced][0]}]"
+            raise MachineError(f"race: {access} after a thread's access, with no proxy fence")
+
+
+class GlobalShadow(Shadow):
+    """Remembers the threads' own accesses to one output. TMA stores are checked against them, and not recorded."""
+
+    def check_tma_store(self, clock: Clock, places: np.ndarray) -> None:
+        unfenced = self.write_time[places] > clock.global_fences[self.writer[places]]
+        unfenced |= _any_after(self.read_time[:, places], clock.global_fences)
+        self._refuse_unfenced(unfenced, places, clock.warp, "write")
 
 
 class SharedShadow(Shadow):
@@ -119,10 +135,13 @@ class SharedShadow(Shadow):
             self.generic_read_time[clock.warp, places] = clock.now
 
     def _require_fences(self, clock: Clock, places: np.ndarray, *, write: bool) -> None:
-        unfenced = self.is_generic_write[places] & (self.write_time[places] > clock.fences[self.writer[places]])
+        fences = clock.shared_fences
+        unfenced = self.is_generic_write[places] & (self.write_time[places] > fences[self.writer[places]])
         if write:
-            unfenced |= (self.generic_read_time[:, places] > clock.fences[:, None]).any(axis=0)
-        if unfenced.any():
-            verb = "write" if write else "read"
-            access = f"warp {clock.warp} has an engine {verb} {self.name}[{places[unfenced][0]}]"
-            raise MachineError(f"race: {access} after a thread's access, with no proxy fence")
+            unfenced |= _any_after(self.generic_read_time[:, places], fences)
+        self._refuse_unfenced(unfenced, places, clock.warp, "write" if write else "read")
+
+
+def _any_after(access_times: np.ndarray, known: np.ndarray) -> np.ndarray:
+    """Mark the places (columns) that some warp (row) accessed after its time in `known`."""
+    return np.logical_or.reduce(access_times > known[:, None], axis=0)

@@ -14,7 +14,7 @@ from tilewright.simulator.interpreter import Mask
 from tilewright.simulator.machine.asynchronous import AsyncRead, CommitGroups
 from tilewright.simulator.machine.fragments import swizzle
 from tilewright.simulator.machine.hardware import BarrierState, Block
-from tilewright.simulator.machine.memory import Memory
+from tilewright.simulator.machine.memory import Memory, memory_span
 
 _GLOBAL_ALIGNMENT = 16
 _SWIZZLE_ROWS = 8  # the pattern repeats after this many, and a box must start where it does
@@ -23,8 +23,8 @@ _SWIZZLE_ROWS = 8  # the pattern repeats after this many, and a box must start w
 class _Box(NamedTuple):
     tensor: np.ndarray  # with its axes in the tensor map's order, the contiguous one last
     dtype: DType
-    index: np.ndarray  # for each axis, the coordinate of each element
     inside: np.ndarray  # whether each element lies in the tensor
+    coordinates: tuple[np.ndarray, ...]  # of those that do, for each axis
     addresses: np.ndarray  # of each element in shared memory
 
 
@@ -36,7 +36,7 @@ class Tma(Memory):
     def on_tma_load(self, op: TmaLoad, active: Mask) -> None:
         box = self._box(op, active)
         bits = np.zeros(len(box.inside), box.tensor.dtype)
-        bits[box.inside] = box.tensor[tuple(box.index[:, box.inside])]
+        bits[box.inside] = box.tensor[box.coordinates]
         multicast_mask = self.scalar(op.receivers, active)
         if multicast_mask:
             receivers = [block for block in self.block.cluster if multicast_mask & (1 << block.rank)]
@@ -70,12 +70,21 @@ class Tma(Memory):
         box = self._box(op, issuing)
         if box.tensor.shape[-1] * box.dtype.size % _GLOBAL_ALIGNMENT:
             raise MachineError("a TMA store may write past the end of a row")
+        self._require_global_fences(op, box)
         read = AsyncRead(self, box.addresses, box.dtype)
 
         def land() -> None:
-            box.tensor[tuple(box.index[:, box.inside])] = read.bits[box.inside]
+            box.tensor[box.coordinates] = read.bits[box.inside]
 
         self.pending_stores.commit([read.finish, land])
+
+    def _require_global_fences(self, op: TmaStore, box: _Box) -> None:
+        shadow = self.block.output_shadows.get(self.launch.lowered.maps[op.map].root)
+        if shadow is None:  # no thread of this block has touched the output
+            return
+        _, origin = memory_span(box.tensor)
+        strides = np.array(box.tensor.strides) // box.tensor.itemsize
+        shadow.check_tma_store(self.clock, origin + strides @ np.array(box.coordinates))
 
     def on_tma_store_wait(self, op: TmaStoreWait, active: Mask) -> None:
         if (active & self.values[op.mask]).any():
@@ -93,4 +102,4 @@ class Tma(Memory):
         index = origin[:, None] + np.indices(tensor_map.box[::-1]).reshape(len(origin), -1)
         inside = ((index >= 0) & (index < np.array(tensor.shape)[:, None])).all(axis=0)
         addresses = swizzle(start + np.arange(len(inside)) * dtype.size, tensor_map.swizzle)
-        return _Box(tensor, dtype, index, inside, addresses)
+        return _Box(tensor, dtype, inside, tuple(index[:, inside]), addresses)

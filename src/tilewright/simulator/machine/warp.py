@@ -90,8 +90,10 @@ class WarpCore(Collectives):
         return np.array([self.launch.failure is not None])
 
     def on_record(self, op: Record, active: Mask) -> None:
-        blocks, sequences = self.per_lane(op.block), self.per_lane(op.sequence)
-        positions, bits = self.registers(op.positions), self.registers(op.bits)
+        blocks = self.per_lane(op.block)
+        sequences = self.per_lane(op.sequence)
+        positions = self.registers(op.positions)
+        bits = self.registers(op.bits)
         for lane in np.flatnonzero(active & self.values[op.mask]):
             head = int(blocks[lane]), int(sequences[lane]), op.message
             elements = zip(positions[lane].tolist(), bits[lane].tolist(), strict=True)
