@@ -15,11 +15,11 @@ from generated.elements import move
 from generated.formulas import evaluate
 from generated.products import multiply
 from support import building_every_artifact
+from tilewright.lowering import exchange, flight, memory, reductions, rings, threads, worker
 
 from tilewright.backends.cuda.codegen.memory import SharedMemoryAsCpp
 from tilewright.errors import CompileError
 from tilewright.ir import untyped
-from tilewright.lowering import exchange, flight, memory, reductions, rings, threads, worker
 from tilewright.safety.bounds import ranges, verdict
 from tilewright.safety.races import conflicts, walk
 from tilewright.simulator.errors import MachineError

@@ -51,11 +51,10 @@ def test_a_program_prints_as_text():
     program = Program("sum", {}, 1)
     builder = Builder(program.body)
     builder.count(builder.const(0), builder.const(4), [builder.const(0)], lambda i, total: [builder.add(total, i)])
-    assert format_program(program).splitlines()[3:] == [
-        "  %3: int32 = for %0, %1, %0, label=^2, step=1",
-        "    (%4: int32, %5: int32):",
-        "      %6: int32 = add %5, %4",
-        "      exit %6, target=^2",
+    assert format_program(program).splitlines()[1:] == [
+        "  %0: int32 = for ^0 0, 4, (0), step=1 with (%1: int32, %2: int32):",
+        "    %3: int32 = add %2, %1",
+        "    exit ^0 %3",
     ]
 
 

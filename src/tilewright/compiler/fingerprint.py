@@ -19,6 +19,7 @@ import numpy as np
 from tilewright.dtypes import DType
 from tilewright.ir.core import Label, Op, Region, Value
 from tilewright.ir.ops.values import Asm
+from tilewright.ir.program import Program
 from tilewright.ir.roots import Array, Root
 
 _LITERALS = frozenset({str, int, bool, type(None)})  # the classes whose repr says everything
@@ -28,6 +29,12 @@ def fingerprint(item: object) -> str:
     writer = _Writer()
     text = writer.describe(item)
     return hashlib.sha256("\n".join([text, *writer.records]).encode()).hexdigest()
+
+
+def is_same_program(a: Program, b: Program) -> bool:
+    """Whether two programs of this process do the same, in the simulators too."""
+    simulators = [[op.simulate for op in program.body.find(Asm)] for program in (a, b)]
+    return simulators[0] == simulators[1] and fingerprint(a) == fingerprint(b)
 
 
 class _Writer:

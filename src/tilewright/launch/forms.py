@@ -9,10 +9,11 @@ from typing import Any, Literal, NamedTuple
 from tilewright.backends.cuda.setting import Setting
 from tilewright.backends.cuda.target import Target
 from tilewright.compiler.driver import Analysis, Variant
+from tilewright.compiler.fingerprint import is_same_program
 from tilewright.frontend.build import Request
 from tilewright.frontend.constants import constant_key
 from tilewright.ir.ops.tiles import Dot
-from tilewright.ir.printer import format_program, structure
+from tilewright.ir.printer import format_program
 from tilewright.launch.call import Call
 from tilewright.launch.launcher import Launcher
 from tilewright.lazy import cached_property
@@ -65,7 +66,7 @@ class Form:
             return False
         if self._constants_now() != self._constants:
             return False
-        if structure(traced.program) != structure(self.analysis.traced.program):
+        if not is_same_program(traced.program, self.analysis.traced.program):
             return False
         self.guards = traced.guards
         return True

@@ -1,4 +1,4 @@
-"""Fuses `c + a * b` and `c + a @ b`.
+"""Fuses `c + a * b` and `c + a @ b`, and the same with a minus sign.
 
 The CUDA compiler is not allowed to fuse by itself: it may do so differently in two threads that hold copies of one
 value, and they could then disagree at a branch that has a barrier in it.
@@ -7,8 +7,14 @@ value, and they could then disagree at a branch that has a barrier in it.
 from collections.abc import Sequence
 
 from tilewright.ir.core import Op, Value, users
+from tilewright.ir.ops.tiles import Dot, Reshape, is_zeros
+from tilewright.ir.ops.values import Apply
 from tilewright.ir.program import Program
 from tilewright.ir.rewrite import Rewriter
+
+
+def fuse(program: Program) -> Program:
+    return _Fuser(program).run(program)
 
 
 class _Fuser(Rewriter):
@@ -17,40 +23,46 @@ class _Fuser(Rewriter):
         self.users = users(program.body)
         self.home = {inner: region for op in program.body.walk() for region in op.regions for inner in region.ops}
 
-    def only_for(self, value: Value, user: Op) -> bool:
+    def rewrite(self, op: Op, operands: list[Value]) -> Sequence[Value]:
+        if isinstance(op, Apply) and op.kind in ("add", "sub"):
+            fused = self._into_product(op) or self._into_multiply(op)
+            if fused:
+                return [fused]
+        return super().rewrite(op, operands)
+
+    def _is_only_for(self, value: Value, user: Op) -> bool:
         return self.users[value] == [user] and self.home.get(value.op) is self.home.get(user)
 
-    def rewrite(self, op: Op, args: list[Value]) -> Sequence[Value]:
-        fused = (self.into_product(op, args) or self.into_multiply(op, args)) if op.kind in ("add", "sub") else None
-        return [fused] if fused else super().rewrite(op, args)
+    def _into_product(self, op: Apply) -> Value | None:
+        first, second = op.inputs
+        if op.kind == "sub":
+            return self._accumulate(op, second, first, subtracts=True)
+        return self._accumulate(op, second, first) or self._accumulate(op, first, second)
 
-    def into_product(self, op: Op, args: list[Value]) -> Value | None:
-        for side in (1, 0) if op.kind == "add" else ():
-            value, user = op.args[side], op
-            if value.op.kind == "reshape" and self.only_for(value, user):
-                value, user = value.op.args[0], value.op
-            if value.op.kind == "dot" and self.only_for(value, user) and value.size == op.result.size:
-                left, right, addend = value.op.args
-                if addend.op.kind == "broadcast" and addend.op.args[0].constant == 0:
-                    builder = self.builder
-                    other = builder.reshape(builder.broadcast(args[1 - side], op.result.shape), value.shape)
-                    total = builder.pure(
-                        "dot", [self.mapped[left], self.mapped[right], other], value.dtype, value.shape
-                    )
-                    return builder.reshape(total, op.result.shape)
+    def _accumulate(self, op: Apply, term: Value, other: Value, *, subtracts: bool = False) -> Value | None:
+        """If `term` is a product that starts from zero, start it from `other` instead."""
+        user: Op = op
+        while self._is_only_for(term, user) and (isinstance(term.op, Reshape) or term.op.kind == "neg"):
+            subtracts ^= term.op.kind == "neg"
+            user, (term,) = term.op, term.op.operands
+        dot = term.op
+        if not isinstance(dot, Dot) or not self._is_only_for(term, user) or term.size != op.result.size:
+            return None
+        if not is_zeros(dot.accumulator) or (subtracts and not term.dtype.is_float):  # wgmma negates only floats
+            return None
+        builder = self.builder
+        accumulator = builder.reshape(builder.broadcast(self.mapped[other], op.result.shape), term.shape)
+        total = builder.shared(Dot(self.mapped[dot.left], self.mapped[dot.right], accumulator, subtracts), *term.type)
+        return builder.reshape(total, op.result.shape)
+
+    def _into_multiply(self, op: Apply) -> Value | None:
+        for side, (term, other) in enumerate([op.inputs, op.inputs[::-1]]):
+            is_product = term.op.kind == "mul" and term.dtype.is_float and term.shape == op.result.shape
+            if is_product and self._is_only_for(term, op):
+                a, b, c = (self.mapped[value] for value in (*term.op.operands, other))
+                if op.kind == "sub" and side == 0:
+                    c = self.builder.apply("neg", c)
+                elif op.kind == "sub":
+                    b = self.builder.apply("neg", b)
+                return self.builder.apply("fma", a, b, c)
         return None
-
-    def into_multiply(self, op: Op, args: list[Value]) -> Value | None:
-        for side, value in enumerate(op.args):
-            fusable = value.op.kind == "mul" and value.dtype.is_float and value.shape == op.result.shape
-            if fusable and self.only_for(value, op):
-                terms = [*(self.mapped[arg] for arg in value.op.args), args[1 - side]]
-                if op.kind == "sub":
-                    negated = 2 if side == 0 else 1
-                    terms[negated] = self.builder.apply("neg", terms[negated])
-                return self.builder.apply("fma", *terms)
-        return None
-
-
-def fuse(program: Program) -> Program:
-    return _Fuser(program).run(program)

@@ -158,3 +158,7 @@ def is_product(left: Value, right: Value, accumulator: Value) -> bool:
     *right_batch, right_depth, columns = right.shape
     fits = (batch, depth) == (right_batch, right_depth) and accumulator.shape == (*batch, rows, columns)
     return fits and left.dtype is right.dtype
+
+
+def is_zeros(tile: Value) -> bool:
+    return isinstance(tile.op, Broadcast) and tile.op.source.constant == 0

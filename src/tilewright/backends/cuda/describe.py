@@ -1,0 +1,166 @@
+"""Says, for `explain`, what became of each access and product, and what is likely to limit the kernel's speed.
+
+These are judgements from the code's shape. Nothing is measured.
+"""
+
+from __future__ import annotations
+
+from tilewright.backends.cuda.emit.kernel import starts_early
+from tilewright.backends.cuda.memory import atomics
+from tilewright.backends.cuda.memory.access import Accesses
+from tilewright.backends.cuda.remarks import Cost, Remarks, counted, dimensions
+from tilewright.backends.cuda.schedule.choices import Choices
+from tilewright.backends.cuda.setting import Setting
+from tilewright.ir.core import Op, Region, Value
+from tilewright.ir.ops.faults import Check
+from tilewright.ir.ops.memory import Atomic, Gather, Load, MemoryAccess, Read, Store, Write
+from tilewright.ir.ops.scheduled import Acquire, AsyncCopy, AsyncStore, ConvertLayout, Prefetch, Product, WriteShared
+from tilewright.ir.ops.tiles import Dot
+from tilewright.ir.program import Program
+from tilewright.ir.scheduled import MmaChoice, ScheduledProgram
+
+_WIDE_ENOUGH = 8  # bytes in one thread's access, with which a kernel can reach the memory's bandwidth
+
+
+def describe_choices(program: Program, setting: Setting, choices: Choices, remarks: Remarks) -> None:
+    """What is not fetched ahead, and each product's engine."""
+    looped = program.body.looped()
+    for load, refusal in choices.prefetch.refusals.items():
+        text = f"`{load.root.name}` is not fetched ahead: {refusal.reason}"
+        remarks.note(load, text)
+        is_matrix = sum(size > 1 for size in load.result.shape) > 1
+        if choices.mma and is_matrix and load in looped:
+            remarks.limit(load, Cost.MOST, f"each trip waits for memory, since {text}")
+    for dot, mma in sorted(choices.mma.items(), key=lambda pair: pair[0] not in looped):
+        slower = choices.slower_engines.get(dot)
+        details = [*([slower.reason] if slower else []), *_details(dot, mma)]
+        sizes = dimensions(*dot.result.shape, dot.left.shape[-1])
+        reason = f" ({'; '.join(details)})" if details else ""
+        remarks.note(dot, f"{sizes} {dot.left.dtype} product through {mma.engine}{reason}")
+        if slower and mma.engine == "fma":
+            remarks.limit(dot, Cost.MOST, f"the product does not use tensor cores: {slower.reason}")
+        elif slower and setting.target.wgmma:
+            remarks.limit(dot, Cost.HALF, f"the product uses mma.sync, which is slower than wgmma: {slower.reason}")
+        else:
+            remarks.limit(dot, Cost.NONE, "the tensor cores' own rate, for this product")
+
+
+def _details(dot: Dot, mma: MmaChoice) -> list[str]:
+    details = []
+    if mma.swapped:
+        details.append("as its transpose, which suits the instruction's shapes and registers")
+    if mma.promoted:
+        details.append("partial sums are added up in float32")
+    if mma.dtype is not dot.left.dtype:
+        details.append("as float16: float8 needs both operands by TMA, contiguous along K")
+    return details
+
+
+def describe_schedule(kernel: ScheduledProgram, setting: Setting, remarks: Remarks) -> None:
+    body = kernel.program.body
+    accesses, looped = Accesses(setting, body), body.looped()
+    for op in body.walk():
+        match op:
+            case Load() | Store() if op.tile.shape:
+                _describe_access(op, kernel, accesses, remarks)
+            case Gather() if op.result.shape:
+                remarks.note(op, f"gather of `{op.root.name}`, {_tile(op.result, kernel)}; an element at a time")
+                if kernel.layouts[op.result].count > 2:
+                    remarks.limit(op, Cost.TENTHS, f"`{op.root.name}` is gathered an element at a time")
+            case AsyncCopy():
+                what = f"load of `{op.root.name}`, {dimensions(*op.shape)} {op.root.dtype}"
+                remarks.note(op, f"{what}: fetched ahead by TMA")
+            case Prefetch():
+                remarks.note(op, f"the producer asks L2 for this tile of `{op.root.name}` before threads load it")
+            case AsyncStore():
+                remarks.note(
+                    op, f"store of `{op.root.name}`, {_tile(op.tile, kernel)}; by TMA, beside the next piece's work"
+                )
+            case Product():
+                remarks.note(op, f"product, {_tile(op.result, kernel)}")
+            case WriteShared() if op in looped:
+                remarks.limit(op, Cost.TENTHS, "each trip moves an operand from registers to shared memory, and waits")
+            case ConvertLayout() if op in kernel.scratch:
+                remarks.note(op, f"a {_type(op.tile)} tile changes its layout, through shared memory")
+                if op in looped and not kernel.scratch[op].per_warp:
+                    remarks.limit(op, Cost.TENTHS, f"each trip passes a {_type(op.tile)} tile between the warps")
+    _describe_rings(kernel, looped, remarks)
+    _describe_common(body, setting, remarks)
+    if starts_early(kernel):
+        remarks.note(None, "the launch starts while the one before it ends, and waits before it touches memory")
+
+
+def describe_thread_kernel(program: Program, setting: Setting, remarks: Remarks) -> None:
+    accesses, looped = Accesses(setting, program.body), program.body.looped()
+    for op in program.body.find(Read):
+        if op in looped and op.root.array is None:
+            _, widest = accesses.widths_of_run(op, len(op.results))
+            how = f"{widest * op.root.dtype.size}-byte accesses; not fetched ahead: a thread reads where its code says"
+            remarks.note(op, f"load of `{op.root.name}`, {how}")
+    _describe_common(program.body, setting, remarks)
+
+
+def largest_tile(kernel: ScheduledProgram) -> str:
+    """The tile that takes the most registers, which is the first to blame for a spill."""
+    placed = [tile for tile in kernel.layouts if tile.op.location]
+    tile = max(placed, key=lambda tile: kernel.layouts[tile].count * max(tile.dtype.size, 4), default=None)
+    return f"line {tile.op.location.line}: a {_type(tile)} tile" if tile and tile.op.location else ""
+
+
+def _type(tile: Value) -> str:
+    return f"{dimensions(*tile.shape)} {tile.dtype}"
+
+
+def _tile(tile: Value, kernel: ScheduledProgram) -> str:
+    return f"{_type(tile)}: layout {kernel.layouts[tile].describe(tile.shape)}"
+
+
+def _describe_access(op: Load | Store, kernel: ScheduledProgram, accesses: Accesses, remarks: Remarks) -> None:
+    access, layout, name = accesses.of(op), kernel.layouts[op.tile], op.root.name
+    is_masked = isinstance(op, Store) and bool(op.mask.shape)
+    nbytes = op.tile.dtype.size << (0 if is_masked else len(access.vector_bits(layout)))
+    remarks.note(op, f"{op.kind} of `{name}`, {_tile(op.tile, kernel)}; {nbytes}-byte accesses")
+    if nbytes >= _WIDE_ENOUGH or layout.count * op.tile.dtype.size < 2 * _WIDE_ENOUGH or layout.copies:
+        return
+    narrow = f"the {op.kind} of `{name}` moves {counted(nbytes, 'byte')} at a time"
+    if access.inner is None or op.window.steps[access.inner] != 1:
+        remarks.limit(op, Cost.HALF, f"{narrow}: none of the tile's axes is contiguous in memory")
+    elif is_masked:
+        remarks.limit(op, Cost.PERCENTS, f"{narrow}: it has a mask")
+    elif access.width * op.tile.dtype.size == nbytes:
+        remarks.limit(op, Cost.TENTHS, f"{narrow}: its rows are not known to start at multiples of 16 bytes")
+
+
+def _describe_rings(kernel: ScheduledProgram, looped: set[Op], remarks: Remarks) -> None:
+    copies = kernel.program.body.find(AsyncCopy)
+    for ring in kernel.rings:
+        own = [copy for copy in copies if isinstance(copy.stage.op, Acquire) and copy.stage.op.ring is ring]
+        names = " and ".join(dict.fromkeys(f"`{copy.root.name}`" for copy in own))
+        stages = kernel.allocation.stages[ring]
+        size = f"{counted(stages, 'stage')} of {ring.stage_bytes // 1024} KiB"
+        remarks.note(own[0], f"pipeline: {names} by TMA, in {size}")
+        if stages == 1 and ring.deep and not looped.isdisjoint(own):
+            remarks.limit(own[0], Cost.HALF, f"each trip waits for {names}, whose ring has only {size}")
+
+
+def _describe_common(body: Region, setting: Setting, remarks: Remarks) -> None:
+    """What limits tile and thread kernels alike."""
+    looped = body.looped()
+    for op in body.walk():
+        if isinstance(op, Atomic) and not atomics.has_instruction(op.operation, op.root.dtype, setting.target):
+            remarks.limit(op, Cost.HALF, f"an atomic {op.operation} of {op.root.dtype} is a loop of compare-and-swap")
+        elif isinstance(op, Atomic) and op.operation not in ("load", "store"):
+            remarks.limit(op, Cost.PERCENTS, f"atomic updates of `{op.root.label}` queue where they hit one element")
+        elif isinstance(op, Check) and op in looped:
+            remarks.limit(op, Cost.PERCENTS, "an index is checked on the device, in each trip")
+    moves = [op for op in body.find(MemoryAccess) if op.root.array is None and op.location]
+    if main := max(moves, key=lambda op: (op in looped, _bytes_moved(op)), default=None):
+        remarks.limit(
+            main, Cost.NONE, f"memory's bandwidth, for `{main.root.name}`, unless the arithmetic takes longer"
+        )
+
+
+def _bytes_moved(op: MemoryAccess) -> int:
+    if isinstance(op, Write):
+        return sum(value.nbytes for value in op.values)
+    return op.tile.nbytes if isinstance(op, Store | AsyncStore) else sum(value.nbytes for value in op.results)

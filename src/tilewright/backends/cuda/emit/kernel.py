@@ -1,0 +1,73 @@
+"""Emits a scheduled program: what sets the block up, and then its roles."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from tilewright.backends.cuda.emit.grid import Grid
+from tilewright.backends.cuda.emit.rings import initialise_barriers
+from tilewright.backends.cuda.emit.tiles import TileEmitter
+from tilewright.backends.cuda.memory.access import Accesses
+from tilewright.backends.cuda.memory.tma import Tma
+from tilewright.backends.cuda.schedule.choices import REGISTER_SPLITS
+from tilewright.backends.cuda.setting import Setting
+from tilewright.backends.cuda.thread_builder import ThreadBuilder
+from tilewright.ir.ops.control import AnyLoop
+from tilewright.ir.ops.engines import AwaitEarlierLaunch, ClusterBarrier, SetRegisters
+from tilewright.ir.ops.memory import Gather, Load
+from tilewright.ir.ops.scheduled import Role, WaitFull
+from tilewright.ir.scheduled import ScheduledProgram
+from tilewright.ir.threads import WARP, WARPGROUP, ThreadProgram
+
+
+def emit_tile_kernel(kernel: ScheduledProgram, setting: Setting) -> ThreadProgram:
+    emit, scheduler, body = ThreadBuilder(kernel.threads), kernel.scheduler, kernel.program.body
+    accesses, grid, tma = Accesses(setting, body), Grid(emit, scheduler), Tma(emit, setting, scheduler)
+    threads, split = kernel.threads * scheduler.pieces_per_block, REGISTER_SPLITS.get(kernel.threads)
+    if kernel.block_number:
+        grid.number_in_order(emit.const(kernel.allocation.starts[kernel.block_number]), emit.barrier)
+
+    def produce(role: Role) -> None:
+        if split:
+            emit.insert(SetRegisters(split.producer, grow=False))
+        is_first = emit.eq(emit.hardware_thread, kernel.threads)
+        emit.branch(is_first, lambda: TileEmitter(kernel, accesses, grid, tma, produces=True).run(role.body.ops[:-1]))
+
+    def consume(role: Role) -> None:
+        if split:
+            emit.insert(SetRegisters(split.consumer, grow=True))
+        TileEmitter(kernel, accesses, grid, tma, produces=False).run(role.body.ops[:-1])
+
+    if kernel.rings:
+        threads += WARPGROUP if split else WARP  # registers change hands only between whole warpgroups
+        emit.branch(emit.eq(emit.hardware_thread, 0), lambda: initialise_barriers(emit, kernel))
+        if scheduler.cluster:
+            emit.insert(ClusterBarrier())
+        else:
+            emit.barrier(threads)
+        emit.insert(AwaitEarlierLaunch())
+        producer, consumer = body.find(Role)
+        emit.branch(emit.le(kernel.threads // WARP, emit.warp), lambda: produce(producer), lambda: consume(consumer))
+        if scheduler.cluster:
+            emit.insert(ClusterBarrier())  # a block must outlive its partners' arrivals
+    else:
+        TileEmitter(kernel, accesses, grid, tma, produces=False).run(body.ops)
+    return ThreadProgram(
+        replace(kernel.program, body=emit.region),
+        threads,
+        kernel.allocation.nbytes,
+        scheduler.pieces_per_block,
+        scheduler.persistent,
+        tma.maps,
+        cluster=scheduler.cluster_size,
+        starts_early=starts_early(kernel),
+    )
+
+
+def starts_early(kernel: ScheduledProgram) -> bool:
+    """It saves microseconds once, but rules out read-only loads, which ptxas can move among a pipeline's products."""
+    for loop in kernel.program.body.find(AnyLoop):
+        reads = (op for op in loop.walk() if isinstance(op, Load | Gather))
+        if loop.body.find(WaitFull) and any(op.result.shape and not op.root.writable for op in reads):
+            return False
+    return bool(kernel.rings)

@@ -1,0 +1,83 @@
+"""A role's position in a ring, and the barriers through which the roles hand its stages to each other."""
+
+from __future__ import annotations
+
+from tilewright.backends.cuda.memory.allocate import BARRIER_BYTES
+from tilewright.backends.cuda.thread_builder import ThreadBuilder
+from tilewright.dtypes import int32, uint32
+from tilewright.ir.core import Value
+from tilewright.ir.ops.engines import MbarrierArrive, MbarrierArriveIn, MbarrierInit, MbarrierWait, ProxyFence
+from tilewright.ir.ops.threads import LoadShared, StoreShared
+from tilewright.ir.scheduled import Ring, ScheduledProgram
+from tilewright.ir.threads import WARP
+
+
+def initialise_barriers(emit: ThreadBuilder, kernel: ScheduledProgram) -> None:
+    for ring, stages in kernel.allocation.stages.items():
+        releasing_warps = kernel.threads // WARP * (kernel.scheduler.cluster_size if ring.multicast else 1)
+        for i, count in enumerate([1] * stages + [releasing_warps] * stages):
+            emit.insert(MbarrierInit(emit.const(kernel.allocation.barriers[ring] + i * BARRIER_BYTES), count))
+    emit.insert(ProxyFence())
+
+
+class PipelineState:
+    """The next stage, and the parity of the lap that it is in."""
+
+    def __init__(self, emit: ThreadBuilder, kernel: ScheduledProgram, ring: Ring) -> None:
+        self.emit, self._ring, self._cluster_size = emit, ring, kernel.scheduler.cluster_size
+        self._stages = kernel.allocation.stages[ring]
+        self._start, self._barriers = kernel.allocation.starts[ring], kernel.allocation.barriers[ring]
+        self._stage, self._phase = emit.variable(emit.const(0)), emit.variable(emit.const(0))
+
+    def address(self, stage: Value, offset: int = 0) -> Value:
+        return self.emit.add(self.emit.mul(stage, self._ring.stage_bytes), self._start + offset)
+
+    def full_barrier(self, stage: Value) -> Value:
+        return self.emit.add(self.emit.mul(stage, BARRIER_BYTES), self._barriers)
+
+    def _empty_barrier(self, stage: Value) -> Value:
+        return self.full_barrier(self.emit.add(stage, self._stages))
+
+    def wait_empty(self) -> Value:
+        """A barrier that was just made counts as having finished the phase before, so the first lap does not wait."""
+        emit = self.emit
+        stage = emit.get(self._stage)
+        emit.insert(MbarrierWait(self._empty_barrier(stage), emit.xor(emit.get(self._phase), 1)))
+        return stage
+
+    def wait_full(self) -> tuple[Value, MbarrierWait]:
+        """Give the stage, and the wait itself."""
+        stage, phase = self.emit.get(self._stage), self.emit.get(self._phase)
+        return stage, self.emit.insert(MbarrierWait(self.full_barrier(stage), phase))
+
+    def release(self, stage: Value, when: Value) -> None:
+        """One lane arrives for its warp, or one for each of the cluster's blocks."""
+        emit = self.emit
+        lane, empty = emit.and_(emit.thread, WARP - 1), self._empty_barrier(stage)
+        if self._ring.multicast:
+            emit.insert(MbarrierArriveIn(empty, emit.and_(when, emit.lt(lane, self._cluster_size)), lane))
+        else:
+            emit.insert(MbarrierArrive(empty, emit.and_(when, emit.eq(lane, 0))))
+
+    def advance(self) -> None:
+        emit = self.emit
+        following = emit.add(emit.get(self._stage), 1)
+        wraps = emit.eq(following, self._stages)
+        emit.set(self._stage, emit.where(wraps, 0, following))
+        emit.set(self._phase, emit.xor(emit.get(self._phase), emit.cast(wraps, int32)))
+
+    def send(self, number: Value) -> Value:
+        """The producer tells the consumer a number."""
+        emit, stage = self.emit, self.wait_empty()
+        emit.insert(StoreShared(self.address(stage), emit.true(), number, width=1))
+        emit.insert(MbarrierArrive(self.full_barrier(stage), emit.true()))
+        self.advance()
+        return number
+
+    def receive(self) -> Value:
+        emit, (stage, _) = self.emit, self.wait_full()
+        number = emit.result(LoadShared(self.address(stage), emit.true(), width=1), uint32)
+        emit.barrier(WARP)  # one lane releases the stage for all
+        self.release(stage, emit.true())
+        self.advance()
+        return emit.known_uniform(number)

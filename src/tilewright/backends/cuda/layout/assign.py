@@ -1,0 +1,157 @@
+"""Chooses the layout that each tile would best have.
+
+A layout spreads from an anchor to every tile that can share it at no cost. Matrix products anchor first, then memory
+accesses, largest first. `layout.convert` then puts a conversion wherever two layouts meet.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict, deque
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from tilewright.backends.cuda.memory.access import Accesses
+from tilewright.backends.cuda.mma.fragments import Sides, accumulator_layout
+from tilewright.ir.core import Label, Op, Region, Value
+from tilewright.ir.layout import BitMap, Layout, axis_bits, dealt, inverted, projection, row_major
+from tilewright.ir.ops.control import AnyLoop, Control, Exit
+from tilewright.ir.ops.faults import Check
+from tilewright.ir.ops.memory import Atomic, Gather, Load, Store
+from tilewright.ir.ops.scheduled import InShared, Product, ReadShared
+from tilewright.ir.ops.tiles import Arange, Broadcast, Permute, Rearrangement, Reduce, Reshape, Scan, Slice
+from tilewright.ir.ops.values import Asm, Pointwise
+from tilewright.ir.scheduled import ScheduledProgram
+
+_MAX_RECOMPUTED_DEPTH = 16
+_SHARED_READ_ELEMENTS = 8  # at once; bytes that are widened then still fill just one vector
+
+
+class _Anchor(NamedTuple):
+    tile: Value
+    layout: Layout
+    is_store: bool = False
+
+
+def recomputed_tiles(body: Region) -> set[Value]:
+    """The cheap tiles, such as ranges and masks, which are made afresh in each layout that needs them."""
+    depth: dict[Value, int] = {}
+    for op in body.walk():
+        if isinstance(op, Arange | Pointwise | Rearrangement) and op.result.shape:
+            deepest = max((depth.get(x, _MAX_RECOMPUTED_DEPTH) for x in op.operands if x.shape), default=0)
+            if deepest < _MAX_RECOMPUTED_DEPTH:
+                depth[op.result] = deepest + 1
+    return set(depth)
+
+
+def assign_layouts(kernel: ScheduledProgram, accesses: Accesses) -> dict[Value, Layout]:
+    """A layout for each tile that is neither recomputed nor in shared memory."""
+    body, thread_bits = kernel.program.body, kernel.thread_bits
+    graph, products = _Graph(body), body.find(Product)
+    graph.spread((op.result, accumulator_layout(op, thread_bits)) for op in products)
+    for op in products:  # an operand that threads read from a ring is read as tensor cores want it
+        left = op.factors[0]
+        if op.mma.engine != "fma" and _comes_from_ring(left):
+            graph.spread([(left, Sides.of(op).left_fragment(graph.layouts[op.result], whole=True))])
+
+    anchors = _memory_anchors(body, graph, accesses, thread_bits)
+    anchors += [_Anchor(tile, row_major(tile.size, thread_bits)) for tile in graph.tiles]
+    for anchor in sorted(anchors, key=lambda anchor: (-anchor.tile.size, not anchor.is_store)):
+        graph.spread([(anchor.tile, anchor.layout)])
+    # A loop's result is the very registers that it carried, so two layouts cannot meet between them.
+    for loop in body.find(AnyLoop):
+        pairs = zip(loop.results, loop.carried, strict=False)
+        graph.layouts.update({result: graph.layouts[slot] for result, slot in pairs if graph.holds(slot)})
+    return graph.layouts
+
+
+def _memory_anchors(body: Region, graph: _Graph, accesses: Accesses, thread_bits: int) -> list[_Anchor]:
+    found = {op: accesses.of(op) for op in body.walk() if isinstance(op, Load | Store) and graph.holds(op.tile)}
+    # Neighbours of one order share a layout, so the one with the narrowest vectors sets it.
+    narrowest: dict[tuple[int, ...], int] = {}
+    for access in found.values():
+        narrowest[*access.order] = min(access.width, narrowest.get((*access.order,), access.width))
+    anchors = [
+        _Anchor(op.tile, dealt(access.order, narrowest[*access.order], thread_bits), isinstance(op, Store))
+        for op, access in found.items()
+    ]
+    for read in body.find(ReadShared):
+        assert isinstance(read.tile.op, InShared)
+        axes = axis_bits(read.result.shape)
+        order = [*axes.pop(read.tile.op.inner), *(bit for axis in axes for bit in axis)]
+        anchors.append(_Anchor(read.result, dealt(order, _SHARED_READ_ELEMENTS, thread_bits)))
+    return anchors
+
+
+def _comes_from_ring(tile: Value) -> bool:
+    pending, seen = [tile.op], set()
+    while pending:
+        op = pending.pop()
+        if isinstance(op, ReadShared):
+            return True
+        if op not in seen and isinstance(op, Pointwise | Permute | Reshape):
+            seen.add(op)
+            pending += [operand.op for operand in op.operands if operand.shape]
+    return False
+
+
+class _Graph:
+    """An edge says that if one tile has a layout, the other can have it for free, through a map of index bits."""
+
+    def __init__(self, body: Region) -> None:
+        self._recomputed = recomputed_tiles(body)
+        self._edges: dict[Value, list[tuple[Value, BitMap | None]]] = defaultdict(list)
+        self._slots: dict[Label, Sequence[Value]] = {}
+        self.layouts: dict[Value, Layout] = {}
+        self.tiles: list[Value] = []
+        for op in body.walk():
+            self.tiles += filter(self.holds, op.results)
+            if isinstance(op, Control):
+                self._slots[op.label] = op.slots
+                self.tiles += filter(self.holds, op.slots)
+            self._connect(op)
+
+    def holds(self, value: Value) -> bool:
+        """Whether this is a tile that threads keep in registers."""
+        return bool(value.shape) and value not in self._recomputed and not isinstance(value.op, InShared)
+
+    def spread(self, anchors: Iterable[tuple[Value, Layout]]) -> None:
+        pending = deque(anchors)
+        while pending:
+            value, layout = pending.popleft()
+            if value not in self.layouts:
+                self.layouts[value] = layout
+                for other, bits in self._edges[value]:
+                    pending.append((other, layout if bits is None else layout.through(bits)))
+
+    def _connect(self, op: Op) -> None:
+        match op:
+            case Pointwise() | Gather() | Check() | Store() | Scan() | Atomic() | Asm():
+                self._alike([*op.operands, *op.results])
+            case Product():
+                self._alike([op.accumulator, op.result])
+            case Reshape() | Permute():
+                self._link(op.source, op.result, projection(op))
+                self._link(op.result, op.source, inverted(projection(op)))
+            case Broadcast():
+                self._link(op.result, op.source, projection(op))
+            case Reduce() | Slice():
+                self._alike(op.operands)
+                for result in op.results:
+                    for operand in op.operands:
+                        self._link(operand, result, projection(op))
+            case Exit():
+                for pair in zip(op.values, self._slots.get(op.target, ()), strict=False):
+                    self._alike(pair)
+            case AnyLoop():
+                for slot, pair in enumerate(zip(op.initial, op.carried, strict=True)):
+                    self._alike([*pair, *op.results[slot : slot + 1]])
+
+    def _alike(self, values: Sequence[Value]) -> None:
+        tiles = list(filter(self.holds, values))
+        for a, b in zip(tiles, tiles[1:], strict=False):
+            self._link(a, b, None)
+            self._link(b, a, None)
+
+    def _link(self, source: Value, target: Value, bits: BitMap | None) -> None:
+        if self.holds(source) and self.holds(target):
+            self._edges[source].append((target, bits))

@@ -1,0 +1,183 @@
+"""Moves elements between threads. Each way has a function that says how much shared memory it will take."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from tilewright.backends.cuda.memory.shared import BANK_ROW_BYTES, Offset, SharedTile, read_shared, write_shared
+from tilewright.backends.cuda.target import VECTOR_BYTES
+from tilewright.backends.cuda.thread_builder import Held, ThreadBuilder, vector
+from tilewright.ir.core import Value
+from tilewright.ir.layout import LANE_BITS, Layout, axis_bits, log2, span, without
+from tilewright.ir.ops.threads import ShuffleXor, StoreShared
+from tilewright.ir.ops.tiles import Slice
+from tilewright.ir.scheduled import Buffer
+from tilewright.ir.threads import WARP
+
+# A larger exchange goes in rounds, where its layouts allow.
+_WARP_BYTES, _BLOCK_BYTES = 2 * 1024, 16 * 1024
+
+
+class Scratch:
+    """One operation's buffer. The schedule has the barrier before its first use; those between rounds are here."""
+
+    def __init__(self, emit: ThreadBuilder, buffer: Buffer, address: Value) -> None:
+        self.emit, self._buffer, self._address, self._used = emit, buffer, address, False
+
+    def claim(self, nbytes: int) -> Value:
+        """The address, safe to write."""
+        assert nbytes <= self._buffer.nbytes
+        if self._used:
+            self.barrier()
+        self._used = True
+        return self._address
+
+    def barrier(self) -> None:
+        self.emit.barrier(WARP if self._buffer.per_warp else None)
+
+
+class Exchange(NamedTuple):
+    """A change of layout through shared memory. `bits` are the index bits in a round, and `rounds` choose one."""
+
+    bits: list[int]
+    rounds: list[int]
+    within_warp: bool
+    nbytes: int
+
+    @staticmethod
+    def between(source: Layout, target: Layout, itemsize: int) -> Exchange | None:
+        """None if each thread already has its elements, and only renames its registers."""
+        if source.threads == target.threads:
+            return None
+        common = [bit for bit in target.registers if bit in source.registers]
+        bits = without((*target.registers, *target.threads))
+        fits_warp = itemsize << len(without(bits, target.warps, common)) <= _WARP_BYTES
+        within_warp = source.warps == target.warps and fits_warp
+        if within_warp:
+            bits = without(bits, target.warps)
+        excess = log2(itemsize) + len(bits) - log2(_WARP_BYTES if within_warp else _BLOCK_BYTES)
+        rounds = common[-excess:] if excess > 0 else []
+        bits = without(bits, rounds)
+        return Exchange(bits, rounds, within_warp, itemsize << len(bits))
+
+
+def convert(emit: ThreadBuilder, held: Held, layout: Layout, scratch: Scratch | None) -> Value:
+    """A tile's registers in another layout."""
+    source, size = held.layout, held.registers.dtype.size
+    exchange = Exchange.between(source, layout, size)
+    if exchange is None:
+        return emit.renamed(held, layout.registers)
+    assert scratch is not None
+    rounds = exchange.rounds
+    source_part, part = source.lacking(rounds), layout.lacking(rounds)
+    places = _places(exchange.bits, source_part, part, size)
+    copies = source.copies % WARP if exchange.within_warp else source.copies
+    results = []
+    for registers in emit.split(emit.renamed(held, [*source_part.registers, *rounds]), 1 << len(rounds)):
+        tile = SharedTile(scratch.claim(exchange.nbytes), registers.dtype, places)
+        write_shared(emit, tile, Held(registers, source_part), copies)
+        scratch.barrier()
+        results.append(read_shared(emit, tile, part))
+    joined = Held(emit.join(results), Layout.of([*part.registers, *rounds], layout.threads))
+    return emit.renamed(joined, layout.registers)
+
+
+def _places(bits: list[int], source: Layout, target: Layout, size: int) -> dict[int, int]:
+    """Byte offsets that let both sides use wide accesses, and spread each side's lanes over the banks."""
+    packed = [bit for bit in target.registers if bit in source.registers][: log2(VECTOR_BYTES // size)]
+    order = [*packed, *without(target.lanes), *without(bits, packed, target.lanes)]
+    places = {bit: size << i for i, bit in enumerate(order)}
+    bank_bits = order[len(packed) : log2(BANK_ROW_BYTES // size)]
+    writing = without(source.lanes[: len(bank_bits)])
+    for bit, idle in zip(without(writing, bank_bits), without(bank_bits, writing), strict=False):
+        places[bit] |= places[idle]
+    return places
+
+
+def bytes_of(layout: Layout, itemsize: int) -> int:
+    """The size of a tile in this layout, with no copies."""
+    return itemsize << len(without((*layout.registers, *layout.threads)))
+
+
+def partner_bytes(layout: Layout, itemsize: int, bit: int) -> int:
+    return bytes_of(_one_round(layout, itemsize), itemsize) if bit in layout.warps else 0
+
+
+def _one_round(layout: Layout, itemsize: int) -> Layout:
+    register_bits = max(log2(_BLOCK_BYTES // itemsize) - len(without(layout.threads)), 0)
+    return Layout(layout.registers[:register_bits], layout.threads)
+
+
+def partner(emit: ThreadBuilder, held: Held, bit: int, scratch: Scratch | None) -> Value:
+    """For each element, the one whose index differs in `bit`."""
+    registers, layout = held
+    if bit in layout.registers:
+        flip = 1 << layout.registers.index(bit)
+        return emit.pick(registers, [i ^ flip for i in range(layout.count)])
+    position = layout.threads.index(bit)
+    if position < LANE_BITS:
+        return emit.result(ShuffleXor(registers, mask=1 << position), *registers.type)
+    assert scratch is not None
+    size = registers.dtype.size
+    part = _one_round(layout, size)
+    places = _places(without((*part.registers, *part.threads)), part, part, size)
+    results = []
+    for share in emit.split(registers, layout.count // part.count):
+        tile = SharedTile(scratch.claim(bytes_of(part, size)), registers.dtype, places)
+        write_shared(emit, tile, Held(share, part))
+        scratch.barrier()
+        results.append(read_shared(emit, tile, part, Offset(emit.const(places[bit]), places[bit])))
+    return emit.join(results)
+
+
+def from_owners(emit: ThreadBuilder, held: Held, scratch: Scratch) -> Value:
+    """Give the threads that hold copies of an element the value that its owner has."""
+    dtype, layout = held.registers.dtype, held.layout
+    places = {bit: dtype.size << i for i, bit in enumerate(without((*layout.registers, *layout.threads)))}
+    tile = SharedTile(scratch.claim(bytes_of(layout, dtype.size)), dtype, places)
+    write_shared(emit, tile, held)
+    scratch.barrier()
+    return read_shared(emit, tile, layout)
+
+
+def slice_picks(op: Slice, source: Layout, target: Layout) -> list[int] | None:
+    """If every thread already has its part of a slice, the source's register for each of the result's."""
+    axes = list(zip(op.starts, op.steps, axis_bits(op.source.shape), axis_bits(op.result.shape), strict=True))
+
+    def source_index(index: int) -> int:
+        total = 0
+        for start, step, source_bits, own_bits in axes:
+            coordinate = sum(1 << i for i, bit in enumerate(own_bits) if index & bit)
+            total += (start + step * coordinate) * source_bits[0] if source_bits else 0
+        return total
+
+    register_at = {index: register for register, index in enumerate(span(source.registers))}
+    origins = {index: source_index(index) for index in span(target.registers)}
+    if not register_at.keys() >= set(origins.values()):
+        return None
+    for ours, theirs in zip(span(target.threads), span(source.threads), strict=True):
+        if any(source_index(index ^ ours) != origin ^ theirs for index, origin in origins.items()):
+            return None
+    return [register_at[origin] for origin in origins.values()]
+
+
+def take_slice(emit: ThreadBuilder, op: Slice, held: Held, layout: Layout, scratch: Scratch | None) -> Value:
+    """A renaming, or else each thread writes the elements that belong to the slice, and reads its own."""
+    if scratch is None:
+        picks = slice_picks(op, held.layout, layout)
+        assert picks is not None
+        return emit.pick(held.registers, picks)
+    dtype, axes = op.result.dtype, axis_bits(op.result.shape)
+    base = scratch.claim(op.result.nbytes)
+    place, chosen = base, emit.is_owner(held.layout.copies)
+    for start, step, bits, own in zip(op.starts, op.steps, axis_bits(op.source.shape), axes, strict=True):
+        distance = emit.mul(emit.sub(emit.coordinates(held.layout, bits), start), 1 if step > 0 else -1)
+        coordinate = emit.floordiv(distance, abs(step))
+        on_step = emit.eq(emit.mod(distance, abs(step)), 0)
+        inside = emit.and_(emit.le(0, coordinate), emit.lt(coordinate, 1 << len(own)))
+        chosen = emit.and_(chosen, emit.and_(on_step, inside))
+        if own:
+            place = emit.add(place, emit.mul(coordinate, own[0] * dtype.size))
+    emit.insert(StoreShared(emit.broadcast(place, vector(held.layout.count)), chosen, held.registers, width=1))
+    scratch.barrier()
+    return read_shared(emit, SharedTile(base, dtype, {bit: bit * dtype.size for axis in axes for bit in axis}), layout)

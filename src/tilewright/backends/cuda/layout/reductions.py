@@ -1,0 +1,128 @@
+"""Reductions and scans, one index bit at a time: within a thread, across a warp's lanes, then across warps."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from tilewright.backends.cuda.layout.exchange import Exchange, Scratch, convert, partner, partner_bytes
+from tilewright.backends.cuda.thread_builder import Held, ThreadBuilder
+from tilewright.dtypes import bool_
+from tilewright.ir.core import Value
+from tilewright.ir.layout import Layout, axis_bits, projection, without
+from tilewright.ir.ops.tiles import Reduce, Scan
+
+Values = list[Value]  # a thread's registers of each of the tiles that are combined together
+
+
+def combined_bits(op: Reduce | Scan) -> list[int]:
+    axes = axis_bits(op.tiles[0].shape)
+    return sorted(bit for axis in (op.axes if isinstance(op, Reduce) else [op.axis]) for bit in axes[axis])
+
+
+def result_layout(op: Reduce | Scan, layout: Layout) -> Layout:
+    """Where the results end, if the operands have `layout`. A reduced bit's threads all have a copy."""
+    return layout if isinstance(op, Scan) else layout.through(projection(op))
+
+
+def scratch_bytes(op: Reduce | Scan, layout: Layout) -> int:
+    """How much shared memory it takes to combine across warps."""
+    bits, sizes = combined_bits(op), {tile.dtype.size for tile in op.tiles}
+    if isinstance(op, Scan):
+        rest = layout.lacking(layout.run(bits))
+        return max((partner_bytes(rest, size, bit) for size in sizes for bit in bits), default=0)
+    if not op.commutative:
+        remaining = {bit: layout.lacking(bits[:i]) for i, bit in enumerate(bits)}
+        return max((partner_bytes(remaining[bit], size, bit) for size in sizes for bit in bits), default=0)
+    partial = layout.lacking(without(bits, layout.warps))
+    exchanges = (Exchange.between(partial, _gathered(partial, bits), size) for size in sizes)
+    return max((exchange.nbytes for exchange in exchanges if exchange), default=0)
+
+
+def _gathered(partial: Layout, bits: Sequence[int]) -> Layout:
+    """Every warp takes all the warps' partial results, in its idle lanes and then in registers, to finish alone."""
+    across = [bit for bit in partial.warps if bit in bits]
+    lanes = [across.pop() if across and not bit else bit for bit in partial.lanes]
+    return Layout.of([*partial.registers, *across], [*lanes, *partial.lacking(bits).warps])
+
+
+class Combiner:
+    """Emits one reduction or scan. `combine(earlier, later)` emits its function."""
+
+    def __init__(
+        self, emit: ThreadBuilder, combine: Callable[[Values, Values], Values], scratch: Scratch | None
+    ) -> None:
+        self.emit, self.combine, self.scratch = emit, combine, scratch
+
+    def run(self, op: Reduce | Scan, values: Values, layout: Layout) -> Values:
+        """The results' registers, in `result_layout`."""
+        if isinstance(op, Scan):
+            values, found = self._scan(values, layout, combined_bits(op))
+        else:
+            reduce = self._reduce_in_any_order if op.commutative else self._reduce_in_order
+            values, found = reduce(values, layout, combined_bits(op))
+            found = found.through(projection(op))
+        return [self.emit.renamed(Held(value, found), result_layout(op, layout).registers) for value in values]
+
+    def _reduce_in_any_order(self, values: Values, layout: Layout, bits: Sequence[int]) -> tuple[Values, Layout]:
+        for bit in [bit for bit in reversed(layout.registers) if bit in bits]:
+            values, layout = self._fold_registers(values, layout, bit)
+        for bit in [bit for bit in layout.lanes if bit in bits]:
+            values = self.combine(values, self._partners(values, layout, bit))
+            layout = layout.lacking([bit])
+        if set(layout.warps).isdisjoint(bits):
+            return values, layout
+        gathered = _gathered(layout, bits)
+        values = [convert(self.emit, Held(value, layout), gathered, self.scratch) for value in values]
+        return self._reduce_in_any_order(values, gathered, bits)
+
+    def _reduce_in_order(self, values: Values, layout: Layout, bits: Sequence[int]) -> tuple[Values, Layout]:
+        for bit in bits:
+            if bit in layout.registers:
+                values, layout = self._fold_registers(values, layout, bit)
+            else:
+                others = self._partners(values, layout, bit)
+                values = self._in_order(self._is_set(layout, bit), values, others)
+                layout = layout.lacking([bit])
+        return values, layout
+
+    def _scan(self, values: Values, layout: Layout, bits: Sequence[int]) -> tuple[Values, Layout]:
+        """Each thread scans its own run of elements, the runs' totals are scanned, and each adds what precedes it."""
+        emit, run = self.emit, layout.run(bits)
+        rest = layout.lacking(run)
+        ordered = Layout.of([*rest.registers, *run], layout.threads)
+        columns = [emit.split(emit.renamed(Held(value, layout), ordered.registers), 1 << len(run)) for value in values]
+        local = [[column[0] for column in columns]]
+        for i in range(1, 1 << len(run)):
+            local.append(self.combine(local[-1], [column[i] for column in columns]))
+
+        total = before = local[-1]
+        preceded = emit.const(False, bool_)
+        for bit in without(bits, run):
+            upper = self._is_set(rest, bit)
+            others = self._partners(total, rest, bit)
+            before = self._select(upper, self._select(preceded, self.combine(others, before), others), before)
+            preceded = emit.or_(preceded, upper)
+            total = self._in_order(upper, total, others)
+
+        finished = [self._select(preceded, self.combine(before, step), step) for step in local]
+        return [emit.join(parts) for parts in zip(*finished, strict=True)], ordered
+
+    def _fold_registers(self, values: Values, layout: Layout, bit: int) -> tuple[Values, Layout]:
+        rest = layout.lacking([bit])
+        halves = [
+            self.emit.split(self.emit.renamed(Held(value, layout), [*rest.registers, bit]), 2) for value in values
+        ]
+        return self.combine([low for low, _ in halves], [high for _, high in halves]), rest
+
+    def _partners(self, values: Values, layout: Layout, bit: int) -> Values:
+        return [partner(self.emit, Held(value, layout), bit, self.scratch) for value in values]
+
+    def _is_set(self, layout: Layout, bit: int) -> Value:
+        own, registers = self.emit.coordinate_parts(layout, [bit])
+        return self.emit.ne(self.emit.table(registers) if bit in layout.registers else own, 0)
+
+    def _select(self, condition: Value, a: Values, b: Values) -> Values:
+        return [self.emit.where(condition, x, y) for x, y in zip(a, b, strict=True)]
+
+    def _in_order(self, upper: Value, own: Values, others: Values) -> Values:
+        return self.combine(self._select(upper, others, own), self._select(upper, own, others))

@@ -1,0 +1,1 @@
+"""Where things lie in global and shared memory, and the instructions that move them."""

@@ -1,0 +1,124 @@
+"""Places a tile kernel's buffers in shared memory, and gives what is left to its rings.
+
+Buffers that are never live together share their bytes. A ring is live throughout, since the producer runs ahead into
+the next piece; loops that follow one another share one ring instead.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from tilewright.backends.cuda.setting import Setting
+from tilewright.ir.layout import without
+from tilewright.ir.ops.scheduled import AsyncStore, WriteShared
+from tilewright.ir.scheduled import STORE_BOX_BYTES, Allocation, Buffer, ScheduledProgram
+from tilewright.ir.threads import WARP
+
+BARRIER_BYTES = 8
+_DEFAULT_STAGES, _MAX_STAGES = 5, 8
+_QUEUE_STAGES = 2
+_MAX_STORE_BOXES = 4
+
+
+class Live(NamedTuple):
+    """The first and the last operation that use a buffer, numbered in program order."""
+
+    first: int
+    last: int
+
+
+class _Depths(NamedTuple):
+    """The stages of deep rings and of shallow ones, and each warp's boxes for stores."""
+
+    deep: int
+    shallow: int
+    boxes: int
+
+
+def allocate(kernel: ScheduledProgram, setting: Setting) -> Allocation:
+    """The allocation with the deepest rings that fit, or else with the shallowest, which is then too large."""
+    ranges = _live_ranges(kernel)
+    block = pack({buffer: live for buffer, live in ranges.items() if not buffer.per_warp})
+    warp = pack({buffer: live for buffer, live in ranges.items() if buffer.per_warp})
+
+    def arranged(depths: _Depths) -> Allocation:
+        return _arrange(kernel, depths, block, warp)
+
+    limit, boxes = setting.target.shared_bytes, _boxes_in_a_store(kernel)
+    stages = min(setting.hints.stages or _DEFAULT_STAGES, _MAX_STAGES)
+    # A stage is worth more than a second box.
+    choices = [_Depths(deep, 1, min(boxes, most)) for deep in range(stages, 0, -1) for most in (2, 1)]
+    depths = next((choice for choice in choices if arranged(choice).nbytes <= limit), choices[-1])
+    if 2 * arranged(depths).nbytes > limit:  # a second block would not fit, so the rest is free
+        if arranged(deeper := depths._replace(shallow=2)).nbytes <= limit:
+            depths = deeper
+        if arranged(deeper := depths._replace(boxes=min(boxes, _MAX_STORE_BOXES))).nbytes <= limit:
+            depths = deeper
+    return arranged(depths)
+
+
+def pack(ranges: dict[Buffer, Live]) -> dict[Buffer, int]:
+    """Give each buffer the lowest offset at which it meets none that is live with it. They come by first use."""
+    offsets: dict[Buffer, int] = {}
+    live: list[Buffer] = []
+    for buffer, (first, _) in ranges.items():
+        live = sorted((other for other in live if ranges[other].last >= first), key=offsets.__getitem__)
+        offset = 0
+        for other in live:
+            if offset + buffer.nbytes <= offsets[other]:
+                break
+            offset = aligned(offsets[other] + other.nbytes, buffer.alignment)
+        offsets[buffer] = offset
+        live.append(buffer)
+    return offsets
+
+
+def aligned(nbytes: int, alignment: int) -> int:
+    return -(-nbytes // alignment) * alignment
+
+
+def _live_ranges(kernel: ScheduledProgram) -> dict[Buffer, Live]:
+    ops = list(kernel.program.body.walk())
+    ranges = {kernel.block_number: Live(0, len(ops))} if kernel.block_number else {}
+    for at, op in enumerate(ops):
+        if buffer := op.buffer if isinstance(op, WriteShared) else kernel.scratch.get(op):
+            ranges[buffer] = Live(at, at)
+        for operand in op.operands:
+            if isinstance(operand.op, WriteShared):
+                ranges[operand.op.buffer] = ranges[operand.op.buffer]._replace(last=at)
+    return ranges
+
+
+def _boxes_in_a_store(kernel: ScheduledProgram) -> int:
+    stores = kernel.program.body.find(AsyncStore)
+    choosing = (without(kernel.layouts[store.tile].registers, store.columns, store.rows) for store in stores)
+    return max((1 << len(bits) for bits in choosing), default=0)
+
+
+def _arrange(
+    kernel: ScheduledProgram, depths: _Depths, block: dict[Buffer, int], warp: dict[Buffer, int]
+) -> Allocation:
+    """The most strictly aligned come first: store boxes, rings, the block's buffers, the warps', and barriers."""
+    warps = kernel.threads // WARP * kernel.scheduler.pieces_per_block
+    result = Allocation(store_boxes=depths.boxes, warp_stride=_extent(warp.items()))
+    end = warps * depths.boxes * STORE_BOX_BYTES
+    for ring in kernel.rings:
+        result.starts[ring], result.stages[ring] = end, depths.deep if ring.deep else depths.shallow
+        end += result.stages[ring] * ring.stage_bytes
+    result.starts.update({buffer: end + offset for buffer, offset in block.items()})
+    end += _extent(block.items())
+    result.starts.update({buffer: end + offset for buffer, offset in warp.items()})
+    end += warps * result.warp_stride
+    if queue := kernel.scheduler.queue:
+        result.starts[queue], result.stages[queue] = end, _QUEUE_STAGES
+        end += _QUEUE_STAGES * queue.stage_bytes
+    for ring, stages in result.stages.items():
+        result.barriers[ring] = end
+        end += 2 * stages * BARRIER_BYTES
+    result.nbytes = end
+    return result
+
+
+def _extent(offsets: Iterable[tuple[Buffer, int]]) -> int:
+    return max((aligned(offset + buffer.nbytes, Buffer.alignment) for buffer, offset in offsets), default=0)

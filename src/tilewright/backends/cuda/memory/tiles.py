@@ -1,0 +1,124 @@
+"""Tiles in global memory: the place of each of a thread's elements, and whether it lies inside the view."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+
+from tilewright.backends.cuda.memory.access import Access
+from tilewright.backends.cuda.memory.elements import Elements
+from tilewright.backends.cuda.thread_builder import Held, is_narrow, vector
+from tilewright.dtypes import int32, int64
+from tilewright.ir.core import Value
+from tilewright.ir.layout import Layout, axis_bits
+from tilewright.ir.ops.memory import Gather, Load, Store, View
+from tilewright.ir.ops.scheduled import Prefetch
+from tilewright.ir.ops.threads import PrefetchL2
+
+Move = Callable[[list[int]], list[Value]]  # takes the index bits that one instruction covers
+
+
+class GlobalTiles:
+    """`scalar` gives the thread's value for a scalar of the scheduled program."""
+
+    def __init__(self, elements: Elements, scalar: Callable[[Value], Value]) -> None:
+        self.emit, self.elements, self.scalar = elements.emit, elements, scalar
+
+    def load(self, op: Load, access: Access, layout: Layout) -> Value:
+        def move(bits: list[int]) -> list[Value]:
+            ordered = layout.leading(bits)
+            offsets, inside = self._locate(op, ordered.lacking(bits))
+            loaded = self.elements.load(op.root, offsets, inside, 1 << len(bits), self.scalar(op.fill))
+            return [self.emit.renamed(Held(loaded, ordered), layout.registers)]
+
+        return self._widest(op, access, access.vector_bits(layout), move)[0]
+
+    def store(self, op: Store, access: Access, held: Held, mask: Value) -> None:
+        emit, layout = self.emit, held.layout
+        write = self.elements.add if op.adds else self.elements.store
+
+        def move(bits: list[int]) -> list[Value]:
+            ordered = layout.leading(bits)
+            offsets, inside = self._locate(op, ordered.lacking(bits))
+            allowed = emit.and_(emit.and_(mask, emit.is_owner(layout.copies)), inside)
+            write(op.root, offsets, allowed, emit.renamed(held, ordered.registers), 1 << len(bits))
+            return []
+
+        self._widest(op, access, [] if mask.shape else access.vector_bits(layout), move)
+
+    def gather(self, op: Gather, mask: Value, indices: Sequence[Value], count: int) -> Value:
+        emit = self.emit
+        offsets = emit.broadcast(self._offset(op.window, indices), vector(count))
+        allowed = emit.and_(mask, self.scalar(op.window.enabled))
+        return self.elements.load(op.root, offsets, allowed, fill=self.scalar(op.fill))
+
+    def prefetch(self, op: Prefetch) -> None:
+        """One thread asks for each row of a matrix, if all of it lies inside the view."""
+        emit, window = self.emit, op.window
+        offsets = [self.scalar(offset) for offset in op.offsets]
+        inside = self.scalar(window.enabled)
+        for offset, extent, size in zip(offsets, window.extents, op.shape, strict=True):
+            fits = emit.and_(emit.le(0, offset), emit.le(offset, emit.sub(self.scalar(extent), size)))
+            inside = emit.and_(inside, fits)
+        outer = next(axis for axis, size in enumerate(op.shape) if size > 1 and axis != op.inner)
+        first, stride = self._offset(window, offsets), self._stride(window, outer)
+
+        def row(number: Value) -> None:
+            place = emit.add(first, emit.mul(emit.cast(number, int64), stride))
+            emit.insert(PrefetchL2(place, inside, op.root, op.shape[op.inner] * op.root.dtype.size))
+
+        emit.count(emit.const(0), emit.const(math.prod(op.shape) // op.shape[op.inner]), [], row)
+
+    def _widest(self, op: Load | Store, access: Access, bits: list[int], move: Move) -> list[Value]:
+        """Move vectors, except in a tile whose edge may cut through one."""
+        if not bits or access.whole or access.inner is None:
+            return move(bits)
+        uncut = self.emit.eq(self.emit.and_(self._room(op, access.inner), (1 << len(bits)) - 1), 0)
+        return self.emit.branch(uncut, lambda: move(bits), lambda: move([]))
+
+    def _locate(self, op: Load | Store, layout: Layout) -> tuple[Value, Value]:
+        """For each register of `layout`, its element's offset in the tensor, and whether that is inside the view."""
+        emit, window, shape = self.emit, op.window, op.tile.shape
+        start = self._origin(window)
+        spread = emit.const(0, int64)
+        inside = self.scalar(window.enabled)
+        for axis, bits in enumerate(axis_bits(shape)):
+            offset, stride = self.scalar(op.offsets[axis]), self._stride(window, axis)
+            own, registers = emit.coordinate_parts(layout, bits)
+            start = emit.add(start, emit.mul(emit.add(offset, emit.cast(own, int64)), stride))
+            coordinates = own
+            if any(registers):
+                spread = emit.add(spread, emit.mul(emit.table(registers, int64), stride))
+                coordinates = emit.add(own, emit.table(registers))
+            inside = emit.and_(inside, emit.lt(coordinates, self._room(op, axis)))
+            if not op.forward:
+                skipped = emit.cast(emit.minimum(emit.maximum(offset, -shape[axis]), 0), int32)
+                inside = emit.and_(inside, emit.le(emit.apply("neg", skipped), coordinates))
+        return emit.broadcast(emit.add(start, spread), vector(layout.count)), inside
+
+    def _room(self, op: Load | Store, axis: int) -> Value:
+        """How many of the tile's coordinates along `axis` lie before the view's end, as int32."""
+        emit, size = self.emit, op.tile.shape[axis]
+        extent, offset = self.scalar(op.window.extents[axis]), self.scalar(op.offsets[axis])
+        if op.forward and is_narrow(extent) and is_narrow(offset):
+            return emit.minimum(emit.sub(emit.cast(extent, int32), emit.cast(offset, int32)), size)
+        # This can wrap only for an offset so far below zero that the tile is outside anyway.
+        return emit.cast(emit.minimum(emit.maximum(emit.sub(extent, offset), 0), size), int32)
+
+    def _offset(self, window: View, indices: Sequence[Value]) -> Value:
+        total = self._origin(window)
+        for axis, index in enumerate(indices):
+            total = self.emit.add(total, self.emit.mul(index, self._stride(window, axis)))
+        return total
+
+    def _origin(self, window: View) -> Value:
+        total = self.emit.const(0, int64)
+        for axis, start in enumerate(window.starts):
+            total = self.emit.add(total, self.emit.mul(self.scalar(start), self.elements.stride(window.root, axis)))
+        return total
+
+    def _stride(self, window: View, axis: int) -> Value:
+        root_axis = window.axes[axis]
+        if root_axis is None:
+            return self.emit.const(0, int64)
+        return self.emit.mul(self.elements.stride(window.root, root_axis), window.steps[axis])

@@ -1,0 +1,1 @@
+"""Matrix products: the choice of an engine, and the code for each."""

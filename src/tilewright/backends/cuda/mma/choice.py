@@ -1,0 +1,76 @@
+"""Chooses the engine of a product: `wgmma`, `mma.sync` or FMA."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from tilewright.backends.cuda.mma.fragments import STEP_BYTES
+from tilewright.backends.cuda.remarks import Refusal
+from tilewright.backends.cuda.target import Target
+from tilewright.dtypes import DType, bfloat16, float16, int8, tfloat32, uint8
+from tilewright.ir.ops.tiles import Dot
+from tilewright.ir.scheduled import MmaChoice
+
+_TENSOR_CORE_TYPES = (float16, bfloat16, tfloat32, int8, uint8)
+_WGMMA_ROWS = 64
+
+
+class Source(NamedTuple):
+    """Where an operand comes from. With neither field set, nothing of it is fetched ahead."""
+
+    inner: int | None = None  # its contiguous axis, if the product can read it where TMA left it
+    converted: bool = False  # whether threads compute it from a tile that TMA fetched
+
+    @property
+    def in_place(self) -> bool:
+        return self.inner is not None
+
+
+def choose_mma(
+    dot: Dot, left: Source, right: Source, target: Target, chained: bool
+) -> tuple[MmaChoice, Refusal | None]:
+    """The fastest engine that can compute `dot`, and why the next faster one cannot."""
+    dtype = _operand_type(dot)
+    if refusal := _why_not_tensor_cores(dot):
+        return MmaChoice("fma", dtype, chained=chained), refusal
+    choice = _choose_wgmma(dot, left, right, target, chained)
+    if isinstance(choice, Refusal):
+        return MmaChoice("mma.sync", dtype, chained=chained), choice
+    return choice, None
+
+
+def _operand_type(dot: Dot) -> DType:
+    """Where wgmma cannot take float8 as it lies, it is multiplied as float16, which holds it exactly."""
+    dtype = dot.left.dtype
+    return float16 if dtype.is_float and dtype.size == 1 else dtype
+
+
+def _why_not_tensor_cores(dot: Dot) -> Refusal | None:
+    dtype, depth = _operand_type(dot), dot.left.shape[-1]
+    *batch, rows, columns = dot.result.shape
+    if dtype not in _TENSOR_CORE_TYPES:
+        return Refusal(f"{dtype} is multiplied exactly")
+    if batch:
+        return Refusal("the tiles have a batch axis")
+    if rows < 16 or columns < 8 or depth * dtype.size < STEP_BYTES:
+        return Refusal(f"tensor cores need at least 16x8x{STEP_BYTES // dtype.size}")
+    return None
+
+
+def _choose_wgmma(dot: Dot, left: Source, right: Source, target: Target, chained: bool) -> MmaChoice | Refusal:
+    dtype, (rows, columns) = _operand_type(dot), dot.result.shape
+    if not target.wgmma:
+        return Refusal("wgmma needs sm_90a")
+    if left == right == Source():
+        return Refusal("neither operand is loaded by TMA")
+    if dtype.size != 2 and (left.inner == 0 or right.inner == 1):
+        return Refusal(f"wgmma needs {dtype} operands to be contiguous along K")
+    # Only the left operand can come from registers, and only the right one can be narrow.
+    swap_pays = rows < _WGMMA_ROWS or (right.converted and not left.converted)
+    swapped = swap_pays and columns >= _WGMMA_ROWS and left.in_place and not chained
+    if rows < _WGMMA_ROWS and not swapped:
+        return Refusal(f"wgmma needs at least {_WGMMA_ROWS} rows")
+    is_float8 = dtype is not dot.left.dtype
+    if is_float8 and (left.inner, right.inner) == (1, 0) and dot.left.shape[1] >= STEP_BYTES:
+        return MmaChoice("wgmma", dot.left.dtype, swapped, promoted=True, chained=chained)
+    return MmaChoice("wgmma", dtype, swapped, chained=chained)

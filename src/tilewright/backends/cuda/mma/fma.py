@@ -1,0 +1,36 @@
+"""Products by fused multiply-add, for exact types and small tiles."""
+
+from __future__ import annotations
+
+from tilewright.backends.cuda.memory.shared import read_part
+from tilewright.backends.cuda.mma.fragments import Sides, Staged
+from tilewright.backends.cuda.thread_builder import Held, ThreadBuilder
+from tilewright.ir.core import Value
+from tilewright.ir.layout import Layout
+from tilewright.ir.ops.scheduled import Product
+
+_DEPTH_BITS = 2  # each trip of the loop takes four values of K
+
+
+def multiply(emit: ThreadBuilder, op: Product, left: Staged, right: Staged, accumulator: Held) -> Value:
+    sides, layout, dtype = Sides.of(op), accumulator.layout, op.result.dtype
+    depth = min(_DEPTH_BITS, len(sides.left_k))
+
+    def factors(operand: Staged, bits: dict[int, int], k: list[int], trip: Value) -> list[Value]:
+        """For each of a trip's values of K, the operand's element for each of the accumulator's registers."""
+        own = layout.through(bits)
+        read = read_part(emit, operand.tile, Layout.of([*own.registers, *k[:depth]], own.threads), k[depth:], trip)
+        spread = [bits.get(bit, 0) for bit in layout.registers]
+        return [emit.renamed(Held(part, own), spread) for part in emit.split(emit.cast(read, dtype), 1 << depth)]
+
+    def body(trip: Value, total: Value) -> list[Value]:
+        rows = factors(left, sides.to_left, sides.left_k, trip)
+        columns = factors(right, sides.to_right, sides.right_k, trip)
+        for a, b in zip(rows, columns, strict=True):
+            if op.subtracts:
+                a = emit.apply("neg", a)
+            total = emit.apply("fma", a, b, total) if dtype.is_float else emit.add(emit.mul(a, b), total)
+        return [total]
+
+    trips = 1 << (len(sides.left_k) - depth)
+    return emit.count(emit.const(0), emit.const(trips), [accumulator.registers], body)[0]

@@ -1,0 +1,107 @@
+"""The layouts in which each engine takes its left operand and leaves its result."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from tilewright.backends.cuda.memory.shared import SharedTile
+from tilewright.dtypes import DType
+from tilewright.ir.core import Shape
+from tilewright.ir.layout import LANE_BITS, Layout, axis_bits, log2, without
+from tilewright.ir.ops.scheduled import Product
+
+STEP_BYTES = 32  # of K, in one tensor-core instruction
+
+
+class Staged(NamedTuple):
+    """An operand in shared memory, swizzled, and contiguous along axis `inner`."""
+
+    tile: SharedTile
+    shape: Shape
+    inner: int
+
+
+class Sides(NamedTuple):
+    """A product as its engine sees it, so with the operands exchanged if it is swapped.
+
+    `m` and `n` are the result's index bits, and `to_left` and `to_right` map them to an operand's.
+    """
+
+    m: list[int]
+    n: list[int]
+    left_k: list[int]
+    right_k: list[int]
+    to_left: dict[int, int]
+    to_right: dict[int, int]
+    dtype: DType
+
+    @staticmethod
+    def of(op: Product) -> Sides:
+        *batch, m, n = axis_bits(op.result.shape)
+        *left_batch, left_m, left_k = axis_bits(op.left.shape)
+        *right_batch, right_k, right_n = axis_bits(op.right.shape)
+        to_left = _pair([*batch, m], [*left_batch, left_m])
+        to_right = _pair([*batch, n], [*right_batch, right_n])
+        if op.mma.swapped:
+            return Sides(n, m, right_k, left_k, to_right, to_left, op.mma.dtype)
+        return Sides(m, n, left_k, right_k, to_left, to_right, op.mma.dtype)
+
+    @property
+    def word_bits(self) -> int:
+        """How many of K's bits lie within one 32-bit register."""
+        return log2(max(4 // self.dtype.size, 1))
+
+    @property
+    def step_bits(self) -> int:
+        """How many lie within one instruction."""
+        return log2(STEP_BYTES // self.dtype.size)
+
+    def left_fragment(self, result: Layout, *, whole: bool = False) -> Layout:
+        """The left operand as tensor cores hold it in registers: one step of K, or the `whole` of it."""
+        k, rows, word = self.left_k, result.through(self.to_left), self.word_bits
+        steps = k[self.step_bits :] if whole else []
+        registers = [*k[:word], rows.registers[0], k[word + 2], *rows.registers[1:], *steps]
+        return Layout.of(registers, [k[word], k[word + 1], *rows.threads[2:]])
+
+
+def _pair(axes: list[list[int]], others: list[list[int]]) -> dict[int, int]:
+    return {a: b for axis, other in zip(axes, others, strict=True) for a, b in zip(axis, other, strict=True)}
+
+
+def accumulator_layout(op: Product, thread_bits: int) -> Layout:
+    sides = Sides.of(op)
+    m, n = sides.m, sides.n
+    if op.mma.engine == "fma":
+        return _fma_layout([bit for axis in axis_bits(op.result.shape)[:-2] for bit in axis], m, n, thread_bits)
+    warp_bits = thread_bits - LANE_BITS
+    if op.mma.engine == "wgmma" or op.mma.chained:
+        # Warps take rows first, and then columns from the top, down to the narrowest instruction that is worth having.
+        narrowest = 64 if op.mma.engine == "wgmma" else 8
+        warps = [*m[4:], *reversed(n[log2(narrowest) :]), *[0] * warp_bits][:warp_bits]
+    else:
+        warps = _deal([], m[4:], n[3:], warp_bits, column_surplus=-1)
+    # Every engine's instruction leaves a 16x8 block in this way.
+    registers, lanes = [n[0], m[3]], [n[1], n[2], *m[:3]]
+    return Layout.of([*registers, *without(n[3:] + m[4:], warps)], lanes + warps)
+
+
+def _fma_layout(batch: list[int], m: list[int], n: list[int], thread_bits: int) -> Layout:
+    """A thread holds runs of up to four columns, and a warp's lanes cover eight runs of four rows."""
+    run = n[: max(0, min(2, len(batch + m + n) - thread_bits))]
+    lanes = [*n[len(run) : len(run) + 3], *m[:2]]
+    others = _deal(batch, without(m, lanes), without(n, run, lanes), thread_bits - len(lanes), column_surplus=len(run))
+    return Layout.of([*run, *without(n + m + batch, run, lanes, others)], lanes + others)
+
+
+def _deal(batch: list[int], rows: list[int], columns: list[int], count: int, column_surplus: int) -> list[int]:
+    """Take `count` bits from the top of the batch, rows and columns, leaving each thread's share near square."""
+    batch, rows, columns = list(batch), list(rows), list(columns)
+    taken = []
+    for _ in range(count):
+        if batch:
+            taken.append(batch.pop())
+        elif rows and (not columns or len(rows) >= len(columns) + column_surplus):
+            taken.append(rows.pop())
+        else:
+            taken.append(columns.pop() if columns else 0)
+    return taken

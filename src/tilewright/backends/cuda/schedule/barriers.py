@@ -1,0 +1,160 @@
+"""Puts a barrier between accesses by different threads that conflict, and a proxy fence at each hand-over.
+
+It follows two kinds of memory: the buffers in shared memory, and the block's pieces of its outputs. Threads use the
+generic proxy, and TMA and `wgmma` the asynchronous one.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterator
+from typing import NamedTuple
+
+from tilewright.ir.builder import Builder
+from tilewright.ir.core import Op, Region, Value, users
+from tilewright.ir.ops.control import Control
+from tilewright.ir.ops.engines import ProxyFence
+from tilewright.ir.ops.memory import Atomic, Gather, Load, Store
+from tilewright.ir.ops.scheduled import (
+    AsyncStore,
+    ForEachPiece,
+    FromOwners,
+    Product,
+    ReadShared,
+    Release,
+    Role,
+    StageTile,
+    WriteShared,
+)  # fmt: skip
+from tilewright.ir.ops.threads import Barrier
+from tilewright.ir.scheduled import Buffer, ScheduledProgram
+from tilewright.ir.threads import WARP
+
+_RELEASING, _ACQUIRING = ("release", "acq_rel", "seq_cst"), ("acquire", "acq_rel", "seq_cst")
+
+
+class Touch(NamedTuple):
+    """An access to a buffer, or to the output of this name.
+
+    Two that have one `pattern` touch each element from the same thread, or commute.
+    """
+
+    memory: Buffer | str
+    writes: bool
+    pattern: Hashable = None
+
+    @property
+    def is_per_warp(self) -> bool:
+        return isinstance(self.memory, Buffer) and self.memory.per_warp
+
+
+def insert_barriers(kernel: ScheduledProgram) -> None:
+    _Barriers(kernel).visit(kernel.program.body)
+
+
+def has_block_barrier(kernel: ScheduledProgram, op: Op) -> bool:
+    """Whether all the threads of a piece meet in this operation."""
+    if buffer := kernel.scratch.get(op):
+        return not buffer.per_warp or kernel.threads == WARP
+    return isinstance(op, Barrier) and op.threads == kernel.threads
+
+
+class _Barriers:
+    def __init__(self, kernel: ScheduledProgram) -> None:
+        self.kernel, self.builder, self.users = kernel, Builder(Region()), users(kernel.program.body)
+        self.unordered: set[Touch] = set()  # what no barrier has followed yet
+        if kernel.block_number:
+            self.unordered.add(Touch(kernel.block_number, writes=False))
+
+    def visit(self, region: Region) -> None:
+        ops, region.ops = region.ops, []
+        with self.builder.inside(region):
+            for op in ops:
+                self.builder.location = op.location
+                if isinstance(op, Control):
+                    self._control(op)
+                    region.ops.append(op)
+                    continue
+                self._before(op)
+                region.ops.append(op)
+                self._after(op)
+
+    def _control(self, op: Control) -> None:
+        """A barrier in a region may be skipped, and a loop's accesses also precede those of its next trip."""
+        if isinstance(op, Role) and op.name == "producer":
+            return
+        before = self.unordered
+        inside = {touch for inner in op.walk() for touch in self._touches(inner)}
+        repeated = inside if op.is_loop else set()
+        if isinstance(op, ForEachPiece) and self.kernel.scheduler.persistent:  # each piece has outputs of its own
+            repeated = {touch for touch in inside if isinstance(touch.memory, Buffer)}
+        for region in op.regions:
+            self.unordered = before | repeated
+            self.visit(region)
+        self.unordered = before | inside
+
+    def _before(self, op: Op) -> None:
+        touches = list(self._touches(op))
+        if isinstance(op, Release) and self._is_read_by_threads(op.stage):
+            # Or TMA could refill the stage while these reads are outstanding. One lane releases it for all.
+            self.builder.insert(ProxyFence())
+            self._barrier(WARP)
+        elif isinstance(op, Product) and op.mma.engine == "wgmma" and touches:
+            self.builder.insert(ProxyFence())
+            self._barrier(self.kernel.threads)
+        elif isinstance(op, AsyncStore) and self._is_read(op.root.name):
+            self.builder.insert(ProxyFence(of_global=True))
+            self._barrier(self.kernel.threads)
+        elif isinstance(op, Atomic) and op.order in _RELEASING:  # barriers extend an atomic's order to the whole block
+            self._barrier(self.kernel.threads)
+        for touch in touches:
+            if any(self._conflict(earlier, touch) for earlier in self.unordered):
+                self._barrier(WARP if touch.is_per_warp else self.kernel.threads)
+
+    def _after(self, op: Op) -> None:
+        if has_block_barrier(self.kernel, op):
+            self.unordered = set()
+        self.unordered.update(self._touches(op))
+        is_spread = any(isinstance(user, FromOwners) for result in op.results for user in self.users.get(result, []))
+        if isinstance(op, Atomic) and op.order in _ACQUIRING and not is_spread:
+            self._barrier(self.kernel.threads)
+
+    def _barrier(self, threads: int) -> None:
+        self.builder.insert(Barrier(threads))
+        self.unordered = {touch for touch in self.unordered if threads < self.kernel.threads and not touch.is_per_warp}
+
+    def _conflict(self, a: Touch, b: Touch) -> bool:
+        if isinstance(a.memory, Buffer) and isinstance(b.memory, Buffer):
+            meet = a.is_per_warp == b.is_per_warp and self.kernel.allocation.overlap(a.memory, b.memory)
+        else:
+            meet = a.memory == b.memory
+        return meet and (a.writes or b.writes) and (a.pattern is None or a.pattern != b.pattern)
+
+    def _touches(self, op: Op) -> Iterator[Touch]:
+        if buffer := op.buffer if isinstance(op, WriteShared) else self.kernel.scratch.get(op):
+            yield Touch(buffer, writes=True)
+        elif isinstance(op, Product):
+            yield from (Touch(x.op.buffer, writes=False) for x in op.factors if isinstance(x.op, WriteShared))
+        elif isinstance(op, Load | Store | Gather | Atomic) and op.root.writable:
+            writes = op.operation != "load" if isinstance(op, Atomic) else isinstance(op, Store)
+            yield Touch(op.root.name, writes, self._pattern(op))
+
+    def _pattern(self, op: Load | Store | Gather | Atomic) -> Hashable:
+        if isinstance(op, Atomic):
+            if op.operation == "add" and op.result not in self.users:
+                return "adds"
+            return None if op.result.shape else "the first thread"
+        if isinstance(op, Store) and op.adds:
+            return "adds"
+        if isinstance(op, Gather) or (layout := self.kernel.layout_of(op.tile)).copies:
+            return None
+        return op.view, *op.offsets, op.tile.shape, layout.threads
+
+    def _is_read_by_threads(self, stage: Value) -> bool:
+        tiles = (user.result for user in self.users.get(stage, []) if isinstance(user, StageTile))
+        readers = (reader for tile in tiles for reader in self.users[tile])
+        return any(isinstance(x, ReadShared) or (isinstance(x, Product) and x.mma.engine != "wgmma") for x in readers)
+
+    def _is_read(self, output: str) -> bool:
+        return any(
+            isinstance(op, Load | Gather) and op.root.name == output for ops in self.users.values() for op in ops
+        )

@@ -1,0 +1,113 @@
+"""What is decided about a tile kernel before it is scheduled: what is fetched ahead, the engines, and the threads."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from typing import NamedTuple
+
+from tilewright.backends.cuda.layout.assign import recomputed_tiles
+from tilewright.backends.cuda.mma.choice import choose_mma
+from tilewright.backends.cuda.remarks import Refusal
+from tilewright.backends.cuda.schedule.prefetch import Prefetch, choose_prefetch
+from tilewright.backends.cuda.setting import Setting
+from tilewright.backends.cuda.target import REGISTER_FILE_BYTES
+from tilewright.errors import CompileError
+from tilewright.ir.core import REGION_PARAMETER, Op, Value
+from tilewright.ir.layout import log2
+from tilewright.ir.ops.control import If
+from tilewright.ir.ops.tiles import Dot
+from tilewright.ir.ops.values import Pointwise
+from tilewright.ir.program import Program
+from tilewright.ir.scheduled import MmaChoice
+from tilewright.ir.threads import BLOCK, WARP, WARPGROUP
+
+_SMALL_PIECE = 512  # elements; one warp takes such a piece, and a block takes several
+_WARPS_OF_SMALL_PIECES = 4
+_MAX_CONSUMERS = 512  # threads, beside a producer
+_MAX_REGISTERS = 255
+
+
+class RegisterSplit(NamedTuple):
+    """The registers that each thread of a role keeps, after `setmaxnreg`."""
+
+    producer: int
+    consumer: int
+
+
+REGISTER_SPLITS = {256: RegisterSplit(40, 232), 512: RegisterSplit(32, 112)}  # by the consumer's threads
+
+
+class Choices(NamedTuple):
+    prefetch: Prefetch
+    mma: dict[Dot, MmaChoice]
+    slower_engines: dict[Dot, Refusal]  # why a product does not use a faster one
+    threads: int
+    pieces_per_block: int
+
+    @property
+    def registers(self) -> int:
+        """The most that a computing thread can have."""
+        split = REGISTER_SPLITS.get(self.threads)
+        return split.consumer if split else min(REGISTER_FILE_BYTES // 4 // self.threads, _MAX_REGISTERS)
+
+
+def choose(program: Program, setting: Setting, too_large: Collection[str] = ()) -> Choices:
+    prefetch, dots = choose_prefetch(program, setting, too_large), program.body.find(Dot)
+    chained = any(dot.left.op is REGION_PARAMETER or _comes_from_product(dot.left) for dot in dots)
+    mma: dict[Dot, MmaChoice] = {}
+    slower_engines: dict[Dot, Refusal] = {}
+    for dot in dots:
+        left, right = prefetch.source_of(dot.left), prefetch.source_of(dot.right)
+        mma[dot], refusal = choose_mma(dot, left, right, setting.target, chained)
+        if refusal:
+            slower_engines[dot] = refusal
+
+    tiles = [
+        value for op in program.body.walk() for value in op.results if value.shape and not prefetch.in_place(value)
+    ]
+    _refuse_oversized(program, tiles, {dot for dot, choice in mma.items() if choice.engine != "fma"})
+    largest = max((tile.size for tile in tiles), default=1)
+    threads = min(_threads(largest, mma, setting.hints.warps), _MAX_CONSUMERS if prefetch.batch_of else BLOCK)
+    is_small = threads == WARP and largest <= _SMALL_PIECE and not dots and not program.ordered
+    return Choices(prefetch, mma, slower_engines, threads, _WARPS_OF_SMALL_PIECES if is_small else 1)
+
+
+def _threads(largest: int, mma: dict[Dot, MmaChoice], warps: int | None) -> int:
+    """How many compute a piece whose largest tile has this many elements."""
+    by_wgmma = {dot: choice for dot, choice in mma.items() if choice.engine == "wgmma"}
+    if warps is not None:
+        # A hint may not leave a thread so many elements that compiling takes minutes.
+        return max(WARP << log2(warps), largest // 256, WARPGROUP if by_wgmma else WARP)
+    if by_wgmma:
+        warpgroups = 2 if any(_fills_two_warpgroups(dot, choice) for dot, choice in by_wgmma.items()) else 1
+        return max(warpgroups * WARPGROUP, largest // 128)
+    if mma:
+        return max(min(max(largest // 32, 64), 256), largest // 128)
+    return WARP if largest <= _SMALL_PIECE else max(min(largest // 8, 256), largest // 32)
+
+
+def _fills_two_warpgroups(dot: Dot, choice: MmaChoice) -> bool:
+    size, rows = dot.result.size, dot.result.shape[1 if choice.swapped else 0]
+    return size > 128 * 128 or (size == 128 * 128 and rows >= 128)
+
+
+def _refuse_oversized(program: Program, tiles: list[Value], on_tensor_cores: Collection[Op]) -> None:
+    for tile in tiles:
+        limit = REGISTER_FILE_BYTES // 2 if tile.op in on_tensor_cores else REGISTER_FILE_BYTES
+        if tile.nbytes > limit and tile not in recomputed_tiles(program.body):
+            size = f"{tile.nbytes // 1024} KiB, and the limit here is {limit // 1024} KiB"
+            message = f"a {tile.dtype} tile of shape {tile.shape} cannot fit in a block's registers: it is {size}"
+            raise CompileError(message, "Use smaller pieces, or loop over smaller tiles.", tile.op.location)
+
+
+def _comes_from_product(value: Value) -> bool:
+    """A branch's result counts as one, since attention masks its scores in a branch."""
+    pending, seen = [value], set()
+    while pending:
+        op = pending.pop().op
+        if isinstance(op, Dot | If):
+            return True
+        if op not in seen and isinstance(op, Pointwise):
+            seen.add(op)
+            pending += [operand for operand in op.operands if operand.shape]
+    return False

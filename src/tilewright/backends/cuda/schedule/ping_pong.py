@@ -1,0 +1,42 @@
+"""Has two warpgroups take turns to start their products, so that one's run beside the other's element-wise work."""
+
+from __future__ import annotations
+
+from tilewright.backends.cuda.remarks import Refusal, Remarks
+from tilewright.backends.cuda.schedule.barriers import has_block_barrier
+from tilewright.backends.cuda.schedule.waits import carried_operands
+from tilewright.ir.ops.control import For
+from tilewright.ir.ops.scheduled import FirstTurn, PassTurn, Product, Role, TakeTurn
+from tilewright.ir.scheduled import ScheduledProgram
+from tilewright.ir.threads import WARPGROUP
+
+_WORK_WORTH_TURNS = 256  # multiplications in a trip, for each element of its largest result
+
+
+def insert_ping_pong(kernel: ScheduledProgram, remarks: Remarks) -> None:
+    """It applies to rotated loops, which start all their products at the top of a trip."""
+    body = kernel.program.body
+    for loop in filter(carried_operands, body.find(For)):
+        end = _end_of_turn(kernel, loop)
+        if isinstance(end, Refusal):
+            remarks.note(loop, f"warpgroups do not take turns: {end.reason}")
+            continue
+        remarks.note(loop, "pipeline: the two warpgroups take turns")
+        loop.body.ops[:end] = [TakeTurn(), *loop.body.ops[:end], PassTurn()]
+    if body.find(TakeTurn):
+        body.find(Role)[-1].body.ops.insert(0, FirstTurn())
+
+
+def _end_of_turn(kernel: ScheduledProgram, loop: For) -> int | Refusal:
+    """How many of a trip's operations a warpgroup runs before it passes the turn."""
+    if kernel.threads != 2 * WARPGROUP:
+        return Refusal("there are not two")
+    dots, ops = loop.body.find(Product), loop.body.ops
+    end = 1 + max(at for at, op in enumerate(ops) if dots[-1] in op.walk())
+    if any(op.regions for op in ops[:end]):
+        return Refusal("a trip does not start its products in one straight run")
+    work = sum(dot.result.size * dot.left.shape[-1] for dot in dots)
+    if work < _WORK_WORTH_TURNS * max(dot.result.size for dot in dots):
+        return Refusal("the element-wise work outlasts the products")
+    # The other warpgroup could not get to a barrier without the turn.
+    return next((at for at, op in enumerate(ops[:end]) if has_block_barrier(kernel, op)), end)

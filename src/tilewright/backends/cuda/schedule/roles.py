@@ -1,0 +1,91 @@
+"""Splits a pipelined kernel into a producer and a consumer, each with its own loop over the pieces.
+
+The producer is the slice of the kernel that its copies depend on.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from tilewright.backends.cuda.thread_builder import in_range
+from tilewright.dtypes import float32
+from tilewright.ir.core import Label, Op, Region, Value
+from tilewright.ir.ops.control import Exit
+from tilewright.ir.ops.faults import Check
+from tilewright.ir.ops.scheduled import Acquire, AsyncCopy, Commit, ForEachPiece, Prefetch, Role
+from tilewright.ir.ops.threads import KnownUniform
+from tilewright.ir.ops.values import Cast, Const, LaunchArgument, Pointwise
+from tilewright.ir.program import Program
+from tilewright.ir.rewrite import Rewriter, has_effect, prune, relabel
+
+
+def assign_roles(program: Program) -> Program:
+    """A kernel that fetches nothing ahead has no roles, and gets only the loop over its pieces."""
+    if not program.body.find(Acquire):
+        return replace(program, body=_holding(_for_each_piece(program.body.ops)))
+    producer = _Producer().run(program, _is_producers).body
+    relabel(producer)
+    roles = [
+        Role(_closed([_for_each_piece(producer.ops)], label := Label()), label, "producer"),
+        Role(_closed(_Consumer().copy_of(program), label := Label()), label, "consumer"),
+    ]
+    return replace(program, body=_holding(*roles))
+
+
+def _is_producers(op: Op) -> bool:
+    return isinstance(op, Acquire | AsyncCopy | Commit | Prefetch)
+
+
+def _holding(*ops: Op) -> Region:
+    region = Region()
+    region.ops += ops
+    return region
+
+
+def _closed(ops: Sequence[Op], label: Label) -> Region:
+    return _holding(*ops, Exit([], label))
+
+
+def _for_each_piece(ops: Sequence[Op]) -> ForEachPiece:
+    label = Label()
+    return ForEachPiece(_closed(ops, label), label)
+
+
+class _Producer(Rewriter):
+    def rewrite(self, op: Op, operands: list[Value]) -> Sequence[Value]:
+        if isinstance(op, Check):  # the consumer makes the same check, and reports it
+            inside = in_range(self.builder, self.mapped[op.index], self.mapped[op.limit])
+            return [self.builder.broadcast(inside, op.result.shape)]
+        return super().rewrite(op, operands)
+
+
+class _Consumer(Rewriter):
+    """Floats that only the parameters decide are computed once, ahead of all pieces.
+
+    Left alone, NVRTC repeats their float64 arithmetic in each trip, where the tensor cores wait for it.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.hoisted: set[Op] = set()
+
+    def copy_of(self, program: Program) -> list[Op]:
+        for op in program.body.walk():
+            is_scalar = isinstance(op, Pointwise | Const | LaunchArgument) and not op.result.shape
+            if is_scalar and op.result.dtype.is_float and self.hoisted.issuperset(x.op for x in op.operands):
+                self._hoist(op)
+        with self.builder.inside(Region()) as piece:
+            self.inline(program.body.ops)
+        self.builder.region.ops.append(_for_each_piece(piece.ops))
+        prune(self.builder.region, lambda op: has_effect(op) and not _is_producers(op))
+        return self.builder.region.ops
+
+    def _hoist(self, op: Op) -> None:
+        self.inline([op])
+        self.hoisted.add(op)
+        if isinstance(op, Cast) and op.result.dtype is float32:
+            self.mapped[op.result] = self.builder.result(KnownUniform(self.mapped[op.result]), float32)
+
+    def rewrite(self, op: Op, operands: list[Value]) -> Sequence[Value]:
+        return [self.mapped[op.result]] if op in self.hoisted else super().rewrite(op, operands)

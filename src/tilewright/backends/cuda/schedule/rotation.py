@@ -1,0 +1,189 @@
+"""Moves a loop's last products into its next trip, where they run beside that trip's element-wise work.
+
+    for j:                              s = first(0); p, a = between(s, acc)
+        s = first(j)                    for j from 1:
+        p, a = between(s, acc)    ->        s = first(j); acc = a + p @ load(j - 1)
+        acc = a + p @ load(j)               p, a = between(s, acc)      # what needs `acc` comes last
+                                        acc = a + p @ load(last)
+
+A product cannot simply stay in flight across the loop's back edge: ptxas then serialises every one of them.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from tilewright.backends.cuda.remarks import Cost, Refusal, Remarks
+from tilewright.backends.cuda.schedule.choices import Choices
+from tilewright.dtypes import unsigned
+from tilewright.ir.core import Label, Op, Region, Value, types_of, users
+from tilewright.ir.ops.control import Exit, For, escapes
+from tilewright.ir.ops.memory import Gather, MemoryAccess
+from tilewright.ir.ops.tiles import Dot
+from tilewright.ir.ops.values import Cast
+from tilewright.ir.program import Program
+from tilewright.ir.rewrite import Rewriter, has_effect, prune, relabel
+
+_SPARE_REGISTERS = 48  # for addresses, counters and the element-wise work
+
+
+class Rotation(NamedTuple):
+    """A loop's body in parts. `fetch` loads the right operands of the `deferred` products."""
+
+    deferred: list[Dot]
+    fetch: list[Op]
+    head: list[Op]
+    rest: list[Op]
+    passed: list[Value]  # to the next trip
+
+
+def rotate_loops(program: Program, choices: Choices, remarks: Remarks) -> Program:
+    """Rotate each loop in which one product feeds another. If there is none, this gives `program` itself."""
+    rotations: dict[Op, Rotation] = {}
+    for loop in program.body.find(For):
+        dots = [op for op in loop.body.ops if isinstance(op, Dot)]
+        if not any(set(dots) & _upstream(loop, [dot.left, dot.right]) for dot in dots):
+            continue
+        found = _analyse(loop, dots, choices)
+        if isinstance(found, Refusal):
+            remarks.note(loop, f"the loop is not rotated: {found.reason}")
+            remarks.limit(loop, Cost.TENTHS, f"tensor cores wait for the element-wise work: {found.reason}")
+        else:
+            rotations[loop] = found
+            remarks.note(loop, "the loop is rotated, so its last product runs beside the next trip's element-wise work")
+    if not rotations:
+        return program
+    rotator = _Rotator(rotations)
+    rotator.inline(program.body.ops)
+    relabel(rotator.builder.region)
+    prune(rotator.builder.region)
+    return replace(program, body=rotator.builder.region)
+
+
+def _inputs(op: Op) -> set[Value]:
+    return {operand for inner in op.walk() for operand in inner.operands}
+
+
+def _upstream(loop: For, values: Iterable[Value]) -> set[Op]:
+    """The operations of the body that these values are computed from."""
+    wanted, found = set(values), set()
+    for op in reversed(loop.body.ops):
+        if not wanted.isdisjoint(op.results):
+            found.add(op)
+            wanted |= _inputs(op)
+    return found
+
+
+def _downstream(loop: For, values: Iterable[Value]) -> set[Op]:
+    """The operations of the body that are computed from these values."""
+    tainted, found = set(values), set()
+    for op in loop.body.ops[:-1]:
+        if not tainted.isdisjoint(_inputs(op)):
+            found.add(op)
+            tainted.update(op.results)
+    return found
+
+
+def _analyse(loop: For, dots: list[Dot], choices: Choices) -> Rotation | Refusal:
+    *body, last = loop.body.ops
+    readers = users(loop.body)
+    if not all(choices.mma[dot].is_asynchronous for dot in loop.body.find(Dot)):
+        return Refusal("its products do not all run asynchronously")
+    if not isinstance(last, Exit) or escapes(loop) or any(map(escapes, body)):
+        return Refusal("a trip may end early")
+    if loop.body.find(Dot) != dots:
+        return Refusal("it has a product in a branch or an inner loop")
+    deferred = [
+        dot
+        for dot in dots
+        if readers[dot.result] == [last]
+        and choices.prefetch.in_place(dot.right)
+        and set(dots) & _upstream(loop, [dot.left])
+    ]
+    if not deferred:
+        return Refusal("no product takes a computed left operand and a loaded right one, and only accumulates")
+
+    fetch = _upstream(loop, [dot.right for dot in deferred])
+    tiles = {op for op in fetch if op.result.shape}
+    unrepeatable = any(op.regions or (isinstance(op, Gather) and op.root.writable) for op in fetch)
+    if unrepeatable or fetch & _downstream(loop, loop.carried):
+        return Refusal("where its last product's operand lies depends on more than the trip's number")
+    if any(user not in tiles and user not in deferred for op in tiles for user in readers[op.result]):
+        return Refusal("its last product's operand has other uses")
+
+    late = _downstream(loop, [loop.carried[last.values.index(dot.result)] for dot in deferred]) - set(deferred)
+    firsts = [dot for dot in dots if dot not in deferred and not set(dots) & _upstream(loop, dot.operands)]
+    if not firsts or late & set(firsts) or any(has_effect(inner) for op in late for inner in op.walk()):
+        return Refusal("a trip needs the last one's result too soon")
+    live_bytes = sum(dot.result.nbytes for dot in dots) + sum(dot.left.nbytes for dot in deferred)
+    if live_bytes // 4 // choices.threads > choices.registers - _SPARE_REGISTERS:
+        return Refusal("the tiles that are then alive together would not fit in registers")
+
+    # A left operand is made last too, so that it can take the registers of the one that was in flight.
+    late |= {dot.left.op for dot in deferred if readers[dot.left] == [dot] and isinstance(dot.left.op, Cast)}
+    head = _upstream(loop, [dot.result for dot in firsts])
+    moved = (inner for op in (*head, *late) for inner in op.walk())
+    if any(isinstance(op, MemoryAccess) and op.results and op.root.writable for op in moved):
+        return Refusal("it reads an output")
+    rest = [op for op in body if op not in head and op not in tiles and op not in deferred]
+    rest.sort(key=lambda op: op in late)
+    return Rotation(deferred, [op for op in body if op in fetch], [op for op in body if op in head], rest, last.values)
+
+
+class _Rotator(Rewriter):
+    def __init__(self, rotations: dict[Op, Rotation]) -> None:
+        super().__init__()
+        self.rotations = rotations
+
+    def rewrite(self, op: Op, operands: list[Value]) -> Sequence[Value]:
+        if not isinstance(op, For) or op not in self.rotations:
+            return super().rewrite(op, operands)
+        start, stop, *initial = operands
+        runs = self.builder.lt(start, stop) if op.step > 0 else self.builder.lt(stop, start)
+        return self.builder.branch(runs, lambda: self._all_trips(op, start, stop, initial), lambda: initial)
+
+    def _all_trips(self, loop: For, start: Value, stop: Value, initial: list[Value]) -> list[Value]:
+        builder, rotation, label = self.builder, self.rotations[loop], Label()
+        last = self._last_index(start, stop, loop.step)
+        self.mapped.update(zip(loop.body.params, [start, *initial], strict=True))
+        self.inline(rotation.head + rotation.rest)
+        state = self._state(rotation)
+        with builder.inside(Region([Value(*value.type) for value in (start, *state)])) as body:
+            previous, *carried = body.params
+            self.mapped.update(zip(loop.body.params, [builder.add(previous, loop.step), *carried], strict=False))
+            self.inline(rotation.head)
+            self.mapped.update(zip(loop.carried, self._finish(loop, previous, carried), strict=True))
+            self.inline(rotation.rest)
+            builder.exit(label, self._state(rotation))
+        builder.location = loop.location
+        rotated = builder.insert(For(start, last, state, body, label, loop.step), types_of(state))
+        return self._finish(loop, last, rotated.results)
+
+    def _last_index(self, start: Value, stop: Value, step: int) -> Value:
+        builder = self.builder
+        low, high = (start, stop) if step > 0 else (stop, start)
+        distance = builder.cast(builder.sub(builder.sub(high, low), 1), unsigned(start.dtype.size))
+        later_trips = builder.cast(builder.floordiv(distance, abs(step)), start.dtype)
+        return builder.add(start, builder.mul(later_trips, step))
+
+    def _state(self, rotation: Rotation) -> list[Value]:
+        """What a trip passes on: accumulators in place of the deferred results, and then the left operands."""
+        accumulators = {dot.result: dot.accumulator for dot in rotation.deferred}
+        passed = [accumulators.get(value, value) for value in rotation.passed]
+        return [self.mapped[value] for value in (*passed, *(dot.left for dot in rotation.deferred))]
+
+    def _finish(self, loop: For, index: Value, state: Sequence[Value]) -> list[Value]:
+        """The values that the original loop carries out of the trip at `index`."""
+        rotation, kept = self.rotations[loop], self.mapped
+        self.mapped = kept | {loop.index: index}
+        self.inline(rotation.fetch)
+        results, lefts = list(state[: len(rotation.passed)]), state[len(rotation.passed) :]
+        for dot, left in zip(rotation.deferred, lefts, strict=True):
+            slot = rotation.passed.index(dot.result)
+            self.builder.location = dot.location
+            product = Dot(left, self.mapped[dot.right], state[slot], dot.subtracts)
+            results[slot] = self.builder.result(product, *dot.result.type)
+        self.mapped = kept
+        return results

@@ -1,0 +1,127 @@
+"""Decides how hardware blocks go over the grid: alone or in clusters, and in which order."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+from tilewright.backends.cuda.remarks import Refusal, Remarks
+from tilewright.backends.cuda.schedule.choices import Choices
+from tilewright.backends.cuda.schedule.prefetch import Prefetch
+from tilewright.backends.cuda.setting import Setting
+from tilewright.ir.core import Op
+from tilewright.ir.layout import log2
+from tilewright.ir.ops.control import For
+from tilewright.ir.ops.memory import Load
+from tilewright.ir.ops.tiles import BlockIndex
+from tilewright.ir.program import Program, may_wait
+from tilewright.ir.rewrite import needed
+from tilewright.ir.scheduled import SWIZZLE_REPEAT, Ring, TileScheduler
+
+_DEFAULT_CLUSTER, _MAX_CLUSTER = 2, 4
+_UNEVEN_BAND_HEIGHT = 8
+_QUEUE_STAGE_BYTES = 8
+
+Multicast = dict[Load, int]  # for each load that blocks share, a mask of the bits of a cluster rank that share it
+Moves = dict[Load, frozenset[int]]  # the grid axes along which each load's tile changes
+
+
+def choose_tile_scheduler(
+    program: Program, setting: Setting, choices: Choices, remarks: Remarks
+) -> tuple[TileScheduler, Multicast]:
+    """With a pipeline, blocks are persistent, so that the next piece's loads overlap this one's end."""
+    huge, loads = setting.huge_grid, choices.prefetch.batch_of
+    scheduler = TileScheduler(program.rank, huge, bool(loads) or huge, choices.pieces_per_block)
+    if not loads:
+        return scheduler, {}
+
+    moves = {load: _axes_of(program, [load]) for load in loads}
+    pairs = [(max(a - b), max(b - a)) for a in moves.values() for b in moves.values() if a - b and b - a]
+    if band := min(pairs, default=None):
+        scheduler = replace(scheduler, band=band)
+        remarks.note(None, f"blocks stay resident, and walk grid axes {band[0]} and {band[1]} in bands")
+
+    around = [op for op in program.body.walk() if op.regions and any(inner in loads for inner in op.walk())]
+    if _axes_of(program, around) and not huge:
+        scheduler = _on_demand(scheduler, program, around)
+        order = f", from the end of grid axis {_listed(scheduler.backward)}" if scheduler.backward else ""
+        remarks.note(None, f"pieces differ in length, so blocks take them on demand{order}")
+
+    cluster = _choose_cluster(program, setting, scheduler, choices.prefetch, moves)
+    if isinstance(cluster, Refusal):
+        remarks.note(None, f"no clusters: {cluster.reason}")
+        return scheduler, {}
+    scheduler, multicast = replace(scheduler, cluster=cluster), _multicast(choices.prefetch, moves, cluster)
+    names = _listed({f"`{load.root.name}`" for load in multicast})
+    blocks = f"clusters of {scheduler.cluster_size} blocks along grid axis {_listed(set(cluster))}"
+    remarks.note(None, f"{blocks} share {names} by multicast")
+    return scheduler, multicast
+
+
+def _listed(items: Iterable[object]) -> str:
+    return " and ".join(sorted(map(str, items)))
+
+
+def _axes_of(program: Program, wanted: Sequence[Op]) -> frozenset[int]:
+    """The grid axes on which it depends whether these operations run, and with what."""
+    ops, _ = needed(program.body, set(wanted).__contains__)
+    return frozenset(op.axis for op in ops if isinstance(op, BlockIndex))
+
+
+def _on_demand(scheduler: TileScheduler, program: Program, around: list[Op]) -> TileScheduler:
+    """A loop that ends later in later pieces makes them the longest, and those should start first."""
+    backward: frozenset[int] = frozenset()
+    for loop in around:
+        if isinstance(loop, For):
+            low, high = (loop.start, loop.stop) if loop.step > 0 else (loop.stop, loop.start)
+            backward |= _axes_of(program, [high.op]) - _axes_of(program, [low.op])
+    scheduler = replace(scheduler, backward=backward, queue=Ring("pieces", _QUEUE_STAGE_BYTES, deep=False))
+    axis = max(backward, default=0)
+    if scheduler.band or axis == 0:
+        return scheduler
+    # In bands, the last pieces of all are short ones.
+    return replace(scheduler, band=(axis - 1, axis), band_height=_UNEVEN_BAND_HEIGHT)
+
+
+def _choose_cluster(
+    program: Program, setting: Setting, scheduler: TileScheduler, prefetch: Prefetch, moves: Moves
+) -> tuple[int, ...] | Refusal:
+    """Double the cluster along whichever axis spares the most bytes."""
+    wanted = min(setting.hints.cluster or _DEFAULT_CLUSTER, _MAX_CLUSTER)
+    if wanted == 1:
+        return Refusal("the hint is 1")
+    if scheduler.queue or scheduler.huge or any(map(may_wait, program.body.walk())):
+        return Refusal("blocks may not keep in step")
+
+    def spared_bytes(axes: tuple[int, ...]) -> int:
+        shared = _multicast(prefetch, moves, axes)
+        return sum(load.result.nbytes - _share_bytes(load, mask) for load, mask in shared.items())
+
+    cluster: tuple[int, ...] = ()
+    for _ in range(log2(wanted)):
+        even = [axis for axis, factor in enumerate(setting.grid_factors) if factor >> cluster.count(axis) > 1]
+        cluster = max([cluster, *((*cluster, axis) for axis in even)], key=spared_bytes)
+    return cluster or Refusal("no grid axis has an even number of pieces that load the same tiles")
+
+
+def _multicast(prefetch: Prefetch, moves: Moves, cluster: tuple[int, ...]) -> Multicast:
+    """Blocks must pass through a shared ring in step, so each of its batches needs a shared tile along each axis."""
+    found: Multicast = {}
+    for ring in prefetch.rings:
+        batches = prefetch.batches_of(ring)
+        masks = {
+            load: mask
+            for batch in batches
+            for load in batch.loads
+            if (mask := sum(1 << i for i, axis in enumerate(cluster) if axis not in moves[load]))
+            and _share_bytes(load, mask) >= SWIZZLE_REPEAT
+        }
+        bits = range(len(cluster))
+        if ring.deep and all(any(masks.get(load, 0) >> i & 1 for load in each.loads) for each in batches for i in bits):
+            found |= masks
+    return found
+
+
+def _share_bytes(load: Load, sharers: int) -> int:
+    """How much of a tile each of the blocks that share it fetches."""
+    return load.result.nbytes >> sharers.bit_count()

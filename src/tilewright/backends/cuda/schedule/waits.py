@@ -1,0 +1,214 @@
+"""Waits for each asynchronous product as late as its dependences allow, and releases its stages only then.
+
+Products finish in the order that they start. The pass keeps a queue of those in flight, and before each operation
+waits for the youngest one that the operation depends on. A loop that only accumulates keeps its products in flight
+into the next trip, whose queue then starts with them.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from tilewright.backends.cuda.remarks import Cost, Refusal, Remarks
+from tilewright.dtypes import int32
+from tilewright.ir.builder import Builder
+from tilewright.ir.core import Op, Region, Value, types_of, users
+from tilewright.ir.ops.control import Exit, For, escapes
+from tilewright.ir.ops.engines import WgmmaWait
+from tilewright.ir.ops.scheduled import (
+    NO_STAGE,
+    AsyncDot,
+    ConvertLayout,
+    Product,
+    ReadShared,
+    Release,
+    StageTile,
+    SyncDot,
+    WaitAgain,
+    WaitFull,
+    WriteShared,
+)  # fmt: skip
+from tilewright.ir.scheduled import Ring, ScheduledProgram
+
+
+@dataclass(eq=False)
+class PendingMma:
+    """A product in flight."""
+
+    dot: AsyncDot
+    result: Value | None  # None if a later product accumulates into its registers, and so stands for it
+    releases: list[Release] = field(default_factory=list)  # put off until it has finished
+    is_last_trips: bool = False
+    overlapped: bool = False  # whether work on an earlier product's result runs beside it
+
+    def reads(self, stage: Value) -> bool:
+        return not self.is_last_trips and _reads(self.dot, stage)
+
+
+def insert_waits(kernel: ScheduledProgram, remarks: Remarks) -> None:
+    if kernel.program.body.find(AsyncDot):
+        _Waits(kernel, remarks).visit(kernel.program.body, [])
+
+
+def carried_operands(loop: For) -> dict[Op, Value]:
+    """Map each operation that makes the next trip's left operand to the carried value that it replaces."""
+    last = loop.body.ops[-1]
+    if not isinstance(last, Exit) or last.target is not loop.label:
+        return {}
+    lefts = {op.factors[0] for op in loop.body.ops if isinstance(op, AsyncDot)}
+    return {_before_conversion(new).op: old for old, new in zip(loop.carried, last.values, strict=True) if old in lefts}
+
+
+def _before_conversion(tile: Value) -> Value:
+    return tile.op.tile if isinstance(tile.op, ConvertLayout) else tile
+
+
+def _reads(dot: Product, stage: Value) -> bool:
+    return any(isinstance(factor.op, StageTile) and factor.op.stage is stage for factor in dot.factors)
+
+
+class _Waits:
+    def __init__(self, kernel: ScheduledProgram, remarks: Remarks) -> None:
+        self.kernel, self.remarks, body = kernel, remarks, kernel.program.body
+        self.builder = Builder(Region(), share=False)
+        self.users = users(body)
+        self.overwrites = {op: old for loop in body.find(For) for op, old in carried_operands(loop).items()}
+        self.finished: dict[Value, Value] = {}  # what a wait gave for each result
+        self.queue: list[PendingMma] = []
+
+    def visit(self, region: Region, last_trips: list[PendingMma]) -> list[PendingMma]:
+        """Give what is in flight at the region's end. That is nothing, unless its trips overlap."""
+        outer, self.queue = self.queue, list(last_trips)
+        ops, region.ops = region.ops, []
+        with self.builder.inside(region):
+            for op in ops:
+                self.builder.location = op.location
+                if not (last_trips and op is ops[-1]):
+                    self._wait_for(self._last_dependence(op))
+                op.set_operands([self.finished.get(operand, operand) for operand in op.operands])
+                self._place(op)
+        left, self.queue = self.queue, outer
+        return left
+
+    def _place(self, op: Op) -> None:
+        if isinstance(op, Release) and (readers := [each for each in self.queue if each.reads(op.stage)]):
+            readers[-1].releases.append(op)
+        elif isinstance(op, For) and self._trips_overlap(op):
+            self._overlap_trips(op)
+        else:
+            for region in op.regions:
+                self.visit(region, [])
+            self.builder.region.ops.append(op)
+        if isinstance(op, AsyncDot):
+            for pending in self.queue:
+                if pending.result is op.accumulator:
+                    pending.result = None
+            self.queue.append(PendingMma(op, op.result))
+            # This bounds what is in flight, and frees the last trip's stages.
+            self._wait_for(next((each for each in self.queue if each.is_last_trips and each.dot is op), None))
+
+    def _last_dependence(self, op: Op) -> PendingMma | None:
+        found = [pending for pending in self.queue if self._depends(op, pending)]
+        if isinstance(op, WaitFull):
+            found += self._holding_next_stage(op.ring)
+        return max(found, key=self.queue.index, default=None)
+
+    def _depends(self, op: Op, pending: PendingMma) -> bool:
+        """Whether `op` cannot start until the product has finished."""
+        dot = pending.dot
+        if isinstance(op, Exit) or (isinstance(op, SyncDot) and op.mma.promoted):  # the latter waits for all by itself
+            return True
+        # The count that a wait takes must be the same on every path.
+        if op.regions and (escapes(op) or any(isinstance(inner, Product | WaitFull) for inner in op.walk())):
+            return True
+        # Its buffer is live only until the product, and its registers only until they are overwritten.
+        if any(isinstance(x.op, WriteShared) or self.overwrites.get(op) is x for x in dot.factors):
+            return True
+        if self._continues(op, dot):
+            return False
+        return any(pending.result in inner.operands for inner in op.walk())
+
+    def _continues(self, op: Op, dot: AsyncDot) -> bool:
+        """Whether `op` only accumulates into the result of `dot`, which it may do with no wait between them."""
+        is_alike = isinstance(op, AsyncDot) and op.accumulator is dot.result and op.mma == dot.mma
+        return is_alike and self.users[dot.result] == [op]
+
+    def _holding_next_stage(self, ring: Ring) -> list[PendingMma]:
+        """The producer cannot fill a ring's next stage while products hold all of them."""
+        holders = [pending for pending in self.queue for release in pending.releases if release.ring is ring]
+        return holders[: max(len(holders) - self.kernel.allocation.stages[ring] + 1, 0)]
+
+    def _wait_for(self, last: PendingMma | None) -> None:
+        if last is None:
+            return
+        count = self.queue.index(last) + 1
+        done, self.queue = self.queue[:count], self.queue[count:]
+        results = [pending.result for pending in done if pending.result]
+        if held := [release.stage for pending in done if pending.overlapped for release in pending.releases]:
+            self.builder.insert(WaitAgain(held[0]))  # or ptxas would hoist the wait above the work that it overlaps
+        for pending in self.queue:
+            pending.overlapped |= bool(results)
+        self._wait(results, len(self.queue))
+        self.builder.region.ops += [release for pending in done for release in pending.releases]
+
+    def _wait(self, results: list[Value], pending: int) -> None:
+        wait = self.builder.insert(WgmmaWait(results, pending), types_of(results))
+        for old, new in zip(results, wait.results, strict=True):
+            self.finished[old], self.kernel.layouts[new] = new, self.kernel.layouts[old]
+
+    def _trips_overlap(self, loop: For) -> bool:
+        if not any(isinstance(op, AsyncDot) for op in loop.body.ops) or carried_operands(loop):
+            return False
+        if refusal := self._why_not_in_flight(loop):
+            self.remarks.note(loop, f"each trip waits for its products: {refusal.reason}")
+            self.remarks.limit(loop, Cost.TENTHS, f"tensor cores idle between trips: {refusal.reason}")
+        return refusal is None
+
+    def _why_not_in_flight(self, loop: For) -> Refusal | None:
+        *body, last = loop.body.ops
+        if not isinstance(last, Exit) or escapes(loop) or any(map(escapes, body)):
+            return Refusal("a trip may end early")
+        dots = loop.body.find(Product)
+        if any(dot not in body or isinstance(dot, SyncDot) for dot in dots):
+            return Refusal("one of them is synchronous, or in a branch or an inner loop")
+        if loop.body.find(ReadShared) or any(not isinstance(x.op, StageTile) for dot in dots for x in dot.factors):
+            return Refusal("an operand passes through registers")
+        chains = (self._accumulation(old, new) for old, new in zip(loop.carried, last.values, strict=True))
+        if sum(map(len, chains)) < len(dots):
+            return Refusal("a trip does more with a result than add to it")
+        return None
+
+    def _accumulation(self, carried: Value, passed: Value) -> list[AsyncDot]:
+        """The products that make `passed` from `carried`, if nothing else uses any value on the way."""
+        chain: list[AsyncDot] = []
+        while isinstance(dot := passed.op, AsyncDot) and len(self.users[passed]) == 1:
+            chain.append(dot)
+            passed = dot.accumulator
+        is_whole = passed is carried and self.users[carried] == chain[-1:]
+        return chain if is_whole and len({dot.mma for dot in chain}) == 1 else []
+
+    def _overlap_trips(self, loop: For) -> None:
+        """The loop also carries the stages that its products still read, and the next trip releases them."""
+        builder, (*body, last) = self.builder, loop.body.ops
+        assert isinstance(last, Exit)
+        last_trips = [PendingMma(op, None, is_last_trips=True) for op in body if isinstance(op, AsyncDot)]
+        products = {pending.dot.result for pending in last_trips}
+        totals = [total for total, passed in zip(loop.results, last.values, strict=True) if passed in products]
+        no_stage = builder.const(NO_STAGE)
+        carried: dict[Release, Value] = {}  # each release that is put off, and its stage after the loop
+        for release in body:
+            if isinstance(release, Release) and (readers := [x for x in last_trips if _reads(x.dot, release.stage)]):
+                loop.initial.append(no_stage)
+                loop.body.params.append(Value(int32))
+                readers[-1].releases.append(Release(loop.body.params[-1], release.ring))
+                carried[release] = loop.add_result(int32)
+
+        held = [release for pending in self.visit(loop.body, last_trips) for release in pending.releases]
+        last.values += [release.stage if release in held else no_stage for release in carried]
+        builder.region.ops.append(loop)
+        builder.location = loop.location
+        self._wait(totals, pending=0)  # at once, since ptxas cannot follow a product further
+        for release, stage in carried.items():
+            builder.insert(Release(stage, release.ring))
+        if all(self.kernel.allocation.stages[release.ring] > 1 for release in carried):
+            self.remarks.note(loop, "pipeline: products stay in flight from one trip into the next")

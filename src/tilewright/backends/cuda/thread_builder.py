@@ -1,0 +1,124 @@
+"""Builds thread IR: a thread's registers, its place in the block, and its barriers."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
+
+from tilewright.dtypes import DType, bool_, int32, int64, uint32, uint64, unsigned
+from tilewright.ir.builder import Builder
+from tilewright.ir.core import Region, Shape, Value
+from tilewright.ir.layout import Layout, span
+from tilewright.ir.ops.threads import Barrier, Get, Hardware, Join, KnownUniform, Pick, Set, Variable
+from tilewright.ir.ops.values import Cast
+
+
+class Held(NamedTuple):
+    """One thread's share of a tile."""
+
+    registers: Value
+    layout: Layout
+
+
+def vector(count: int) -> Shape:
+    return (count,) if count > 1 else ()
+
+
+def is_narrow(value: Value) -> bool:
+    """Whether an int64 scalar surely fits in 32 bits."""
+    if value.constant is not None:
+        return bool(abs(value.constant) < 2**31)
+    return isinstance(value.op, Cast) and value.op.source.dtype is int32
+
+
+def in_range(builder: Builder, index: Value, limit: Value) -> Value:
+    """Whether 0 <= index < limit, in one comparison, which has 32 bits if the operands came from that many."""
+    signed, dtype = (int32, uint32) if is_narrow(index) and is_narrow(limit) else (int64, uint64)
+    index = builder.cast(index, signed)
+    limit = builder.maximum(builder.cast(limit, signed), 0)
+    return builder.lt(builder.cast(index, dtype), builder.cast(limit, dtype))
+
+
+class ThreadBuilder(Builder):
+    """`threads` work on one piece. A block may hold several such groups, each one warp, or a producer besides."""
+
+    def __init__(self, threads: int) -> None:
+        super().__init__(Region())
+        self.threads = threads
+        self.hardware_thread = self.hardware("thread")
+        self.warp = self.hardware("warp")
+        self.thread = self.and_(self.hardware_thread, threads - 1)
+
+    def hardware(self, register: Literal["thread", "warp", "block", "blocks"], dtype: DType = int32) -> Value:
+        return self.result(Hardware(register), dtype)
+
+    def broadcast(self, value: Value, shape: Shape) -> Value:
+        return value if value.shape == shape else self.pick(value, [0] * shape[0])
+
+    def pick(self, value: Value, registers: Sequence[int]) -> Value:
+        if isinstance(value.op, Pick):
+            registers = [value.op.registers[i] for i in registers]
+            value = value.op.source
+        registers = tuple(registers) if value.shape else (0,) * len(registers)
+        if registers == tuple(range(value.size)):
+            return value
+        return self.shared(Pick(value, registers), value.dtype, vector(len(registers)))
+
+    def join(self, values: Sequence[Value]) -> Value:
+        if len(values) == 1:
+            return values[0]
+        return self.shared(Join(list(values)), values[0].dtype, (sum(value.size for value in values),))
+
+    def split(self, value: Value, parts: int) -> list[Value]:
+        size = value.size // parts
+        return [self.pick(value, range(i * size, (i + 1) * size)) for i in range(parts)]
+
+    def renamed(self, held: Held, bits: Sequence[int]) -> Value:
+        """The registers in the order that `bits` give. Bits that it lacks repeat it, and those left out are 0."""
+        return self.pick(held.registers, held.layout.find(bits))
+
+    def linear(self, number: Value, images: Sequence[int]) -> Value:
+        """Apply the linear map that takes bit i of `number` to `images[i]`. Bits that move equally move together."""
+        masks: dict[int, int] = defaultdict(int)
+        for i, image in enumerate(images):
+            for j in range(image.bit_length()):
+                if image >> j & 1:
+                    masks[j - i] |= 1 << i
+        total = self.const(0)
+        for shift, mask in masks.items():
+            part = self.and_(number, mask)
+            total = self.xor(total, self.shl(part, shift) if shift >= 0 else self.shr(part, -shift))
+        return total
+
+    def coordinate_parts(self, layout: Layout, bits: Sequence[int]) -> tuple[Value, list[int]]:
+        """The number that these index bits make: the thread's part of it, and each register's."""
+        weight = {bit: 1 << i for i, bit in enumerate(bits)}
+        own = self.linear(self.thread, [weight.get(bit, 0) for bit in layout.threads])
+        return own, span(weight.get(bit, 0) for bit in layout.registers)
+
+    def coordinates(self, layout: Layout, bits: Sequence[int]) -> Value:
+        own, registers = self.coordinate_parts(layout, bits)
+        return self.broadcast(self.add(own, self.table(registers)), vector(layout.count))
+
+    def raw_bits(self, value: Value) -> Value:
+        return self.cast(value if value.dtype is bool_ else self.bitcast(value, unsigned(value.dtype.size)), uint64)
+
+    def known_uniform(self, value: Value) -> Value:
+        return self.result(KnownUniform(value), value.dtype)
+
+    def is_owner(self, copies: int) -> Value:
+        """Whether this is the one thread, of those that hold the same elements, that writes them."""
+        return self.eq(self.and_(self.thread, copies), 0)
+
+    def barrier(self, threads: int | None = None) -> None:
+        self.insert(Barrier(threads or self.threads))
+
+    def variable(self, initial: Value) -> Value:
+        return self.result(Variable(initial), initial.dtype)
+
+    def get(self, variable: Value) -> Value:
+        return self.result(Get(variable), variable.dtype)
+
+    def set(self, variable: Value, value: Value) -> None:
+        self.insert(Set(variable, value))

@@ -1,0 +1,136 @@
+"""Which thread holds which element of a tile, as a linear map over GF(2).
+
+An element is named by its row-major index, so a reshape changes no layout. Each bit of a register's number and of a
+thread's number selects one bit of that index, written as a mask. A thread bit of 0 means that both threads hold a copy.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+from tilewright.ir.core import Shape
+from tilewright.ir.ops.tiles import Broadcast, Combining, Permute, Rearrangement, Reshape, Slice
+
+LANE_BITS = 5
+BitMap = Mapping[int, int]
+
+
+def log2(n: int) -> int:
+    return n.bit_length() - 1
+
+
+def axis_bits(shape: Shape) -> list[list[int]]:
+    """For each axis, the index bits of its coordinate, lowest first."""
+    bits, shift = [], 0
+    for size in reversed(shape):
+        bits.append([1 << shift + i for i in range(log2(size))])
+        shift += log2(size)
+    return bits[::-1]
+
+
+def span(images: Iterable[int]) -> list[int]:
+    """The image of 0, 1, 2, ... under the linear map that takes bit i to `images[i]`."""
+    values = [0]
+    for image in images:
+        values += [value ^ image for value in values]
+    return values
+
+
+def without(bits: Iterable[int], *taken: Iterable[int]) -> list[int]:
+    dropped = {0}.union(*taken)
+    return [bit for bit in bits if bit not in dropped]
+
+
+@dataclass(frozen=True, slots=True)
+class Layout:
+    registers: tuple[int, ...]
+    threads: tuple[int, ...]
+
+    @staticmethod
+    def of(registers: Iterable[int], threads: Iterable[int]) -> Layout:
+        return Layout(tuple(without(registers)), tuple(threads))
+
+    @property
+    def lanes(self) -> tuple[int, ...]:
+        return self.threads[:LANE_BITS]
+
+    @property
+    def warps(self) -> tuple[int, ...]:
+        return self.threads[LANE_BITS:]
+
+    @property
+    def count(self) -> int:
+        """Registers in each thread."""
+        return 1 << len(self.registers)
+
+    @property
+    def copies(self) -> int:
+        """A mask of the thread bits that change nothing."""
+        return sum(1 << i for i, bit in enumerate(self.threads) if not bit)
+
+    def through(self, bits: BitMap) -> Layout:
+        """The layout of another tile, whose index bits are `bits` of this one's. The others are dropped."""
+        return Layout.of((bits.get(b, 0) for b in self.registers), (bits.get(b, 0) for b in self.threads))
+
+    def leading(self, bits: Sequence[int]) -> Layout:
+        """The same elements in each thread, with these register bits first."""
+        return Layout.of([*bits, *without(self.registers, bits)], self.threads)
+
+    def lacking(self, bits: Iterable[int]) -> Layout:
+        dropped = set(bits)
+        return self.through({bit: bit for bit in (*self.registers, *self.threads) if bit not in dropped})
+
+    def run(self, bits: Sequence[int]) -> list[int]:
+        """As many of the first of `bits` as are register bits."""
+        stop = next((i for i, bit in enumerate(bits) if bit not in self.registers), len(bits))
+        return list(bits[:stop])
+
+    def find(self, bits: Iterable[int]) -> list[int]:
+        """This layout's register for each register of one whose register bits are `bits`; others select nothing."""
+        return span(1 << self.registers.index(bit) if bit in self.registers else 0 for bit in bits)
+
+    def describe(self, shape: Shape) -> str:
+        parts = {"registers": self.registers, "lanes": self.lanes, "warps": self.warps}
+        axes = axis_bits(shape)
+        sizes = {name: [1 << len(set(bits) & set(axis)) for axis in axes] for name, bits in parts.items()}
+        text = ", ".join(f"{'x'.join(map(str, size))} {name}" for name, size in sizes.items())
+        return text + (f", {1 << self.copies.bit_count()} copies" if self.copies else "")
+
+
+def dealt(order: Sequence[int], vector: int, thread_bits: int) -> Layout:
+    """Elements dealt to the threads in turn, `vector` at a time. `order` has the index bits, fastest first."""
+    low = max(0, min(log2(vector), len(order) - thread_bits))
+    threads = [*order[low : low + thread_bits], *[0] * thread_bits][:thread_bits]
+    return Layout.of([*order[:low], *order[low + thread_bits :]], threads)
+
+
+def row_major(size: int, thread_bits: int) -> Layout:
+    return dealt([1 << i for i in range(log2(size))], 1, thread_bits)
+
+
+def projection(op: Rearrangement | Slice | Combining) -> dict[int, int]:
+    """Map the index bits of an operation's larger side to those of its smaller side.
+
+    The operand is the larger side, except in a broadcast.
+    """
+    operand = op.tiles[0] if isinstance(op, Combining) else op.source
+    large, small = axis_bits(operand.shape), axis_bits(op.result.shape)
+    if isinstance(op, Reshape):
+        return {bit: bit for axis in large for bit in axis}
+    if isinstance(op, Permute):
+        large = [large[axis] for axis in op.order]
+    elif isinstance(op, Slice):
+        large = [axis[log2(abs(step)) :] for axis, step in zip(large, op.steps, strict=True)]
+    elif isinstance(op, Broadcast):
+        large, small = small, large
+    return {a: b for wide, narrow in zip(large, small, strict=False) for a, b in zip(wide, narrow, strict=False)}
+
+
+def source_bits(op: Rearrangement) -> dict[int, int]:
+    """Map the result's index bits to the source's."""
+    return projection(op) if isinstance(op, Broadcast) else inverted(projection(op))
+
+
+def inverted(bits: BitMap) -> dict[int, int]:
+    return {b: a for a, b in bits.items()}

@@ -1,1 +1,0 @@
-"""Turns a program on tiles into a program for one thread."""
