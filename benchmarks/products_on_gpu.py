@@ -7,6 +7,7 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
+import first_drafts
 import fused
 import kernels
 import numpy as np
@@ -73,6 +74,32 @@ def matmul() -> Iterator[Figure]:
     yield from versus(
         "matmul, 4096^3 float32", 2 * 4096**3, ours, {"cuBLAS": [lambda: torch.matmul(a, b, out=c)]}, None
     )
+
+
+def departures() -> Iterator[Figure]:
+    """The peer computes only the plain product, and only that product's arithmetic is counted."""
+
+    def beside_plain(name: str, ours: Run, target: float) -> list[Figure]:
+        return versus(name, 2 * n**3, ours, {"cuBLAS": [functools.partial(torch.matmul, a, b, out=spare)]}, target)
+
+    n = 8192
+    c, spare, a, b = (random(n, n) for _ in range(4))
+    u, v = random(n, 64), random(64, n)
+    ours = launcher(first_drafts.with_low_rank_term, c, (128, 256), a, b, u, v)
+    checked("second loop", ours, c, a.float() @ b.float() + u.float() @ v.float(), 4e-3)
+    yield from beside_plain(f"matmul, {n}^3, then a loop with K = 64", ours, 0.93)
+
+    n = 4096
+    c, spare, a, b = (random(n, n) for _ in range(4))
+    product = a.float() @ b.float()
+    ours = checked("acc -= a @ b", launcher(first_drafts.negated, c, (128, 256), a, b), c, -product, 4e-3)
+    yield from beside_plain(f"acc -= a @ b, {n}^3", ours, 0.90)
+
+    c.copy_(64 * random(n, n))
+    ours, expected = launcher(first_drafts.added_to_output, c, (128, 256), a, b), product + c
+    ours()
+    require_close("acc + c.load()", c.float(), expected, 4e-3)
+    yield from beside_plain(f"c.store(acc + c.load()), {n}^3", ours, 0.90)
 
 
 def tuned() -> Iterator[Figure]:
@@ -221,4 +248,4 @@ def portable() -> Iterator[Figure]:
     yield from figures
 
 
-BENCHMARKS = [matmul, tuned, float8, attention, fusions, variants, portable]
+BENCHMARKS = [matmul, departures, tuned, float8, attention, fusions, variants, portable]

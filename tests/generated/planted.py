@@ -1,4 +1,4 @@
-"""Faults to plant in the proofs and the lowering, each with a seed whose program exposes it.
+"""Faults to plant in the proofs and the back end, each with a seed whose program exposes it.
 
 After a change to the generator, find the seeds again: PYTHONPATH=src:tests python -m generated.planted
 """
@@ -15,9 +15,15 @@ from generated.elements import move
 from generated.formulas import evaluate
 from generated.products import multiply
 from support import building_every_artifact
-from tilewright.lowering import exchange, flight, memory, reductions, rings, threads, worker
 
 from tilewright.backends.cuda.codegen.memory import SharedMemoryAsCpp
+from tilewright.backends.cuda.emit.threads import ThreadEmitter
+from tilewright.backends.cuda.layout import exchange
+from tilewright.backends.cuda.layout.reductions import Combiner
+from tilewright.backends.cuda.memory import allocate
+from tilewright.backends.cuda.memory.tiles import GlobalTiles
+from tilewright.backends.cuda.schedule.barriers import _Barriers
+from tilewright.backends.cuda.schedule.waits import _Waits
 from tilewright.errors import CompileError
 from tilewright.ir import untyped
 from tilewright.safety.bounds import ranges, verdict
@@ -58,14 +64,17 @@ FAULTS = {
     "a branch's barrier always runs": Fault(conflicts._Search.between, " and barrier.reach.guards <= guards", "", 312),
     "threads share every unknown": Fault(conflicts._free_stride, "unknown.level >= size", "True", 138),
     "what a thread loads is uniform": Fault(walk.Walk._on_read, "results, level", "results, BLOCK", 36),
-    "no barrier between accesses to an output": Fault(worker.Worker._order, "self.emit.barrier()", "pass", 1),
-    "no barrier in an exchange": Fault(exchange.convert, "emit.barrier(WARP if within_warp else None)", "pass", 17),
-    "a ragged edge is one too long": Fault(memory.GlobalMemory._locate, ".lt(coordinates", ".le(coordinates", 1),
-    "every copy of an element stores": Fault(memory.GlobalMemory.store, "is_owner(layout.copies)", "true()", 1),
-    "a scan forgets earlier threads": Fault(reductions.scan, "emit.or_(preceded, upper)", "upper", 7),
-    "a stage is released too soon": Fault(flight.Flight.release_after, "if readers:", "if False:", 197),
-    "no barrier after clearing shared memory": Fault(threads._Thread._clear, "self.barrier()", "pass", 8),
-    "no fence before a release": Fault(rings.Cursor.release, 'emit.emit("proxy_fence")', "pass", 22, multiply),
+    "no barrier between accesses to an output": Fault(_Barriers._conflict, "a.memory == b.memory", "False", 1),
+    "no barrier before a buffer is reused": Fault(_Barriers._conflict, "a.is_per_warp == b.is_per_warp", "False", 1),
+    "no barrier in an exchange": Fault(exchange.convert, "scratch.barrier()", "pass", 17),
+    "a ragged edge is one too long": Fault(GlobalTiles._locate, ".lt(coordinates", ".le(coordinates", 1),
+    "every copy of an element stores": Fault(GlobalTiles.store, "is_owner(layout.copies)", "true()", 1),
+    "a scan forgets earlier threads": Fault(Combiner._scan, "emit.or_(preceded, upper)", "upper", 7),
+    "a stage is released too soon": Fault(_Waits._place, "isinstance(op, Release)", "False", 197),
+    "a result is used in flight": Fault(_Waits._depends, "pending.result in inner.operands", "False", 0, multiply),
+    "live buffers share their bytes": Fault(allocate.pack, ".last >= first", ".last < 0", 0, multiply),
+    "no barrier after clearing shared memory": Fault(ThreadEmitter._clear, "self.barrier()", "pass", 8),
+    "no fence before a release": Fault(_Barriers._is_read_by_threads, "in readers", "in ()", 22, multiply),
     "a narrow shared load stays narrow": Fault(SharedMemoryAsCpp.on_load_shared, "({c_type(word)})", "", 9, move),
     "an untyped constant is rounded": Fault(untyped._retype, "builder.exact[value]", ROUNDED, 0, evaluate),
     "an integer stays in float32": Fault(untyped._find_untyped, ", *builder.conversions", "", 0, evaluate),

@@ -20,9 +20,12 @@ class ProductWriter(TileWriter):
         ]
         self.counters.append("p")
         opening += [line for _ in range(self.pick(1, 1, 2)) for line in self.block(3)]
+        if self.chance(0.4):  # a second loop, which may share the first one's ring
+            opening += [f"for p in range({self.pick('1', '2', 'n % 3')}):", *self.block(3)]
         self.counters.pop()
         head = ["import tilewright as tw", "@tw.kernel", "def kernel(y: tw.Out, x: tw.In, w: tw.In, n: int):"]
-        closing = f"y.store(a + (acc + 3 * other).astype(tw.{self.pick('float32', 'float64')}).astype(tw.int32))"
+        total = f"(acc + 3 * other).astype(tw.{self.pick('float32', 'float64')}).astype(tw.int32)"
+        closing = f"y.store({self.pick('a', 'a', 'a + y.load()')} + {total})"
         source = "\n".join([*head, *(f"    {line}" for line in [*opening, closing]), ""])
         return Program(source, (self.pick(rows, rows + 1), self.pick(columns, 2 * columns - 1)), self.piece)
 
