@@ -106,7 +106,8 @@ class _Printer:
             case Root():
                 return value.label
             case Argument():
-                return f"{value.kind}({', '.join(filter(None, [value.name, str(value.axis)]))})"
+                has_axis = value.axis or value.kind in ("shape", "stride", "grid")
+                return " ".join(filter(None, [value.kind, value.name, str(value.axis) if has_axis else ""]))
             case ():
                 return None
         return f"{name}={getattr(value, '__qualname__', value)}"

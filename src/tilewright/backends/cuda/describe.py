@@ -8,7 +8,7 @@ from __future__ import annotations
 from tilewright.backends.cuda.emit.kernel import starts_early
 from tilewright.backends.cuda.memory import atomics
 from tilewright.backends.cuda.memory.access import Accesses
-from tilewright.backends.cuda.remarks import Cost, Remarks, counted, dimensions
+from tilewright.backends.cuda.remarks import Cost, Remarks, counted, dimensions, listed
 from tilewright.backends.cuda.schedule.choices import Choices
 from tilewright.backends.cuda.setting import Setting
 from tilewright.ir.core import Op, Region, Value
@@ -135,7 +135,7 @@ def _describe_rings(kernel: ScheduledProgram, looped: set[Op], remarks: Remarks)
     copies = kernel.program.body.find(AsyncCopy)
     for ring in kernel.rings:
         own = [copy for copy in copies if isinstance(copy.stage.op, Acquire) and copy.stage.op.ring is ring]
-        names = " and ".join(dict.fromkeys(f"`{copy.root.name}`" for copy in own))
+        names = listed(f"`{copy.root.name}`" for copy in own)
         stages = kernel.allocation.stages[ring]
         size = f"{counted(stages, 'stage')} of {ring.stage_bytes // 1024} KiB"
         remarks.note(own[0], f"pipeline: {names} by TMA, in {size}")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from tilewright.ir.core import Op
@@ -59,6 +60,12 @@ class Remarks:
 
 def counted(count: int, noun: str) -> str:
     return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
+
+
+def listed(items: Iterable[object]) -> str:
+    """Join distinct items as a sentence does: "a, b and c"."""
+    *others, last = dict.fromkeys(map(str, items))
+    return f"{', '.join(others)} and {last}" if others else last
 
 
 def dimensions(*sizes: int) -> str:

@@ -11,6 +11,7 @@ from tilewright.ir.core import Op, Region, Value
 from tilewright.ir.layout import Layout, axis_bits, log2, without
 from tilewright.ir.ops.memory import Atomic, MemoryAccess, Store
 from tilewright.ir.ops.scheduled import AsyncStore, Role, WaitStores
+from tilewright.ir.rewrite import prune
 from tilewright.ir.scheduled import STORE_BOX_BYTES, ScheduledProgram
 
 
@@ -32,6 +33,7 @@ def store_by_tma(
             region.ops = [replacements.get(inner, inner) for inner in region.ops]
     if replacements:
         consumer.ops.insert(-1, WaitStores())
+        prune(kernel.program.body)
 
 
 def _why_not(store: Store, body: Region, setting: Setting) -> Refusal | None:

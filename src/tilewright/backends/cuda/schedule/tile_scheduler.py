@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
-from tilewright.backends.cuda.remarks import Refusal, Remarks
+from tilewright.backends.cuda.remarks import Refusal, Remarks, listed
 from tilewright.backends.cuda.schedule.choices import Choices
 from tilewright.backends.cuda.schedule.prefetch import Prefetch
 from tilewright.backends.cuda.setting import Setting
@@ -44,7 +44,7 @@ def choose_tile_scheduler(
     around = [op for op in program.body.walk() if op.regions and any(inner in loads for inner in op.walk())]
     if _axes_of(program, around) and not huge:
         scheduler = _on_demand(scheduler, program, around)
-        order = f", from the end of grid axis {_listed(scheduler.backward)}" if scheduler.backward else ""
+        order = f", from the end of grid axis {listed(sorted(scheduler.backward))}" if scheduler.backward else ""
         remarks.note(None, f"pieces differ in length, so blocks take them on demand{order}")
 
     cluster = _choose_cluster(program, setting, scheduler, choices.prefetch, moves)
@@ -52,14 +52,10 @@ def choose_tile_scheduler(
         remarks.note(None, f"no clusters: {cluster.reason}")
         return scheduler, {}
     scheduler, multicast = replace(scheduler, cluster=cluster), _multicast(choices.prefetch, moves, cluster)
-    names = _listed({f"`{load.root.name}`" for load in multicast})
-    blocks = f"clusters of {scheduler.cluster_size} blocks along grid axis {_listed(set(cluster))}"
+    names = listed(sorted(f"`{load.root.name}`" for load in multicast))
+    blocks = f"clusters of {scheduler.cluster_size} blocks along grid axis {listed(sorted(cluster))}"
     remarks.note(None, f"{blocks} share {names} by multicast")
     return scheduler, multicast
-
-
-def _listed(items: Iterable[object]) -> str:
-    return " and ".join(sorted(map(str, items)))
 
 
 def _axes_of(program: Program, wanted: Sequence[Op]) -> frozenset[int]:
