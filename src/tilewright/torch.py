@@ -39,7 +39,8 @@ def custom_op(
             custom_op, name, mutates_args=mutates_args, backward=backward, setup_context=setup_context
         )
     function = fn
-    name = name or "tilewright::" + re.sub(r"\W+", "_", f"{fn.__module__}_{fn.__qualname__}", flags=re.ASCII).strip("_")
+    if not name:
+        name = "tilewright::" + re.sub(r"\W+", "_", f"{fn.__module__}_{fn.__qualname__}", flags=re.ASCII).strip("_")
     operator = torch.library.custom_op(name, function, mutates_args=mutates_args)
 
     @operator.register_fake

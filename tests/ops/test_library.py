@@ -1,5 +1,7 @@
 """Each operation beside PyTorch in float64. `device` runs small cases through the lowering too."""
 
+import pickle
+
 import numpy as np
 import pytest
 
@@ -273,3 +275,19 @@ def test_pytorch_tensors_give_pytorch_tensors(real_device):
 def test_bad_input_is_explained(real_device, call, error, words):
     with pytest.raises(error, match=words):
         call(tw.zeros((3, 4)))
+
+
+def test_an_operation_pickles_by_its_public_name():
+    for name in ops.__all__:
+        assert pickle.dumps(getattr(ops, name), 0).startswith(f"ctilewright.ops\n{name}\n".encode())
+
+
+@pytest.mark.parametrize(
+    ("module", "name"),
+    [
+        ("attending", "attention"), ("counting", "cumsum"), ("decoding", "paged_attention"), ("norms", "rms_norm"),
+        ("ordering", "topk"), ("pointwise", "rope"), ("probabilities", "softmax"), ("products", "matmul"),
+    ],
+)  # fmt: skip
+def test_an_older_pickle_of_an_operation_loads(module, name):
+    assert pickle.loads(f"ctilewright.ops.{module}\n{name}\n.".encode()) is getattr(ops, name)

@@ -18,7 +18,7 @@ def lowered_only(request, monkeypatch):
     """Each launch is lowered for the target, which is where shared memory runs out, and runs nothing."""
     monkeypatch.setitem(devices.OPEN, "cpu", HostDevice(emulates=request.param))
     monkeypatch.setenv("TILEWRIGHT_DEVICE", "cpu")
-    monkeypatch.setattr("tilewright.ops.fitting._TOO_LARGE", set())
+    monkeypatch.setattr("tilewright.ops.fallback._TOO_LARGE", set())
     variants = []
     monkeypatch.setattr(
         simulated, "on_emulator", lambda variant, *rest: variants.append(variant) or (lambda *sent: None)
@@ -49,7 +49,7 @@ def sm_89(monkeypatch):
 
 
 def test_the_smaller_tiles_are_right(sm_89, monkeypatch):
-    monkeypatch.setattr("tilewright.ops.products._ENOUGH_PIECES", 1)  # the tiles of a large product
+    monkeypatch.setattr("tilewright.tensor_ops.gemm.ENOUGH_PIECES", 1)  # the tiles of a large product
     a, b = integers(128, 256, low=-1, high=2), integers(256, 256, low=0, high=2) * np.eye(256, dtype=np.int32)
     product = ops.matmul(*(tw.tensor(x, tw.float8_e4m3fn) for x in (a, b)))
     np.testing.assert_array_equal(product.numpy().astype(np.int32), a @ b)

@@ -1,66 +1,19 @@
-"""Lets one host function serve our tensors and PyTorch's: PyTorch makes and views its own, and computes nothing."""
+"""Helpers that let one host function serve our tensors and PyTorch's. PyTorch only allocates and views its own."""
 
 from __future__ import annotations
 
-import functools
 import math
 import sys
-from collections.abc import Callable, Sequence
-from typing import Any, TypeVar, cast, overload
+from collections.abc import Sequence
+from typing import Any
 
 import tilewright as tw
 
 Array = Any
-Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 def is_pytorch(x: Any) -> bool:
     return "torch" in sys.modules and isinstance(x, sys.modules["torch"].Tensor)
-
-
-def _is_compiling() -> bool:
-    return "torch" in sys.modules and sys.modules["torch"].compiler.is_dynamo_compiling()
-
-
-def wants_autograd(*arrays: Any) -> bool:
-    """Whether PyTorch must see this call as one operator."""
-    given, torch = [x for x in arrays if is_pytorch(x)], sys.modules.get("torch")
-    return bool(
-        torch
-        and given
-        and (torch.compiler.is_compiling() or (torch.is_grad_enabled() and any(x.requires_grad for x in given)))
-    )
-
-
-def operators() -> Any:
-    from tilewright.ops import autograd  # only now, since it imports PyTorch
-
-    return autograd
-
-
-@overload
-def operation(function: Function) -> Function: ...
-@overload
-def operation(*, differentiable: bool) -> Callable[[Function], Function]: ...
-def operation(function: Function | None = None, *, differentiable: bool = False) -> Any:
-    """Other libraries' arrays become our tensors. PyTorch's stay, and may need a gradient only if there is one."""
-    if function is None:
-        return functools.partial(operation, differentiable=differentiable)
-
-    def admit(x: Any) -> Any:
-        if not is_pytorch(x):
-            return tw.from_dlpack(x) if hasattr(type(x), "__dlpack__") and not isinstance(x, tw.Tensor) else x
-        if not differentiable and x.requires_grad and sys.modules["torch"].is_grad_enabled():
-            raise TypeError(f"ops.{function.__name__} has no backward pass; detach its inputs, or use torch.no_grad()")
-        return x
-
-    @functools.wraps(function)
-    def run(*args: Any, **options: Any) -> Any:
-        if _is_compiling() and not (differentiable and any(map(is_pytorch, (*args, *options.values())))):
-            return operators().outside_the_graph(run, *args, **options)
-        return function(*[admit(x) for x in args], **{name: admit(x) for name, x in options.items()})
-
-    return cast(Function, run)
 
 
 def dtype_of(x: Array) -> tw.DType:
@@ -80,10 +33,14 @@ def wide(dtype: tw.DType) -> tw.DType:
 def empty(
     like: Array, shape: Sequence[int] | None = None, dtype: tw.DType | None = None, *, zeroed: bool = False
 ) -> Array:
-    shape, dtype = tuple(like.shape if shape is None else shape), dtype or dtype_of(like)
+    """Allocate an array of the same library and device as `like`, and by default of its shape and type."""
+    shape = tuple(like.shape if shape is None else shape)
+    if dtype is None:
+        dtype = dtype_of(like)
     if not is_pytorch(like):
         return tw.empty(shape, dtype, like.device)
-    return (like.new_zeros if zeroed else like.new_empty)(shape, dtype=getattr(sys.modules["torch"], dtype.name))
+    allocate = like.new_zeros if zeroed else like.new_empty
+    return allocate(shape, dtype=getattr(sys.modules["torch"], dtype.name))
 
 
 def strides_of(x: Array) -> tuple[int, ...]:
@@ -91,7 +48,7 @@ def strides_of(x: Array) -> tuple[int, ...]:
 
 
 def reshaped(x: Array, *shape: int) -> Array:
-    """`x.reshape`. Where PyTorch must copy for that, it reads the storage without asking whether it is still there."""
+    """`x.reshape`, but checked: where PyTorch must copy, it reads the storage without asking if it is still there."""
     if type(x).__name__ in ("Tensor", "Parameter") and is_pytorch(x) and not x.is_contiguous():
         last = x.storage_offset() + sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
         if x.untyped_storage().nbytes() <= last * x.element_size():
@@ -100,14 +57,16 @@ def reshaped(x: Array, *shape: int) -> Array:
 
 
 def as_rows(x: Array) -> Array:
-    """A matrix with a row for each run along the last axis."""
-    require(dtype_of(x) and x.ndim, "this needs a tensor with at least one axis")
+    """Reshape to a matrix, with a row for each run along the last axis."""
+    require_tensor(x)
+    require(x.ndim, "this needs a tensor with at least one axis")
     return reshaped(x, math.prod(x.shape[:-1]), x.shape[-1])
 
 
 def swapped(x: Array, axis: int) -> Array:
-    """`x`, or a view in which `axis` and the last have changed places."""
-    require(dtype_of(x) and -x.ndim <= axis < x.ndim, f"axis {axis} is out of range for {x.ndim} axes")
+    """Exchange `axis` and the last axis, as a view."""
+    require_tensor(x)
+    require(-x.ndim <= axis < x.ndim, f"axis {axis} is out of range for {x.ndim} axes")
     order = list(range(x.ndim))
     order[axis], order[-1] = order[-1], order[axis]
     return x if order[-1] == x.ndim - 1 else x.permute(*order)
@@ -118,13 +77,20 @@ def require(condition: Any, message: str) -> None:
         raise ValueError(message)
 
 
+def require_tensor(x: Array) -> None:
+    dtype_of(x)  # raises for anything but a tensor of a known type
+
+
 def require_shape(name: str, x: Array | None, shape: Sequence[int]) -> None:
-    if x is not None and dtype_of(x) and tuple(x.shape) != tuple(shape):
+    if x is None:
+        return
+    require_tensor(x)
+    if tuple(x.shape) != tuple(shape):
         raise ValueError(f"`{name}` must have the shape {tuple(shape)}, not {tuple(x.shape)}")
 
 
 def require_floats(**named: Array) -> None:
-    """They must also be of one type."""
+    """Require floats, all of one type."""
     types = {name: dtype_of(x) for name, x in named.items()}
     if len(set(types.values())) > 1 or not all(dtype.is_float for dtype in types.values()):
         raise TypeError(f"this needs floats of one type, but {' and '.join(f'`{n}` is {t}' for n, t in types.items())}")

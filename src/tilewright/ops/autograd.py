@@ -2,17 +2,13 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from tilewright.ops import attending, norms, probabilities
+from tilewright.ops.kernels.attention import attention_forward, attention_gradients
+from tilewright.ops.kernels.cross_entropy import cross_entropy_forward, cross_entropy_gradient
+from tilewright.ops.kernels.norms import norm_forward, norm_gradients
+from tilewright.ops.kernels.softmax import softmax_backward, softmax_forward
 from tilewright.torch import custom_op
-
-
-@torch.compiler.disable
-def outside_the_graph(operation: Any, /, *args: Any, **options: Any) -> Any:
-    """Under `torch.compile`, an operation that is no operator is one graph break."""
-    return operation(*args, **options)
 
 
 def _untracked(*values: Any) -> list[Any]:
@@ -20,7 +16,7 @@ def _untracked(*values: Any) -> list[Any]:
 
 
 def _save(ctx: Any, *values: Any) -> None:
-    """A result that is saved can no longer be changed in place, so each operator saves only what it needs."""
+    """Save tensors and constants alike. A saved result cannot be changed in place, so save only what is needed."""
     ctx.save_for_backward(*(x if isinstance(x, Tensor) else None for x in values))
     ctx.others = [None if isinstance(x, Tensor) else x for x in values]
 
@@ -31,7 +27,7 @@ def _saved(ctx: Any) -> list[Any]:
 
 @custom_op("tilewright::softmax_backward")
 def _softmax_backward(grad: Tensor, y: Tensor) -> Tensor:
-    return probabilities.softmax_backward(*_untracked(grad, y))
+    return softmax_backward(*_untracked(grad, y))
 
 
 def _keep_result(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -44,14 +40,14 @@ def _keep_result(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     setup_context=_keep_result,
 )
 def softmax(x: Tensor) -> Tensor:
-    return probabilities.softmax_forward(x)
+    return softmax_forward(x)
 
 
 @custom_op("tilewright::cross_entropy_backward")
 def _loss_gradient(
     grad: Tensor, logits: Tensor, targets: Tensor, summary: Tensor, weight: Tensor, ignored: int
 ) -> Tensor:
-    return probabilities.cross_entropy_gradient(grad, logits, targets, summary, weight, ignored)
+    return cross_entropy_gradient(grad, logits, targets, summary, weight, ignored)
 
 
 def _loss_backward(ctx: Any, grad: Tensor, *unused: Tensor) -> tuple[Any, ...]:
@@ -65,14 +61,14 @@ def _loss_backward(ctx: Any, grad: Tensor, *unused: Tensor) -> tuple[Any, ...]:
     setup_context=lambda ctx, inputs, output: _save(ctx, *inputs, *output[1:]),
 )
 def cross_entropy(logits: Tensor, targets: Tensor, reduction: str, ignored: int) -> tuple[Tensor, Tensor, Tensor]:
-    return probabilities.cross_entropy_forward(logits, targets, reduction, ignored)
+    return cross_entropy_forward(logits, targets, reduction, ignored)
 
 
 @custom_op("tilewright::normalise_backward")
 def _norm_gradients(
     grad: Tensor, x: Tensor, weight: Tensor | None, eps: float, centre: bool
 ) -> tuple[Tensor, Tensor, Tensor]:
-    return norms.gradients(grad, x, weight, eps, centre)
+    return norm_gradients(grad, x, weight, eps, centre)
 
 
 def _norm_backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
@@ -87,7 +83,7 @@ def _norm_backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
     setup_context=lambda ctx, inputs, output: _save(ctx, *inputs),
 )
 def normalise(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, centre: bool) -> Tensor:
-    return norms.forward(x, weight, bias, eps, centre)
+    return norm_forward(x, weight, bias, eps, centre)
 
 
 @custom_op("tilewright::attention_backward")
@@ -95,7 +91,7 @@ def _attention_gradients(
     grad: Tensor, q: Tensor, k: Tensor, v: Tensor, o: Tensor, summary: Tensor, offsets: Tensor | None, causal: bool,
     scale: float | None,
 ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
-    return attending.gradients(grad, q, k, v, o, summary, offsets, causal, scale)
+    return attention_gradients(grad, q, k, v, o, summary, offsets, causal, scale)
 
 
 def _attention_backward(ctx: Any, grad: Tensor, unused: Tensor) -> tuple[Any, ...]:
@@ -108,7 +104,7 @@ def _attention_backward(ctx: Any, grad: Tensor, unused: Tensor) -> tuple[Any, ..
     backward=_attention_backward,
     setup_context=lambda ctx, inputs, output: _save(ctx, *inputs, *output),
 )
-def attend(
+def attention(
     q: Tensor, k: Tensor, v: Tensor, offsets: Tensor | None, causal: bool, scale: float | None
 ) -> tuple[Tensor, Tensor]:
-    return attending.attend(q, k, v, offsets, causal, scale)
+    return attention_forward(q, k, v, offsets, causal, scale)

@@ -9,7 +9,7 @@ from tilewright.dtypes import DType
 from tilewright.runtime.devices import get_device
 from tilewright.tensor_ops import mapping
 from tilewright.tensors import foreign, transfer
-from tilewright.tensors.tensor import Tensor, allocate, tensor_of
+from tilewright.tensors.tensor import Tensor, allocate
 
 
 def _unchanged(x: Any) -> Any:
@@ -46,7 +46,7 @@ def assign(out: Tensor, value: Any) -> None:
         _store(out, value)
         return
     shareable = foreign.is_array(value) and not isinstance(value, np.ndarray)
-    source = foreign.from_dlpack(value) if shareable else tensor_of(value, out.dtype, device)
+    source = foreign.from_dlpack(value) if shareable else transfer.tensor_of(value, out.dtype, device)
     while source.ndim > out.ndim and source.shape[0] == 1:
         source = source._borrow(source.shape[1:], source.strides[1:])
     if source._geometry.device is not device:
@@ -61,8 +61,9 @@ def assign(out: Tensor, value: Any) -> None:
 
 def tensor(data: Any, dtype: Any = None, device: Any = None) -> Tensor:
     """A copy of an array, of nested lists or of a value. An array keeps its dtype, and Python floats give float32."""
-    dtype = dtype if dtype is None else dtypes.storable(dtype)
+    if dtype is not None:
+        dtype = dtypes.storable(dtype)
     if foreign.is_array(data) and not isinstance(data, np.ndarray):
         source = foreign.from_dlpack(data).to(get_device(device))
         return copy(source) if dtype is None else astype(source, dtype)
-    return tensor_of(data, dtype, get_device(device))
+    return transfer.tensor_of(data, dtype, get_device(device))

@@ -42,14 +42,19 @@ def full(shape: Any, value: Any, dtype: Any = None, device: Any = None) -> TileO
 
     A Python number gives a float32 tensor, and a tile of the number's own kind.
     """
-    own = complex if type(value) is complex else value.dtype if isinstance(value, np.generic) else None
-    dtype = dtypes.storable(next(given for given in (dtype, own, float32) if given is not None))
+    dtype = dtypes.storable(_default_type(value) if dtype is None else dtype)
     if dtype.kind == "atomic":
         plain = full(shape, value, dtype.fields[0].dtype, device)
         return plain._move(dtype)
     out = zeros(shape, dtype, device)
     out[...] = value
     return out
+
+
+def _default_type(value: Any) -> Any:
+    if isinstance(value, np.generic):
+        return value.dtype
+    return complex if type(value) is complex else float32
 
 
 @in_kernels(shapes.ones)
@@ -61,14 +66,16 @@ def ones(shape: Any, dtype: Any = None, device: Any = None) -> TileOrTensor:
 @in_kernels(shapes.arange)
 def arange(start: Any, stop: Any = None, step: Any = 1, dtype: Any = None, device: Any = None) -> TileOrTensor:
     """`start`, `start + step`, ... up to `stop`: int64 for integers, else float32. In a kernel, a tile."""
-    start, stop = (0, start) if stop is None else (start, stop)
+    if stop is None:
+        start, stop = 0, start
     if step == 0:
         raise ValueError("the step of arange must not be zero")
     if all(isinstance(bound, numbers.Integral) for bound in (start, stop, step)):
         start, stop, step = map(operator.index, (start, stop, step))
         out = zeros(max(-((start - stop) // step), 0), int64 if dtype is None else dtype, device)
-        for end in (start, start + (out.size - 1) * step) if out.size else ():
-            dtypes.literal(end, out.dtype if out.dtype.is_integer else int64)
+        if out.size:
+            for end in (start, start + (out.size - 1) * step):
+                dtypes.literal(end, out.dtype if out.dtype.is_integer else int64)  # raises unless it fits
         _count_integers(_pieces(out), start, step)
         return out
     count = (float(stop) - float(start)) / float(step)
@@ -85,7 +92,8 @@ def linspace(
     """`num` evenly spaced numbers from `start` to `stop`."""
     out = zeros(operator.index(num), dtype, device)
     last = num - 1 if endpoint and num > 1 else -1
-    _count_floats(_pieces(out), start, (float(stop) - float(start)) / max(num - endpoint, 1), last, stop)
+    intervals = max(num - 1 if endpoint else num, 1)
+    _count_floats(_pieces(out), start, (float(stop) - float(start)) / intervals, last, stop)
     return out
 
 
@@ -95,7 +103,8 @@ def eye(n: int, m: int | None = None, dtype: Any = None, device: Any = None) -> 
     if 0 in shape:
         raise ValueError(f"eye needs at least one row and one column, not {shape}")
     out = zeros(shape, dtype, device)
-    out.reshape(-1)[:: shape[1] + 1][: min(shape)] = 1
+    diagonal = out.reshape(-1)[:: shape[1] + 1]
+    diagonal[: min(shape)] = 1
     return out
 
 
@@ -123,7 +132,7 @@ def _floating(dtype: Any) -> DType:
 
 
 def _pieces(out: Tensor) -> Partition:
-    return out.reshape(-1).partition(_PIECE) if out.size else out.reshape(0).partition(_PIECE)
+    return out.reshape(out.size).partition(_PIECE)
 
 
 def _positions(out: Out) -> Any:

@@ -24,20 +24,20 @@ _WHERE = inspect.unwrap(where)
 
 
 def apply(function: Function, *operands: Any) -> Tensor:
-    """A new tensor of `function` at each element."""
+    """Return a new tensor with `function` applied to each element of the operands."""
     device = next(x for x in operands if isinstance(x, Tensor))._geometry.device
-    choosing = function is _WHERE  # the one function whose first operand takes no part in promotion
-    beside = _widest(operands[choosing:]) if any(isinstance(x, list | tuple) for x in operands) else None
+    is_where = function is _WHERE
+    promoted = slice(1 if is_where else 0, None)  # the condition of `where` takes no part in promotion
+    beside = _widest(operands[promoted]) if any(isinstance(x, list | tuple) for x in operands) else None
     operands = tuple(_required(as_operand(x, device, beside), x) for x in operands)
-    if choosing and not isinstance(operands[0], Tensor):
+    if is_where and not isinstance(operands[0], Tensor):
         operands = (bool(operands[0]), *operands[1:])
     key = (function, *map(key_of, operands))
-    return mapping.into_new(
-        key, operands, lambda: mapping.compute(function, operands, common_type(operands[choosing:]))
-    )
+    return mapping.into_new(key, operands, lambda: mapping.compute(function, operands, common_type(operands[promoted])))
 
 
 def binary(function: Function, a: Any, b: Any) -> Any:
+    """`a op b`. Two tensors whose geometries have met before take the fast path, in the first three lines."""
     if a.__class__ is b.__class__ and (prepared := PREPARED.get((function, a._geometry, b._geometry))):
         if (out := prepared.launch_into_new((a, b))) is not None:
             return out
@@ -78,7 +78,7 @@ def _needs_more(dtype: DType, other: Any) -> bool:
 
 @functools.cache
 def _float_range(dtype: DType) -> tuple[float, float]:
-    """The greatest size that rounds to zero, and the greatest that is finite."""
+    """Return the greatest magnitude that rounds to zero, and the greatest that is finite."""
     limits = ml_dtypes.finfo(dtype.numpy)
     return float(limits.smallest_subnormal) / 2, float(limits.max)
 

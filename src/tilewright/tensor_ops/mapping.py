@@ -22,7 +22,8 @@ from tilewright.tensor_ops.arrangement import merged_axes, piece_for
 from tilewright.tensors import foreign
 from tilewright.tensors.geometry import Geometry, Shape, dense_like
 from tilewright.tensors.partitions import Partition
-from tilewright.tensors.tensor import Tensor, allocate_as, tensor_of
+from tilewright.tensors.tensor import Tensor, allocate_as
+from tilewright.tensors.transfer import tensor_of
 
 Function = Callable[..., Any]
 _NUMBERS = (int, float, complex, np.generic)
@@ -32,12 +33,14 @@ _new = object.__new__
 
 @functools.cache
 def _kernel_for(A: Any, B: Any, C: Any) -> Kernel:
-    """Each operand is a tensor, a number of some type, or absent."""
+    """Make the element-wise kernel for three annotations: a number's type, or `In` for a tensor or no operand."""
 
     @kernel
     def elementwise(out: Out, a: A, b: B, c: C, fn: Const, UPDATE: Const) -> None:
         given = [x.load_like(out) if isinstance(x, In) else x for x in (a, b, c) if x is not None]
-        out.store(fn(*[out.load()] * UPDATE, *given).astype(out.dtype))
+        if UPDATE:
+            given = [out.load(), *given]
+        out.store(fn(*given).astype(out.dtype))
 
     return elementwise
 
@@ -60,17 +63,14 @@ class Prepared(NamedTuple):
         return self.run(partition, *operands, *self.padding)
 
     def launch_into_new(self, operands: Sequence[Any]) -> Tensor | None:
-        """A new tensor of the results, or None if this launch is out of date."""
+        """Return a new tensor of the results, or None if this launch is out of date."""
         out = allocate_as(self.result)
         storage = out._storage
         device = storage.device
         if storage.uses is device.written_by_default and not CAPTURES and not storage.born_in:
-            # Nobody sees it unless the launch overwrites it all, so it can take the quick path from the start.
-            storage.unfilled, storage.readable_on, storage.writable_on = (
-                False,
-                device.default_queue,
-                device.default_queue,
-            )
+            # Nobody sees it unless the launch overwrites it all, so it can take the fast path from the start.
+            storage.unfilled = False
+            storage.readable_on = storage.writable_on = device.default_queue
         return None if self.launch(out, operands) else out
 
 
@@ -82,7 +82,7 @@ def key_of(operand: Any) -> Any:
 
 
 def as_operand(x: Any, device: Device, beside: DType | None = None) -> Any:
-    """A tensor or a number, or NotImplemented. Host data is copied to `device`.
+    """Convert `x` to a tensor or a number, or return NotImplemented. Host data is copied to `device`.
 
     A list keeps all the bits that the type `beside` it can hold.
     """
@@ -96,10 +96,12 @@ def as_operand(x: Any, device: Device, beside: DType | None = None) -> Any:
 
 
 def _type_for_list(data: Any, beside: DType | None) -> DType | None:
-    """None leaves the choice to the data, whose Python floats are float32 and whose integers are int64."""
-    kind = np.array(data).dtype.kind if beside in (dtypes.float64, dtypes.complex128, dtypes.uint64) else ""
+    """Choose a list's type. None leaves it to the data, whose Python floats are float32 and integers int64."""
+    if beside not in (dtypes.float64, dtypes.complex128, dtypes.uint64):
+        return None
+    kind = np.array(data).dtype.kind
     if beside is dtypes.uint64:
-        return beside if kind and all(type(item) is int for item in np.array(data, object).flat) else None
+        return beside if all(type(item) is int for item in np.array(data, object).flat) else None
     return {"f": dtypes.float64, "O": dtypes.float64, "c": dtypes.complex128}.get(kind)
 
 
@@ -120,7 +122,8 @@ def compute(function: Function, operands: Sequence[Any], number_type: DType, dty
     """Prepare a launch into a new tensor, which follows the operands' order in memory."""
     tensors = [x for x in operands if isinstance(x, Tensor)]
     shape = _broadcast([x.shape for x in tensors])
-    dtype = dtype or result_type(function, tuple(x.dtype if isinstance(x, Tensor) else number_type for x in operands))
+    if dtype is None:
+        dtype = result_type(function, tuple(x.dtype if isinstance(x, Tensor) else number_type for x in operands))
     model = next((x.strides for x in tensors if x.shape == shape and 0 not in x.strides), None)
     result = dense_like(common_device(tensors), dtype, shape, model)
     return prepare(function, allocate_as(result), operands, number_type)
@@ -179,5 +182,5 @@ def into(out: Tensor, key: Any, operands: Sequence[Any], plan: Callable[[], Prep
 
 
 def converted(function: Function, x: Tensor, dtype: DType) -> Tensor:
-    """A new tensor of `dtype`, with `function` of each element of `x`."""
+    """Return a new tensor of `dtype`, with `function` of each element of `x`."""
     return into_new((function, x._geometry, dtype), (x,), lambda: compute(function, (x,), dtype, dtype))

@@ -3,7 +3,7 @@
 from tilewright.language.functions import clip
 from tilewright.tensor_ops.copying import assign, astype, copy
 from tilewright.tensor_ops.elementwise import apply, binary, conj, update
-from tilewright.tensor_ops.products import matmul, matmul_in_place
+from tilewright.tensor_ops.matmul import matmul, matmul_in_place
 from tilewright.tensor_ops.reductions import reduce
 from tilewright.tensor_ops.splits import piece_table
 from tilewright.tensors.transfer import moved_to

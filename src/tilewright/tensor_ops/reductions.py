@@ -48,7 +48,8 @@ _RULES = {
 
 @kernel
 def _fold(out: Out, x: In, trips: int, divisor: float, LENGTH: Const, RULE: Const, WORKING: Const, MEAN: Const) -> None:
-    (*rows, part), shape = out.offset, (*out.shape[:-1], LENGTH)
+    *rows, part = out.offset
+    shape = (*out.shape[:-1], LENGTH)
     total = full(shape, RULE.identity, WORKING)
     for trip in range(part * trips, min((part + 1) * trips, cdiv(x.shape[-1], LENGTH))):
         total = RULE.combine(total, x.load((*rows, trip * LENGTH), shape, fill=RULE.identity).astype(WORKING))
@@ -58,12 +59,14 @@ def _fold(out: Out, x: In, trips: int, divisor: float, LENGTH: Const, RULE: Cons
 
 @kernel
 def _locate(best: Out, at: Out, x: In, places: In, trips: int, LENGTH: Const, BETTER: Const, WORST: Const) -> None:
-    """`places` has the positions that an earlier pass found, if there was one."""
+    """Find each row's extreme and its position. `places` has the positions that an earlier pass found, if any."""
 
     def first(a: Any, b: Any) -> Any:
         return on_tiles.first_extreme(BETTER, a, b)
 
-    (*rows, part), shape, nowhere = best.offset, (*best.shape[:-1], LENGTH), 2**63 - 1
+    *rows, part = best.offset
+    shape = (*best.shape[:-1], LENGTH)
+    nowhere = 2**63 - 1
     found = full(shape, WORST, x.dtype), full(shape, nowhere, int64)
     for trip in range(part * trips, min((part + 1) * trips, cdiv(x.shape[-1], LENGTH))):
         offset = (*rows, trip * LENGTH)
@@ -85,11 +88,15 @@ class _Pass(NamedTuple):
     @staticmethod
     def over(x: Tensor) -> _Pass:
         *rows, count = x.shape
-        room, piece = _TILE_ELEMENTS // max(x.dtype.size // 4, 1), [1] * x.ndim
+        room = _TILE_ELEMENTS // max(x.dtype.size // 4, 1)
+        piece = [1] * x.ndim
         # Fill the tile from the axis that is fastest in memory, but leave a slow reduced axis something to do.
         for axis in sorted(range(x.ndim), key=lambda a: (x.shape[a] == 1, abs(x.strides[a]))):
-            share = room if axis == len(rows) or piece[-1] > 1 else max(room // min(next_power_of_2(count), 16), 1)
-            piece[axis] = min(max(next_power_of_2(x.shape[axis]), 32 if x.shape[axis] > 1 else 1), share)
+            share = room
+            if axis != len(rows) and piece[-1] == 1:
+                share = max(room // min(next_power_of_2(count), 16), 1)
+            wanted = max(next_power_of_2(x.shape[axis]), 32) if x.shape[axis] > 1 else 1
+            piece[axis] = min(wanted, share)
             room //= piece[axis]
         blocks = math.prod(cdiv(size, step) for size, step in zip(rows, piece, strict=False))
         tiles = max(cdiv(count, piece[-1]), 1)
@@ -105,7 +112,8 @@ def reduce(name: str, x: Tensor, axis: Any, keepdims: bool) -> Tensor:
     axes = sorted(range(x.ndim) if axis is None else (axis_number(a, x.ndim) for a in integers(axis, "an axis")))
     if len(set(axes)) != len(axes):
         raise ValueError(f"{axis} names an axis twice")
-    kept, count = [a for a in range(x.ndim) if a not in axes], math.prod(x.shape[a] for a in axes)
+    kept = [a for a in range(x.ndim) if a not in axes]
+    count = math.prod(x.shape[a] for a in axes)
     if name.endswith(("min", "max")):
         if x.dtype.kind == "complex":
             raise TypeError(f"{name} needs an order, and complex numbers have none")
@@ -122,7 +130,8 @@ def reduce(name: str, x: Tensor, axis: Any, keepdims: bool) -> Tensor:
         result = _position(name, x)
     else:
         sizes, (steps,) = merged_axes(tuple(x.shape[a] for a in axes), [tuple(x.strides[a] for a in axes)])
-        sizes, steps = (sizes, steps) if count else ((0,), (1,))
+        if not count:
+            sizes, steps = (0,), (1,)
         result = _total(name, x._borrow((*rows, *sizes), (*row_steps, *steps)), len(sizes), working, final, count)
     return result._view(shape, row_major_strides(shape))
 
@@ -130,19 +139,23 @@ def reduce(name: str, x: Tensor, axis: Any, keepdims: bool) -> Tensor:
 def _total(name: str, x: Tensor, axes: int, working: DType, final: DType, count: int) -> Tensor:
     """Reduce the last `axes` axes."""
     rule = _RULES[name]
-    rule = rule._replace(identity=_extreme(x.dtype, low=name == "max")) if rule.identity is None else rule
+    if rule.identity is None:
+        rule = rule._replace(identity=_extreme(x.dtype, low=name == "max"))
     while True:
         step = _Pass.over(x)
-        axes -= step.shape[-1] == 1
+        is_axis_done = step.shape[-1] == 1
+        if is_axis_done:
+            axes -= 1
         out = allocate(step.shape, working if axes else final, x._geometry.device)
         _fold(out.partition(step.piece), x, step.trips, count, step.length, rule, working, name == "mean" and not axes)
         if not axes:
             return out
-        x = out.reshape(step.shape[:-1]) if step.shape[-1] == 1 else out
+        x = out.reshape(step.shape[:-1]) if is_axis_done else out
 
 
 def _position(name: str, x: Tensor) -> Tensor:
-    better, worst = operator.gt if name == "argmax" else operator.lt, _extreme(x.dtype, low=name == "argmax")
+    better = operator.gt if name == "argmax" else operator.lt
+    worst = _extreme(x.dtype, low=name == "argmax")
     places = None
     while places is None or x.shape[-1] > 1:
         step = _Pass.over(x)
@@ -153,7 +166,7 @@ def _position(name: str, x: Tensor) -> Tensor:
 
 
 def _types(name: str, dtype: DType) -> tuple[DType, DType]:
-    """The type to accumulate in, and the result's."""
+    """Return the type to accumulate in, and the result's."""
     inexact = dtype.is_float or dtype.kind == "complex"
     if name in ("any", "all"):
         return dtypes.bool_, dtypes.bool_
@@ -167,12 +180,18 @@ def _types(name: str, dtype: DType) -> tuple[DType, DType]:
 
 
 def _extreme(dtype: DType, *, low: bool) -> Any:
-    """As a value of `dtype`, because float8_e4m3fn has no infinity."""
-    return dtype((math.inf, -math.inf)[low] if dtype.is_float else dtype.limits[not low])
+    """Return the least or greatest value of `dtype`, converted to it because float8_e4m3fn has no infinity."""
+    least, greatest = (-math.inf, math.inf) if dtype.is_float else dtype.limits
+    return dtype(least if low else greatest)
 
 
 def _merged_in_order(axes: list[tuple[int, int]]) -> tuple[Shape, Shape]:
+    """Merge neighbouring axes, each a size and a stride, without reordering them."""
     merged: list[tuple[int, int]] = []
-    for size, stride in (axis for axis in axes if axis[0] != 1):
-        merged.append((size * merged.pop()[0], stride) if merged and merged[-1][1] == size * stride else (size, stride))
+    for size, stride in axes:
+        if size == 1:
+            continue
+        if merged and merged[-1][1] == size * stride:
+            size *= merged.pop()[0]
+        merged.append((size, stride))
     return tuple(size for size, _ in merged), tuple(stride for _, stride in merged)

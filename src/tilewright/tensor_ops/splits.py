@@ -39,7 +39,9 @@ def _copy_checked(copy: Out, sound: Atomic, offsets: In, length: int) -> None:
 
 @kernel
 def _lay_out(table: Out, offsets: In, sound: In, size: int) -> None:
-    slot, segments = table.offset[0] + arange(_BLOCK), offsets.shape[0] - 1
+    """Each slot finds its segment by binary search, and then its piece within that."""
+    slot = table.offset[0] + arange(_BLOCK)
+    segments = offsets.shape[0] - 1
 
     def offset(segment: Any) -> Any:
         return offsets.gather(segment.clip(0, segments))
@@ -65,8 +67,9 @@ def piece_table(splits: Any, length: int, size: int | None, device: str) -> Tens
         raise ValueError(f"`splits` must have one axis, with at least one entry, not the shape {offsets.shape}")
     if offsets.device != device:
         raise ValueError(f"`splits` is on {offsets.device}, and the tensor on {device}")
-    step = size or length + 1
-    copy, sound = zeros(offsets.shape, int64, device), zeros(1, int64, device)
+    step = length + 1 if size is None else size
+    copy = zeros(offsets.shape, int64, device)
+    sound = zeros(1, int64, device)
     table = zeros((length // step + offsets.shape[0] - 1, len(SPLIT_COLUMNS)), int64, device)
     _copy_checked(copy.partition(_BLOCK), sound, offsets, length)
     _lay_out(table.partition((_BLOCK, len(SPLIT_COLUMNS))), copy, sound, step)

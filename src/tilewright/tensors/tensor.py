@@ -6,11 +6,10 @@ from collections.abc import Iterator
 from typing import Any
 
 from tilewright import dtypes
-from tilewright.dtypes import DType, composites, host_data
+from tilewright.dtypes import DType, composites
 from tilewright.errors import OwnershipError
 from tilewright.runtime.device import Device
 from tilewright.runtime.overlap import Strided
-from tilewright.runtime.recording import CAPTURES, current_recording
 from tilewright.runtime.storage import Storage, allocate_storage
 from tilewright.tensors import display, ownership, views
 from tilewright.tensors.base import TensorBase
@@ -239,21 +238,3 @@ def allocate_as(dense: Geometry) -> Tensor:
     tensor._storage = storage = allocate_storage(dense.device, dense.high, dense.dtype.align)
     tensor._pointer = storage.address
     return tensor
-
-
-def tensor_of(data: Any, dtype: DType | None, device: Device) -> Tensor:
-    """Check host data, and upload it to a new tensor."""
-    array, dtype = host_data.to_array(data, dtype)
-    tensor = allocate(host_data.element_shape(array, dtype), dtype, device)
-    if array.nbytes:
-        storage = tensor._storage
-        queue = device.queue.get()
-        if device.foreign_capture(queue):
-            queue = device.default_queue
-        with device.lock:
-            storage.born_in = None
-            storage.prepare(queue, *tensor._region.bounds, write=True, replaces_all=True)
-            device.upload(queue.handle, storage.address, array.ctypes.data, array.nbytes)
-    # Each replay of a graph must start from this data, whatever the graph goes on to do with the tensor.
-    is_recorded = (CAPTURES and current_recording()) or device.foreign_capture(device.queue.get())
-    return tensor.copy() if is_recorded else tensor

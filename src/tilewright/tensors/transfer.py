@@ -1,19 +1,20 @@
-"""Copies between devices, and page-locked host memory."""
+"""Uploads of host data, copies between devices, and page-locked host memory."""
 
 from __future__ import annotations
 
 from typing import Any
 
 from tilewright import dtypes
+from tilewright.dtypes import DType, host_data
 from tilewright.errors import OwnershipError
 from tilewright.runtime import work
 from tilewright.runtime.device import Device
 from tilewright.runtime.devices import get_device, locked, pinned_block
-from tilewright.runtime.recording import CaptureError, refuse_while_recording
+from tilewright.runtime.recording import CAPTURES, CaptureError, current_recording, refuse_while_recording
 from tilewright.runtime.storage import allocate_storage
 from tilewright.tensors.geometry import as_shape, dense_like
 from tilewright.tensors.ownership import Handle
-from tilewright.tensors.tensor import Tensor, allocate_as, view_of
+from tilewright.tensors.tensor import Tensor, allocate, allocate_as, view_of
 
 
 def pinned(shape: Any, dtype: Any = None) -> Tensor:
@@ -28,6 +29,24 @@ def pinned(shape: Any, dtype: Any = None) -> Tensor:
     with own.device.lock:  # now, because a GPU's fill could not reach it
         storage.prepare(own.device.default_queue, storage.address, storage.address + storage.nbytes, write=True)
     return view_of(storage, own.at(storage.address), own.dtype, Handle())
+
+
+def tensor_of(data: Any, dtype: DType | None, device: Device) -> Tensor:
+    """Check host data, and upload it to a new tensor."""
+    array, dtype = host_data.to_array(data, dtype)
+    tensor = allocate(host_data.element_shape(array, dtype), dtype, device)
+    if array.nbytes:
+        storage = tensor._storage
+        queue = device.queue.get()
+        if device.foreign_capture(queue):
+            queue = device.default_queue
+        with device.lock:
+            storage.born_in = None
+            storage.prepare(queue, *tensor._region.bounds, write=True, replaces_all=True)
+            device.upload(queue.handle, storage.address, array.ctypes.data, array.nbytes)
+    # Each replay of a graph must start from this data, whatever the graph goes on to do with the tensor.
+    is_recorded = (CAPTURES and current_recording()) or device.foreign_capture(device.queue.get())
+    return tensor.copy() if is_recorded else tensor
 
 
 def moved_to(source: Tensor, device: Device) -> Tensor:

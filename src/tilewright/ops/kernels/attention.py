@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 
 import tilewright as tw
 from tilewright.ops import arrays
-from tilewright.ops.arrays import Array, dtype_of, empty, operation, require, require_shape, wide
-from tilewright.ops.fitting import halvings, launch_what_fits
+from tilewright.ops.arrays import Array, dtype_of, empty, require, require_shape, wide
+from tilewright.ops.decorator import operation
+from tilewright.ops.fallback import halvings, launch_first_that_fits
 
 LOG2_E = math.log2(math.e)
 _FAR = 2**10  # beside less, float32 keeps a logarithm to more bits than a 16-bit result has
@@ -38,18 +39,22 @@ def length_of(x: Any, at: Place) -> Any:
 
 
 def rows(x: Any, at: Place, head: Any, first: Any, *shape: int, spare: bool = False) -> Any:
-    """Some rows of one head of this sequence, with zeros past its end: zero times a neighbour's NaN would be NaN.
+    """Load some rows of one head of this sequence, with zeros past its end: zero times a neighbour's NaN is NaN.
 
     With `spare`, those rows may be the next sequence's instead, which lets the load go by TMA.
     """
-    if at.batch is None and spare:
-        return x[:, head].load((at.start + first, 0)[: len(shape)], shape)
-    return (x[at.start : at.stop, head] if at.batch is None else x[at.batch, head]).load(
-        (first, 0)[: len(shape)], shape
-    )
+    if at.batch is not None:
+        sequence = x[at.batch, head]
+    elif spare:
+        sequence = x[:, head]
+        first = at.start + first
+    else:
+        sequence = x[at.start : at.stop, head]
+    return sequence.load((first, 0)[: len(shape)], shape)
 
 
 def sizes_of(piece: Any) -> tuple[int, int]:
+    """Return a piece's number of rows, and its head size."""
     return piece.shape[2 if piece.ndim == 4 else 0], piece.shape[-1]
 
 
@@ -64,12 +69,13 @@ def positions(first: Any, count: int) -> Any:
 def masked(
     s: Any, first_query: Any, first_key: Any, keys: Any, causal: bool, shift: Any = 0, is_far: Any = False
 ) -> Any:
-    """Scores less their `shift`, with -inf for the keys that do not exist or are not yet seen."""
+    """Subtract `shift` from the scores, and put -inf for the keys that do not exist or are not yet seen."""
     end = first_key + s.shape[1]
     if end > keys or (causal and end > first_query + 1) or is_far:
-        limit = (
-            tw.minimum(positions(first_query + 1, s.shape[0])[:, None], tw.int32(keys)) if causal else tw.int32(keys)
-        )
+        if causal:
+            limit = tw.minimum(positions(first_query + 1, s.shape[0])[:, None], tw.int32(keys))
+        else:
+            limit = tw.int32(keys)
         s = tw.where(tw.arange(s.shape[1], dtype=tw.int32) < limit - tw.int32(first_key), s - shift, -math.inf)
     return s
 
@@ -79,32 +85,40 @@ def _forward(
     o: tw.Out, shifts: tw.Out, logsums: tw.Out, q: tw.In, k: tw.In, v: tw.In, offsets: tw.In, scale: float,
     round_scale: float, huge: float, CAUSAL: tw.Const, BN: tw.Const,
 ) -> None:  # fmt: skip
-    """A score's weight is `exp2((s - shift) * scale - logsum)`, and `scale` is for that base.
+    """FlashAttention's forward pass. A score's weight is `exp2((s - shift) * scale - logsum)`, so `scale` has log2(e).
 
     A row's shift is 0, unless its greatest score is so far from zero that the logarithm would be lost beside it.
 
     `s * scale - top * scale` in one rounding leaves the second product's error, which overflows `exp2` if the top is
     `huge`. Any lower score then weighs next to nothing, so `round_scale` serves as well, and its products are exact.
     """
-    at, (BM, D), dtype = place_of(o, offsets), sizes_of(o), shifts.dtype
-    query, keys = rows(q, at, at.head, at.first, BM, D, spare=True), length_of(k, at)
-    shared = at.head // (q.shape[1] // k.shape[1])
+    at = place_of(o, offsets)
+    BM, D = sizes_of(o)
+    dtype = shifts.dtype
+    query = rows(q, at, at.head, at.first, BM, D, spare=True)
+    keys = length_of(k, at)
+    kv_head = at.head // (q.shape[1] // k.shape[1])
 
     def factor_for(top: Any) -> Any:
         return tw.where(abs(top) < huge, top.dtype(scale), round_scale)
 
     # The top starts finite, so that scores of -inf weigh nothing even before there has been another.
     top = tw.full((BM, 1), least_finite(dtype), dtype) / max(round_scale, 1)
-    base, total, acc = top * round_scale, tw.zeros((BM, 1), dtype), tw.zeros((BM, D), dtype)
+    base = top * round_scale
+    total = tw.zeros((BM, 1), dtype)
+    acc = tw.zeros((BM, D), dtype)
     for j in range(0, min(keys, at.first + BM) if CAUSAL else keys, BN):
-        s = masked(query @ rows(k, at, shared, j, BN, D, spare=True).T, at.first, j, keys, CAUSAL)
+        s = masked(query @ rows(k, at, kv_head, j, BN, D, spare=True).T, at.first, j, keys, CAUSAL)
         top = tw.maximum(top, s.max(axis=1, keepdims=True))
         factor = factor_for(top)
         high = top * factor
-        p, fade = tw.exp2(tw.fma(s, factor, -high)), tw.exp2(base - high)
-        base, total = high, total * fade + p.sum(axis=1, keepdims=True)
-        acc = acc * fade + p.astype(v.dtype) @ rows(v, at, shared, j, BN, D)
-    total, error = tw.where(total == 0, 1, total), tw.fma(top, factor_for(top), -base)
+        p = tw.exp2(tw.fma(s, factor, -high))
+        rescale = tw.exp2(base - high)
+        base = high
+        total = total * rescale + p.sum(axis=1, keepdims=True)
+        acc = acc * rescale + p.astype(v.dtype) @ rows(v, at, kv_head, j, BN, D)
+    total = tw.where(total == 0, 1, total)
+    error = tw.fma(top, factor_for(top), -base)
     # The top's weight is not quite 1, and went into `acc` rounded. A row with no other weight must give its value.
     o.store((acc / (total - tw.exp2(error) + tw.exp2(error).astype(v.dtype))).reshape(o.shape))
     is_far = abs(base) >= (_FAR if q.dtype.size < 4 else 0)
@@ -118,17 +132,23 @@ def _query_gradient(
     dq: tw.Out, deltas: tw.Out, any_far: tw.Atomic, grad: tw.In, q: tw.In, k: tw.In, v: tw.In, o: tw.In, shifts: tw.In,
     logsums: tw.In, offsets: tw.In, scale: float, CAUSAL: tw.Const, BN: tw.Const,
 ) -> None:  # fmt: skip
-    """`deltas` gets each row's sum of grad * o, and `any_far` whether any row has a shift."""
-    at, (BM, D), dtype = place_of(dq, offsets), sizes_of(dq), deltas.dtype
+    """Compute dQ. `deltas` gets each row's sum of grad * o, and `any_far` whether any row has a shift."""
+    at = place_of(dq, offsets)
+    BM, D = sizes_of(dq)
+    dtype = deltas.dtype
     query, g = (rows(x, at, at.head, at.first, BM, D, spare=True) for x in (q, grad))
-    shared, keys = at.head // (q.shape[1] // k.shape[1]), length_of(k, at)
+    kv_head = at.head // (q.shape[1] // k.shape[1])
+    keys = length_of(k, at)
     delta = (grad.load_like(dq).astype(dtype) * o.load_like(dq)).sum(axis=-1)
     deltas.store(delta)
     shift, logsum = (rows(x, at, at.head, at.first, BM)[:, None] for x in (shifts, logsums))
-    is_far, delta, acc = (shift != 0).any(), delta.reshape(BM, 1), tw.zeros((BM, D), dtype)
+    is_far = (shift != 0).any()
+    delta = delta.reshape(BM, 1)
+    acc = tw.zeros((BM, D), dtype)
     for j in range(0, min(keys, at.first + BM) if CAUSAL else keys, BN):
-        key = rows(k, at, shared, j, BN, D)
-        s, dp = query @ key.T, g @ rows(v, at, shared, j, BN, D).T
+        key = rows(k, at, kv_head, j, BN, D)
+        s = query @ key.T
+        dp = g @ rows(v, at, kv_head, j, BN, D).T
         p = tw.exp2(masked(s, at.first, j, keys, CAUSAL, shift, is_far) * (scale * LOG2_E) - logsum)
         acc += (p * (dp - delta)).astype(k.dtype) @ key
     dq.store((acc * scale).reshape(dq.shape))
@@ -140,22 +160,27 @@ def _key_gradients(
     dk: tw.Out, dv: tw.Out, any_far: tw.In, grad: tw.In, q: tw.In, k: tw.In, v: tw.In, shifts: tw.In, logsums: tw.In,
     deltas: tw.In, offsets: tw.In, scale: float, CAUSAL: tw.Const, BM: tw.Const,
 ) -> None:  # fmt: skip
-    """A block owns some keys, so its scores are transposed, and it sums over all the heads that share them.
+    """Compute dK and dV. A block owns some keys, so its scores are transposed; it sums over the heads that share them.
 
     Shifts would cost it a quarter of its speed. So it first runs without, and with `any_far` runs again only if needed.
     """
     if any_far is not None and not any_far[0]:
         return
-    at, (BN, D), group = place_of(dk, offsets), sizes_of(dk), q.shape[1] // k.shape[1]
-    (key, value), queries = (rows(x, at, at.head, at.first, BN, D, spare=True) for x in (k, v)), length_of(q, at)
+    at = place_of(dk, offsets)
+    BN, D = sizes_of(dk)
+    group = q.shape[1] // k.shape[1]
+    key, value = (rows(x, at, at.head, at.first, BN, D, spare=True) for x in (k, v))
+    queries = length_of(q, at)
     key_sum = value_sum = tw.zeros((BN, D), deltas.dtype)
     for member in range(group):
         head = at.head * group + member
         for i in range(at.first if CAUSAL else 0, queries, BM):
             logsum, delta = (rows(x, at, head, i, BM) for x in (logsums, deltas))
-            query, g = rows(q, at, head, i, BM, D), rows(grad, at, head, i, BM, D)
-            s, dp = key @ query.T, value @ g.T
-            s = s if shifts is None else s - rows(shifts, at, head, i, BM)
+            query, g = (rows(x, at, head, i, BM, D) for x in (q, grad))
+            s = key @ query.T
+            dp = value @ g.T
+            if shifts is not None:
+                s = s - rows(shifts, at, head, i, BM)
             p = tw.exp2(s * (scale * LOG2_E) - logsum)
             if i + BM > queries or (CAUSAL and i < at.first + BN):
                 seen = positions(i, BM) >= positions(at.first, BN)[:, None] if CAUSAL else True
@@ -166,10 +191,16 @@ def _key_gradients(
     dv.store(value_sum.reshape(dv.shape))
 
 
-def _tiles(q: Array) -> tuple[int, int]:
-    """How many rows a block owns, and the size of a head as a tile's."""
-    size = max(tw.next_power_of_2(q.shape[-1]), 16)
-    return (128 if size <= 128 else 64) if dtype_of(q).size == 2 else 32, size
+def _tile_width(q: Array) -> int:
+    """The size of a head, padded to a tile's."""
+    return max(tw.next_power_of_2(q.shape[-1]), 16)
+
+
+def _tile_rows(q: Array) -> int:
+    """How many rows a block owns, if shared memory allows."""
+    if dtype_of(q).size != 2:
+        return 32
+    return 128 if _tile_width(q) <= 128 else 64
 
 
 def _pieces(x: Array, count: int, size: int | None, offsets: Array) -> Any:
@@ -192,29 +223,33 @@ def _checked_scale(q: Array, k: Array, v: Array, offsets: Array, scale: float | 
     return q.shape[-1] ** -0.5 if scale is None else scale
 
 
-def _fitting(kernel: Any, launch: Callable[[int], None], q: Array, offsets: Array) -> None:
-    """`launch` takes the number of rows that a block owns."""
-    count, size = _tiles(q)
-    launch_what_fits(launch, halvings(count, 2), kernel, q.device, dtype_of(q), size, offsets is None)
+def _launch_fitted(kernel: Any, launch: Callable[[int], None], q: Array, offsets: Array) -> None:
+    """Call `launch` with the most rows for each block that fit in shared memory."""
+    choices = halvings(_tile_rows(q), 2)
+    launch_first_that_fits(launch, choices, kernel, q.device, dtype_of(q), _tile_width(q), offsets is None)
 
 
-def attend(q: Array, k: Array, v: Array, offsets: Array, causal: bool, scale: float | None) -> tuple[Array, Array]:
-    """The result, and for the backward pass the `shifts` and the `logsums` in one tensor."""
-    scale, size, is_packed = _checked_scale(q, k, v, offsets, scale), _tiles(q)[1], offsets is not None
-    o = empty(q, zeroed=is_packed)  # with bad offsets, nothing is written
+def attention_forward(
+    q: Array, k: Array, v: Array, offsets: Array, causal: bool, scale: float | None
+) -> tuple[Array, Array]:
+    """Return the result, and for the backward pass the `shifts` and the `logsums` in one tensor."""
+    scale = _checked_scale(q, k, v, offsets, scale) * LOG2_E
+    size = _tile_width(q)
+    o = empty(q, zeroed=offsets is not None)  # with bad offsets, nothing is written
     summary = empty(q, (2, *q.shape[:-1]), wide(dtype_of(q)))
-    scale *= LOG2_E
-    scales = scale, 2.0 ** math.frexp(scale)[1], 2.0 ** (57 if dtype_of(q) == tw.float64 else 28) / scale
+    round_scale = 2.0 ** math.frexp(scale)[1]  # the next power of two
+    huge = (2.0**57 if dtype_of(q) == tw.float64 else 2.0**28) / scale
 
     def launch(count: int) -> None:
         pieces = _pieces(o, count, size, offsets), *(_pieces(summary[i], count, None, offsets) for i in range(2))
-        _forward.using(warps=max(count // 16, 4))(*pieces, q, k, v, offsets, *scales, causal, count)
+        kernel = _forward.using(warps=max(count // 16, 4))
+        kernel(*pieces, q, k, v, offsets, scale, round_scale, huge, causal, count)
 
-    _fitting(_forward, launch, q, offsets)
+    _launch_fitted(_forward, launch, q, offsets)
     return o, summary
 
 
-def gradients(
+def attention_gradients(
     grad: Array,
     q: Array,
     k: Array,
@@ -225,8 +260,11 @@ def gradients(
     causal: bool,
     scale: float | None,
 ) -> tuple[Array, Array, Array]:
-    scale, size, shifts, logsums = _checked_scale(q, k, v, offsets, scale), _tiles(q)[1], summary[0], summary[1]
-    (dq, dk, dv), deltas = (empty(x, zeroed=offsets is not None) for x in (q, k, v)), empty(shifts)
+    scale = _checked_scale(q, k, v, offsets, scale)
+    size = _tile_width(q)
+    shifts, logsums = summary[0], summary[1]
+    dq, dk, dv = (empty(x, zeroed=offsets is not None) for x in (q, k, v))
+    deltas = empty(shifts)
     any_far = empty(q, (1,), tw.int32, zeroed=True)
 
     def for_queries(count: int) -> None:
@@ -237,25 +275,14 @@ def gradients(
     def for_keys(count: int) -> None:
         pieces = _pieces(dk, count, size, offsets), _pieces(dv, count, size, offsets)
         kernel = _key_gradients.using(warps=8 if count > 32 else 4)
-        for condition, shift in [(None, None), (any_far, shifts)] if dtype_of(q).size < 4 else [(None, shifts)]:
+        # Only narrow floats can usually do without their shifts.
+        passes = [(None, None), (any_far, shifts)] if dtype_of(q).size < 4 else [(None, shifts)]
+        for condition, shift in passes:
             kernel(*pieces, condition, grad, q, k, v, shift, logsums, deltas, offsets, scale, causal, count // 2)
 
-    _fitting(_query_gradient, for_queries, q, offsets)
-    _fitting(_key_gradients, for_keys, q, offsets)
+    _launch_fitted(_query_gradient, for_queries, q, offsets)
+    _launch_fitted(_key_gradients, for_keys, q, offsets)
     return dq, dk, dv
-
-
-@operation(differentiable=True)
-def attention(
-    q: Array, k: Array, v: Array, *, causal: bool = False, scale: float | None = None, offsets: Array = None
-) -> Array:
-    """softmax(q @ k.T * scale) @ v, with `scale` by default 1 / sqrt(size). With `causal`, query i sees keys 0 to i.
-
-    Several heads of `q` may share one of `k` and `v`. With `offsets`, which run from 0 to the number of tokens, the
-    sequences are packed end to end.
-    """
-    forward = arrays.operators().attend if arrays.wants_autograd(q, k, v) else attend
-    return forward(q, k, v, offsets, bool(causal), scale)[0]
 
 
 @operation
@@ -272,4 +299,5 @@ def attention_backward(
     """The gradients of `q`, `k` and `v`. It runs the forward pass again, which PyTorch's autograd spares."""
     arrays.require_floats(grad=grad, q=q)
     require_shape("grad", grad, q.shape)
-    return gradients(grad, q, k, v, *attend(q, k, v, offsets, bool(causal), scale), offsets, bool(causal), scale)
+    o, summary = attention_forward(q, k, v, offsets, bool(causal), scale)
+    return attention_gradients(grad, q, k, v, o, summary, offsets, bool(causal), scale)

@@ -1,4 +1,4 @@
-"""Layer normalisation, and its root-mean-square form, which does not `centre` its rows."""
+"""LayerNorm, and RMSNorm, which is the same without `centre`: it does not subtract a row's mean."""
 
 from __future__ import annotations
 
@@ -7,14 +7,15 @@ from typing import Any, NamedTuple
 
 import tilewright as tw
 from tilewright.ops import arrays
-from tilewright.ops.arrays import Array, as_rows, dtype_of, empty, operation, require_shape, wide
-from tilewright.ops.rows import CHUNK, LONGEST, row_piece, sum_of_rows, sum_over_chunks, widened
+from tilewright.ops.arrays import Array, as_rows, dtype_of, empty, require_shape, wide
+from tilewright.ops.decorator import operation
+from tilewright.ops.kernels.rows import CHUNK, LONGEST, row_piece, sum_of_rows, sum_over_chunks, widened
 
-_BACKWARD_BLOCKS = 528
+_BACKWARD_BLOCKS = 528  # four for each of an H100's SMs
 
 
 class Statistics(NamedTuple):
-    """Of some rows. A mean is `mean + residue`. The last two are means of g, the gradient times the weight."""
+    """Per-row statistics. The true mean is `mean + residue`. The last two are means of g, the gradient times weight."""
 
     mean: Any
     residue: Any
@@ -27,7 +28,7 @@ class Statistics(NamedTuple):
 
 
 def statistics(mean_of: Callable[..., Any], firsts: Any, width: Any, eps: Any, centre: bool) -> Statistics:
-    """`mean_of(term)` averages `term(x, g)` along each row, and `firsts` has each row's first element."""
+    """Gather the statistics. `mean_of(term)` averages `term(x, g)` along each row; `firsts` are the first elements."""
     g_mean = mean_of(lambda x, g: g) if centre else 0  # first, or ptxas puts off loading g until after a barrier
     mean = settled(mean_of(lambda x, g: x), firsts, width) if centre else 0
     # Far from zero, the mean's own rounding would show in a result that has as many bits.
@@ -38,10 +39,11 @@ def statistics(mean_of: Callable[..., Any], firsts: Any, width: Any, eps: Any, c
 
 
 def settled(mean: Any, first: Any, width: Any) -> Any:
-    """The mean of a constant row is exactly its element, even where the sum has rounded or overflowed."""
+    """Snap a mean to the row's first element if it is within rounding of it, so that a constant row's is exact."""
     huge, rounding = (2.0**990, 2.0**-50) if mean.dtype == tw.float64 else (2.0**96, 2.0**-21)
     if first.dtype.size < 4:  # a short row's sum is exact, and no residue will make up for a larger change
-        rounding = 2.0**-23 if width <= (2**13 if first.dtype == tw.float16 else 2**16) else rounding
+        longest_exact = 2**13 if first.dtype == tw.float16 else 2**16
+        rounding = 2.0**-23 if width <= longest_exact else rounding
     first = widened(first)
     overflowed = tw.isinf(mean) & (abs(first) > huge)
     return tw.where(overflowed | (abs(mean - first) < rounding * abs(first)), first, mean)
@@ -52,8 +54,9 @@ def vector(x: Any, start: Any, size: int, default: int) -> Any:
 
 
 def row_statistics(x: Any, row: Any, g: Any, summary: Any, first: Any, eps: Any, centre: bool) -> Statistics:
-    """From the tiles `row` and `g` if they hold whole rows of `x`, or else from the summary."""
-    column, width = (row.shape[0], 1), x.shape[1]
+    """Load the statistics from `summary` if there is one. Otherwise the tiles `row` and `g` hold whole rows of `x`."""
+    column = (row.shape[0], 1)
+    width = x.shape[1]
     if summary is not None:
         return Statistics(*(summary.load((first, i), column) for i in range(len(Statistics._fields))))
 
@@ -65,7 +68,8 @@ def row_statistics(x: Any, row: Any, g: Any, summary: Any, first: Any, eps: Any,
 
 @tw.kernel
 def _summarise(summary: tw.Out, x: tw.In, grad: tw.In, weight: tw.In, eps: float, CENTRE: tw.Const) -> None:
-    row, width = summary.offset[0], x.shape[1]
+    row = summary.offset[0]
+    width = x.shape[1]
 
     def mean_of(term: Any) -> Any:
         def chunk(start: int) -> Any:
@@ -89,14 +93,17 @@ def _summary(rows: Array, grad: Array, weight: Array, eps: float, centre: bool, 
 
 @tw.kernel
 def _normalise(y: tw.Out, x: tw.In, weight: tw.In, bias: tw.In, summary: tw.In, eps: float, CENTRE: tw.Const) -> None:
-    (first, start), size, row = y.offset, y.shape[1], widened(x.load_like(y))
+    first, start = y.offset
+    size = y.shape[1]
+    row = widened(x.load_like(y))
     normal = row_statistics(x, row, row, summary, first, eps, CENTRE).normalised(row)
     y.store(normal * vector(weight, start, size, 1) + vector(bias, start, size, 0))
 
 
-def forward(x: Array, weight: Array, bias: Array, eps: float, centre: bool) -> Array:
+def norm_forward(x: Array, weight: Array, bias: Array, eps: float, centre: bool) -> Array:
     arrays.require_floats(x=x)
-    rows, y = as_rows(x), empty(x)
+    rows = as_rows(x)
+    y = empty(x)
     require_shape("weight", weight, x.shape[-1:])
     require_shape("bias", bias, x.shape[-1:])
     summary = _summary(rows, None, None, eps, centre, LONGEST)
@@ -110,54 +117,47 @@ def _backward(
     CENTRE: tw.Const, ROWS: tw.Const,
 ) -> None:  # fmt: skip
     """A block walks down many rows, and leaves one partial sum for the weight's gradient and one for the bias's."""
-    (first, start), shape = dx.offset, (ROWS, dx.shape[1])
-    w, dweight = vector(weight, start, shape[1], 1), tw.zeros(shape, dweights.dtype)
-    dbias = dweight
+    first, start = dx.offset
+    shape = (ROWS, dx.shape[1])
+    w = vector(weight, start, shape[1], 1)
+    dweight = dbias = tw.zeros(shape, dweights.dtype)
     for i in range(dx.tiles(shape).count[0]):
         row, g = (widened(t.load((first + i * ROWS, start), shape)) for t in (x, grad))
         found = row_statistics(x, row, g * w, summary, first + i * ROWS, eps, CENTRE)
         normal = tw.where(i * ROWS + tw.arange(ROWS)[:, None] < dx.extent[0], found.normalised(row), 0)
         dx.tiles(shape)[i, 0] = (g * w - found.g_mean - normal * found.slope) * found.scale
-        dweight, dbias = dweight + g * normal, dbias + g if CENTRE else dbias
+        dweight = dweight + g * normal
+        if CENTRE:
+            dbias = dbias + g
     dweights.store(dweight.sum(axis=0))
     dbiases.store(dbias.sum(axis=0))
 
 
-def gradients(grad: Array, x: Array, weight: Array, eps: float, centre: bool) -> tuple[Array, Array, Array]:
+def norm_gradients(grad: Array, x: Array, weight: Array, eps: float, centre: bool) -> tuple[Array, Array, Array]:
     arrays.require_floats(grad=grad, x=x)
     require_shape("grad", grad, x.shape)
     require_shape("weight", weight, x.shape[-1:])
     rows, g = as_rows(x), as_rows(grad)
-    (count, width), (together, size), dx = rows.shape, row_piece(rows.shape[1], LONGEST // 2), empty(rows)
-    share = together * tw.next_power_of_2(tw.cdiv(count, together * _BACKWARD_BLOCKS))
+    count, width = rows.shape
+    together, size = row_piece(width, LONGEST // 2)
+    dx = empty(rows)
+    share = together * tw.next_power_of_2(tw.cdiv(count, together * _BACKWARD_BLOCKS))  # a block's rows
     parts = [empty(x, (tw.cdiv(count, share), width), wide(dtype_of(x))) for _ in range(2)]
     pieces = tw.partition(dx, (share, size)), *(tw.partition(part, (1, size)) for part in parts)
-    _backward(*pieces, g, rows, weight, _summary(rows, g, weight, eps, centre, LONGEST // 2), eps, centre, together)
-    dweight, dbias = (sum_of_rows(part, dtype_of(x if weight is None else weight)) for part in parts)
+    summary = _summary(rows, g, weight, eps, centre, LONGEST // 2)
+    _backward(*pieces, g, rows, weight, summary, eps, centre, together)
+    dtype = dtype_of(x if weight is None else weight)
+    dweight, dbias = (sum_of_rows(part, dtype) for part in parts)
     return dx.reshape(x.shape), dweight, dbias
-
-
-@operation(differentiable=True)
-def layer_norm(x: Array, weight: Array = None, bias: Array = None, eps: float = 1e-5) -> Array:
-    """(x - mean) / sqrt(variance + eps) * weight + bias, along the last axis."""
-    return (arrays.operators().normalise if arrays.wants_autograd(x, weight, bias) else forward)(
-        x, weight, bias, eps, True
-    )
-
-
-@operation(differentiable=True)
-def rms_norm(x: Array, weight: Array = None, eps: float = 1e-6) -> Array:
-    """x / sqrt(mean(x ** 2) + eps) * weight, along the last axis."""
-    return (arrays.operators().normalise if arrays.wants_autograd(x, weight) else forward)(x, weight, None, eps, False)
 
 
 @operation
 def layer_norm_backward(grad: Array, x: Array, weight: Array = None, eps: float = 1e-5) -> tuple[Array, Array, Array]:
     """The gradients of `x`, the weight and the bias."""
-    return gradients(grad, x, weight, eps, True)
+    return norm_gradients(grad, x, weight, eps, centre=True)
 
 
 @operation
 def rms_norm_backward(grad: Array, x: Array, weight: Array = None, eps: float = 1e-6) -> tuple[Array, Array]:
     """The gradients of `x` and the weight."""
-    return gradients(grad, x, weight, eps, False)[:2]
+    return norm_gradients(grad, x, weight, eps, centre=False)[:2]

@@ -6,8 +6,9 @@ import math
 
 import tilewright as tw
 from tilewright.ops import arrays
-from tilewright.ops.arrays import Array, as_rows, empty, operation, require, require_shape, reshaped
-from tilewright.ops.rows import row_piece, widened
+from tilewright.ops.arrays import Array, as_rows, empty, require, require_shape, reshaped
+from tilewright.ops.decorator import operation
+from tilewright.ops.kernels.rows import row_piece, widened
 
 _BLOCK = 2048
 
@@ -23,7 +24,8 @@ def swiglu(gate: Array, up: Array) -> Array:
     """silu(gate) * up."""
     arrays.require_floats(gate=gate, up=up)
     require_shape("up", up, gate.shape)
-    y = empty(rows := as_rows(gate))
+    rows = as_rows(gate)
+    y = empty(rows)
     width = min(tw.next_power_of_2(rows.shape[1]), _BLOCK // 4)
     _swiglu(tw.partition(y, (_BLOCK // width, width)), rows, as_rows(up))
     return y.reshape(gate.shape)
@@ -33,7 +35,10 @@ def swiglu(gate: Array, up: Array) -> Array:
 def _rope(y: tw.Out, x: tw.In, cos: tw.In, sin: tw.In) -> None:
     """The last two axes are a head's halves."""
     c, s = (widened(table.load((y.offset[1], 0), (y.shape[1], y.shape[3])))[:, None] for table in (cos, sin))
-    y.store(x.load_like(y) * c + x[:, :, ::-1].load_like(y) * (s * (2 * tw.arange(2)[:, None] - 1)))
+    direct = x.load_like(y) * c
+    partner = x[:, :, ::-1].load_like(y)
+    sign = 2 * tw.arange(2)[:, None] - 1
+    y.store(direct + partner * (s * sign))
 
 
 @operation
@@ -50,7 +55,9 @@ def rope(x: Array, cos: Array, sin: Array) -> Array:
     length, half = x.shape[-2], x.shape[-1] // 2
     require_shape("cos", cos, (length, half))
     require_shape("sin", sin, (length, half))
-    y, width = empty(pairs := reshaped(x, math.prod(x.shape[:-2]), length, 2, half)), tw.next_power_of_2(half)
+    pairs = reshaped(x, math.prod(x.shape[:-2]), length, 2, half)
+    y = empty(pairs)
+    width = tw.next_power_of_2(half)
     require(width <= _BLOCK, f"a head's size may be {2 * _BLOCK} at most")
     _rope(tw.partition(y, (1, _BLOCK // width, 2, width)), pairs, cos, sin)
     return y.reshape(x.shape)
@@ -65,7 +72,8 @@ def _embed(y: tw.Out, ids: tw.In, table: tw.In) -> None:
 def embedding(ids: Array, table: Array) -> Array:
     """The rows of `table` that `ids` number. One that is out of range is a BoundsError."""
     arrays.require_integers("ids", ids)
-    require(arrays.dtype_of(table) and table.ndim == 2, f"`table` must be a matrix, not of shape {tuple(table.shape)}")
+    arrays.require_tensor(table)
+    require(table.ndim == 2, f"`table` must be a matrix, not of shape {tuple(table.shape)}")
     y = empty(table, (math.prod(ids.shape), table.shape[1]))
     _embed(tw.partition(y, (1, row_piece(table.shape[1], _BLOCK)[1])), reshaped(ids, y.shape[0]), table)
     return y.reshape(*ids.shape, table.shape[1])
@@ -76,7 +84,8 @@ def _drop(y: tw.Out, x: tw.In, seed: int, threshold: int, scale: float) -> None:
     """Each draw of 32 bits serves two elements."""
     pairs = y.shape[0] // 2
     bits = tw.random.bits(seed, y.index[0] * pairs + tw.arange(pairs))[:, None]
-    chances = (bits >> 16 * tw.arange(2, dtype=tw.uint32) & 0xFFFF).reshape(y.shape)
+    shifts = 16 * tw.arange(2, dtype=tw.uint32)
+    chances = ((bits >> shifts) & 0xFFFF).reshape(y.shape)
     y.store(tw.where(chances >= tw.uint32(threshold), widened(x.load_like(y)) * scale, 0))
 
 
@@ -88,6 +97,7 @@ def dropout(x: Array, p: float, seed: int) -> Array:
     """
     arrays.require_floats(x=x)
     require(0 <= p <= 1, f"`p` must be from 0 to 1, not {p}")
-    y = empty(flat := reshaped(x, math.prod(x.shape)))
+    flat = reshaped(x, math.prod(x.shape))
+    y = empty(flat)
     _drop(tw.partition(y, _BLOCK), flat, seed, round(p * 2**16), 1 / (1 - p) if p < 1 else 0.0)
     return y.reshape(x.shape)

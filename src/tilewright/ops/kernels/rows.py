@@ -10,12 +10,14 @@ from tilewright.ops.arrays import Array, empty, wide
 
 LONGEST = 16384  # of a row that one block holds in registers
 CHUNK = 4096  # of a longer row
+_TILE_ELEMENTS = 2048  # enough to fill a block
+_MAX_SUMMED_ROWS = 64  # at a time
 
 
 def row_piece(width: int, longest: int = LONGEST) -> tuple[int, int]:
-    """Whole rows if they fit, enough of them to fill a block, or else a chunk of one."""
+    """Choose a piece: enough whole rows to fill a block if a row fits, and otherwise a chunk of one row."""
     size = tw.next_power_of_2(width) if width <= longest else CHUNK
-    return max(2048 // size, 1), size
+    return max(_TILE_ELEMENTS // size, 1), size
 
 
 def widened(tile: Any) -> Any:
@@ -23,7 +25,7 @@ def widened(tile: Any) -> Any:
 
 
 def sum_over_chunks(term: Callable[[int], Any], width: Any) -> Any:
-    """The sum of the tiles `term(start)` along a row, as a tile of one column."""
+    """Add up the tiles `term(start)` along a row, to a tile of one column."""
     total = term(0)
     for start in range(CHUNK, width, CHUNK):
         total += term(start)
@@ -32,15 +34,16 @@ def sum_over_chunks(term: Callable[[int], Any], width: Any) -> Any:
 
 @tw.kernel
 def _add_rows(out: tw.Out, parts: tw.In, ROWS: tw.Const) -> None:
-    size, dtype = out.shape[0], parts.dtype
-    total = tw.zeros((ROWS, size), dtype)
+    shape = (ROWS, out.shape[0])
+    total = tw.zeros(shape, parts.dtype)
     for start in range(0, parts.shape[0], ROWS):
-        total += parts.load((start, out.offset[0]), (ROWS, size))
+        total += parts.load((start, out.offset[0]), shape)
     out.store(total.sum(axis=0))
 
 
 def sum_of_rows(parts: Array, dtype: tw.DType) -> Array:
-    """Partial results, added up in a fixed order."""
-    out, rows = empty(parts, parts.shape[1:], dtype), min(tw.next_power_of_2(parts.shape[0]), 64)
-    _add_rows(tw.partition(out, 2048 // rows), parts, rows)
+    """Add up the partial results that several blocks leave, in a fixed order, so that each run gives the same bits."""
+    out = empty(parts, parts.shape[1:], dtype)
+    rows = min(tw.next_power_of_2(parts.shape[0]), _MAX_SUMMED_ROWS)
+    _add_rows(tw.partition(out, _TILE_ELEMENTS // rows), parts, rows)
     return out

@@ -1,4 +1,4 @@
-"""Tiles that suit a large GPU may not fit in a smaller one's shared memory, and an operation's caller cannot choose."""
+"""Falls back to smaller tiles where a GPU has too little shared memory, since an operation's caller cannot choose."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ Choice = TypeVar("Choice")
 _TOO_LARGE: set[Any] = set()
 
 
-def launch_what_fits(launch: Callable[[Choice], None], choices: Sequence[Choice], *circumstances: Any) -> None:
+def launch_first_that_fits(launch: Callable[[Choice], None], choices: Sequence[Choice], *circumstances: Any) -> None:
     """Call `launch` with the first choice that compiles. The `circumstances` are whatever else that depends on."""
     for choice in choices[:-1]:
         if (choice, *circumstances) not in _TOO_LARGE:
@@ -25,4 +25,8 @@ def launch_what_fits(launch: Callable[[Choice], None], choices: Sequence[Choice]
 
 
 def halvings(size: int, least: int) -> list[int]:
-    return [size >> shift for shift in range(size.bit_length()) if size >> shift >= min(least, size)]
+    """List `size`, half of it, and so on down to `least`."""
+    sizes = [size]
+    while sizes[-1] // 2 >= least:
+        sizes.append(sizes[-1] // 2)
+    return sizes

@@ -6,10 +6,12 @@ import math
 
 import tilewright as tw
 from tilewright.ops import arrays
-from tilewright.ops.arrays import Array, dtype_of, empty, operation, require, require_shape, reshaped, wide
-from tilewright.ops.fitting import halvings, launch_what_fits
+from tilewright.ops.arrays import Array, dtype_of, empty, require, require_shape, reshaped, wide
+from tilewright.ops.decorator import operation
+from tilewright.ops.fallback import halvings, launch_first_that_fits
 
-_ENOUGH_BLOCKS, _MAX_PARTS = 256, 32
+_ENOUGH_BLOCKS = 256
+_MAX_PARTS = 32  # among which a sequence's pages are split
 
 
 @tw.kernel
@@ -18,26 +20,36 @@ def _attend_to_part(
     BN: tw.Const,
 ) -> None:  # fmt: skip
     """A block takes every so many pages, for some of the heads that share one head of keys."""
-    (b, head, part, _, _), (G, D), dtype = sums.index, sums.shape[3:], sums.dtype
-    query, length, page_size = q[b, head].load((sums.offset[3], 0), (G, D)), lengths[b], keys.shape[1]
-    top, total, acc = tw.full((G, 1), -math.inf, dtype), tw.zeros((G, 1), dtype), tw.zeros((G, D), dtype)
+    b, head, part, _, _ = sums.index
+    G, D = sums.shape[3:]
+    query = q[b, head].load((sums.offset[3], 0), (G, D))
+    length = lengths[b]
+    page_size = keys.shape[1]
+    top = tw.full((G, 1), -math.inf, sums.dtype)
+    total = tw.zeros((G, 1), sums.dtype)
+    acc = tw.zeros((G, D), sums.dtype)
     for number in range(part, tw.cdiv(length, page_size), tw.grid_shape()[2]):
-        page, used = pages[b, number], min(length - number * page_size, page_size)
+        page = pages[b, number]
+        used = min(length - number * page_size, page_size)
         for start in range(0, used, BN):
             key, value = (x[page, :used, head].load((start, 0), (BN, D)) for x in (keys, values))
             s = tw.where(start + tw.arange(BN) < used, query @ key.T * scale, -math.inf)
             high = tw.maximum(top, s.max(axis=1, keepdims=True))
             shift = tw.where(high == -math.inf, 0, high)  # all may be masked so far
-            p, fade = tw.exp2(s - shift), tw.exp2(top - shift)
-            top, total = high, total * fade + p.sum(axis=1, keepdims=True)
-            acc = acc * fade + p.astype(values.dtype) @ value
+            p = tw.exp2(s - shift)
+            rescale = tw.exp2(top - shift)
+            top = high
+            total = total * rescale + p.sum(axis=1, keepdims=True)
+            acc = acc * rescale + p.astype(values.dtype) @ value
     sums.store(acc)
     weights.store(tw.concatenate((top, total), axis=1))
 
 
 @tw.kernel
 def _combine(o: tw.Out, sums: tw.In, weights: tw.In, PARTS: tw.Const) -> None:
-    (b, head, member, _), D = o.index, o.shape[3]
+    """Merge the parts' sums, each weighted by how near its greatest score is to the greatest of all."""
+    b, head, member, _ = o.index
+    D = o.shape[3]
     top = weights[b, head, :, member, 0].load(0, PARTS, fill=-math.inf)[:, None]
     share = tw.where(top == -math.inf, 0, tw.exp2(top - top.max()))
     total = (share * weights[b, head, :, member, 1].load(0, PARTS)[:, None]).sum()
@@ -56,24 +68,29 @@ def paged_attention(
     fits = (q.ndim, keys.ndim) == (3, 4) and all(keys.shape[1:]) and q.shape[2] == keys.shape[3]
     fits = fits and q.shape[1] % keys.shape[2] == 0
     require(fits, f"queries of shape {tuple(q.shape)} do not fit a cache of shape {tuple(keys.shape)}")
-    (batch, heads, size), shared = q.shape, keys.shape[2]
+    batch, heads, size = q.shape
+    kv_heads = keys.shape[2]
     require_shape("values", values, keys.shape)
     for name, x, shape in (("pages", pages, (batch, *pages.shape[-1:])), ("lengths", lengths, (batch,))):
         arrays.require_integers(name, x)
         require_shape(name, x, shape)
-    group, dtype = heads // shared, wide(dtype_of(q))
-    parts = max(min(_ENOUGH_BLOCKS // max(batch * shared, 1), pages.shape[1], _MAX_PARTS), 1)
+    group = heads // kv_heads
+    parts = max(min(_ENOUGH_BLOCKS // max(batch * kv_heads, 1), pages.shape[1], _MAX_PARTS), 1)
     G, D, BN = (max(tw.next_power_of_2(n), 16) for n in (group, size, min(keys.shape[1], 64)))
-    partial = empty(q, (batch, shared, parts, group, size + 4), dtype)  # one tensor takes one launch to zero
+    # One tensor for both, which takes one launch to zero.
+    partial = empty(q, (batch, kv_heads, parts, group, size + 4), wide(dtype_of(q)))
     sums, weights = partial[..., :size], partial[..., size : size + 2]
-    scale, o = (size**-0.5 if scale is None else scale) * math.log2(math.e), empty(q, (batch, shared, group, size))
-    inputs = reshaped(q, *o.shape), keys, values, pages, lengths, scale
+    if scale is None:
+        scale = size**-0.5
+    o = empty(q, (batch, kv_heads, group, size))
+    inputs = reshaped(q, *o.shape), keys, values, pages, lengths, scale * math.log2(math.e)
 
     def launch(tile: tuple[int, int]) -> None:
-        pieces = tw.partition(sums, (1, 1, 1, tile[0], D)), tw.partition(weights, (1, 1, 1, tile[0], 2))
-        _attend_to_part(*pieces, *inputs, tile[1])
+        queries, tokens = tile
+        pieces = tw.partition(sums, (1, 1, 1, queries, D)), tw.partition(weights, (1, 1, 1, queries, 2))
+        _attend_to_part(*pieces, *inputs, tokens)
 
     tiles = [(min(G, most), min(BN, most)) for most in halvings(max(G, BN), 1)]
-    launch_what_fits(launch, tiles, _attend_to_part, q.device, dtype_of(q), D)
+    launch_first_that_fits(launch, tiles, _attend_to_part, q.device, dtype_of(q), D)
     _combine(tw.partition(o, (1, 1, 1, D)), sums, weights, tw.next_power_of_2(parts))
     return o.reshape(q.shape)

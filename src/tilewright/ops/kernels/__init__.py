@@ -1,0 +1,1 @@
+"""The library's kernels, and the host functions that launch them."""

@@ -1,0 +1,50 @@
+"""The position of a row's greatest element. NaN is the greatest."""
+
+from __future__ import annotations
+
+import tilewright as tw
+from tilewright.ops.arrays import Array, as_rows, empty, require, swapped
+from tilewright.ops.decorator import operation
+from tilewright.ops.kernels.order import least, less
+
+_SCAN_TILE = 2048  # what one block takes at a time
+_LONGEST_SCAN = 2**15  # and in all
+
+
+@tw.kernel
+def _argmax(best: tw.Out, at: tw.Out, x: tw.In, places: tw.In, BLOCK: tw.Const) -> None:
+    """Each block takes one stretch of some rows. `places` has the positions that an earlier pass found."""
+    first, part = best.offset
+    shape = (best.shape[0], BLOCK)
+    top = tw.full(shape, least(x.dtype), x.dtype)
+    top_start = tw.zeros(shape, tw.int32)  # of the chunk that each lane's top came from
+    for start in range(0, min(x.shape[1] - part * _LONGEST_SCAN, _LONGEST_SCAN), BLOCK):
+        chunk = x.load((first, part * _LONGEST_SCAN + start), shape, fill=least(x.dtype))
+        is_better = less(top, chunk)
+        top = tw.where(is_better, chunk, top)
+        top_start = tw.where(is_better, tw.int32(start), top_start)
+    value = top.max(axis=1, keepdims=True)
+    candidates = tw.where(less(top, value), _LONGEST_SCAN, top_start + tw.arange(BLOCK, dtype=tw.int32))
+    within = candidates.min(axis=1, keepdims=True)
+    place = part * _LONGEST_SCAN + within
+    best.store(value)
+    at.store(place if places is None else places.gather((first + tw.arange(shape[0])[:, None], place), mask=at.valid))
+
+
+@operation
+def argmax(x: Array, axis: int = -1) -> Array:
+    """The position of the first greatest element along `axis`."""
+    moved = swapped(x, axis)
+    rows = as_rows(moved)
+    places = None
+    require(rows.shape[1], "argmax of no elements has no value")
+    while places is None or rows.shape[1] > 1:
+        block = min(tw.next_power_of_2(rows.shape[1]), _SCAN_TILE)
+        shape = rows.shape[0], tw.cdiv(rows.shape[1], _LONGEST_SCAN)
+        best = empty(x, shape)
+        at = empty(x, shape, tw.int64)
+        piece = (_SCAN_TILE // block, 1)
+        _argmax(tw.partition(best, piece), tw.partition(at, piece), rows, places, block)
+        rows, places = best, at
+    result_shape = [size for i, size in enumerate(x.shape) if i != axis % x.ndim]
+    return swapped(places.reshape(*moved.shape[:-1], 1), axis).reshape(result_shape)

@@ -1,0 +1,66 @@
+"""Matrix products of uneven groups of rows, as in a mixture of experts."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import tilewright as tw
+from tilewright.ops import arrays
+from tilewright.ops.arrays import Array, dtype_of, empty, require, require_shape, wide
+from tilewright.ops.decorator import operation
+from tilewright.ops.fallback import halvings, launch_first_that_fits
+from tilewright.ops.kernels.matmul import choose_chunk, choose_tile
+from tilewright.tensor_ops.gemm import MIN_SIDE, mainloop
+
+_CLEARING_BLOCKS = 64
+_CLEARED = 1024  # elements at a time
+
+
+@tw.kernel
+def _grouped(c: tw.Out, a: tw.In, b: tw.In, BK: tw.Const) -> None:
+    BM, BN = c.shape
+    top, left = c.offset
+    weights = b[c.segment]
+
+    def product(step: Any) -> Any:
+        return a.load((top, step * BK), (BM, BK)) @ weights.load((step * BK, left), (BK, BN))
+
+    c.store(mainloop(product, 0, tw.cdiv(a.shape[1], BK), c.shape, wide(a.dtype), choose_chunk(a.dtype)))
+
+
+@tw.kernel
+def _clear_unless_ascending(c: tw.Atomic, offsets: tw.In, rows: int) -> None:
+    """With bad offsets the product writes nothing, and PyTorch would let its fresh memory be read all the same."""
+    last = offsets.shape[0] - 1
+    tiles = c.tiles(_CLEARED)
+    ascends = offsets[0] == 0 and tw.int64(offsets[last]) == rows
+    for start in range(0, last, _CLEARED):
+        own, following = (offsets.load(start + shift, _CLEARED).astype(tw.int64) for shift in (0, 1))
+        ascends &= ((own <= following) | (start + tw.arange(_CLEARED) >= last)).all()
+    if not ascends:
+        for i in range(tw.block_index()[0], tiles.count[0], _CLEARING_BLOCKS):
+            tiles.store(i, 0)
+
+
+@operation
+def grouped_matmul(a: Array, b: Array, offsets: Array) -> Array:
+    """Rows `offsets[g]` to `offsets[g + 1]` of `a`, times the matrix `b[g]`. The offsets run from 0 to all the rows."""
+    arrays.require_floats(a=a, b=b)
+    require(
+        a.ndim == 2 and b.ndim == 3 and a.shape[1] == b.shape[1],
+        f"`a` must be (M, K) and `b` (groups, K, N), not {tuple(a.shape)} and {tuple(b.shape)}",
+    )
+    require_shape("offsets", offsets, (b.shape[0] + 1,))
+    c = empty(a, (a.shape[0], b.shape[2]))
+    groups, _, n = b.shape
+    tile = choose_tile(dtype_of(a), groups, tw.cdiv(a.shape[0], max(groups, 1)), n)
+    if arrays.is_pytorch(c):
+        arrays.require_integers("offsets", offsets)
+        _clear_unless_ascending.using(grid=_CLEARING_BLOCKS)(c.reshape(-1), offsets, a.shape[0])
+    pieces = tw.partition(c, (tile.m, tile.n), splits=offsets)
+
+    def launch(depth: int) -> None:
+        _grouped(pieces, a, b, depth)
+
+    launch_first_that_fits(launch, halvings(tile.k, MIN_SIDE), _grouped, a.device, a.dtype, tile)
+    return c

@@ -1,0 +1,64 @@
+"""`@` on tensors."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Any
+
+from tilewright import dtypes
+from tilewright.dtypes import DType
+from tilewright.tensor_ops import gemm
+from tilewright.tensor_ops.gemm import Problem, TileShape
+from tilewright.tensor_ops.mapping import as_operand, common_device
+from tilewright.tensors.geometry import row_major_strides
+from tilewright.tensors.tensor import Tensor, allocate
+
+_MAX_DEPTH = 64  # of a tile along K
+
+
+def matmul(a: Any, b: Any) -> Any:
+    """`a @ b`, with NumPy's rules for vectors and batches. Floats keep their type, and narrow integers give int32."""
+    own = (a if isinstance(a, Tensor) else b)._geometry
+    a, b = as_operand(a, own.device, own.dtype), as_operand(b, own.device, own.dtype)
+    if a is NotImplemented or b is NotImplemented:
+        return NotImplemented
+    if not getattr(a, "ndim", 0) or not getattr(b, "ndim", 0):
+        raise ValueError("`@` needs tensors with at least one axis; use `*` to scale")
+    dtype = dtypes.require_numeric(dtypes.promote(a.dtype, b.dtype))
+    problem = _problem(a, b)
+    accumulator = dtypes.accumulator(dtype)
+    result_type = dtype if dtype.is_float else accumulator
+    c = allocate((*problem.batch, problem.m, problem.n), result_type, common_device([a, b]))
+    gemm.launch_gemm(c, problem, _choose_tile(dtype, problem), accumulator)
+    return c._view(problem.result_shape, row_major_strides(problem.result_shape))
+
+
+def _problem(a: Tensor, b: Tensor) -> Problem:
+    if a.shape[-1] == b.shape[0 if b.ndim == 1 else -2]:
+        with contextlib.suppress(ValueError):  # from batches that do not broadcast
+            return Problem.of(a, b)
+    raise ValueError(f"tensors of shapes {a.shape} and {b.shape} do not multiply")
+
+
+def _choose_tile(dtype: DType, problem: Problem) -> TileShape:
+    """Unlike `ops.matmul`, `@` never splits K, so a small product gets smaller tiles."""
+    if dtype.kind == "complex":
+        candidates = [(32, 32)]
+    elif dtype.size == 2:
+        candidates = [(128, 256), (128, 128), (64, 64)]
+    elif dtype.size <= 4:
+        candidates = [(128, 128), (64, 64)]
+    else:
+        candidates = [(64, 64)]
+    depth = min(max(gemm.DEPTH_BYTES // dtype.size, gemm.MIN_SIDE), _MAX_DEPTH)
+    return gemm.choose_tile(candidates, depth, problem.batches, problem.m, problem.n)
+
+
+def matmul_in_place(target: Tensor, other: Any) -> Any:
+    product = matmul(target, other)
+    if product is NotImplemented:
+        return NotImplemented
+    if product.shape != target.shape:
+        raise ValueError(f"`@=` cannot change the shape {target.shape} to {product.shape}")
+    target[...] = product
+    return target
