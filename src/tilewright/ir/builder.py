@@ -13,7 +13,6 @@ from tilewright.errors import Location
 from tilewright.ir.core import AnyOp, Label, Op, Region, Shape, Type, Value, types_of
 from tilewright.ir.elementwise import ELEMENTWISE
 from tilewright.ir.evaluate import EVALUATORS
-from tilewright.ir.operations import untyped
 from tilewright.ir.ops.control import Exit, For, If, Loop, Scope
 from tilewright.ir.ops.threads import Join, Pick
 from tilewright.ir.ops.tiles import Broadcast, Reshape
@@ -82,18 +81,6 @@ class Builder:
         key = (op.kind, *operands, dtype, shape, *op.attributes.values())
         known = self.recall(key)
         return self.remember(key, self.result(op, dtype, shape)) if known is None else known
-
-    # SHIM: the untyped interface, until its last user is converted.
-    def emit(self, kind: str, args: Any = (), types: Any = (), regions: Any = (), **attrs: Any) -> Any:
-        return self.insert(untyped(kind, args, attrs, regions), types)
-
-    def value(self, kind: str, args: Sequence[Value], dtype: DType, shape: Shape = (), **attrs: Any) -> Value:
-        return self.result(untyped(kind, args, attrs), dtype, shape)
-
-    def pure(self, kind: str, args: Sequence[Value], dtype: DType, shape: Shape = (), **attrs: Any) -> Value:
-        return self.shared(untyped(kind, args, attrs), dtype, shape)
-
-    # END SHIM
 
     def const(self, number: Any, dtype: DType = int32) -> Value:
         return self.table(literal(number, dtype), dtype)

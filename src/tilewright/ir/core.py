@@ -165,30 +165,6 @@ class Op:
         for region in self.regions:
             yield from region.walk()
 
-    # SHIM: the untyped interface, until its last user is converted.
-    @property
-    def args(self) -> list[Value]:
-        return self.operands
-
-    @property
-    def attrs(self) -> dict[str, Any]:
-        return {name: value for name, value in self.attributes.items() if name != "kind"}
-
-    def escapes(self) -> set[Label]:
-        inner = list(self.walk())
-        targets = {op.attrs["target"] for op in inner if op.kind == "exit"}
-        return targets - {op.attrs["label"] for op in inner if op.regions}
-
-    @property
-    def deciding(self) -> list[Value]:
-        return []
-
-    @property
-    def slots(self) -> Sequence[Value]:
-        return self.results
-
-    # END SHIM
-
 
 AnyOp = TypeVar("AnyOp", bound=Op)
 OPERATIONS: dict[str, type[Op]] = {}

@@ -4,48 +4,15 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 from tilewright.diagnostics import Message, Site
 from tilewright.errors import Location
-from tilewright.ir.core import Op, Region, Value
+from tilewright.ir.core import Op, Region
 from tilewright.ir.ops.control import Loop
 from tilewright.ir.ops.faults import Fallible
 from tilewright.ir.ops.memory import Atomic, Load, Read
 from tilewright.ir.ops.threads import LoadGlobal, Update
 from tilewright.ir.roots import Root
-
-
-# SHIM: the untyped interface, until its last user is converted.
-class Window(NamedTuple):
-    """The operands of a `view` operation.
-
-    Index `i` along view axis `a` moves `i * steps[a]` along root axis `axes[a]`, from the element at `starts`.
-    An axis of None is one that `x[None]` added. Nothing is touched unless `enabled`, which a failed check clears.
-    """
-
-    root: Root
-    axes: tuple[int | None, ...]
-    steps: tuple[int, ...]
-    enabled: Value
-    starts: list[Value]
-    extents: list[Value]
-
-    @staticmethod
-    def of(view: Value) -> Window:
-        root, axes, steps = (view.op.attrs[name] for name in ("root", "axes", "steps"))
-        enabled, *rest = view.op.args
-        return Window(root, axes, steps, enabled, rest[: root.ndim], rest[root.ndim :])
-
-
-ACCESSES = ("load", "gather", "store", "read", "write", "atomic")
-
-
-def root_of(access: Op) -> Root:
-    return access.attrs.get("root") or access.args[0].op.attrs["root"]
-
-
-# END SHIM
 
 _POLLING = (Atomic, Update, Load, Read, LoadGlobal)  # the reads that can see another thread's atomic writes
 
