@@ -190,13 +190,13 @@ def test_a_store_by_tma_stops_at_the_edges_of_its_view(device, dtype, view, says
     np.testing.assert_array_equal(c.numpy(), expected)
 
 
-def test_an_output_that_is_read_too_is_stored_by_threads(device):
+def test_an_output_that_was_read_before_is_stored_by_tma(device):
     @tw.kernel
     def accumulate(c: tw.Out, a: tw.In):
         c.store(c.load() + a.load((0, 0), (64, 16)) @ a.load((0, 0), (64, 16)).T)
 
     (a, x), c = whole(64, 16), tw.ones((64, 64))
-    launch(accumulate, c.partition((64, 64)), a, says=["touches the piece more than once"], target=device)
+    launch(accumulate, c.partition((64, 64)), a, says=["by TMA"], target=device)
     np.testing.assert_array_equal(c.numpy(), 1 + x @ x.T)
 
 

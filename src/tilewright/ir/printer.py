@@ -16,8 +16,9 @@ from tilewright.ir.layout import Layout
 from tilewright.ir.ops.control import AnyLoop, Exit, Structured
 from tilewright.ir.ops.values import Const
 from tilewright.ir.program import Program
+from tilewright.ir.resources import Buffer, Ring
 from tilewright.ir.roots import Root
-from tilewright.ir.scheduled import Buffer, Ring, ScheduledProgram
+from tilewright.ir.scheduled import ScheduledProgram
 
 
 def format_program(ir: Program | ScheduledProgram) -> str:

@@ -17,7 +17,8 @@ from tilewright.ir.ops.memory import Atomic, Gather, Load, MemoryAccess, Read, S
 from tilewright.ir.ops.scheduled import Acquire, AsyncCopy, AsyncStore, ConvertLayout, Prefetch, Product, WriteShared
 from tilewright.ir.ops.tiles import Dot
 from tilewright.ir.program import Program
-from tilewright.ir.scheduled import MmaChoice, ScheduledProgram
+from tilewright.ir.resources import MmaChoice
+from tilewright.ir.scheduled import ScheduledProgram
 
 _WIDE_ENOUGH = 8  # bytes in one thread's access, with which a kernel can reach the memory's bandwidth
 

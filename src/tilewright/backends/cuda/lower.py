@@ -27,8 +27,9 @@ from tilewright.errors import CompileError
 from tilewright.ir.core import Level
 from tilewright.ir.ops.scheduled import AsyncCopy
 from tilewright.ir.program import Program
+from tilewright.ir.resources import Buffer
 from tilewright.ir.rewrite import prune
-from tilewright.ir.scheduled import Buffer, ScheduledProgram
+from tilewright.ir.scheduled import ScheduledProgram
 from tilewright.ir.threads import ThreadProgram
 from tilewright.ir.verify import verify
 from tilewright.transforms.fusion import fuse

@@ -16,8 +16,8 @@ from tilewright.ir.ops.engines import Synchronization
 from tilewright.ir.ops.memory import MemoryAccess, ViewAccess
 from tilewright.ir.ops.rules import are_scalars
 from tilewright.ir.ops.tiles import is_product
+from tilewright.ir.resources import Buffer, MmaChoice, Ring
 from tilewright.ir.roots import Root
-from tilewright.ir.scheduled import Buffer, MmaChoice, Ring
 
 NO_STAGE = -1  # what a loop carries into its first trip, in place of the trip before's stage
 

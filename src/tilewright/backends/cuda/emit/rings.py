@@ -8,7 +8,8 @@ from tilewright.dtypes import int32, uint32
 from tilewright.ir.core import Value
 from tilewright.ir.ops.engines import MbarrierArrive, MbarrierArriveIn, MbarrierInit, MbarrierWait, ProxyFence
 from tilewright.ir.ops.threads import LoadShared, StoreShared
-from tilewright.ir.scheduled import Ring, ScheduledProgram
+from tilewright.ir.resources import Ring
+from tilewright.ir.scheduled import ScheduledProgram
 from tilewright.ir.threads import WARP
 
 

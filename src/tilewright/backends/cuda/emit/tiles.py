@@ -29,7 +29,8 @@ from tilewright.ir.ops.memory import Atomic, Gather, Load, Store, View
 from tilewright.ir.ops.threads import BarrierAny, LaunchFaulted
 from tilewright.ir.ops.tiles import Arange, BlockIndex, Rearrangement, Reduce, Scan, Slice
 from tilewright.ir.ops.values import Apply, Bitcast, Cast, Const, LaunchArgument
-from tilewright.ir.scheduled import Buffer, ScheduledProgram
+from tilewright.ir.resources import Buffer
+from tilewright.ir.scheduled import ScheduledProgram
 from tilewright.ir.threads import WARP, WARPGROUP
 
 

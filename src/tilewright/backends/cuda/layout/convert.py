@@ -20,7 +20,8 @@ from tilewright.ir.ops.faults import Print
 from tilewright.ir.ops.memory import Atomic, Load, Store
 from tilewright.ir.ops.scheduled import AsyncStore, ConvertLayout, FromOwners, InShared, Product, WriteShared
 from tilewright.ir.ops.tiles import Broadcast, Rearrangement, Reduce, Scan, Slice
-from tilewright.ir.scheduled import SWIZZLE_REPEAT, Buffer, ScheduledProgram
+from tilewright.ir.resources import Buffer
+from tilewright.ir.scheduled import SWIZZLE_REPEAT, ScheduledProgram
 
 
 def insert_conversions(kernel: ScheduledProgram, assigned: dict[Value, Layout], accesses: Accesses) -> None:

@@ -11,7 +11,7 @@ from tilewright.ir.core import Value
 from tilewright.ir.layout import LANE_BITS, Layout, axis_bits, log2, span, without
 from tilewright.ir.ops.threads import ShuffleXor, StoreShared
 from tilewright.ir.ops.tiles import Slice
-from tilewright.ir.scheduled import Buffer
+from tilewright.ir.resources import Buffer
 from tilewright.ir.threads import WARP
 
 # A larger exchange goes in rounds, where its layouts allow.

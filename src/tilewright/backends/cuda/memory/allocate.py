@@ -12,7 +12,8 @@ from typing import NamedTuple
 from tilewright.backends.cuda.setting import Setting
 from tilewright.ir.layout import without
 from tilewright.ir.ops.scheduled import AsyncStore, WriteShared
-from tilewright.ir.scheduled import STORE_BOX_BYTES, Allocation, Buffer, ScheduledProgram
+from tilewright.ir.resources import Buffer
+from tilewright.ir.scheduled import STORE_BOX_BYTES, Allocation, ScheduledProgram
 from tilewright.ir.threads import WARP
 
 BARRIER_BYTES = 8

@@ -9,7 +9,7 @@ from tilewright.backends.cuda.remarks import Refusal
 from tilewright.backends.cuda.target import Target
 from tilewright.dtypes import DType, bfloat16, float16, int8, tfloat32, uint8
 from tilewright.ir.ops.tiles import Dot
-from tilewright.ir.scheduled import MmaChoice
+from tilewright.ir.resources import MmaChoice
 
 _TENSOR_CORE_TYPES = (float16, bfloat16, tfloat32, int8, uint8)
 _WGMMA_ROWS = 64

@@ -26,7 +26,8 @@ from tilewright.ir.ops.scheduled import (
     WriteShared,
 )  # fmt: skip
 from tilewright.ir.ops.threads import Barrier
-from tilewright.ir.scheduled import Buffer, ScheduledProgram
+from tilewright.ir.resources import Buffer
+from tilewright.ir.scheduled import ScheduledProgram
 from tilewright.ir.threads import WARP
 
 _RELEASING, _ACQUIRING = ("release", "acq_rel", "seq_cst"), ("acquire", "acq_rel", "seq_cst")

@@ -18,7 +18,7 @@ from tilewright.ir.ops.control import If
 from tilewright.ir.ops.tiles import Dot
 from tilewright.ir.ops.values import Pointwise
 from tilewright.ir.program import Program
-from tilewright.ir.scheduled import MmaChoice
+from tilewright.ir.resources import MmaChoice
 from tilewright.ir.threads import BLOCK, WARP, WARPGROUP
 
 _SMALL_PIECE = 512  # elements; one warp takes such a piece, and a block takes several

@@ -20,9 +20,10 @@ from tilewright.ir.ops.memory import Atomic, Gather, Load, View
 from tilewright.ir.ops.tiles import Dot, Permute, Reshape
 from tilewright.ir.ops.values import Asm, Const, LaunchArgument, Pointwise
 from tilewright.ir.program import Program
+from tilewright.ir.resources import Ring
 from tilewright.ir.rewrite import needed
 from tilewright.ir.roots import Argument
-from tilewright.ir.scheduled import SWIZZLE_REPEAT, Ring
+from tilewright.ir.scheduled import SWIZZLE_REPEAT
 
 _FEW_TRIPS = 2  # a loop this short gains nothing from a deep ring
 _WORTH_A_HINT = 16 * 1024  # bytes in a tile that threads load, for the producer to ask L2 for it

@@ -15,8 +15,9 @@ from tilewright.ir.ops.control import For
 from tilewright.ir.ops.memory import Load
 from tilewright.ir.ops.tiles import BlockIndex
 from tilewright.ir.program import Program, may_wait
+from tilewright.ir.resources import Ring
 from tilewright.ir.rewrite import needed
-from tilewright.ir.scheduled import SWIZZLE_REPEAT, Ring, TileScheduler
+from tilewright.ir.scheduled import SWIZZLE_REPEAT, TileScheduler
 
 _DEFAULT_CLUSTER, _MAX_CLUSTER = 2, 4
 _UNEVEN_BAND_HEIGHT = 8

@@ -28,7 +28,8 @@ from tilewright.ir.ops.scheduled import (
     WaitFull,
     WriteShared,
 )  # fmt: skip
-from tilewright.ir.scheduled import Ring, ScheduledProgram
+from tilewright.ir.resources import Ring
+from tilewright.ir.scheduled import ScheduledProgram
 
 
 @dataclass(eq=False)

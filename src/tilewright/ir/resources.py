@@ -1,0 +1,54 @@
+"""What a scheduled operation uses: a buffer, a ring of stages, or an engine for products."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from tilewright.dtypes import DType
+
+
+@dataclass(eq=False)
+class Buffer:
+    """Shared memory that one operation writes. It has no address until the allocator gives it one."""
+
+    nbytes: int
+    per_warp: bool = False  # each warp has its own copy, so using it needs no barrier of the whole block
+    alignment: int = 128
+
+    def __str__(self) -> str:
+        return f"{self.nbytes} bytes{' a warp' if self.per_warp else ''}"
+
+
+@dataclass(eq=False)
+class Ring:
+    """Stages that the producer fills and the consumer empties, in order. The allocator decides how many.
+
+    Each has a `full` barrier, which the copy engine completes, and an `empty` one, on which every consumer warp
+    arrives. Both roles run the same control flow, so they count the same laps.
+    """
+
+    name: str
+    stage_bytes: int
+    deep: bool  # whether running far ahead pays, which it does not for a tile that a whole loop reuses
+    multicast: bool = False  # whether the cluster's other blocks fill it too, so that all must release a stage
+
+    def __str__(self) -> str:
+        return f"@{self.name}"
+
+
+class MmaChoice(NamedTuple):
+    """How one product is computed."""
+
+    engine: Literal["wgmma", "mma.sync", "fma"]
+    dtype: DType  # of the operands, as the engine takes them
+    swapped: bool = False  # it computes the transpose, so the engine's left operand is the product's right one
+    promoted: bool = False  # float8, whose short partial sums are added up in float32
+    chained: bool = False  # a warp keeps whole rows, so that a result can be a later left operand where it lies
+
+    @property
+    def is_asynchronous(self) -> bool:
+        return self.engine == "wgmma" and not self.promoted
+
+    def __str__(self) -> str:
+        return " ".join([self.engine, *(name for name in ("swapped", "promoted") if getattr(self, name))])
