@@ -19,12 +19,15 @@ def lowered_only(request, monkeypatch):
     monkeypatch.setitem(devices.OPEN, "cpu", HostDevice(emulates=request.param))
     monkeypatch.setenv("TILEWRIGHT_DEVICE", "cpu")
     monkeypatch.setattr("tilewright.ops.fallback._TOO_LARGE", set())
-    variants = []
-    monkeypatch.setattr(
-        simulated, "on_emulator", lambda variant, *rest: variants.append(variant) or (lambda *sent: None)
-    )
+    spare_bytes = []
+
+    def lower(variant, call):
+        spare_bytes.append(variant.setting.target.shared_bytes - variant.lowered.shared_bytes)
+        return lambda *sent: None
+
+    monkeypatch.setattr(simulated, "on_emulator", lower)
     yield
-    assert variants and all(each.lowered.shared_bytes <= each.setting.target.shared_bytes for each in variants)
+    assert min(spare_bytes) >= 0
 
 
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
