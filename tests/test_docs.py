@@ -15,7 +15,7 @@ def blocks(page, language):
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")])
 def test_a_page_runs_and_prints_what_it_shows(real_device, tmp_path, capsys, page):
     code = "\n".join(["import tilewright as tw", *blocks(page, "python")])
-    if ".explain(" in code and sys.platform != "linux":
+    if re.search(r"\.(explain|compile)\(", code) and sys.platform != "linux":
         pytest.skip("needs NVRTC")
     if "import torch" in code:
         pytest.importorskip("torch")
