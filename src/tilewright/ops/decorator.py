@@ -1,4 +1,4 @@
-"""`@operation`, which marks the library's public functions and admits their arguments."""
+"""`@operation`, which marks the library's public functions and imports their arguments."""
 
 from __future__ import annotations
 
@@ -22,7 +22,11 @@ def operation(function: Function) -> Function: ...
 @overload
 def operation(*, differentiable: bool) -> Callable[[Function], Function]: ...
 def operation(function: Function | None = None, *, differentiable: bool = False) -> Any:
-    """Import other libraries' arrays as tensors. PyTorch's stay, and may need a gradient only if `differentiable`."""
+    """Wrap a library function so that it also takes other libraries' arrays.
+
+    DLPack arrays are imported as tensors. PyTorch tensors pass through unchanged, and unless the function is
+    `differentiable`, one that requires a gradient is a TypeError.
+    """
     if function is None:
         return functools.partial(operation, differentiable=differentiable)
 

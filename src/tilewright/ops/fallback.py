@@ -12,7 +12,10 @@ _TOO_LARGE: set[Any] = set()
 
 
 def launch_first_that_fits(launch: Callable[[Choice], None], choices: Sequence[Choice], *circumstances: Any) -> None:
-    """Call `launch` with the first choice that compiles. The `circumstances` are whatever else that depends on."""
+    """Call `launch` with the first choice that fits in shared memory.
+
+    A choice that did not fit is skipped in later calls with the same `circumstances`, such as the device and the dtype.
+    """
     for choice in choices[:-1]:
         if (choice, *circumstances) not in _TOO_LARGE:
             try:

@@ -8,5 +8,5 @@ import torch
 
 @torch.compiler.disable
 def outside_the_graph(operation: Callable[..., Any], /, *args: Any, **options: Any) -> Any:
-    """An operation that is not a PyTorch operator so costs one graph break, and Dynamo never looks inside it."""
+    """Call `operation` at the cost of one graph break. Dynamo does not trace into it."""
     return operation(*args, **options)

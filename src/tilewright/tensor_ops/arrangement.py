@@ -41,7 +41,7 @@ def piece_for(shape: Shape, strides: Sequence[Shape], itemsize: int) -> Shape:
 
 
 def _transposed_axis(strides: Sequence[Shape], last: int) -> int | None:
-    """Find an operand that moves along the `last` axis, but faster along another, and return that other."""
+    """Return the fastest axis of the first transposed operand: one whose least non-zero stride is not its `last`."""
     for steps in strides:
         if steps[last]:
             _, fastest = min((abs(step), axis) for axis, step in enumerate(steps) if step)

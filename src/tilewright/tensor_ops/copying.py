@@ -17,11 +17,12 @@ def _unchanged(x: Any) -> Any:
 
 
 def _store(out: Tensor, source: Any) -> None:
-    """Write a number or a tensor, which does not overlap it, to `out`."""
+    """Write `source` to `out`. It is a number, or a tensor that does not overlap `out`."""
     if isinstance(source, Tensor):
         dtypes.require_convertible(source.dtype, out.dtype)
         if source.dtype is out.dtype and not out.dtype.is_real:
-            out, source = out._in_words(), source._in_words()  # however many parts an element has
+            # Complex and composite elements are copied as plain words.
+            out, source = out._in_words(), source._in_words()
     key = ("store", out._geometry, mapping.key_of(source))
     mapping.into(out, key, (source,), lambda: mapping.prepare(_unchanged, out, (source,), out.dtype))
 

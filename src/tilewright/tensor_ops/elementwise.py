@@ -37,7 +37,7 @@ def apply(function: Function, *operands: Any) -> Tensor:
 
 
 def binary(function: Function, a: Any, b: Any) -> Any:
-    """`a op b`. Two tensors whose geometries have met before take the fast path, in the first three lines."""
+    """`a op b`. The fast path reuses the launch that was prepared for two tensors of these geometries."""
     if a.__class__ is b.__class__ and (prepared := PREPARED.get((function, a._geometry, b._geometry))):
         if (out := prepared.launch_into_new((a, b))) is not None:
             return out
@@ -51,7 +51,7 @@ def binary(function: Function, a: Any, b: Any) -> Any:
 def update(function: Function, target: Tensor, other: Any) -> Any:
     """`target op= other`: computed in the promoted type, and converted back as `astype` does."""
     own = target._geometry
-    is_wide = _needs_more(own.dtype, other)
+    is_wide = _needs_float64(own.dtype, other)
     other = as_operand(other, own.device, float64 if is_wide else own.dtype)
     if other is NotImplemented:
         return NotImplemented
@@ -62,14 +62,14 @@ def update(function: Function, target: Tensor, other: Any) -> Any:
     return target
 
 
-def _needs_more(dtype: DType, other: Any) -> bool:
+def _needs_float64(dtype: DType, other: Any) -> bool:
     """Whether `dtype` would lose a Python number, or one in a list: make it infinite or zero, or drop its fraction."""
     if isinstance(other, list | tuple):
-        return any(_needs_more(dtype, item) for item in other)
+        return any(_needs_float64(dtype, item) for item in other)
     if type(other) not in (int, float, complex) or not dtypes.is_numeric(dtype):
         return False
     if type(other) is complex:
-        return _needs_more(dtype, other.real) or _needs_more(dtype, other.imag)
+        return _needs_float64(dtype, other.real) or _needs_float64(dtype, other.imag)
     if dtype.is_integer or dtype is dtypes.bool_:
         return type(other) is float
     least, greatest = _float_range(dtype)

@@ -46,14 +46,18 @@ def _kernel_for(A: Any, B: Any, C: Any) -> Kernel:
 
 
 class Prepared(NamedTuple):
-    """A launch for operands of one geometry. It runs on the operands themselves: merging axes moves no pointer."""
+    """A cached launch for operands of given geometries.
+
+    It was planned on views with merged axes, but takes the operands themselves, since only their pointers are read.
+    """
 
     result: Geometry
     run: Callable[..., Any]
-    converters: tuple[tuple[int, Callable[[Any], Any]], ...]
-    padding: tuple[Any, ...]
+    converters: tuple[tuple[int, Callable[[Any], Any]], ...]  # for each operand that is a number, by its position
+    padding: tuple[Any, ...]  # the kernel's arguments after the operands
 
     def launch(self, out: Tensor, operands: Sequence[Any]) -> Any:
+        """Launch into `out`. A true result means that this plan is out of date, and that nothing ran."""
         if self.converters:
             operands = list(operands)
             for i, convert in self.converters:
@@ -84,7 +88,7 @@ def key_of(operand: Any) -> Any:
 def as_operand(x: Any, device: Device, beside: DType | None = None) -> Any:
     """Convert `x` to a tensor or a number, or return NotImplemented. Host data is copied to `device`.
 
-    A list keeps all the bits that the type `beside` it can hold.
+    `beside` is the other operand's type. A list becomes float64, complex128 or uint64 only next to such a type.
     """
     if isinstance(x, Tensor) or (isinstance(x, _NUMBERS) and not isinstance(x, np.flexible)):
         return x

@@ -81,8 +81,8 @@ class _Pass(NamedTuple):
     """How to reduce the last axis of a tensor."""
 
     piece: Shape
-    length: int
-    trips: int
+    length: int  # of a tile, along the reduced axis
+    trips: int  # the tiles that one block reduces
     shape: Shape  # of the result, whose last axis has the partial results
 
     @staticmethod
@@ -90,7 +90,7 @@ class _Pass(NamedTuple):
         *rows, count = x.shape
         room = _TILE_ELEMENTS // max(x.dtype.size // 4, 1)
         piece = [1] * x.ndim
-        # Fill the tile from the axis that is fastest in memory, but leave a slow reduced axis something to do.
+        # Fill the tile from the axis that is fastest in memory, but keep up to 16 elements for the reduced axis.
         for axis in sorted(range(x.ndim), key=lambda a: (x.shape[a] == 1, abs(x.strides[a]))):
             share = room
             if axis != len(rows) and piece[-1] == 1:

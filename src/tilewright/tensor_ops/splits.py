@@ -24,21 +24,21 @@ _BLOCK = 256
 
 
 @kernel
-def _copy_checked(copy: Out, sound: Atomic, offsets: In, length: int) -> None:
-    """`sound` counts the offsets that are in order. Unless it reaches their number, every piece is empty."""
+def _copy_checked(copy: Out, ordered: Atomic, offsets: In, length: int) -> None:
+    """Copy the offsets, and count the valid ones in `ordered`. If any is not, `_lay_out` makes no pieces."""
     own, previous = (offsets.load(copy.offset[0] - shift, _BLOCK).astype(int64) for shift in (0, 1))
     number = copy.offset[0] + arange(_BLOCK)
     ends_right = ((number > 0) | (own == 0)) & ((number < offsets.shape[0] - 1) | (own == length))
     in_order = (previous <= own) & (own <= length) & ends_right
     copy.store(own)
-    sound.add(0, (in_order & copy.valid).sum())
+    ordered.add(0, (in_order & copy.valid).sum())
     wrong = copy.valid & ~in_order
     message = "the splits of a partition must ascend from 0 to {1}, and entry {0} does not"
     require(~wrong.any(), "bounds", message, copy.offset[0] + wrong.argmax(), length)
 
 
 @kernel
-def _lay_out(table: Out, offsets: In, sound: In, size: int) -> None:
+def _lay_out(table: Out, offsets: In, ordered: In, size: int) -> None:
     """Each slot finds its segment by binary search, and then its piece within that."""
     slot = table.offset[0] + arange(_BLOCK)
     segments = offsets.shape[0] - 1
@@ -53,7 +53,7 @@ def _lay_out(table: Out, offsets: In, sound: In, size: int) -> None:
     index = slot - (offset(segment) // size + segment)
     start = offset(segment) + index * size
     extent = minimum(offset(segment + 1) - start, size)
-    exists = (index >= 0) & (extent > 0) & (sound[0] == segments + 1)
+    exists = (index >= 0) & (extent > 0) & (ordered[0] == segments + 1)
     table.store(where(exists[:, None], stack((start, extent, segment, index), 1), 0))
 
 
@@ -69,8 +69,8 @@ def piece_table(splits: Any, length: int, size: int | None, device: str) -> Tens
         raise ValueError(f"`splits` is on {offsets.device}, and the tensor on {device}")
     step = length + 1 if size is None else size
     copy = zeros(offsets.shape, int64, device)
-    sound = zeros(1, int64, device)
+    ordered = zeros(1, int64, device)
     table = zeros((length // step + offsets.shape[0] - 1, len(SPLIT_COLUMNS)), int64, device)
-    _copy_checked(copy.partition(_BLOCK), sound, offsets, length)
-    _lay_out(table.partition((_BLOCK, len(SPLIT_COLUMNS))), copy, sound, step)
+    _copy_checked(copy.partition(_BLOCK), ordered, offsets, length)
+    _lay_out(table.partition((_BLOCK, len(SPLIT_COLUMNS))), copy, ordered, step)
     return table

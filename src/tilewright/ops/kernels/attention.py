@@ -38,19 +38,21 @@ def length_of(x: Any, at: Place) -> Any:
     return at.stop - at.start if at.batch is None else x.shape[2]
 
 
-def rows(x: Any, at: Place, head: Any, first: Any, *shape: int, spare: bool = False) -> Any:
-    """Load some rows of one head of this sequence, with zeros past its end: zero times a neighbour's NaN is NaN.
+def rows(x: Any, at: Place, head: Any, first: Any, *shape: int, overrun: bool = False) -> Any:
+    """Load some rows of one head of this sequence.
 
-    With `spare`, those rows may be the next sequence's instead, which lets the load go by TMA.
+    Rows past its end read as zeros, because a NaN in the next packed sequence would survive a weight of zero. Where
+    those rows do not affect the result, `overrun` lets them come from the next sequence, so that TMA can load them.
     """
     if at.batch is not None:
         sequence = x[at.batch, head]
-    elif spare:
+    elif overrun:
         sequence = x[:, head]
         first = at.start + first
     else:
         sequence = x[at.start : at.stop, head]
-    return sequence.load((first, 0)[: len(shape)], shape)
+    offset = (first,) if len(shape) == 1 else (first, 0)
+    return sequence.load(offset, shape)
 
 
 def sizes_of(piece: Any) -> tuple[int, int]:
@@ -95,7 +97,7 @@ def _forward(
     at = place_of(o, offsets)
     BM, D = sizes_of(o)
     dtype = shifts.dtype
-    query = rows(q, at, at.head, at.first, BM, D, spare=True)
+    query = rows(q, at, at.head, at.first, BM, D, overrun=True)
     keys = length_of(k, at)
     kv_head = at.head // (q.shape[1] // k.shape[1])
 
@@ -108,7 +110,7 @@ def _forward(
     total = tw.zeros((BM, 1), dtype)
     acc = tw.zeros((BM, D), dtype)
     for j in range(0, min(keys, at.first + BM) if CAUSAL else keys, BN):
-        s = masked(query @ rows(k, at, kv_head, j, BN, D, spare=True).T, at.first, j, keys, CAUSAL)
+        s = masked(query @ rows(k, at, kv_head, j, BN, D, overrun=True).T, at.first, j, keys, CAUSAL)
         top = tw.maximum(top, s.max(axis=1, keepdims=True))
         factor = factor_for(top)
         high = top * factor
@@ -136,7 +138,7 @@ def _query_gradient(
     at = place_of(dq, offsets)
     BM, D = sizes_of(dq)
     dtype = deltas.dtype
-    query, g = (rows(x, at, at.head, at.first, BM, D, spare=True) for x in (q, grad))
+    query, g = (rows(x, at, at.head, at.first, BM, D, overrun=True) for x in (q, grad))
     kv_head = at.head // (q.shape[1] // k.shape[1])
     keys = length_of(k, at)
     delta = (grad.load_like(dq).astype(dtype) * o.load_like(dq)).sum(axis=-1)
@@ -169,7 +171,7 @@ def _key_gradients(
     at = place_of(dk, offsets)
     BN, D = sizes_of(dk)
     group = q.shape[1] // k.shape[1]
-    key, value = (rows(x, at, at.head, at.first, BN, D, spare=True) for x in (k, v))
+    key, value = (rows(x, at, at.head, at.first, BN, D, overrun=True) for x in (k, v))
     queries = length_of(q, at)
     key_sum = value_sum = tw.zeros((BN, D), deltas.dtype)
     for member in range(group):

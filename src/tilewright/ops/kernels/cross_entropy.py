@@ -27,7 +27,7 @@ def _losses(losses: tw.Out, summary: tw.Out, logits: tw.In, targets: tw.In, igno
 
 @tw.kernel
 def _reduce(total: tw.Out, weight: tw.Out, losses: tw.In, targets: tw.In, ignored: int, MEAN: tw.Const) -> None:
-    """Sum or average the losses. `weight` is what each counts for in the total."""
+    """Sum or average the losses. `weight` gets the factor of each loss in the total: 1, or 1 / count."""
     length = losses.shape[0]
 
     def is_counted(start: int) -> Any:

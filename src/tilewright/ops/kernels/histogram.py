@@ -24,10 +24,12 @@ def exact_bin(value: Any, low: Any, high: Any, bins: int) -> Any:
     step = (high - low) / bins
 
     def edge(number: Any) -> Any:
-        return abs(tw.float64(number) * step) + low  # `abs` keeps the two roundings apart
+        return abs(tw.float64(number) * step) + low  # `abs` prevents an FMA, which NumPy does not use
 
     guess = ((value - low) / step).astype(tw.int32).clip(0, bins - 1)
-    found = guess - (value < edge(guess)) + ((value >= edge(guess + 1)) & (guess < bins - 1))
+    too_high = value < edge(guess)
+    too_low = (value >= edge(guess + 1)) & (guess < bins - 1)
+    found = guess - too_high.astype(tw.int32) + too_low.astype(tw.int32)
     return tw.where((value >= low) & (value <= high), found, -1)
 
 
@@ -45,7 +47,10 @@ def _count(
     counts: tw.Atomic, x: tw.In, low: float, high: float, step: float, per_unit: float, doubt: float, BINS: tw.Const,
     ROUND: tw.Const,
 ) -> None:  # fmt: skip
-    """float32 finds an element's bin if the edges are `ROUND`, or else unless it lies within `doubt` bins of one."""
+    """Find each element's bin in float32, which is exact if the edges are `ROUND` (see `has_round_edges`).
+
+    Otherwise an element within `doubt` bins of an edge is binned again in float64.
+    """
     block = tw.this_block()
     b = tw.block_index()[0]
     blocks = tw.grid_shape()[0]

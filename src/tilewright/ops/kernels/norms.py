@@ -15,13 +15,13 @@ _BACKWARD_BLOCKS = 528  # four for each of an H100's SMs
 
 
 class Statistics(NamedTuple):
-    """Per-row statistics. The true mean is `mean + residue`. The last two are means of g, the gradient times weight."""
+    """Per-row statistics. `g` is the output's gradient times the weight, and only the backward pass uses it."""
 
     mean: Any
-    residue: Any
-    scale: Any
-    g_mean: Any
-    slope: Any
+    residue: Any  # the rounding error of `mean`
+    scale: Any  # 1 / sqrt(variance + eps)
+    g_mean: Any  # the mean of g
+    slope: Any  # the mean of g * normalised(x)
 
     def normalised(self, x: Any) -> Any:
         return (x - self.mean - self.residue) * self.scale
@@ -30,7 +30,7 @@ class Statistics(NamedTuple):
 def statistics(mean_of: Callable[..., Any], firsts: Any, width: Any, eps: Any, centre: bool) -> Statistics:
     """Gather the statistics. `mean_of(term)` averages `term(x, g)` along each row; `firsts` are the first elements."""
     g_mean = mean_of(lambda x, g: g) if centre else 0  # first, or ptxas puts off loading g until after a barrier
-    mean = settled(mean_of(lambda x, g: x), firsts, width) if centre else 0
+    mean = snapped(mean_of(lambda x, g: x), firsts, width) if centre else 0
     # Far from zero, the mean's own rounding would show in a result that has as many bits.
     residue = mean_of(lambda x, g: x - mean) if centre and firsts.dtype.size >= 4 else 0
     scale = tw.rsqrt(tw.maximum(mean_of(lambda x, g: (x - mean) ** 2) - residue**2, 0) + eps)
@@ -38,7 +38,7 @@ def statistics(mean_of: Callable[..., Any], firsts: Any, width: Any, eps: Any, c
     return Statistics(mean, residue, scale, g_mean, slope)
 
 
-def settled(mean: Any, first: Any, width: Any) -> Any:
+def snapped(mean: Any, first: Any, width: Any) -> Any:
     """Snap a mean to the row's first element if it is within rounding of it, so that a constant row's is exact."""
     huge, rounding = (2.0**990, 2.0**-50) if mean.dtype == tw.float64 else (2.0**96, 2.0**-21)
     if first.dtype.size < 4:  # a short row's sum is exact, and no residue will make up for a larger change

@@ -19,7 +19,7 @@ def _attend_to_part(
     sums: tw.Out, weights: tw.Out, q: tw.In, keys: tw.In, values: tw.In, pages: tw.In, lengths: tw.In, scale: float,
     BN: tw.Const,
 ) -> None:  # fmt: skip
-    """A block takes every so many pages, for some of the heads that share one head of keys."""
+    """Split-KV: of n parts, each takes every n-th page, for a tile of the query heads that share one KV head."""
     b, head, part, _, _ = sums.index
     G, D = sums.shape[3:]
     query = q[b, head].load((sums.offset[3], 0), (G, D))

@@ -13,7 +13,7 @@ from tilewright.ops.kernels.rows import CHUNK, LONGEST, row_piece, sum_over_chun
 
 
 def exp(x: Any, dtype: tw.DType) -> Any:
-    """exp(x), as exactly as data of `dtype` needs. The faster form loses as many bits as `x` has before its point."""
+    """exp(x). Narrow types use the faster exp2, which loses about log2(|x|) bits of a float32."""
     return tw.exp(x) if dtype.size >= 4 else tw.exp2(x * math.log2(math.e))
 
 

@@ -13,7 +13,7 @@ from tilewright.ops.kernels.order import greatest, least, less
 _THREADS = 512
 _ITEMS = 8  # for each thread
 _RUN = _THREADS * _ITEMS  # what one block sorts
-_FEW = 16  # up to so many are selected one by one
+_FEW = 16  # the largest k that is found by repeated selection, not by sorting
 
 
 @tw.thread_kernel(threads=_THREADS)
@@ -71,15 +71,16 @@ def _select(keys: tw.Out, at: tw.Out, x: tw.In, places: tw.In, BLOCK: tw.Const, 
     row, run, _ = keys.index
     numbers = tw.arange(BLOCK, dtype=tw.int32)
     items = x[row].load(run * BLOCK, BLOCK)
-    left = run * BLOCK + numbers < x.shape[1]
+    remains = run * BLOCK + numbers < x.shape[1]
     for i in range(keys.extent[2]):
         if DESCENDING:
-            wins = ~less(items, tw.where(left, items, least(x.dtype)).max())
+            wins = ~less(items, tw.where(remains, items, least(x.dtype)).max())
         else:
             highest = math.inf if x.dtype.is_float else greatest(x.dtype)
-            wins = items == tw.where(left & (items == items), items, highest).min()
-        first = tw.where(left, tw.where(wins, numbers, numbers + BLOCK), 2 * BLOCK).min() % BLOCK  # or else a NaN
-        left = left & (numbers != first)
+            wins = items == tw.where(remains & (items == items), items, highest).min()
+        # Take the first winner. If only NaNs remain there is none, so take the first that remains.
+        first = tw.where(remains, tw.where(wins, numbers, numbers + BLOCK), 2 * BLOCK).min() % BLOCK
+        remains = remains & (numbers != first)
         place = run * BLOCK + first
         key = x[row, place]  # both loads first, so that they overlap
         origin = place if places is None else places[row, place]
@@ -105,7 +106,10 @@ def _sorted_runs(rows: Array, places: Array, keep: int, descending: bool) -> tup
 
 
 def _first(x: Array, k: int, axis: int, descending: bool) -> tuple[Array, Array]:
-    """Return the first `k` elements in sorted order, and their positions. For a small `k`, rows are thinned first."""
+    """Return the first `k` elements in sorted order, and their positions.
+
+    For a small `k`, long rows are first cut down to the best `k` of each run, until one run holds them all.
+    """
     moved = swapped(x, axis)
     keys = as_rows(moved)
     at = None
