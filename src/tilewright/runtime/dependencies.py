@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from tilewright.runtime.intervals import IntervalMap
 
-_MAX_DEPENDENCIES = 32  # of a node, before it stands in for them
+_MAX_DEPENDENCIES = 32  # of one access, before it is widened
 
 
 class Range(NamedTuple):
@@ -59,7 +59,7 @@ def dependencies(nodes: Iterable[Iterable[Range]]) -> Iterator[list[int]]:
 
 
 def _widened_if_crowded(access: Range, users: IntervalMap[_Users]) -> Range:
-    """An access with many conflicts counts as writing all that it meets, so that later nodes wait for it alone."""
+    """Bound the number of edges: treat an access with many conflicts as a write, so later nodes wait only for it."""
     met = users.overlapping(access.low, access.high)
     conflicts = sum(1 for segment in met for _ in segment.value.conflicting(writes=access.writes))
     if len(met) + conflicts <= _MAX_DEPENDENCIES:

@@ -218,7 +218,7 @@ class Device(abc.ABC):
         self.watch.raise_unseen()
 
     def settle(self, *, waited: bool = True) -> None:
-        """Raise a fault that nobody has seen yet. This blocks only if there is something to learn by it."""
+        """Raise a fault that nobody has seen yet. It waits for the logged launches only if `_has_news`."""
         if self._has_news(waited) and not self._is_captured():
             self.collect()
         self.watch.raise_unseen()
@@ -230,7 +230,9 @@ class Device(abc.ABC):
             return True
         if not waited:
             return False
-        return watch.standing_prints or bool(watch.log and (watch.prints or self._log_has_ended()))
+        if watch.standing_prints:
+            return True
+        return bool(watch.log) and (watch.prints or self._log_has_ended())
 
     def _is_captured(self) -> bool:
         return self.foreign_capture(self.queue.get()) is not None

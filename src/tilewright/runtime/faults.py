@@ -55,7 +55,7 @@ class Watch:
         self._last_ticket = self._last_resolved = 0
 
     def has_room(self, tickets: int) -> bool:
-        """Whether so many more launches can be logged, each with a slot of its own."""
+        """Whether `tickets` more launches can be logged, each with a slot of its own."""
         return max(len(self.log), self._last_ticket - self._last_resolved) + tickets <= abi.SLOTS or not self.log
 
     def tickets(self, count: int = 1) -> int:

@@ -44,11 +44,11 @@ class HostDevice(Device):
         self._live: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
     def submit(self, stream: int, work: Callable[[], Any]) -> Any:
-        """All work comes through here, so that a device for tests can put it off."""
+        """Run `work` now. The tests' late device overrides this to queue it."""
         return work()
 
     def report(self, ticket: int, failure: Any) -> Any:
-        """How a launch ended, which such a device must keep until it is asked."""
+        """Return a launch's failure at once. The late device overrides this to keep it for `read_reports`."""
         return failure
 
     def allocate(self, nbytes: int) -> Block:

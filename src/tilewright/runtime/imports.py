@@ -19,8 +19,9 @@ class _Lease(NamedTuple):
 
 
 class Imports:
-    """Each address has one storage as its keeper, which hears of every use that the other storages make of it.
+    """Orders the uses of storages that alias one another, such as two imports of one buffer.
 
+    Each address has one storage as its *keeper*, on which the others record their uses too.
     The caller holds the device's lock, except for `drop`.
     """
 
@@ -54,7 +55,7 @@ class Imports:
             self._keep(storage, storage.address, storage.address + storage.nbytes)
 
     def link(self, storage: Any, queue: Any) -> None:
-        """Introduce a new import, which `queue` will use first, to the keepers of its memory."""
+        """Set a new import's `twins` to the keepers of its memory, and order `queue` after dead imports' work on it."""
         low, high = storage.address, storage.address + storage.nbytes
         pieces = [(start, end, keeper() if keeper else None) for start, end, keeper in self._keepers.pieces(low, high)]
         storage.twins = tuple(dict.fromkeys(keeper for _, _, keeper in pieces if keeper))
@@ -70,7 +71,7 @@ class Imports:
                     queue.device.order(queue, marker)
 
     def _keep(self, storage: Any, low: int, high: int) -> None:
-        """Make `storage` the keeper of a range. Adjacent ranges merge, so views that creep along a buffer leave one."""
+        """Make `storage` the keeper of a range. It merges with adjacent ones, so that the map stays small."""
         for segment in self._keepers.overlapping(low - 1, high + 1):
             if segment.value() is storage:
                 low, high = min(low, segment.low), max(high, segment.high)

@@ -26,7 +26,7 @@ class Turns:
             with self._device as api:
                 if check(api.cuStreamIsCapturing(stream)):
                     return self.fresh()
-                identity = int(check(api.cuStreamGetId(stream)))  # handles are used again, and these never are
+                identity = int(check(api.cuStreamGetId(stream)))  # the driver reuses handles, but never ids
         if identity not in self._of_stream:
             self._of_stream[identity] = self.fresh()
         return self._of_stream[identity]

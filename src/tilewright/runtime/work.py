@@ -141,7 +141,10 @@ class Work:
                 storage.raise_if_damaged(self.region(i, sent[i]))
 
     def _healing(self, queue: Queue, storages: Sequence[Storage], sent: Sequence[Any]) -> Mapping[int, Coverage]:
-        """Work out the coverage of the damaged outputs, unless it is plain, or an input will damage them again."""
+        """Find which elements of its damaged outputs this launch overwrites, and so makes valid again.
+
+        That is slow, so it is skipped for an output that is wholly replaced, and when an input is damaged too.
+        """
         damaged = [i for i, s in enumerate(storages) if s.damage and s.damage.fault_in(self.region(i, sent[i]))]
         if any(self.accesses[i].reads and not self.accesses[i].writes for i in damaged):
             return _UNKNOWN

@@ -54,13 +54,16 @@ def _to_dlpack(tensor: TensorBase, stream: int | None, max_version: Any, device:
             what = "a reversed view, which PyTorch cannot take," if is_fatal else "a shared or read-only tensor"
             raise BufferError(f"{what} is exported only as a copy")
         return dlpack.as_copy(_to_dlpack(tensor.copy(), stream, max_version, None, None))
-    _complete(tensor, stream)
+    _order_consumer(tensor, stream)
     described = dlpack.Described(tensor._region, own.dtype, own.readonly)
     return dlpack.make(described, own.device.dlpack_id, (tensor._storage, handle), max_version)
 
 
 def _may_be_for_pytorch(max_version: Any) -> bool:
-    """PyTorch ends the process at a negative stride, which NumPy and CuPy share. Only the caller tells them apart."""
+    """Guess from the call stack whether PyTorch is the consumer.
+
+    It aborts the process on a negative stride, which NumPy and CuPy accept, and DLPack does not say who is asking.
+    """
     frame: Any = sys._getframe()
     while frame.f_back and frame.f_globals.get("__name__", "").startswith("tilewright."):
         frame = frame.f_back
@@ -82,7 +85,7 @@ def _cuda_array_interface(tensor: Exporting) -> dict[str, Any]:
         else:
             tensor._lent_copy = tensor.copy()
         return _cuda_array_interface(tensor._lent_copy)
-    _complete(tensor, None)
+    _order_consumer(tensor, None)
     return {
         "version": 3,
         "shape": own.shape,
@@ -93,8 +96,8 @@ def _cuda_array_interface(tensor: Exporting) -> dict[str, Any]:
     }
 
 
-def _complete(tensor: TensorBase, handle: int | None) -> None:
-    """Order another library's stream, given as DLPack numbers them, after our work on the tensor."""
+def _order_consumer(tensor: TensorBase, handle: int | None) -> None:
+    """Make the consumer's stream wait for our work on the tensor. `handle` is the `stream` of `__dlpack__`."""
     refuse_while_recording("export a tensor")
     storage = tensor._storage
     if storage.lender:

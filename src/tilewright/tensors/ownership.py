@@ -23,8 +23,8 @@ class Handle:
     parent: Handle | None
 
 
-def _joined(reference: Any, parent: Handle | None) -> Handle:
-    """Return the handle behind a weak reference, or a new one if there is none."""
+def _existing_or_new(reference: Any, parent: Handle | None) -> Handle:
+    """Return the handle behind a weak reference, or a new one if it has died or was never made."""
     handle = reference() if reference else None
     if handle is None:
         handle = Handle()
@@ -37,7 +37,7 @@ def share(storage: Storage, parent: Handle | None) -> Handle | None:
     with storage.device.lock:
         if storage.is_foreign or (storage.export and storage.export() is not None):
             return None
-        handle = _joined(storage.share, parent)
+        handle = _existing_or_new(storage.share, parent)
         storage.share = weakref.ref(handle)
         storage.writable_on = None
         return handle
@@ -48,7 +48,7 @@ def export(storage: Storage, parent: Handle | None, *, for_ever: bool = False) -
     with storage.device.lock:
         if storage.is_shared():
             return None
-        handle = _joined(storage.export, parent)
+        handle = _existing_or_new(storage.export, parent)
         if for_ever:  # nothing will tell us when the other library is done
             storage.export = lambda: handle
         elif not storage.export or storage.export() is None:

@@ -221,7 +221,9 @@ def view_of(
 ) -> Tensor:
     tensor = _new(Tensor)
     tensor._geometry = geometry(storage.device, dtype, region.shape, region.strides, region.pointer % 16, readonly)
-    tensor._storage, tensor._pointer, tensor._handle = storage, region.pointer, handle
+    tensor._storage = storage
+    tensor._pointer = region.pointer
+    tensor._handle = handle
     return tensor
 
 
