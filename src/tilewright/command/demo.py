@@ -17,7 +17,8 @@ def add(z: tw.Out, x: tw.In, y: tw.In) -> None:
 
 @tw.thread_kernel(threads=64)
 def reverse(out: tw.Out, x: tw.In) -> None:
-    t, staged = tw.this_block().rank, tw.shared(64, x.dtype)
+    t = tw.this_block().rank
+    staged = tw.shared(64, x.dtype)
     staged[t] = x[t]
     out[t] = staged[63 - t]
 

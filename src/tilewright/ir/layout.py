@@ -101,7 +101,8 @@ class Layout:
 def dealt(order: Sequence[int], vector: int, thread_bits: int) -> Layout:
     """Elements dealt to the threads in turn, `vector` at a time. `order` has the index bits, fastest first."""
     low = max(0, min(log2(vector), len(order) - thread_bits))
-    threads = [*order[low : low + thread_bits], *[0] * thread_bits][:thread_bits]
+    threads = list(order[low : low + thread_bits])
+    threads += [0] * (thread_bits - len(threads))  # the threads that are left over hold copies
     return Layout.of([*order[:low], *order[low + thread_bits :]], threads)
 
 

@@ -42,7 +42,8 @@ class ExternalKernel:
             raise ValueError("a CUDA grid or block has at most three axes")
         configured = ExternalKernel(self._code, self._name)
         configured._loaded = self._loaded
-        configured._sizes = tuple(size for shape in shapes for size in (*shape, 1, 1, 1)[:3])
+        grid_xyz, block_xyz = (shape + (1,) * (3 - len(shape)) for shape in shapes)
+        configured._sizes = (*grid_xyz, *block_xyz)
         (configured._shared_bytes,) = as_shape(shared_bytes)
         return configured
 
