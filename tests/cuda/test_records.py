@@ -61,7 +61,6 @@ INSTRUCTIONS = {
     "TMA load": r"cp\.async\.bulk\.tensor\.\dd\.shared",
     "TMA store": r"cp\.async\.bulk\.tensor\.\dd\.global",
     "TMA store wait": r"cp\.async\.bulk\.wait_group",
-    "L2 prefetch": r"cp\.async\.bulk\.prefetch",
     "barrier": r"\bbar\.(sync|arrive|red)|__syncthreads|barrier\.cluster\.wait",
     "warp barrier": r"__syncwarp",
     "proxy fence": r"fence\.proxy",

@@ -6,7 +6,6 @@ import pytest
 import tilewright as tw
 from tilewright.backends.cuda.codegen.nvrtc import compile_source
 from tilewright.backends.cuda.codegen.printer import print_cuda
-from tilewright.dtypes import bool_
 from tilewright.ir.builder import Builder
 from tilewright.ir.core import Level, Region
 from tilewright.ir.ops.engines import (
@@ -20,7 +19,7 @@ from tilewright.ir.ops.engines import (
     WgmmaWait,
 )
 from tilewright.ir.ops.memory import Store, View
-from tilewright.ir.ops.threads import Barrier, Hardware, LoadGlobal, PrefetchL2, StoreGlobal, StoreShared
+from tilewright.ir.ops.threads import Barrier, Hardware, LoadGlobal, StoreGlobal, StoreShared
 from tilewright.ir.ops.tiles import Dot
 from tilewright.ir.program import Program
 from tilewright.ir.rewrite import prune
@@ -54,24 +53,6 @@ def compiled_text(lowered):
     source = print_cuda(lowered)
     assert "C75" not in compile_source(source.with_every_line(), "probe", "sm_90a").log
     return source.text
-
-
-def prefetching(offsets, mask=True):
-    b = Builder(Region())
-    b.insert(PrefetchL2(b.table(offsets, tw.int64), b.table(mask, bool_), X, nbytes=64))
-    return finish(b, WARP)
-
-
-def test_a_prefetch_is_kept_and_compiles(nvrtc):
-    lowered = prefetching([0, 496, 512], [True, True, False])
-    assert not simulate(lowered).any()
-    assert compiled_text(lowered).count("cp.async.bulk.prefetch.L2.global [%0], 64;") == 2
-
-
-@pytest.mark.parametrize(("offset", "words"), [(-4, "stray"), (500, "stray"), (2, "misaligned")])
-def test_a_bad_prefetch_is_found(offset, words):
-    with pytest.raises(MachineError, match=words):
-        simulate(prefetching([offset]))
 
 
 def multiplying(fence, subtracts=False):

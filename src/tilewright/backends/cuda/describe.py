@@ -14,7 +14,7 @@ from tilewright.backends.cuda.setting import Setting
 from tilewright.ir.core import Op, Region, Value
 from tilewright.ir.ops.faults import Check
 from tilewright.ir.ops.memory import Atomic, Gather, Load, MemoryAccess, Read, Store, Write
-from tilewright.ir.ops.scheduled import Acquire, AsyncCopy, AsyncStore, ConvertLayout, Prefetch, Product, WriteShared
+from tilewright.ir.ops.scheduled import Acquire, AsyncCopy, AsyncStore, ConvertLayout, Product, WriteShared
 from tilewright.ir.ops.tiles import Dot
 from tilewright.ir.program import Program
 from tilewright.ir.resources import MmaChoice
@@ -71,8 +71,6 @@ def describe_schedule(kernel: ScheduledProgram, setting: Setting, remarks: Remar
             case AsyncCopy():
                 what = f"load of `{op.root.name}`, {dimensions(*op.shape)} {op.root.dtype}"
                 remarks.note(op, f"{what}: fetched ahead by TMA")
-            case Prefetch():
-                remarks.note(op, f"the producer asks L2 for this tile of `{op.root.name}` before threads load it")
             case AsyncStore():
                 remarks.note(
                     op, f"store of `{op.root.name}`, {_tile(op.tile, kernel)}; by TMA, beside the next piece's work"

@@ -69,7 +69,7 @@ def _schedule(
     describe.describe_choices(rotated, setting, choices, remarks)
 
     scheduler, multicast = choose_tile_scheduler(rotated, setting, choices, remarks)
-    pipelined = insert_pipeline(rotated, setting, choices, multicast)
+    pipelined = insert_pipeline(rotated, choices, multicast)
     observe("pipeline", pipelined)
     block_number = Buffer(VECTOR_BYTES) if program.ordered else None
     kernel = ScheduledProgram(assign_roles(pipelined), choices.threads, scheduler, choices.prefetch.rings, block_number)

@@ -13,7 +13,7 @@ from tilewright.dtypes import int32, int64
 from tilewright.ir.core import Effect, Label, Level, Op, Region, Shape, Value, operation
 from tilewright.ir.ops.control import Control
 from tilewright.ir.ops.engines import Synchronization
-from tilewright.ir.ops.memory import MemoryAccess, ViewAccess
+from tilewright.ir.ops.memory import MemoryAccess
 from tilewright.ir.ops.rules import are_scalars
 from tilewright.ir.ops.tiles import is_product
 from tilewright.ir.resources import Buffer, MmaChoice, Ring
@@ -79,19 +79,6 @@ class AsyncCopy(MemoryAccess):
     def is_well_typed(self) -> bool:
         located = len(self.origin) == self.root.ndim and are_scalars(int64, *self.origin)
         return located and isinstance(self.stage.op, Acquire) and len(self.shape) == len(self.axes)
-
-
-@operation("prefetch", Level.SCHEDULED, Effect.SYNCHRONIZES)
-class Prefetch(ViewAccess):
-    """Asks L2 for the rows of a tile that the consumer will load. It changes no result."""
-
-    view: Value
-    offsets: list[Value]
-    shape: Shape
-    inner: int
-
-    def is_well_typed(self) -> bool:
-        return self._indexes_view(self.offsets) and len(self.shape) == len(self.offsets)
 
 
 @operation("commit", Level.SCHEDULED, Effect.WRITES)

@@ -151,20 +151,6 @@ class StoreGlobal(MemoryAccess):
         return typed and _moves(self.offsets, self.mask, self.values, self.width)
 
 
-@operation("prefetch_l2", Level.THREAD, Effect.SYNCHRONIZES)
-class PrefetchL2(MemoryAccess):
-    """Starts to bring `nbytes` from each offset into the L2 cache. Addresses and `nbytes` are multiples of 16."""
-
-    offsets: Value
-    mask: Value
-    root: Root
-    nbytes: int
-
-    def is_well_typed(self) -> bool:
-        located = self.offsets.dtype is int64 and is_mask(self.mask, self.offsets.shape)
-        return located and self.nbytes > 0 and self.nbytes % 16 == 0 and not self.results
-
-
 @operation("load_shared", Level.THREAD, Effect.READS)
 class LoadShared(Op):
     addresses: Value

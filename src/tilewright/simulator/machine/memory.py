@@ -17,7 +17,6 @@ from tilewright.ir.ops.threads import (
     LoadGlobal,
     LoadLocal,
     LoadShared,
-    PrefetchL2,
     StoreGlobal,
     StoreLocal,
     StoreShared,
@@ -64,15 +63,6 @@ class Memory(WarpCore):
         self._check_for_races(op.root, (memory, index), access, write=True)
         bits = self._chosen_bits(op.values, access)
         atomics.update(memory, [index], "add" if op.adds else "store", op.values.dtype, bits, bits)
-
-    def on_prefetch_l2(self, op: PrefetchL2, active: Mask) -> None:
-        tensor = self.launch.tensors[op.root.name]
-        addresses = tensor.ctypes.data + self._access(op.offsets, op.mask, active).places * tensor.itemsize
-        low, high = byte_bounds(tensor)
-        if ((addresses < low) | (addresses + op.nbytes > high)).any():
-            raise MachineError(f"a stray prefetch outside `{op.root.name}`")
-        if (addresses % 16).any():
-            raise MachineError(f"a misaligned prefetch of `{op.root.name}`")
 
     def on_load_shared(self, op: LoadShared, active: Mask) -> np.ndarray:
         dtype = op.result.dtype

@@ -5,7 +5,6 @@ from __future__ import annotations
 from tilewright.backends.cuda.codegen.base import OpPrinter
 from tilewright.backends.cuda.codegen.writer import bind, register_list
 from tilewright.ir.ops.engines import TmaLoad, TmaStore, TmaStoreWait
-from tilewright.ir.ops.threads import PrefetchL2
 from tilewright.ir.roots import Argument
 
 
@@ -30,12 +29,6 @@ class Tma(OpPrinter):
 
     def on_tma_store_wait(self, op: TmaStoreWait) -> None:
         self.out.asm(f"cp.async.bulk.wait_group.read {op.pending};", when=self.out.scalar(op.mask))
-
-    def on_prefetch_l2(self, op: PrefetchL2) -> None:
-        text = f"cp.async.bulk.prefetch.L2.global [%0], {op.nbytes};"
-        addresses = self.global_addresses(op.root, op.offsets)
-        for address, mask in zip(addresses, self.out.broadcast(op.mask, len(addresses)), strict=True):
-            self.out.asm(text, inputs=[address], when=mask, clobbers_memory=False)
 
     def _box(self, op: TmaLoad | TmaStore) -> list[str]:
         """Spell the operands that name a box: the tensor map, then the coordinates."""

@@ -191,9 +191,6 @@ class TileEmitter:
         mask = self.emit.and_(self.values[op.mask], self.emit.is_owner(layout.copies))
         return self.elements.update(self._own(op), mask, layout.count)
 
-    def on_prefetch(self, op: scheduled.Prefetch) -> None:
-        self.tiles.prefetch(op)
-
     def on_async_store(self, op: scheduled.AsyncStore) -> None:
         self.tma.store(op, self._held(op.tile), self._own(op).origin, self.kernel.allocation.store_boxes)
 

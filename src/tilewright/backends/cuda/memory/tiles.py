@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Sequence
 
 from tilewright.backends.cuda.memory.access import Access
@@ -12,8 +11,6 @@ from tilewright.dtypes import int32, int64
 from tilewright.ir.core import Value
 from tilewright.ir.layout import Layout, axis_bits
 from tilewright.ir.ops.memory import Gather, Load, Store, View
-from tilewright.ir.ops.scheduled import Prefetch
-from tilewright.ir.ops.threads import PrefetchL2
 
 Move = Callable[[list[int]], list[Value]]  # takes the index bits that one instruction covers
 
@@ -51,23 +48,6 @@ class GlobalTiles:
         offsets = emit.broadcast(self._offset(op.window, indices), vector(count))
         allowed = emit.and_(mask, self.scalar(op.window.enabled))
         return self.elements.load(op.root, offsets, allowed, fill=self.scalar(op.fill))
-
-    def prefetch(self, op: Prefetch) -> None:
-        """One thread asks for each row of a matrix, if all of it lies inside the view."""
-        emit, window = self.emit, op.window
-        offsets = [self.scalar(offset) for offset in op.offsets]
-        inside = self.scalar(window.enabled)
-        for offset, extent, size in zip(offsets, window.extents, op.shape, strict=True):
-            fits = emit.and_(emit.le(0, offset), emit.le(offset, emit.sub(self.scalar(extent), size)))
-            inside = emit.and_(inside, fits)
-        outer = next(axis for axis, size in enumerate(op.shape) if size > 1 and axis != op.inner)
-        first, stride = self._offset(window, offsets), self._stride(window, outer)
-
-        def row(number: Value) -> None:
-            place = emit.add(first, emit.mul(emit.cast(number, int64), stride))
-            emit.insert(PrefetchL2(place, inside, op.root, op.shape[op.inner] * op.root.dtype.size))
-
-        emit.count(emit.const(0), emit.const(math.prod(op.shape) // op.shape[op.inner]), [], row)
 
     def _widest(self, op: Load | Store, access: Access, bits: list[int], move: Move) -> list[Value]:
         """Move vectors, except in a tile whose edge may cut through one."""

@@ -8,11 +8,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from tilewright.backends.cuda.memory.access import Accesses
 from tilewright.backends.cuda.schedule.choices import Choices
 from tilewright.backends.cuda.schedule.prefetch import Batch
 from tilewright.backends.cuda.schedule.tile_scheduler import Multicast
-from tilewright.backends.cuda.setting import Setting
 from tilewright.dtypes import int32
 from tilewright.ir.core import Op, Value
 from tilewright.ir.ops.memory import Load
@@ -22,7 +20,6 @@ from tilewright.ir.ops.scheduled import (
     AsyncCopy,
     AsyncDot,
     Commit,
-    Prefetch,
     ReadShared,
     Release,
     StageTile,
@@ -34,14 +31,14 @@ from tilewright.ir.program import Program
 from tilewright.ir.rewrite import Rewriter
 
 
-def insert_pipeline(program: Program, setting: Setting, choices: Choices, multicast: Multicast) -> Program:
-    return _Pipeliner(Accesses(setting, program.body), choices, multicast).run(program) if choices.mma else program
+def insert_pipeline(program: Program, choices: Choices, multicast: Multicast) -> Program:
+    return _Pipeliner(choices, multicast).run(program) if choices.mma else program
 
 
 class _Pipeliner(Rewriter):
-    def __init__(self, accesses: Accesses, choices: Choices, multicast: Multicast) -> None:
+    def __init__(self, choices: Choices, multicast: Multicast) -> None:
         super().__init__()
-        self.accesses, self.prefetch, self.mma, self.multicast = accesses, choices.prefetch, choices.mma, multicast
+        self.prefetch, self.mma, self.multicast = choices.prefetch, choices.mma, multicast
         self.filling: dict[Batch, Value] = {}  # the producer's stage for each batch
         self.reading: dict[Batch, Value] = {}  # and the consumer's
         for load in multicast:
@@ -54,8 +51,6 @@ class _Pipeliner(Rewriter):
         elif isinstance(op, Dot):
             results = [self._product(op)]
         else:
-            if isinstance(op, Load) and op in self.prefetch.into_l2:
-                self._hint(op)
             results = super().rewrite(op, operands)
         for batch, ring in self.prefetch.ring_of.items():
             if batch.last_use is op:
@@ -78,11 +73,6 @@ class _Pipeliner(Rewriter):
             builder.insert(Commit(ring))
         tile = self._stage_tile(load, load.result, inner)
         return builder.result(ReadShared(tile), *tile.type) if load in self.prefetch.converted else tile
-
-    def _hint(self, load: Load) -> None:
-        offsets, inner = [self.mapped[offset] for offset in load.offsets], self.accesses.of(load).inner
-        assert inner is not None
-        self.builder.insert(Prefetch(self.mapped[load.view], offsets, load.result.shape, inner))
 
     def _stage_tile(self, load: Load, like: Value, inner: int) -> Value:
         batch = self.prefetch.batch_of[load]

@@ -26,7 +26,6 @@ from tilewright.ir.roots import Argument
 from tilewright.ir.scheduled import SWIZZLE_REPEAT
 
 _FEW_TRIPS = 2  # a loop this short gains nothing from a deep ring
-_WORTH_A_HINT = 16 * 1024  # bytes in a tile that threads load, for the producer to ask L2 for it
 
 
 @dataclass(eq=False)
@@ -63,7 +62,6 @@ class Prefetch:
     ring_of: dict[Batch, Ring] = field(default_factory=dict)
     inner: dict[Load, int] = field(default_factory=dict)  # each one's contiguous axis
     converted: set[Load] = field(default_factory=set)
-    into_l2: set[Load] = field(default_factory=set)  # threads load these, after the producer has asked L2 for them
     refusals: dict[Load | Gather, Refusal] = field(default_factory=dict)
 
     @property
@@ -129,9 +127,6 @@ class _Chooser:
     def choose(self) -> Prefetch:
         self._scan(self.program.body, ())
         self.chosen.ring_of = _form_rings(self.program.body, self.batches)
-        if self.batches:
-            once = set(self.program.body.find(Load)) - self.program.body.looped() - self.chosen.batch_of.keys()
-            self.chosen.into_l2 = set(filter(self._is_worth_a_hint, once))
         return self.chosen
 
     def _scan(self, region: Region, loops: tuple[Op, ...]) -> None:
@@ -232,11 +227,6 @@ class _Chooser:
         if any(once_only) or any(value.shape for value in values):
             return Refusal("whether or where it loads depends on what the block computes")
         return None
-
-    def _is_worth_a_hint(self, load: Load) -> bool:
-        access = self.accesses.of(load)
-        in_vectors = access.is_matrix and access.width * load.result.dtype.size == VECTOR_BYTES
-        return load.result.nbytes >= _WORTH_A_HINT and in_vectors and not self._why_not_ahead(load)
 
 
 def _is_unsliced(window: View) -> bool:

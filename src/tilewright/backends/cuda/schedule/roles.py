@@ -13,7 +13,7 @@ from tilewright.dtypes import float32
 from tilewright.ir.core import Label, Op, Region, Value
 from tilewright.ir.ops.control import Exit
 from tilewright.ir.ops.faults import Check
-from tilewright.ir.ops.scheduled import Acquire, AsyncCopy, Commit, ForEachPiece, Prefetch, Role
+from tilewright.ir.ops.scheduled import Acquire, AsyncCopy, Commit, ForEachPiece, Role
 from tilewright.ir.ops.threads import KnownUniform
 from tilewright.ir.ops.values import Cast, Const, LaunchArgument, Pointwise
 from tilewright.ir.program import Program
@@ -34,7 +34,7 @@ def assign_roles(program: Program) -> Program:
 
 
 def _is_producers(op: Op) -> bool:
-    return isinstance(op, Acquire | AsyncCopy | Commit | Prefetch)
+    return isinstance(op, Acquire | AsyncCopy | Commit)
 
 
 def _holding(*ops: Op) -> Region:
