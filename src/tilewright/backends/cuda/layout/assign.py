@@ -67,11 +67,13 @@ def assign_layouts(kernel: ScheduledProgram, accesses: Accesses) -> dict[Value, 
 def _memory_anchors(body: Region, graph: _Graph, accesses: Accesses, thread_bits: int) -> list[_Anchor]:
     found = {op: accesses.of(op) for op in body.walk() if isinstance(op, Load | Store) and graph.holds(op.tile)}
     # Neighbours of one order share a layout, so the one with the narrowest vectors sets it.
-    narrowest: dict[tuple[int, ...], int] = {}
-    for access in found.values():
-        narrowest[*access.order] = min(access.width, narrowest.get((*access.order,), access.width))
+    component = graph.components()
+    group_of = {op: (component[op.tile], *access.order) for op, access in found.items()}
+    narrowest: dict[object, int] = {}
+    for op, group in group_of.items():
+        narrowest[group] = min(found[op].width, narrowest.get(group, found[op].width))
     anchors = [
-        _Anchor(op.tile, dealt(access.order, narrowest[*access.order], thread_bits), isinstance(op, Store))
+        _Anchor(op.tile, dealt(access.order, narrowest[group_of[op]], thread_bits), isinstance(op, Store))
         for op, access in found.items()
     ]
     for read in body.find(ReadShared):
@@ -122,6 +124,22 @@ class _Graph:
                 self.layouts[value] = layout
                 for other, bits in self._edges[value]:
                     pending.append((other, layout if bits is None else layout.through(bits)))
+
+    def components(self) -> dict[Value, Value]:
+        """Map each tile to one that stands for all those that edges join it to, in either direction."""
+        neighbours: dict[Value, list[Value]] = defaultdict(list)
+        for tile, edges in self._edges.items():
+            for other, _ in edges:
+                neighbours[tile].append(other)
+                neighbours[other].append(tile)
+        component: dict[Value, Value] = {}
+        for first in self.tiles:
+            pending = [first]
+            while pending:
+                if (tile := pending.pop()) not in component:
+                    component[tile] = first
+                    pending += neighbours[tile]
+        return component
 
     def _connect(self, op: Op) -> None:
         match op:
