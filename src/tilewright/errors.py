@@ -19,6 +19,10 @@ class Location:
     end: int = 0
     caller: Location | None = None
 
+    def remark(self, text: str) -> str:
+        """A line of `explain`, which ends with the source that it is about."""
+        return f"line {self.line}: {text}: `{self.text.strip()}`"
+
     def render(self) -> str:
         lines = []
         place: Location | None = self

@@ -9,7 +9,6 @@ import pytest
 from support import ROOT
 
 import tilewright as tw
-from tilewright.compiler import driver
 from tilewright.launch.bottlenecks import bottlenecks
 
 pytestmark = pytest.mark.usefixtures("nvrtc")
@@ -27,7 +26,7 @@ def explain(shape, piece, **options):
 def test_a_terminal_shows_the_pieces():
     text = explain((5, 1000), (4, 128))
     assert repr(text) == text and isinstance(text, str)
-    assert text.splitlines()[5:12] == [
+    assert text[text.index("\n`z`") + 1 :].splitlines()[:7] == [
         "`z`, (5, 1000), in pieces of (4, 128)",
         "      128   128   ...   104",
         "    +-----+-----+-----+-----+",
@@ -51,37 +50,21 @@ def test_the_pieces_of_a_split_are_not_guessed():
     assert "each split\nchecks" in explain(9, 4, splits=tw.tensor([0, 2, 9]))
 
 
-def test_it_begins_with_what_limits_the_speed(monkeypatch):
-    assert explain(8, 8).splitlines()[0] == "what most limits its speed"
-    lower, first = driver.lower, kernels.add.__wrapped__.__code__.co_firstlineno + 2
-
-    def with_limits(program, setting):
-        lowered = lower(program, setting)
-        lowered.limits = [f"line {first}: limit {i}" for i in range(6)]
-        return lowered
-
-    monkeypatch.setattr(driver, "lower", with_limits)
-    x = tw.zeros(8)
-    lines = tw.kernel(kernels.add.__wrapped__).explain(x.partition(8), x, x).splitlines()
-    code = (ROOT / "examples/kernels.py").read_text().splitlines()[first - 1].strip()
-    assert lines[1:6] == [*(f"  line {first}: limit {i}: `{code}`" for i in range(4)), "add for sm_90a"]
-
-
 def test_spills_come_first_and_then_an_idle_gpu():
     form, variant, _ = fill._variant((tw.zeros(4096).partition(4096), tw.zeros(1)), {}, None)
-    program, line = form.analysis.program, form.analysis.program.location.line
+    kernel = form.analysis.program.location
 
     def findings(pieces, multiprocessors, **changes):
         report = replace(variant.artifact.report, **{"limits": (), "largest_tile": "", **changes})
-        return bottlenecks(replace(variant.artifact, report=report), program, pieces, multiprocessors)
+        return bottlenecks(replace(variant.artifact, report=report), kernel, pieces, multiprocessors)
 
-    tile = f"line {line + 1}: a 128x256 float32 tile"
-    spills, idle, other = findings(3, 132, spills=96, largest_tile=tile, limits=("something else",))
-    assert spills.startswith(f"line {line + 1}: 96 bytes spill") and "128x256 float32 tile: `z.tiles(" in spills
-    assert idle.startswith(f"line {line}: too few pieces") and " of the GPU's 132 SMs: `def fill(" in idle
-    assert other == "something else"
-    assert findings(1, None, spills=8)[0].startswith(f"line {line}: 8 bytes spill from registers: `def fill(")
-    assert findings(10_000, 132) == findings(1, None) == []
+    spills, idle, *others = findings(3, 108, spills=96, largest_tile="line 7: a tile: `x`", limits=tuple("abc"))
+    assert spills == "line 7: 96 bytes spill from registers, and the largest value is a tile: `x`"
+    assert idle.startswith(f"line {kernel.line}: too few pieces: they fill 3 of the GPU's 108 SMs: `def fill(")
+    assert others == ["a", "b"]
+    assert findings(200, None, spills=8)[0].startswith(f"line {kernel.line}: 8 bytes spill from registers: `def fill(")
+    assert "they fill 3 of an H100's 132 SMs" in findings(3, None)[0]
+    assert findings(10_000, 132) == findings(128, None) == []
 
 
 def test_a_gpu_with_too_few_pieces_is_named(gpu):

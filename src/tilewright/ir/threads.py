@@ -21,6 +21,6 @@ class ThreadProgram:
     maps: list[TensorMap] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)  # what the passes decided, for `explain`
     limits: list[str] = field(default_factory=list)  # what most limits its speed, worst first, for `explain`
-    largest_tile: str = ""  # what `explain` blames for spills, as in "line 12: a 128x256 float32 tile"
+    largest_tile: str = ""  # what `explain` blames for spills, as a `Location.remark`
     cluster: int = 1  # blocks that run together, and reach each other's shared memory
     starts_early: bool = False  # it waits for the stream's earlier work itself, so it may be launched before that ends

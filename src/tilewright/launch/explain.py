@@ -36,7 +36,8 @@ class Explanation(str):
 def explanation(form: Form, variant: Variant, call: Call, remarks: Sequence[str] = ()) -> str:
     artifact, program = variant.artifact, form.analysis.program
     multiprocessors = call.device.multiprocessors if isinstance(call.device, CudaDevice) else None
-    limits = bottlenecks(artifact, program, call.pieces, multiprocessors)
+    assert program.location is not None
+    limits = bottlenecks(artifact, program.location, call.pieces, multiprocessors)
     outputs = [root for root in program.roots.values() if root.piece is not None]
     checks = dict.fromkeys(f"line {check.line}: {check.where:6}  {check.text}" for check in bounds_checks(variant))
     log = [line.strip() for line in artifact.report.log.splitlines() if line.strip()]
@@ -46,7 +47,7 @@ def explanation(form: Form, variant: Variant, call: Call, remarks: Sequence[str]
         *(Picture(root, call.geometries[root.name].shape) for root in outputs),
         Section("checks", list(checks)),
         *(section for section in (_precisions(form), _retracing(form)) if section.lines),
-        Section("shared memory" if program.threads else "layouts and pipeline", artifact.report.notes),
+        Section("memory" if program.threads else "layouts and pipeline", artifact.report.notes),
         Section("ptxas", log, is_open=False),
     ]
     result = Explanation("\n".join(map(_as_text, parts)))

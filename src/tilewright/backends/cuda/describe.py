@@ -8,8 +8,10 @@ from __future__ import annotations
 from tilewright.backends.cuda.emit.kernel import starts_early
 from tilewright.backends.cuda.memory import atomics
 from tilewright.backends.cuda.memory.access import Accesses
-from tilewright.backends.cuda.remarks import Cost, Remarks, counted, dimensions, listed
+from tilewright.backends.cuda.memory.coalescing import uncoalesced
+from tilewright.backends.cuda.remarks import Cost, Refusal, Remarks, counted, dimensions, listed
 from tilewright.backends.cuda.schedule.choices import Choices
+from tilewright.backends.cuda.schedule.prefetch import loads_behind
 from tilewright.backends.cuda.setting import Setting
 from tilewright.ir.core import Op, Region, Value
 from tilewright.ir.ops.faults import Check
@@ -21,17 +23,21 @@ from tilewright.ir.resources import MmaChoice
 from tilewright.ir.scheduled import ScheduledProgram
 
 _WIDE_ENOUGH = 8  # bytes in one thread's access, with which a kernel can reach the memory's bandwidth
+_ENOUGH_REUSE = 64  # that of 128x128 tiles, with which L2 can keep the tensor cores busy
 
 
 def describe_choices(program: Program, setting: Setting, choices: Choices, remarks: Remarks) -> None:
     """What is not fetched ahead, and each product's engine."""
     looped = program.body.looped()
+    awaited: dict[Refusal, list[Load | Gather]] = {}
     for load, refusal in choices.prefetch.refusals.items():
-        text = f"`{load.root.name}` is not fetched ahead: {refusal.reason}"
-        remarks.note(load, text)
+        remarks.note(load, f"`{load.root.name}` is not fetched ahead: {refusal.reason}")
         is_matrix = sum(size > 1 for size in load.result.shape) > 1
         if choices.mma and is_matrix and load in looped:
-            remarks.limit(load, Cost.MOST, f"each trip waits for memory, since {text}")
+            awaited.setdefault(refusal, []).append(load)
+    for refusal, loads in awaited.items():
+        names = listed(f"`{load.root.name}`" for load in loads)
+        remarks.limit(loads[0], Cost.MOST, f"each trip waits for {names}, not fetched ahead: {refusal.reason}")
     for dot, mma in sorted(choices.mma.items(), key=lambda pair: pair[0] not in looped):
         slower = choices.slower_engines.get(dot)
         details = [*([slower.reason] if slower else []), *_details(dot, mma)]
@@ -42,8 +48,17 @@ def describe_choices(program: Program, setting: Setting, choices: Choices, remar
             remarks.limit(dot, Cost.MOST, f"the product does not use tensor cores: {slower.reason}")
         elif slower and setting.target.wgmma:
             remarks.limit(dot, Cost.HALF, f"the product uses mma.sync, which is slower than wgmma: {slower.reason}")
+        elif dot in looped and _reuse(dot, looped) < _ENOUGH_REUSE:
+            uses = f"{_reuse(dot, looped):.0f} multiply-adds for each element that it loads"
+            remarks.limit(dot, Cost.NONE, f"memory's bandwidth, since tiles this small give the product only {uses}")
         else:
-            remarks.limit(dot, Cost.NONE, "the tensor cores' own rate, for this product")
+            remarks.limit(dot, Cost.NONE, "the tensor cores' own rate, or memory's if the matrices are thin")
+
+
+def _reuse(dot: Dot, looped: set[Op]) -> float:
+    """A product's multiply-adds, over the elements of its operands that each trip loads."""
+    loaded = (load for operand in (dot.left, dot.right) for load in loads_behind(operand) if load in looped)
+    return dot.result.size * dot.left.shape[-1] / max(sum(load.result.size for load in loaded), 1)
 
 
 def _details(dot: Dot, mma: MmaChoice) -> list[str]:
@@ -87,6 +102,8 @@ def describe_schedule(kernel: ScheduledProgram, setting: Setting, remarks: Remar
     _describe_common(body, setting, remarks)
     if starts_early(kernel):
         remarks.note(None, "the launch starts while the one before it ends, and waits before it touches memory")
+    elif kernel.rings:
+        remarks.note(None, "the launch waits for the one before it to end: a pipelined loop has a load by threads")
 
 
 def describe_thread_kernel(program: Program, setting: Setting, remarks: Remarks) -> None:
@@ -96,6 +113,9 @@ def describe_thread_kernel(program: Program, setting: Setting, remarks: Remarks)
             _, widest = accesses.widths_of_run(op, len(op.results))
             how = f"{widest * op.root.dtype.size}-byte accesses; not fetched ahead: a thread reads where its code says"
             remarks.note(op, f"load of `{op.root.name}`, {how}")
+    for access in uncoalesced(program, setting):
+        text = f"neighbouring threads touch different rows of `{access.root.name}`, so accesses do not coalesce"
+        remarks.limit(access, Cost.HALF, text)
     _describe_common(program.body, setting, remarks)
 
 
@@ -103,7 +123,7 @@ def largest_tile(kernel: ScheduledProgram) -> str:
     """The tile that takes the most registers, which is the first to blame for a spill."""
     placed = [tile for tile in kernel.layouts if tile.op.location]
     tile = max(placed, key=lambda tile: kernel.layouts[tile].count * max(tile.dtype.size, 4), default=None)
-    return f"line {tile.op.location.line}: a {_type(tile)} tile" if tile and tile.op.location else ""
+    return tile.op.location.remark(f"a {_type(tile)} tile") if tile and tile.op.location else ""
 
 
 def _type(tile: Value) -> str:
@@ -118,20 +138,24 @@ def _describe_access(op: Load | Store, kernel: ScheduledProgram, accesses: Acces
     access, layout, name = accesses.of(op), kernel.layouts[op.tile], op.root.name
     is_masked = isinstance(op, Store) and bool(op.mask.shape)
     nbytes = op.tile.dtype.size << (0 if is_masked else len(access.vector_bits(layout)))
-    remarks.note(op, f"{op.kind} of `{name}`, {_tile(op.tile, kernel)}; {nbytes}-byte accesses")
+    what = f"{op.kind} of `{name}`, {_tile(op.tile, kernel)}; {nbytes}-byte accesses"
     if nbytes >= _WIDE_ENOUGH or layout.count * op.tile.dtype.size < 2 * _WIDE_ENOUGH or layout.copies:
+        remarks.note(op, what)
         return
-    narrow = f"the {op.kind} of `{name}` moves {counted(nbytes, 'byte')} at a time"
     if access.inner is None or op.window.steps[access.inner] != 1:
-        remarks.limit(op, Cost.HALF, f"{narrow}: none of the tile's axes is contiguous in memory")
+        cost, reason = Cost.HALF, "none of the tile's axes is contiguous in memory"
     elif is_masked:
-        remarks.limit(op, Cost.PERCENTS, f"{narrow}: it has a mask")
+        cost, reason = Cost.PERCENTS, "it has a mask"
     elif access.width * op.tile.dtype.size == nbytes:
-        remarks.limit(op, Cost.TENTHS, f"{narrow}: its rows are not known to start at multiples of 16 bytes")
+        cost, reason = Cost.TENTHS, "its rows are not known to start at multiples of 16 bytes"
+    else:
+        cost, reason = Cost.PERCENTS, "it keeps the layout of the tiles that it is used with"
+    remarks.note(op, f"{what}: {reason}")
+    remarks.limit(op, cost, f"the {op.kind} of `{name}` moves {counted(nbytes, 'byte')} at a time: {reason}")
 
 
 def _describe_rings(kernel: ScheduledProgram, looped: set[Op], remarks: Remarks) -> None:
-    copies = kernel.program.body.find(AsyncCopy)
+    copies, acquires = kernel.program.body.find(AsyncCopy), kernel.program.body.find(Acquire)
     for ring in kernel.rings:
         own = [copy for copy in copies if isinstance(copy.stage.op, Acquire) and copy.stage.op.ring is ring]
         names = listed(f"`{copy.root.name}`" for copy in own)
@@ -140,6 +164,8 @@ def _describe_rings(kernel: ScheduledProgram, looped: set[Op], remarks: Remarks)
         remarks.note(own[0], f"pipeline: {names} by TMA, in {size}")
         if stages == 1 and ring.deep and not looped.isdisjoint(own):
             remarks.limit(own[0], Cost.HALF, f"each trip waits for {names}, whose ring has only {size}")
+        elif stages == 2 and any(2 * op.nbytes <= ring.stage_bytes for op in acquires if op.ring is ring):
+            remarks.limit(own[0], Cost.TENTHS, f"loops share only {size}, since a stage must hold the largest tiles")
 
 
 def _describe_common(body: Region, setting: Setting, remarks: Remarks) -> None:

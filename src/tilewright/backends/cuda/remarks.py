@@ -39,7 +39,7 @@ class Remarks:
     def limit(self, op: Op, cost: Cost, text: str) -> None:
         """Say that an operation limits the kernel's speed."""
         if op.location:
-            self._limits.setdefault(f"line {op.location.line}: {text}", cost)
+            self._limits.setdefault(op.location.remark(text), cost)
 
     @property
     def notes(self) -> list[str]:

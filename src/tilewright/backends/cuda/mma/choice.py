@@ -7,7 +7,7 @@ from typing import NamedTuple
 from tilewright.backends.cuda.mma.fragments import STEP_BYTES
 from tilewright.backends.cuda.remarks import Refusal
 from tilewright.backends.cuda.target import Target
-from tilewright.dtypes import DType, bfloat16, float16, int8, tfloat32, uint8
+from tilewright.dtypes import DType, bfloat16, float16, float32, int8, tfloat32, uint8
 from tilewright.ir.ops.tiles import Dot
 from tilewright.ir.resources import MmaChoice
 
@@ -48,6 +48,8 @@ def _operand_type(dot: Dot) -> DType:
 def _why_not_tensor_cores(dot: Dot) -> Refusal | None:
     dtype, depth = _operand_type(dot), dot.left.shape[-1]
     *batch, rows, columns = dot.result.shape
+    if dtype is float32:
+        return Refusal("float32 is multiplied exactly, so give both operands one 16-bit type, or tw.tfloat32")
     if dtype not in _TENSOR_CORE_TYPES:
         return Refusal(f"{dtype} is multiplied exactly")
     if batch:

@@ -81,7 +81,7 @@ class Prefetch:
     def source_of(self, operand: Value) -> Source:
         load = self.in_place(operand)
         if load is None:
-            return Source(converted=not self.converted.isdisjoint(_loads_behind(operand)))
+            return Source(converted=not self.converted.isdisjoint(loads_behind(operand)))
         # Follow the operand's lowest column bit back to the load.
         bit = 1
         while isinstance(operand.op, Permute | Reshape):
@@ -100,7 +100,7 @@ def _keeps_matrix(op: Op) -> bool:
     return isinstance(op, Permute)
 
 
-def _loads_behind(tile: Value) -> list[Load | Gather]:
+def loads_behind(tile: Value) -> list[Load | Gather]:
     """The reads that a tile is computed from, element by element."""
     pending = [tile.op]
     seen: dict[Op, None] = {}
@@ -121,7 +121,7 @@ class _Chooser:
         self.batches: list[Batch] = []
         self.feeds: dict[Op, list[Dot]] = {}  # the products that each read is, or goes into, a factor of
         for dot in program.body.find(Dot):
-            for read in dict.fromkeys([*_loads_behind(dot.left), *_loads_behind(dot.right)]):
+            for read in dict.fromkeys([*loads_behind(dot.left), *loads_behind(dot.right)]):
                 self.feeds.setdefault(read, []).append(dot)
 
     def choose(self) -> Prefetch:
@@ -191,7 +191,7 @@ class _Chooser:
         if not target.tma:
             return Refusal(f"{target.name} has no TMA")
         if not target.setmaxnreg:
-            return Refusal(f"a producer needs setmaxnreg, which {target.name} lacks")
+            return Refusal(f"the pipeline needs sm_90a, whose setmaxnreg {target.name} lacks")
         if self.program.ordered:
             return Refusal("the kernel is ordered")
         return None
@@ -205,7 +205,7 @@ class _Chooser:
         if not isinstance(fill, Const) or any(fill.value.tobytes()):
             return Refusal("TMA fills only with zero")
         if not _is_unsliced(load.window):
-            return Refusal("TMA clips to a whole tensor, not to a slice")
+            return Refusal("TMA clips to a whole tensor, not to a slice, so slice it on the host if you can")
         if not access.is_matrix or any(len(dot.result.shape) != 2 for dot in dots):
             return Refusal("the tile is not one matrix")
         if access.inner is None or tile.shape[access.inner] * tile.dtype.size < 32:

@@ -103,7 +103,7 @@ def _analyse(loop: For, dots: list[Dot], choices: Choices) -> Rotation | Refusal
         and set(dots) & _upstream(loop, [dot.left])
     ]
     if not deferred:
-        return Refusal("no product takes a computed left operand and a loaded right one, and only accumulates")
+        return Refusal("no product is like attention's `acc + p @ v`, with `v` fetched ahead and the sum not used")
 
     fetch = _upstream(loop, [dot.right for dot in deferred])
     tiles = {op for op in fetch if op.result.shape}

@@ -38,6 +38,8 @@ def store_by_tma(
 
 def _why_not(store: Store, body: Region, setting: Setting) -> Refusal | None:
     root, memory = store.root, setting.memory_of(store.root.name)
+    if store.adds:
+        return Refusal("it is an atomic addition")
     if store.tile.shape != root.piece or not store.window.is_piece or any(x.constant != 0 for x in store.offsets):
         return Refusal("TMA clips to a whole tensor, so it stores only whole pieces")
     if root.splits:

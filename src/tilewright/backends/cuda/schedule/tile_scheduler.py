@@ -98,7 +98,7 @@ def _choose_cluster(
     for _ in range(log2(wanted)):
         even = [axis for axis, factor in enumerate(setting.grid_factors) if factor >> cluster.count(axis) > 1]
         cluster = max([cluster, *((*cluster, axis) for axis in even)], key=spared_bytes)
-    return cluster or Refusal("no grid axis has an even number of pieces that load the same tiles")
+    return cluster or Refusal("no grid axis has an even number of pieces that fetch the same tiles by TMA")
 
 
 def _multicast(prefetch: Prefetch, moves: Moves, cluster: tuple[int, ...]) -> Multicast:

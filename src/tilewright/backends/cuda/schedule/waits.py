@@ -13,7 +13,7 @@ from tilewright.backends.cuda.remarks import Cost, Refusal, Remarks
 from tilewright.dtypes import int32
 from tilewright.ir.builder import Builder
 from tilewright.ir.core import Op, Region, Value, types_of, users
-from tilewright.ir.ops.control import Exit, For, escapes
+from tilewright.ir.ops.control import AnyLoop, Exit, For, escapes
 from tilewright.ir.ops.engines import WgmmaWait
 from tilewright.ir.ops.scheduled import (
     NO_STAGE,
@@ -47,7 +47,7 @@ class PendingMma:
 
 
 def insert_waits(kernel: ScheduledProgram, remarks: Remarks) -> None:
-    if kernel.program.body.find(AsyncDot):
+    if any(dot.mma.engine == "wgmma" for dot in kernel.program.body.find(Product)):
         _Waits(kernel, remarks).visit(kernel.program.body, [])
 
 
@@ -94,7 +94,8 @@ class _Waits:
     def _place(self, op: Op) -> None:
         if isinstance(op, Release) and (readers := [each for each in self.queue if each.reads(op.stage)]):
             readers[-1].releases.append(op)
-        elif isinstance(op, For) and self._trips_overlap(op):
+        elif isinstance(op, AnyLoop) and self._trips_overlap(op):
+            assert isinstance(op, For)
             self._overlap_trips(op)
         else:
             for region in op.regions:
@@ -157,23 +158,31 @@ class _Waits:
         for old, new in zip(results, wait.results, strict=True):
             self.finished[old], self.kernel.layouts[new] = new, self.kernel.layouts[old]
 
-    def _trips_overlap(self, loop: For) -> bool:
-        if not any(isinstance(op, AsyncDot) for op in loop.body.ops) or carried_operands(loop):
+    def _trips_overlap(self, loop: AnyLoop) -> bool:
+        own = set(loop.body.find(Product)) - loop.body.looped()
+        is_rotated = isinstance(loop, For) and carried_operands(loop)
+        if is_rotated or not any(dot.mma.engine == "wgmma" for dot in own):
             return False
         if refusal := self._why_not_in_flight(loop):
             self.remarks.note(loop, f"each trip waits for its products: {refusal.reason}")
             self.remarks.limit(loop, Cost.TENTHS, f"tensor cores idle between trips: {refusal.reason}")
         return refusal is None
 
-    def _why_not_in_flight(self, loop: For) -> Refusal | None:
+    def _why_not_in_flight(self, loop: AnyLoop) -> Refusal | None:
+        if not isinstance(loop, For):
+            return Refusal("it is a `while` loop")
         *body, last = loop.body.ops
         if not isinstance(last, Exit) or escapes(loop) or any(map(escapes, body)):
             return Refusal("a trip may end early")
         dots = loop.body.find(Product)
-        if any(dot not in body or isinstance(dot, SyncDot) for dot in dots):
-            return Refusal("one of them is synchronous, or in a branch or an inner loop")
+        if any(dot not in body for dot in dots):
+            return Refusal("a product is in a branch or an inner loop")
+        if any(dot.mma.promoted for dot in dots):
+            return Refusal("float8's partial sums are added up in float32")
+        if any(isinstance(dot, SyncDot) for dot in dots):
+            return Refusal("a product does not use wgmma")
         if loop.body.find(ReadShared) or any(not isinstance(x.op, StageTile) for dot in dots for x in dot.factors):
-            return Refusal("an operand passes through registers")
+            return Refusal("threads load, convert or compute an operand, as for `astype`")
         chains = (self._accumulation(old, new) for old, new in zip(loop.carried, last.values, strict=True))
         if sum(map(len, chains)) < len(dots):
             return Refusal("a trip does more with a result than add to it")
