@@ -10,7 +10,7 @@ from collections.abc import Hashable, Iterator
 from typing import NamedTuple
 
 from tilewright.ir.builder import Builder
-from tilewright.ir.core import Op, Region, Value, users
+from tilewright.ir.core import Op, Region, Shape, Value, users
 from tilewright.ir.ops.control import Control
 from tilewright.ir.ops.engines import ProxyFence
 from tilewright.ir.ops.memory import Atomic, Gather, Load, Store
@@ -31,6 +31,14 @@ from tilewright.ir.scheduled import ScheduledProgram
 from tilewright.ir.threads import WARP
 
 _RELEASING, _ACQUIRING = ("release", "acq_rel", "seq_cst"), ("acquire", "acq_rel", "seq_cst")
+
+
+class _Tile(NamedTuple):
+    """Which thread touches which element of a tile."""
+
+    place: tuple[Value, ...]  # the view and the offsets
+    shape: Shape
+    threads: tuple[int, ...]
 
 
 class Touch(NamedTuple):
@@ -59,6 +67,16 @@ def has_block_barrier(kernel: ScheduledProgram, op: Op) -> bool:
     return isinstance(op, Barrier) and op.threads == kernel.threads
 
 
+def _from_earlier_trips(loop: Control, touches: set[Touch]) -> set[Touch]:
+    """A pattern that names a value of the loop's own meant other elements then, so it matches nothing."""
+    own = {value for op in loop.walk() for value in op.results}
+    own.update(param for op in loop.walk() for region in op.regions for param in region.params)
+    return {
+        touch._replace(pattern=None) if isinstance(touch.pattern, _Tile) and own & {*touch.pattern.place} else touch
+        for touch in touches
+    }
+
+
 class _Barriers:
     def __init__(self, kernel: ScheduledProgram) -> None:
         self.kernel, self.builder, self.users = kernel, Builder(Region()), users(kernel.program.body)
@@ -85,7 +103,7 @@ class _Barriers:
             return
         before = self.unordered
         inside = {touch for inner in op.walk() for touch in self._touches(inner)}
-        repeated = inside if op.is_loop else set()
+        repeated = _from_earlier_trips(op, inside) if op.is_loop else set()
         if isinstance(op, ForEachPiece) and self.kernel.scheduler.persistent:  # each piece has outputs of its own
             repeated = {touch for touch in inside if isinstance(touch.memory, Buffer)}
         for region in op.regions:
@@ -148,7 +166,7 @@ class _Barriers:
             return "adds"
         if isinstance(op, Gather) or (layout := self.kernel.layout_of(op.tile)).copies:
             return None
-        return op.view, *op.offsets, op.tile.shape, layout.threads
+        return _Tile((op.view, *op.offsets), op.tile.shape, layout.threads)
 
     def _is_read_by_threads(self, stage: Value) -> bool:
         tiles = (user.result for user in self.users.get(stage, []) if isinstance(user, StageTile))
