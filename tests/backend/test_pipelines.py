@@ -304,3 +304,49 @@ def test_early_launches_keep_their_order_on_a_stream_and_in_a_graph(real_device)
     graph.replay()
     graph.replay()
     np.testing.assert_array_equal(a.numpy(), np.roll(np.eye(n), 60, 1))
+
+
+@pytest.mark.parametrize(("stages", "count"), [(1, 2), (2, 3)])
+def test_a_turn_ends_before_it_needs_more_stages_than_the_ring_has(every_target, stages, count):
+    @tw.kernel
+    def chain(c: tw.Out, q: tw.In, w: tw.In, OTHERS: tw.Const):
+        x, weights = q.tiles((128, 128))[0, 0] + 0, w.tiles((128, 128))
+        for j in range(0, weights.count[0], 1 + len(OTHERS)):
+            s = x @ weights[j, 0]
+            for m in OTHERS:
+                s += x @ weights[j + m, 0]
+            x = tw.clip(s, -1, 1).astype(q.dtype)
+        c.store(x)
+
+    (q, x), (w, weights), c = whole(128, 128), whole(256 * count, 128), tw.zeros((128, 128))
+    args = c.partition((128, 128)), q, w, tuple(range(1, count))
+    launch(chain.using(stages=stages), *args, says=["take turns"], target=every_target)
+    for layer in weights.reshape(2, count, 128, 128).sum(axis=1):
+        x = np.clip(x @ layer, -1, 1)
+    np.testing.assert_array_equal(c.numpy(), x)
+
+
+def rank_update(c, a, b, BK, sign, acc):
+    (BM, BN), (i, j) = c.shape, c.index
+    for k in range(a.tiles((BM, BK)).count[1]):
+        if sign > 0:
+            acc += a.tiles((BM, BK))[i, k] @ b.tiles((BK, BN))[k, j]
+        else:
+            acc -= a.tiles((BM, BK))[i, k] @ b.tiles((BK, BN))[k, j]
+    return acc
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+@pytest.mark.parametrize("second_depth", [16, 64])
+def test_a_second_loop_a_subtraction_and_an_added_output(every_target, sign, second_depth):
+    @tw.kernel
+    def update(c: tw.Out, a: tw.In, b: tw.In, u: tw.In, v: tw.In):
+        acc = rank_update(c, a, b, 32, sign, tw.zeros(c.shape))
+        c.store(rank_update(c, u, v, second_depth, -sign, acc) + c.load())
+
+    m, n, k = (2000, 2040, 1000) if "cuda" in every_target else (200, 136, 168)
+    (a, xa), (b, xb), (u, xu), (v, xv) = whole(m, k), whole(k, n), whole(m, 72), whole(72, n)
+    c, before = whole(m, n, dtype=tw.float32)
+    says = ["`a`, `b`, `u` and `v` by TMA", "stay in flight", "by TMA, beside"]
+    launch(update, c.partition((128, 64)), a, b, u, v, says=says, target=every_target)
+    np.testing.assert_array_equal(c.numpy(), before + sign * (xa.astype(float) @ xb - xu.astype(float) @ xv))

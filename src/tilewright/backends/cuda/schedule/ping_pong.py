@@ -5,8 +5,9 @@ from __future__ import annotations
 from tilewright.backends.cuda.remarks import Refusal, Remarks
 from tilewright.backends.cuda.schedule.barriers import has_block_barrier
 from tilewright.backends.cuda.schedule.waits import carried_operands
+from tilewright.ir.core import Op
 from tilewright.ir.ops.control import For
-from tilewright.ir.ops.scheduled import FirstTurn, PassTurn, Product, Role, TakeTurn
+from tilewright.ir.ops.scheduled import FirstTurn, PassTurn, Product, Role, TakeTurn, WaitFull
 from tilewright.ir.scheduled import ScheduledProgram
 from tilewright.ir.threads import WARPGROUP
 
@@ -38,5 +39,12 @@ def _end_of_turn(kernel: ScheduledProgram, loop: For) -> int | Refusal:
     work = sum(dot.result.size * dot.left.shape[-1] for dot in dots)
     if work < _WORK_WORTH_TURNS * max(dot.result.size for dot in dots):
         return Refusal("the element-wise work outlasts the products")
-    # The other warpgroup could not get to a barrier without the turn.
-    return next((at for at, op in enumerate(ops[:end]) if has_block_barrier(kernel, op)), end)
+    return next((at for at in range(end) if _needs_the_other(kernel, ops[at], ops[:at])), end)
+
+
+def _needs_the_other(kernel: ScheduledProgram, op: Op, earlier: list[Op]) -> bool:
+    """Whether `op` waits for the other warpgroup's work in this trip, which cannot start without the turn."""
+    if isinstance(op, WaitFull):  # a ring that has gone round needs both to release a stage
+        taken = sum(isinstance(each, WaitFull) and each.ring is op.ring for each in earlier)
+        return taken >= kernel.allocation.stages[op.ring]
+    return has_block_barrier(kernel, op)
