@@ -52,19 +52,22 @@ def test_the_pieces_of_a_split_are_not_guessed():
 
 def test_spills_come_first_and_then_an_idle_gpu():
     form, variant, _ = fill._variant((tw.zeros(4096).partition(4096), tw.zeros(1)), {}, None)
+    assert variant.artifact.block.pieces_per_block == 4
     kernel = form.analysis.program.location
 
     def findings(pieces, multiprocessors, **changes):
         report = replace(variant.artifact.report, **{"limits": (), "largest_tile": "", **changes})
         return bottlenecks(replace(variant.artifact, report=report), kernel, pieces, multiprocessors)
 
-    spills, idle, *others = findings(3, 108, spills=96, largest_tile="line 7: a tile: `x`", limits=tuple("abc"))
+    spills, idle, *others = findings(12, 108, spills=96, largest_tile="line 7: a tile: `x`", limits=tuple("abc"))
     assert spills == "line 7: 96 bytes spill from registers, and the largest value is a tile: `x`"
     assert idle.startswith(f"line {kernel.line}: too few pieces: they fill 3 of the GPU's 108 SMs: `def fill(")
     assert others == ["a", "b"]
-    assert findings(200, None, spills=8)[0].startswith(f"line {kernel.line}: 8 bytes spill from registers: `def fill(")
-    assert "they fill 3 of an H100's 132 SMs" in findings(3, None)[0]
-    assert findings(10_000, 132) == findings(128, None) == []
+    assert findings(2000, None, spills=8)[0].startswith(f"line {kernel.line}: 8 bytes spill from registers: `def fill(")
+    assert "they fill 3 of an H100's 132 SMs" in findings(12, None)[0]
+    log = "(C7512) wgmma.mma_async instructions are serialized due to too few registers for the function 'tw_fill'"
+    assert "one at a time, due to too few registers: `def fill(" in findings(10_000, 132, log=log)[0]
+    assert findings(10_000, 132) == findings(4 * 128, None) == []
 
 
 def test_a_gpu_with_too_few_pieces_is_named(gpu):

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import re
+
 from tilewright.compiler.artifact import Artifact
 from tilewright.errors import Location
 
 _MAX_LINES = 4
+_SERIALISED = re.compile(r"wgmma.* are serialized (.*?) (?:for|in) (?:the )?function")
 _H100_MULTIPROCESSORS = 132
 _ENOUGH_OF_THEM = 0.8
 
@@ -21,6 +24,8 @@ def bottlenecks(artifact: Artifact, kernel: Location, pieces: int, multiprocesso
             findings.append(f"{line}: {spilled}, and the largest value is {tile}")
         else:
             findings.append(kernel.remark(spilled))
+    if serialised := _SERIALISED.search(report.log):
+        findings.append(kernel.remark(f"ptxas runs the products one at a time, {serialised[1]}"))
     whose = "the GPU's" if multiprocessors else "an H100's"
     multiprocessors = multiprocessors or _H100_MULTIPROCESSORS
     blocks = artifact.block.count(pieces, capacity=multiprocessors)

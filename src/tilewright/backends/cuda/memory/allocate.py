@@ -80,6 +80,7 @@ def aligned(nbytes: int, alignment: int) -> int:
 
 
 def _live_ranges(kernel: ScheduledProgram) -> dict[Buffer, Live]:
+    """An operand's buffer dies with its product, since `schedule.waits` waits at once for a product that reads one."""
     ops = list(kernel.program.body.walk())
     ranges = {kernel.block_number: Live(0, len(ops))} if kernel.block_number else {}
     for at, op in enumerate(ops):

@@ -32,6 +32,8 @@ from tilewright.ir.rewrite import Rewriter
 
 
 def insert_pipeline(program: Program, choices: Choices, multicast: Multicast) -> Program:
+    for load in multicast:
+        choices.prefetch.ring_of[choices.prefetch.batch_of[load]].multicast = True
     return _Pipeliner(choices, multicast).run(program) if choices.mma else program
 
 
@@ -41,8 +43,6 @@ class _Pipeliner(Rewriter):
         self.prefetch, self.mma, self.multicast = choices.prefetch, choices.mma, multicast
         self.filling: dict[Batch, Value] = {}  # the producer's stage for each batch
         self.reading: dict[Batch, Value] = {}  # and the consumer's
-        for load in multicast:
-            self.prefetch.ring_of[self.prefetch.batch_of[load]].multicast = True
 
     def rewrite(self, op: Op, operands: list[Value]) -> Sequence[Value]:
         results: Sequence[Value]

@@ -39,11 +39,11 @@ class PendingMma:
     dot: AsyncDot
     result: Value | None  # None if a later product accumulates into its registers, and so stands for it
     releases: list[Release] = field(default_factory=list)  # put off until it has finished
-    is_last_trips: bool = False
+    from_previous_trip: bool = False
     overlapped: bool = False  # whether work on an earlier product's result runs beside it
 
     def reads(self, stage: Value) -> bool:
-        return not self.is_last_trips and _reads(self.dot, stage)
+        return not self.from_previous_trip and _reads(self.dot, stage)
 
 
 def insert_waits(kernel: ScheduledProgram, remarks: Remarks) -> None:
@@ -77,14 +77,14 @@ class _Waits:
         self.finished: dict[Value, Value] = {}  # what a wait gave for each result
         self.queue: list[PendingMma] = []
 
-    def visit(self, region: Region, last_trips: list[PendingMma]) -> list[PendingMma]:
+    def visit(self, region: Region, previous_trip: list[PendingMma]) -> list[PendingMma]:
         """Give what is in flight at the region's end. That is nothing, unless its trips overlap."""
-        outer, self.queue = self.queue, list(last_trips)
+        outer, self.queue = self.queue, list(previous_trip)
         ops, region.ops = region.ops, []
         with self.builder.inside(region):
             for op in ops:
                 self.builder.location = op.location
-                if not (last_trips and op is ops[-1]):
+                if not (previous_trip and op is ops[-1]):
                     self._wait_for(self._last_dependence(op))
                 op.set_operands([self.finished.get(operand, operand) for operand in op.operands])
                 self._place(op)
@@ -107,7 +107,7 @@ class _Waits:
                     pending.result = None
             self.queue.append(PendingMma(op, op.result))
             # This bounds what is in flight, and frees the last trip's stages.
-            self._wait_for(next((each for each in self.queue if each.is_last_trips and each.dot is op), None))
+            self._wait_for(next((each for each in self.queue if each.from_previous_trip and each.dot is op), None))
 
     def _last_dependence(self, op: Op) -> PendingMma | None:
         found = [pending for pending in self.queue if self._depends(op, pending)]
@@ -201,19 +201,19 @@ class _Waits:
         """The loop also carries the stages that its products still read, and the next trip releases them."""
         builder, (*body, last) = self.builder, loop.body.ops
         assert isinstance(last, Exit)
-        last_trips = [PendingMma(op, None, is_last_trips=True) for op in body if isinstance(op, AsyncDot)]
-        products = {pending.dot.result for pending in last_trips}
+        previous_trip = [PendingMma(op, None, from_previous_trip=True) for op in body if isinstance(op, AsyncDot)]
+        products = {pending.dot.result for pending in previous_trip}
         totals = [total for total, passed in zip(loop.results, last.values, strict=True) if passed in products]
         no_stage = builder.const(NO_STAGE)
         carried: dict[Release, Value] = {}  # each release that is put off, and its stage after the loop
         for release in body:
-            if isinstance(release, Release) and (readers := [x for x in last_trips if _reads(x.dot, release.stage)]):
+            if isinstance(release, Release) and (readers := [x for x in previous_trip if _reads(x.dot, release.stage)]):
                 loop.initial.append(no_stage)
                 loop.body.params.append(Value(int32))
                 readers[-1].releases.append(Release(loop.body.params[-1], release.ring))
                 carried[release] = loop.add_result(int32)
 
-        held = [release for pending in self.visit(loop.body, last_trips) for release in pending.releases]
+        held = [release for pending in self.visit(loop.body, previous_trip) for release in pending.releases]
         last.values += [release.stage if release in held else no_stage for release in carried]
         builder.region.ops.append(loop)
         builder.location = loop.location
