@@ -7,9 +7,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 Run = Callable[[], Any]
-_HEAD_START_CYCLES = (
-    4_000_000  # lets the host queue a whole turn, so that short kernels are not timed by their launches
-)
+_HEAD_START_CYCLES = 20_000_000  # 10 ms, in which the host gets so far ahead that its launches are not timed
 
 
 class Figure(NamedTuple):
