@@ -350,3 +350,19 @@ def test_a_second_loop_a_subtraction_and_an_added_output(every_target, sign, sec
     says = ["`a`, `b`, `u` and `v` by TMA", "stay in flight", "by TMA, beside"]
     launch(update, c.partition((128, 64)), a, b, u, v, says=says, target=every_target)
     np.testing.assert_array_equal(c.numpy(), before + sign * (xa.astype(float) @ xb - xu.astype(float) @ xv))
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_a_tile_that_a_product_is_added_to_is_fetched_ahead_for_the_next(every_target, sign):
+    @tw.kernel
+    def corrected(c: tw.Out, u: tw.In, w: tw.In):
+        acc, left = tw.zeros((64, 64)), w.load((0, 0), (64, 64))
+        for k in range(u.shape[0] // 64):
+            own, product = u.tiles((64, 64))[k, 0], left @ w.tiles((64, 64))[k, 0]
+            acc += left @ tw.clip(own + product if sign > 0 else own - product, -2, 2).astype(w.dtype)
+        c.store(acc)
+
+    (u, xu), (w, xw), c = whole(192, 64, seed=1), whole(192, 64), tw.zeros((64, 64))
+    launch(corrected, c.partition((64, 64)), u, w, says=["`u`, 64x64 bfloat16: fetched ahead"], target=every_target)
+    inner = xu.reshape(3, 64, 64) + sign * xw[:64] @ xw.reshape(3, 64, 64)
+    np.testing.assert_array_equal(c.numpy(), xw[:64] @ np.clip(inner, -2, 2).sum(axis=0))

@@ -110,6 +110,8 @@ def loads_behind(tile: Value) -> list[Load | Gather]:
             seen[op] = None
             if isinstance(op, Pointwise) or _keeps_matrix(op):
                 pending += [operand.op for operand in op.operands if operand.shape]
+            elif isinstance(op, Dot):
+                pending.append(op.accumulator.op)
     return [op for op in seen if isinstance(op, Load | Gather)]
 
 
