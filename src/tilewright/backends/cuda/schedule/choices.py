@@ -9,19 +9,18 @@ from tilewright.backends.cuda.layout.assign import recomputed_tiles
 from tilewright.backends.cuda.mma.choice import choose_mma
 from tilewright.backends.cuda.remarks import Refusal
 from tilewright.backends.cuda.schedule.prefetch import Prefetch, choose_prefetch
+from tilewright.backends.cuda.schedule.warps import SMALL_PIECE, choose_threads
 from tilewright.backends.cuda.setting import Setting
 from tilewright.backends.cuda.target import REGISTER_FILE_BYTES
 from tilewright.errors import CompileError
 from tilewright.ir.core import REGION_PARAMETER, Op, Value
-from tilewright.ir.layout import log2
 from tilewright.ir.ops.control import If
 from tilewright.ir.ops.tiles import Dot
 from tilewright.ir.ops.values import Pointwise
 from tilewright.ir.program import Program
 from tilewright.ir.resources import MmaChoice
-from tilewright.ir.threads import BLOCK, WARP, WARPGROUP
+from tilewright.ir.threads import BLOCK, WARP
 
-_SMALL_PIECE = 512  # elements; one warp takes such a piece, and a block takes several
 _WARPS_OF_SMALL_PIECES = 4
 _MAX_CONSUMERS = 512  # threads, beside a producer
 _MAX_REGISTERS = 255
@@ -67,28 +66,9 @@ def choose(program: Program, setting: Setting, too_large: Collection[str] = ()) 
     ]
     _refuse_oversized(program, tiles, {dot for dot, choice in mma.items() if choice.engine != "fma"})
     largest = max((tile.size for tile in tiles), default=1)
-    threads = min(_threads(largest, mma, setting.hints.warps), _MAX_CONSUMERS if prefetch.batch_of else BLOCK)
-    is_small = threads == WARP and largest <= _SMALL_PIECE and not dots and not program.ordered
+    threads = min(choose_threads(largest, mma, setting.hints.warps), _MAX_CONSUMERS if prefetch.batch_of else BLOCK)
+    is_small = threads == WARP and largest <= SMALL_PIECE and not dots and not program.ordered
     return Choices(prefetch, mma, slower_engines, threads, _WARPS_OF_SMALL_PIECES if is_small else 1)
-
-
-def _threads(largest: int, mma: dict[Dot, MmaChoice], warps: int | None) -> int:
-    """How many compute a piece whose largest tile has this many elements."""
-    by_wgmma = {dot: choice for dot, choice in mma.items() if choice.engine == "wgmma"}
-    if warps is not None:
-        # A hint may not leave a thread so many elements that compiling takes minutes.
-        return max(WARP << log2(warps), largest // 256, WARPGROUP if by_wgmma else WARP)
-    if by_wgmma:
-        warpgroups = 2 if any(_fills_two_warpgroups(dot, choice) for dot, choice in by_wgmma.items()) else 1
-        return max(warpgroups * WARPGROUP, largest // 128)
-    if mma:
-        return max(min(max(largest // 32, 64), 256), largest // 128)
-    return WARP if largest <= _SMALL_PIECE else max(min(largest // 8, 256), largest // 32)
-
-
-def _fills_two_warpgroups(dot: Dot, choice: MmaChoice) -> bool:
-    size, rows = dot.result.size, dot.result.shape[1 if choice.swapped else 0]
-    return size > 128 * 128 or (size == 128 * 128 and rows >= 128)
 
 
 def _refuse_oversized(program: Program, tiles: list[Value], on_tensor_cores: Collection[Op]) -> None:

@@ -1,0 +1,29 @@
+"""Chooses how many threads compute a piece."""
+
+from __future__ import annotations
+
+from tilewright.ir.layout import log2
+from tilewright.ir.ops.tiles import Dot
+from tilewright.ir.resources import MmaChoice
+from tilewright.ir.threads import WARP, WARPGROUP
+
+SMALL_PIECE = 512  # elements; one warp takes such a piece, and a block takes several
+
+
+def choose_threads(largest: int, mma: dict[Dot, MmaChoice], warps: int | None) -> int:
+    """How many compute a piece whose largest tile has this many elements."""
+    by_wgmma = {dot: choice for dot, choice in mma.items() if choice.engine == "wgmma"}
+    if warps is not None:
+        # A hint may not leave a thread so many elements that compiling takes minutes.
+        return max(WARP << log2(warps), largest // 256, WARPGROUP if by_wgmma else WARP)
+    if by_wgmma:
+        warpgroups = 2 if any(_fills_two_warpgroups(dot, choice) for dot, choice in by_wgmma.items()) else 1
+        return max(warpgroups * WARPGROUP, largest // 128)
+    if mma:
+        return max(min(max(largest // 32, 64), 256), largest // 128)
+    return WARP if largest <= SMALL_PIECE else max(min(largest // 8, 256), largest // 32)
+
+
+def _fills_two_warpgroups(dot: Dot, choice: MmaChoice) -> bool:
+    size, rows = dot.result.size, dot.result.shape[1 if choice.swapped else 0]
+    return size > 128 * 128 or (size == 128 * 128 and rows >= 128)
