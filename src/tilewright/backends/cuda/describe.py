@@ -79,10 +79,8 @@ def describe_schedule(kernel: ScheduledProgram, setting: Setting, remarks: Remar
         match op:
             case Load() | Store() if op.tile.shape:
                 _describe_access(op, kernel, accesses, remarks)
-            case Gather() if op.result.shape:
-                remarks.note(op, f"gather of `{op.root.name}`, {_tile(op.result, kernel)}; an element at a time")
-                if kernel.layouts[op.result].count > 2:
-                    remarks.limit(op, Cost.TENTHS, f"`{op.root.name}` is gathered an element at a time")
+            case Gather() | Atomic() if op.result.shape:
+                _describe_indexed(op, kernel, accesses, remarks)
             case AsyncCopy():
                 what = f"load of `{op.root.name}`, {dimensions(*op.shape)} {op.root.dtype}"
                 remarks.note(op, f"{what}: fetched ahead by TMA")
@@ -152,6 +150,18 @@ def _describe_access(op: Load | Store, kernel: ScheduledProgram, accesses: Acces
         cost, reason = Cost.PERCENTS, "it keeps the layout of the tiles that it is used with"
     remarks.note(op, f"{what}: {reason}")
     remarks.limit(op, cost, f"the {op.kind} of `{name}` moves {counted(nbytes, 'byte')} at a time: {reason}")
+
+
+def _describe_indexed(op: Gather | Atomic, kernel: ScheduledProgram, accesses: Accesses, remarks: Remarks) -> None:
+    layout, name = kernel.layouts[op.result], op.root.name
+    what = f"{'gather' if isinstance(op, Gather) else f'atomic {op.operation}'} of `{name}`, {_tile(op.result, kernel)}"
+    if bits := accesses.of_indexed(op).vector_bits(layout):
+        remarks.note(op, f"{what}; {op.result.dtype.size << len(bits)}-byte accesses")
+        return
+    remarks.note(op, f"{what}; an element at a time")
+    if isinstance(op, Gather) and layout.count > 2:
+        reason = "its indices are not known to count up in aligned runs, under one mask"
+        remarks.limit(op, Cost.TENTHS, f"`{name}` is gathered an element at a time: {reason}")
 
 
 def _describe_rings(kernel: ScheduledProgram, looped: set[Op], remarks: Remarks) -> None:

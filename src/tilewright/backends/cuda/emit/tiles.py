@@ -182,12 +182,14 @@ class TileEmitter:
         self.tiles.store(op, self.accesses.of(op), self._held(op.tile), self.values[op.mask])
 
     def on_gather(self, op: Gather) -> Value:
-        indices = [self.values[index] for index in op.indices]
-        return self.tiles.gather(op, self.values[op.mask], indices, self._layout(op.result).count)
+        return self.tiles.gather(op, self.accesses.of_indexed(op), self._layout(op.result))
 
-    def on_atomic(self, op: Atomic) -> Value:
+    def on_atomic(self, op: Atomic) -> Value | None:
         """Of the threads that hold copies of an element, one acts."""
         layout = self._layout(op.result)
+        if bits := self.accesses.of_indexed(op).vector_bits(layout):  # nothing uses the result
+            self.tiles.scatter(op, bits, layout)
+            return None
         mask = self.emit.and_(self.values[op.mask], self.emit.is_owner(layout.copies))
         return self.elements.update(self._own(op), mask, layout.count)
 

@@ -10,7 +10,7 @@ from collections import defaultdict, deque
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from tilewright.backends.cuda.memory.access import Accesses
+from tilewright.backends.cuda.memory.access import Access, Accesses
 from tilewright.backends.cuda.mma.fragments import Sides, accumulator_layout
 from tilewright.ir.core import Label, Op, Region, Value
 from tilewright.ir.layout import BitMap, Layout, axis_bits, dealt, inverted, projection, row_major
@@ -30,6 +30,7 @@ class _Anchor(NamedTuple):
     tile: Value
     layout: Layout
     is_store: bool = False
+    scatter: Atomic | None = None  # that stores the tile in vectors
 
 
 def recomputed_tiles(body: Region) -> set[Value]:
@@ -46,7 +47,7 @@ def recomputed_tiles(body: Region) -> set[Value]:
 def assign_layouts(kernel: ScheduledProgram, accesses: Accesses) -> dict[Value, Layout]:
     """A layout for each tile that is neither recomputed nor in shared memory."""
     body, thread_bits = kernel.program.body, kernel.thread_bits
-    graph, products = _Graph(body), body.find(Product)
+    graph, products = _Graph(body, accesses), body.find(Product)
     graph.spread((op.result, accumulator_layout(op, thread_bits)) for op in products)
     for op in products:  # an operand that threads read from a ring is read as tensor cores want it
         left = op.factors[0]
@@ -57,6 +58,9 @@ def assign_layouts(kernel: ScheduledProgram, accesses: Accesses) -> dict[Value, 
     anchors += [_Anchor(tile, row_major(tile.size, thread_bits)) for tile in graph.tiles]
     for anchor in sorted(anchors, key=lambda anchor: (-anchor.tile.size, not anchor.is_store)):
         graph.spread([(anchor.tile, anchor.layout)])
+        if scatter := anchor.scatter:  # its values move to suit it, and its indices are made there
+            layout = accesses.of_indexed(scatter).nearest_layout(graph.layouts[anchor.tile])
+            graph.spread([(scatter.result, layout)])
     # A loop's result is the very registers that it carried, so two layouts cannot meet between them.
     for loop in body.find(AnyLoop):
         pairs = zip(loop.results, loop.carried, strict=False)
@@ -65,17 +69,22 @@ def assign_layouts(kernel: ScheduledProgram, accesses: Accesses) -> dict[Value, 
 
 
 def _memory_anchors(body: Region, graph: _Graph, accesses: Accesses, thread_bits: int) -> list[_Anchor]:
-    found = {op: accesses.of(op) for op in body.walk() if isinstance(op, Load | Store) and graph.holds(op.tile)}
+    found: dict[Op, tuple[Value, Access]] = {}
+    for op in body.walk():
+        if isinstance(op, Load | Store) and graph.holds(op.tile):
+            found[op] = op.tile, accesses.of(op)
+        elif isinstance(op, Gather | Atomic) and (access := accesses.of_indexed(op)).width > 1:
+            found[op] = op.value if isinstance(op, Atomic) and graph.holds(op.value) else op.result, access
     # Neighbours of one order share a layout, so the one with the narrowest vectors sets it.
     component = graph.components()
-    group_of = {op: (component[op.tile], *access.order) for op, access in found.items()}
+    group_of = {op: (component[tile], *access.order) for op, (tile, access) in found.items()}
     narrowest: dict[object, int] = {}
-    for op, group in group_of.items():
-        narrowest[group] = min(found[op].width, narrowest.get(group, found[op].width))
-    anchors = [
-        _Anchor(op.tile, dealt(access.order, narrowest[group_of[op]], thread_bits), isinstance(op, Store))
-        for op, access in found.items()
-    ]
+    for op, (_, access) in found.items():
+        narrowest[group_of[op]] = min(access.width, narrowest.get(group_of[op], access.width))
+    anchors = []
+    for op, (tile, access) in found.items():
+        layout = dealt(access.order, narrowest[group_of[op]], thread_bits)
+        anchors.append(_Anchor(tile, layout, isinstance(op, Store | Atomic), op if isinstance(op, Atomic) else None))
     for read in body.find(ReadShared):
         assert isinstance(read.tile.op, InShared)
         axes = axis_bits(read.result.shape)
@@ -99,8 +108,8 @@ def _comes_from_ring(tile: Value) -> bool:
 class _Graph:
     """An edge says that if one tile has a layout, the other can have it for free, through a map of index bits."""
 
-    def __init__(self, body: Region) -> None:
-        self._recomputed = recomputed_tiles(body)
+    def __init__(self, body: Region, accesses: Accesses) -> None:
+        self._recomputed, self._accesses = recomputed_tiles(body), accesses
         self._edges: dict[Value, list[tuple[Value, BitMap | None]]] = defaultdict(list)
         self._slots: dict[Label, Sequence[Value]] = {}
         self.layouts: dict[Value, Layout] = {}
@@ -143,6 +152,8 @@ class _Graph:
 
     def _connect(self, op: Op) -> None:
         match op:
+            case Atomic() if self._accesses.of_indexed(op).width > 1:
+                self._alike([op.mask, *op.coordinates, op.result])
             case Pointwise() | Gather() | Check() | Store() | Scan() | Atomic() | Asm():
                 self._alike([*op.operands, *op.results])
             case Product():

@@ -5,22 +5,21 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
+from tilewright.backends.cuda.memory.alignment import Alignment
 from tilewright.backends.cuda.setting import Setting
 from tilewright.backends.cuda.target import VECTOR_BYTES
-from tilewright.ir.core import Op, Region, Shape, Value
+from tilewright.ir.core import Region, Shape, Value, users
 from tilewright.ir.layout import Layout, axis_bits, dealt, log2, without
-from tilewright.ir.ops.control import For
-from tilewright.ir.ops.memory import Load, Read, Store, View, Write
-from tilewright.ir.ops.values import Apply, Cast, Const, LaunchArgument
+from tilewright.ir.ops.memory import Atomic, Gather, Load, Read, Store, Write
+from tilewright.ir.roots import Root
+from tilewright.lazy import cached_property
 
-_MAX_FACTOR = 16
 _SECTOR_BYTES, _LINE_BYTES = 32, 128
 
 
 class Access(NamedTuple):
-    window: View
+    root: Root
     shape: Shape
-    offsets: list[Value]
     order: list[int]  # the tile's index bits, fastest in memory first
     inner: int | None  # the tile's axis that is contiguous in memory
     width: int  # elements that one aligned instruction may move along it
@@ -32,7 +31,7 @@ class Access(NamedTuple):
 
     @property
     def is_matrix(self) -> bool:
-        return sum(size > 1 for size in self.shape) == 2 and not self.window.root.has_word_axis
+        return sum(size > 1 for size in self.shape) == 2 and not self.root.has_word_axis
 
     def vector_bits(self, layout: Layout) -> list[int]:
         return layout.run(self.inner_bits[: log2(self.width)])
@@ -43,7 +42,7 @@ class Access(NamedTuple):
         shared = len(self.vector_bits(layout))
         while shared < len(self.inner_bits) and self.inner_bits[shared] in layout.lanes:
             shared += 1
-        needed = min(log2(_SECTOR_BYTES // self.window.root.dtype.size), len(self.inner_bits))
+        needed = min(log2(_SECTOR_BYTES // self.root.dtype.size), len(self.inner_bits))
         return layout.count <= 2 or max(owned, shared) >= needed
 
     def natural_layout(self, thread_bits: int) -> Layout:
@@ -55,7 +54,7 @@ class Access(NamedTuple):
             return layout
         local = dealt(without(self.order, layout.warps), self.width, len(layout.lanes))
         # Beyond 128 contiguous bytes, lanes do as well on other rows, and the exchange then needs less memory.
-        line = self.inner_bits[log2(_LINE_BYTES // self.window.root.dtype.size) :]
+        line = self.inner_bits[log2(_LINE_BYTES // self.root.dtype.size) :]
         if set(line) <= set(layout.registers):
             local = dealt([*without(self.order, layout.warps, line), *line], self.width, len(layout.lanes))
         candidate = Layout(local.registers, local.threads + layout.warps)
@@ -63,41 +62,14 @@ class Access(NamedTuple):
 
 
 class Accesses:
-    """The alignment analysis: a power of two that divides each integer scalar."""
-
     def __init__(self, setting: Setting, body: Region) -> None:
-        self._setting = setting
-        self._factors: dict[Value, int] = {}
-        for op in body.walk():
-            if isinstance(op, For):
-                self._factors[op.index] = math.gcd(self.factor(op.start), op.step)
-            elif len(op.results) == 1 and op.result.dtype.is_integer and not op.result.shape:
-                self._factors[op.result] = math.gcd(self._factor_of(op), _MAX_FACTOR)
+        self._setting, self._body = setting, body
+        self._alignment = Alignment(setting, body)
+        self.factor = self._alignment.factor
 
-    def factor(self, value: Value) -> int:
-        """A power of two that divides `value`. Wrapping keeps it so."""
-        return self._factors.get(value, 1)
-
-    def _factor_of(self, op: Op) -> int:
-        match op:
-            case Const():
-                return int(op.constant)
-            case LaunchArgument(which=which) if which.kind == "shape":
-                memory = self._setting.memory_of(which.name)
-                return memory.alignment if memory.whole and memory.order[0] == which.axis else 1
-            case LaunchArgument(which=which) if which.kind == "scalar" and which.name in self._setting.multiples:
-                return _MAX_FACTOR
-            case Cast(source=source):
-                return self.factor(source)
-            case Apply("add" | "sub" | "neg" | "minimum" | "maximum", inputs) | Apply("where", [_, *inputs]):
-                return min(map(self.factor, inputs))
-            case Apply("mul", [a, b]):
-                return self.factor(a) * self.factor(b)
-            case Apply("and", inputs):
-                return max(map(self.factor, inputs))
-            case Apply("shl", [value, shift]) if shift.constant is not None and 0 <= shift.constant < 64:
-                return self.factor(value) << shift.constant
-        return 1
+    @cached_property
+    def _used(self) -> set[Value]:
+        return set(users(self._body))
 
     def of(self, op: Load | Store) -> Access:
         window, shape, offsets = op.window, op.tile.shape, op.offsets
@@ -107,14 +79,47 @@ class Accesses:
         order = [bit for axis in (*axes, *added) for bit in bits[axis]]
         inner = next((axis for axis in axes if shape[axis] > 1), None)
         if inner is None or not memory.contiguous or window.axes[inner] != memory.order[0]:
-            return Access(window, shape, offsets, order, None, 1, True)
+            return Access(op.root, shape, order, None, 1, True)
         start = window.starts[memory.order[0]]
         width = min(memory.alignment, self.factor(start), self.factor(offsets[inner]), shape[inner])
         if window.steps[inner] != 1:
             width = 1
         if isinstance(op, Store) and op.adds:
             width = min(width, self._setting.target.widest_add(op.root.dtype))
-        return Access(window, shape, offsets, order, inner, width, self.factor(window.extents[inner]) >= width)
+        return Access(op.root, shape, order, inner, width, self.factor(window.extents[inner]) >= width)
+
+    def of_indexed(self, op: Gather | Atomic) -> Access:
+        """A run moves at once if its index along the contiguous axis counts up, and all else is the same along it."""
+        shape, axes = op.result.shape, axis_bits(op.result.shape)
+        row_major = [bit for axis in reversed(axes) for bit in axis]
+        run = self._run_of(op) if shape else ()
+        inner = next((axis for axis, bits in enumerate(axes) if run and run[0] in bits[:1]), None)
+        if inner is None:
+            return Access(op.root, shape, row_major, None, 1, True)
+        length = max(n for n in range(len(run) + 1) if list(run[:n]) == axes[inner][:n])
+        return Access(op.root, shape, [*axes[inner], *without(row_major, axes[inner])], inner, 1 << length, True)
+
+    def _run_of(self, op: Gather | Atomic) -> tuple[int, ...]:
+        """The index bits that walk through one aligned vector."""
+        memory = self._setting.memory_of(op.root.name)
+        if not memory.contiguous:
+            return ()
+        fastest, widest = memory.order[0], memory.alignment
+        if isinstance(op, Gather):
+            window, indices = op.window, op.indices
+            if fastest not in window.axes or window.steps[axis := window.axes.index(fastest)] != 1:
+                return ()
+            widest = min(widest, self.factor(window.starts[fastest]))
+        elif op.operation in ("store", "add") and op.order == "relaxed" and op.result not in self._used:
+            axis, indices = fastest, op.coordinates
+            if op.operation == "add":
+                widest = min(widest, self._setting.target.widest_add(op.root.dtype))
+        else:
+            return ()
+        run = self._alignment.of(indices[axis]).counting[: log2(widest)]
+        for other in (op.mask, *indices[:axis], *indices[axis + 1 :]):
+            run = self._alignment.of(other).constant_along(run)
+        return run
 
     def widths_of_run(self, op: Read | Write, count: int) -> tuple[int, int]:
         """How many of a thread's run of elements one instruction can surely move, and how many if it proves aligned."""

@@ -10,22 +10,22 @@ from tilewright.backends.cuda.thread_builder import Held, is_narrow, vector
 from tilewright.dtypes import int32, int64
 from tilewright.ir.core import Value
 from tilewright.ir.layout import Layout, axis_bits
-from tilewright.ir.ops.memory import Gather, Load, Store, View
+from tilewright.ir.ops.memory import Atomic, Gather, Load, Store, View
 
 Move = Callable[[list[int]], list[Value]]  # takes the index bits that one instruction covers
 
 
 class GlobalTiles:
-    """`scalar` gives the thread's value for a scalar of the scheduled program."""
+    """`own` gives the thread's value for one of the scheduled program."""
 
-    def __init__(self, elements: Elements, scalar: Callable[[Value], Value]) -> None:
-        self.emit, self.elements, self.scalar = elements.emit, elements, scalar
+    def __init__(self, elements: Elements, own: Callable[[Value], Value]) -> None:
+        self.emit, self.elements, self.own = elements.emit, elements, own
 
     def load(self, op: Load, access: Access, layout: Layout) -> Value:
         def move(bits: list[int]) -> list[Value]:
             ordered = layout.leading(bits)
             offsets, inside = self._locate(op, ordered.lacking(bits))
-            loaded = self.elements.load(op.root, offsets, inside, 1 << len(bits), self.scalar(op.fill))
+            loaded = self.elements.load(op.root, offsets, inside, 1 << len(bits), self.own(op.fill))
             return [self.emit.renamed(Held(loaded, ordered), layout.registers)]
 
         return self._widest(op, access, access.vector_bits(layout), move)[0]
@@ -43,11 +43,27 @@ class GlobalTiles:
 
         self._widest(op, access, [] if mask.shape else access.vector_bits(layout), move)
 
-    def gather(self, op: Gather, mask: Value, indices: Sequence[Value], count: int) -> Value:
-        emit = self.emit
-        offsets = emit.broadcast(self._offset(op.window, indices), vector(count))
-        allowed = emit.and_(mask, self.scalar(op.window.enabled))
-        return self.elements.load(op.root, offsets, allowed, fill=self.scalar(op.fill))
+    def gather(self, op: Gather, access: Access, layout: Layout) -> Value:
+        emit, bits = self.emit, access.vector_bits(layout)
+        ordered = layout.leading(bits)
+        mask, *indices = self._at_vector_starts([op.mask, *op.indices], layout, bits)
+        offsets = emit.broadcast(self._offset(op.window, indices), vector(ordered.lacking(bits).count))
+        allowed = emit.and_(mask, self.own(op.window.enabled))
+        loaded = self.elements.load(op.root, offsets, allowed, 1 << len(bits), self.own(op.fill))
+        return emit.renamed(Held(loaded, ordered), layout.registers)
+
+    def scatter(self, op: Atomic, bits: list[int], layout: Layout) -> None:
+        """Store or add whole vectors, whose index bits these are."""
+        emit, ordered = self.emit, layout.leading(bits)
+        mask, *coordinates = self._at_vector_starts([op.mask, *op.coordinates], layout, bits)
+        places = emit.broadcast(self.elements.place(op.root, coordinates), vector(ordered.lacking(bits).count))
+        values = emit.renamed(Held(self.own(op.value), layout), ordered.registers)
+        write = self.elements.add if op.operation == "add" else self.elements.store
+        write(op.root, places, emit.and_(mask, emit.is_owner(layout.copies)), values, 1 << len(bits))
+
+    def _at_vector_starts(self, operands: Sequence[Value], layout: Layout, bits: list[int]) -> list[Value]:
+        firsts, values = layout.lacking(bits).registers, map(self.own, operands)
+        return [self.emit.renamed(Held(value, layout), firsts) if value.shape else value for value in values]
 
     def _widest(self, op: Load | Store, access: Access, bits: list[int], move: Move) -> list[Value]:
         """Move vectors, except in a tile whose edge may cut through one."""
@@ -61,9 +77,9 @@ class GlobalTiles:
         emit, window, shape = self.emit, op.window, op.tile.shape
         start = self._origin(window)
         spread = emit.const(0, int64)
-        inside = self.scalar(window.enabled)
+        inside = self.own(window.enabled)
         for axis, bits in enumerate(axis_bits(shape)):
-            offset, stride = self.scalar(op.offsets[axis]), self._stride(window, axis)
+            offset, stride = self.own(op.offsets[axis]), self._stride(window, axis)
             own, registers = emit.coordinate_parts(layout, bits)
             start = emit.add(start, emit.mul(emit.add(offset, emit.cast(own, int64)), stride))
             coordinates = own
@@ -79,7 +95,7 @@ class GlobalTiles:
     def _room(self, op: Load | Store, axis: int) -> Value:
         """How many of the tile's coordinates along `axis` lie before the view's end, as int32."""
         emit, size = self.emit, op.tile.shape[axis]
-        extent, offset = self.scalar(op.window.extents[axis]), self.scalar(op.offsets[axis])
+        extent, offset = self.own(op.window.extents[axis]), self.own(op.offsets[axis])
         if op.forward and is_narrow(extent) and is_narrow(offset):
             return emit.minimum(emit.sub(emit.cast(extent, int32), emit.cast(offset, int32)), size)
         # This can wrap only for an offset so far below zero that the tile is outside anyway.
@@ -94,7 +110,7 @@ class GlobalTiles:
     def _origin(self, window: View) -> Value:
         total = self.emit.const(0, int64)
         for axis, start in enumerate(window.starts):
-            total = self.emit.add(total, self.emit.mul(self.scalar(start), self.elements.stride(window.root, axis)))
+            total = self.emit.add(total, self.emit.mul(self.own(start), self.elements.stride(window.root, axis)))
         return total
 
     def _stride(self, window: View, axis: int) -> Value:
