@@ -24,8 +24,16 @@ def gathered(acc, a, right, top, left):
     return acc + a.gather((top + tw.arange(128)[:, None], left + tw.arange(64))) @ right
 
 
+def shuffled(acc, a, right, top, left):
+    return acc + a.gather((top + tw.arange(128)[:, None], left + (tw.arange(64) ^ 1))) @ right
+
+
 def sliced(acc, a, right, top, left):
-    return acc + a[1:].load((top, left), (128, 64)) @ right
+    return acc + a[:, 2:].load((top, left), (128, 64)) @ right
+
+
+def filled(acc, a, right, top, left):
+    return acc + a.load((top, left), (128, 64), fill=1) @ right
 
 
 def in_a_branch(acc, a, right, top, left):
@@ -51,8 +59,10 @@ def explain(trip, piece=(128, 128), target="sm_90a"):
     ("trip", "limit", "source", "of_a"),
     [
         (plain, "the tensor cores' own rate", "a.load(", "128x64 bfloat16: fetched ahead by TMA"),
-        (gathered, "each trip waits for `a`", "a.gather(", "is not fetched ahead: TMA cannot gather"),
-        (sliced, "each trip waits for `a`", "a[1:]", "is not fetched ahead: TMA clips to a whole tensor"),
+        (gathered, "the tensor cores' own rate", "a.gather(", "by cp.async, 16 bytes at a time (TMA cannot gather)"),
+        (shuffled, "each trip waits for `a`", "a.gather(", "is not fetched ahead: its indices are not known to count"),
+        (sliced, "`a` is copied 4 bytes at a time", "a[:, 2:]", "(its offset is not known to be a multiple of 16"),
+        (filled, "each trip waits for `a`", "fill=1", "is not fetched ahead: asynchronous copies fill only with zero"),
         (in_a_branch, "a product is in a branch", "for k in", "fetched ahead by TMA"),
         (scaled, "a trip does more with a result than add to it", "for k in", "fetched ahead by TMA"),
         (in_float32, "does not use tensor cores", "astype(tw.float32) @", "fetched ahead by TMA"),
@@ -68,8 +78,9 @@ def test_a_departure_is_named_first_with_its_line(trip, limit, source, of_a):
 
 
 def test_loads_that_wait_for_one_reason_share_a_line():
-    first, second = explain(plain, target="sm_80").splitlines()[1:3]
-    assert "waits for `b` and `a`, not fetched ahead: sm_80 has no TMA" in first and "TMA" not in second
+    odd, c = (tw.zeros((2048, 2049), tw.bfloat16, device="cpu") for _ in range(2))
+    first, second = looped.explain(c.partition((128, 128)), odd, odd, plain).splitlines()[1:3]
+    assert "waits for `b` and `a`, not fetched ahead: its rows are not" in first and "fetched" not in second
 
 
 def test_small_tiles_are_limited_by_memory():

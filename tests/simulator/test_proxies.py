@@ -34,15 +34,24 @@ def computed_operand(c: tw.Out, a: tw.In, b: tw.In, BK: tw.Const):
     """The right operand goes from registers to shared memory, where wgmma reads it."""
     acc = tw.zeros(c.shape)
     for k in range(0, a.shape[1], BK):
-        acc += a.load((0, k), (c.shape[0], BK)) @ b[1:].load((k, 0), (BK, c.shape[1]))
+        acc += a.load((0, k), (c.shape[0], BK)) @ b.load((k, 0), (BK, c.shape[1]), fill=1)
     c.store(acc)
 
 
-def multiply(kernel, piece, dtype, blocks=1, extra_rows=0):
-    a, b = integers(piece[0] * blocks, 160, low=-2, high=3), integers(160 + extra_rows, piece[1], low=-2, high=3)
+@tw.kernel
+def copied_operand(c: tw.Out, a: tw.In, b: tw.In, BK: tw.Const):
+    """Threads copy the right operand with cp.async."""
+    acc = tw.zeros(c.shape)
+    for k in range(0, a.shape[1], BK):
+        acc += a.load((0, k), (c.shape[0], BK)) @ b.gather((k + tw.arange(BK), slice(0, c.shape[1])))
+    c.store(acc)
+
+
+def multiply(kernel, piece, dtype, blocks=1):
+    a, b = integers(piece[0] * blocks, 160, low=-2, high=3), integers(160, piece[1], low=-2, high=3)
     c = tw.zeros((len(a), piece[1]))
     tw.kernel(kernel.__wrapped__).using(stages=2)(c.partition(piece), tw.tensor(a, dtype), tw.tensor(b, dtype), 32)
-    np.testing.assert_array_equal(c.numpy(), a @ b[extra_rows:])
+    np.testing.assert_array_equal(c.numpy(), a @ b)
 
 
 def dequantise():
@@ -59,7 +68,8 @@ KERNELS = {
     "fma": (lambda: multiply(kernels.matmul, (32, 32), tw.float32), {"mbarrier_init", "release"}),
     "float8": (lambda: multiply(kernels.matmul, (32, 32), tw.float8_e4m3fn), {"mbarrier_init", "release"}),
     "converted": (dequantise, {"mbarrier_init", "release"}),
-    "staged": (lambda: multiply(computed_operand, (64, 64), tw.float16, 1, 1), {"mbarrier_init", "store_shared"}),
+    "staged": (lambda: multiply(computed_operand, (64, 64), tw.float16), {"mbarrier_init", "store_shared"}),
+    "copied": (lambda: multiply(copied_operand, (64, 64), tw.float16), {"mbarrier_init", "cp_async"}),
 }
 
 
@@ -69,6 +79,8 @@ ENGINE_WORK = MbarrierExpect | MbarrierWait | TmaLoad | TmaStore | TmaStoreWait 
 
 def purpose(before, after):
     """Name what a fence between these operations orders: the release of a stage, or the write that it follows."""
+    if before and isinstance(before[-1], MbarrierWait):
+        return "cp_async"
     following = next((op for op in after if isinstance(op, RELEASES | ENGINE_WORK)), None)
     if isinstance(following, RELEASES):
         return "release"

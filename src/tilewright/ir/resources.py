@@ -24,7 +24,7 @@ class Buffer:
 class Ring:
     """Stages that the producer fills and the consumer empties, in order. The allocator decides how many.
 
-    Each has a `full` barrier, which the copy engine completes, and an `empty` one, on which every consumer warp
+    Each has a `full` barrier, which the copies complete, and an `empty` one, on which every consumer warp
     arrives. Both roles run the same control flow, so they count the same laps.
     """
 
@@ -32,6 +32,7 @@ class Ring:
     stage_bytes: int
     deep: bool  # whether running far ahead pays, which it does not for a tile that a whole loop reuses
     multicast: bool = False  # whether the cluster's other blocks fill it too, so that all must release a stage
+    threads_copy: bool = False  # whether `cp.async` fills any of it
 
     def __str__(self) -> str:
         return f"@{self.name}"

@@ -3,14 +3,28 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from tilewright.ir.core import Op, Value
 from tilewright.ir.layout import Layout, log2
 from tilewright.ir.program import Program
 from tilewright.ir.resources import Buffer, Ring
+from tilewright.ir.threads import WARPGROUP
 
 SWIZZLE_REPEAT = 1024  # bytes after which the widest swizzle repeats; TMA and wgmma need tiles aligned to it
 STORE_BOX_BYTES = 2048  # the most that a warp hands to TMA at once
+
+
+def copying_threads(computing_threads: int) -> int:
+    """How many of a producer's threads share out the vectors that `cp.async` copies."""
+    return min(computing_threads, WARPGROUP)
+
+
+class RegisterSplit(NamedTuple):
+    """The registers that each thread of a role keeps, after `setmaxnreg`."""
+
+    producer: int
+    consumer: int
 
 
 @dataclass(frozen=True)
@@ -56,9 +70,15 @@ class ScheduledProgram:
     scheduler: TileScheduler
     rings: list[Ring] = field(default_factory=list)
     block_number: Buffer | None = None  # in an ordered kernel, where a block's first thread tells the others its number
+    register_split: RegisterSplit | None = None
     layouts: dict[Value, Layout] = field(default_factory=dict)
     scratch: dict[Op, Buffer] = field(default_factory=dict)  # for each operation that exchanges elements through memory
     allocation: Allocation = field(default_factory=Allocation)
+
+    @property
+    def copying_threads(self) -> int:
+        """How many of the producer's threads run it. TMA needs only one."""
+        return copying_threads(self.threads) if any(ring.threads_copy for ring in self.rings) else 1
 
     @property
     def thread_bits(self) -> int:

@@ -12,11 +12,13 @@ from tilewright.backends.cuda.memory.coalescing import uncoalesced
 from tilewright.backends.cuda.remarks import Cost, Refusal, Remarks, counted, dimensions, listed
 from tilewright.backends.cuda.schedule.choices import Choices
 from tilewright.backends.cuda.schedule.prefetch import loads_behind
+from tilewright.backends.cuda.schedule.transport import NO_RUNS, TileRead, Transport, fills_swizzle
 from tilewright.backends.cuda.setting import Setting
+from tilewright.backends.cuda.target import VECTOR_BYTES
 from tilewright.ir.core import Op, Region, Value
 from tilewright.ir.ops.faults import Check
 from tilewright.ir.ops.memory import Atomic, Gather, Load, MemoryAccess, Read, Store, Write
-from tilewright.ir.ops.scheduled import Acquire, AsyncCopy, AsyncStore, ConvertLayout, Product, WriteShared
+from tilewright.ir.ops.scheduled import Acquire, AsyncCopy, AsyncStore, ConvertLayout, Product, ThreadCopy, WriteShared
 from tilewright.ir.ops.tiles import Dot
 from tilewright.ir.program import Program
 from tilewright.ir.resources import MmaChoice
@@ -27,7 +29,7 @@ _ENOUGH_REUSE = 64  # that of 128x128 tiles, with which L2 can keep the tensor c
 
 
 def describe_choices(program: Program, setting: Setting, choices: Choices, remarks: Remarks) -> None:
-    """What is not fetched ahead, and each product's engine."""
+    """What is fetched ahead and what is not, and each product's engine."""
     looped = program.body.looped()
     awaited: dict[Refusal, list[Load | Gather]] = {}
     for load, refusal in choices.prefetch.refusals.items():
@@ -53,6 +55,22 @@ def describe_choices(program: Program, setting: Setting, choices: Choices, remar
             remarks.limit(dot, Cost.NONE, f"memory's bandwidth, since tiles this small give the product only {uses}")
         else:
             remarks.limit(dot, Cost.NONE, "the tensor cores' own rate, or memory's if the matrices are thin")
+    for read, transport in choices.prefetch.transports.items():
+        _describe_transport(read, transport, remarks)
+
+
+def _describe_transport(read: TileRead, transport: Transport, remarks: Remarks) -> None:
+    what = f"{read.kind} of `{read.root.name}`, {_type(read.result)}: fetched ahead by"
+    if transport.by_threads is None:
+        remarks.note(read, f"{what} TMA")
+    elif transport.by_tma:
+        remarks.note(read, f"{what} TMA, and at its slice's edge by cp.async")
+    else:
+        nbytes = transport.access.width * read.root.dtype.size
+        remarks.note(read, f"{what} cp.async, {nbytes} bytes at a time ({transport.by_threads.reason})")
+        if nbytes < VECTOR_BYTES and fills_swizzle(transport.access):
+            reason = "its rows are not known to start at multiples of 16 bytes"
+            remarks.limit(read, Cost.TENTHS, f"`{read.root.name}` is copied {nbytes} bytes at a time: {reason}")
 
 
 def _reuse(dot: Dot, looped: set[Op]) -> float:
@@ -81,9 +99,6 @@ def describe_schedule(kernel: ScheduledProgram, setting: Setting, remarks: Remar
                 _describe_access(op, kernel, accesses, remarks)
             case Gather() | Atomic() if op.result.shape:
                 _describe_indexed(op, kernel, accesses, remarks)
-            case AsyncCopy():
-                what = f"load of `{op.root.name}`, {dimensions(*op.shape)} {op.root.dtype}"
-                remarks.note(op, f"{what}: fetched ahead by TMA")
             case AsyncStore():
                 remarks.note(
                     op, f"store of `{op.root.name}`, {_tile(op.tile, kernel)}; by TMA, beside the next piece's work"
@@ -160,18 +175,19 @@ def _describe_indexed(op: Gather | Atomic, kernel: ScheduledProgram, accesses: A
         return
     remarks.note(op, f"{what}; an element at a time")
     if isinstance(op, Gather) and layout.count > 2:
-        reason = "its indices are not known to count up in aligned runs, under one mask"
-        remarks.limit(op, Cost.TENTHS, f"`{name}` is gathered an element at a time: {reason}")
+        remarks.limit(op, Cost.TENTHS, f"`{name}` is gathered an element at a time: {NO_RUNS}")
 
 
 def _describe_rings(kernel: ScheduledProgram, looped: set[Op], remarks: Remarks) -> None:
-    copies, acquires = kernel.program.body.find(AsyncCopy), kernel.program.body.find(Acquire)
+    copies = [op for op in kernel.program.body.walk() if isinstance(op, AsyncCopy | ThreadCopy)]
+    acquires = kernel.program.body.find(Acquire)
     for ring in kernel.rings:
         own = [copy for copy in copies if isinstance(copy.stage.op, Acquire) and copy.stage.op.ring is ring]
         names = listed(f"`{copy.root.name}`" for copy in own)
         stages = kernel.allocation.stages[ring]
         size = f"{counted(stages, 'stage')} of {ring.stage_bytes // 1024} KiB"
-        remarks.note(own[0], f"pipeline: {names} by TMA, in {size}")
+        means = listed(sorted("TMA" if isinstance(copy, AsyncCopy) else "cp.async" for copy in own))
+        remarks.note(own[0], f"pipeline: {names} by {means}, in {size}")
         if stages == 1 and ring.deep and not looped.isdisjoint(own):
             remarks.limit(own[0], Cost.HALF, f"each trip waits for {names}, whose ring has only {size}")
         elif stages == 2 and any(2 * op.nbytes <= ring.stage_bytes for op in acquires if op.ring is ring):

@@ -9,6 +9,7 @@ from tilewright.backends.cuda.emit.kernel import emit_tile_kernel
 from tilewright.backends.cuda.emit.threads import emit_thread_kernel
 from tilewright.backends.cuda.layout.assign import assign_layouts
 from tilewright.backends.cuda.layout.convert import insert_conversions
+from tilewright.backends.cuda.layout.indices import lay_out_indices
 from tilewright.backends.cuda.memory.access import Accesses
 from tilewright.backends.cuda.memory.allocate import allocate
 from tilewright.backends.cuda.remarks import Remarks
@@ -25,7 +26,6 @@ from tilewright.backends.cuda.setting import Setting
 from tilewright.backends.cuda.target import VECTOR_BYTES
 from tilewright.errors import CompileError
 from tilewright.ir.core import Level
-from tilewright.ir.ops.scheduled import AsyncCopy
 from tilewright.ir.program import Program
 from tilewright.ir.resources import Buffer
 from tilewright.ir.rewrite import prune
@@ -72,9 +72,11 @@ def _schedule(
     pipelined = insert_pipeline(rotated, choices, multicast)
     observe("pipeline", pipelined)
     block_number = Buffer(VECTOR_BYTES) if program.ordered else None
-    kernel = ScheduledProgram(assign_roles(pipelined), choices.threads, scheduler, choices.prefetch.rings, block_number)
+    with_roles, rings = assign_roles(pipelined, choices.reporting), choices.prefetch.rings
+    kernel = ScheduledProgram(with_roles, choices.threads, scheduler, rings, block_number, choices.register_split)
     observe("roles", kernel)
 
+    lay_out_indices(kernel, choices.reporting.skipped)
     accesses = Accesses(setting, kernel.program.body)
     layouts = assign_layouts(kernel, accesses)
     store_by_tma(kernel, setting, layouts, accesses, remarks)
@@ -84,7 +86,7 @@ def _schedule(
     kernel.allocation = allocate(kernel, setting)
     if kernel.allocation.nbytes > setting.target.shared_bytes and kernel.rings:
         # Not even one stage of each ring fits. Threads must load the largest tile, which changes the other choices.
-        largest = max(kernel.program.body.find(AsyncCopy), key=lambda copy: copy.nbytes)
+        largest = max(choices.prefetch.batch_of, key=lambda load: load.result.nbytes)
         return _schedule(program, setting, observe, [*too_large, largest.root.name])
     observe("allocate", kernel)
 

@@ -26,7 +26,7 @@ def vector(count: int) -> Shape:
 
 
 def is_narrow(value: Value) -> bool:
-    """Whether an int64 scalar surely fits in 32 bits."""
+    """Whether an int64 value surely fits in 32 bits."""
     if value.constant is not None:
         return bool(abs(value.constant) < 2**31)
     return isinstance(value.op, Cast) and value.op.source.dtype is int32
@@ -34,6 +34,9 @@ def is_narrow(value: Value) -> bool:
 
 def in_range(builder: Builder, index: Value, limit: Value) -> Value:
     """Whether 0 <= index < limit, in one comparison, which has 32 bits if the operands came from that many."""
+    if index.shape and not limit.shape and is_narrow(index) and not is_narrow(limit):  # narrow the limit once for all
+        highest = builder.minimum(builder.maximum(limit, 0), 2**31)
+        return builder.lt(builder.cast(builder.cast(index, int32), uint32), builder.cast(highest, uint32))
     signed, dtype = (int32, uint32) if is_narrow(index) and is_narrow(limit) else (int64, uint64)
     index = builder.cast(index, signed)
     limit = builder.maximum(builder.cast(limit, signed), 0)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from tilewright.dtypes import int64
-from tilewright.ir.core import Effect, Level, Op, Value, operation
+from tilewright.ir.core import Effect, Level, Op, Shape, Value, operation
 from tilewright.ir.ops.rules import are_flags, are_integers, are_scalars, fit, is_mask
 from tilewright.ir.roots import Root
 
@@ -74,6 +74,10 @@ class Load(ViewAccess):
     def tile(self) -> Value:
         return self.result
 
+    @property
+    def shape(self) -> Shape:
+        return self.result.shape
+
     def is_well_typed(self) -> bool:
         return self._places(self.result, self.offsets) and are_scalars(self.result.dtype, self.fill)
 
@@ -88,6 +92,10 @@ class Store(ViewAccess):
     offsets: list[Value]
     forward: bool
     adds: bool
+
+    @property
+    def shape(self) -> Shape:
+        return self.tile.shape
 
     def is_well_typed(self) -> bool:
         return self._places(self.tile, self.offsets) and is_mask(self.mask, self.tile.shape)

@@ -11,10 +11,11 @@ from typing import Literal
 
 from tilewright.dtypes import int32, int64
 from tilewright.ir.core import Effect, Label, Level, Op, Region, Shape, Value, operation
+from tilewright.ir.layout import Layout
 from tilewright.ir.ops.control import Control
 from tilewright.ir.ops.engines import Synchronization
-from tilewright.ir.ops.memory import MemoryAccess
-from tilewright.ir.ops.rules import are_scalars
+from tilewright.ir.ops.memory import MemoryAccess, ViewAccess
+from tilewright.ir.ops.rules import are_scalars, fit, is_mask
 from tilewright.ir.ops.tiles import is_product
 from tilewright.ir.resources import Buffer, MmaChoice, Ring
 from tilewright.ir.roots import Root
@@ -24,7 +25,7 @@ NO_STAGE = -1  # what a loop carries into its first trip, in place of the trip b
 
 @operation("role", Level.SCHEDULED, Effect.CONTROL)
 class Role(Control):
-    """Code for some of a block's warps. The roles run at the same time. One thread runs the producer's."""
+    """Code for some of a block's warps. The roles run at the same time."""
 
     body: Region
     label: Label
@@ -50,7 +51,7 @@ class ForEachPiece(Control):
 
 @operation("acquire", Level.SCHEDULED, Effect.SYNCHRONIZES)
 class Acquire(Op):
-    """Waits until the producer's next stage is empty, and gives it. It is full once `nbytes` have landed."""
+    """Waits until the producer's next stage is empty, and gives it. Its copies come to `nbytes`."""
 
     ring: Ring
     nbytes: int
@@ -79,6 +80,64 @@ class AsyncCopy(MemoryAccess):
     def is_well_typed(self) -> bool:
         located = len(self.origin) == self.root.ndim and are_scalars(int64, *self.origin)
         return located and isinstance(self.stage.op, Acquire) and len(self.shape) == len(self.axes)
+
+
+class ThreadCopy(ViewAccess):
+    """Starts to copy a tile by `cp.async` to `offset` bytes into a stage, with zeros for what is not read.
+
+    `layout` says which thread copies each vector of `width` elements along axis `inner`, and lacks a vector's own bits.
+    """
+
+    stage: Value
+    shape: Shape
+    inner: int
+    offset: int
+    layout: Layout
+    width: int
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.root.dtype.size
+
+
+@operation("copy_tile", Level.SCHEDULED, Effect.READS | Effect.WRITES)
+class CopyTile(ThreadCopy):
+    """The copy for a `load`. Unless it is `whole`, the view's end may cut through a vector."""
+
+    stage: Value
+    view: Value
+    offsets: list[Value]
+    forward: bool
+    whole: bool
+    shape: Shape
+    inner: int
+    offset: int
+    layout: Layout
+    width: int
+
+    def is_well_typed(self) -> bool:
+        return (
+            self._indexes_view(self.offsets) and are_scalars(int32, self.stage) and len(self.shape) == len(self.offsets)
+        )
+
+
+@operation("copy_rows", Level.SCHEDULED, Effect.READS | Effect.WRITES)
+class CopyRows(ThreadCopy):
+    """The copy for a `gather`."""
+
+    stage: Value
+    view: Value
+    mask: Value
+    indices: list[Value]
+    shape: Shape
+    inner: int
+    offset: int
+    layout: Layout
+    width: int
+
+    def is_well_typed(self) -> bool:
+        located = self._indexes_view(self.indices) and fit(self.shape, *self.indices)
+        return located and are_scalars(int32, self.stage) and is_mask(self.mask, self.shape)
 
 
 @operation("commit", Level.SCHEDULED, Effect.WRITES)

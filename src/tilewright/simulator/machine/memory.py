@@ -35,7 +35,7 @@ from tilewright.simulator.machine.warp import LANES, WarpCore
 Located = tuple[np.ndarray, np.ndarray]  # a memory, and an index into it
 
 
-class _Access(NamedTuple):
+class Access(NamedTuple):
     """The registers that one load or store moves."""
 
     chosen: np.ndarray  # for each lane and register, whether it takes part
@@ -50,7 +50,7 @@ class Memory(WarpCore):
         self._local_arrays: dict[object, np.ndarray] = {}  # by the `array` of their roots
 
     def on_load_global(self, op: LoadGlobal, active: Mask) -> np.ndarray:
-        access = self._access(op.offsets, op.mask, active, op.width)
+        access = self.access(op.offsets, op.mask, active, op.width)
         memory, index = self._locate_global(op.root, access)
         self._check_for_races(op.root, (memory, index), access, write=False)
         bits = np.broadcast_to(self.registers(op.fill), access.chosen.shape).copy().view(memory.dtype)
@@ -58,7 +58,7 @@ class Memory(WarpCore):
         return _as_result(bits, op.result)
 
     def on_store_global(self, op: StoreGlobal, active: Mask) -> None:
-        access = self._access(op.offsets, op.mask, active, op.width)
+        access = self.access(op.offsets, op.mask, active, op.width)
         memory, index = self._locate_global(op.root, access)
         self._check_for_races(op.root, (memory, index), access, write=True)
         bits = self._chosen_bits(op.values, access)
@@ -66,7 +66,7 @@ class Memory(WarpCore):
 
     def on_load_shared(self, op: LoadShared, active: Mask) -> np.ndarray:
         dtype = op.result.dtype
-        access = self._access(op.addresses, op.mask, active, op.width, stride=dtype.size)
+        access = self.access(op.addresses, op.mask, active, op.width, stride=dtype.size)
         memory, index = self.locate_shared(access.places, dtype, access.lanes, width=op.width)
         bits = np.zeros(access.chosen.shape, memory.dtype)
         bits[access.chosen] = memory[index]
@@ -74,13 +74,13 @@ class Memory(WarpCore):
 
     def on_store_shared(self, op: StoreShared, active: Mask) -> None:
         dtype = op.values.dtype
-        access = self._access(op.addresses, op.mask, active, op.width, stride=dtype.size)
+        access = self.access(op.addresses, op.mask, active, op.width, stride=dtype.size)
         memory, index = self.locate_shared(access.places, dtype, access.lanes, width=op.width, write=True)
         memory[index] = self._chosen_bits(op.values, access)
 
     def on_update(self, op: Update, active: Mask) -> np.ndarray:
         dtype = op.result.dtype
-        access = self._access(op.places, op.mask, active)
+        access = self.access(op.places, op.mask, active)
         if op.root.array:  # the race detector takes it for a read, which conflicts with plain writes alone
             memory, index = self.locate_shared(access.places, dtype, access.lanes)
         else:
@@ -139,28 +139,31 @@ class Memory(WarpCore):
         block.shared_shadow.access(self.clock, every_byte, lanes, write=write, asynchronous=asynchronous)
         return block.shared.view(f"u{dtype.size}"), addresses // dtype.size
 
-    def _access(self, starts: Value, mask: Value, active: Mask, width: int = 1, stride: int = 1) -> _Access:
+    def access(self, starts: Value, mask: Value, active: Mask, width: int = 1, stride: int = 1) -> Access:
         """Expand each of `starts` into `width` places, `stride` apart."""
         firsts = self.registers(starts)
         chosen = np.broadcast_to(active[:, None] & self.registers(mask), firsts.shape).repeat(width, axis=1)
         places = (firsts[:, :, None] + stride * np.arange(width)).reshape(WARP, -1)
-        return _Access(chosen, places[chosen], np.nonzero(chosen)[0], width)
+        return Access(chosen, places[chosen], np.nonzero(chosen)[0], width)
 
-    def _chosen_bits(self, value: Value, access: _Access) -> np.ndarray:
+    def _chosen_bits(self, value: Value, access: Access) -> np.ndarray:
         return np.broadcast_to(self.registers(value), access.chosen.shape)[access.chosen].view(f"u{value.dtype.size}")
 
-    def _locate_global(self, root: Root, access: _Access) -> Located:
+    def _locate_global(self, root: Root, access: Access) -> Located:
+        return self.locate_global(root, access.places, access.places[:: access.width], access.width)
+
+    def locate_global(self, root: Root, places: np.ndarray, firsts: np.ndarray, width: int) -> Located:
+        """Check an access to a tensor, whose vectors of `width` start at `firsts`."""
         tensor = self.launch.tensors[root.name]
         memory, origin = memory_span(tensor)
-        index = origin + access.places
+        index = origin + places
         if ((index < 0) | (index >= len(memory))).any():
             raise MachineError(f"a stray access outside `{root.name}`")
-        vector_starts = tensor.ctypes.data // tensor.itemsize + access.places[:: access.width]
-        if (vector_starts % access.width).any():
+        if ((tensor.ctypes.data // tensor.itemsize + firsts) % width).any():
             raise MachineError(f"a misaligned access to `{root.name}`")
         return memory, index
 
-    def _check_for_races(self, root: Root, located: Located, access: _Access, *, write: bool) -> None:
+    def _check_for_races(self, root: Root, located: Located, access: Access, *, write: bool) -> None:
         if not root.writable or root.scope:
             return
         memory, index = located

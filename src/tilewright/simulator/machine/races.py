@@ -2,7 +2,8 @@
 
 Threads reach memory through the generic proxy, and TMA and `wgmma` through the asynchronous one. A barrier does not
 order a thread's access before an asynchronous one: the thread must first pass a proxy fence of that memory. In the
-other direction, waiting for the asynchronous operation is enough.
+other direction, waiting for the asynchronous operation is enough. A thread does not wait for its own `cp.async` if an
+mbarrier counts it, so for those the fence may be that of any thread that has seen the copy land.
 """
 
 from __future__ import annotations
@@ -20,15 +21,15 @@ _LANE_BITS = np.uint64(1) << np.arange(WARP + 1, dtype=np.uint64)
 class Clock:
     """One warp's vector clock.
 
-    `seen` travels through barriers. Its rows are each warp's time, and the times of each warp's last proxy fences of
-    shared and of global memory.
+    `seen` travels through barriers. Its rows are each warp's time, the times of each warp's last proxy fences of
+    shared and of global memory, and the latest time of each warp that any fence of shared memory has followed.
     `met[a, b]` is the time at which this warp's own lanes `a` and `b` last passed a barrier together.
     """
 
     def __init__(self, warp: int, warps: int) -> None:
         self.warp = warp
-        self.seen = np.zeros((3, warps), np.int32)
-        self.times, self.shared_fences, self.global_fences = self.seen
+        self.seen = np.zeros((4, warps), np.int32)
+        self.times, self.shared_fences, self.global_fences, self.fenced = self.seen
         self.met = np.zeros((WARP + 1, WARP + 1), np.int32)
         self.tick()
 
@@ -45,6 +46,8 @@ class Clock:
     def fence(self, *, of_global: bool) -> None:
         fences = self.global_fences if of_global else self.shared_fences
         fences[self.warp] = self.now
+        if not of_global:
+            self.fenced[:] = self.times
         self.tick(together=False)
 
     def acquire(self, seen: np.ndarray | int) -> None:
@@ -119,6 +122,7 @@ class SharedShadow(Shadow):
     def __init__(self, size: int, warps: int) -> None:
         super().__init__("shared memory", size, warps)
         self.is_generic_write = np.zeros(size, bool)
+        self.is_thread_copy = np.zeros(size, bool)
         self.generic_read_time = np.zeros((warps, size), np.int32)
         self.in_flight = np.zeros(size, bool)
 
@@ -131,12 +135,18 @@ class SharedShadow(Shadow):
         super().access(clock, places, lanes, write=write)
         if write:
             self.is_generic_write[places] = not asynchronous
+            self.is_thread_copy[places] = False
         elif not asynchronous:
             self.generic_read_time[clock.warp, places] = clock.now
 
+    def start_thread_copy(self, places: np.ndarray) -> None:
+        """Mark bytes that were just recorded as written."""
+        self.in_flight[places] = self.is_thread_copy[places] = True
+
     def _require_fences(self, clock: Clock, places: np.ndarray, *, write: bool) -> None:
-        fences = clock.shared_fences
-        unfenced = self.is_generic_write[places] & (self.write_time[places] > fences[self.writer[places]])
+        fences, writers = clock.shared_fences, self.writer[places]
+        fenced = np.where(self.is_thread_copy[places], clock.fenced[writers], fences[writers])
+        unfenced = self.is_generic_write[places] & (self.write_time[places] > fenced)
         if write:
             unfenced |= _any_after(self.generic_read_time[:, places], fences)
         self._refuse_unfenced(unfenced, places, clock.warp, "write" if write else "read")

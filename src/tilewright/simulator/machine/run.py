@@ -12,6 +12,7 @@ import numpy as np
 from tilewright.simulator.control_flow import ControlFlowGraph
 from tilewright.simulator.errors import MachineError
 from tilewright.simulator.machine.barriers import Barriers
+from tilewright.simulator.machine.copies import Copies
 from tilewright.simulator.machine.hardware import Block, Launch
 from tilewright.simulator.machine.mma import TensorCores
 from tilewright.simulator.machine.tma import Tma
@@ -19,13 +20,15 @@ from tilewright.simulator.machine.tma import Tma
 _FINISHED = object()
 
 
-class Warp(Barriers, TensorCores, Tma):
+class Warp(Barriers, Copies, TensorCores, Tma):
     """A warp with all its instructions."""
 
     def run(self) -> Iterator[None]:
         yield from super().run()
         if self.pending_stores:
             raise MachineError("a warp ended while the copy engine was still reading its shared memory")
+        if self.unlanded:
+            raise MachineError("a warp ended before its copies had landed")
 
 
 def run_launch(launch: Launch) -> None:

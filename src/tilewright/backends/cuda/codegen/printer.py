@@ -14,6 +14,7 @@ from tilewright.backends.cuda.codegen.barriers import Barriers
 from tilewright.backends.cuda.codegen.base import Context, OpPrinter
 from tilewright.backends.cuda.codegen.collectives import Collectives
 from tilewright.backends.cuda.codegen.control import ControlFlow
+from tilewright.backends.cuda.codegen.copies import Copies
 from tilewright.backends.cuda.codegen.memory import GlobalMemory, LocalArrays, SharedMemoryAsCpp, SharedMemoryAsPtx
 from tilewright.backends.cuda.codegen.mma import TensorCores
 from tilewright.backends.cuda.codegen.registers import Registers
@@ -22,6 +23,7 @@ from tilewright.backends.cuda.codegen.tma import Tma
 from tilewright.backends.cuda.codegen.writer import line_directive
 from tilewright.errors import InternalError
 from tilewright.ir.core import OPERATIONS
+from tilewright.ir.ops.engines import MbarrierInit
 from tilewright.ir.roots import Argument
 from tilewright.ir.threads import ThreadProgram
 
@@ -31,6 +33,7 @@ _COMMON_PRINTERS: tuple[type[OpPrinter], ...] = (
     Barriers,
     Collectives,
     ControlFlow,
+    Copies,
     GlobalMemory,
     LocalArrays,
     Registers,
@@ -99,7 +102,7 @@ def make_context(lowered: ThreadProgram) -> Context:
 
 def _attributes(lowered: ThreadProgram) -> str:
     # A pipeline states its one block for each multiprocessor, or ptxas ignores `setmaxnreg`.
-    bounds = f"{lowered.threads}, 1" if lowered.maps else str(lowered.threads)
+    bounds = f"{lowered.threads}, 1" if lowered.program.body.find(MbarrierInit) else str(lowered.threads)
     attributes = [f"__launch_bounds__({bounds})"]
     if lowered.cluster > 1:
         attributes.append(f"__cluster_dims__({lowered.cluster}, 1, 1)")

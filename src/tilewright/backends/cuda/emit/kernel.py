@@ -9,10 +9,10 @@ from tilewright.backends.cuda.emit.rings import initialise_barriers
 from tilewright.backends.cuda.emit.tiles import TileEmitter
 from tilewright.backends.cuda.memory.access import Accesses
 from tilewright.backends.cuda.memory.tma import Tma
-from tilewright.backends.cuda.schedule.choices import REGISTER_SPLITS
 from tilewright.backends.cuda.setting import Setting
 from tilewright.backends.cuda.thread_builder import ThreadBuilder
 from tilewright.ir.ops.control import AnyLoop
+from tilewright.ir.ops.copies import CpAsyncCommit, CpAsyncWait
 from tilewright.ir.ops.engines import AwaitEarlierLaunch, ClusterBarrier, SetRegisters
 from tilewright.ir.ops.memory import Gather, Load
 from tilewright.ir.ops.scheduled import Role, WaitFull
@@ -23,15 +23,18 @@ from tilewright.ir.threads import WARP, WARPGROUP, ThreadProgram
 def emit_tile_kernel(kernel: ScheduledProgram, setting: Setting) -> ThreadProgram:
     emit, scheduler, body = ThreadBuilder(kernel.threads), kernel.scheduler, kernel.program.body
     accesses, grid, tma = Accesses(setting, body), Grid(emit, scheduler), Tma(emit, setting, scheduler)
-    threads, split = kernel.threads * scheduler.pieces_per_block, REGISTER_SPLITS.get(kernel.threads)
+    threads, copying, split = kernel.threads * scheduler.pieces_per_block, kernel.copying_threads, kernel.register_split
     if kernel.block_number:
         grid.number_in_order(emit.const(kernel.allocation.starts[kernel.block_number]), emit.barrier)
 
     def produce(role: Role) -> None:
         if split:
             emit.insert(SetRegisters(split.producer, grow=False))
-        is_first = emit.eq(emit.hardware_thread, kernel.threads)
-        emit.branch(is_first, lambda: TileEmitter(kernel, accesses, grid, tma, produces=True).run(role.body.ops[:-1]))
+        takes_part = emit.true() if copying > 1 else emit.eq(emit.hardware_thread, kernel.threads)
+        emit.branch(takes_part, lambda: TileEmitter(kernel, accesses, grid, tma, produces=True).run(role.body.ops[:-1]))
+        if copying > 1:  # a thread must outlive its copies
+            emit.insert(CpAsyncCommit())
+            emit.insert(CpAsyncWait(pending=0))
 
     def consume(role: Role) -> None:
         if split:
@@ -39,7 +42,7 @@ def emit_tile_kernel(kernel: ScheduledProgram, setting: Setting) -> ThreadProgra
         TileEmitter(kernel, accesses, grid, tma, produces=False).run(role.body.ops[:-1])
 
     if kernel.rings:
-        threads += WARPGROUP if split else WARP  # registers change hands only between whole warpgroups
+        threads += WARPGROUP if split else max(copying, WARP)  # registers change hands only between whole warpgroups
         emit.branch(emit.eq(emit.hardware_thread, 0), lambda: initialise_barriers(emit, kernel))
         if scheduler.cluster:
             emit.insert(ClusterBarrier())

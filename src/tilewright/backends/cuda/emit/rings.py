@@ -16,7 +16,10 @@ from tilewright.ir.threads import WARP
 def initialise_barriers(emit: ThreadBuilder, kernel: ScheduledProgram) -> None:
     for ring, stages in kernel.allocation.stages.items():
         releasing_warps = kernel.threads // WARP * (kernel.scheduler.cluster_size if ring.multicast else 1)
-        for i, count in enumerate([1] * stages + [releasing_warps] * stages):
+        if ring is kernel.scheduler.queue:
+            releasing_warps += kernel.copying_threads // WARP
+        filling = 1 + kernel.copying_threads * ring.threads_copy
+        for i, count in enumerate([filling] * stages + [releasing_warps] * stages):
             emit.insert(MbarrierInit(emit.const(kernel.allocation.barriers[ring] + i * BARRIER_BYTES), count))
     emit.insert(ProxyFence())
 
@@ -25,13 +28,13 @@ class PipelineState:
     """The next stage, and the parity of the lap that it is in."""
 
     def __init__(self, emit: ThreadBuilder, kernel: ScheduledProgram, ring: Ring) -> None:
-        self.emit, self._ring, self._cluster_size = emit, ring, kernel.scheduler.cluster_size
+        self.emit, self.ring, self._cluster_size = emit, ring, kernel.scheduler.cluster_size
         self._stages = kernel.allocation.stages[ring]
         self._start, self._barriers = kernel.allocation.starts[ring], kernel.allocation.barriers[ring]
         self._stage, self._phase = emit.variable(emit.const(0)), emit.variable(emit.const(0))
 
     def address(self, stage: Value, offset: int = 0) -> Value:
-        return self.emit.add(self.emit.mul(stage, self._ring.stage_bytes), self._start + offset)
+        return self.emit.add(self.emit.mul(stage, self.ring.stage_bytes), self._start + offset)
 
     def full_barrier(self, stage: Value) -> Value:
         return self.emit.add(self.emit.mul(stage, BARRIER_BYTES), self._barriers)
@@ -39,12 +42,13 @@ class PipelineState:
     def _empty_barrier(self, stage: Value) -> Value:
         return self.full_barrier(self.emit.add(stage, self._stages))
 
-    def wait_empty(self) -> Value:
+    def next_stage(self) -> Value:
+        return self.emit.get(self._stage)
+
+    def wait_empty(self, stage: Value) -> None:
         """A barrier that was just made counts as having finished the phase before, so the first lap does not wait."""
         emit = self.emit
-        stage = emit.get(self._stage)
         emit.insert(MbarrierWait(self._empty_barrier(stage), emit.xor(emit.get(self._phase), 1)))
-        return stage
 
     def wait_full(self) -> tuple[Value, MbarrierWait]:
         """Give the stage, and the wait itself."""
@@ -55,7 +59,7 @@ class PipelineState:
         """One lane arrives for its warp, or one for each of the cluster's blocks."""
         emit = self.emit
         lane, empty = emit.and_(emit.thread, WARP - 1), self._empty_barrier(stage)
-        if self._ring.multicast:
+        if self.ring.multicast:
             emit.insert(MbarrierArriveIn(empty, emit.and_(when, emit.lt(lane, self._cluster_size)), lane))
         else:
             emit.insert(MbarrierArrive(empty, emit.and_(when, emit.eq(lane, 0))))
@@ -69,7 +73,8 @@ class PipelineState:
 
     def send(self, number: Value) -> Value:
         """The producer tells the consumer a number."""
-        emit, stage = self.emit, self.wait_empty()
+        emit, stage = self.emit, self.next_stage()
+        self.wait_empty(stage)
         emit.insert(StoreShared(self.address(stage), emit.true(), number, width=1))
         emit.insert(MbarrierArrive(self.full_barrier(stage), emit.true()))
         self.advance()

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from tilewright.backends.cuda.emit.faults import Reporter
@@ -12,7 +13,7 @@ from tilewright.backends.cuda.layout import exchange
 from tilewright.backends.cuda.layout.reductions import Combiner
 from tilewright.backends.cuda.memory.access import Accesses
 from tilewright.backends.cuda.memory.elements import Elements
-from tilewright.backends.cuda.memory.shared import SharedTile, read_shared, swizzled, write_shared
+from tilewright.backends.cuda.memory.shared import SharedTile, addresses, read_shared, swizzled, write_shared
 from tilewright.backends.cuda.memory.tiles import GlobalTiles
 from tilewright.backends.cuda.memory.tma import Tma
 from tilewright.backends.cuda.mma import fma, mma_sync, wgmma
@@ -23,12 +24,21 @@ from tilewright.ir.core import AnyOp, Op, Region, Value
 from tilewright.ir.layout import Layout, axis_bits, source_bits
 from tilewright.ir.ops import scheduled
 from tilewright.ir.ops.control import Control, Exit
-from tilewright.ir.ops.engines import MbarrierExpect, MbarrierWait, PingPongSignal, PingPongWait, TmaStoreWait
+from tilewright.ir.ops.copies import CpAsyncArrive, MbarrierExpectBytes
+from tilewright.ir.ops.engines import (
+    MbarrierArrive,
+    MbarrierExpect,
+    MbarrierWait,
+    PingPongSignal,
+    PingPongWait,
+    TmaStoreWait,
+)
 from tilewright.ir.ops.faults import Check, Faulted, Print, Require
 from tilewright.ir.ops.memory import Atomic, Gather, Load, Store, View
 from tilewright.ir.ops.threads import BarrierAny, LaunchFaulted
 from tilewright.ir.ops.tiles import Arange, BlockIndex, Rearrangement, Reduce, Scan, Slice
 from tilewright.ir.ops.values import Apply, Bitcast, Cast, Const, LaunchArgument
+from tilewright.ir.program import may_wait
 from tilewright.ir.resources import Buffer
 from tilewright.ir.scheduled import ScheduledProgram
 from tilewright.ir.threads import WARP, WARPGROUP
@@ -75,6 +85,7 @@ class TileEmitter:
         self.values.update(zip(op.results, self.emit.insert(self._own(op, regions), types).results, strict=True))
 
     on_exit = on_asm = on_barrier = on_proxy_fence = on_wgmma_wait = on_known_uniform = _copy
+    on_cp_async_commit = on_cp_async_wait = _copy
 
     # Control.
 
@@ -97,10 +108,27 @@ class TileEmitter:
         queue = self.kernel.scheduler.queue
         if queue is None:
             self.grid.for_each_piece(run_piece)
+        elif self.produces and self.kernel.copying_threads > 1:
+            self.grid.for_each_piece(
+                run_piece, functools.partial(self._share_next_piece, PipelineState(self.emit, self.kernel, queue))
+            )
         elif self.produces:
             self.grid.for_each_piece(run_piece, lambda: self.states[queue].send(self.grid.next_unclaimed()))
         else:
             self.grid.for_each_piece(run_piece, self.states[queue].receive)
+
+    def _share_next_piece(self, sender: PipelineState) -> Value:
+        """One of the producer's threads draws the number, and all get it as the consumer does."""
+        assert self.kernel.scheduler.queue is not None
+        self._in_one_thread(lambda: sender.send(self.grid.next_unclaimed()))
+        return self.states[self.kernel.scheduler.queue].receive()
+
+    def _in_one_thread(self, build: Callable[[], object]) -> None:
+        def alone() -> None:
+            build()
+
+        emit = self.emit
+        emit.branch(emit.eq(emit.thread, 0) if self.kernel.copying_threads > 1 else emit.true(), alone)
 
     # Values.
 
@@ -207,18 +235,46 @@ class TileEmitter:
 
     def on_acquire(self, op: scheduled.Acquire) -> Value:
         state = self.states[op.ring]
-        stage = state.wait_empty()
-        self.emit.insert(MbarrierExpect(state.full_barrier(stage), op.nbytes))
+        stage = state.next_stage()
+
+        def wait_and_expect() -> None:
+            state.wait_empty(stage)
+            self.emit.insert(MbarrierExpect(state.full_barrier(stage), op.nbytes))
+
+        if op.ring.threads_copy:
+            state.wait_empty(stage)
+        else:  # a thread that does not arrive must not wait either, or it could fall a whole lap behind
+            self._in_one_thread(wait_and_expect)
         return stage
 
     def on_async_copy(self, op: scheduled.AsyncCopy) -> None:
         state, own = self._state(op.stage), self._own(op)
-        self.tma.load(op, own.origin, state.address(own.stage, op.offset), state.full_barrier(own.stage))
 
-    def on_advance(self, op: scheduled.Advance | scheduled.Commit) -> None:
+        def start() -> None:
+            if state.ring.threads_copy:
+                self.emit.insert(MbarrierExpectBytes(state.full_barrier(own.stage), op.nbytes))
+            self.tma.load(op, own.origin, state.address(own.stage, op.offset), state.full_barrier(own.stage))
+
+        self._in_one_thread(start)
+
+    def _thread_copy(self, op: scheduled.CopyTile | scheduled.CopyRows) -> None:
+        base = self._state(op.stage).address(self.values[op.stage], op.offset)
+        tile = SharedTile(base, op.root.dtype, swizzled(op.shape, op.inner, op.root.dtype))
+        takes_part = self.emit.is_owner(op.layout.copies % self.kernel.copying_threads)
+        self.tiles.copy(op, addresses(self.emit, tile, op.layout.threads, op.layout.registers, None), takes_part)
+
+    on_copy_tile = on_copy_rows = _thread_copy
+
+    def on_commit(self, op: scheduled.Commit) -> None:
+        emit, state = self.emit, self.states[op.ring]
+        if op.ring.threads_copy:
+            full = state.full_barrier(state.next_stage())
+            emit.insert(MbarrierArrive(full, emit.eq(emit.thread, 0)))  # it has said what to expect from TMA
+            emit.insert(CpAsyncArrive(full))
+        state.advance()
+
+    def on_advance(self, op: scheduled.Advance) -> None:
         self.states[op.ring].advance()
-
-    on_commit = on_advance
 
     def on_wait_full(self, op: scheduled.WaitFull) -> Value:
         stage, self._waits[op.result] = self.states[op.ring].wait_full()
@@ -288,7 +344,7 @@ class TileEmitter:
         emit, program = self.emit, self.kernel.program
         assert self.reporter.has_failed is not None
         failed = emit.get(self.reporter.has_failed)
-        if any(root.scope for root in program.roots.values()):  # the loop may wait for a block that failed
+        if any(map(may_wait, program.body.walk())):  # the loop may wait for a block that failed
             failed = emit.or_(failed, emit.result(LaunchFaulted(), bool_))
         elif not any(check.result.shape for check in program.body.find(Check)):
             return failed  # every thread makes the scalar checks, so they agree

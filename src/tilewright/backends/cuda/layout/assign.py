@@ -45,9 +45,9 @@ def recomputed_tiles(body: Region) -> set[Value]:
 
 
 def assign_layouts(kernel: ScheduledProgram, accesses: Accesses) -> dict[Value, Layout]:
-    """A layout for each tile that is neither recomputed nor in shared memory."""
+    """A layout for each tile that is neither recomputed, nor in shared memory, nor laid out already."""
     body, thread_bits = kernel.program.body, kernel.thread_bits
-    graph, products = _Graph(body, accesses), body.find(Product)
+    graph, products = _Graph(body, accesses, kernel.layouts), body.find(Product)
     graph.spread((op.result, accumulator_layout(op, thread_bits)) for op in products)
     for op in products:  # an operand that threads read from a ring is read as tensor cores want it
         left = op.factors[0]
@@ -73,7 +73,9 @@ def _memory_anchors(body: Region, graph: _Graph, accesses: Accesses, thread_bits
     for op in body.walk():
         if isinstance(op, Load | Store) and graph.holds(op.tile):
             found[op] = op.tile, accesses.of(op)
-        elif isinstance(op, Gather | Atomic) and (access := accesses.of_indexed(op)).width > 1:
+        elif (
+            isinstance(op, Gather | Atomic) and graph.holds(op.result) and (access := accesses.of_indexed(op)).width > 1
+        ):
             found[op] = op.value if isinstance(op, Atomic) and graph.holds(op.value) else op.result, access
     # Neighbours of one order share a layout, so the one with the narrowest vectors sets it.
     component = graph.components()
@@ -99,7 +101,7 @@ def _comes_from_ring(tile: Value) -> bool:
         op = pending.pop()
         if isinstance(op, ReadShared):
             return True
-        if op not in seen and isinstance(op, Pointwise | Permute | Reshape):
+        if op not in seen and isinstance(op, Pointwise | Rearrangement):
             seen.add(op)
             pending += [operand.op for operand in op.operands if operand.shape]
     return False
@@ -108,8 +110,8 @@ def _comes_from_ring(tile: Value) -> bool:
 class _Graph:
     """An edge says that if one tile has a layout, the other can have it for free, through a map of index bits."""
 
-    def __init__(self, body: Region, accesses: Accesses) -> None:
-        self._recomputed, self._accesses = recomputed_tiles(body), accesses
+    def __init__(self, body: Region, accesses: Accesses, laid_out: Iterable[Value]) -> None:
+        self._left_out, self._accesses = recomputed_tiles(body).union(laid_out), accesses
         self._edges: dict[Value, list[tuple[Value, BitMap | None]]] = defaultdict(list)
         self._slots: dict[Label, Sequence[Value]] = {}
         self.layouts: dict[Value, Layout] = {}
@@ -123,7 +125,7 @@ class _Graph:
 
     def holds(self, value: Value) -> bool:
         """Whether this is a tile that threads keep in registers."""
-        return bool(value.shape) and value not in self._recomputed and not isinstance(value.op, InShared)
+        return bool(value.shape) and value not in self._left_out and not isinstance(value.op, InShared)
 
     def spread(self, anchors: Iterable[tuple[Value, Layout]]) -> None:
         pending = deque(anchors)

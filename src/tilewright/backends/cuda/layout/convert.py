@@ -18,7 +18,15 @@ from tilewright.ir.layout import Layout, axis_bits, row_major, source_bits
 from tilewright.ir.ops.control import AnyLoop, Control, Exit
 from tilewright.ir.ops.faults import Print
 from tilewright.ir.ops.memory import Atomic, Load, Store
-from tilewright.ir.ops.scheduled import AsyncStore, ConvertLayout, FromOwners, InShared, Product, WriteShared
+from tilewright.ir.ops.scheduled import (
+    AsyncStore,
+    ConvertLayout,
+    FromOwners,
+    InShared,
+    Product,
+    ThreadCopy,
+    WriteShared,
+)
 from tilewright.ir.ops.tiles import Broadcast, Rearrangement, Reduce, Scan, Slice
 from tilewright.ir.resources import Buffer
 from tilewright.ir.scheduled import SWIZZLE_REPEAT, ScheduledProgram
@@ -33,6 +41,7 @@ class _Converter:
         self.kernel, self.assigned, self.accesses = kernel, assigned, accesses
         self.builder = Builder(Region())
         self.recomputed = recomputed_tiles(kernel.program.body)
+        self.laid_out = set(kernel.layouts)
         self.used = set(users(kernel.program.body))
         self.moved: dict[Value, Value] = {}  # results that their operation does not leave as their users want them
         self.unconverted: dict[Value, Value] = {}
@@ -43,7 +52,9 @@ class _Converter:
         self.kernel.layouts.update({param: self.assigned[param] for param in region.params if param.shape})
         with self.builder.inside(region):
             for op in ops:
-                if not self.recomputed.issuperset(op.results) or not op.results:
+                if isinstance(op, ThreadCopy) or not self.laid_out.isdisjoint(op.results):
+                    region.ops.append(op)
+                elif not self.recomputed.issuperset(op.results) or not op.results:
                     self.builder.location = op.location
                     self._place(op)
 

@@ -14,7 +14,7 @@ from tilewright.ir.ops.memory import Atomic, Gather, Load, Read, Store, Write
 from tilewright.ir.roots import Root
 from tilewright.lazy import cached_property
 
-_SECTOR_BYTES, _LINE_BYTES = 32, 128
+_SECTOR_BYTES, LINE_BYTES = 32, 128
 
 
 class Access(NamedTuple):
@@ -28,10 +28,6 @@ class Access(NamedTuple):
     @property
     def inner_bits(self) -> list[int]:
         return [] if self.inner is None else axis_bits(self.shape)[self.inner]
-
-    @property
-    def is_matrix(self) -> bool:
-        return sum(size > 1 for size in self.shape) == 2 and not self.root.has_word_axis
 
     def vector_bits(self, layout: Layout) -> list[int]:
         return layout.run(self.inner_bits[: log2(self.width)])
@@ -54,7 +50,7 @@ class Access(NamedTuple):
             return layout
         local = dealt(without(self.order, layout.warps), self.width, len(layout.lanes))
         # Beyond 128 contiguous bytes, lanes do as well on other rows, and the exchange then needs less memory.
-        line = self.inner_bits[log2(_LINE_BYTES // self.root.dtype.size) :]
+        line = self.inner_bits[log2(LINE_BYTES // self.root.dtype.size) :]
         if set(line) <= set(layout.registers):
             local = dealt([*without(self.order, layout.warps, line), *line], self.width, len(layout.lanes))
         candidate = Layout(local.registers, local.threads + layout.warps)

@@ -10,8 +10,11 @@ from tilewright.backends.cuda.thread_builder import Held, is_narrow, vector
 from tilewright.dtypes import int32, int64
 from tilewright.ir.core import Value
 from tilewright.ir.layout import Layout, axis_bits
+from tilewright.ir.ops.copies import CpAsync
 from tilewright.ir.ops.memory import Atomic, Gather, Load, Store, View
+from tilewright.ir.ops.scheduled import CopyRows, CopyTile
 
+Located = Load | Store | CopyTile
 Move = Callable[[list[int]], list[Value]]  # takes the index bits that one instruction covers
 
 
@@ -47,7 +50,7 @@ class GlobalTiles:
         emit, bits = self.emit, access.vector_bits(layout)
         ordered = layout.leading(bits)
         mask, *indices = self._at_vector_starts([op.mask, *op.indices], layout, bits)
-        offsets = emit.broadcast(self._offset(op.window, indices), vector(ordered.lacking(bits).count))
+        offsets = emit.broadcast(self._place(op.window, indices), vector(ordered.lacking(bits).count))
         allowed = emit.and_(mask, self.own(op.window.enabled))
         loaded = self.elements.load(op.root, offsets, allowed, 1 << len(bits), self.own(op.fill))
         return emit.renamed(Held(loaded, ordered), layout.registers)
@@ -65,6 +68,26 @@ class GlobalTiles:
         firsts, values = layout.lacking(bits).registers, map(self.own, operands)
         return [self.emit.renamed(Held(value, layout), firsts) if value.shape else value for value in values]
 
+    def copy(self, op: CopyTile | CopyRows, addresses: Value, takes_part: Value) -> None:
+        """Start this thread's copies, to these addresses in shared memory."""
+        emit, layout = self.emit, op.layout
+        if isinstance(op, CopyRows):
+            offsets = emit.broadcast(self._place(op.window, list(map(self.own, op.indices))), addresses.shape)
+            valid = emit.and_(self.own(op.mask), self.own(op.window.enabled))
+        else:
+            offsets, valid = self._locate(op, layout)
+            if not op.whole:
+                columns = emit.coordinates(layout, axis_bits(op.shape)[op.inner])
+                valid = emit.where(valid, emit.minimum(emit.sub(self._room(op, op.inner), columns), op.width), 0)
+        emit.insert(CpAsync(addresses, offsets, valid, takes_part, op.root, op.width))
+
+    def _place(self, window: View, indices: Sequence[Value]) -> Value:
+        coordinates = list(map(self.own, window.starts))
+        for axis, step, index in zip(window.axes, window.steps, indices, strict=True):
+            if axis is not None:
+                coordinates[axis] = self.emit.add(coordinates[axis], self.emit.mul(index, step))
+        return self.elements.place(window.root, coordinates)
+
     def _widest(self, op: Load | Store, access: Access, bits: list[int], move: Move) -> list[Value]:
         """Move vectors, except in a tile whose edge may cut through one."""
         if not bits or access.whole or access.inner is None:
@@ -72,9 +95,9 @@ class GlobalTiles:
         uncut = self.emit.eq(self.emit.and_(self._room(op, access.inner), (1 << len(bits)) - 1), 0)
         return self.emit.branch(uncut, lambda: move(bits), lambda: move([]))
 
-    def _locate(self, op: Load | Store, layout: Layout) -> tuple[Value, Value]:
+    def _locate(self, op: Located, layout: Layout) -> tuple[Value, Value]:
         """For each register of `layout`, its element's offset in the tensor, and whether that is inside the view."""
-        emit, window, shape = self.emit, op.window, op.tile.shape
+        emit, window, shape = self.emit, op.window, op.shape
         start = self._origin(window)
         spread = emit.const(0, int64)
         inside = self.own(window.enabled)
@@ -92,20 +115,14 @@ class GlobalTiles:
                 inside = emit.and_(inside, emit.le(emit.apply("neg", skipped), coordinates))
         return emit.broadcast(emit.add(start, spread), vector(layout.count)), inside
 
-    def _room(self, op: Load | Store, axis: int) -> Value:
+    def _room(self, op: Located, axis: int) -> Value:
         """How many of the tile's coordinates along `axis` lie before the view's end, as int32."""
-        emit, size = self.emit, op.tile.shape[axis]
+        emit, size = self.emit, op.shape[axis]
         extent, offset = self.own(op.window.extents[axis]), self.own(op.offsets[axis])
         if op.forward and is_narrow(extent) and is_narrow(offset):
             return emit.minimum(emit.sub(emit.cast(extent, int32), emit.cast(offset, int32)), size)
         # This can wrap only for an offset so far below zero that the tile is outside anyway.
         return emit.cast(emit.minimum(emit.maximum(emit.sub(extent, offset), 0), size), int32)
-
-    def _offset(self, window: View, indices: Sequence[Value]) -> Value:
-        total = self._origin(window)
-        for axis, index in enumerate(indices):
-            total = self.emit.add(total, self.emit.mul(index, self._stride(window, axis)))
-        return total
 
     def _origin(self, window: View) -> Value:
         total = self.emit.const(0, int64)

@@ -40,7 +40,11 @@ class Tma:
         width = swizzle_bytes(shape, op.inner, dtype)
         all_rows = (dtype.size << len(places)) // width
         rows = min(all_rows >> op.sharers.bit_count(), _MAX_BOX_ROWS)
-        box = [width // dtype.size if axis == op.inner else min(size, rows) for axis, size in enumerate(shape)]
+        box = [width // dtype.size] * len(shape)
+        for axis in reversed(range(len(shape))):
+            if axis != op.inner:
+                box[axis] = min(shape[axis], rows)
+                rows //= box[axis]
 
         order = self.setting.memory_of(op.root.name).order
         axes = [op.axes.index(axis) if axis in op.axes else None for axis in order]

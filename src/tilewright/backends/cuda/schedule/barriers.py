@@ -23,6 +23,7 @@ from tilewright.ir.ops.scheduled import (
     Release,
     Role,
     StageTile,
+    WaitFull,
     WriteShared,
 )  # fmt: skip
 from tilewright.ir.ops.threads import Barrier
@@ -133,6 +134,8 @@ class _Barriers:
         if has_block_barrier(self.kernel, op):
             self.unordered = set()
         self.unordered.update(self._touches(op))
+        if isinstance(op, WaitFull) and op.ring.threads_copy:  # before `wgmma` reads the stage, or TMA next fills it
+            self.builder.insert(ProxyFence())
         is_spread = any(isinstance(user, FromOwners) for result in op.results for user in self.users.get(result, []))
         if isinstance(op, Atomic) and op.order in _ACQUIRING and not is_spread:
             self._barrier(self.kernel.threads)

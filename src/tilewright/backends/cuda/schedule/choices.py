@@ -9,6 +9,7 @@ from tilewright.backends.cuda.layout.assign import recomputed_tiles
 from tilewright.backends.cuda.mma.choice import choose_mma
 from tilewright.backends.cuda.remarks import Refusal
 from tilewright.backends.cuda.schedule.prefetch import Prefetch, choose_prefetch
+from tilewright.backends.cuda.schedule.repeatable import Reporting, choose_reporting
 from tilewright.backends.cuda.schedule.warps import SMALL_PIECE, choose_threads
 from tilewright.backends.cuda.setting import Setting
 from tilewright.backends.cuda.target import REGISTER_FILE_BYTES
@@ -19,34 +20,34 @@ from tilewright.ir.ops.tiles import Dot
 from tilewright.ir.ops.values import Pointwise
 from tilewright.ir.program import Program
 from tilewright.ir.resources import MmaChoice
+from tilewright.ir.scheduled import RegisterSplit
 from tilewright.ir.threads import BLOCK, WARP
 
 _WARPS_OF_SMALL_PIECES = 4
 _MAX_CONSUMERS = 512  # threads, beside a producer
 _MAX_REGISTERS = 255
-
-
-class RegisterSplit(NamedTuple):
-    """The registers that each thread of a role keeps, after `setmaxnreg`."""
-
-    producer: int
-    consumer: int
-
-
-REGISTER_SPLITS = {256: RegisterSplit(40, 232), 512: RegisterSplit(32, 112)}  # by the consumer's threads
+# By the consumer's threads. A producer needs more if its threads copy, or if it reports faults.
+_REGISTER_SPLITS = {256: RegisterSplit(40, 232), 512: RegisterSplit(32, 112)}
+_SPLITS_FOR_BUSY_PRODUCER = {256: RegisterSplit(56, 224), 512: RegisterSplit(64, 104)}
 
 
 class Choices(NamedTuple):
     prefetch: Prefetch
+    reporting: Reporting
     mma: dict[Dot, MmaChoice]
     slower_engines: dict[Dot, Refusal]  # why a product does not use a faster one
     threads: int
     pieces_per_block: int
 
     @property
+    def register_split(self) -> RegisterSplit | None:
+        is_busy = self.prefetch.threads_copy or self.reporting.ahead
+        return (_SPLITS_FOR_BUSY_PRODUCER if is_busy else _REGISTER_SPLITS).get(self.threads)
+
+    @property
     def registers(self) -> int:
         """The most that a computing thread can have."""
-        split = REGISTER_SPLITS.get(self.threads)
+        split = self.register_split
         return split.consumer if split else min(REGISTER_FILE_BYTES // 4 // self.threads, _MAX_REGISTERS)
 
 
@@ -68,7 +69,8 @@ def choose(program: Program, setting: Setting, too_large: Collection[str] = ()) 
     largest = max((tile.size for tile in tiles), default=1)
     threads = min(choose_threads(largest, mma, setting.hints.warps), _MAX_CONSUMERS if prefetch.batch_of else BLOCK)
     is_small = threads == WARP and largest <= SMALL_PIECE and not dots and not program.ordered
-    return Choices(prefetch, mma, slower_engines, threads, _WARPS_OF_SMALL_PIECES if is_small else 1)
+    reporting = choose_reporting(program, prefetch.batch_of)
+    return Choices(prefetch, reporting, mma, slower_engines, threads, _WARPS_OF_SMALL_PIECES if is_small else 1)
 
 
 def _refuse_oversized(program: Program, tiles: list[Value], on_tensor_cores: Collection[Op]) -> None:

@@ -9,8 +9,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from tilewright.backends.cuda.schedule.choices import Choices
-from tilewright.backends.cuda.schedule.prefetch import Batch
+from tilewright.backends.cuda.schedule.rings import Batch
 from tilewright.backends.cuda.schedule.tile_scheduler import Multicast
+from tilewright.backends.cuda.schedule.transport import TileRead, copy_layout, sliced_axes
 from tilewright.dtypes import int32
 from tilewright.ir.core import Op, Value
 from tilewright.ir.ops.memory import Load
@@ -20,6 +21,8 @@ from tilewright.ir.ops.scheduled import (
     AsyncCopy,
     AsyncDot,
     Commit,
+    CopyRows,
+    CopyTile,
     ReadShared,
     Release,
     StageTile,
@@ -29,6 +32,7 @@ from tilewright.ir.ops.scheduled import (
 from tilewright.ir.ops.tiles import Dot
 from tilewright.ir.program import Program
 from tilewright.ir.rewrite import Rewriter
+from tilewright.ir.scheduled import copying_threads
 
 
 def insert_pipeline(program: Program, choices: Choices, multicast: Multicast) -> Program:
@@ -41,12 +45,13 @@ class _Pipeliner(Rewriter):
     def __init__(self, choices: Choices, multicast: Multicast) -> None:
         super().__init__()
         self.prefetch, self.mma, self.multicast = choices.prefetch, choices.mma, multicast
+        self.threads = choices.threads
         self.filling: dict[Batch, Value] = {}  # the producer's stage for each batch
         self.reading: dict[Batch, Value] = {}  # and the consumer's
 
     def rewrite(self, op: Op, operands: list[Value]) -> Sequence[Value]:
         results: Sequence[Value]
-        if isinstance(op, Load) and op in self.prefetch.batch_of:
+        if isinstance(op, TileRead) and op in self.prefetch.batch_of:
             results = [self._load(op)]
         elif isinstance(op, Dot):
             results = [self._product(op)]
@@ -58,23 +63,54 @@ class _Pipeliner(Rewriter):
                 self.builder.insert(Advance(ring))
         return results
 
-    def _load(self, load: Load) -> Value:
-        builder, batch, window = self.builder, self.prefetch.batch_of[load], load.window
-        ring, inner = self.prefetch.ring_of[batch], self.prefetch.inner[load]
+    def _load(self, load: TileRead) -> Value:
+        builder, batch, transport = self.builder, self.prefetch.batch_of[load], self.prefetch.transports[load]
+        ring = self.prefetch.ring_of[batch]
         if load is batch.loads[0]:
             self.filling[batch] = builder.result(Acquire(ring, sum(each.result.nbytes for each in batch.loads)), int32)
             self.reading[batch] = builder.result(WaitFull(ring), int32)
-        # The view is not sliced, so it starts at zero along the tile's own axes.
-        offsets = dict(zip(window.axes, load.offsets, strict=True))
-        origin = [self.mapped[offsets.get(axis, start)] for axis, start in enumerate(window.starts)]
-        stage, shape, sharers = self.filling[batch], load.result.shape, self.multicast.get(load, 0)
-        builder.insert(AsyncCopy(stage, origin, load.root, shape, window.axes, inner, batch.offsets[load], sharers))
+        if isinstance(load, Load) and transport.by_tma:
+            builder.branch(self._is_interior(load), lambda: self._by_tma(load), lambda: self._by_threads(load))
+        else:
+            self._by_threads(load)
         if load is batch.loads[-1]:
             builder.insert(Commit(ring))
-        tile = self._stage_tile(load, load.result, inner)
+        tile = self._stage_tile(load, load.result, transport.inner)
         return builder.result(ReadShared(tile), *tile.type) if load in self.prefetch.converted else tile
 
-    def _stage_tile(self, load: Load, like: Value, inner: int) -> Value:
+    def _is_interior(self, load: Load) -> Value:
+        """Whether the tile lies inside the view wherever that is a slice, so that nothing needs clipping to it."""
+        builder, window = self.builder, load.window
+        inside = builder.true()
+        for axis in sliced_axes(window):
+            offset, extent = self.mapped[load.offsets[axis]], self.mapped[window.extents[axis]]
+            last_start = builder.sub(extent, load.result.shape[axis])
+            inside = builder.and_(inside, builder.and_(builder.le(0, offset), builder.le(offset, last_start)))
+        return inside
+
+    def _by_tma(self, load: Load) -> None:
+        builder, window, batch = self.builder, load.window, self.prefetch.batch_of[load]
+        origin = [self.mapped[start] for start in window.starts]
+        for axis, offset in zip(window.axes, load.offsets, strict=True):
+            assert axis is not None
+            origin[axis] = builder.add(origin[axis], self.mapped[offset])
+        stage, inner, sharers = self.filling[batch], self.prefetch.transports[load].inner, self.multicast.get(load, 0)
+        shape, offset_bytes = load.result.shape, batch.offsets[load]
+        builder.insert(AsyncCopy(stage, origin, load.root, shape, window.axes, inner, offset_bytes, sharers))
+
+    def _by_threads(self, load: TileRead) -> None:
+        batch, transport = self.prefetch.batch_of[load], self.prefetch.transports[load]
+        access, stage, view = transport.access, self.filling[batch], self.mapped[load.view]
+        layout = copy_layout(access, copying_threads(self.threads), self.threads)
+        target = load.result.shape, transport.inner, batch.offsets[load], layout, access.width
+        if isinstance(load, Load):
+            offsets = [self.mapped[offset] for offset in load.offsets]
+            self.builder.insert(CopyTile(stage, view, offsets, load.forward, access.whole, *target))
+        else:
+            indices = [self.mapped[index] for index in load.indices]
+            self.builder.insert(CopyRows(stage, view, self.mapped[load.mask], indices, *target))
+
+    def _stage_tile(self, load: TileRead, like: Value, inner: int) -> Value:
         batch = self.prefetch.batch_of[load]
         return self.builder.result(StageTile(self.reading[batch], batch.offsets[load], inner), *like.type)
 

@@ -8,33 +8,38 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
+from tilewright.backends.cuda.schedule.repeatable import Reporting
 from tilewright.backends.cuda.thread_builder import in_range
 from tilewright.dtypes import float32
 from tilewright.ir.core import Label, Op, Region, Value
 from tilewright.ir.ops.control import Exit
-from tilewright.ir.ops.faults import Check
-from tilewright.ir.ops.scheduled import Acquire, AsyncCopy, Commit, ForEachPiece, Role
+from tilewright.ir.ops.faults import Check, Fallible
+from tilewright.ir.ops.scheduled import Acquire, AsyncCopy, Commit, ForEachPiece, Role, ThreadCopy
 from tilewright.ir.ops.threads import KnownUniform
 from tilewright.ir.ops.values import Cast, Const, LaunchArgument, Pointwise
 from tilewright.ir.program import Program
 from tilewright.ir.rewrite import Rewriter, has_effect, prune, relabel
 
 
-def assign_roles(program: Program) -> Program:
+def assign_roles(program: Program, reporting: Reporting) -> Program:
     """A kernel that fetches nothing ahead has no roles, and gets only the loop over its pieces."""
     if not program.body.find(Acquire):
         return replace(program, body=_holding(_for_each_piece(program.body.ops)))
-    producer = _Producer().run(program, _is_producers).body
+
+    def is_root(op: Op) -> bool:
+        return _is_producers(op) or (isinstance(op, Fallible) and op.site in reporting.ahead)
+
+    producer = _Producer(reporting).run(program, is_root).body
     relabel(producer)
     roles = [
         Role(_closed([_for_each_piece(producer.ops)], label := Label()), label, "producer"),
-        Role(_closed(_Consumer().copy_of(program), label := Label()), label, "consumer"),
+        Role(_closed(_Consumer().copy_of(program, reporting), label := Label()), label, "consumer"),
     ]
     return replace(program, body=_holding(*roles))
 
 
 def _is_producers(op: Op) -> bool:
-    return isinstance(op, Acquire | AsyncCopy | Commit)
+    return isinstance(op, Acquire | AsyncCopy | ThreadCopy | Commit)
 
 
 def _holding(*ops: Op) -> Region:
@@ -53,8 +58,12 @@ def _for_each_piece(ops: Sequence[Op]) -> ForEachPiece:
 
 
 class _Producer(Rewriter):
+    def __init__(self, reporting: Reporting) -> None:
+        super().__init__()
+        self.reporting = reporting
+
     def rewrite(self, op: Op, operands: list[Value]) -> Sequence[Value]:
-        if isinstance(op, Check):  # the consumer makes the same check, and reports it
+        if isinstance(op, Check) and op.site not in self.reporting.ahead:  # the consumer reports it
             inside = in_range(self.builder, self.mapped[op.index], self.mapped[op.limit])
             return [self.builder.broadcast(inside, op.result.shape)]
         return super().rewrite(op, operands)
@@ -70,7 +79,11 @@ class _Consumer(Rewriter):
         super().__init__()
         self.hoisted: set[Op] = set()
 
-    def copy_of(self, program: Program) -> list[Op]:
+    def copy_of(self, program: Program, reporting: Reporting) -> list[Op]:
+        def is_root(op: Op) -> bool:
+            is_skipped = isinstance(op, Check) and op.site in reporting.skipped
+            return has_effect(op) and not _is_producers(op) and not is_skipped
+
         for op in program.body.walk():
             is_scalar = isinstance(op, Pointwise | Const | LaunchArgument) and not op.result.shape
             if is_scalar and op.result.dtype.is_float and self.hoisted.issuperset(x.op for x in op.operands):
@@ -78,7 +91,7 @@ class _Consumer(Rewriter):
         with self.builder.inside(Region()) as piece:
             self.inline(program.body.ops)
         self.builder.region.ops.append(_for_each_piece(piece.ops))
-        prune(self.builder.region, lambda op: has_effect(op) and not _is_producers(op))
+        prune(self.builder.region, is_root)
         return self.builder.region.ops
 
     def _hoist(self, op: Op) -> None:

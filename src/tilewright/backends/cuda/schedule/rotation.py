@@ -20,7 +20,8 @@ from tilewright.backends.cuda.schedule.choices import Choices
 from tilewright.dtypes import unsigned
 from tilewright.ir.core import Label, Op, Region, Value, types_of, users
 from tilewright.ir.ops.control import Exit, For, escapes
-from tilewright.ir.ops.memory import Gather, MemoryAccess
+from tilewright.ir.ops.faults import Check, Fallible, Require
+from tilewright.ir.ops.memory import Gather, Load, MemoryAccess
 from tilewright.ir.ops.tiles import Dot
 from tilewright.ir.ops.values import Cast
 from tilewright.ir.program import Program
@@ -106,8 +107,8 @@ def _analyse(loop: For, dots: list[Dot], choices: Choices) -> Rotation | Refusal
         return Refusal("no product is like attention's `acc + p @ v`, with `v` fetched ahead and the sum not used")
 
     fetch = _upstream(loop, [dot.right for dot in deferred])
-    tiles = {op for op in fetch if op.result.shape}
-    unrepeatable = any(op.regions or (isinstance(op, Gather) and op.root.writable) for op in fetch)
+    tiles = {op for op in fetch if op.results and choices.prefetch.in_place(op.result)}
+    unrepeatable = any(op.regions or (isinstance(op, Load | Gather) and op.root.writable) for op in fetch)
     if unrepeatable or fetch & _downstream(loop, loop.carried):
         return Refusal("where its last product's operand lies depends on more than the trip's number")
     if any(user not in tiles and user not in deferred for op in tiles for user in readers[op.result]):
@@ -124,12 +125,23 @@ def _analyse(loop: For, dots: list[Dot], choices: Choices) -> Rotation | Refusal
     # A left operand is made last too, so that it can take the registers of the one that was in flight.
     late |= {dot.left.op for dot in deferred if readers[dot.left] == [dot] and isinstance(dot.left.op, Cast)}
     head = _upstream(loop, [dot.result for dot in firsts])
+    head |= _asserts_before(loop, head, late | set(dots))
     moved = (inner for op in (*head, *late) for inner in op.walk())
     if any(isinstance(op, MemoryAccess) and op.results and op.root.writable for op in moved):
         return Refusal("it reads an output")
     rest = [op for op in body if op not in head and op not in tiles and op not in deferred]
     rest.sort(key=lambda op: op in late)
     return Rotation(deferred, [op for op in body if op in fetch], [op for op in body if op in head], rest, last.values)
+
+
+def _asserts_before(loop: For, head: set[Op], fixed: set[Op]) -> set[Op]:
+    """The asserts that precede a check in `head`, and what they need. They may be there to explain its fault."""
+    body = loop.body.ops
+    end = max((at for at, op in enumerate(body) if op in head and isinstance(op, Check)), default=0)
+    asserts = [op for op in body[:end] if isinstance(op, Require)]
+    found = _upstream(loop, (operand for op in asserts for operand in op.operands)).union(asserts)
+    acts = any(has_effect(inner) and not isinstance(inner, Fallible) for op in found for inner in op.walk())
+    return set() if acts or found & fixed else found
 
 
 class _Rotator(Rewriter):

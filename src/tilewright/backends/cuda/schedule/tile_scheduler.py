@@ -8,11 +8,12 @@ from dataclasses import replace
 from tilewright.backends.cuda.remarks import Refusal, Remarks, listed
 from tilewright.backends.cuda.schedule.choices import Choices
 from tilewright.backends.cuda.schedule.prefetch import Prefetch
+from tilewright.backends.cuda.schedule.transport import TileRead
 from tilewright.backends.cuda.setting import Setting
 from tilewright.ir.core import Op
 from tilewright.ir.layout import log2
 from tilewright.ir.ops.control import For
-from tilewright.ir.ops.memory import Load
+from tilewright.ir.ops.faults import Faulted
 from tilewright.ir.ops.tiles import BlockIndex
 from tilewright.ir.program import Program, may_wait
 from tilewright.ir.resources import Ring
@@ -23,8 +24,8 @@ _DEFAULT_CLUSTER, _MAX_CLUSTER = 2, 4
 _UNEVEN_BAND_HEIGHT = 8
 _QUEUE_STAGE_BYTES = 8
 
-Multicast = dict[Load, int]  # for each load that blocks share, a mask of the bits of a cluster rank that share it
-Moves = dict[Load, frozenset[int]]  # the grid axes along which each load's tile changes
+Multicast = dict[TileRead, int]  # for each load that blocks share, a mask of the bits of a cluster rank that share it
+Moves = dict[TileRead, frozenset[int]]  # the grid axes along which each load's tile changes
 
 
 def choose_tile_scheduler(
@@ -87,7 +88,8 @@ def _choose_cluster(
     wanted = min(setting.hints.cluster or _DEFAULT_CLUSTER, _MAX_CLUSTER)
     if wanted == 1:
         return Refusal("the hint is 1")
-    if scheduler.queue or scheduler.huge or any(map(may_wait, program.body.walk())):
+    may_stop = any(isinstance(op, Faulted) for op in needed(program.body, prefetch.batch_of.__contains__)[0])
+    if scheduler.queue or scheduler.huge or any(map(may_wait, program.body.walk())) or may_stop:
         return Refusal("blocks may not keep in step")
 
     def spared_bytes(axes: tuple[int, ...]) -> int:
@@ -111,6 +113,7 @@ def _multicast(prefetch: Prefetch, moves: Moves, cluster: tuple[int, ...]) -> Mu
             for batch in batches
             for load in batch.loads
             if (mask := sum(1 << i for i, axis in enumerate(cluster) if axis not in moves[load]))
+            and prefetch.transports[load].by_tma
             and _share_bytes(load, mask) >= SWIZZLE_REPEAT
         }
         bits = range(len(cluster))
@@ -119,6 +122,6 @@ def _multicast(prefetch: Prefetch, moves: Moves, cluster: tuple[int, ...]) -> Mu
     return found
 
 
-def _share_bytes(load: Load, sharers: int) -> int:
+def _share_bytes(load: TileRead, sharers: int) -> int:
     """How much of a tile each of the blocks that share it fetches."""
     return load.result.nbytes >> sharers.bit_count()

@@ -1,0 +1,195 @@
+"""Operands that are gathered, sliced, reshaped or unpacked are fetched ahead, and keep their meaning and their checks."""
+
+import numpy as np
+import pytest
+from support import integers
+
+import tilewright as tw
+
+BK = 32
+
+
+def whole(*shape, seed=0):
+    """Small whole numbers, so that every product is exact."""
+    values = integers(*shape, low=-2, high=3, seed=seed, dtype=np.float16)
+    return tw.tensor(values), values.astype(np.float64)
+
+
+def launch(kernel, *args, says=()):
+    """Run a kernel, whose explanation for Hopper must hold all of `says`."""
+    text = kernel.explain(*args, target="sm_90a")
+    assert [words for words in says if words not in text] == [], text
+    kernel(*args)
+
+
+@tw.kernel
+def gathered(c: tw.Out, a: tw.In, b: tw.In, rows: tw.In):
+    (BM, BN), (i, j) = c.shape, c.index
+    chosen, acc = rows.tiles(BM, fill=-1)[i][:, None], tw.zeros((BM, BN))
+    for k in range(tw.cdiv(a.shape[1], BK)):
+        columns = k * BK + tw.arange(BK)[None, :]
+        left = a.gather((chosen, columns), mask=(chosen != -1) & (columns < a.shape[1]))
+        acc += left @ b.tiles((BK, BN))[k, j]
+    c.store(acc)
+
+
+@pytest.mark.parametrize(("piece", "warps", "stages"), [((64, 32), None, 2), ((128, 16), 8, None), ((16, 16), None, 1)])
+def test_gathered_rows_are_fetched_ahead_and_masked_ones_are_zero(every_target, piece, warps, stages):
+    (_, xs), (b, ys), c = whole(40, 104), whole(104, 32), tw.zeros((150, 32))
+    rows = integers(150, low=-1, high=39)
+    xs[-1] = np.nan  # where a masked -1 would land if it counted from the end
+    args = c.partition(piece), tw.tensor(xs, tw.float16), b, tw.tensor(rows)
+    launch(gathered.using(warps=warps, stages=stages), *args, says=["fetched ahead by cp.async, 16 bytes"])
+    np.testing.assert_array_equal(c.numpy(), np.where(rows[:, None] == -1, 0, xs[rows]) @ ys)
+
+
+@pytest.mark.parametrize("bad", [40, -2, 2**31 - 1])
+def test_a_bad_row_is_a_fault_with_its_line_and_the_pipeline_ends(every_target, bad):
+    (a, _), (b, _), c = whole(40, 128), whole(128, 32), tw.zeros((128, 32))
+    rows = np.zeros(128, np.int32)
+    rows[77] = bad
+    with pytest.raises(tw.BoundsError, match=rf"(?s)index {bad} is out of range for axis 0.*a\.gather"):
+        gathered.using(stages=2)(c.partition((64, 32)), a, b, tw.tensor(rows))
+        tw.synchronize()
+    gathered.using(stages=2)(c.partition((64, 32)), a, b, tw.zeros(128, tw.int32))
+    assert (c.numpy() == a.numpy()[0].astype(np.float64) @ b.numpy()).all()
+
+
+@tw.kernel
+def paged(o: tw.Out, q: tw.In, cache: tw.In, table: tw.In, lengths: tw.In, EXPLAINS: tw.Const = False):
+    """Attention with a ReLU for its softmax, over pages of 8 tokens."""
+    (BM, D), (i, _) = o.shape, o.index
+    query, acc = q.tiles((BM, D))[i, 0], tw.zeros((BM, D))
+    for j in range(tw.cdiv(lengths[i], 32)):
+        at = j * 32 + tw.arange(32)
+        live = at < lengths[i]
+        pages = table[i].gather(at // 8, mask=live)
+        if EXPLAINS:
+            assert (pages < cache.shape[1]).all(), "the table is stale"
+        key = cache[0].gather((pages, at % 8, slice(0, D)), mask=live[:, None])
+        value = cache[1].gather((pages, at % 8, slice(0, D)), mask=live[:, None])
+        acc += tw.maximum(query @ key.T, 0).astype(q.dtype) @ value
+    o.store(acc)
+
+
+def paged_problem(rows):
+    lengths = np.array([100, 0, 33, 8], np.int32)
+    table = np.random.default_rng(0).permutation(52).reshape(4, 13).astype(np.int32)
+    (q, qs), (_, pool) = whole(4 * rows, 16), whole(2, 52, 8, 16)
+    expected = []
+    for i, length in enumerate(lengths):
+        keys, values = pool[:, table[i]].reshape(2, -1, 16)[:, :length]
+        expected.append(np.maximum(qs[i * rows :][:rows] @ keys.T, 0) @ values)
+        pool[:, table[i, length // 8], length % 8 :] = np.nan
+    return q, tw.tensor(pool, tw.float16), table, tw.tensor(lengths), np.concatenate(expected)
+
+
+@pytest.mark.parametrize(("warps", "stages"), [(4, None), (8, 2)])
+def test_pages_are_fetched_ahead_in_a_rotated_loop(every_target, warps, stages):
+    q, cache, table, lengths, expected = paged_problem(16 * warps)
+    o = tw.zeros(expected.shape)
+    args = o.partition((16 * warps, 16)), q, cache, tw.tensor(table), lengths
+    launch(paged.using(warps=warps, stages=stages), *args, says=["is rotated", "by cp.async, in", "on demand"])
+    np.testing.assert_array_equal(o.numpy(), expected)
+
+
+@pytest.mark.parametrize(("explains", "error"), [(False, tw.BoundsError), (True, AssertionError)])
+def test_a_bad_page_is_reported_by_the_first_check_that_sees_it(every_target, explains, error):
+    q, cache, table, lengths, expected = paged_problem(64)
+    table[0, 8:12] = 52
+    with pytest.raises(error, match="stale" if explains else "index 52"):
+        paged(tw.zeros(expected.shape).partition((64, 16)), q, cache, tw.tensor(table), lengths, explains)
+        tw.synchronize()
+
+
+@tw.kernel
+def viewed(c: tw.Out, a: tw.In, b: tw.In, n: int, view: tw.Const, START: tw.Const):
+    (BM, BN), (i, j), left = c.shape, c.index, view(a, n)
+    acc = tw.zeros((BM, BN))
+    for k in range(tw.cdiv(b.shape[0], BK)):
+        acc += left.load((i * BM + START, k * BK + START), (BM, BK)) @ b.tiles((BK, BN))[k, j]
+    c.store(acc)
+
+
+@pytest.mark.parametrize(
+    ("view", "n", "start", "says"),
+    [
+        (lambda a, n: a[n : n + 100], 7, 0, "by TMA, and at its slice's edge by cp.async"),
+        (lambda a, n: a[n:, 16:88], 7, -8, "by TMA, and at its slice's edge by cp.async"),
+        (lambda a, n: a[:, :n], 75, 0, "by TMA, and at its slice's edge by cp.async"),
+        (lambda a, n: a[n:n], 7, 0, "by TMA, and at its slice's edge by cp.async"),
+        (lambda a, n: a[n::2], 3, 0, "by cp.async, 16 bytes at a time (TMA cannot follow a step"),
+        (lambda a, n: a[::-1], 0, 0, "by cp.async, 16 bytes at a time (TMA cannot follow a step"),
+        (lambda a, n: a[:, 4 * n : 91], 3, 0, "by cp.async, 8 bytes at a time"),
+        (lambda a, n: a[:, 2 * n : 91], 3, 0, "by cp.async, 4 bytes at a time"),
+        (lambda a, n: a[:, n:], 3, 0, "not fetched ahead: its rows are not known to be contiguous and start at"),
+    ],
+)
+def test_nothing_outside_a_slice_reaches_a_product(every_target, view, n, start, says):
+    (_, xs), (b, ys), c = whole(140, 96), whole(96, 64), tw.zeros((128, 64))
+    poisoned = np.full_like(xs, np.nan)
+    view(poisoned, n)[...] = view(xs, n)
+    launch(
+        viewed.using(stages=2), c.partition((64, 32)), tw.tensor(poisoned, tw.float16), b, n, view, start, says=[says]
+    )
+    expected = np.pad(view(xs, n), (-start, 128))[:128, :96] @ ys
+    np.testing.assert_array_equal(c.numpy(), expected)
+
+
+@pytest.mark.parametrize(("order", "means"), [((0, 1, 2), "TMA"), ((1, 0, 2), "cp.async")])
+def test_a_tile_of_three_axes_is_multiplied_where_it_lands(every_target, order, means):
+    @tw.kernel
+    def convolve(y: tw.Out, x: tw.In, w: tw.In):
+        (H, W, N), (h, v, _) = y.shape, y.offset
+        acc = tw.zeros((H * W, N))
+        for tap in range(4):
+            patch = x.load((h + tap // 2 - 1, v + tap % 2 - 1, 0), (H, W, BK))
+            acc += patch.reshape(H * W, BK) @ w[tap].load((0, 0), (BK, N))
+        y.store(acc.reshape(H, W, N))
+
+    (_, xs), (w, ws), y = whole(6, 20, BK), whole(4, BK, 16), tw.zeros((6, 20, 16))
+    x = tw.tensor(np.ascontiguousarray(xs.transpose(order)), tw.float16).permute(*order)
+    says = [f"4x16x32 float16: fetched ahead by {means}", "stay in flight"]
+    launch(convolve, y.partition((4, 16, 16)), x, w, says=says)
+    padded = np.pad(xs, ((1, 0), (1, 0), (0, 0)))
+    np.testing.assert_array_equal(y.numpy(), sum(padded[t // 2 :, t % 2 :][:6, :20] @ ws[t] for t in range(4)))
+
+
+@pytest.mark.parametrize("piece", [(16, 64), (64, 64)])
+def test_packed_weights_and_their_scales_are_fetched_ahead(every_target, piece):
+    @tw.kernel
+    def unpacking(c: tw.Out, x: tw.In, w: tw.In, scales: tw.In):
+        (BM, BN), (i, j) = c.shape, c.index
+        shifts, acc = 4 * tw.arange(8, dtype=tw.int32)[None, :, None], tw.zeros((BM, BN))
+        for k in range(scales.shape[0]):
+            nibbles = (w.tiles((8, BN))[k, j][:, None, :] >> shifts & 15).reshape(64, BN)
+            acc += x.tiles((BM, 64))[i, k] @ ((nibbles - 8).astype(x.dtype) * scales.tiles((1, BN))[k, j])
+        c.store(acc)
+
+    (x, xs), (scales, ss), c = whole(20, 192), whole(3, 72), tw.zeros((20, 72))
+    nibbles = integers(192, 72, low=0, high=16, dtype=np.uint32)
+    words = sum(nibbles[i::8] << 4 * i for i in range(8)).view(np.int32)
+    says = ["`w`, `x` and `scales` by TMA and cp.async", "through wgmma"]
+    launch(unpacking, c.partition(piece), x, tw.tensor(words), scales, says=says)
+    np.testing.assert_array_equal(c.numpy(), xs @ ((nibbles - 8.0) * ss.repeat(64, axis=0)))
+
+
+@tw.kernel
+def chased(c: tw.Out, a: tw.In, b: tw.In, links: tw.In):
+    (BM, BN), (i, j) = c.shape, c.index
+    k, acc = 0, tw.zeros((BM, BN))
+    while k >= 0:
+        acc += a.tiles((BM, BK))[i, k] @ b.tiles((BK, BN))[k, j]
+        k = links[k]
+    c.store(acc)
+
+
+def test_a_while_loop_is_fetched_ahead_and_both_roles_leave_it_at_a_fault(every_target):
+    (a, xs), (b, ys), c = whole(256, 4 * BK), whole(4 * BK, 32), tw.zeros((256, 32))
+    kernel, piece = chased.using(stages=2), (64, 16)
+    with pytest.raises(tw.BoundsError):  # a link that cannot be read is 0, which would go round for ever
+        kernel(c.partition(piece), a, b, tw.tensor([2, 0, 9, 0]))
+        tw.synchronize()
+    c = tw.zeros((256, 32))
+    launch(kernel, c.partition(piece), a, b, tw.tensor([3, 0, -1, 2]), says=["`a` and `b` by TMA", "no clusters"])
+    np.testing.assert_array_equal(c.numpy(), xs @ ys - xs[:, BK : 2 * BK] @ ys[BK : 2 * BK])
