@@ -1,4 +1,4 @@
-"""Operands that are gathered, sliced, reshaped or unpacked are fetched ahead, and keep their meaning and their checks."""
+"""Gathered, sliced, reshaped and unpacked operands are fetched ahead, and keep their meaning and their checks."""
 
 import numpy as np
 import pytest

@@ -30,9 +30,9 @@ def product_ir(kernel, *extra, piece=(128, 256), target="sm_90a"):
     return printed_ir(kernel, matrix().partition(piece), matrix(), matrix(), *extra, target=target)
 
 
-def attention_ir():
+def attention_ir(target="sm_90a"):
     o, q = matrix(1, 2, 512, 128), matrix(1, 2, 512, 128)
-    return printed_ir(kernels.attention, o.partition((1, 1, 128, 128)), q, q, q, 0.1, target="sm_90a")
+    return printed_ir(kernels.attention, o.partition((1, 1, 128, 128)), q, q, q, 0.1, target=target)
 
 
 def step(c, a, b, k, depth=64):
@@ -95,10 +95,47 @@ def test_the_pipeline_replaces_loads_by_copies_to_one_stage():
     ]  # fmt: skip
 
 
-@pytest.mark.parametrize("target", ["sm_80", "sm_89", "sm_120"])
-def test_without_a_pipeline_threads_load_and_there_are_no_roles(target):
-    ir = product_ir(looped, add, piece=(128, 128), target=target)["roles"]
-    assert outline(ir, "role load acquire async_dot sync_dot") == ["load", "load", "sync_dot mma=mma.sync"]
+MULTISTAGE = "role load for copy_tile cp_async_commit cp_async_wait barrier sync_dot"
+
+
+@pytest.mark.parametrize("target", ["sm_80", "sm_89"])
+def test_without_a_producer_a_trip_copies_two_ahead_after_one_barrier(target):
+    ir = product_ir(looped, add, piece=(64, 64), target=target)["multistage"]
+    batch, barrier = ["copy_tile", "copy_tile", "cp_async_commit"], "barrier threads=128"
+    trip = ["cp_async_wait pending=1", barrier, *batch, "sync_dot mma=mma.sync"]
+    assert outline(ir, MULTISTAGE) == [barrier, *batch, *batch, "for", *trip, barrier]
+    assert rings(ir) == [("@a+b", "3", "16384")]
+
+
+def test_without_a_producer_keys_and_values_take_turns_in_one_ring():
+    ir = attention_ir("sm_89")["multistage"]
+    assert rings(ir) == [("@q", "1", "32768"), ("@k+v", "2", "32768")]
+    loop = ir[ir.index(" for ") :]
+    assert re.findall(r"view .*, ([kv]), axes|(sync_dot)", loop) == [
+        ("v", ""),
+        ("", "sync_dot"),
+        ("k", ""),
+        ("", "sync_dot"),
+    ]
+
+
+def test_the_producer_checks_gathered_rows_and_the_consumer_never_sees_them():
+    @tw.kernel
+    def gathered(c: tw.Out, a: tw.In, b: tw.In, rows: tw.In):
+        chosen, acc = rows.tiles(128)[c.index[0]], tw.zeros(c.shape)
+        for k in range(a.shape[1] // 64):
+            acc += a.gather((chosen[:, None], k * 64 + tw.arange(64))) @ b.tiles((64, 256))[k, c.index[1]]
+        c.store(acc)
+
+    producer, consumer = product_ir(gathered, tw.zeros(512, tw.int32, device="cpu"))["barriers"].split("name=consumer")
+    assert outline(producer, "load for check copy_rows async_copy") == [
+        "load",
+        "for",
+        "check",
+        "copy_rows",
+        "async_copy",
+    ]
+    assert outline(consumer, "load check wait_full proxy_fence") == ["wait_full @a+b", "proxy_fence"]
 
 
 def test_the_producer_gets_the_copies_and_no_tile():
@@ -167,8 +204,11 @@ def test_attention_s_exponentials_run_beside_its_second_product():
 
 
 def test_barriers_surround_operands_that_threads_put_in_shared_memory():
-    ir = product_ir(looped, add, piece=(128, 128), target="sm_80")
-    kinds, barrier = "write_shared barrier sync_dot", "barrier threads=256"
+    def filled(acc, c, a, b, k):
+        return acc + a.load((0, k), (64, 64), fill=1) @ b.load((k, 0), (64, 64), fill=1)
+
+    ir = product_ir(looped, filled, piece=(64, 64), target="sm_80")
+    kinds, barrier = "write_shared barrier sync_dot", "barrier threads=128"
     assert "barrier" not in ir["waits"]
     assert outline(ir["barriers"], kinds)[:5] == [barrier, *["write_shared"] * 2, barrier, "sync_dot mma=mma.sync"]
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
 from tilewright.ir.builder import Builder
@@ -126,6 +126,30 @@ def needed(
             elif item.op is not REGION_PARAMETER:
                 work.append(item.op)
     return ops, values_needed
+
+
+def _inputs(op: Op) -> set[Value]:
+    return {operand for inner in op.walk() for operand in inner.operands}
+
+
+def upstream(body: Region, values: Iterable[Value]) -> set[Op]:
+    """The operations of a loop's body that these values are computed from."""
+    wanted, found = set(values), set()
+    for op in reversed(body.ops):
+        if not wanted.isdisjoint(op.results):
+            found.add(op)
+            wanted |= _inputs(op)
+    return found
+
+
+def downstream(body: Region, values: Iterable[Value]) -> set[Op]:
+    """The operations of a loop's body that are computed from these values."""
+    tainted, found = set(values), set()
+    for op in body.ops[:-1]:
+        if not tainted.isdisjoint(_inputs(op)):
+            found.add(op)
+            tainted.update(op.results)
+    return found
 
 
 def prune(body: Region, is_root: Callable[[Op], bool] = has_effect) -> None:

@@ -15,9 +15,9 @@ SWIZZLE_REPEAT = 1024  # bytes after which the widest swizzle repeats; TMA and w
 STORE_BOX_BYTES = 2048  # the most that a warp hands to TMA at once
 
 
-def copying_threads(computing_threads: int) -> int:
-    """How many of a producer's threads share out the vectors that `cp.async` copies."""
-    return min(computing_threads, WARPGROUP)
+def copying_threads(computing_threads: int, has_producer: bool) -> int:
+    """How many threads share out the vectors that `cp.async` copies."""
+    return min(computing_threads, WARPGROUP) if has_producer else computing_threads
 
 
 class RegisterSplit(NamedTuple):
@@ -70,6 +70,7 @@ class ScheduledProgram:
     scheduler: TileScheduler
     rings: list[Ring] = field(default_factory=list)
     block_number: Buffer | None = None  # in an ordered kernel, where a block's first thread tells the others its number
+    has_producer: bool = False  # if not, the computing threads fill the rings themselves
     register_split: RegisterSplit | None = None
     layouts: dict[Value, Layout] = field(default_factory=dict)
     scratch: dict[Op, Buffer] = field(default_factory=dict)  # for each operation that exchanges elements through memory
@@ -77,8 +78,9 @@ class ScheduledProgram:
 
     @property
     def copying_threads(self) -> int:
-        """How many of the producer's threads run it. TMA needs only one."""
-        return copying_threads(self.threads) if any(ring.threads_copy for ring in self.rings) else 1
+        """How many threads fill the rings. TMA needs only one."""
+        threads_copy = any(ring.threads_copy for ring in self.rings)
+        return copying_threads(self.threads, self.has_producer) if threads_copy else 1
 
     @property
     def thread_bits(self) -> int:

@@ -18,7 +18,16 @@ from tilewright.backends.cuda.target import VECTOR_BYTES
 from tilewright.ir.core import Op, Region, Value
 from tilewright.ir.ops.faults import Check
 from tilewright.ir.ops.memory import Atomic, Gather, Load, MemoryAccess, Read, Store, Write
-from tilewright.ir.ops.scheduled import Acquire, AsyncCopy, AsyncStore, ConvertLayout, Product, ThreadCopy, WriteShared
+from tilewright.ir.ops.scheduled import (
+    Acquire,
+    AsyncCopy,
+    AsyncStore,
+    ConvertLayout,
+    NamesStage,
+    Product,
+    ThreadCopy,
+    WriteShared,
+)
 from tilewright.ir.ops.tiles import Dot
 from tilewright.ir.program import Program
 from tilewright.ir.resources import MmaChoice
@@ -115,7 +124,7 @@ def describe_schedule(kernel: ScheduledProgram, setting: Setting, remarks: Remar
     _describe_common(body, setting, remarks)
     if starts_early(kernel):
         remarks.note(None, "the launch starts while the one before it ends, and waits before it touches memory")
-    elif kernel.rings:
+    elif kernel.has_producer:
         remarks.note(None, "the launch waits for the one before it to end: a pipelined loop has a load by threads")
 
 
@@ -182,7 +191,7 @@ def _describe_rings(kernel: ScheduledProgram, looped: set[Op], remarks: Remarks)
     copies = [op for op in kernel.program.body.walk() if isinstance(op, AsyncCopy | ThreadCopy)]
     acquires = kernel.program.body.find(Acquire)
     for ring in kernel.rings:
-        own = [copy for copy in copies if isinstance(copy.stage.op, Acquire) and copy.stage.op.ring is ring]
+        own = [copy for copy in copies if isinstance(copy.stage.op, NamesStage) and copy.stage.op.ring is ring]
         names = listed(f"`{copy.root.name}`" for copy in own)
         stages = kernel.allocation.stages[ring]
         size = f"{counted(stages, 'stage')} of {ring.stage_bytes // 1024} KiB"

@@ -15,6 +15,7 @@ from tilewright.backends.cuda.memory.allocate import allocate
 from tilewright.backends.cuda.remarks import Remarks
 from tilewright.backends.cuda.schedule.barriers import insert_barriers
 from tilewright.backends.cuda.schedule.choices import choose
+from tilewright.backends.cuda.schedule.multistage import insert_multistage
 from tilewright.backends.cuda.schedule.ping_pong import insert_ping_pong
 from tilewright.backends.cuda.schedule.pipeline import insert_pipeline
 from tilewright.backends.cuda.schedule.roles import assign_roles
@@ -72,8 +73,15 @@ def _schedule(
     pipelined = insert_pipeline(rotated, choices, multicast)
     observe("pipeline", pipelined)
     block_number = Buffer(VECTOR_BYTES) if program.ordered else None
-    with_roles, rings = assign_roles(pipelined, choices.reporting), choices.prefetch.rings
-    kernel = ScheduledProgram(with_roles, choices.threads, scheduler, rings, block_number, choices.register_split)
+    kernel = ScheduledProgram(
+        assign_roles(pipelined, choices.prefetch.has_producer, choices.reporting),
+        choices.threads,
+        scheduler,
+        choices.prefetch.rings,
+        block_number,
+        choices.prefetch.has_producer,
+        choices.register_split,
+    )
     observe("roles", kernel)
 
     lay_out_indices(kernel, choices.reporting.skipped)
@@ -90,6 +98,8 @@ def _schedule(
         return _schedule(program, setting, observe, [*too_large, largest.root.name])
     observe("allocate", kernel)
 
+    insert_multistage(kernel, choices.reporting.skipped)
+    observe("multistage", kernel)
     insert_waits(kernel, remarks)
     observe("waits", kernel)
     insert_barriers(kernel)

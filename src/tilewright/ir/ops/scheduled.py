@@ -46,11 +46,28 @@ class ForEachPiece(Control):
         return not self.body.params and not self.results
 
 
+class NamesStage(Op):
+    """An operation whose result is a stage of `ring`."""
+
+    ring: Ring
+
+
+@operation("stage", Level.SCHEDULED)
+class Stage(NamesStage):
+    """The stage of this number, where the computing warps fill the ring themselves."""
+
+    number: Value
+    ring: Ring
+
+    def is_well_typed(self) -> bool:
+        return are_scalars(int32, self.number, self.result)
+
+
 # The producer's side of a ring.
 
 
 @operation("acquire", Level.SCHEDULED, Effect.SYNCHRONIZES)
-class Acquire(Op):
+class Acquire(NamesStage):
     """Waits until the producer's next stage is empty, and gives it. Its copies come to `nbytes`."""
 
     ring: Ring
@@ -151,7 +168,7 @@ class Commit(Synchronization):
 
 
 @operation("wait_full", Level.SCHEDULED, Effect.SYNCHRONIZES)
-class WaitFull(Op):
+class WaitFull(NamesStage):
     """Waits until the consumer's next stage is full, and gives it."""
 
     ring: Ring
@@ -206,9 +223,8 @@ class StageTile(InShared):
     inner: int
 
     def is_well_typed(self) -> bool:
-        return (
-            isinstance(self.stage.op, WaitFull) and self.offset + self.result.nbytes <= self.stage.op.ring.stage_bytes
-        )
+        named = self.stage.op
+        return isinstance(named, WaitFull | Stage) and self.offset + self.result.nbytes <= named.ring.stage_bytes
 
 
 @operation("write_shared", Level.SCHEDULED, Effect.WRITES)

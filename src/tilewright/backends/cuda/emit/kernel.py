@@ -41,7 +41,7 @@ def emit_tile_kernel(kernel: ScheduledProgram, setting: Setting) -> ThreadProgra
             emit.insert(SetRegisters(split.consumer, grow=True))
         TileEmitter(kernel, accesses, grid, tma, produces=False).run(role.body.ops[:-1])
 
-    if kernel.rings:
+    if kernel.has_producer:
         threads += WARPGROUP if split else max(copying, WARP)  # registers change hands only between whole warpgroups
         emit.branch(emit.eq(emit.hardware_thread, 0), lambda: initialise_barriers(emit, kernel))
         if scheduler.cluster:
@@ -73,4 +73,4 @@ def starts_early(kernel: ScheduledProgram) -> bool:
         reads = (op for op in loop.walk() if isinstance(op, Load | Gather))
         if loop.body.find(WaitFull) and any(op.result.shape and not op.root.writable for op in reads):
             return False
-    return bool(kernel.rings)
+    return kernel.has_producer

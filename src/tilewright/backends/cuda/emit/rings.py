@@ -24,17 +24,21 @@ def initialise_barriers(emit: ThreadBuilder, kernel: ScheduledProgram) -> None:
     emit.insert(ProxyFence())
 
 
+def stage_address(emit: ThreadBuilder, kernel: ScheduledProgram, ring: Ring, stage: Value, offset: int) -> Value:
+    return emit.add(emit.mul(stage, ring.stage_bytes), kernel.allocation.starts[ring] + offset)
+
+
 class PipelineState:
     """The next stage, and the parity of the lap that it is in."""
 
     def __init__(self, emit: ThreadBuilder, kernel: ScheduledProgram, ring: Ring) -> None:
         self.emit, self.ring, self._cluster_size = emit, ring, kernel.scheduler.cluster_size
         self._stages = kernel.allocation.stages[ring]
-        self._start, self._barriers = kernel.allocation.starts[ring], kernel.allocation.barriers[ring]
+        self._kernel, self._barriers = kernel, kernel.allocation.barriers[ring]
         self._stage, self._phase = emit.variable(emit.const(0)), emit.variable(emit.const(0))
 
     def address(self, stage: Value, offset: int = 0) -> Value:
-        return self.emit.add(self.emit.mul(stage, self.ring.stage_bytes), self._start + offset)
+        return stage_address(self.emit, self._kernel, self.ring, stage, offset)
 
     def full_barrier(self, stage: Value) -> Value:
         return self.emit.add(self.emit.mul(stage, BARRIER_BYTES), self._barriers)

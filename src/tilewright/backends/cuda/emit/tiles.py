@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from tilewright.backends.cuda.emit.faults import Reporter
 from tilewright.backends.cuda.emit.grid import Grid, Place
-from tilewright.backends.cuda.emit.rings import PipelineState
+from tilewright.backends.cuda.emit.rings import PipelineState, stage_address
 from tilewright.backends.cuda.layout import exchange
 from tilewright.backends.cuda.layout.reductions import Combiner
 from tilewright.backends.cuda.memory.access import Accesses
@@ -56,7 +56,7 @@ class TileEmitter:
         self.values: dict[Value, Value] = {}
         self.elements = Elements(emit, tma.setting, {})
         self.tiles = GlobalTiles(self.elements, self.values.__getitem__)
-        self.states = {ring: PipelineState(emit, kernel, ring) for ring in kernel.allocation.stages}
+        self.states = {ring: PipelineState(emit, kernel, ring) for ring in kernel.allocation.barriers}
         self.reporter = Reporter(emit, remembers=bool(kernel.program.body.find(Faulted)))
         self._waits: dict[Value, MbarrierWait] = {}  # for each of the consumer's stages
 
@@ -233,6 +233,13 @@ class TileEmitter:
         assert isinstance(stage.op, scheduled.Acquire | scheduled.WaitFull)
         return self.states[stage.op.ring]
 
+    def _stage_address(self, stage: Value, offset: int) -> Value:
+        assert isinstance(stage.op, scheduled.NamesStage)
+        return stage_address(self.emit, self.kernel, stage.op.ring, self.values[stage], offset)
+
+    def on_stage(self, op: scheduled.Stage) -> Value:
+        return self.values[op.number]
+
     def on_acquire(self, op: scheduled.Acquire) -> Value:
         state = self.states[op.ring]
         stage = state.next_stage()
@@ -258,7 +265,7 @@ class TileEmitter:
         self._in_one_thread(start)
 
     def _thread_copy(self, op: scheduled.CopyTile | scheduled.CopyRows) -> None:
-        base = self._state(op.stage).address(self.values[op.stage], op.offset)
+        base = self._stage_address(op.stage, op.offset)
         tile = SharedTile(base, op.root.dtype, swizzled(op.shape, op.inner, op.root.dtype))
         takes_part = self.emit.is_owner(op.layout.copies % self.kernel.copying_threads)
         self.tiles.copy(op, addresses(self.emit, tile, op.layout.threads, op.layout.registers, None), takes_part)
@@ -296,7 +303,7 @@ class TileEmitter:
         return Staged(SharedTile(self.values[tile], tile.dtype, places), tile.shape, tile.op.inner)
 
     def on_stage_tile(self, op: scheduled.StageTile) -> Value:
-        return self._state(op.stage).address(self.values[op.stage], op.offset)
+        return self._stage_address(op.stage, op.offset)
 
     def on_write_shared(self, op: scheduled.WriteShared) -> None:
         self.values[op.result] = self._address(op.buffer)

@@ -1,7 +1,7 @@
 """Places a tile kernel's buffers in shared memory, and gives what is left to its rings.
 
-Buffers that are never live together share their bytes. A ring is live throughout, since the producer runs ahead into
-the next piece; loops that follow one another share one ring instead.
+Buffers that are never live together share their bytes. A producer's ring is live throughout, since the producer runs
+ahead into the next piece; loops that follow one another share one ring instead. Any other ring is live in its loop.
 """
 
 from __future__ import annotations
@@ -11,13 +11,15 @@ from typing import NamedTuple
 
 from tilewright.backends.cuda.setting import Setting
 from tilewright.ir.layout import without
-from tilewright.ir.ops.scheduled import AsyncStore, WriteShared
-from tilewright.ir.resources import Buffer
-from tilewright.ir.scheduled import STORE_BOX_BYTES, Allocation, ScheduledProgram
+from tilewright.ir.ops.control import For
+from tilewright.ir.ops.scheduled import Acquire, AsyncStore, Release, WriteShared
+from tilewright.ir.resources import Buffer, Ring
+from tilewright.ir.scheduled import STORE_BOX_BYTES, SWIZZLE_REPEAT, Allocation, ScheduledProgram
 from tilewright.ir.threads import WARP
 
 BARRIER_BYTES = 8
 _DEFAULT_STAGES, _MAX_STAGES = 5, 8
+_DEFAULT_WITHOUT_PRODUCER = 3  # such a kernel hides its prologue only behind a second block, so it leaves room for one
 _QUEUE_STAGES = 2
 _MAX_STORE_BOXES = 4
 
@@ -44,14 +46,18 @@ def allocate(kernel: ScheduledProgram, setting: Setting) -> Allocation:
     warp = pack({buffer: live for buffer, live in ranges.items() if buffer.per_warp})
 
     def arranged(depths: _Depths) -> Allocation:
-        return _arrange(kernel, depths, block, warp)
+        allocation = _arrange(kernel, depths, block, warp)
+        if not kernel.has_producer:
+            _overlay_rings(kernel, depths, ranges, allocation)
+        return allocation
 
     limit, boxes = setting.target.shared_bytes, _boxes_in_a_store(kernel)
-    stages = min(setting.hints.stages or _DEFAULT_STAGES, _MAX_STAGES)
+    default = _DEFAULT_STAGES if kernel.has_producer else _DEFAULT_WITHOUT_PRODUCER
+    stages = min(setting.hints.stages or default, _MAX_STAGES)
     # A stage is worth more than a second box.
     choices = [_Depths(deep, 1, min(boxes, most)) for deep in range(stages, 0, -1) for most in (2, 1)]
     depths = next((choice for choice in choices if arranged(choice).nbytes <= limit), choices[-1])
-    if 2 * arranged(depths).nbytes > limit:  # a second block would not fit, so the rest is free
+    if kernel.has_producer and 2 * arranged(depths).nbytes > limit:  # a second block would not fit, so the rest is free
         if arranged(deeper := depths._replace(shallow=2)).nbytes <= limit:
             depths = deeper
         if arranged(deeper := depths._replace(boxes=min(boxes, _MAX_STORE_BOXES))).nbytes <= limit:
@@ -105,7 +111,7 @@ def _arrange(
     warps = kernel.threads // WARP * kernel.scheduler.pieces_per_block
     result = Allocation(store_boxes=depths.boxes, warp_stride=_extent(warp.items()))
     end = warps * depths.boxes * STORE_BOX_BYTES
-    for ring in kernel.rings:
+    for ring in kernel.rings if kernel.has_producer else ():
         result.starts[ring], result.stages[ring] = end, depths.deep if ring.deep else depths.shallow
         end += result.stages[ring] * ring.stage_bytes
     result.starts.update({buffer: end + offset for buffer, offset in block.items()})
@@ -120,6 +126,31 @@ def _arrange(
         end += 2 * stages * BARRIER_BYTES
     result.nbytes = end
     return result
+
+
+def _overlay_rings(kernel: ScheduledProgram, depths: _Depths, ranges: dict[Buffer, Live], result: Allocation) -> None:
+    """Put each ring above all that is live with it."""
+    last_warp = (kernel.threads // WARP - 1) * result.warp_stride
+    ends = [(live, result.starts[x] + x.nbytes + last_warp * x.per_warp) for x, live in ranges.items()]
+    for ring, own in _ring_ranges(kernel).items():
+        below = max((end for live, end in ends if live.first <= own.last and own.first <= live.last), default=0)
+        result.starts[ring], result.stages[ring] = aligned(below, SWIZZLE_REPEAT), depths.deep if ring.deep else 1
+        end = result.starts[ring] + result.stages[ring] * ring.stage_bytes
+        ends.append((own, end))
+        result.nbytes = max(result.nbytes, end)
+
+
+def _ring_ranges(kernel: ScheduledProgram) -> dict[Ring, Live]:
+    """A ring that a loop streams through is live in all of the loop, and any other from its copy to its release."""
+    order = {op: at for at, op in enumerate(kernel.program.body.walk())}
+    ranges: dict[Ring, Live] = {}
+    for op, at in order.items():
+        if isinstance(op, For):
+            streamed = (inner.ring for inner in op.body.ops if isinstance(inner, Acquire) and inner.ring.deep)
+            ranges |= dict.fromkeys(streamed, Live(at, order[op.body.ops[-1]]))
+        elif isinstance(op, Acquire | Release) and not op.ring.deep:
+            ranges[op.ring] = Live(ranges.get(op.ring, Live(at, at)).first, at)
+    return ranges
 
 
 def _extent(offsets: Iterable[tuple[Buffer, int]]) -> int:

@@ -1,7 +1,7 @@
 """Turns the loads that are fetched ahead into operations on rings, and each product into one on its engine.
 
 Both roles' operations are still in one body, and a stage is released straight after its last use, as if products were
-synchronous. `roles` separates the former, and `waits` delays the latter.
+synchronous. `roles` separates the former, and `waits` delays the latter. Without a producer, `multistage` does both.
 """
 
 from __future__ import annotations
@@ -101,7 +101,7 @@ class _Pipeliner(Rewriter):
     def _by_threads(self, load: TileRead) -> None:
         batch, transport = self.prefetch.batch_of[load], self.prefetch.transports[load]
         access, stage, view = transport.access, self.filling[batch], self.mapped[load.view]
-        layout = copy_layout(access, copying_threads(self.threads), self.threads)
+        layout = copy_layout(access, copying_threads(self.threads, self.prefetch.has_producer), self.threads)
         target = load.result.shape, transport.inner, batch.offsets[load], layout, access.width
         if isinstance(load, Load):
             offsets = [self.mapped[offset] for offset in load.offsets]

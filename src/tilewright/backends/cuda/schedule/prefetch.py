@@ -9,8 +9,8 @@ from tilewright.backends.cuda.memory.access import Accesses
 from tilewright.backends.cuda.memory.shared import swizzled
 from tilewright.backends.cuda.mma.choice import Source
 from tilewright.backends.cuda.remarks import Refusal
-from tilewright.backends.cuda.schedule.repeatable import why_not_repeatable
-from tilewright.backends.cuda.schedule.rings import Batch, form_rings
+from tilewright.backends.cuda.schedule.repeatable import why_not_in_producer, why_not_repeatable, why_not_trips_ahead
+from tilewright.backends.cuda.schedule.rings import Batch, rings_for_each_loop, rings_for_producer
 from tilewright.backends.cuda.schedule.transport import TileRead, Transport, choose_transport, fills_swizzle
 from tilewright.backends.cuda.setting import Setting
 from tilewright.ir.core import Op, Region, Value, users
@@ -32,6 +32,7 @@ class Prefetch:
     transports: dict[TileRead, Transport] = field(default_factory=dict)
     converted: set[TileRead] = field(default_factory=set)
     refusals: dict[TileRead, Refusal] = field(default_factory=dict)
+    has_producer: bool = False  # if not, the computing warps fill the rings themselves
 
     @property
     def rings(self) -> list[Ring]:
@@ -117,7 +118,10 @@ class _Chooser:
 
     def choose(self) -> Prefetch:
         self._scan(self.program.body, ())
-        self.chosen.ring_of = form_rings(self.program.body, self.batches)
+        self.chosen.has_producer = bool(self.batches) and self.setting.target.setmaxnreg
+        form = rings_for_producer if self.chosen.has_producer else rings_for_each_loop
+        self.chosen.ring_of = form(self.program.body, self.batches)
+        self.chosen.batch_of = {read: batch for batch in self.chosen.ring_of for read in batch.loads}
         for read, batch in self.chosen.batch_of.items():
             self.chosen.ring_of[batch].threads_copy |= bool(self.chosen.transports[read].by_threads)
         return self.chosen
@@ -138,31 +142,37 @@ class _Chooser:
             return transport
         dots = self.feeds[read]
         in_place = fills_swizzle(transport.access) and all(self._uses_in_place(read.result, transport.inner))
-        last_dot = max(i for i, op in enumerate(region.ops) if any(inner in dots for inner in op.walk()))
-        last = last_dot if in_place else at
+        uses = [i for i, op in enumerate(region.ops) if any(inner in dots for inner in op.walk())]
+        first, last = (uses[0], uses[-1]) if in_place else (at, at)
         if any(map(escapes, region.ops[at : last + 1])):
             return Refusal("control may leave between the load and its last use")
         if read.root.name in self.too_large:
             return Refusal("its ring would not fit in shared memory")
 
-        reused = not loops and not isinstance(region.ops[last_dot], Dot)
-        batch = self._open_batch(region.ops[:at], dots, reused)
-        if batch is None:
-            self.batches.append(batch := Batch([], region.ops[last], loops, reused))
-        batch.add(read)
-        batch.dots += [dot for dot in dots if dot not in batch.dots]
-        batch.last_use = max(batch.last_use, region.ops[last], key=region.ops.index)
-        self.chosen.batch_of[read], self.chosen.transports[read] = batch, transport
+        if self.setting.target.setmaxnreg:
+            refusal = why_not_in_producer(self.program, read)
+            reused = not loops and not isinstance(region.ops[uses[-1]], Dot)
+        else:
+            refusal = why_not_trips_ahead(read, loops)
+            reused = bool(refusal) and in_place and not region.looped().isdisjoint(dots)
+            refusal = None if reused else refusal
+        if refusal:
+            return refusal
+
+        own = Batch(list(dots), region.ops[first], region.ops[last], loops, reused)
+        own.add(read)
+        if batch := self._open_batch(region.ops[:at], dots, reused):
+            batch.absorb(own, region.ops.index)
+        else:
+            self.batches.append(own)
+        self.chosen.transports[read] = transport
         if not in_place:
             self.chosen.converted.add(read)
         return None
 
     def _transport(self, read: TileRead) -> Transport | Refusal:
-        target = self.setting.target
         if read not in self.feeds:
             return Refusal("only the operands of products are")
-        if not target.setmaxnreg:
-            return Refusal(f"the pipeline needs sm_90a, whose setmaxnreg {target.name} lacks")
         if self.program.ordered:
             return Refusal("the kernel is ordered")
         if read.root.has_word_axis or any(len(dot.result.shape) != 2 for dot in self.feeds[read]):
@@ -177,7 +187,7 @@ class _Chooser:
 
     def _open_batch(self, earlier: list[Op], dots: list[Dot], reused: bool) -> Batch | None:
         """The latest batch, if a load for these products that follows `earlier` in its region can join it."""
-        if not self.batches:
+        if not self.batches or (reused and not self.setting.target.setmaxnreg):
             return None
         batch = self.batches[-1]
         if set(dots).isdisjoint(batch.dots) or batch.reused != reused or batch.loads[0] not in earlier:

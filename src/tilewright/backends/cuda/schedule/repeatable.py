@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
 from tilewright.backends.cuda.remarks import Refusal
 from tilewright.ir.core import Op
+from tilewright.ir.ops.control import Exit, For, escapes
 from tilewright.ir.ops.faults import Check, Fallible, Faulted, Require
 from tilewright.ir.ops.memory import Atomic, Gather, Load
 from tilewright.ir.ops.tiles import Arange, Rearrangement
 from tilewright.ir.ops.values import Asm, Pointwise
 from tilewright.ir.program import Program, may_wait
-from tilewright.ir.rewrite import needed
+from tilewright.ir.rewrite import downstream, needed, upstream
 
 _IN_ANY_LAYOUT = (Arange, Pointwise, Rearrangement, Check, Load, Gather)
 
@@ -29,7 +30,12 @@ def why_not_repeatable(program: Program, read: Op, fetched: Collection[Op]) -> R
     ops = _leading_to(program, [read]) - {read}
     if not ops.isdisjoint(fetched) or not _can_repeat(program, [read]):
         return Refusal("whether or where it loads depends on what the block computes")
-    if any(isinstance(op, Faulted) for op in ops):
+    return None
+
+
+def why_not_in_producer(program: Program, read: Op) -> Refusal | None:
+    """A producer leaves a `while` loop when the consumer does, and so must know of every fault that that knows of."""
+    if any(isinstance(op, Faulted) for op in _leading_to(program, [read])):
         sites = program.body.find(Fallible)
         has_tiles = any(value.shape for site in sites for value in site.results)
         if has_tiles or not _can_repeat(program, sites) or any(map(may_wait, program.body.walk())):
@@ -37,7 +43,23 @@ def why_not_repeatable(program: Program, read: Op, fetched: Collection[Op]) -> R
     return None
 
 
-def choose_reporting(program: Program, reads: Collection[Op]) -> Reporting:
+def why_not_trips_ahead(read: Op, loops: Sequence[Op]) -> Refusal | None:
+    """With no producer, a trip starts a later one's read, so that must follow from the later trip's number alone."""
+    loop = loops[-1] if loops else None
+    if not isinstance(loop, For):
+        return Refusal("with no producer warps, only a load in a `for` loop is")
+    *body, last = loop.body.ops
+    if read not in body:
+        return Refusal("with no producer warps, a load in a branch is not")
+    if not isinstance(last, Exit) or escapes(loop) or any(map(escapes, body)):
+        return Refusal("with no producer warps, a loop whose trips may end early is not")
+    behind = upstream(loop.body, read.operands) | {read}
+    if any(op.regions for op in behind) or behind & downstream(loop.body, loop.carried):
+        return Refusal("with no producer warps, where it loads must follow from the trip's number, with no branch")
+    return None
+
+
+def choose_reporting(program: Program, reads: Collection[Op], has_producer: bool) -> Reporting:
     """Checks of index tiles, or of indices that a loop reads, would stall the computing warps, so they move.
 
     An `assert` may be there to explain such a fault, so then it must be able to move with them.
@@ -45,13 +67,14 @@ def choose_reporting(program: Program, reads: Collection[Op]) -> Reporting:
     if not reads:
         return Reporting()
     ops = _leading_to(program, reads)
-    if any(isinstance(op, Faulted) for op in ops):
+    if has_producer and any(isinstance(op, Faulted) for op in ops):
         return Reporting(ahead=program.checks)
     checks, looped = [op for op in ops if isinstance(op, Check)], program.body.looped()
     behind = _leading_to(program, checks)
     is_costly = any(op.result.shape for op in checks) or any(isinstance(op, Gather) for op in behind & looped)
     asserts = program.body.find(Require)
-    if not is_costly or program.body.find(Faulted) or not _can_repeat(program, asserts):
+    asserts_follow = _can_repeat(program, asserts) if has_producer else looped.isdisjoint(asserts)
+    if not is_costly or program.body.find(Faulted) or not asserts_follow:
         return Reporting()
     moved = frozenset(op.site for op in checks)
     return Reporting(moved | {op.site for op in asserts}, moved)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from tilewright.backends.cuda.memory.allocate import aligned
@@ -21,7 +22,8 @@ class Batch:
     """Loads that share a stage: they are filled, used and released together."""
 
     dots: list[Dot]
-    last_use: Op  # in the loads' own region
+    first_use: Op  # in the loads' own region
+    last_use: Op
     loops: tuple[Op, ...]  # those round the loads, outermost first
     reused: bool  # whether a whole inner loop uses the tiles
     offsets: dict[TileRead, int] = field(default_factory=dict)
@@ -41,8 +43,33 @@ class Batch:
         self.offsets[load] = self.nbytes
         self.nbytes += aligned(load.result.nbytes, SWIZZLE_REPEAT)
 
+    def absorb(self, other: Batch, position: Callable[[Op], int]) -> None:
+        """Take in another batch of the same region, whose operations have these positions."""
+        loads, self.offsets, self.nbytes = sorted([*self.offsets, *other.offsets], key=position), {}, 0
+        for load in loads:
+            self.add(load)
+        self.dots += [dot for dot in other.dots if dot not in self.dots]
+        self.first_use = min(self.first_use, other.first_use, key=position)
+        self.last_use = max(self.last_use, other.last_use, key=position)
 
-def form_rings(body: Region, batches: list[Batch]) -> dict[Batch, Ring]:
+
+def rings_for_each_loop(body: Region, batches: list[Batch]) -> dict[Batch, Ring]:
+    """With no producer, a loop's batches take turns in one ring, so those that are in use together become one."""
+    order = {op: at for at, op in enumerate(body.walk())}
+    groups: dict[object, list[Batch]] = {}
+    for batch in sorted(batches, key=lambda batch: order[batch.first_use]):
+        group = groups.setdefault(batch if batch.reused else batch.loops[-1], [])
+        if group and order[batch.first_use] <= order[group[-1].last_use]:
+            group[-1].absorb(batch, order.__getitem__)
+        else:
+            group.append(batch)
+    ring_of: dict[Batch, Ring] = {}
+    for group in groups.values():
+        ring_of |= dict.fromkeys(group, Ring(_name(group), _stage_bytes(group), _is_streamed(group)))
+    return ring_of
+
+
+def rings_for_producer(body: Region, batches: list[Batch]) -> dict[Batch, Ring]:
     """Batches share a ring if they are never live together, and load the same tiles or belong to different loops."""
     order = {op: at for at, op in enumerate(body.walk())}
 
@@ -75,10 +102,13 @@ def form_rings(body: Region, batches: list[Batch]) -> dict[Batch, Ring]:
     has_long_loop = any(_trips(group) > _FEW_TRIPS for group in merged)
     ring_of: dict[Batch, Ring] = {}
     for group in merged:
-        name = "+".join(dict.fromkeys(load.root.name for batch in group for load in batch.loads))
         deep = _is_streamed(group) and (_trips(group) > _FEW_TRIPS or not has_long_loop)
-        ring_of |= dict.fromkeys(group, Ring(name, _stage_bytes(group), deep))
+        ring_of |= dict.fromkeys(group, Ring(_name(group), _stage_bytes(group), deep))
     return {batch: ring_of[batch] for batch in batches}
+
+
+def _name(group: list[Batch]) -> str:
+    return "+".join(dict.fromkeys(load.root.name for batch in group for load in batch.loads))
 
 
 def _is_streamed(group: list[Batch]) -> bool:

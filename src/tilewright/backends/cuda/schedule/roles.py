@@ -21,9 +21,9 @@ from tilewright.ir.program import Program
 from tilewright.ir.rewrite import Rewriter, has_effect, prune, relabel
 
 
-def assign_roles(program: Program, reporting: Reporting) -> Program:
-    """A kernel that fetches nothing ahead has no roles, and gets only the loop over its pieces."""
-    if not program.body.find(Acquire):
+def assign_roles(program: Program, has_producer: bool, reporting: Reporting) -> Program:
+    """A kernel with no producer has no roles, and gets only the loop over its pieces."""
+    if not has_producer:
         return replace(program, body=_holding(_for_each_piece(program.body.ops)))
 
     def is_root(op: Op) -> bool:

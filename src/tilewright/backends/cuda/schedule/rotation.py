@@ -11,7 +11,7 @@ A product cannot simply stay in flight across the loop's back edge: ptxas then s
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -25,7 +25,7 @@ from tilewright.ir.ops.memory import Gather, Load, MemoryAccess
 from tilewright.ir.ops.tiles import Dot
 from tilewright.ir.ops.values import Cast
 from tilewright.ir.program import Program
-from tilewright.ir.rewrite import Rewriter, has_effect, prune, relabel
+from tilewright.ir.rewrite import Rewriter, downstream, has_effect, prune, relabel, upstream
 
 _SPARE_REGISTERS = 48  # for addresses, counters and the element-wise work
 
@@ -45,7 +45,7 @@ def rotate_loops(program: Program, choices: Choices, remarks: Remarks) -> Progra
     rotations: dict[Op, Rotation] = {}
     for loop in program.body.find(For):
         dots = [op for op in loop.body.ops if isinstance(op, Dot)]
-        if not any(set(dots) & _upstream(loop, [dot.left, dot.right]) for dot in dots):
+        if not any(set(dots) & upstream(loop.body, [dot.left, dot.right]) for dot in dots):
             continue
         found = _analyse(loop, dots, choices)
         if isinstance(found, Refusal):
@@ -63,30 +63,6 @@ def rotate_loops(program: Program, choices: Choices, remarks: Remarks) -> Progra
     return replace(program, body=rotator.builder.region)
 
 
-def _inputs(op: Op) -> set[Value]:
-    return {operand for inner in op.walk() for operand in inner.operands}
-
-
-def _upstream(loop: For, values: Iterable[Value]) -> set[Op]:
-    """The operations of the body that these values are computed from."""
-    wanted, found = set(values), set()
-    for op in reversed(loop.body.ops):
-        if not wanted.isdisjoint(op.results):
-            found.add(op)
-            wanted |= _inputs(op)
-    return found
-
-
-def _downstream(loop: For, values: Iterable[Value]) -> set[Op]:
-    """The operations of the body that are computed from these values."""
-    tainted, found = set(values), set()
-    for op in loop.body.ops[:-1]:
-        if not tainted.isdisjoint(_inputs(op)):
-            found.add(op)
-            tainted.update(op.results)
-    return found
-
-
 def _analyse(loop: For, dots: list[Dot], choices: Choices) -> Rotation | Refusal:
     *body, last = loop.body.ops
     readers = users(loop.body)
@@ -101,21 +77,21 @@ def _analyse(loop: For, dots: list[Dot], choices: Choices) -> Rotation | Refusal
         for dot in dots
         if readers[dot.result] == [last]
         and choices.prefetch.in_place(dot.right)
-        and set(dots) & _upstream(loop, [dot.left])
+        and set(dots) & upstream(loop.body, [dot.left])
     ]
     if not deferred:
         return Refusal("no product is like attention's `acc + p @ v`, with `v` fetched ahead and the sum not used")
 
-    fetch = _upstream(loop, [dot.right for dot in deferred])
+    fetch = upstream(loop.body, [dot.right for dot in deferred])
     tiles = {op for op in fetch if op.results and choices.prefetch.in_place(op.result)}
     unrepeatable = any(op.regions or (isinstance(op, Load | Gather) and op.root.writable) for op in fetch)
-    if unrepeatable or fetch & _downstream(loop, loop.carried):
+    if unrepeatable or fetch & downstream(loop.body, loop.carried):
         return Refusal("where its last product's operand lies depends on more than the trip's number")
     if any(user not in tiles and user not in deferred for op in tiles for user in readers[op.result]):
         return Refusal("its last product's operand has other uses")
 
-    late = _downstream(loop, [loop.carried[last.values.index(dot.result)] for dot in deferred]) - set(deferred)
-    firsts = [dot for dot in dots if dot not in deferred and not set(dots) & _upstream(loop, dot.operands)]
+    late = downstream(loop.body, [loop.carried[last.values.index(dot.result)] for dot in deferred]) - set(deferred)
+    firsts = [dot for dot in dots if dot not in deferred and not set(dots) & upstream(loop.body, dot.operands)]
     if not firsts or late & set(firsts) or any(has_effect(inner) for op in late for inner in op.walk()):
         return Refusal("a trip needs the last one's result too soon")
     live_bytes = sum(dot.result.nbytes for dot in dots) + sum(dot.left.nbytes for dot in deferred)
@@ -124,7 +100,7 @@ def _analyse(loop: For, dots: list[Dot], choices: Choices) -> Rotation | Refusal
 
     # A left operand is made last too, so that it can take the registers of the one that was in flight.
     late |= {dot.left.op for dot in deferred if readers[dot.left] == [dot] and isinstance(dot.left.op, Cast)}
-    head = _upstream(loop, [dot.result for dot in firsts])
+    head = upstream(loop.body, [dot.result for dot in firsts])
     head |= _asserts_before(loop, head, late | set(dots))
     moved = (inner for op in (*head, *late) for inner in op.walk())
     if any(isinstance(op, MemoryAccess) and op.results and op.root.writable for op in moved):
@@ -139,7 +115,7 @@ def _asserts_before(loop: For, head: set[Op], fixed: set[Op]) -> set[Op]:
     body = loop.body.ops
     end = max((at for at, op in enumerate(body) if op in head and isinstance(op, Check)), default=0)
     asserts = [op for op in body[:end] if isinstance(op, Require)]
-    found = _upstream(loop, (operand for op in asserts for operand in op.operands)).union(asserts)
+    found = upstream(loop.body, (operand for op in asserts for operand in op.operands)).union(asserts)
     acts = any(has_effect(inner) and not isinstance(inner, Fallible) for op in found for inner in op.walk())
     return set() if acts or found & fixed else found
 

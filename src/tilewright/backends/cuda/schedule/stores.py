@@ -18,7 +18,7 @@ from tilewright.ir.scheduled import STORE_BOX_BYTES, ScheduledProgram
 def store_by_tma(
     kernel: ScheduledProgram, setting: Setting, layouts: dict[Value, Layout], accesses: Accesses, remarks: Remarks
 ) -> None:
-    if not kernel.rings:
+    if not kernel.has_producer:
         return
     consumer = kernel.program.body.find(Role)[-1].body
     replacements: dict[Op, Op] = {}

@@ -31,9 +31,9 @@ Moves = dict[TileRead, frozenset[int]]  # the grid axes along which each load's 
 def choose_tile_scheduler(
     program: Program, setting: Setting, choices: Choices, remarks: Remarks
 ) -> tuple[TileScheduler, Multicast]:
-    """With a pipeline, blocks are persistent, so that the next piece's loads overlap this one's end."""
-    huge, loads = setting.huge_grid, choices.prefetch.batch_of
-    scheduler = TileScheduler(program.rank, huge, bool(loads) or huge, choices.pieces_per_block)
+    """With a producer, blocks are persistent, so that the next piece's loads overlap this one's end."""
+    huge, loads, has_producer = setting.huge_grid, choices.prefetch.batch_of, choices.prefetch.has_producer
+    scheduler = TileScheduler(program.rank, huge, has_producer or huge, choices.pieces_per_block)
     if not loads:
         return scheduler, {}
 
@@ -41,13 +41,18 @@ def choose_tile_scheduler(
     pairs = [(max(a - b), max(b - a)) for a in moves.values() for b in moves.values() if a - b and b - a]
     if band := min(pairs, default=None):
         scheduler = replace(scheduler, band=band)
-        remarks.note(None, f"blocks stay resident, and walk grid axes {band[0]} and {band[1]} in bands")
+        blocks = "blocks stay resident, and" if has_producer else "blocks"
+        remarks.note(None, f"{blocks} walk grid axes {band[0]} and {band[1]} in bands")
 
     around = [op for op in program.body.walk() if op.regions and any(inner in loads for inner in op.walk())]
     if _axes_of(program, around) and not huge:
-        scheduler = _on_demand(scheduler, program, around)
+        scheduler = _longest_first(scheduler, program, around)
+        if has_producer:  # other blocks take one piece each, as the hardware starts them
+            scheduler = replace(scheduler, queue=Ring("pieces", _QUEUE_STAGE_BYTES, deep=False))
         order = f", from the end of grid axis {listed(sorted(scheduler.backward))}" if scheduler.backward else ""
         remarks.note(None, f"pieces differ in length, so blocks take them on demand{order}")
+    if not has_producer:
+        return scheduler, {}
 
     cluster = _choose_cluster(program, setting, scheduler, choices.prefetch, moves)
     if isinstance(cluster, Refusal):
@@ -66,14 +71,14 @@ def _axes_of(program: Program, wanted: Sequence[Op]) -> frozenset[int]:
     return frozenset(op.axis for op in ops if isinstance(op, BlockIndex))
 
 
-def _on_demand(scheduler: TileScheduler, program: Program, around: list[Op]) -> TileScheduler:
+def _longest_first(scheduler: TileScheduler, program: Program, around: list[Op]) -> TileScheduler:
     """A loop that ends later in later pieces makes them the longest, and those should start first."""
     backward: frozenset[int] = frozenset()
     for loop in around:
         if isinstance(loop, For):
             low, high = (loop.start, loop.stop) if loop.step > 0 else (loop.stop, loop.start)
             backward |= _axes_of(program, [high.op]) - _axes_of(program, [low.op])
-    scheduler = replace(scheduler, backward=backward, queue=Ring("pieces", _QUEUE_STAGE_BYTES, deep=False))
+    scheduler = replace(scheduler, backward=backward)
     axis = max(backward, default=0)
     if scheduler.band or axis == 0:
         return scheduler

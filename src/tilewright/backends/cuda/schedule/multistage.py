@@ -1,0 +1,186 @@
+"""Has the computing warps fill their own rings, where no producer can: each batch starts the copies of a later one.
+
+    for k:                      copy(0); copy(1)
+        copy(k)           ->    for k:
+        use(k)                      wait for k; barrier; copy(k + 2); use(k)
+
+A trip may have several batches, which take the ring's stages in turn. The one barrier both publishes the batch that
+has landed, and frees the stage of the batch before. Between a ring's first barrier and its last, nothing else may use
+its memory.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
+
+from tilewright.dtypes import bool_, int32, unsigned
+from tilewright.ir.builder import Builder
+from tilewright.ir.core import Op, Region, Value, types_of, users
+from tilewright.ir.ops.control import Exit, For
+from tilewright.ir.ops.copies import CpAsyncCommit, CpAsyncWait
+from tilewright.ir.ops.faults import Check
+from tilewright.ir.ops.scheduled import Acquire, Advance, Commit, Release, Stage, StageTile, ThreadCopy, WaitFull
+from tilewright.ir.ops.threads import Barrier
+from tilewright.ir.resources import Ring
+from tilewright.ir.rewrite import has_effect, prune, upstream
+from tilewright.ir.scheduled import ScheduledProgram
+
+
+class _Batch(NamedTuple):
+    acquire: Acquire
+    fetch: list[Op]  # its copies, after all that they need of the loop's body
+    wait: WaitFull
+    first_use: Op
+
+
+def insert_multistage(kernel: ScheduledProgram, moved_sites: Collection[int]) -> None:
+    """A check whose site has moved is reported as its tile is fetched, and any other where it stood."""
+    if kernel.rings and not kernel.has_producer:
+        scheduler = _Multistage(kernel, moved_sites)
+        scheduler.visit(kernel.program.body)
+        prune(kernel.program.body, lambda op: has_effect(op) and op not in scheduler.replaced)
+
+
+class _Multistage:
+    def __init__(self, kernel: ScheduledProgram, moved_sites: Collection[int]) -> None:
+        self.kernel, self.moved_sites = kernel, moved_sites
+        self.builder, self.users = Builder(Region()), users(kernel.program.body)
+        self.replaced: set[Op] = set()
+
+    def visit(self, region: Region) -> None:
+        ops, region.ops = region.ops, []
+        with self.builder.inside(region):
+            for op in ops:
+                self._place(op)
+
+    def _place(self, op: Op) -> None:
+        """A tile that a whole loop reuses has one stage, and is copied where it was loaded."""
+        builder = self.builder
+        builder.location = op.location
+        match op:
+            case For() if any(isinstance(inner, Acquire) and inner.ring.deep for inner in op.body.ops):
+                self._pipeline(op)
+            case Acquire():
+                self._barrier()
+                self._name_stage(op, builder.const(0))
+            case WaitFull():
+                self._name_stage(op, builder.const(0))
+            case Commit():
+                builder.insert(CpAsyncCommit())
+                self._wait(pending=0)
+            case Release():
+                self._barrier()
+            case Advance():
+                pass
+            case _:
+                for inner in op.regions:
+                    self.visit(inner)
+                builder.region.ops.append(op)
+
+    def _barrier(self) -> None:
+        self.builder.insert(Barrier(self.kernel.threads))
+
+    def _wait(self, pending: int) -> None:
+        self.builder.insert(CpAsyncWait(pending))
+        self._barrier()
+
+    def _name_stage(self, op: Acquire | WaitFull, number: Value) -> None:
+        """Have the result of `op` come from a `stage` instead."""
+        stage = self.builder.insert(Stage(number, op.ring))
+        stage.results, op.result.op = op.results, stage
+
+    def _pipeline(self, loop: For) -> None:
+        builder, batches = self.builder, self._batches_of(loop)
+        ring = batches[0].wait.ring
+        stages = self.kernel.allocation.stages[ring]
+        self._barrier()
+        for step in range(stages - 1):
+            self._fetch(loop, batches, loop.start, step, builder.const(step))
+
+        loop.initial.append(builder.const(0))
+        loop.body.params.append(number := Value(int32))
+        loop.add_result(int32)
+        own = {op for op in loop.body.ops if _belongs_to(op, ring)}
+        ops, loop.body.ops = loop.body.ops, []
+        with builder.inside(loop.body):
+            for op in ops:
+                for position, batch in enumerate(batches):
+                    if op is batch.first_use:
+                        builder.location = batch.wait.location
+                        number = self._step(loop, batches, position, number)
+                if isinstance(op, Exit):
+                    op.values.append(number)
+                if op not in own:
+                    self._place(op)
+        builder.region.ops.append(loop)
+        self._barrier()
+
+    def _step(self, loop: For, batches: list[_Batch], position: int, number: Value) -> Value:
+        """Make a batch ready in the stage of this number, and give the next one's."""
+        builder, wait = self.builder, batches[position].wait
+        ahead = self.kernel.allocation.stages[wait.ring] - 1
+        if ahead:
+            self._wait(pending=ahead - 1)
+        else:
+            self._barrier()
+        freed = builder.where(builder.eq(number, 0), ahead, builder.sub(number, 1))
+        self._fetch(loop, batches, loop.index, position + ahead, freed)
+        if not ahead:
+            self._wait(pending=0)
+        self._name_stage(wait, number)
+        return builder.where(builder.eq(number, ahead), 0, builder.add(number, 1))
+
+    def _fetch(self, loop: For, batches: list[_Batch], index: Value, step: int, number: Value) -> None:
+        """Start the batch that is `step` batches on from the start of the trip at `index`, if the loop gets there."""
+        builder, (trips, position) = self.builder, divmod(step, len(batches))
+        batch = batches[position]
+
+        def copy() -> None:
+            stage = builder.result(Stage(number, batch.wait.ring), int32)
+            self._repeat(batch.fetch, {loop.index: builder.add(index, trips * loop.step), batch.acquire.result: stage})
+
+        builder.branch(self._has_trip(loop, index, trips), copy)
+        builder.insert(CpAsyncCommit())
+
+    def _has_trip(self, loop: For, index: Value, trips: int) -> Value:
+        builder, dtype = self.builder, unsigned(index.dtype.size)
+        low, high = (index, loop.stop) if loop.step > 0 else (loop.stop, index)
+        distance = min(trips * abs(loop.step), dtype.limits[1])
+        runs = builder.true() if index is loop.index else builder.lt(low, high)
+        return builder.and_(runs, builder.lt(distance, builder.cast(builder.sub(high, low), dtype)))
+
+    def _repeat(self, ops: Sequence[Op], mapped: dict[Value, Value]) -> None:
+        builder, layouts, location = self.builder, self.kernel.layouts, self.builder.location
+        for op in ops:
+            copy = op.with_operands([mapped.get(operand, operand) for operand in op.operands])
+            if isinstance(copy, Check) and copy.site in self.moved_sites:
+                self.replaced.add(op)
+            elif isinstance(copy, Check):
+                copy.active = builder.const(False, bool_)
+            builder.location = op.location
+            for old, new in zip(op.results, builder.insert(copy, types_of(op.results)).results, strict=True):
+                mapped[old] = new
+                if old.shape:
+                    layouts[new] = layouts[old]
+        builder.location = location
+
+    def _batches_of(self, loop: For) -> list[_Batch]:
+        """In the order of their first uses."""
+        ops = loop.body.ops
+        acquires = [op for op in ops if isinstance(op, Acquire) and op.ring.deep]
+        waits = [op for op in ops if isinstance(op, WaitFull) and op.ring.deep]
+        batches = []
+        for acquire, wait in zip(acquires, waits, strict=True):
+            copies = self.users[acquire.result]
+            needed = upstream(loop.body, (operand for copy in copies for operand in copy.operands)).union(copies)
+            fetch = [op for op in ops if op in needed and op is not acquire]
+            tiles = {op for op in self.users[wait.result] if isinstance(op, StageTile)}
+            batches.append(_Batch(acquire, fetch, wait, next(op for op in ops if not tiles.isdisjoint(op.walk()))))
+        return sorted(batches, key=lambda batch: ops.index(batch.first_use))
+
+
+def _belongs_to(op: Op, ring: Ring) -> bool:
+    if isinstance(op, ThreadCopy):
+        op = op.stage.op
+    return isinstance(op, Acquire | Commit | WaitFull | Release | Advance) and op.ring is ring
