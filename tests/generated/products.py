@@ -16,7 +16,8 @@ class ProductWriter(TileWriter):
         opening = [
             f"(i, j), (R, C), S, K, u = y.index, {self.piece}, {self.piece}, {self.inner}, n",
             "a, acc, other = x.load_like(y), tw.zeros(S), tw.zeros(S)",
-            f"for p in range({self.pick(self.trips, '3', '7', '7', 'w.tiles((K, K)).count[1]')}):",
+            "rows, columns = x.tiles((R, 1))[i, 0] * 17 + u % 5, tw.arange(K)[None, :]",
+            *self.loop_head(),
         ]
         self.counters.append("p")
         opening += [line for _ in range(self.pick(1, 1, 2)) for line in self.block(3)]
@@ -29,24 +30,40 @@ class ProductWriter(TileWriter):
         source = "\n".join([*head, *(f"    {line}" for line in [*opening, closing]), ""])
         return Program(source, (self.pick(rows, rows + 1), self.pick(columns, 2 * columns - 1)), self.piece)
 
+    def loop_head(self):
+        trips = self.pick(self.trips, "3", "7", "7", "w.tiles((K, K)).count[1]")
+        if self.chance(0.15):
+            return ["p, stop = -1, " + trips, "while p + 1 < stop:", "    p += 1"]
+        return [f"for p in range({self.pick(trips, trips, trips, f'{trips}, 0, -1', f'1, {trips}, 2')}):"]
+
     def view(self):
         start, stop = (f"({self.scalar(1)} + u) % {limit}" for limit in (self.pick(9, 9, 9, 90), 60))
         return self.pick(
             "w", "w", "w", f"w[{start}:]", f"w[:, {start}:]", f"w[:, {start} * 8:]", f"w[:{stop}]", f"w[:, :{stop}]",
-            "w[8:40]", "w[::2]",
+            "w[8:40]", "w[::2]", f"w[:, {start} * 2:]", f"w[{start}:, 8:{stop}]", "w[::-1]",
         )  # fmt: skip
 
     def operand(self, rows, columns):
         step, fill = self.pick("p * K", "p * K", "p * 8", "p", "0", "u % 3"), self.pick(0, 0, 0, 0, 1)
         corner = (step, "j * 8") if rows == "K" else ("i * 8", step)
         picks = f"(tw.arange({rows}) * 5 + p + x[0, 0]) % {self.pick(*[72] * 9, 73)}"
+        run = f"(tw.arange({columns}) + {self.pick('p * 8', 'p * 8', 'p * 2', 'u % 3 * 8')})"
+        inside = f"({run} < {self.pick('w.shape[1]', 'w.shape[1]', '40', '88')})"
+        pages = f"x[0].gather(tw.arange({rows}) // 8 % 4)[:, None] * {self.pick(14, 14, 14, 17)}"
         return self.pick(
-            *[f"{self.view()}.load(({corner[0]}, {corner[1]}), ({rows}, {columns}), fill={fill})"] * 4,
+            f"w.gather((({picks})[:, None], {run}), mask={inside})",
+            f"w.gather(({pages} + tw.arange({rows})[:, None] % 8, {run}), mask={inside} & ({picks} > 9)[:, None])",
+            "w.gather((rows, columns + p * 8 % 16))" if (rows, columns) == ("R", "K") else
+            f"(w.load(({corner[0]}, {corner[1]}), ({rows}, {columns})) * w.load((p, 8), (1, {columns})))",
+            f"w.load(({corner[0]}, {corner[1]}), ({rows} // 2, 2 * {columns})).reshape({rows}, {columns})",
+            f"w.load((p, 8), ({rows} // 2, {columns}))[:, None].broadcast_to(({rows} // 2, 2, {columns}))"
+            f".reshape({rows}, {columns})",
+            *[f"{self.view()}.load(({corner[0]}, {corner[1]}), ({rows}, {columns}), fill={fill})"] * 5,
             *[f"{self.view()}.load(({corner[1]}, {corner[0]}), ({columns}, {rows})).T"] * 2,
             f"w.gather(({picks}, slice(0, {columns})))",
             f"w.gather((({picks})[:, None], tw.arange({columns}) + p), mask=tw.arange({columns}) < 9 + u % 50)",
             f"w.load(({corner[0]}, {corner[1]}), ({rows}, 2 * {columns}))[:, {self.pick(f'{columns}:', '::2')}]",
-        )
+        )  # fmt: skip
 
     def product(self):
         left, right = self.operand("R", "K"), self.operand("K", "C")
