@@ -102,8 +102,8 @@ MULTISTAGE = "role load for copy_tile cp_async_commit cp_async_wait barrier sync
 def test_without_a_producer_a_trip_copies_two_ahead_after_one_barrier(target):
     ir = product_ir(looped, add, piece=(64, 64), target=target)["multistage"]
     batch, barrier = ["copy_tile", "copy_tile", "cp_async_commit"], "barrier threads=128"
-    trip = ["cp_async_wait pending=1", barrier, *batch, "sync_dot mma=mma.sync"]
-    assert outline(ir, MULTISTAGE) == [barrier, *batch, *batch, "for", *trip, barrier]
+    trip = ["cp_async_wait pending=1", barrier, "sync_dot mma=mma.sync", *batch]
+    assert outline(ir, MULTISTAGE) == [barrier, *batch, *batch, "for", *trip, "cp_async_wait pending=0", barrier]
     assert rings(ir) == [("@a+b", "3", "16384")]
 
 
@@ -111,12 +111,7 @@ def test_without_a_producer_keys_and_values_take_turns_in_one_ring():
     ir = attention_ir("sm_89")["multistage"]
     assert rings(ir) == [("@q", "1", "32768"), ("@k+v", "2", "32768")]
     loop = ir[ir.index(" for ") :]
-    assert re.findall(r"view .*, ([kv]), axes|(sync_dot)", loop) == [
-        ("v", ""),
-        ("", "sync_dot"),
-        ("k", ""),
-        ("", "sync_dot"),
-    ]
+    assert re.findall(r"\b([kv]|sync_dot)\b(?:, axes| %)", loop) == ["v", "sync_dot", "k", "sync_dot"]
 
 
 def test_the_producer_checks_gathered_rows_and_the_consumer_never_sees_them():

@@ -72,13 +72,16 @@ class GlobalTiles:
         """Start this thread's copies, to these addresses in shared memory."""
         emit, layout = self.emit, op.layout
         if isinstance(op, CopyRows):
-            offsets = emit.broadcast(self._place(op.window, list(map(self.own, op.indices))), addresses.shape)
+            indices = list(map(self.own, op.indices))
             valid = emit.and_(self.own(op.mask), self.own(op.window.enabled))
         else:
-            offsets, valid = self._locate(op, layout)
+            within = [emit.coordinates(layout, bits) for bits in axis_bits(op.shape)]
+            indices = [emit.add(self.own(at), emit.cast(x, int64)) for at, x in zip(op.offsets, within, strict=True)]
+            _, valid = self._locate(op, layout)
             if not op.whole:
-                columns = emit.coordinates(layout, axis_bits(op.shape)[op.inner])
-                valid = emit.where(valid, emit.minimum(emit.sub(self._room(op, op.inner), columns), op.width), 0)
+                left = emit.sub(self._room(op, op.inner), within[op.inner])
+                valid = emit.where(valid, emit.minimum(left, op.width), 0)
+        offsets = emit.broadcast(self._place(op.window, indices), addresses.shape)
         emit.insert(CpAsync(addresses, offsets, valid, takes_part, op.root, op.width))
 
     def _place(self, window: View, indices: Sequence[Value]) -> Value:

@@ -12,6 +12,7 @@ its memory.
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from tilewright.dtypes import bool_, int32, unsigned
@@ -20,8 +21,10 @@ from tilewright.ir.core import Op, Region, Value, types_of, users
 from tilewright.ir.ops.control import Exit, For
 from tilewright.ir.ops.copies import CpAsyncCommit, CpAsyncWait
 from tilewright.ir.ops.faults import Check
+from tilewright.ir.ops.memory import ViewAccess
 from tilewright.ir.ops.scheduled import Acquire, Advance, Commit, Release, Stage, StageTile, ThreadCopy, WaitFull
 from tilewright.ir.ops.threads import Barrier
+from tilewright.ir.ops.values import Apply
 from tilewright.ir.resources import Ring
 from tilewright.ir.rewrite import has_effect, prune, upstream
 from tilewright.ir.scheduled import ScheduledProgram
@@ -92,55 +95,60 @@ class _Multistage:
 
     def _pipeline(self, loop: For) -> None:
         builder, batches = self.builder, self._batches_of(loop)
-        ring = batches[0].wait.ring
-        stages = self.kernel.allocation.stages[ring]
         self._barrier()
-        for step in range(stages - 1):
+        for step in range(self.kernel.allocation.stages[batches[0].wait.ring] - 1):
             self._fetch(loop, batches, loop.start, step, builder.const(step))
-
         loop.initial.append(builder.const(0))
-        loop.body.params.append(number := Value(int32))
+        loop.body.params.append(Value(int32))
         loop.add_result(int32)
+        self._trip(loop, batches)
+        builder.region.ops.append(loop)
+        self._wait(pending=0)
+
+    def _trip(self, loop: For, batches: list[_Batch]) -> None:
+        """The loop's last carried value is the number of the stage that is read next."""
+        builder, ring, number = self.builder, batches[0].wait.ring, loop.carried[-1]
+        ahead = self.kernel.allocation.stages[ring] - 1
+        # With a stage to spare, copies go after a batch's reads, where ptxas mixes them with its last products.
+        copies_late = ahead > 1
         own = {op for op in loop.body.ops if _belongs_to(op, ring)}
+        position = 0
+
+        def fetch() -> None:
+            freed = builder.where(builder.eq(number, 0), ahead, builder.sub(number, 1))
+            self._fetch(loop, batches, loop.index, position + ahead, freed)
+
         ops, loop.body.ops = loop.body.ops, []
         with builder.inside(loop.body):
             for op in ops:
-                for position, batch in enumerate(batches):
-                    if op is batch.first_use:
-                        builder.location = batch.wait.location
-                        number = self._step(loop, batches, position, number)
+                if position < len(batches) and op is batches[position].first_use:
+                    builder.location = batches[position].wait.location
+                    self._wait(pending=max(ahead - 1, 0))
+                    if not copies_late:
+                        fetch()
+                    if not ahead:
+                        self._wait(pending=0)
+                    self._name_stage(batches[position].wait, number)
+                if isinstance(op, Release) and op in own:
+                    if copies_late:
+                        fetch()
+                    number = builder.where(builder.eq(number, ahead), 0, builder.add(number, 1))
+                    position += 1
                 if isinstance(op, Exit):
                     op.values.append(number)
                 if op not in own:
                     self._place(op)
-        builder.region.ops.append(loop)
-        self._barrier()
-
-    def _step(self, loop: For, batches: list[_Batch], position: int, number: Value) -> Value:
-        """Make a batch ready in the stage of this number, and give the next one's."""
-        builder, wait = self.builder, batches[position].wait
-        ahead = self.kernel.allocation.stages[wait.ring] - 1
-        if ahead:
-            self._wait(pending=ahead - 1)
-        else:
-            self._barrier()
-        freed = builder.where(builder.eq(number, 0), ahead, builder.sub(number, 1))
-        self._fetch(loop, batches, loop.index, position + ahead, freed)
-        if not ahead:
-            self._wait(pending=0)
-        self._name_stage(wait, number)
-        return builder.where(builder.eq(number, ahead), 0, builder.add(number, 1))
 
     def _fetch(self, loop: For, batches: list[_Batch], index: Value, step: int, number: Value) -> None:
-        """Start the batch that is `step` batches on from the start of the trip at `index`, if the loop gets there."""
+        """Start the batch that is `step` batches on from the start of the trip at `index`.
+
+        Past the loop's end it reads nothing and writes zeros. With a branch, ptxas could not mix it with the products.
+        """
         builder, (trips, position) = self.builder, divmod(step, len(batches))
         batch = batches[position]
-
-        def copy() -> None:
-            stage = builder.result(Stage(number, batch.wait.ring), int32)
-            self._repeat(batch.fetch, {loop.index: builder.add(index, trips * loop.step), batch.acquire.result: stage})
-
-        builder.branch(self._has_trip(loop, index, trips), copy)
+        stage = builder.result(Stage(number, batch.wait.ring), int32)
+        mapped = {loop.index: builder.add(index, trips * loop.step), batch.acquire.result: stage}
+        self._repeat(batch.fetch, mapped, self._has_trip(loop, index, trips))
         builder.insert(CpAsyncCommit())
 
     def _has_trip(self, loop: For, index: Value, trips: int) -> Value:
@@ -150,11 +158,16 @@ class _Multistage:
         runs = builder.true() if index is loop.index else builder.lt(low, high)
         return builder.and_(runs, builder.lt(distance, builder.cast(builder.sub(high, low), dtype)))
 
-    def _repeat(self, ops: Sequence[Op], mapped: dict[Value, Value]) -> None:
+    def _repeat(self, ops: Sequence[Op], mapped: dict[Value, Value], enabled: Value) -> None:
+        """Append copies of these operations, which read and report nothing unless `enabled`."""
         builder, layouts, location = self.builder, self.kernel.layouts, self.builder.location
         for op in ops:
             copy = op.with_operands([mapped.get(operand, operand) for operand in op.operands])
-            if isinstance(copy, Check) and copy.site in self.moved_sites:
+            if isinstance(copy, ViewAccess):
+                window = replace(copy.window, enabled=builder.and_(copy.window.enabled, enabled))
+                copy.view = builder.shared(window, *copy.view.type)
+            elif isinstance(copy, Check) and copy.site in self.moved_sites:
+                copy.active = self._both(copy.active, enabled)
                 self.replaced.add(op)
             elif isinstance(copy, Check):
                 copy.active = builder.const(False, bool_)
@@ -164,6 +177,12 @@ class _Multistage:
                 if old.shape:
                     layouts[new] = layouts[old]
         builder.location = location
+
+    def _both(self, mask: Value, flag: Value) -> Value:
+        both = self.builder.result(Apply("and", [mask, flag]), *mask.type)
+        if mask.shape:
+            self.kernel.layouts[both] = self.kernel.layouts[mask]
+        return both
 
     def _batches_of(self, loop: For) -> list[_Batch]:
         """In the order of their first uses."""
