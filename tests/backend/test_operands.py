@@ -193,3 +193,23 @@ def test_a_while_loop_is_fetched_ahead_and_both_roles_leave_it_at_a_fault(every_
     c = tw.zeros((256, 32))
     launch(kernel, c.partition(piece), a, b, tw.tensor([3, 0, -1, 2]), says=["`a` and `b` by TMA", "no clusters"])
     np.testing.assert_array_equal(c.numpy(), xs @ ys - xs[:, BK : 2 * BK] @ ys[BK : 2 * BK])
+
+
+@pytest.mark.parametrize("trips", [range(4), range(9, 1, -2), range(3, 3)], ids=str)
+def test_indices_that_each_trip_moves_on_are_fetched_ahead(every_target, trips):
+    @tw.kernel
+    def bumping(c: tw.Out, a: tw.In, b: tw.In, start: int, stop: int, STEP: tw.Const):
+        rows, columns, top = tw.arange(64)[:, None], tw.arange(BK)[None, :], 3 * BK
+        acc = tw.zeros(c.shape)
+        for _ in range(start, stop, STEP):
+            acc += a.gather((rows, columns)) @ b.load((top, 0), (BK, 16))
+            columns += BK
+            top -= BK
+        c.store(acc + top)
+
+    (a, xs), (b, ys), c = whole(64, 4 * BK), whole(4 * BK, 16), tw.zeros((64, 16))
+    args = c.partition((64, 16)), a, b, trips.start, trips.stop, trips.step
+    assert "`a` and `b` by cp.async" in bumping.explain(*args, target="sm_80")
+    launch(bumping, *args, says=["`a` and `b` by TMA and cp.async"])
+    products = (xs[:, k * BK :][:, :BK] @ ys[(3 - k) * BK :][:BK] for k in range(len(trips)))
+    np.testing.assert_array_equal(c.numpy(), sum(products, np.zeros((64, 16))) + (3 - len(trips)) * BK)

@@ -80,7 +80,7 @@ class ProductWriter(TileWriter):
             lambda: f"if {self.condition()}:\n    {self.product()}\nelse:\n    {self.product()}",
             lambda: f"if {self.condition()}:\n    {self.pick(self.leave, 'acc, other = other, acc', 'acc *= -1')}",
             lambda: f"a += {self.operand('R', 'C')}.astype(tw.int32)",
-            "u += 1",
+            "u += 1", "columns += 8",
         )  # fmt: skip
 
     def condition(self):

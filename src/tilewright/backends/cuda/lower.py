@@ -34,6 +34,7 @@ from tilewright.ir.scheduled import ScheduledProgram
 from tilewright.ir.threads import ThreadProgram
 from tilewright.ir.verify import verify
 from tilewright.transforms.fusion import fuse
+from tilewright.transforms.inductions import expand_inductions
 
 Observer = Callable[[str, Program | ScheduledProgram], None]  # sees the IR after each pass, by the pass's name
 
@@ -41,6 +42,8 @@ Observer = Callable[[str, Program | ScheduledProgram], None]  # sees the IR afte
 def lower(program: Program, setting: Setting, observe: Observer = lambda name, ir: None) -> ThreadProgram:
     program = fuse(program)
     observe("fusion", program)
+    program = expand_inductions(program)
+    observe("inductions", program)
     if program.threads:
         lowered, remarks = emit_thread_kernel(program, setting), Remarks()
         describe.describe_thread_kernel(program, setting, remarks)
