@@ -35,3 +35,25 @@ def added_to_output(c: tw.Out, a: tw.In, b: tw.In):
     for k in range(rows.count[1]):
         acc += rows[i, k] @ cols[k, j]
     c.store(acc + c.load())
+
+
+@tw.kernel
+def gathered(c: tw.Out, a: tw.In, b: tw.In, rows: tw.In):
+    """a[rows] @ b"""
+    (BM, BN), (i, j) = c.shape, c.index
+    chosen, cols = rows.tiles(BM)[i][:, None], b.tiles((64, BN))
+    acc = tw.zeros((BM, BN))
+    for k in range(cols.count[0]):
+        acc += a.gather((chosen, k * 64 + tw.arange(64)[None, :])) @ cols[k, j]
+    c.store(acc)
+
+
+@tw.kernel
+def sliced(c: tw.Out, a: tw.In, b: tw.In, start: int, stop: int):
+    """a[start:stop] @ b"""
+    (BM, BN), (i, j) = c.shape, c.index
+    rows, cols = a[start:stop].tiles((BM, 64)), b.tiles((64, BN))
+    acc = tw.zeros((BM, BN))
+    for k in range(rows.count[1]):
+        acc += rows[i, k] @ cols[k, j]
+    c.store(acc)

@@ -101,6 +101,14 @@ def departures() -> Iterator[Figure]:
     require_close("acc + c.load()", c.float(), expected, 4e-3)
     yield from beside_plain(f"c.store(acc + c.load()), {n}^3", ours, 0.90)
 
+    rows, taller = torch.randperm(n, device="cuda", dtype=torch.int32), random(n + 16, n)
+    ours = checked("gathered", launcher(first_drafts.gathered, c, (128, 256), a, b, rows), c, product[rows], 4e-3)
+    yield from beside_plain(f"a[rows] @ b, {n}^3", ours, 0.93)
+
+    ours = launcher(first_drafts.sliced, c, (128, 256), taller, b, start=5, stop=n + 5)
+    checked("sliced", ours, c, taller[5 : n + 5].float() @ b.float(), 4e-3)
+    yield from beside_plain(f"a[start:stop] @ b, {n}^3", ours, 0.97)
+
 
 def tuned() -> Iterator[Figure]:
     figures = []
