@@ -4,6 +4,8 @@ from kernels import add, attention, matmul, softmax
 from support import ROOT, normal, output_of
 
 import tilewright as tw
+from tilewright.launch.targets import destination_of
+from tilewright.runtime.devices import get_device
 
 
 @pytest.mark.parametrize(("length", "piece"), [(1000, 256), (1, 256), (1023, 1024), (5000, 2048), (77, 1), (64, 8)])
@@ -49,7 +51,8 @@ def reference_attention(q, k, v, causal):
 def test_attention(every_target, dtype, length, width, rows, causal):
     tensors, values = zip(*(normal(1, 2, length, width, dtype=dtype, seed=seed) for seed in range(3)), strict=True)
     o = tw.zeros(tensors[0].shape, dtype)
-    attention(o.partition((1, 1, rows, width)), *tensors, width**-0.5, CAUSAL=causal)
+    is_tight = dtype is tw.float32 and destination_of(get_device()).target.shared_kib < 128
+    attention(o.partition((1, 1, rows, width)), *tensors, width**-0.5, CAUSAL=causal, BN=32 if is_tight else 128)
     tolerance = {tw.bfloat16: 2e-2, tw.float16: 3e-3, tw.float32: 1e-5}[dtype]
     np.testing.assert_allclose(o.numpy().astype(float), reference_attention(*values, causal), atol=tolerance)
 
