@@ -8,7 +8,9 @@ from typing import Any
 import tilewright as tw
 from tilewright import disk_cache
 from tilewright.command.demo import add
+from tilewright.launch.targets import destination_of, requested_target
 from tilewright.runtime import devices, driver
+from tilewright.runtime.gpu import CudaDevice
 
 
 def _packages() -> str:
@@ -33,6 +35,17 @@ def _gpus() -> str:
     if not count:
         return "none; one needs Linux, sm_80 or later, and NVIDIA driver 580 or later"
     return "; ".join(map(describe, range(count)))
+
+
+def _target() -> str:
+    device = devices.get_device()
+    target, architecture = destination_of(device)
+    chosen = f"{target.name}, with {target.shared_kib} KiB of shared memory"
+    if requested_target():
+        chosen += ", from TILEWRIGHT_TARGET"
+    if not isinstance(device, CudaDevice):
+        return f"{chosen}; only for `compile` and `explain`, since the simulator has no target"
+    return chosen if architecture == target.name else f"{chosen}; {device.name}, an {architecture}, stands in for it"
 
 
 def _compiler() -> str:
@@ -62,6 +75,7 @@ def run() -> bool:
     checks: dict[str, Callable[[], str]] = {
         "packages": _packages,
         "GPUs": _gpus,
+        "target": _target,
         "compiler": _compiler,
         "launch": _launch,
         "cache": describe_cache,

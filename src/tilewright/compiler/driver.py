@@ -110,7 +110,7 @@ class Variant:
         name, target = lowered.program.name, self.setting.target.name
         with compiling(lowered.program.location):
             source = print_cuda(lowered)
-        binary = nvrtc.compile_source(source.with_every_line(), name, target)
+        binary = nvrtc.compile_source(source.with_every_line(), name, self.setting.architecture or target)
         return Artifact(
             name=name,
             target=target,

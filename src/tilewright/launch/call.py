@@ -9,7 +9,6 @@ from typing import Any
 
 from tilewright.abi import Argument
 from tilewright.backends.cuda.setting import Memory, Setting
-from tilewright.backends.cuda.target import Target
 from tilewright.dtypes.composites import atomic, scope_of
 from tilewright.errors import OwnershipError
 from tilewright.frontend.constants import constant_key, is_constant
@@ -17,6 +16,7 @@ from tilewright.ir.roots import Root
 from tilewright.launch.launcher import size_argument
 from tilewright.launch.options import Options
 from tilewright.launch.signature import Parameter, table_of
+from tilewright.launch.targets import Destination
 from tilewright.runtime.device import Device
 from tilewright.runtime.devices import get_device
 from tilewright.safety.bounds.ranges import MAX_LENGTH
@@ -124,14 +124,15 @@ class Call:
         """Drop the other scalars, so that a plan made from this call serves any values of those."""
         self.scalars = {name: value for name, value in self.scalars.items() if name in names}
 
-    def setting(self, target: Target, *, has_products: bool) -> Setting:
+    def setting(self, destination: Destination, *, has_products: bool) -> Setting:
         memory = tuple(
             (name, Memory.of(g.shape, g.strides, g.skew, g.dtype.size)) for name, g in self.geometries.items()
         )
         factors = tuple(math.gcd(size, 4) for size in self.grid) if has_products else ()
         multiples = frozenset(name for name, value in self.scalars.items() if int(value) % 16 == 0)
         huge_grid = self.pieces > MAX_HARDWARE_BLOCKS
-        return Setting(target, memory, multiples, self.options.hints, huge_grid, factors)
+        target, architecture = destination
+        return Setting(target, memory, multiples, self.options.hints, huge_grid, factors, architecture)
 
 
 def _common_device(geometries: dict[str, Geometry]) -> Device:

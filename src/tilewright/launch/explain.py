@@ -58,10 +58,14 @@ def explanation(form: Form, variant: Variant, call: Call, remarks: Sequence[str]
 def _resources(variant: Variant, call: Call) -> list[str]:
     block, report = variant.artifact.block, variant.artifact.report
     pieces = "1 piece" if block.pieces_per_block == 1 else f"{block.pieces_per_block} pieces"
-    return [
+    lines = [
         f"grid {call.grid}; a block has {block.threads} threads and {pieces}",
         f"{report.registers} registers, {report.spills} bytes spilled, {block.shared_bytes} bytes of shared memory",
     ]
+    target, architecture = variant.setting.target.name, variant.setting.architecture
+    if architecture not in (None, target):
+        lines.append(f"the cubin is for this GPU, {architecture}, which TILEWRIGHT_TARGET runs as {target}")
+    return lines
 
 
 def _precisions(form: Form) -> Section:

@@ -7,7 +7,6 @@ from types import FunctionType
 from typing import Any, Literal, NamedTuple
 
 from tilewright.backends.cuda.setting import Setting
-from tilewright.backends.cuda.target import Target
 from tilewright.compiler.driver import Analysis, Variant
 from tilewright.compiler.fingerprint import is_same_program
 from tilewright.frontend.build import Request
@@ -16,6 +15,7 @@ from tilewright.ir.ops.tiles import Dot
 from tilewright.ir.printer import format_program
 from tilewright.launch.call import Call
 from tilewright.launch.launcher import Launcher
+from tilewright.launch.targets import Destination
 from tilewright.lazy import cached_property
 from tilewright.safety.bounds.verdict import Verdict
 
@@ -77,8 +77,8 @@ class Form:
         read = [guard.seen for guard in self.guards if isinstance(guard.seen, int | float | str)]
         return f"{format_program(self.analysis.traced.program)}\n{read}"
 
-    def variant(self, verdict: Verdict, call: Call, target: Target) -> Variant:
-        key = verdict, call.setting(target, has_products=self._has_products)
+    def variant(self, verdict: Verdict, call: Call, destination: Destination) -> Variant:
+        key = verdict, call.setting(destination, has_products=self._has_products)
         if key not in self._variants:
             self._variants[key] = Variant(self.analysis, *key)
         return self._variants[key]

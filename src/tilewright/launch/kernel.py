@@ -8,7 +8,6 @@ import operator
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from tilewright.backends.cuda.target import Target
 from tilewright.compiler.driver import Variant
 from tilewright.frontend.constants import MISSING
 from tilewright.launch import pickling
@@ -19,13 +18,12 @@ from tilewright.launch.forms import Compiled, Form, compiled
 from tilewright.launch.memo import remember
 from tilewright.launch.options import Options, block_shape, with_hints
 from tilewright.launch.plan import Plan
-from tilewright.runtime.gpu import CudaDevice
+from tilewright.launch.targets import Destination, destination_of
 from tilewright.tensors import foreign, pytorch
 from tilewright.tensors.geometry import as_shape
 
 _MAX_PLANS = 1024
 _MAX_VERSIONS = 256
-_DEFAULT_TARGET = "sm_90a"
 
 
 class Kernel:
@@ -70,7 +68,10 @@ class Kernel:
         return _version(self._definition, options)
 
     def compile(self, /, *args: Any, target: str | None = None, **options: Any) -> Compiled:
-        """Compile for these arguments without launching. The target is by default their GPU's, or else sm_90a."""
+        """Compile for these arguments without launching.
+
+        The target is by default the one that TILEWRIGHT_TARGET names, or else their GPU's, or else sm_90a.
+        """
         _, variant, _ = self._variant(args, options, target)
         return compiled(variant)
 
@@ -114,11 +115,9 @@ class Kernel:
     ) -> tuple[Form, Variant, Call]:
         definition, values = self._definition.unsplit(self._definition.bound(args, options))
         call = Call(definition.name, definition.parameters, definition.borrowed(values), self._options)
-        if target is None:
-            target = call.device.target if isinstance(call.device, CudaDevice) else _DEFAULT_TARGET
-        chosen = Target.named(target)
+        destination = destination_of(call.device) if target is None else Destination.named(target)
         form = definition.form_for(call)
-        return form, form.variant(form.analysis.judge(call.argument), call, chosen), call
+        return form, form.variant(form.analysis.judge(call.argument), call, destination), call
 
     def _form(self, values: list[Any]) -> Form:
         definition = self._definition

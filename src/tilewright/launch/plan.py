@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from tilewright.backends.cuda.target import Target
 from tilewright.compiler.artifact import SideEffects
 from tilewright.errors import DeviceError, OwnershipError
 from tilewright.ir.core import users
@@ -19,6 +18,7 @@ from tilewright.launch import codegen, simulated
 from tilewright.launch.call import Call
 from tilewright.launch.forms import Form
 from tilewright.launch.signature import Parameter
+from tilewright.launch.targets import Destination, destination_of
 from tilewright.launch.work import Fire, KernelWork
 from tilewright.runtime.device import Queue
 from tilewright.runtime.faults import Access, Coverage
@@ -59,17 +59,18 @@ class Plan(KernelWork):
     def _compile(self, verdict: Verdict | None) -> tuple[SideEffects, Fire, Callable[..., Any]]:
         """Return the kernel's side effects, the function that launches it, and the one that makes a graph's node."""
         form, call, device = self.form, self.call, self.call.device
+        destination = destination_of(device)  # a bad TILEWRIGHT_TARGET is an error on the simulator too
         if verdict is None:  # an empty grid runs nothing
             roots = form.analysis.program.roots.values()
             accesses = tuple(Access(reads=False, writes=root.writable, replaces=False) for root in roots)
             return SideEffects(accesses), _nothing, _nothing
         if isinstance(device, CudaDevice):
-            launcher = form.launcher(form.variant(verdict, call, Target.named(device.target)), call)
+            launcher = form.launcher(form.variant(verdict, call, destination), call)
             fire = launcher.fire(device, call.geometries, call.grid)
             node = functools.partial(launcher.node, device, call.geometries, call.grid)
             return launcher.artifact.effects, fire, node
         if isinstance(device, HostDevice) and device.emulates is not None:
-            fire = simulated.on_emulator(form.variant(verdict, call, Target.named(device.emulates)), call)
+            fire = simulated.on_emulator(form.variant(verdict, call, Destination.named(device.emulates)), call)
         else:
             fire = simulated.on_simulator(form.analysis.specialised(verdict), call)
         return form.analysis.effects(verdict), fire, _nothing

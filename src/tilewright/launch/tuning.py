@@ -19,6 +19,7 @@ from tilewright.launch.forms import Compiled, compiled
 from tilewright.launch.kernel import Kernel
 from tilewright.launch.memo import remember
 from tilewright.launch.signature import adapted
+from tilewright.launch.targets import destination_of
 from tilewright.launch.trials import UNFIT, Progress, Trials
 from tilewright.launch.tuning_keys import exact_shape, shape_class, stable_text
 from tilewright.runtime.device import Device
@@ -203,9 +204,10 @@ class TunedKernel:
     def _look_up(self, given: dict[str, Any]) -> int:
         """Find the choice in memory or on disk, or else make it by trials."""
         device = _device_of(given)
+        target = destination_of(device).target  # before any trial, which would take its error for a bad fit
         if not isinstance(device, CudaDevice):
             return self._first_that_fits(given)
-        for key in self._keys(device, given):
+        for key in self._keys(f"{device.model}, as {target.name}", given):
             if key not in self._by_class and (stored := disk_cache.read(key)):
                 self._by_class[key] = int(stored)
             if key not in self._by_class:
@@ -216,14 +218,14 @@ class TunedKernel:
         disk_cache.write(key, str(number).encode())
         return number
 
-    def _keys(self, device: CudaDevice, given: dict[str, Any]) -> tuple[str, str]:
+    def _keys(self, gpu: str, given: dict[str, Any]) -> tuple[str, str]:
         """Return the key for this class of shapes, and the one for these exact shapes, in case that choice is unfit."""
         classes = [
             f"{name}={stable_text(value) if self._kinds[name] == 'const' else shape_class(value)}"
             for name, value in given.items()
         ]
         settings = map(stable_text, (self._configurations, self._grid, self.kernel._options))
-        of_class = disk_cache.key_of("tuning", device.model, self._description(given), *settings, *sorted(classes))
+        of_class = disk_cache.key_of("tuning", gpu, self._description(given), *settings, *sorted(classes))
         return of_class, disk_cache.key_of(of_class, *map(exact_shape, given.values()))
 
     def _description(self, given: dict[str, Any]) -> str:

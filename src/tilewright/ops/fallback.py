@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -16,6 +17,7 @@ def launch_first_that_fits(launch: Callable[[Choice], None], choices: Sequence[C
 
     A choice that did not fit is skipped in later calls with the same `circumstances`, such as the device and the dtype.
     """
+    circumstances += (os.environ.get("TILEWRIGHT_TARGET"),)  # which changes how much there is
     for choice in choices[:-1]:
         if (choice, *circumstances) not in _TOO_LARGE:
             try:

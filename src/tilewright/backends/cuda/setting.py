@@ -55,6 +55,7 @@ class Setting:
     hints: Hints = Hints()
     huge_grid: bool = False  # more pieces than a hardware grid holds
     grid_factors: tuple[int, ...] = ()  # for a kernel with products, how many of 1, 2 and 4 blocks divide each axis
+    architecture: str | None = None  # of the cubin, by default the target's; no pass may depend on it
 
     def memory_of(self, name: str) -> Memory:
         return dict(self.memory)[name]

@@ -1,0 +1,58 @@
+"""Chooses the target that a kernel is compiled for: its GPU's own, or the one that TILEWRIGHT_TARGET names."""
+
+from __future__ import annotations
+
+import os
+from typing import NamedTuple
+
+from tilewright.backends.cuda.target import TARGETS, Target
+from tilewright.errors import DeviceError
+from tilewright.runtime.device import Device
+from tilewright.runtime.gpu import CudaDevice
+
+_WITHOUT_A_GPU = "sm_90a"
+
+
+class Destination(NamedTuple):
+    target: Target  # decides the schedule, the instructions and the limits
+    architecture: str  # of the cubin; another than the target's where a GPU stands in for it
+
+    @staticmethod
+    def named(name: str) -> Destination:
+        return Destination(Target.named(name), name)
+
+
+def requested_target() -> Target | None:
+    """The target that TILEWRIGHT_TARGET names, if it is set."""
+    name = os.environ.get("TILEWRIGHT_TARGET")
+    if not name:
+        return None
+    if name not in TARGETS:
+        raise ValueError(f"TILEWRIGHT_TARGET={name!r} is not a target; unset it, or choose from {', '.join(TARGETS)}")
+    return TARGETS[name]
+
+
+def destination_of(device: Device) -> Destination:
+    """What to compile for, for tensors on this device. It raises if a GPU cannot stand in for the requested target."""
+    wanted = requested_target()
+    if not isinstance(device, CudaDevice):
+        return Destination.named(wanted.name if wanted else _WITHOUT_A_GPU)
+    if wanted is None:
+        return Destination.named(device.target)
+    own = Target.named(device.target)
+    if missing := missing_from(own, wanted):
+        possible = ", ".join(name for name, row in TARGETS.items() if not missing_from(own, row))
+        raise DeviceError(
+            f"{device.name} is {own.name}, and cannot run as TILEWRIGHT_TARGET={wanted.name}: "
+            f"it lacks {', '.join(missing)}. Unset the variable, or choose from {possible}"
+        )
+    return Destination(wanted, device.target)
+
+
+def missing_from(own: Target, wanted: Target) -> list[str]:
+    """Name each capability or limit in which `wanted` exceeds `own`."""
+    missing = []
+    for field, has, needs in zip(Target._fields, own, wanted, strict=True):
+        if isinstance(has, int) and isinstance(needs, int) and needs > has:
+            missing.append(f"{needs} KiB of shared memory (it has {has})" if field == "shared_kib" else field)
+    return missing
