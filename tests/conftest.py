@@ -2,7 +2,9 @@
 
 - `cpu` is the simulator.
 - `sm_80` and `sm_90a` lower each kernel for that target, compile it with NVRTC, and simulate its threads.
-- `cuda` is the GPU, and `cuda-portable` the GPU without TMA and wgmma.
+- `cuda` is the GPU, and `cuda-sm_89` and the like are the GPU under that TILEWRIGHT_TARGET.
+
+Where the suite itself is run with TILEWRIGHT_TARGET, it applies to `cuda`, and to no test that needs no GPU.
 """
 
 import contextlib
@@ -17,7 +19,9 @@ from late_device import LateDevice
 from support import HAS_NVRTC, building_every_artifact, compiling_what_is_emulated
 
 import tilewright as tw
+from tilewright.backends.cuda.target import Target
 from tilewright.launch.forms import Form
+from tilewright.launch.targets import missing_from
 from tilewright.runtime import allocator, devices, driver
 from tilewright.runtime.gpu import CudaDevice
 from tilewright.runtime.host import HostDevice
@@ -30,7 +34,7 @@ settings.register_profile(
 settings.load_profile("seeded")
 GPU = [
     pytest.param(name, marks=[pytest.mark.gpu, pytest.mark.skipif(not driver.device_count(), reason="needs a GPU")])
-    for name in ("cuda", "cuda-portable")
+    for name in ("cuda", "cuda-sm_80", "cuda-sm_89", "cuda-sm_120")
 ]
 
 
@@ -74,13 +78,16 @@ def _open(name):
         return devices.get_device(name)
     if name.startswith("sm_"):
         return HostDevice(emulates=name)
-    portable = CudaDevice(0)
-    portable.target = portable.target.removesuffix("a")
-    return portable
+    return CudaDevice(0)  # plans are kept by device, so each target gets one of its own
 
 
 def _select(name, monkeypatch):
     chosen = _open(name)
+    if name.startswith("cuda-"):
+        target = name.removeprefix("cuda-")
+        if missing := missing_from(Target.named(chosen.target), Target.named(target)):
+            pytest.skip(f"the GPU lacks {', '.join(missing)}")
+        monkeypatch.setenv("TILEWRIGHT_TARGET", target)
     monkeypatch.setitem(devices.OPEN, chosen.name, chosen)
     monkeypatch.setenv("TILEWRIGHT_DEVICE", chosen.name)
     with compiling_what_is_emulated():
@@ -126,6 +133,12 @@ def artifact_cache():
     """Any test may patch the compiler, so none uses cached artifacts unless its file overrides this fixture."""
     with building_every_artifact():
         yield
+
+
+@pytest.fixture(autouse=True)
+def _only_the_gpu_follows_the_suite_s_target(request, monkeypatch):
+    if not request.node.get_closest_marker("gpu"):
+        monkeypatch.delenv("TILEWRIGHT_TARGET", raising=False)
 
 
 @pytest.fixture(autouse=True)
