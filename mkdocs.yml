@@ -21,6 +21,7 @@ nav:
   - The library: library.md
   - Safety: safety.md
   - Debugging and limits: debugging.md
+  - GPUs and targets: targets.md
   - Performance: performance.md
   - Reference: reference.md
   - Architecture: architecture.md

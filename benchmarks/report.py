@@ -7,7 +7,7 @@ from typing import Any
 
 _ROOT = Path(__file__).parent.parent
 _RUN = json.loads((_ROOT / "benchmarks/h100.json").read_text())
-_PEERS = {"compile": "torch.compile", "Flex": "FlexAttention"}
+_PEERS = {"compile": "torch.compile", "Flash 2": "FlashAttention-2", "Flex": "FlexAttention"}
 _CHARTED = {
     "matmul, 8192^3": "matmul, bfloat16",
     "matmul, 8192^3 float8": "matmul, float8",
@@ -34,6 +34,8 @@ def _table(subjects: list[str]) -> str:
         ours = "| |" if name == last else f"| {name} | {figure['ours']:.4g} {unit}"
         lines.append(f"{ours} | {_peer(figure)} | {figure['peer']:.4g} {unit} | {figure['ratio']:.2f} |")
         last = name
+    if last is None:
+        lines.append("| not in the recorded run | | | | |")
     return "\n".join(lines)
 
 

@@ -21,7 +21,7 @@ def main() -> None:
 
     sys.path.append(str(Path(__file__).parent.parent / "examples"))
     has_gpu = tw.zeros(0).device != "cpu"
-    subjects = ["kernels", "products", "library", "threads", "tensors", "runtime"] * has_gpu
+    subjects = ["kernels", "products", "targets", "library", "threads", "tensors", "runtime"] * has_gpu
     modules = [
         importlib.import_module(name)
         for name in [*(f"{subject}_on_gpu" for subject in subjects), "on_cpu", "compile_time"]
