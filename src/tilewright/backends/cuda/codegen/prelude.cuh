@@ -32,6 +32,7 @@ template <class T, class U> DEVICE T integer_power(T base, T exponent) {
   return result;
 }
 DEVICE u64 opaque_sum(u64 a, u64 b) { asm("add.u64 %0, %0, %1;" : "+l"(a) : "l"(b)); return a; }
+DEVICE u32 and_xor(u32 a, u32 b, u32 c) { asm("lop3.b32 %0, %0, %1, %2, 0x6a;" : "+r"(a) : "r"(b), "r"(c)); return a; }
 DEVICE int count_ones(u32 x) { return __popc(x); }
 DEVICE int count_ones(u64 x) { return __popcll(x); }
 DEVICE int leading_zeros(u32 x) { return __clz(x); }
@@ -92,6 +93,8 @@ DEVICE u32 pair_float16(float low, float high) {
 DEVICE u32 pair_bfloat16(float low, float high) {
   u32 r; asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(r) : "f"(high), "f"(low)); return r;
 }
+DEVICE u32 fma_float16x2(u32 a, u32 b, u32 c) { asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c)); return a; }
+DEVICE u32 fma_bfloat16x2(u32 a, u32 b, u32 c) { asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c)); return a; }
 DEVICE u32 round_off(u32 bits, int count) { return (bits + (1 << count - 1) - 1 + (bits >> count & 1)) >> count; }
 // Below the least normal value, adding a number whose last bit is worth the least subnormal does the rounding.
 template <int FRACTION, int BIAS, u32 TOP> DEVICE u8 to_float8(float x) {
