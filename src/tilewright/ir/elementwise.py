@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from tilewright.dtypes import DType, bool_, float32, float64, widened
+from tilewright.dtypes import DType, bfloat16, bool_, float16, float32, float64, uint32, widened
 
 
 @dataclass(frozen=True)
@@ -82,6 +82,35 @@ def _power(base: Any, exponent: Any) -> Any:
 def _fused_multiply_add(a: Any, b: Any, c: Any) -> Any:
     wide = np.float64 if a.dtype == np.float32 else np.longdouble
     return (np.asarray(a, wide) * b + c).astype(a.dtype)
+
+
+def _permute_bytes(low: Any, high: Any, selector: Any) -> Any:
+    """Each hexadecimal digit of the selector numbers one of the eight bytes of two words."""
+    both = low.astype(np.uint64) | high.astype(np.uint64) << 32
+    chosen = [(both >> 8 * (selector >> 4 * i & 7) & 0xFF) << 8 * i for i in range(4)]
+    return np.bitwise_or.reduce(chosen).astype(np.uint32)
+
+
+def _on_pairs(dtype: DType, one: int) -> list[Elementwise]:
+    """Arithmetic on two 16-bit floats in a word. `one` is the bits of 1.0. Before sm_90, bfloat16 has only an FMA."""
+
+    def row(name: str, function: Callable[..., Any], operands: str) -> Elementwise:
+        def half(words: Any, shift: int) -> Any:
+            return np.asarray(words >> shift).astype(np.uint16).view(dtype.numpy).astype(np.float32)
+
+        def on_halves(a: Any, b: Any) -> Any:
+            results = (np.asarray(function(half(a, shift), half(b, shift))).astype(dtype.numpy) for shift in (0, 16))
+            low, high = (result.view(np.uint16).astype(np.uint32) for result in results)
+            return low | high << 16
+
+        return Elementwise(f"{name}_{dtype}x2", 2, on_halves, {uint32: f"fma_{dtype}x2({operands})"})
+
+    ones, signs = one * 0x10001, 0x80008000
+    return [
+        row("add", np.add, f"{{0}}, {ones:#x}u, {{1}}"),
+        row("sub", np.subtract, f"{{1}}, {ones | signs:#x}u, {{0}}"),
+        row("mul", np.multiply, f"{{0}}, {{1}}, {signs:#x}u"),  # adding -0 keeps the sign of a zero
+    ]
 
 
 _ROWS = [
@@ -158,6 +187,11 @@ _ROWS = [
     _libm("copysign", np.copysign, 2),
     _libm("fmod", np.fmod, 2),
     _libm("fma", _fused_multiply_add, 3),
+    # Only the compiler makes these.
+    Elementwise("and_xor", 3, lambda a, b, c: a & b ^ c, {uint32: "and_xor({0}, {1}, {2})"}),
+    Elementwise("permute_bytes", 3, _permute_bytes, {uint32: "__byte_perm({0}, {1}, {2})"}),
+    *_on_pairs(float16, one=0x3C00),
+    *_on_pairs(bfloat16, one=0x3F80),
 ]  # fmt: skip
 
 ELEMENTWISE = {row.name: row for row in _ROWS}

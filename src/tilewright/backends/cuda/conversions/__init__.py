@@ -1,0 +1,1 @@
+"""Converts small integers to floats without the conversion instructions."""
