@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Collection
 
 from tilewright.backends.cuda import describe
+from tilewright.backends.cuda.conversions.small_integers import convert_small_integers
 from tilewright.backends.cuda.emit.kernel import emit_tile_kernel
 from tilewright.backends.cuda.emit.threads import emit_thread_kernel
 from tilewright.backends.cuda.layout.assign import assign_layouts
@@ -51,6 +52,7 @@ def lower(program: Program, setting: Setting, observe: Observer = lambda name, i
         lowered.largest_tile = describe.largest_tile(kernel)
     _require_room(program, lowered.shared_bytes, setting)
     lowered.notes, lowered.limits = [*lowered.notes, *remarks.notes], remarks.limits
+    convert_small_integers(lowered)
     prune(lowered.program.body)
     verify(lowered.program, Level.THREAD)
     observe("emit", lowered.program)
