@@ -63,6 +63,8 @@ DEVICE float erf_roughly(float x) {  // the polynomial is a minimax fit to log2(
   float far = copysignf(1 - fast_exp2(p * t), x);
   return fabsf(x) >= 0x1p-7f ? far : x * 1.12837917f;
 }
+// This one errs by up to 2^-11, so it has a stricter rule, in transforms/fast_tanh.py.
+DEVICE float tanh_roughly(float x) { asm("tanh.approx.f32 %0, %0;" : "+f"(x)); return x; }
 
 // Many elements over one divisor: one reciprocal, then a multiplication and one correcting step for each.
 // The scale keeps the reciprocal normal. The correction is NaN beside an infinity, and loses the sign of a zero.
