@@ -188,6 +188,7 @@ _ROWS = [
     _libm("fmod", np.fmod, 2),
     _libm("fma", _fused_multiply_add, 3),
     # Only the compiler makes these.
+    Elementwise("tanh_roughly", 1, np.tanh, {float32: "tanh_roughly({0})"}),
     Elementwise("and_xor", 3, lambda a, b, c: a & b ^ c, {uint32: "and_xor({0}, {1}, {2})"}),
     Elementwise("permute_bytes", 3, _permute_bytes, {uint32: "__byte_perm({0}, {1}, {2})"}),
     *_on_pairs(float16, one=0x3C00),
