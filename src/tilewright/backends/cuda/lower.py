@@ -33,12 +33,14 @@ from tilewright.ir.rewrite import prune
 from tilewright.ir.scheduled import ScheduledProgram
 from tilewright.ir.threads import ThreadProgram
 from tilewright.ir.verify import verify
+from tilewright.transforms.fast_tanh import approximate_tanh
 from tilewright.transforms.fusion import fuse
 
 Observer = Callable[[str, Program | ScheduledProgram], None]  # sees the IR after each pass, by the pass's name
 
 
 def lower(program: Program, setting: Setting, observe: Observer = lambda name, ir: None) -> ThreadProgram:
+    program = approximate_tanh(program)
     program = fuse(program)
     observe("fusion", program)
     if program.threads:
