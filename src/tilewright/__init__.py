@@ -99,6 +99,7 @@ from tilewright.language.views import In, Out, block_index, grid_shape
 from tilewright.launch.decorators import kernel, thread_kernel
 from tilewright.launch.kernel import Kernel
 from tilewright.launch.signature import Const
+from tilewright.launch.targets import target_info
 from tilewright.launch.tuning import TunedKernel, autotune
 from tilewright.named_types import (
     bfloat16,
@@ -155,8 +156,8 @@ __all__ = [
     "max", "maximum", "mean", "memory_stats", "min", "minimum", "next_power_of_2", "ones", "partition", "permute",
     "pinned", "popcount", "power", "prod", "rand", "randn", "random", "reduce", "reinterpret", "reshape", "rint",
     "round", "rsqrt", "scan", "shared", "sigmoid", "sign", "sin", "sinh", "sqrt", "stack", "sum", "synchronize",
-    "tan", "tanh", "tensor", "tfloat32", "this_block", "this_warp", "thread_index", "thread_kernel", "trunc", "types",
-    "uint128", "uint16", "uint32", "uint64", "uint8", "unsafe", "where", "zeros",
+    "tan", "tanh", "target_info", "tensor", "tfloat32", "this_block", "this_warp", "thread_index", "thread_kernel",
+    "trunc", "types", "uint128", "uint16", "uint32", "uint64", "uint8", "unsafe", "where", "zeros",
 ]  # fmt: skip
 
 _tensor_kernels: _TensorKernels[Tensor] = _tensor_methods

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import os
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tilewright.backends.cuda.target import TARGETS, Target
 from tilewright.errors import DeviceError
 from tilewright.runtime.device import Device
+from tilewright.runtime.devices import get_device
 from tilewright.runtime.gpu import CudaDevice
+from tilewright.runtime.host import HostDevice
+from tilewright.tensors import pytorch
 
 _WITHOUT_A_GPU = "sm_90a"
 
@@ -47,6 +50,18 @@ def destination_of(device: Device) -> Destination:
             f"it lacks {', '.join(missing)}. Unset the variable, or choose from {possible}"
         )
     return Destination(wanted, device.target)
+
+
+def target_info(device: Any = None) -> dict[str, Any]:
+    """What kernels on a device are compiled for, so that host code can choose their tiles.
+
+    It has the target's "name", the most "shared_bytes" of a block, and whether it has "wgmma". It follows
+    TILEWRIGHT_TARGET, and for the simulator gives the default of `compile`.
+    """
+    found = get_device("cpu" if pytorch.TRACING.get() else device)  # a traced tensor's device need not exist
+    emulated = found.emulates if isinstance(found, HostDevice) else None
+    target = Target.named(emulated) if emulated else destination_of(found).target
+    return {"name": target.name, "shared_bytes": target.shared_bytes, "wgmma": target.wgmma}
 
 
 def missing_from(own: Target, wanted: Target) -> list[str]:
