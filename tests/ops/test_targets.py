@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from support import integers
+from support import integers, normal
 
 import tilewright as tw
 from tilewright import ops
@@ -59,3 +59,17 @@ def test_the_smaller_tiles_are_right(sm_89, monkeypatch):
     q, k, v = (np.random.default_rng(seed).normal(size=(1, 1, 20, 256)) for seed in range(3))
     e = np.exp(q @ k.mT / 16)
     np.testing.assert_allclose(ops.attention(*map(tw.tensor, (q, k, v))).numpy(), e / e.sum(-1, keepdims=True) @ v)
+
+
+@pytest.mark.parametrize("size", [64, 128, 256])
+def test_attention_and_its_gradients_are_right_in_each_target_s_tiles(every_target, size):
+    if every_target in ("cpu", "sm_90a") or (every_target == "sm_80" and size != 128):
+        pytest.skip("other tests cover these, and simulating threads is slow")
+    length = 300 if "cuda" in every_target else 70
+    tensors, (g, q, k, v) = zip(*(normal(1, 1, length, size, dtype=tw.bfloat16, seed=i) for i in range(4)), strict=True)
+    weights = np.exp(q @ k.mT / size**0.5) * np.tri(length)
+    p = weights / weights.sum(-1, keepdims=True)
+    ds = p * (g @ v.mT - (g * (p @ v)).sum(-1, keepdims=True)) / size**0.5
+    results = ops.attention(*tensors[1:], causal=True), *ops.attention_backward(*tensors, causal=True)
+    for result, exact in zip(results, (p @ v, ds @ k, ds.mT @ q, p.mT @ g), strict=True):
+        assert np.linalg.norm(result.numpy().astype(np.float64) - exact) < 1e-2 * np.linalg.norm(exact)

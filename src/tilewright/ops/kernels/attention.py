@@ -11,7 +11,9 @@ import tilewright as tw
 from tilewright.ops import arrays
 from tilewright.ops.arrays import Array, dtype_of, empty, require, require_shape, wide
 from tilewright.ops.decorator import operation
-from tilewright.ops.fallback import halvings, launch_first_that_fits
+from tilewright.ops.fallback import launch_first_that_fits
+from tilewright.ops.kernels import attention_tiles
+from tilewright.ops.kernels.attention_tiles import Tile, tile_width
 
 LOG2_E = math.log2(math.e)
 _FAR = 2**10  # beside less, float32 keeps a logarithm to more bits than a 16-bit result has
@@ -193,18 +195,6 @@ def _key_gradients(
     dv.store(value_sum.reshape(dv.shape))
 
 
-def _tile_width(q: Array) -> int:
-    """The size of a head, padded to a tile's."""
-    return max(tw.next_power_of_2(q.shape[-1]), 16)
-
-
-def _tile_rows(q: Array) -> int:
-    """How many rows a block owns, if shared memory allows."""
-    if dtype_of(q).size != 2:
-        return 32
-    return 128 if _tile_width(q) <= 128 else 64
-
-
 def _pieces(x: Array, count: int, size: int | None, offsets: Array) -> Any:
     shape = (1, 1, count) if offsets is None else (count, 1)
     return tw.partition(x, shape if size is None else (*shape, size), splits=offsets)
@@ -225,10 +215,9 @@ def _checked_scale(q: Array, k: Array, v: Array, offsets: Array, scale: float | 
     return q.shape[-1] ** -0.5 if scale is None else scale
 
 
-def _launch_fitted(kernel: Any, launch: Callable[[int], None], q: Array, offsets: Array) -> None:
-    """Call `launch` with the most rows for each block that fit in shared memory."""
-    choices = halvings(_tile_rows(q), 2)
-    launch_first_that_fits(launch, choices, kernel, q.device, dtype_of(q), _tile_width(q), offsets is None)
+def _launch_fitted(kernel: Any, launch: Callable[[Tile], None], tiles: list[Tile], q: Array, offsets: Array) -> None:
+    """Call `launch` with the first of `tiles` that fits in shared memory."""
+    launch_first_that_fits(launch, tiles, kernel, q.device, dtype_of(q), tile_width(q), offsets is None)
 
 
 def attention_forward(
@@ -236,18 +225,19 @@ def attention_forward(
 ) -> tuple[Array, Array]:
     """Return the result, and for the backward pass the `shifts` and the `logsums` in one tensor."""
     scale = _checked_scale(q, k, v, offsets, scale) * LOG2_E
-    size = _tile_width(q)
+    size = tile_width(q)
     o = empty(q, zeroed=offsets is not None)  # with bad offsets, nothing is written
     summary = empty(q, (2, *q.shape[:-1]), wide(dtype_of(q)))
     round_scale = 2.0 ** math.frexp(scale)[1]  # the next power of two
     huge = (2.0**57 if dtype_of(q) == tw.float64 else 2.0**28) / scale
 
-    def launch(count: int) -> None:
+    def launch(tile: Tile) -> None:
+        count, step, warps = tile
         pieces = _pieces(o, count, size, offsets), *(_pieces(summary[i], count, None, offsets) for i in range(2))
-        kernel = _forward.using(warps=max(count // 16, 4))
-        kernel(*pieces, q, k, v, offsets, scale, round_scale, huge, causal, count)
+        kernel = _forward.using(warps=warps)
+        kernel(*pieces, q, k, v, offsets, scale, round_scale, huge, causal, step)
 
-    _launch_fitted(_forward, launch, q, offsets)
+    _launch_fitted(_forward, launch, attention_tiles.for_forward(q), q, offsets)
     return o, summary
 
 
@@ -263,27 +253,29 @@ def attention_gradients(
     scale: float | None,
 ) -> tuple[Array, Array, Array]:
     scale = _checked_scale(q, k, v, offsets, scale)
-    size = _tile_width(q)
+    size = tile_width(q)
     shifts, logsums = summary[0], summary[1]
     dq, dk, dv = (empty(x, zeroed=offsets is not None) for x in (q, k, v))
     deltas = empty(shifts)
     any_far = empty(q, (1,), tw.int32, zeroed=True)
 
-    def for_queries(count: int) -> None:
+    def for_queries(tile: Tile) -> None:
+        count, step, warps = tile
         pieces = _pieces(dq, count, size, offsets), _pieces(deltas, count, None, offsets)
-        kernel = _query_gradient.using(warps=8 if count > 32 else 4)
-        kernel(*pieces, any_far, grad, q, k, v, o, shifts, logsums, offsets, scale, causal, count)
+        kernel = _query_gradient.using(warps=warps)
+        kernel(*pieces, any_far, grad, q, k, v, o, shifts, logsums, offsets, scale, causal, step)
 
-    def for_keys(count: int) -> None:
+    def for_keys(tile: Tile) -> None:
+        count, step, warps = tile
         pieces = _pieces(dk, count, size, offsets), _pieces(dv, count, size, offsets)
-        kernel = _key_gradients.using(warps=8 if count > 32 else 4)
+        kernel = _key_gradients.using(warps=warps)
         # Only narrow floats can usually do without their shifts.
         passes = [(None, None), (any_far, shifts)] if dtype_of(q).size < 4 else [(None, shifts)]
         for condition, shift in passes:
-            kernel(*pieces, condition, grad, q, k, v, shift, logsums, deltas, offsets, scale, causal, count // 2)
+            kernel(*pieces, condition, grad, q, k, v, shift, logsums, deltas, offsets, scale, causal, step)
 
-    _launch_fitted(_query_gradient, for_queries, q, offsets)
-    _launch_fitted(_key_gradients, for_keys, q, offsets)
+    _launch_fitted(_query_gradient, for_queries, attention_tiles.for_query_gradient(q), q, offsets)
+    _launch_fitted(_key_gradients, for_keys, attention_tiles.for_key_gradients(q), q, offsets)
     return dq, dk, dv
 
 

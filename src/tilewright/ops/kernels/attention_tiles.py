@@ -1,0 +1,51 @@
+"""The tiles of attention's three kernels. Each function lists them from the best down to the smallest."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import tilewright as tw
+from tilewright.ops.arrays import Array, dtype_of
+from tilewright.ops.fallback import halvings
+
+
+class Tile(NamedTuple):
+    rows: int  # that a block owns
+    step: int  # the rows of the other operand in each trip
+    warps: int
+
+
+# By the tile's width, for 16-bit floats without `wgmma`. Operands then take registers too, and larger tiles spill.
+_FORWARD = {64: Tile(128, 64, 8), 128: Tile(128, 64, 8), 256: Tile(64, 32, 8)}
+_QUERY_GRADIENT = {64: Tile(128, 64, 8), 128: Tile(64, 64, 8), 256: Tile(64, 32, 8)}
+_KEY_GRADIENTS = {64: Tile(64, 64, 8), 128: Tile(64, 32, 8), 256: Tile(32, 32, 8)}
+
+
+def tile_width(q: Array) -> int:
+    """The size of a head, padded to a tile's."""
+    return max(tw.next_power_of_2(q.shape[-1]), 16)
+
+
+def for_forward(q: Array) -> list[Tile]:
+    return _suited(q, _FORWARD, [Tile(rows, rows, max(rows // 16, 4)) for rows in _row_counts(q)])
+
+
+def for_query_gradient(q: Array) -> list[Tile]:
+    return _suited(q, _QUERY_GRADIENT, [Tile(rows, rows, 8 if rows > 32 else 4) for rows in _row_counts(q)])
+
+
+def for_key_gradients(q: Array) -> list[Tile]:
+    return _suited(q, _KEY_GRADIENTS, [Tile(rows, rows // 2, 8 if rows > 32 else 4) for rows in _row_counts(q)])
+
+
+def _row_counts(q: Array) -> list[int]:
+    if dtype_of(q).size != 2:
+        return halvings(32, 2)
+    return halvings(128 if tile_width(q) <= 128 else 64, 2)
+
+
+def _suited(q: Array, without_wgmma: dict[int, Tile], usual: list[Tile]) -> list[Tile]:
+    if dtype_of(q).size != 2 or tw.target_info(q.device)["wgmma"]:
+        return usual
+    best = without_wgmma[max(tile_width(q), 64)]
+    return [best, *(tile for tile in usual if tile.rows < best.rows and tile.step <= best.step)]
