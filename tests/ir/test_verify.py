@@ -156,7 +156,7 @@ CASES = [
     (giving(threads.LoadLocal(i32(), flag(), LOCAL), f32()), {"index": f32(), "results": [i32()]}),
     (threads.Report(flag(), i64(), [i64(), i64()], 0), {"numbers": [i64()]}),
     (threads.Record(flag(), i64(), i32(), i32(2), u64(2), 0), {"bits": u32(2)}),
-    (giving(engines.Mma(f16(8), f16(4), f32(4), ((0, 0),)), f32(4)), {"right": f32(4), "fragments": ()}),
+    (giving(engines.Mma(f16(8), f16(4), f32(4), ((0, 0),), (16, 8, 16)), f32(4)), {"right": f32(4), "fragments": ()}),
     (giving(engines.Wgmma(f32(4), i32(), i32(), PRODUCT), f32(4)),
      {"left": f16(8), "right": i64(), "results": [f32(8)]}),
     (giving(engines.WgmmaWait([f32(4)], 0), f32(4)), {"pending": -1, "values": []}),

@@ -9,6 +9,7 @@ from tilewright.ir.core import Effect, Level, Op, Value, operation, types_of
 from tilewright.ir.ops.rules import are_flags, are_scalars
 
 _ALSO_SCHEDULED = Level.SCHEDULED | Level.THREAD
+_LANES = 32
 
 
 class SharedOperand(NamedTuple):
@@ -41,16 +42,18 @@ class WgmmaGroup(NamedTuple):
 
 @operation("mma", Level.THREAD, Effect.READS)
 class Mma(Op):
-    """`mma.sync`. For each four registers of `accumulator`, `fragments` numbers a left and a right fragment."""
+    """`mma.sync`. For each instruction's registers of `accumulator`, `fragments` numbers a left and a right one."""
 
     left: Value
     right: Value
     accumulator: Value
     fragments: tuple[tuple[int, int], ...]
+    instruction: tuple[int, int, int]  # its M, N and K
 
     def is_well_typed(self) -> bool:
-        fits = self.accumulator.size == 4 * len(self.fragments) and self.result.type == self.accumulator.type
-        return fits and self.left.dtype is self.right.dtype
+        m, n, _ = self.instruction
+        fits = self.accumulator.size == m * n // _LANES * len(self.fragments)
+        return fits and self.result.type == self.accumulator.type and self.left.dtype is self.right.dtype
 
 
 @operation("wgmma", Level.THREAD, Effect.READS | Effect.SYNCHRONIZES)

@@ -7,12 +7,33 @@ import numpy as np
 
 from tilewright.ir.ops.engines import SharedOperand
 from tilewright.ir.threads import WARP
+from tilewright.simulator.errors import MachineError
 
 Fragment = tuple[np.ndarray, np.ndarray]  # two coordinates in a matrix, for each lane and register
 K_BYTES = 32  # of each row of an operand, in one instruction
 
 # The manual's groupID and threadID_in_group.
 _GROUP, _THREAD_IN_GROUP = np.divmod(np.arange(WARP)[:, None], 4)
+
+# For each float64 shape, the row and the column of each register of A, of B and of C.
+_G, _T = _GROUP, _THREAD_IN_GROUP
+_FLOAT64_TABLES = {
+    (8, 8, 4): (
+        [(_G, _T)],
+        [(_T, _G)],
+        [(_G, 2 * _T), (_G, 2 * _T + 1)],
+    ),
+    (16, 8, 4): (
+        [(_G, _T), (_G + 8, _T)],
+        [(_T, _G)],
+        [(_G, 2 * _T), (_G, 2 * _T + 1), (_G + 8, 2 * _T), (_G + 8, 2 * _T + 1)],
+    ),
+    (16, 8, 8): (
+        [(_G, _T), (_G + 8, _T), (_G, _T + 4), (_G + 8, _T + 4)],
+        [(_T, _G), (_T + 4, _G)],
+        [(_G, 2 * _T), (_G, 2 * _T + 1), (_G + 8, 2 * _T), (_G + 8, 2 * _T + 1)],
+    ),
+}
 
 
 def swizzle(addresses: np.ndarray, swizzle_bytes: int) -> np.ndarray:
@@ -45,6 +66,21 @@ def result_fragment(columns: int) -> Fragment:
     row = _GROUP + 8 * (register // 2 % 2)
     column = 8 * (register // 4) + 2 * _THREAD_IN_GROUP + register % 2
     return row, column
+
+
+def mma_fragments(instruction: tuple[int, int, int], itemsize: int) -> tuple[Fragment, Fragment, Fragment]:
+    """Return the fragments of A, B and C in one `mma.sync` of this M, N and K."""
+    if itemsize == 8:
+        a, b, c = _FLOAT64_TABLES[instruction]
+        return _tabled(a), _tabled(b), _tabled(c)
+    if instruction != (16, 8, K_BYTES // itemsize):
+        raise MachineError(f"there is no model of an mma.sync of shape {instruction} on {itemsize}-byte elements")
+    return left_fragment(itemsize), right_fragment(itemsize), result_fragment(8)
+
+
+def _tabled(registers: list[Fragment]) -> Fragment:
+    rows, columns = zip(*registers, strict=True)
+    return np.hstack(rows), np.hstack(columns)
 
 
 def assemble(registers: np.ndarray, fragment: Fragment) -> np.ndarray:

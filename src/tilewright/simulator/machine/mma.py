@@ -19,7 +19,6 @@ from tilewright.simulator.machine.memory import Memory
 from tilewright.simulator.machine.warp import require_converged
 
 _ROWS_PER_WARP = 16
-_MMA_COLUMNS = 8
 _MATRIX_ROWS = 8  # in one matrix of `ldmatrix`
 _MATRIX_ROW_BYTES = 16
 
@@ -54,10 +53,8 @@ class TensorCores(Memory):
 
     def on_mma(self, op: Mma, active: Mask) -> np.ndarray:
         require_converged(op, active)
-        itemsize = op.left.dtype.size
-        lefts = self._matrices(op.left, fragments.left_fragment(itemsize))
-        rights = self._matrices(op.right, fragments.right_fragment(itemsize))
-        own = fragments.result_fragment(_MMA_COLUMNS)
+        left, right, own = fragments.mma_fragments(op.instruction, op.left.dtype.size)
+        lefts, rights = self._matrices(op.left, left), self._matrices(op.right, right)
         products = [(lefts[a] @ rights[b])[own] for a, b in op.fragments]
         total = self.values[op.accumulator]
         return total + np.concatenate(products, axis=1).astype(total.dtype)

@@ -14,6 +14,7 @@ from tilewright.dtypes import (
     float8_e5m2,
     float16,
     float32,
+    float64,
     int8,
     int32,
     tfloat32,
@@ -22,9 +23,11 @@ from tilewright.dtypes import (
 from tilewright.ir.core import Value
 from tilewright.ir.ops.engines import Mma, SharedOperand, Wgmma, WgmmaGroup, WgmmaWait
 from tilewright.ir.ops.threads import LoadMatrices, StoreMatrices
+from tilewright.ir.threads import WARP
 
 _PTX_TYPES = {
     float32: "f32",
+    float64: "f64",
     int32: "s32",
     float16: "f16",
     bfloat16: "bf16",
@@ -34,8 +37,8 @@ _PTX_TYPES = {
     float8_e4m3fn: "e4m3",
     float8_e5m2: "e5m2",
 }
-_K_BYTES = 32  # of each row of an operand, in one instruction
-_A_WORDS, _B_WORDS, _C_WORDS = 4, 2, 4  # the registers of one `mma.sync` fragment; `wgmma` takes the same A
+_K_BYTES = 32  # of each row of an operand, in one `wgmma`
+_A_WORDS = 4  # the registers of one `wgmma`'s left operand
 
 _DESCRIPTOR_UNIT = 16  # a matrix descriptor counts addresses and strides in units of this many bytes
 _SWIZZLE_MODES = {128: 1, 64: 2, 32: 3}
@@ -93,17 +96,18 @@ class TensorCores(OpPrinter):
         out = self.out
         factor, total = op.left.dtype, op.result.dtype
         types = ".".join(_PTX_TYPES[dtype] for dtype in (total, factor, factor, total))
-        c = register_list(0, _C_WORDS)
-        a = register_list(_C_WORDS, _A_WORDS)
-        b = register_list(_C_WORDS + _A_WORDS, _B_WORDS)
-        text = f"mma.sync.aligned.m16n8k{_K_BYTES // factor.size}.row.col.{types} {c}, {a}, {b}, {c};"
+        m, n, k = op.instruction
+        lefts, rights = self._fragments(op.left, m * k), self._fragments(op.right, k * n)
+        c_count, a_count, b_count = m * n // WARP, len(lefts[0]), len(rights[0])
+        c = register_list(0, c_count)
+        a = register_list(c_count, a_count)
+        b = register_list(c_count + a_count, b_count)
+        text = f"mma.sync.aligned.m{m}n{n}k{k}.row.col.{types} {c}, {a}, {b}, {c};"
 
-        lefts = chunks(self._words(op.left), _A_WORDS)
-        rights = chunks(self._words(op.right), _B_WORDS)
         results = [out.declare(c_type(total), element) for element in out.elements[op.accumulator]]
-        for accumulators, (left, right) in zip(chunks(results, _C_WORDS), op.fragments, strict=True):
+        for accumulators, (left, right) in zip(chunks(results, c_count), op.fragments, strict=True):
             outputs = bind(f"+{_constraint(total)}", accumulators)
-            out.asm(text, outputs, bind("r", [*lefts[left], *rights[right]]), clobbers_memory=False)
+            out.asm(text, outputs, [*lefts[left], *rights[right]], clobbers_memory=False)
         return results
 
     def on_wgmma(self, op: Wgmma) -> list[str]:
@@ -136,6 +140,13 @@ class TensorCores(OpPrinter):
 
     def _words(self, value: Value) -> list[str]:
         return self.out.pack(self.out.elements[value], value.dtype)
+
+    def _fragments(self, value: Value, elements: int) -> list[list[str]]:
+        """Bind the registers of each `mma.sync` operand, which has this many elements in a whole warp."""
+        parts = chunks(self.out.elements[value], elements // WARP)
+        if value.dtype is float64:
+            return [bind("d", part) for part in parts]
+        return [bind("r", self.out.pack(part, value.dtype)) for part in parts]
 
     def _left_operands(self, op: Wgmma) -> list[str]:
         """Spell the A operand of each instruction: a descriptor, or four registers."""
@@ -215,4 +226,4 @@ def _matrix_qualifiers(op: LoadMatrices | StoreMatrices) -> str:
 
 
 def _constraint(accumulator: DType) -> str:
-    return "f" if accumulator.is_float else "r"
+    return {float64: "d", float32: "f", int32: "r"}[accumulator]

@@ -5,13 +5,16 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from tilewright.backends.cuda.mma.fragments import STEP_BYTES
-from tilewright.backends.cuda.remarks import Refusal
+from tilewright.backends.cuda.remarks import Refusal, dimensions
 from tilewright.backends.cuda.target import Target
-from tilewright.dtypes import DType, bfloat16, float16, float32, int8, tfloat32, uint8
+from tilewright.dtypes import DType, bfloat16, float16, float32, float64, int8, tfloat32, uint8
 from tilewright.ir.ops.tiles import Dot
 from tilewright.ir.resources import MmaChoice
 
+Instruction = tuple[int, int, int]  # the M, N and K of one `mma.sync`
+
 _TENSOR_CORE_TYPES = (float16, bfloat16, tfloat32, int8, uint8)
+_FLOAT64_INSTRUCTIONS = [(16, 8, 8), (16, 8, 4), (8, 8, 4)]  # a K of 16 would only hold more operands in registers
 _WGMMA_ROWS = 64
 
 
@@ -31,12 +34,14 @@ def choose_mma(
 ) -> tuple[MmaChoice, Refusal | None]:
     """The fastest engine that can compute `dot`, and why the next faster one cannot."""
     dtype = _operand_type(dot)
-    if refusal := _why_not_tensor_cores(dot):
-        return MmaChoice("fma", dtype, chained=chained), refusal
-    choice = _choose_wgmma(dot, left, right, target, chained)
-    if isinstance(choice, Refusal):
-        return MmaChoice("mma.sync", dtype, chained=chained), choice
-    return choice, None
+    instruction = _choose_instruction(dot, dtype, target)
+    if isinstance(instruction, Refusal):
+        return MmaChoice("fma", dtype, chained=chained), instruction
+    by_mma_sync = MmaChoice("mma.sync", dtype, chained=chained, instruction=instruction)
+    if dtype is float64:  # which `wgmma` lacks
+        return by_mma_sync, None
+    by_wgmma = _choose_wgmma(dot, left, right, target, chained)
+    return (by_mma_sync, by_wgmma) if isinstance(by_wgmma, Refusal) else (by_wgmma, None)
 
 
 def _operand_type(dot: Dot) -> DType:
@@ -45,18 +50,23 @@ def _operand_type(dot: Dot) -> DType:
     return float16 if dtype.is_float and dtype.size == 1 else dtype
 
 
-def _why_not_tensor_cores(dot: Dot) -> Refusal | None:
-    dtype, depth = _operand_type(dot), dot.left.shape[-1]
-    *batch, rows, columns = dot.result.shape
+def _choose_instruction(dot: Dot, dtype: DType, target: Target) -> Instruction | Refusal:
+    """The largest `mma.sync` that fits in the product."""
     if dtype is float32:
         return Refusal("float32 is multiplied exactly, so give both operands one 16-bit type, or tw.tfloat32")
-    if dtype not in _TENSOR_CORE_TYPES:
+    if dtype is float64:
+        shapes = [shape for shape in _FLOAT64_INSTRUCTIONS if shape[0] <= target.float64_mma_rows]
+        if not shapes:
+            return Refusal(f"{target.name} has no fast tensor cores for float64")
+    elif dtype in _TENSOR_CORE_TYPES:
+        shapes = [(16, 8, STEP_BYTES // dtype.size)]
+    else:
         return Refusal(f"{dtype} is multiplied exactly")
+    *batch, rows, columns = dot.result.shape
     if batch:
         return Refusal("the tiles have a batch axis")
-    if rows < 16 or columns < 8 or depth * dtype.size < STEP_BYTES:
-        return Refusal(f"tensor cores need at least 16x8x{STEP_BYTES // dtype.size}")
-    return None
+    fitting = ((m, n, k) for m, n, k in shapes if m <= rows and n <= columns and k <= dot.left.shape[-1])
+    return next(fitting, None) or Refusal(f"tensor cores need at least {dimensions(*shapes[-1])}")
 
 
 def _choose_wgmma(dot: Dot, left: Source, right: Source, target: Target, chained: bool) -> MmaChoice | Refusal:

@@ -9,8 +9,9 @@ from tilewright.dtypes import DType
 from tilewright.ir.core import Shape
 from tilewright.ir.layout import LANE_BITS, Layout, axis_bits, log2, without
 from tilewright.ir.ops.scheduled import Product
+from tilewright.ir.resources import MmaChoice
 
-STEP_BYTES = 32  # of K, in one tensor-core instruction
+STEP_BYTES = 32  # of K, in one tensor-core instruction, but for float64
 
 
 class Staged(NamedTuple):
@@ -34,6 +35,7 @@ class Sides(NamedTuple):
     to_left: dict[int, int]
     to_right: dict[int, int]
     dtype: DType
+    step_bits: int  # how many of K's bits lie within one instruction
 
     @staticmethod
     def of(op: Product) -> Sides:
@@ -42,30 +44,32 @@ class Sides(NamedTuple):
         *right_batch, right_k, right_n = axis_bits(op.right.shape)
         to_left = _pair([*batch, m], [*left_batch, left_m])
         to_right = _pair([*batch, n], [*right_batch, right_n])
+        dtype, instruction = op.mma.dtype, op.mma.instruction
+        step_bits = log2(instruction[-1] if instruction else STEP_BYTES // dtype.size)
         if op.mma.swapped:
-            return Sides(n, m, right_k, left_k, to_right, to_left, op.mma.dtype)
-        return Sides(m, n, left_k, right_k, to_left, to_right, op.mma.dtype)
+            return Sides(n, m, right_k, left_k, to_right, to_left, dtype, step_bits)
+        return Sides(m, n, left_k, right_k, to_left, to_right, dtype, step_bits)
 
     @property
     def word_bits(self) -> int:
         """How many of K's bits lie within one 32-bit register."""
         return log2(max(4 // self.dtype.size, 1))
 
-    @property
-    def step_bits(self) -> int:
-        """How many lie within one instruction."""
-        return log2(STEP_BYTES // self.dtype.size)
-
     def left_fragment(self, result: Layout, *, whole: bool = False) -> Layout:
         """The left operand as tensor cores hold it in registers: one step of K, or the `whole` of it."""
         k, rows, word = self.left_k, result.through(self.to_left), self.word_bits
         steps = k[self.step_bits :] if whole else []
-        registers = [*k[:word], rows.registers[0], k[word + 2], *rows.registers[1:], *steps]
+        registers = [*k[:word], *rows.registers[:1], *k[word + 2 : self.step_bits], *rows.registers[1:], *steps]
         return Layout.of(registers, [k[word], k[word + 1], *rows.threads[2:]])
 
 
 def _pair(axes: list[list[int]], others: list[list[int]]) -> dict[int, int]:
     return {a: b for axis, other in zip(axes, others, strict=True) for a, b in zip(axis, other, strict=True)}
+
+
+def can_read_across_k(mma: MmaChoice, length: int) -> bool:
+    """Whether the engine can read an operand that is contiguous along its M or N, of this length."""
+    return mma.engine == "fma" or mma.dtype.size == 8 or (mma.dtype.size == 2 and length >= 16)
 
 
 def accumulator_layout(op: Product, thread_bits: int) -> Layout:
@@ -80,15 +84,20 @@ def accumulator_layout(op: Product, thread_bits: int) -> Layout:
         warps = [*m[4:], *reversed(n[log2(narrowest) :]), *[0] * warp_bits][:warp_bits]
     else:
         warps = _deal([], m[4:], n[3:], warp_bits, column_surplus=-1)
-    # Every engine's instruction leaves a 16x8 block in this way.
-    registers, lanes = [n[0], m[3]], [n[1], n[2], *m[:3]]
+    # Every engine's instruction leaves a 16x8 block in this way, or the upper half of one.
+    registers, lanes = [n[0], *m[3:4]], [n[1], n[2], *m[:3]]
     return Layout.of([*registers, *without(n[3:] + m[4:], warps)], lanes + warps)
 
 
 def _fma_layout(batch: list[int], m: list[int], n: list[int], thread_bits: int) -> Layout:
-    """A thread holds runs of up to four columns, and a warp's lanes cover eight runs of four rows."""
+    """A thread holds runs of up to four columns, and a warp's lanes cover eight runs of four rows.
+
+    Shared memory serves a wide read in half the time if lanes 1 apart, or else lanes 2 apart, want the same bytes. So
+    the lowest lane bit is a column's, which the left operand lacks, and the next a row's, which the right one lacks.
+    """
     run = n[: max(0, min(2, len(batch + m + n) - thread_bits))]
-    lanes = [*n[len(run) : len(run) + 3], *m[:2]]
+    across = n[len(run) : len(run) + 3]
+    lanes = [*across[:1], *m[:1], *across[1:], *m[1:2]]
     others = _deal(batch, without(m, lanes), without(n, run, lanes), thread_bits - len(lanes), column_surplus=len(run))
     return Layout.of([*run, *without(n + m + batch, run, lanes, others)], lanes + others)
 

@@ -2,25 +2,34 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from tilewright.backends.cuda.memory.shared import read_part
 from tilewright.backends.cuda.mma.fragments import Sides, Staged
 from tilewright.backends.cuda.thread_builder import Held, ThreadBuilder
+from tilewright.dtypes import float64
 from tilewright.ir.core import Value
-from tilewright.ir.layout import Layout
+from tilewright.ir.layout import LANE_BITS, Layout, log2
 from tilewright.ir.ops.engines import Mma
 from tilewright.ir.ops.scheduled import Product
 
 
 def multiply(emit: ThreadBuilder, op: Product, left: Held | Staged, right: Staged, accumulator: Held) -> Value:
-    sides, (total, layout) = Sides.of(op), accumulator
+    sides, (total, layout), instruction = Sides.of(op), accumulator, op.mma.instruction
+    assert instruction is not None
     left_steps, right_steps = sides.left_k[sides.step_bits :], sides.right_k[sides.step_bits :]
     steps = 1 << len(left_steps)
-    # Each four registers of the result are one instruction's. Its row picks a left fragment, and its column a right.
-    outer = layout.registers[2:]
+    # The result's first registers are one instruction's. The others pick a left fragment and a right one.
+    outer = layout.registers[log2(instruction[0] * instruction[1]) - LANE_BITS :]
     rows, columns = (Layout.of([bit for bit in outer if bit in axis], ()).find(outer) for axis in (sides.m, sides.n))
     fragments = tuple(zip(rows, columns, strict=True))
+    if sides.dtype is float64 and isinstance(left, Staged):
+        left, right = _spread_over_banks(left, sides.left_k), _spread_over_banks(right, sides.right_k)
 
-    if op.subtracts:  # the instruction has no sign, and c - p is -(p - c)
+    # The instruction has no sign. Negating a float64 operand is free, and for the other types c - p is -(p - c).
+    negates_left = op.subtracts and sides.dtype is float64
+    negates_total = op.subtracts and not negates_left
+    if negates_total:
         total = emit.apply("neg", total)
     for step in range(steps):
         if isinstance(left, Held):
@@ -28,11 +37,28 @@ def multiply(emit: ThreadBuilder, op: Product, left: Held | Staged, right: Stage
         else:
             a = read_part(emit, left.tile, sides.left_fragment(layout), left_steps, emit.const(step))
         b = read_part(emit, right.tile, _right_fragment(sides, layout), right_steps, emit.const(step))
-        total = emit.result(Mma(a, b, total, fragments), *total.type)
-    return emit.sub(0, total) if op.subtracts else total  # unlike a negation, this leaves an exact zero positive
+        if negates_left:
+            a = emit.apply("neg", a)
+        total = emit.result(Mma(a, b, total, fragments, instruction), *total.type)
+    return emit.sub(0, total) if negates_total else total  # unlike a negation, this leaves an exact zero positive
 
 
 def _right_fragment(sides: Sides, result: Layout) -> Layout:
     k, word, columns = sides.right_k, sides.word_bits, result.through(sides.to_right)
     lanes = [k[word], k[word + 1], *(sides.to_right[bit] for bit in sides.n[:3])]
-    return Layout.of([*k[:word], k[word + 2], *columns.registers[1:]], [*lanes, *columns.warps])
+    registers = [*k[:word], *k[word + 2 : sides.step_bits], *columns.registers[1:]]
+    return Layout.of(registers, [*lanes, *columns.warps])
+
+
+def _spread_over_banks(operand: Staged, k: Sequence[int]) -> Staged:
+    """The same float64 operand with K in another order, which leaves the sum alone if both operands take it.
+
+    Half a warp reads four values of K in each of four rows, and in the swizzle 0, 1, 2 and 3 share their banks in
+    pairs. The values 0, 3, 12 and 15 share none, whichever axis is contiguous; nor do 0, 3, 4 and 7, if K is 8.
+    """
+    if len(k) < 3:
+        return operand
+    old = operand.tile.places
+    fourth = old[k[3]] if len(k) > 3 else 0
+    new = {k[0]: old[k[0]] ^ old[k[1]], k[1]: old[k[2]] ^ fourth, k[2]: old[k[1]]}
+    return operand._replace(tile=operand.tile._replace(places=old | new))
