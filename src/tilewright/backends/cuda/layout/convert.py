@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from tilewright.backends.cuda.layout import exchange, reductions
 from tilewright.backends.cuda.layout.assign import recomputed_tiles
 from tilewright.backends.cuda.memory.access import Accesses
-from tilewright.backends.cuda.mma.fragments import Sides
+from tilewright.backends.cuda.mma.fragments import Sides, can_read_across_k
 from tilewright.ir.builder import Builder
 from tilewright.ir.core import Label, Op, Region, Value, users
 from tilewright.ir.layout import Layout, axis_bits, row_major, source_bits
@@ -177,7 +177,7 @@ class _Converter:
             return operand
         # Keep contiguous the axis along which threads hold runs, if the engine can read it so.
         other = len(shape) - 1 if k_axis == len(shape) - 2 else len(shape) - 2
-        transposable = op.mma.engine == "fma" or (operand.dtype.size == 2 and shape[other] >= 16)
+        transposable = can_read_across_k(op.mma, shape[other])
         runs_along_other = shape[other] > 1 and axis_bits(shape)[other][0] in (*layout.registers[:1], layout.lanes[0])
         buffer = Buffer(operand.nbytes, alignment=SWIZZLE_REPEAT)
         inner = other if transposable and runs_along_other else k_axis
