@@ -6,15 +6,18 @@ from tilewright.backends.cuda.memory.shared import read_part
 from tilewright.backends.cuda.mma.fragments import Sides, Staged
 from tilewright.backends.cuda.thread_builder import Held, ThreadBuilder
 from tilewright.ir.core import Value
-from tilewright.ir.layout import Layout
+from tilewright.ir.layout import Layout, log2
 from tilewright.ir.ops.scheduled import Product
 
-_DEPTH_BITS = 2  # each trip of the loop takes four values of K
+# A trip takes 4 to 16 values of K, and about this many multiply-adds. Within it ptxas reads operands ahead of their
+# use, and deals the sums out over the banks of the register file.
+_TRIP_FMAS = 1024
+_MIN_DEPTH, _MAX_DEPTH = 4, 16
 
 
 def multiply(emit: ThreadBuilder, op: Product, left: Staged, right: Staged, accumulator: Held) -> Value:
     sides, layout, dtype = Sides.of(op), accumulator.layout, op.result.dtype
-    depth = min(_DEPTH_BITS, len(sides.left_k))
+    depth = log2(min(max(_TRIP_FMAS // layout.count, _MIN_DEPTH), _MAX_DEPTH, op.left.shape[-1]))
 
     def factors(operand: Staged, bits: dict[int, int], k: list[int], trip: Value) -> list[Value]:
         """For each of a trip's values of K, the operand's element for each of the accumulator's registers."""
