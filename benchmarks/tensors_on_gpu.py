@@ -11,6 +11,9 @@ from harness import Figure, device_seconds, host_seconds, require_close
 import tilewright as tw
 
 _COUNT, _SIDE = 1 << 28, 1 << 14
+_PRODUCT_SIDE = 4096
+# Each type, the error that its product may have, and its target.
+_EXACT_PRODUCTS = [(torch.float32, 1e-5, 0.90), (torch.float64, 1e-13, 0.85), (torch.complex128, 1e-13, 0.80)]
 
 
 def _permuted(x: Any) -> Any:
@@ -64,6 +67,19 @@ def arithmetic() -> Iterator[Figure]:
         yield Figure(name, "GB/s", moved * _COUNT / seconds[0] / 1e9, "a copy", 8 * _COUNT / seconds[1] / 1e9, target)
 
 
+def exact_products() -> Iterator[Figure]:
+    """`@` in the types that cuBLAS, too, multiplies with all their bits."""
+    for dtype, tolerance, target in _EXACT_PRODUCTS:
+        a, b = (torch.randn(_PRODUCT_SIDE, _PRODUCT_SIDE, device="cuda", dtype=dtype) for _ in range(2))
+        name = f"a @ b, {_PRODUCT_SIDE}^3 {str(dtype).removeprefix('torch.')}"
+        ours = functools.partial(operator.matmul, tw.from_dlpack(a), tw.from_dlpack(b))
+        cublas = functools.partial(operator.matmul, a, b)
+        require_close(name, torch.from_dlpack(ours()).view(dtype.to_real()), cublas().view(dtype.to_real()), tolerance)
+        flops = (8 if dtype.is_complex else 2) * _PRODUCT_SIDE**3
+        speed, peer = (flops / t / 1e12 for t in device_seconds([ours, cublas], rounds=5, calls=4))
+        yield Figure(name, "TFLOP/s", speed, "cuBLAS", peer, target)
+
+
 def small_arithmetic() -> Iterator[Figure]:
     import cupy
 
@@ -74,4 +90,4 @@ def small_arithmetic() -> Iterator[Figure]:
     yield Figure("host time of x + y", "us", seconds[0] * 1e6, "CuPy", seconds[1] * 1e6, 1.0)
 
 
-BENCHMARKS = [arithmetic, small_arithmetic]
+BENCHMARKS = [arithmetic, exact_products, small_arithmetic]

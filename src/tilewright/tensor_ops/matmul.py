@@ -7,7 +7,8 @@ from typing import Any
 
 from tilewright import dtypes
 from tilewright.dtypes import DType
-from tilewright.tensor_ops import gemm
+from tilewright.runtime.device import Device
+from tilewright.tensor_ops import complex_matmul, gemm
 from tilewright.tensor_ops.gemm import Problem, TileShape
 from tilewright.tensor_ops.mapping import as_operand, common_device
 from tilewright.tensors.geometry import row_major_strides
@@ -25,10 +26,17 @@ def matmul(a: Any, b: Any) -> Any:
     if not getattr(a, "ndim", 0) or not getattr(b, "ndim", 0):
         raise ValueError("`@` needs tensors with at least one axis; use `*` to scale")
     dtype = dtypes.require_numeric(dtypes.promote(a.dtype, b.dtype))
-    problem = _problem(a, b)
+    problem, device = _problem(a, b), common_device([a, b])
+    if dtype.kind == "complex" and complex_matmul.pays(problem):
+        real = complex_matmul.as_real_problem(problem, dtype)
+        return _multiply(real, real.a.dtype, device).reinterpret(dtype)
+    return _multiply(problem, dtype, device)
+
+
+def _multiply(problem: Problem, dtype: DType, device: Device) -> Tensor:
     accumulator = dtypes.accumulator(dtype)
     result_type = dtype if dtype.is_float else accumulator
-    c = allocate((*problem.batch, problem.m, problem.n), result_type, common_device([a, b]))
+    c = allocate((*problem.batch, problem.m, problem.n), result_type, device)
     gemm.launch_gemm(c, problem, _choose_tile(dtype, problem), accumulator)
     return c._view(problem.result_shape, row_major_strides(problem.result_shape))
 
@@ -46,12 +54,16 @@ def _choose_tile(dtype: DType, problem: Problem) -> TileShape:
         candidates = [(32, 32)]
     elif dtype.size == 2:
         candidates = [(128, 256), (128, 128), (64, 64)]
-    elif dtype.size <= 4:
+    elif dtype.size <= 4 or dtype.is_float:
         candidates = [(128, 128), (64, 64)]
     else:
         candidates = [(64, 64)]
     depth = min(max(gemm.DEPTH_BYTES // dtype.size, gemm.MIN_SIDE), _MAX_DEPTH)
-    return gemm.choose_tile(candidates, depth, problem.batches, problem.m, problem.n)
+    tile = gemm.choose_tile(candidates, depth, problem.batches, problem.m, problem.n)
+    if dtype is dtypes.float64 and (tile.m, tile.n) == candidates[0]:
+        # Such a block is alone on its multiprocessor, so it pays for the start of each trip.
+        return tile._replace(k=2 * depth)
+    return tile
 
 
 def matmul_in_place(target: Tensor, other: Any) -> Any:

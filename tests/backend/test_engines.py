@@ -1,0 +1,132 @@
+"""Which engine takes a product, and that each gives the right answer."""
+
+import numpy as np
+import pytest
+from exact_products import check_product, product
+from support import integers
+
+import tilewright as tw
+from tilewright.ir.ops.threads import LoadShared
+from tilewright.ir.threads import WARP
+from tilewright.simulator.machine.memory import Memory
+from tilewright.tensor_ops import gemm
+
+TRANSPOSITIONS = [(False, False), (False, True), (True, False), (True, True)]
+
+
+def compiled_product(dtype, tile, target, right_transposed=False):
+    """The code and the explanation of a plain product."""
+    a, c = tw.zeros((256, 256), dtype), tw.zeros((256, 256), tw.float64 if dtype is tw.float64 else tw.float32)
+    args = c.partition(tile[:2]), a, a.T if right_transposed else a, tile[2]
+    return product.compile(*args, target=target).cuda, product.explain(*args, target=target)
+
+
+@pytest.mark.parametrize(
+    ("tile", "transposed"),
+    [
+        ((32, 32, 32), (True, True)),
+        ((32, 16, 8), (False, False)),
+        ((16, 16, 4), (True, False)),
+        ((8, 8, 16), (False, True)),
+    ],
+)
+def test_float64_in_each_shape_of_instruction(every_target, tile, transposed):
+    check_product((tile[0] + 2, tile[1] + 6, 2 * tile[2] + 2), tile, tw.float64, transposed)
+
+
+@pytest.mark.parametrize(
+    ("target", "tile", "instruction", "words"),
+    [
+        ("sm_80", (32, 16, 8), "m8n8k4", "through mma.sync\n"),
+        ("sm_90a", (32, 16, 8), "m16n8k8", "through mma.sync\n"),
+        ("sm_90a", (16, 16, 4), "m16n8k4", "through mma.sync\n"),
+        ("sm_90a", (8, 8, 16), "m8n8k4", "through mma.sync\n"),
+        ("sm_90a", (4, 8, 4), None, "tensor cores need at least 8x8x4"),
+        ("sm_86", (16, 16, 4), None, "sm_86 has no fast tensor cores for float64"),
+    ],
+)
+def test_float64_takes_the_largest_instruction_that_fits(nvrtc, target, tile, instruction, words):
+    cuda, explanation = compiled_product(tw.float64, tile, target)
+    assert words in explanation
+    assert f"{instruction}.row.col.f64" in cuda if instruction else "mma.sync" not in cuda
+
+
+def test_float64_keeps_its_bits_in_a_chain_that_subtracts(every_target):
+    @tw.kernel
+    def chain(c: tw.Out, a: tw.In, b: tw.In):
+        x, y = a.load((0, 0), (32, 32)), b.load((0, 0), (32, 32))
+        c.store(y - (x @ y) @ x.T - (3 * x) @ y)
+
+    x, y = np.random.default_rng(0).normal(size=(2, 32, 32))
+    c = tw.zeros((32, 32), tw.float64)
+    chain(c.partition((32, 32)), tw.tensor(x, tw.float64), tw.tensor(y, tw.float64))
+    np.testing.assert_allclose(c.numpy(), y - x @ y @ x.T - 3 * x @ y, rtol=0, atol=1e-12)
+
+
+@pytest.mark.parametrize("transposed", TRANSPOSITIONS)
+@pytest.mark.parametrize("depth", [8, 16])
+@pytest.mark.parametrize("device", ["sm_90a"], indirect=True)
+def test_float64_operands_are_read_without_bank_conflicts(device, monkeypatch, depth, transposed):
+    reads, load = [], Memory.on_load_shared
+
+    def recording(warp, op: LoadShared, active):
+        reads.append((op.width * op.result.dtype.size, warp.registers(op.addresses)))
+        return load(warp, op, active)
+
+    monkeypatch.setattr(Memory, "on_load_shared", recording)
+    check_product((16, 16, depth), (16, 16, depth), tw.float64, transposed)
+    assert reads
+    for nbytes, addresses in reads:
+        served_together = addresses.T.reshape(-1, min(128 // nbytes, WARP))
+        assert all(len(set(lanes % 128)) == len(set(lanes)) for lanes in served_together)
+
+
+def complex_integers(*shape, seed=0):
+    return integers(*shape, seed=seed) + 1j * integers(*shape, seed=seed + 10)
+
+
+def test_complex128_tiles_multiply_on_tensor_cores(every_target):
+    x, y = complex_integers(18, 20), complex_integers(20, 9, seed=1)
+    c = tw.zeros((18, 9), tw.complex128)
+    product(c.partition((16, 16)), tw.tensor(x, tw.complex128), tw.tensor(y, tw.complex128), 8)
+    np.testing.assert_array_equal(c.numpy(), x @ y)
+
+
+@pytest.mark.parametrize("dtype", [tw.complex64, tw.complex128], ids=str)
+def test_a_complex_product_of_tensors_is_one_real_product(real_device, monkeypatch, dtype):
+    launched, launch = [], gemm.launch_gemm
+    monkeypatch.setattr(gemm, "launch_gemm", lambda c, *rest: launched.append(c.dtype.kind) or launch(c, *rest))
+    x, y = complex_integers(2, 70, 65), complex_integers(65, 67, seed=1)
+    a, b = tw.tensor(x, dtype), tw.tensor(y, dtype)
+    cases = [
+        (a, b, x @ y),
+        (b.T, a.permute(0, 2, 1), y.T @ x.transpose(0, 2, 1)),
+        (a.real, b.broadcast_to((3, 1, 65, 67)), np.broadcast_to(x.real @ y, (3, 2, 70, 67))),
+        (a[::-1, 1:], b.imag[:, 1:], x[::-1, 1:] @ y.imag[:, 1:]),
+        (a[:0], b, x[:0] @ y),
+    ]
+    for left, right, expected in cases:
+        result = left @ right
+        result += 1  # it is the caller's own, to write
+        np.testing.assert_array_equal(result.numpy(), (expected + 1).astype(dtype.numpy), strict=True)
+    assert launched == ["float"] * len(cases)
+
+
+def test_the_rows_of_a_complex_operand_are_paired_by_threads(device):
+    x, y = complex_integers(64, 64), complex_integers(64, 65, seed=1)
+    np.testing.assert_array_equal((tw.tensor(x, tw.complex128) @ tw.tensor(y, tw.complex128)).numpy(), x @ y)
+
+
+@pytest.mark.parametrize("dtype", [tw.float32, tw.float64, tw.complex128], ids=str)
+def test_the_largest_tiles_of_exact_types(gpu, dtype):
+    x, y = complex_integers(1500, 200), complex_integers(200, 1300, seed=1)
+    x, y = (x, y) if dtype.kind == "complex" else (x.real, y.real)
+    np.testing.assert_array_equal((tw.tensor(x, dtype) @ tw.tensor(y, dtype)).numpy(), x @ y)
+
+
+@pytest.mark.parametrize(("dtype", "target"), [(tw.float64, "sm_80"), (tw.float64, "sm_90a"), (tw.float32, "sm_90a")])
+def test_the_largest_tiles_of_exact_types_do_not_spill(nvrtc, monkeypatch, dtype, target):
+    compiled, kernel = [], gemm._gemm
+    monkeypatch.setattr(gemm, "_gemm", lambda *args: compiled.append(kernel.compile(*args, target=target)))
+    tw.zeros((2048, 64), dtype) @ tw.zeros((64, 1024), dtype)
+    assert [each.spills for each in compiled] == [0]
