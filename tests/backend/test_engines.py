@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from exact_products import check_product, product
-from support import integers
+from support import check_tiles, integers
 
 import tilewright as tw
 from tilewright.ir.ops.threads import LoadShared
@@ -130,3 +130,78 @@ def test_the_largest_tiles_of_exact_types_do_not_spill(nvrtc, monkeypatch, dtype
     monkeypatch.setattr(gemm, "_gemm", lambda *args: compiled.append(kernel.compile(*args, target=target)))
     tw.zeros((2048, 64), dtype) @ tw.zeros((64, 1024), dtype)
     assert [each.spills for each in compiled] == [0]
+
+
+@pytest.mark.parametrize(
+    ("tile", "dtype", "transposed"),
+    [
+        ((64, 64, 32), tw.bfloat16, (True, False)),
+        ((16, 64, 32), tw.bfloat16, (False, False)),
+        ((32, 64, 16), tw.float16, (True, True)),
+        ((8, 64, 32), tw.int8, (False, False)),
+    ],
+    ids=str,
+)
+def test_wgmma_takes_operands_that_threads_load(device, tile, dtype, transposed):
+    """Odd lengths leave the rows misaligned."""
+    check_product((tile[0] + 1, tile[1] + 1, tile[2] + 1), tile, dtype, transposed)
+
+
+def test_wgmma_takes_eight_rows_that_are_fetched_ahead(device):
+    check_product((8, 72, 72), (8, 64, 32), tw.bfloat16)
+
+
+def squared_twice(x):
+    square = x.astype(tw.tfloat32) @ x.astype(tw.tfloat32)
+    return x - square.astype(tw.tfloat32) @ square.astype(tw.tfloat32)
+
+
+def test_wgmma_takes_the_results_of_products(device):
+    x = integers(64, 64, dtype=np.float32, low=-1, high=2)
+    check_tiles(squared_twice, x, expected=x - x @ x @ x @ x)
+
+
+@pytest.mark.parametrize(
+    ("left", "right", "dtype", "warps"),
+    [
+        ((2, 64, 32), (2, 32, 128), np.float16, 4),  # a warpgroup has both matrices, each in two boxes
+        ((2, 64, 32), (2, 32, 8), np.int8, 8),  # each warpgroup has one
+        ((2, 16, 16), (16, 64), np.float16, None),  # by its transpose
+        ((2, 2, 16, 16), (2, 1, 16, 16), np.float16, 2),  # one batch axis is in warps, and one in registers
+        ((4, 8, 8), (4, 8, 8), np.float64, 2),
+    ],
+)
+def test_batches_of_tiles(every_target, left, right, dtype, warps):
+    a, b = integers(*left, dtype=dtype), integers(*right, dtype=dtype, seed=1)
+    total = {np.float16: np.float32, np.int8: np.int32}.get(dtype, dtype)
+    check_tiles(lambda x, y: x @ y, a, b, expected=a.astype(total) @ b, warps=warps)
+
+
+def test_a_chain_of_batches_keeps_its_left_operand_in_registers(every_target):
+    q, k, v = (integers(2, 64, 16, dtype=np.float16, low=-2, high=3, seed=seed) for seed in range(3))
+    expected = q.astype(np.float32) @ k.mT @ v
+    check_tiles(lambda q, k, v: (q @ k.permute(0, 2, 1)).astype(tw.float16) @ v, q, k, v, expected=expected)
+
+
+@tw.kernel
+def of_computed_tiles(c: tw.Out, a: tw.In, b: tw.In, K: tw.Const, CHAINED: tw.Const):
+    *batch, rows, columns = c.shape
+    x, y = a.load(0, (rows * K,)).reshape((rows, K)) + 1, b.load(0, (K * columns,)).reshape((K, columns)) + 1
+    total = x.broadcast_to((*batch, rows, K)) @ y
+    c.store(total.astype(a.dtype) @ y if CHAINED else total)
+
+
+@pytest.mark.parametrize(
+    ("piece", "chained", "words"),
+    [
+        ((64, 8), False, "through wgmma\n"),
+        ((2, 64, 8), False, "through wgmma\n"),
+        ((8, 64), False, "through wgmma (as its transpose"),
+        ((2, 32, 32), False, "through mma.sync (wgmma needs at least 64x8x16, or its transpose)"),
+        ((16, 64), True, "through mma.sync (wgmma needs at least 64 rows where one product feeds another)"),
+        ((2, 8, 32), False, "through fma (tensor cores need at least 16x8x16)"),
+    ],
+)
+def test_the_engine_of_computed_operands(nvrtc, piece, chained, words):
+    a = tw.zeros(4096, tw.bfloat16)
+    assert words in of_computed_tiles.explain(tw.zeros(piece).partition(piece), a, a, 64, chained)

@@ -45,6 +45,7 @@ class MmaChoice(NamedTuple):
     swapped: bool = False  # it computes the transpose, so the engine's left operand is the product's right one
     promoted: bool = False  # float8, whose short partial sums are added up in float32
     chained: bool = False  # a warp keeps whole rows, so that a result can be a later left operand where it lies
+    from_threads: bool = False  # a `wgmma` whose operands both pass through registers, with nothing fetched ahead
     instruction: tuple[int, int, int] | None = None  # the M, N and K of one `mma.sync`
 
     @property

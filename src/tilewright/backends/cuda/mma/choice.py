@@ -13,9 +13,9 @@ from tilewright.ir.resources import MmaChoice
 
 Instruction = tuple[int, int, int]  # the M, N and K of one `mma.sync`
 
-_TENSOR_CORE_TYPES = (float16, bfloat16, tfloat32, int8, uint8)
+_TENSOR_CORE_TYPES = (float16, bfloat16, tfloat32, int8, uint8)  # of both engines; only `mma.sync` has float64
 _FLOAT64_INSTRUCTIONS = [(16, 8, 8), (16, 8, 4), (8, 8, 4)]  # a K of 16 would only hold more operands in registers
-_WGMMA_ROWS = 64
+_WGMMA_ROWS, _WGMMA_COLUMNS = 64, 8  # of the smallest instruction
 
 
 class Source(NamedTuple):
@@ -34,14 +34,13 @@ def choose_mma(
 ) -> tuple[MmaChoice, Refusal | None]:
     """The fastest engine that can compute `dot`, and why the next faster one cannot."""
     dtype = _operand_type(dot)
+    by_wgmma = _choose_wgmma(dot, left, right, target, chained) if dtype in _TENSOR_CORE_TYPES else None
+    if isinstance(by_wgmma, MmaChoice):
+        return by_wgmma, None
     instruction = _choose_instruction(dot, dtype, target)
     if isinstance(instruction, Refusal):
         return MmaChoice("fma", dtype, chained=chained), instruction
-    by_mma_sync = MmaChoice("mma.sync", dtype, chained=chained, instruction=instruction)
-    if dtype is float64:  # which `wgmma` lacks
-        return by_mma_sync, None
-    by_wgmma = _choose_wgmma(dot, left, right, target, chained)
-    return (by_mma_sync, by_wgmma) if isinstance(by_wgmma, Refusal) else (by_wgmma, None)
+    return MmaChoice("mma.sync", dtype, chained=chained, instruction=instruction), by_wgmma
 
 
 def _operand_type(dot: Dot) -> DType:
@@ -62,27 +61,26 @@ def _choose_instruction(dot: Dot, dtype: DType, target: Target) -> Instruction |
         shapes = [(16, 8, STEP_BYTES // dtype.size)]
     else:
         return Refusal(f"{dtype} is multiplied exactly")
-    *batch, rows, columns = dot.result.shape
-    if batch:
-        return Refusal("the tiles have a batch axis")
+    rows, columns = dot.result.shape[-2:]
     fitting = ((m, n, k) for m, n, k in shapes if m <= rows and n <= columns and k <= dot.left.shape[-1])
     return next(fitting, None) or Refusal(f"tensor cores need at least {dimensions(*shapes[-1])}")
 
 
 def _choose_wgmma(dot: Dot, left: Source, right: Source, target: Target, chained: bool) -> MmaChoice | Refusal:
-    dtype, (rows, columns) = _operand_type(dot), dot.result.shape
+    dtype, (rows, columns), depth = _operand_type(dot), dot.result.shape[-2:], dot.left.shape[-1]
     if not target.wgmma:
         return Refusal("wgmma needs sm_90a")
-    if left == right == Source():
-        return Refusal("neither operand is loaded by TMA")
+    if max(rows, columns) < _WGMMA_ROWS or min(rows, columns) < _WGMMA_COLUMNS or depth * dtype.size < STEP_BYTES:
+        smallest = dimensions(_WGMMA_ROWS, _WGMMA_COLUMNS, STEP_BYTES // dtype.size)
+        return Refusal(f"wgmma needs at least {smallest}, or its transpose")
+    if rows < _WGMMA_ROWS and chained:
+        return Refusal(f"wgmma needs at least {_WGMMA_ROWS} rows where one product feeds another")
     if dtype.size != 2 and (left.inner == 0 or right.inner == 1):
         return Refusal(f"wgmma needs {dtype} operands to be contiguous along K")
     # Only the left operand can come from registers, and only the right one can be narrow.
-    swap_pays = rows < _WGMMA_ROWS or (right.converted and not left.converted)
-    swapped = swap_pays and columns >= _WGMMA_ROWS and left.in_place and not chained
-    if rows < _WGMMA_ROWS and not swapped:
-        return Refusal(f"wgmma needs at least {_WGMMA_ROWS} rows")
+    stays_in_registers = right.converted and left.in_place and columns >= _WGMMA_ROWS and not chained
+    swapped = rows < _WGMMA_ROWS or stays_in_registers
     is_float8 = dtype is not dot.left.dtype
-    if is_float8 and (left.inner, right.inner) == (1, 0) and dot.left.shape[1] >= STEP_BYTES:
+    if is_float8 and (left.inner, right.inner) == (1, 0) and depth >= STEP_BYTES:
         return MmaChoice("wgmma", dot.left.dtype, swapped, promoted=True, chained=chained)
-    return MmaChoice("wgmma", dtype, swapped, chained=chained)
+    return MmaChoice("wgmma", dtype, swapped, chained=chained, from_threads=left == right == Source())

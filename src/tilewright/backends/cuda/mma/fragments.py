@@ -25,9 +25,10 @@ class Staged(NamedTuple):
 class Sides(NamedTuple):
     """A product as its engine sees it, so with the operands exchanged if it is swapped.
 
-    `m` and `n` are the result's index bits, and `to_left` and `to_right` map them to an operand's.
+    `batch`, `m` and `n` are the result's index bits, and `to_left` and `to_right` map them to an operand's.
     """
 
+    batch: list[int]
     m: list[int]
     n: list[int]
     left_k: list[int]
@@ -46,9 +47,10 @@ class Sides(NamedTuple):
         to_right = _pair([*batch, n], [*right_batch, right_n])
         dtype, instruction = op.mma.dtype, op.mma.instruction
         step_bits = log2(instruction[-1] if instruction else STEP_BYTES // dtype.size)
+        batch_bits = [bit for axis in batch for bit in axis]
         if op.mma.swapped:
-            return Sides(n, m, right_k, left_k, to_right, to_left, dtype, step_bits)
-        return Sides(m, n, left_k, right_k, to_left, to_right, dtype, step_bits)
+            return Sides(batch_bits, n, m, right_k, left_k, to_right, to_left, dtype, step_bits)
+        return Sides(batch_bits, m, n, left_k, right_k, to_left, to_right, dtype, step_bits)
 
     @property
     def word_bits(self) -> int:
@@ -74,19 +76,21 @@ def can_read_across_k(mma: MmaChoice, length: int) -> bool:
 
 def accumulator_layout(op: Product, thread_bits: int) -> Layout:
     sides = Sides.of(op)
-    m, n = sides.m, sides.n
+    batch, m, n = sides.batch, sides.m, sides.n
     if op.mma.engine == "fma":
-        return _fma_layout([bit for axis in axis_bits(op.result.shape)[:-2] for bit in axis], m, n, thread_bits)
+        return _fma_layout(batch, m, n, thread_bits)
     warp_bits = thread_bits - LANE_BITS
     if op.mma.engine == "wgmma" or op.mma.chained:
-        # Warps take rows first, and then columns from the top, down to the narrowest instruction that is worth having.
-        narrowest = 64 if op.mma.engine == "wgmma" else 8
-        warps = [*m[4:], *reversed(n[log2(narrowest) :]), *[0] * warp_bits][:warp_bits]
+        # Warps take one instruction's rows, the batch, the other rows, and then columns from the top, down to the
+        # narrowest instruction that is worth having.
+        height, narrowest = (64, 64) if op.mma.engine == "wgmma" else (16, 8)
+        rows = [*m[4 : log2(height)], *batch, *m[log2(height) :]]
+        warps = [*rows, *reversed(n[log2(narrowest) :]), *[0] * warp_bits][:warp_bits]
     else:
-        warps = _deal([], m[4:], n[3:], warp_bits, column_surplus=-1)
+        warps = _deal(batch, m[4:], n[3:], warp_bits, column_surplus=-1)
     # Every engine's instruction leaves a 16x8 block in this way, or the upper half of one.
     registers, lanes = [n[0], *m[3:4]], [n[1], n[2], *m[:3]]
-    return Layout.of([*registers, *without(n[3:] + m[4:], warps)], lanes + warps)
+    return Layout.of([*registers, *without(n[3:] + m[4:] + batch, warps)], lanes + warps)
 
 
 def _fma_layout(batch: list[int], m: list[int], n: list[int], thread_bits: int) -> Layout:

@@ -21,7 +21,8 @@ def multiply(emit: ThreadBuilder, op: Product, left: Held | Staged, right: Stage
     steps = 1 << len(left_steps)
     # The result's first registers are one instruction's. The others pick a left fragment and a right one.
     outer = layout.registers[log2(instruction[0] * instruction[1]) - LANE_BITS :]
-    rows, columns = (Layout.of([bit for bit in outer if bit in axis], ()).find(outer) for axis in (sides.m, sides.n))
+    operands = sides.to_left, sides.to_right
+    rows, columns = (Layout.of([bit for bit in outer if bit in own], ()).find(outer) for own in operands)
     fragments = tuple(zip(rows, columns, strict=True))
     if sides.dtype is float64 and isinstance(left, Staged):
         left, right = _spread_over_banks(left, sides.left_k), _spread_over_banks(right, sides.right_k)

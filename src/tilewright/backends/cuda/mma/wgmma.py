@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -34,9 +35,10 @@ def multiply(emit: ThreadBuilder, op: Product, left: Held | Staged, right: Stage
     columns = min(1 << len(without(sides.n, layout.warps)), most)
     registers_each = columns // 2
     outer = layout.registers[log2(registers_each) :]  # the register bits that choose an instruction
-    left_k_axis = 0 if op.mma.swapped else 1
+    last = len(op.result.shape) - 1
+    left_k_axis, right_k_axis = (last - 1, last) if op.mma.swapped else (last, last - 1)
 
-    b = _in_shared(emit, right, layout, sides.to_right, outer, 1 - left_k_axis, sides.right_k[sides.step_bits :])
+    b = _in_shared(emit, right, layout, sides.to_right, outer, right_k_axis, sides.right_k[sides.step_bits :])
     if isinstance(left, Held):
         a = _in_registers(emit, left, sides, layout, outer)
     else:
@@ -78,7 +80,8 @@ def _in_shared(
     warpgroup = emit.shr(emit.warp, 2)
     start = emit.add(tile.base, emit.linear(warpgroup, places(layout.warps[2:])))
     width = swizzle_bytes(operand.shape, operand.inner, tile.dtype)
-    described = SharedOperand(operand.inner != k_axis, width, box_stride=width * operand.shape[1 - operand.inner])
+    box_rows = math.prod(operand.shape) // operand.shape[operand.inner]  # of the whole batch
+    described = SharedOperand(operand.inner != k_axis, width, box_stride=width * box_rows)
     return _Operand(start, span(places(outer)), span(tile.places[bit] for bit in k_steps), described)
 
 

@@ -25,5 +25,8 @@ def choose_threads(largest: int, mma: dict[Dot, MmaChoice], warps: int | None) -
 
 
 def _fills_two_warpgroups(dot: Dot, choice: MmaChoice) -> bool:
-    size, rows = dot.result.size, dot.result.shape[1 if choice.swapped else 0]
+    if choice.from_threads and max(dot.left.size, dot.right.size) >= 128 * 128:  # one would spill it
+        return True
+    size = dot.result.size
+    rows = size // dot.result.shape[-2 if choice.swapped else -1]  # the engine's, over the whole batch
     return size > 128 * 128 or (size == 128 * 128 and rows >= 128)
