@@ -20,6 +20,7 @@ class Target(NamedTuple):
     wgmma: bool = False
     setmaxnreg: bool = False  # warpgroups can hand registers to each other
     float64_mma_rows: int = 0  # of the largest float64 `mma.sync`, or 0 where that is no faster than FMA
+    float8_mma: bool = False  # `mma.sync` multiplies float8 itself, rather than by way of float16
 
     @property
     def shared_bytes(self) -> int:
@@ -45,13 +46,13 @@ _ROWS = [
     Target("sm_80", shared_kib=163, float64_mma_rows=8),
     Target("sm_86", shared_kib=99),
     Target("sm_87", shared_kib=163),
-    Target("sm_89", shared_kib=99),
+    Target("sm_89", shared_kib=99, float8_mma=True),
     Target("sm_90", shared_kib=227, tma=True, wide_atomics=True, float64_mma_rows=16),
     Target("sm_90a", shared_kib=227, tma=True, wide_atomics=True, wgmma=True, setmaxnreg=True, float64_mma_rows=16),
     Target("sm_100", shared_kib=227, tma=True, wide_atomics=True, float64_mma_rows=16),
     Target("sm_103", shared_kib=227, tma=True, wide_atomics=True),
     Target("sm_110", shared_kib=227, tma=True, wide_atomics=True),
-    Target("sm_120", shared_kib=99, tma=True, wide_atomics=True),
-    Target("sm_121", shared_kib=99, tma=True, wide_atomics=True),
+    Target("sm_120", shared_kib=99, tma=True, wide_atomics=True, float8_mma=True),
+    Target("sm_121", shared_kib=99, tma=True, wide_atomics=True, float8_mma=True),
 ]
 TARGETS = {row.name: row for row in _ROWS}

@@ -40,13 +40,26 @@ def choose_mma(
     instruction = _choose_instruction(dot, dtype, target)
     if isinstance(instruction, Refusal):
         return MmaChoice("fma", dtype, chained=chained), instruction
+    if target.float8_mma and _is_deep_float8(dot) and _are_along_k(left, right):
+        native = (16, 8, STEP_BYTES)
+        return MmaChoice("mma.sync", dot.left.dtype, promoted=True, chained=chained, instruction=native), by_wgmma
     return MmaChoice("mma.sync", dtype, chained=chained, instruction=instruction), by_wgmma
 
 
 def _operand_type(dot: Dot) -> DType:
-    """Where wgmma cannot take float8 as it lies, it is multiplied as float16, which holds it exactly."""
+    """Where tensor cores cannot take float8 as it lies, it is multiplied as float16, which holds it exactly."""
     dtype = dot.left.dtype
     return float16 if dtype.is_float and dtype.size == 1 else dtype
+
+
+def _is_deep_float8(dot: Dot) -> bool:
+    """Whether the operands are float8, and fill an instruction of that type."""
+    return _operand_type(dot) is not dot.left.dtype and dot.left.shape[-1] >= STEP_BYTES
+
+
+def _are_along_k(left: Source, right: Source) -> bool:
+    """Whether both are contiguous along K. An operand that is not in place can be written so."""
+    return left.inner != 0 and right.inner != 1
 
 
 def _choose_instruction(dot: Dot, dtype: DType, target: Target) -> Instruction | Refusal:
@@ -75,12 +88,11 @@ def _choose_wgmma(dot: Dot, left: Source, right: Source, target: Target, chained
         return Refusal(f"wgmma needs at least {smallest}, or its transpose")
     if rows < _WGMMA_ROWS and chained:
         return Refusal(f"wgmma needs at least {_WGMMA_ROWS} rows where one product feeds another")
-    if dtype.size != 2 and (left.inner == 0 or right.inner == 1):
+    if dtype.size != 2 and not _are_along_k(left, right):
         return Refusal(f"wgmma needs {dtype} operands to be contiguous along K")
     # Only the left operand can come from registers, and only the right one can be narrow.
     stays_in_registers = right.converted and left.in_place and columns >= _WGMMA_ROWS and not chained
     swapped = rows < _WGMMA_ROWS or stays_in_registers
-    is_float8 = dtype is not dot.left.dtype
-    if is_float8 and (left.inner, right.inner) == (1, 0) and depth >= STEP_BYTES:
+    if _is_deep_float8(dot) and left.in_place and right.in_place and _are_along_k(left, right):
         return MmaChoice("wgmma", dot.left.dtype, swapped, promoted=True, chained=chained)
     return MmaChoice("wgmma", dtype, swapped, chained=chained, from_threads=left == right == Source())

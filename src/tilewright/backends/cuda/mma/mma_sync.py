@@ -29,7 +29,7 @@ def multiply(emit: ThreadBuilder, op: Product, left: Held | Staged, right: Stage
 
     # The instruction has no sign. Negating a float64 operand is free, and for the other types c - p is -(p - c).
     negates_left = op.subtracts and sides.dtype is float64
-    negates_total = op.subtracts and not negates_left
+    negates_total = op.subtracts and not negates_left and not op.mma.promoted
     if negates_total:
         total = emit.apply("neg", total)
     for step in range(steps):
@@ -40,7 +40,12 @@ def multiply(emit: ThreadBuilder, op: Product, left: Held | Staged, right: Stage
         b = read_part(emit, right.tile, _right_fragment(sides, layout), right_steps, emit.const(step))
         if negates_left:
             a = emit.apply("neg", a)
-        total = emit.result(Mma(a, b, total, fragments, instruction), *total.type)
+        if op.mma.promoted:  # tensor cores may add float8 products in about 14 bits, so each step starts from zero
+            zeros = emit.broadcast(emit.const(0, total.dtype), total.shape)
+            part = emit.result(Mma(a, b, zeros, fragments, instruction), *total.type)
+            total = emit.apply("sub" if op.subtracts else "add", total, part)
+        else:
+            total = emit.result(Mma(a, b, total, fragments, instruction), *total.type)
     return emit.sub(0, total) if negates_total else total  # unlike a negation, this leaves an exact zero positive
 
 
