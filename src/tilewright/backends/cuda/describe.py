@@ -68,7 +68,8 @@ def _details(dot: Dot, mma: MmaChoice) -> list[str]:
     if mma.promoted:
         details.append("partial sums are added up in float32")
     if mma.dtype is not dot.left.dtype:
-        details.append("as float16: float8 needs both operands by TMA, contiguous along K")
+        needs = "both operands by TMA" if mma.engine == "wgmma" else "sm_89 or sm_120, and operands 32 deep"
+        details.append(f"as float16: float8 needs {needs}, contiguous along K")
     return details
 
 
