@@ -2,15 +2,17 @@
 
 import numpy as np
 import pytest
-from exact_products import check_product, product
+from exact_products import check_product, operand, product
 from support import check_tiles, integers
 
 import tilewright as tw
+from tilewright.backends.cuda.target import TARGETS
 from tilewright.ir.ops.threads import LoadShared
 from tilewright.ir.threads import WARP
 from tilewright.simulator.machine.memory import Memory
 from tilewright.tensor_ops import gemm
 
+FLOAT8 = [tw.float8_e4m3fn, tw.float8_e5m2]
 TRANSPOSITIONS = [(False, False), (False, True), (True, False), (True, True)]
 
 
@@ -118,7 +120,7 @@ def test_the_rows_of_a_complex_operand_are_paired_by_threads(device):
 
 
 @pytest.mark.parametrize("dtype", [tw.float32, tw.float64, tw.complex128], ids=str)
-def test_the_largest_tiles_of_exact_types(gpu, dtype):
+def test_the_largest_tiles_of_exact_types(real_device, dtype):
     x, y = complex_integers(1500, 200), complex_integers(200, 1300, seed=1)
     x, y = (x, y) if dtype.kind == "complex" else (x.real, y.real)
     np.testing.assert_array_equal((tw.tensor(x, dtype) @ tw.tensor(y, dtype)).numpy(), x @ y)
@@ -205,3 +207,45 @@ def of_computed_tiles(c: tw.Out, a: tw.In, b: tw.In, K: tw.Const, CHAINED: tw.Co
 def test_the_engine_of_computed_operands(nvrtc, piece, chained, words):
     a = tw.zeros(4096, tw.bfloat16)
     assert words in of_computed_tiles.explain(tw.zeros(piece).partition(piece), a, a, 64, chained)
+
+
+def check_float8_by_mma_sync(dtype, target):
+    @tw.kernel
+    def both_signs(c: tw.Out, a: tw.In, b: tw.In):
+        rows, columns, total = a.tiles((32, 64)), b.tiles((64, 16)), c.load()
+        total += rows[0, 0] @ columns[0, 0]
+        total -= rows[0, 1] @ columns[1, 0]
+        c.store(total)
+
+    (a, x), (b, y) = operand(32, 128, dtype, False), operand(128, 16, dtype, True, 1)
+    start = 2**22 + 1  # which a sum of 14 bits would lose
+    c = tw.full((32, 16), start, tw.float32)
+    assert "m16n8k32.row.col.f32.e" in both_signs.compile(c.partition((32, 16)), a, b, target=target).cuda
+    both_signs(c.partition((32, 16)), a, b)
+    np.testing.assert_array_equal(c.numpy(), start + x[:, :64] @ y[:64] - x[:, 64:] @ y[64:])
+
+
+@pytest.mark.parametrize("dtype", FLOAT8, ids=str)
+@pytest.mark.parametrize("device", ["sm_89"], indirect=True)
+def test_float8_by_mma_sync(device, dtype):
+    check_float8_by_mma_sync(dtype, device)
+
+
+@pytest.mark.parametrize("dtype", FLOAT8, ids=str)
+def test_float8_by_mma_sync_where_ptxas_emulates_it(device, monkeypatch, dtype):
+    """So that Hopper, too, can check the instruction's fragments."""
+    monkeypatch.setitem(TARGETS, "sm_90a", TARGETS["sm_90a"]._replace(float8_mma=True))
+    check_float8_by_mma_sync(dtype, "sm_90a")
+
+
+@pytest.mark.parametrize(
+    ("target", "depth", "words"),
+    [
+        ("sm_120", 32, "partial sums are added up in float32"),
+        ("sm_120", 16, "as float16"),
+        ("sm_80", 32, "as float16: float8 needs sm_89"),
+    ],
+)
+def test_float8_is_widened_unless_an_instruction_takes_it(nvrtc, target, depth, words):
+    cuda, explanation = compiled_product(tw.float8_e4m3fn, (16, 16, depth), target, right_transposed=True)
+    assert words in explanation and ("e4m3.e4m3" in cuda) == ("float16" not in words)
