@@ -9,6 +9,7 @@ import tilewright as tw
 from tilewright.backends.cuda.target import TARGETS
 from tilewright.ir.ops.threads import LoadShared
 from tilewright.ir.threads import WARP
+from tilewright.launch.dump import printed_ir
 from tilewright.simulator.machine.memory import Memory
 from tilewright.tensor_ops import gemm
 
@@ -57,7 +58,7 @@ def test_float64_keeps_its_bits_in_a_chain_that_subtracts(every_target):
     @tw.kernel
     def chain(c: tw.Out, a: tw.In, b: tw.In):
         x, y = a.load((0, 0), (32, 32)), b.load((0, 0), (32, 32))
-        c.store(y - (x @ y) @ x.T - (3 * x) @ y)
+        c.store(y - ((x @ y) @ x.T + (3 * x) @ y))
 
     x, y = np.random.default_rng(0).normal(size=(2, 32, 32))
     c = tw.zeros((32, 32), tw.float64)
@@ -92,6 +93,12 @@ def test_complex128_tiles_multiply_on_tensor_cores(every_target):
     c = tw.zeros((18, 9), tw.complex128)
     product(c.partition((16, 16)), tw.tensor(x, tw.complex128), tw.tensor(y, tw.complex128), 8)
     np.testing.assert_array_equal(c.numpy(), x @ y)
+
+
+def test_the_four_parts_of_a_complex_product_go_into_two_sums(nvrtc):
+    a, c = (tw.zeros((64, 64), tw.complex128) for _ in range(2))
+    fused = printed_ir(product, c.partition((32, 32)), a, a, 16, target="sm_90a")["fusion"]
+    assert fused.count("= dot ") == 4 and "[32, 32] = add" not in fused
 
 
 @pytest.mark.parametrize("dtype", [tw.complex64, tw.complex128], ids=str)

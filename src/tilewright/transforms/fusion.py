@@ -34,13 +34,18 @@ class _Fuser(Rewriter):
         return self.users[value] == [user] and self.home.get(value.op) is self.home.get(user)
 
     def _into_product(self, op: Apply) -> Value | None:
-        first, second = op.inputs
+        (first, second), mapped = op.inputs, self.mapped
         if op.kind == "sub":
-            return self._accumulate(op, second, first, subtracts=True)
-        return self._accumulate(op, second, first) or self._accumulate(op, first, second)
+            return self._accumulate(op, second, mapped[first], subtracts=True)
+        return self._accumulate(op, second, mapped[first]) or self._accumulate(op, first, mapped[second])
 
     def _accumulate(self, op: Apply, term: Value, other: Value, *, subtracts: bool = False) -> Value | None:
-        """If `term` is a product that starts from zero, start it from `other` instead."""
+        """If `term` is a product that starts from zero, start it from `other` instead. So too for a sum of such."""
+        if term.op.kind == "add" and self._is_only_for(term, op) and term.shape == op.result.shape:
+            assert isinstance(term.op, Apply)
+            first, second = term.op.inputs
+            start = self._accumulate(term.op, first, other, subtracts=subtracts)
+            return start and self._accumulate(term.op, second, start, subtracts=subtracts)
         user: Op = op
         while self._is_only_for(term, user) and (isinstance(term.op, Reshape) or term.op.kind == "neg"):
             subtracts ^= term.op.kind == "neg"
@@ -51,7 +56,7 @@ class _Fuser(Rewriter):
         if not is_zeros(dot.accumulator) or (subtracts and not term.dtype.is_float):  # wgmma negates only floats
             return None
         builder = self.builder
-        accumulator = builder.reshape(builder.broadcast(self.mapped[other], op.result.shape), term.shape)
+        accumulator = builder.reshape(builder.broadcast(other, op.result.shape), term.shape)
         total = builder.shared(Dot(self.mapped[dot.left], self.mapped[dot.right], accumulator, subtracts), *term.type)
         return builder.reshape(total, op.result.shape)
 
