@@ -71,7 +71,7 @@ FAULTS = {
     "every copy of an element stores": Fault(GlobalTiles.store, "is_owner(layout.copies)", "true()", 1),
     "a scan forgets earlier threads": Fault(Combiner._scan, "emit.or_(preceded, upper)", "upper", 7),
     "a stage is released too soon": Fault(_Waits._place, "isinstance(op, Release)", "False", 197),
-    "a result is used in flight": Fault(_Waits._depends, "pending.result in inner.operands", "False", 25, multiply),
+    "a result is used in flight": Fault(_Waits._depends, "pending.result in inner.operands", "False", 1085, multiply),
     "live buffers share their bytes": Fault(allocate.pack, ".last >= first", ".last < 0", 0, multiply),
     "no barrier after clearing shared memory": Fault(ThreadEmitter._clear, "self.barrier()", "pass", 8),
     "no fence before a release": Fault(_Barriers._is_read_by_threads, "in readers", "in ()", 22, multiply),
