@@ -5,14 +5,17 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from tilewright.backends.cuda.mma.fragments import STEP_BYTES
-from tilewright.backends.cuda.remarks import Refusal
+from tilewright.backends.cuda.remarks import Refusal, dimensions
 from tilewright.backends.cuda.target import Target
-from tilewright.dtypes import DType, bfloat16, float16, float32, int8, tfloat32, uint8
+from tilewright.dtypes import DType, bfloat16, float16, float32, float64, int8, tfloat32, uint8
 from tilewright.ir.ops.tiles import Dot
 from tilewright.ir.resources import MmaChoice
 
-_TENSOR_CORE_TYPES = (float16, bfloat16, tfloat32, int8, uint8)
-_WGMMA_ROWS = 64
+Instruction = tuple[int, int, int]  # the M, N and K of one `mma.sync`
+
+_TENSOR_CORE_TYPES = (float16, bfloat16, tfloat32, int8, uint8)  # of both engines; only `mma.sync` has float64
+_FLOAT64_INSTRUCTIONS = [(16, 8, 8), (16, 8, 4), (8, 8, 4)]  # a K of 16 would only hold more operands in registers
+_WGMMA_ROWS, _WGMMA_COLUMNS = 64, 8  # of the smallest instruction
 
 
 class Source(NamedTuple):
@@ -31,48 +34,65 @@ def choose_mma(
 ) -> tuple[MmaChoice, Refusal | None]:
     """The fastest engine that can compute `dot`, and why the next faster one cannot."""
     dtype = _operand_type(dot)
-    if refusal := _why_not_tensor_cores(dot):
-        return MmaChoice("fma", dtype, chained=chained), refusal
-    choice = _choose_wgmma(dot, left, right, target, chained)
-    if isinstance(choice, Refusal):
-        return MmaChoice("mma.sync", dtype, chained=chained), choice
-    return choice, None
+    by_wgmma = _choose_wgmma(dot, left, right, target, chained) if dtype in _TENSOR_CORE_TYPES else None
+    if isinstance(by_wgmma, MmaChoice):
+        return by_wgmma, None
+    instruction = _choose_instruction(dot, dtype, target)
+    if isinstance(instruction, Refusal):
+        return MmaChoice("fma", dtype, chained=chained), instruction
+    if target.float8_mma and _is_deep_float8(dot) and _are_along_k(left, right):
+        native = (16, 8, STEP_BYTES)
+        return MmaChoice("mma.sync", dot.left.dtype, promoted=True, chained=chained, instruction=native), by_wgmma
+    return MmaChoice("mma.sync", dtype, chained=chained, instruction=instruction), by_wgmma
 
 
 def _operand_type(dot: Dot) -> DType:
-    """Where wgmma cannot take float8 as it lies, it is multiplied as float16, which holds it exactly."""
+    """Where tensor cores cannot take float8 as it lies, it is multiplied as float16, which holds it exactly."""
     dtype = dot.left.dtype
     return float16 if dtype.is_float and dtype.size == 1 else dtype
 
 
-def _why_not_tensor_cores(dot: Dot) -> Refusal | None:
-    dtype, depth = _operand_type(dot), dot.left.shape[-1]
-    *batch, rows, columns = dot.result.shape
+def _is_deep_float8(dot: Dot) -> bool:
+    """Whether the operands are float8, and fill an instruction of that type."""
+    return _operand_type(dot) is not dot.left.dtype and dot.left.shape[-1] >= STEP_BYTES
+
+
+def _are_along_k(left: Source, right: Source) -> bool:
+    """Whether both are contiguous along K. An operand that is not in place can be written so."""
+    return left.inner != 0 and right.inner != 1
+
+
+def _choose_instruction(dot: Dot, dtype: DType, target: Target) -> Instruction | Refusal:
+    """The largest `mma.sync` that fits in the product."""
     if dtype is float32:
         return Refusal("float32 is multiplied exactly, so give both operands one 16-bit type, or tw.tfloat32")
-    if dtype not in _TENSOR_CORE_TYPES:
+    if dtype is float64:
+        shapes = [shape for shape in _FLOAT64_INSTRUCTIONS if shape[0] <= target.float64_mma_rows]
+        if not shapes:
+            return Refusal(f"{target.name} has no fast tensor cores for float64")
+    elif dtype in _TENSOR_CORE_TYPES:
+        shapes = [(16, 8, STEP_BYTES // dtype.size)]
+    else:
         return Refusal(f"{dtype} is multiplied exactly")
-    if batch:
-        return Refusal("the tiles have a batch axis")
-    if rows < 16 or columns < 8 or depth * dtype.size < STEP_BYTES:
-        return Refusal(f"tensor cores need at least 16x8x{STEP_BYTES // dtype.size}")
-    return None
+    rows, columns = dot.result.shape[-2:]
+    fitting = ((m, n, k) for m, n, k in shapes if m <= rows and n <= columns and k <= dot.left.shape[-1])
+    return next(fitting, None) or Refusal(f"tensor cores need at least {dimensions(*shapes[-1])}")
 
 
 def _choose_wgmma(dot: Dot, left: Source, right: Source, target: Target, chained: bool) -> MmaChoice | Refusal:
-    dtype, (rows, columns) = _operand_type(dot), dot.result.shape
+    dtype, (rows, columns), depth = _operand_type(dot), dot.result.shape[-2:], dot.left.shape[-1]
     if not target.wgmma:
         return Refusal("wgmma needs sm_90a")
-    if left == right == Source():
-        return Refusal("neither operand is loaded by TMA")
-    if dtype.size != 2 and (left.inner == 0 or right.inner == 1):
+    if max(rows, columns) < _WGMMA_ROWS or min(rows, columns) < _WGMMA_COLUMNS or depth * dtype.size < STEP_BYTES:
+        smallest = dimensions(_WGMMA_ROWS, _WGMMA_COLUMNS, STEP_BYTES // dtype.size)
+        return Refusal(f"wgmma needs at least {smallest}, or its transpose")
+    if rows < _WGMMA_ROWS and chained:
+        return Refusal(f"wgmma needs at least {_WGMMA_ROWS} rows where one product feeds another")
+    if dtype.size != 2 and not _are_along_k(left, right):
         return Refusal(f"wgmma needs {dtype} operands to be contiguous along K")
     # Only the left operand can come from registers, and only the right one can be narrow.
-    swap_pays = rows < _WGMMA_ROWS or (right.converted and not left.converted)
-    swapped = swap_pays and columns >= _WGMMA_ROWS and left.in_place and not chained
-    if rows < _WGMMA_ROWS and not swapped:
-        return Refusal(f"wgmma needs at least {_WGMMA_ROWS} rows")
-    is_float8 = dtype is not dot.left.dtype
-    if is_float8 and (left.inner, right.inner) == (1, 0) and dot.left.shape[1] >= STEP_BYTES:
+    stays_in_registers = right.converted and left.in_place and columns >= _WGMMA_ROWS and not chained
+    swapped = rows < _WGMMA_ROWS or stays_in_registers
+    if _is_deep_float8(dot) and left.in_place and right.in_place and _are_along_k(left, right):
         return MmaChoice("wgmma", dot.left.dtype, swapped, promoted=True, chained=chained)
-    return MmaChoice("wgmma", dtype, swapped, chained=chained)
+    return MmaChoice("wgmma", dtype, swapped, chained=chained, from_threads=left == right == Source())
