@@ -110,7 +110,8 @@ class Variant:
         name, target = lowered.program.name, self.setting.target.name
         with compiling(lowered.program.location):
             source = print_cuda(lowered)
-        binary = nvrtc.compile_source(source.with_every_line(), name, self.setting.architecture or target)
+        architecture = self.setting.architecture or self.setting.target.architecture
+        binary = nvrtc.compile_source(source.with_every_line(), name, architecture)
         return Artifact(
             name=name,
             target=target,

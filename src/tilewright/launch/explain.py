@@ -62,9 +62,9 @@ def _resources(variant: Variant, call: Call) -> list[str]:
         f"grid {call.grid}; a block has {block.threads} threads and {pieces}",
         f"{report.registers} registers, {report.spills} bytes spilled, {block.shared_bytes} bytes of shared memory",
     ]
-    target, architecture = variant.setting.target.name, variant.setting.architecture
-    if architecture not in (None, target):
-        lines.append(f"the cubin is for this GPU, {architecture}, which TILEWRIGHT_TARGET runs as {target}")
+    target, architecture = variant.setting.target, variant.setting.architecture
+    if architecture not in (None, target.architecture):
+        lines.append(f"the cubin is for this GPU, {architecture}, which TILEWRIGHT_TARGET runs as {target.name}")
     return lines
 
 

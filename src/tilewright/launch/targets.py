@@ -22,7 +22,8 @@ class Destination(NamedTuple):
 
     @staticmethod
     def named(name: str) -> Destination:
-        return Destination(Target.named(name), name)
+        target = Target.named(name)
+        return Destination(target, target.architecture)
 
 
 def requested_target() -> Target | None:
@@ -49,7 +50,7 @@ def destination_of(device: Device) -> Destination:
             f"{device.name} is {own.name}, and cannot run as TILEWRIGHT_TARGET={wanted.name}: "
             f"it lacks {', '.join(missing)}. Unset the variable, or choose from {possible}"
         )
-    return Destination(wanted, device.target)
+    return Destination(wanted, own.architecture)
 
 
 def target_info(device: Any = None) -> dict[str, Any]:

@@ -16,6 +16,7 @@ class Target(NamedTuple):
     name: str
     shared_kib: int  # the most shared memory that one block may have
     tma: bool = False  # with it come clusters, `stmatrix` and launches that start early
+    multicast: bool = False  # TMA can fill the shared memory of a whole cluster, at full speed
     wide_atomics: bool = False  # atomic additions of bfloat16, and of whole vectors
     wgmma: bool = False
     setmaxnreg: bool = False  # warpgroups can hand registers to each other
@@ -25,6 +26,11 @@ class Target(NamedTuple):
     @property
     def shared_bytes(self) -> int:
         return 1024 * self.shared_kib
+
+    @property
+    def architecture(self) -> str:
+        """What NVRTC compiles for. Only an architecture's own instructions, named by an "a", include `setmaxnreg`."""
+        return f"{self.name.removesuffix('a')}a" if self.setmaxnreg else self.name
 
     def widest_add(self, dtype: DType) -> int:
         """How many neighbouring elements one instruction can add to, each atomically."""
@@ -37,22 +43,25 @@ class Target(NamedTuple):
         match = re.fullmatch(r"sm_(\d{2,3})a?", name) if isinstance(name, str) else None
         if match is None or int(match[1]) < 80:
             raise ValueError(f"{name!r} is not a target; choose sm_80, sm_86, sm_89, sm_90, sm_90a or a later one")
-        # An architecture that has no row gets that of the smallest GPU of its generation.
-        smallest = TARGETS["sm_86" if int(match[1]) < 90 else "sm_120"]
+        # An architecture that has no row gets that of the smallest GPU of its generation, but for what is its own.
+        smallest = TARGETS["sm_86" if int(match[1]) < 90 else "sm_120"]._replace(setmaxnreg=False)
         return TARGETS.get(name, TARGETS.get(name.removesuffix("a"), smallest))._replace(name=name)
 
 
+_HOPPER = Target("sm_90", shared_kib=227, tma=True, multicast=True, wide_atomics=True, float64_mma_rows=16)
+_BLACKWELL = Target("sm_103", shared_kib=227, tma=True, multicast=True, wide_atomics=True, setmaxnreg=True)
+_SMALL_BLACKWELL = Target("sm_120", shared_kib=99, tma=True, wide_atomics=True, setmaxnreg=True, float8_mma=True)
 _ROWS = [
     Target("sm_80", shared_kib=163, float64_mma_rows=8),
     Target("sm_86", shared_kib=99),
     Target("sm_87", shared_kib=163),
     Target("sm_89", shared_kib=99, float8_mma=True),
-    Target("sm_90", shared_kib=227, tma=True, wide_atomics=True, float64_mma_rows=16),
-    Target("sm_90a", shared_kib=227, tma=True, wide_atomics=True, wgmma=True, setmaxnreg=True, float64_mma_rows=16),
-    Target("sm_100", shared_kib=227, tma=True, wide_atomics=True, float64_mma_rows=16),
-    Target("sm_103", shared_kib=227, tma=True, wide_atomics=True),
-    Target("sm_110", shared_kib=227, tma=True, wide_atomics=True),
-    Target("sm_120", shared_kib=99, tma=True, wide_atomics=True, float8_mma=True),
-    Target("sm_121", shared_kib=99, tma=True, wide_atomics=True, float8_mma=True),
+    _HOPPER,
+    _HOPPER._replace(name="sm_90a", wgmma=True, setmaxnreg=True),
+    _BLACKWELL._replace(name="sm_100", float64_mma_rows=16),
+    _BLACKWELL,
+    _BLACKWELL._replace(name="sm_110"),
+    _SMALL_BLACKWELL,
+    _SMALL_BLACKWELL._replace(name="sm_121"),
 ]
 TARGETS = {row.name: row for row in _ROWS}

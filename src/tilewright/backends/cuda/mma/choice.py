@@ -21,8 +21,8 @@ _WGMMA_ROWS, _WGMMA_COLUMNS = 64, 8  # of the smallest instruction
 class Source(NamedTuple):
     """Where an operand comes from. With neither field set, nothing of it is fetched ahead."""
 
-    inner: int | None = None  # its contiguous axis, if the product can read it where TMA left it
-    converted: bool = False  # whether threads compute it from a tile that TMA fetched
+    inner: int | None = None  # its contiguous axis, if the product can read it where it was copied to
+    converted: bool = False  # whether threads compute it from a tile that was fetched ahead
 
     @property
     def in_place(self) -> bool:

@@ -91,6 +91,8 @@ def _choose_cluster(
 ) -> tuple[int, ...] | Refusal:
     """Double the cluster along whichever axis spares the most bytes."""
     wanted = min(setting.hints.cluster or _DEFAULT_CLUSTER, _MAX_CLUSTER)
+    if not setting.target.multicast:
+        return Refusal(f"{setting.target.name} has no fast multicast")
     if wanted == 1:
         return Refusal("the hint is 1")
     may_stop = any(isinstance(op, Faulted) for op in needed(program.body, prefetch.batch_of.__contains__)[0])
