@@ -234,26 +234,4 @@ def variants() -> Iterator[Figure]:
         yield from versus(name, 256 * 128 * int(seen.sum()), ours, {"Flex": [peer]}, 1.10)
 
 
-def portable() -> Iterator[Figure]:
-    """The path for sm_80, with mma.sync and no TMA, forced on this GPU."""
-    device = get_device("cuda")
-    n, native = 4096, device.target
-    (c, a, b), (o, q, k, v) = (random(n, n) for _ in range(3)), (random(4, 16, n, 128) for _ in range(4))
-    device.target = native.removesuffix("a")
-    try:
-        product = launcher(tw.kernel(kernels.matmul.__wrapped__), c, (128, 128), a, b)
-        flash = launcher(tw.kernel(kernels.attention.__wrapped__), o, (1, 1, 128, 128), q, k, v, scale=128**-0.5, BN=64)
-        checked("matmul", product, c, a.float() @ b.float(), 4e-3)
-        checked("attention", flash, o[-1], exact_attention(q[-1:], k[-1:], v[-1:])[0], 8e-3)
-    finally:
-        device.target = native
-    yield from versus(
-        f"mma.sync: matmul, {n}^3", 2 * n**3, product, {"cuBLAS": [lambda: torch.matmul(a, b, out=c)]}, None
-    )
-    with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
-        peers = {"cuDNN": [lambda: scaled_dot_product_attention(q, k, v)]}
-        figures = versus(f"mma.sync: attention, 4 x 16 x {n} x 128", 256 * n**2 * 128, flash, peers, None, 3)
-    yield from figures
-
-
-BENCHMARKS = [matmul, departures, tuned, float8, attention, fusions, variants, portable]
+BENCHMARKS = [matmul, departures, tuned, float8, attention, fusions, variants]

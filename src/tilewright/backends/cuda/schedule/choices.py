@@ -69,7 +69,8 @@ def choose(program: Program, setting: Setting, too_large: Collection[str] = ()) 
     ]
     _refuse_oversized(program, tiles, {dot for dot, choice in mma.items() if choice.engine != "fma"})
     largest = max((tile.size for tile in tiles), default=1)
-    threads = min(choose_threads(largest, mma, setting.hints.warps), _MAX_CONSUMERS if prefetch.has_producer else BLOCK)
+    wanted = choose_threads(largest, mma, setting.hints.warps, prefetch)
+    threads = min(wanted, _MAX_CONSUMERS if prefetch.has_producer else BLOCK)
     is_small = threads == WARP and largest <= SMALL_PIECE and not dots and not program.ordered
     reporting = choose_reporting(program, prefetch.batch_of, prefetch.has_producer)
     return Choices(prefetch, reporting, mma, slower_engines, threads, _WARPS_OF_SMALL_PIECES if is_small else 1)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from tilewright.backends.cuda.schedule.prefetch import Prefetch
 from tilewright.ir.layout import log2
 from tilewright.ir.ops.tiles import Dot
 from tilewright.ir.resources import MmaChoice
@@ -10,7 +11,7 @@ from tilewright.ir.threads import WARP, WARPGROUP
 SMALL_PIECE = 512  # elements; one warp takes such a piece, and a block takes several
 
 
-def choose_threads(largest: int, mma: dict[Dot, MmaChoice], warps: int | None) -> int:
+def choose_threads(largest: int, mma: dict[Dot, MmaChoice], warps: int | None, prefetch: Prefetch) -> int:
     """How many compute a piece whose largest tile has this many elements."""
     by_wgmma = {dot: choice for dot, choice in mma.items() if choice.engine == "wgmma"}
     if warps is not None:
@@ -20,8 +21,17 @@ def choose_threads(largest: int, mma: dict[Dot, MmaChoice], warps: int | None) -
         warpgroups = 2 if any(_fills_two_warpgroups(dot, choice) for dot, choice in by_wgmma.items()) else 1
         return max(warpgroups * WARPGROUP, largest // 128)
     if mma:
-        return max(min(max(largest // 32, 64), 256), largest // 128)
+        most = 128 if _is_limited_by_fragments(mma, prefetch) else 256
+        return max(min(max(largest // 32, 64), most), largest // 128)
     return WARP if largest <= SMALL_PIECE else max(min(largest // 8, 256), largest // 32)
+
+
+def _is_limited_by_fragments(mma: dict[Dot, MmaChoice], prefetch: Prefetch) -> bool:
+    """A lone `mma.sync` product is fastest with few warps, whose large tiles reuse each fragment that they read."""
+    (dot, choice), *others = mma.items()
+    in_place = prefetch.in_place(dot.left) and prefetch.in_place(dot.right)
+    is_narrow = choice.engine == "mma.sync" and dot.left.dtype.size == 2
+    return bool(in_place) and is_narrow and not others and not prefetch.has_producer
 
 
 def _fills_two_warpgroups(dot: Dot, choice: MmaChoice) -> bool:
