@@ -11,7 +11,6 @@ from typing import Literal
 
 from tilewright.dtypes import int32, int64
 from tilewright.ir.core import Effect, Label, Level, Op, Region, Shape, Value, operation
-from tilewright.ir.layout import Layout
 from tilewright.ir.ops.control import Control
 from tilewright.ir.ops.engines import Synchronization
 from tilewright.ir.ops.memory import MemoryAccess, ViewAccess
@@ -102,14 +101,15 @@ class AsyncCopy(MemoryAccess):
 class ThreadCopy(ViewAccess):
     """Starts to copy a tile by `cp.async` to `offset` bytes into a stage, with zeros for what is not read.
 
-    `layout` says which thread copies each vector of `width` elements along axis `inner`, and lacks a vector's own bits.
+    It moves vectors of `width` elements along axis `inner`. `registers` and `threads` are the layout of their starts.
     """
 
     stage: Value
     shape: Shape
     inner: int
     offset: int
-    layout: Layout
+    registers: tuple[int, ...]
+    threads: tuple[int, ...]
     width: int
 
     @property
@@ -129,7 +129,8 @@ class CopyTile(ThreadCopy):
     shape: Shape
     inner: int
     offset: int
-    layout: Layout
+    registers: tuple[int, ...]
+    threads: tuple[int, ...]
     width: int
 
     def is_well_typed(self) -> bool:
@@ -149,7 +150,8 @@ class CopyRows(ThreadCopy):
     shape: Shape
     inner: int
     offset: int
-    layout: Layout
+    registers: tuple[int, ...]
+    threads: tuple[int, ...]
     width: int
 
     def is_well_typed(self) -> bool:

@@ -267,8 +267,8 @@ class TileEmitter:
     def _thread_copy(self, op: scheduled.CopyTile | scheduled.CopyRows) -> None:
         base = self._stage_address(op.stage, op.offset)
         tile = SharedTile(base, op.root.dtype, swizzled(op.shape, op.inner, op.root.dtype))
-        takes_part = self.emit.is_owner(op.layout.copies % self.kernel.copying_threads)
-        self.tiles.copy(op, addresses(self.emit, tile, op.layout.threads, op.layout.registers, None), takes_part)
+        takes_part = self.emit.is_owner(Layout(op.registers, op.threads).copies % self.kernel.copying_threads)
+        self.tiles.copy(op, addresses(self.emit, tile, op.threads, op.registers, None), takes_part)
 
     on_copy_tile = on_copy_rows = _thread_copy
 

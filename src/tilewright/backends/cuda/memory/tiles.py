@@ -70,7 +70,7 @@ class GlobalTiles:
 
     def copy(self, op: CopyTile | CopyRows, addresses: Value, takes_part: Value) -> None:
         """Start this thread's copies, to these addresses in shared memory."""
-        emit, layout = self.emit, op.layout
+        emit, layout = self.emit, Layout(op.registers, op.threads)
         if isinstance(op, CopyRows):
             indices = list(map(self.own, op.indices))
             valid = emit.and_(self.own(op.mask), self.own(op.window.enabled))

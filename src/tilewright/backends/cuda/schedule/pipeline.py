@@ -102,7 +102,7 @@ class _Pipeliner(Rewriter):
         batch, transport = self.prefetch.batch_of[load], self.prefetch.transports[load]
         access, stage, view = transport.access, self.filling[batch], self.mapped[load.view]
         layout = copy_layout(access, copying_threads(self.threads, self.prefetch.has_producer), self.threads)
-        target = load.result.shape, transport.inner, batch.offsets[load], layout, access.width
+        target = load.result.shape, transport.inner, batch.offsets[load], layout.registers, layout.threads, access.width
         if isinstance(load, Load):
             offsets = [self.mapped[offset] for offset in load.offsets]
             self.builder.insert(CopyTile(stage, view, offsets, load.forward, access.whole, *target))
