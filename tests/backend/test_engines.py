@@ -241,7 +241,7 @@ def test_float8_by_mma_sync(device, dtype):
 @pytest.mark.parametrize("dtype", FLOAT8, ids=str)
 def test_float8_by_mma_sync_where_ptxas_emulates_it(device, monkeypatch, dtype):
     """So that Hopper, too, can check the instruction's fragments."""
-    monkeypatch.setitem(TARGETS, "sm_90a", TARGETS["sm_90a"]._replace(float8_mma=True))
+    monkeypatch.setitem(TARGETS, "sm_90a", TARGETS["sm_90a"]._replace(emulates_float8=False))
     check_float8_by_mma_sync(dtype, "sm_90a")
 
 

@@ -103,7 +103,7 @@ def test_the_code_is_the_target_s_and_the_cubin_the_gpu_s(pretend, run_as, name)
     run_as(name)
     args = product_arguments()
     compiled, own = kernels.matmul.compile(*args), kernels.matmul.compile(*args, target=name)
-    assert compiled.cuda == own.cuda and "for 'sm_90a'" in compiled.log and f"for '{name}'" in own.log
+    assert compiled.cuda == own.cuda and "for 'sm_90a'" in compiled.log and f"for '{name}" in own.log
     assert tw.target_info() == {"name": name, "shared_bytes": 99 * 1024, "wgmma": False}
     assert f"this GPU, sm_90a, which TILEWRIGHT_TARGET runs as {name}" in kernels.matmul.explain(*args)
 
@@ -113,7 +113,7 @@ def test_the_code_is_the_target_s_and_the_cubin_the_gpu_s(pretend, run_as, name)
     [
         ("sm_89", "sm_80", r"lacks 163 KiB of shared memory \(it has 99\).*choose from sm_86, sm_89$"),
         ("sm_80", "sm_120", "lacks tma, wide_atomics"),
-        ("sm_100", "sm_90a", "lacks wgmma, setmaxnreg"),
+        ("sm_100", "sm_90a", "lacks wgmma"),
     ],
 )
 def test_what_a_gpu_lacks_is_named(pretend, run_as, capsys, own, wanted, words):

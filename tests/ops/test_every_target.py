@@ -1,5 +1,7 @@
 """Every operation, in bfloat16, fits each kind of target and keeps to its registers. Nothing is run."""
 
+from unittest import mock
+
 import pytest
 
 import tilewright as tw
@@ -71,11 +73,11 @@ def spills_on(nvrtc, monkeypatch):
             spills[name] = max(forced_spills(_REPORTS[source]), spills.get(name, 0))
             return lambda *sent: None
 
-        monkeypatch.setattr(simulated, "on_emulator", compile_only)
         monkeypatch.setattr("tilewright.ops.fallback._TOO_LARGE", set())
         monkeypatch.setitem(devices.OPEN, "cpu", HostDevice(emulates=target))
-        for action in actions:
-            action()
+        with mock.patch.object(simulated, "on_emulator", compile_only):
+            for action in actions:
+                action()
         assert spills
         return {name: nbytes for name, nbytes in spills.items() if nbytes}
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection
+from dataclasses import replace
 
 from tilewright.backends.cuda import describe
 from tilewright.backends.cuda.conversions.small_integers import convert_small_integers
@@ -99,6 +100,11 @@ def _schedule(
     insert_conversions(kernel, layouts, accesses)
     observe("layout", kernel)
     kernel.allocation = allocate(kernel, setting)
+    if _starves_producer(kernel, setting):
+        without = replace(setting, target=setting.target._replace(setmaxnreg=False))
+        kernel, remarks = _schedule(program, without, observe, too_large)
+        remarks.note(None, "no producer warps: rings that are live throughout would not get two stages")
+        return kernel, remarks
     if kernel.allocation.nbytes > setting.target.shared_bytes and kernel.rings:
         # Not even one stage of each ring fits. Threads must load the largest tile, which changes the other choices.
         largest = max(choices.prefetch.batch_of, key=lambda load: load.result.nbytes)
@@ -115,6 +121,14 @@ def _schedule(
     observe("ping_pong", kernel)
     verify(kernel.program, Level.SCHEDULED)
     return kernel, remarks
+
+
+def _starves_producer(kernel: ScheduledProgram, setting: Setting) -> bool:
+    """Whether the computing warps would do better to fill the rings themselves, which `wgmma`'s cannot."""
+    if not kernel.has_producer or setting.target.wgmma or setting.hints.stages == 1:
+        return False
+    is_shallow = any(ring.deep and kernel.allocation.stages[ring] == 1 for ring in kernel.rings)
+    return is_shallow or kernel.allocation.nbytes > setting.target.shared_bytes
 
 
 def _require_room(program: Program, nbytes: int, setting: Setting) -> None:

@@ -21,7 +21,8 @@ class Target(NamedTuple):
     wgmma: bool = False
     setmaxnreg: bool = False  # warpgroups can hand registers to each other
     float64_mma_rows: int = 0  # of the largest float64 `mma.sync`, or 0 where that is no faster than FMA
-    float8_mma: bool = False  # `mma.sync` multiplies float8 itself, rather than by way of float16
+    float8_mma: bool = False  # `mma.sync` takes float8
+    emulates_float8: bool = False  # but ptxas spells it with float16, so it gains nothing
 
     @property
     def shared_bytes(self) -> int:
@@ -48,9 +49,10 @@ class Target(NamedTuple):
         return TARGETS.get(name, TARGETS.get(name.removesuffix("a"), smallest))._replace(name=name)
 
 
-_HOPPER = Target("sm_90", shared_kib=227, tma=True, multicast=True, wide_atomics=True, float64_mma_rows=16)
-_BLACKWELL = Target("sm_103", shared_kib=227, tma=True, multicast=True, wide_atomics=True, setmaxnreg=True)
-_SMALL_BLACKWELL = Target("sm_120", shared_kib=99, tma=True, wide_atomics=True, setmaxnreg=True, float8_mma=True)
+_SINCE_HOPPER = Target("", shared_kib=227, tma=True, wide_atomics=True, float8_mma=True)
+_HOPPER = _SINCE_HOPPER._replace(name="sm_90", multicast=True, emulates_float8=True, float64_mma_rows=16)
+_BLACKWELL = _SINCE_HOPPER._replace(name="sm_103", multicast=True, emulates_float8=True, setmaxnreg=True)
+_SMALL_BLACKWELL = _SINCE_HOPPER._replace(name="sm_120", shared_kib=99, setmaxnreg=True)
 _ROWS = [
     Target("sm_80", shared_kib=163, float64_mma_rows=8),
     Target("sm_86", shared_kib=99),

@@ -194,7 +194,8 @@ class MbarrierWait(Op):
 class TmaLoad(Op):
     """Copies a box of tensor map number `map` to `address`, and counts its bytes on `barrier`.
 
-    `receivers` is a mask of the cluster's blocks, or the constant 0 for this block alone.
+    `receivers` is a mask of the cluster's blocks, or the constant 0 for this block alone. If `is_local`, the
+    instruction cannot name another block at all, which spares a target with no multicast a call into the driver.
     """
 
     address: Value
@@ -202,6 +203,7 @@ class TmaLoad(Op):
     receivers: Value
     coordinates: list[Value]
     map: int
+    is_local: bool = False
 
     def is_well_typed(self) -> bool:
         return are_scalars(int32, *self.operands) and 1 <= len(self.coordinates) <= 5

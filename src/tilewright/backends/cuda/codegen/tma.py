@@ -11,7 +11,8 @@ from tilewright.ir.roots import Argument
 class Tma(OpPrinter):
     def on_tma_load(self, op: TmaLoad) -> None:
         rank = len(op.coordinates)
-        instruction = f"cp.async.bulk.tensor.{rank}d.shared::cluster.global.mbarrier::complete_tx::bytes"
+        space = "cta" if op.is_local else "cluster"
+        instruction = f"cp.async.bulk.tensor.{rank}d.shared::{space}.global.mbarrier::complete_tx::bytes"
         operands = f"[%0], [%2, {register_list(3, rank)}], [%1]"
         inputs = [*self.shared_addresses(op.address), *self.shared_addresses(op.barrier), *self._box(op)]
         if op.receivers.constant != 0:

@@ -64,10 +64,10 @@ class Tma:
             for i, start in enumerate(clamped)
         ]
         base = emit.add(base, emit.linear(rank, [places.get(bit, 0) for bit in by_rank]))
-        receivers = self._receivers(rank, op.sharers)
+        receivers, is_local = self._receivers(rank, op.sharers), not self.setting.target.multicast
         for index, offset in zip(span(choosing), span(places[bit] for bit in choosing), strict=True):
             coordinates = [emit.add(start, move) for start, move in zip(corner, coordinates_of(index), strict=True)]
-            emit.insert(TmaLoad(emit.add(base, offset), barrier, receivers, coordinates, number))
+            emit.insert(TmaLoad(emit.add(base, offset), barrier, receivers, coordinates, number, is_local))
 
     def _coordinate(self, offset: Value) -> Value:
         """TMA takes 32 bits. An offset that needs more lies outside the tensor, and stays outside."""

@@ -40,7 +40,7 @@ def choose_mma(
     instruction = _choose_instruction(dot, dtype, target)
     if isinstance(instruction, Refusal):
         return MmaChoice("fma", dtype, chained=chained), instruction
-    if target.float8_mma and _is_deep_float8(dot) and _are_along_k(left, right):
+    if target.float8_mma and not target.emulates_float8 and _is_deep_float8(dot) and _are_along_k(left, right):
         native = (16, 8, STEP_BYTES)
         return MmaChoice("mma.sync", dot.left.dtype, promoted=True, chained=chained, instruction=native), by_wgmma
     return MmaChoice("mma.sync", dtype, chained=chained, instruction=instruction), by_wgmma

@@ -90,7 +90,7 @@ def _why_not_tma(read: TileRead, access: Access, setting: Setting) -> Refusal | 
     if not target.tma:
         return Refusal(f"{target.name} has no TMA")
     if not target.setmaxnreg:
-        return Refusal(f"{target.name} has no producer warps to run TMA")
+        return Refusal("TMA needs producer warps")
     if isinstance(read, Gather):
         return Refusal("TMA cannot gather")
     if not setting.memory_of(read.root.name).describable:
