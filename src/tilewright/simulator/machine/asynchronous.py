@@ -1,6 +1,6 @@
-"""Reads of shared memory through the asynchronous proxy, by `wgmma` and by TMA stores.
+"""What `wgmma` and TMA stores have in flight: their reads of shared memory, and their results.
 
-Such a read holds its memory from the moment that it is issued, and ends only when the warp waits for it.
+A read holds its memory from the moment that it is issued, and ends only when the warp waits for it.
 """
 
 from __future__ import annotations
@@ -50,3 +50,31 @@ class CommitGroups:
         while len(self._groups) > pending:
             for finish in self._groups.popleft():
                 finish()
+
+
+class ResultsInFlight:
+    """Until a warp waits for a product, its registers hold tokens, so any use but a further product goes wrong.
+
+    A token is a NaN, or a far integer, whose low bits number the product.
+    """
+
+    _TOKEN, _NUMBERS = 0xFFE50000, 1 << 16
+
+    def __init__(self) -> None:
+        self._results: dict[int, np.ndarray] = {}
+        self._finished: set[int] = set()
+        self._count = 0
+
+    def hide(self, result: np.ndarray) -> tuple[np.ndarray, Callable[[], None]]:
+        """Give the tokens that stand for a result, and the function that marks it finished."""
+        token = self._TOKEN + self._count % self._NUMBERS
+        self._count += 1
+        self._results[token] = result
+        self._finished.discard(token)
+        return np.full(result.shape, token, np.uint32).view(result.dtype), lambda: self._finished.add(token)
+
+    def reveal(self, registers: np.ndarray, *, if_finished: bool) -> np.ndarray:
+        token = int(registers.reshape(-1)[:1].view(np.uint32)[0])
+        if token not in self._results or (if_finished and token not in self._finished):
+            return registers
+        return self._results.pop(token)

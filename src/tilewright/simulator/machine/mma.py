@@ -13,7 +13,7 @@ from tilewright.simulator.control_flow import ControlFlowGraph
 from tilewright.simulator.errors import MachineError
 from tilewright.simulator.interpreter import Mask, from_bits
 from tilewright.simulator.machine import fragments
-from tilewright.simulator.machine.asynchronous import AsyncRead, CommitGroups
+from tilewright.simulator.machine.asynchronous import AsyncRead, CommitGroups, ResultsInFlight
 from tilewright.simulator.machine.hardware import Block
 from tilewright.simulator.machine.memory import Memory
 from tilewright.simulator.machine.warp import require_converged
@@ -26,7 +26,7 @@ _MATRIX_ROW_BYTES = 16
 class TensorCores(Memory):
     def __init__(self, block: Block, graph: ControlFlowGraph, number: int) -> None:
         super().__init__(block, graph, number)
-        self._products = CommitGroups()
+        self._products, self._in_flight = CommitGroups(), ResultsInFlight()
 
     def on_load_matrices(self, op: LoadMatrices, active: Mask) -> np.ndarray:
         require_converged(op, active)
@@ -79,7 +79,7 @@ class TensorCores(Memory):
 
         own_rows = self.number % (WARPGROUP // WARP) * _ROWS_PER_WARP + np.arange(_ROWS_PER_WARP)
         own = fragments.result_fragment(group.columns)
-        total = self.registers(op.accumulator).copy()
+        total = self._in_flight.reveal(self.registers(op.accumulator), if_finished=False).copy()
         if group.from_zero:
             total[:] = 0
         for step in group.steps:
@@ -94,9 +94,10 @@ class TensorCores(Memory):
             right = read_operand(op.right, step.right, group.right, np.arange(group.columns))
             product = (left @ right.T)[own]
             total[:, step.accumulator : step.accumulator + group.columns // 2] += product.astype(total.dtype)
-        self._products.commit([read.finish for read in reads])
-        return total
+        tokens, finish = self._in_flight.hide(total)
+        self._products.commit([*(read.finish for read in reads), finish])
+        return tokens
 
     def on_wgmma_wait(self, op: WgmmaWait, active: Mask) -> list[np.ndarray]:
         self._products.wait(op.pending)
-        return self.arrays(op.values)
+        return [self._in_flight.reveal(array, if_finished=True) for array in self.arrays(op.values)]
