@@ -19,10 +19,15 @@ from support import building_every_artifact
 from tilewright.backends.cuda.codegen.memory import SharedMemoryAsCpp
 from tilewright.backends.cuda.emit.threads import ThreadEmitter
 from tilewright.backends.cuda.layout import exchange
+from tilewright.backends.cuda.layout.indices import _Copier
 from tilewright.backends.cuda.layout.reductions import Combiner
 from tilewright.backends.cuda.memory import allocate
+from tilewright.backends.cuda.memory.access import Accesses
+from tilewright.backends.cuda.memory.alignment import Alignment
 from tilewright.backends.cuda.memory.tiles import GlobalTiles
 from tilewright.backends.cuda.schedule.barriers import _Barriers
+from tilewright.backends.cuda.schedule.multistage import _Multistage
+from tilewright.backends.cuda.schedule.pipeline import _Pipeliner
 from tilewright.backends.cuda.schedule.waits import _Waits
 from tilewright.errors import CompileError
 from tilewright.ir import untyped
@@ -30,7 +35,7 @@ from tilewright.safety.bounds import ranges, verdict
 from tilewright.safety.races import conflicts, walk
 from tilewright.simulator.errors import MachineError
 
-TARGETS = ["sm_90a", "all-checks"]
+TARGETS = ["sm_90a", "sm_80", "all-checks"]
 ROUNDED = "value.op.value.astype(np.float64)"
 
 
@@ -71,10 +76,16 @@ FAULTS = {
     "every copy of an element stores": Fault(GlobalTiles.store, "is_owner(layout.copies)", "true()", 1),
     "a scan forgets earlier threads": Fault(Combiner._scan, "emit.or_(preceded, upper)", "upper", 7),
     "a stage is released too soon": Fault(_Waits._place, "isinstance(op, Release)", "False", 197),
-    "a result is used in flight": Fault(_Waits._depends, "pending.result in inner.operands", "False", 1085, multiply),
-    "live buffers share their bytes": Fault(allocate.pack, ".last >= first", ".last < 0", 0, multiply),
+    "a result is used in flight": Fault(_Waits._depends, "pending.result in inner.operands", "False", 11, multiply),
+    "live buffers share their bytes": Fault(allocate.pack, ".last >= first", ".last < 0", 2, multiply),
     "no barrier after clearing shared memory": Fault(ThreadEmitter._clear, "self.barrier()", "pass", 8),
-    "no fence before a release": Fault(_Barriers._is_read_by_threads, "in readers", "in ()", 22, multiply),
+    "no fence before a release": Fault(_Barriers._is_read_by_threads, "in readers", "in ()", 1, multiply),
+    "a mask may cut through a vector": Fault(Accesses._run_of, "op.mask, ", "", 11, multiply),
+    "an unaligned limit cuts no run": Fault(Alignment._below, "aligned_along", "constant_along", 11, multiply),
+    "TMA fetches a slice's edge": Fault(_Pipeliner._is_interior, "return inside", "return builder.true()", 1, multiply),
+    "no fence after cp.async": Fault(_Barriers._after, "op.ring.threads_copy", "False", 7, multiply),
+    "nobody reports a check that moved": Fault(_Copier._copy, "not in self.moved_sites", ">= 0", 14, multiply),
+    "one batch too many may be in flight": Fault(_Multistage._trip, "ahead - 1, 0)", "ahead, 0)", 1, multiply),
     "a narrow shared load stays narrow": Fault(SharedMemoryAsCpp.on_load_shared, "({c_type(word)})", "", 9, move),
     "an untyped constant is rounded": Fault(untyped._retype, "builder.exact[value]", ROUNDED, 0, evaluate),
     "an integer stays in float32": Fault(untyped._find_untyped, ", *builder.conversions", "", 0, evaluate),

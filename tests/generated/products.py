@@ -13,6 +13,7 @@ class ProductWriter(TileWriter):
     def program(self):
         self.piece = rows, columns = self.pick((16, 16), (32, 32), (64, 16), (64, 32), (64, 32), (64, 64), (128, 32))
         self.inner = self.pick(16, 32, 32, 64)
+        self.is_regular = self.chance(0.5)  # every operand can then be fetched ahead, so products can overlap
         opening = [
             f"(i, j), (R, C), S, K, u = y.index, {self.piece}, {self.piece}, {self.inner}, n",
             "a, acc, other = x.load_like(y), tw.zeros(S), tw.zeros(S)",
@@ -38,6 +39,8 @@ class ProductWriter(TileWriter):
 
     def view(self):
         start, stop = (f"({self.scalar(1)} + u) % {limit}" for limit in (self.pick(9, 9, 9, 90), 60))
+        if self.is_regular:
+            return self.pick("w", "w", f"w[{start}:]", f"w[:, :{stop}]", "w[8:40, 8:40]")
         return self.pick(
             "w", "w", "w", f"w[{start}:]", f"w[:, {start}:]", f"w[:, {start} * 8:]", f"w[:{stop}]", f"w[:, :{stop}]",
             "w[8:40]", "w[::2]", f"w[:, {start} * 2:]", f"w[{start}:, 8:{stop}]", "w[::-1]",
@@ -45,10 +48,14 @@ class ProductWriter(TileWriter):
 
     def operand(self, rows, columns):
         step, fill = self.pick("p * K", "p * K", "p * 8", "p", "0", "u % 3"), self.pick(0, 0, 0, 0, 1)
+        if self.is_regular:
+            step, fill = self.pick("p * K", "p * 8"), 0
         corner = (step, "j * 8") if rows == "K" else ("i * 8", step)
         picks = f"(tw.arange({rows}) * 5 + p + x[0, 0]) % {self.pick(*[72] * 9, 73)}"
         run = f"(tw.arange({columns}) + {self.pick('p * 8', 'p * 8', 'p * 2', 'u % 3 * 8')})"
-        inside = f"({run} < {self.pick('w.shape[1]', 'w.shape[1]', '40', '88')})"
+        inside = f"({run} < {self.pick('w.shape[1]', 'w.shape[1]', '40', '36', '37', '88')})"
+        if self.is_regular and self.chance(0.7):
+            return f"{self.view()}.load(({corner[0]}, {corner[1]}), ({rows}, {columns}))"
         pages = f"x[0].gather(tw.arange({rows}) // 8 % 4)[:, None] * {self.pick(14, 14, 14, 17)}"
         return self.pick(
             f"w.gather((({picks})[:, None], {run}), mask={inside})",
