@@ -18,6 +18,7 @@ class Field(NamedTuple):
     mask: int
     is_signed: bool
     offset: int
+    is_masked: bool = False  # whether the program applies the mask, which is otherwise only what the range allows
 
     @property
     def bits(self) -> int:
@@ -56,7 +57,7 @@ class Ranges:
         if value.op.kind == "and":
             source, mask = value.op.operands
             if mask.constant is not None and mask.constant >= 0:
-                return Field(source, mask.constant, False, offset)
+                return Field(source, mask.constant, False, offset, is_masked=True)
         low, high = self.of(value)
         bits = high.bit_length() if low >= 0 else max(~low, high).bit_length() + 1
         return Field(value, 2**bits - 1, low < 0, offset)

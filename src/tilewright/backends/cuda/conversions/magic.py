@@ -41,7 +41,7 @@ def as_float32(emit: ThreadBuilder, field: Field) -> Value | None:
         exponent = _magic(float32)
         masks = (bits * _ALL_BYTES for bits in (field.mask, magic - exponent))
         biased = _spread(emit, emit.apply("and_xor", pack(emit, field.source, 4), *masks), exponent, _BYTES_TO_WORDS)
-    elif field.bits < field.source.dtype.bits:
+    elif field.is_masked or field.bits < field.source.dtype.bits < 32:
         biased = emit.apply("and_xor", emit.cast(field.source, uint32), field.mask, magic)
     else:
         return None  # with no mask to share an instruction with, this would take more of them
