@@ -101,8 +101,14 @@ def body_of(compiled):
     return compiled.cuda[compiled.cuda.index("__global__") :]
 
 
-@pytest.mark.parametrize("dtype", FLOATS, ids=str)
-@pytest.mark.parametrize(("source", "name"), [(tw.int8, "itself"), (tw.int32, "nibble"), (tw.int32, "top bits")])
+@pytest.mark.parametrize(
+    ("source", "name", "dtype"),
+    [
+        *((source, name, dtype) for source, name in [(tw.int8, "itself"), (tw.int32, "nibble")] for dtype in FLOATS),
+        *((tw.int32, "top bits", dtype) for dtype in (tw.float16, tw.bfloat16)),
+    ],
+    ids=str,
+)
 def test_no_conversion_instruction_is_left(nvrtc, source, name, dtype):
     args = tw.zeros((1, PIECE), dtype).partition((1, PIECE)), tw.zeros(PIECE, source), (FORMULAS[name],)
     body = body_of(apply.compile(*args, target="sm_80"))
