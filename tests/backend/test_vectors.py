@@ -60,6 +60,19 @@ def test_a_gather_is_as_wide_as_its_runs(device, columns, mask, n, nbytes):
         assert widest(gather.using(warps=1), *args, word="gather") == nbytes
 
 
+def test_a_tensor_s_own_width_splits_a_flat_index_into_runs(device):
+    @tw.kernel
+    def flattened(y: tw.Out, x: tw.In):
+        at = tw.arange(256)
+        y.store(x.gather((at // x.shape[1], at % x.shape[1])))
+
+    for width, nbytes in [(24, 16), (27, None)]:
+        x, y = integers(11, width), tw.zeros(256, tw.int32)
+        flattened(y.partition(256), tw.tensor(x))
+        assert (y.numpy() == x.ravel()[:256]).all()
+        assert widest(flattened, y.partition(256), tw.tensor(x), word="gather") == nbytes
+
+
 def test_an_index_tile_that_a_loop_carries_keeps_its_runs(device):
     @tw.kernel
     def total(y: tw.Out, x: tw.In, trips: int, STEP: tw.Const):

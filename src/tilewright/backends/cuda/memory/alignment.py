@@ -129,6 +129,15 @@ class Alignment:
         runs = self.of(limit).aligned_along(self.of(value).counting)
         return Facts(constant=self._constant_in_all([value, limit]) | sum(runs))
 
+    def _is_positive(self, value: Value) -> bool:
+        """A constant, or a length of a tensor that TMA could describe, since those have no empty axis."""
+        match value.op:
+            case Cast(source=source) if value.dtype.is_integer and value.dtype.size >= 4 and source.constant is None:
+                return self._is_positive(source)
+            case LaunchArgument(which=which) if which.kind == "shape":
+                return self._setting.memory_of(which.name).describable
+        return value.constant is not None and value.constant > 0
+
     def _applied(self, op: Apply) -> Facts:
         constant, inputs = self._constant_in_all(op.inputs), [self.of(value) for value in op.inputs]
         number = op.inputs[-1].constant
@@ -150,8 +159,10 @@ class Alignment:
                 return Facts(a.factor, constant | sum(a.counting[kept:]), a.counting[:kept])
             case "and", [a, b]:
                 return Facts(max(a.factor, b.factor), constant)
-            case "mod", [a, b] if number is not None and number > 0:
+            case "mod", [a, b] if self._is_positive(op.inputs[1]):
                 return Facts(min(a.factor, b.factor), constant, b.aligned_along(a.counting))
+            case "floordiv", [a, b] if self._is_positive(op.inputs[1]):
+                return Facts(1, constant | sum(b.aligned_along(a.counting)))
             case "shl", [a, _] if number is not None and 0 <= number < 64:
                 return Facts(a.factor << number, constant)
             case "shr", [a, _] if number is not None and 0 <= number < op.result.dtype.bits:
