@@ -21,7 +21,7 @@ from tilewright.ir.ops.values import Pointwise
 from tilewright.ir.program import Program
 from tilewright.ir.resources import MmaChoice
 from tilewright.ir.scheduled import RegisterSplit
-from tilewright.ir.threads import BLOCK, WARP
+from tilewright.ir.threads import BLOCK, WARP, WARPGROUP
 
 _WARPS_OF_SMALL_PIECES = 4
 _MAX_CONSUMERS = 512  # threads, beside a producer
@@ -29,6 +29,7 @@ _MAX_REGISTERS = 255
 # By the consumer's threads. A producer needs more if its threads copy, or if it reports faults.
 _REGISTER_SPLITS = {256: RegisterSplit(40, 232), 512: RegisterSplit(32, 112)}
 _SPLITS_FOR_BUSY_PRODUCER = {256: RegisterSplit(56, 224), 512: RegisterSplit(64, 104)}
+_SMALL_RESULTS, _SPLIT_FOR_SMALL_RESULTS = 96 * 1024, RegisterSplit(104, 200)  # bytes of all products' results
 
 
 class Choices(NamedTuple):
@@ -44,7 +45,14 @@ class Choices(NamedTuple):
         if not self.prefetch.has_producer:
             return None
         is_busy = self.prefetch.threads_copy or self.reporting.ahead
+        if is_busy and self.threads == 2 * WARPGROUP and self._result_bytes <= _SMALL_RESULTS:
+            return _SPLIT_FOR_SMALL_RESULTS
         return (_SPLITS_FOR_BUSY_PRODUCER if is_busy else _REGISTER_SPLITS).get(self.threads)
+
+    @property
+    def _result_bytes(self) -> int:
+        """Rotation makes copies of a product, which are never live together."""
+        return sum({dot.location: dot.result.nbytes for dot in self.mma}.values())
 
     @property
     def registers(self) -> int:
