@@ -60,7 +60,7 @@ def explain(trip, piece=(128, 128), target="sm_90a"):
     [
         (plain, "the tensor cores' own rate", "a.load(", "128x64 bfloat16: fetched ahead by TMA"),
         (gathered, "the tensor cores' own rate", "a.gather(", "by cp.async, 16 bytes at a time (TMA cannot gather)"),
-        (shuffled, "each trip waits for `a`", "a.gather(", "is not fetched ahead: its indices are not known to count"),
+        (shuffled, "each trip waits for `a`", "a.gather(", "is not fetched ahead: its index along the contiguous"),
         (sliced, "`a` is copied 4 bytes at a time", "a[:, 2:]", "(its offset is not known to be a multiple of 16"),
         (filled, "each trip waits for `a`", "fill=1", "is not fetched ahead: asynchronous copies fill only with zero"),
         (in_a_branch, "a product is in a branch", "for k in", "fetched ahead by TMA"),

@@ -12,7 +12,7 @@ from tilewright.backends.cuda.memory.coalescing import uncoalesced
 from tilewright.backends.cuda.remarks import Cost, Refusal, Remarks, counted, dimensions, listed
 from tilewright.backends.cuda.schedule.choices import Choices
 from tilewright.backends.cuda.schedule.prefetch import loads_behind
-from tilewright.backends.cuda.schedule.transport import NO_RUNS, TileRead, Transport, fills_swizzle
+from tilewright.backends.cuda.schedule.transport import TileRead, Transport, fills_swizzle
 from tilewright.backends.cuda.setting import Setting
 from tilewright.backends.cuda.target import VECTOR_BYTES
 from tilewright.ir.core import Op, Region, Value
@@ -185,7 +185,7 @@ def _describe_indexed(op: Gather | Atomic, kernel: ScheduledProgram, accesses: A
         return
     remarks.note(op, f"{what}; an element at a time")
     if isinstance(op, Gather) and layout.count > 2:
-        remarks.limit(op, Cost.TENTHS, f"`{name}` is gathered an element at a time: {NO_RUNS}")
+        remarks.limit(op, Cost.TENTHS, f"`{name}` is gathered an element at a time: {accesses.why_not_in_vectors(op)}")
 
 
 def _describe_rings(kernel: ScheduledProgram, looped: set[Op], remarks: Remarks) -> None:

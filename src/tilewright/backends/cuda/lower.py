@@ -103,7 +103,7 @@ def _schedule(
     if _starves_producer(kernel, setting):
         without = replace(setting, target=setting.target._replace(setmaxnreg=False))
         kernel, remarks = _schedule(program, without, observe, too_large)
-        remarks.note(None, "no producer warps: rings that are live throughout would not get two stages")
+        remarks.note(None, "no producer warps: shared memory has no room for two stages of each of their rings")
         return kernel, remarks
     if kernel.allocation.nbytes > setting.target.shared_bytes and kernel.rings:
         # Not even one stage of each ring fits. Threads must load the largest tile, which changes the other choices.

@@ -95,6 +95,20 @@ class Accesses:
         length = max(n for n in range(len(run) + 1) if list(run[:n]) == axes[inner][:n])
         return Access(op.root, shape, [*axes[inner], *without(row_major, axes[inner])], inner, 1 << length, True)
 
+    def why_not_in_vectors(self, op: Gather) -> str:
+        """What holds a gather to an element at a time."""
+        memory, window = self._setting.memory_of(op.root.name), op.window
+        if not memory.contiguous or memory.order[0] not in window.axes:
+            return "none of its axes is contiguous in memory"
+        if min(memory.alignment, self.factor(window.starts[memory.order[0]])) == 1:
+            return "the tensor's rows do not start at multiples of two elements"
+        run = self._alignment.of(op.indices[window.axes.index(memory.order[0])]).counting
+        if not run:
+            return "its index along the contiguous axis is not known to count up from an even number"
+        if not self._alignment.of(op.mask).constant_along(run):
+            return "its mask or its bounds check may cut between neighbours; use `<` with a multiple of 16"
+        return "another of its indices, or a step, moves along with the contiguous one"
+
     def _run_of(self, op: Gather | Atomic) -> tuple[int, ...]:
         """The index bits that walk through one aligned vector."""
         memory = self._setting.memory_of(op.root.name)

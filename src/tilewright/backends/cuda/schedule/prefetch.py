@@ -178,6 +178,8 @@ class _Chooser:
         if read.root.has_word_axis or any(len(dot.result.shape) != 2 for dot in self.feeds[read]):
             return Refusal("the tile is not one matrix")
         access = self.accesses.of_indexed(read) if isinstance(read, Gather) else self.accesses.of(read)
+        if isinstance(read, Gather) and access.inner is None and not read.root.writable:
+            return Refusal(self.accesses.why_not_in_vectors(read))
         transport = choose_transport(read, access, self.setting)
         if isinstance(transport, Refusal):
             return transport

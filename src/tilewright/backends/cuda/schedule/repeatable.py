@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
 from tilewright.backends.cuda.remarks import Refusal
-from tilewright.ir.core import Op
+from tilewright.ir.core import REGION_PARAMETER, Op
 from tilewright.ir.ops.control import Exit, For, escapes
 from tilewright.ir.ops.faults import Check, Fallible, Faulted, Require
 from tilewright.ir.ops.memory import Atomic, Gather, Load
@@ -28,6 +28,8 @@ class Reporting(NamedTuple):
 def why_not_repeatable(program: Program, read: Op, fetched: Collection[Op]) -> Refusal | None:
     """All that leads to a read must come out the same when it is computed again, earlier and in other threads."""
     ops = _leading_to(program, [read]) - {read}
+    if any(value.shape and value.op is REGION_PARAMETER for value in needed(program.body, {read}.__contains__)[1]):
+        return Refusal("its place depends on a tile that a loop carries; for indices, carry a scalar and add a range")
     if not ops.isdisjoint(fetched) or not _can_repeat(program, [read]):
         return Refusal("whether or where it loads depends on what the block computes")
     return None
@@ -39,7 +41,7 @@ def why_not_in_producer(program: Program, read: Op) -> Refusal | None:
         sites = program.body.find(Fallible)
         has_tiles = any(value.shape for site in sites for value in site.results)
         if has_tiles or not _can_repeat(program, sites) or any(map(may_wait, program.body.walk())):
-            return Refusal("its `while` loop ends at a fault, which only the computing warps can see")
+            return Refusal("a `while` ends at a fault, and the producer cannot repeat every check; use a `for`")
     return None
 
 

@@ -45,6 +45,8 @@ def rotate_loops(program: Program, choices: Choices, remarks: Remarks) -> Progra
     rotations: dict[Op, Rotation] = {}
     for loop in program.body.find(For):
         dots = [op for op in loop.body.ops if isinstance(op, Dot)]
+        if all(choices.mma[dot].engine != "wgmma" for dot in dots):  # nothing could run beside anything
+            continue
         if not any(set(dots) & upstream(loop.body, [dot.left, dot.right]) for dot in dots):
             continue
         found = _analyse(loop, dots, choices)

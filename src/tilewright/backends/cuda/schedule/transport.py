@@ -16,7 +16,6 @@ from tilewright.ir.roots import Argument
 _MIN_COPY_BYTES = 4
 _MAX_COPIES = 4096  # of one tile; with more, the copying threads' addresses spill
 _MIN_ROW_BYTES, _MIN_ROWS = 32, 8  # of the narrowest swizzle
-NO_RUNS = "its indices are not known to count up along the contiguous axis in aligned runs, under one mask"
 
 TileRead = Load | Gather
 
@@ -42,8 +41,6 @@ def choose_transport(read: TileRead, access: Access, setting: Setting) -> Transp
         return Refusal("asynchronous copies fill only with zero")
     if dtype.kind == "bool":
         return Refusal("a bool is converted on the way")
-    if access.inner is None and isinstance(read, Gather):
-        return Refusal(NO_RUNS)
     if access.inner is None:
         return Refusal("none of the tile's axes is contiguous in memory")
 
