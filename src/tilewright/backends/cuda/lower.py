@@ -92,7 +92,7 @@ def _schedule(
     )
     observe("roles", kernel)
 
-    lay_out_indices(kernel, choices.reporting.skipped)
+    lay_out_indices(kernel, choices.reporting.moved)
     accesses = Accesses(setting, kernel.program.body)
     layouts = assign_layouts(kernel, accesses)
     store_by_tma(kernel, setting, layouts, accesses, remarks)
@@ -111,7 +111,7 @@ def _schedule(
         return _schedule(program, setting, observe, [*too_large, largest.root.name])
     observe("allocate", kernel)
 
-    insert_multistage(kernel, choices.reporting.skipped)
+    insert_multistage(kernel, choices.reporting.moved)
     observe("multistage", kernel)
     insert_waits(kernel, remarks)
     observe("waits", kernel)

@@ -10,11 +10,12 @@ from collections import defaultdict
 from collections.abc import Collection
 
 from tilewright.dtypes import bool_
+from tilewright.errors import InternalError
 from tilewright.ir.builder import Builder
 from tilewright.ir.core import Op, Region, Value
 from tilewright.ir.layout import Layout, source_bits
 from tilewright.ir.ops.faults import Check
-from tilewright.ir.ops.scheduled import CopyRows
+from tilewright.ir.ops.scheduled import CopyRows, Role
 from tilewright.ir.ops.tiles import Rearrangement
 from tilewright.ir.rewrite import has_effect, prune
 from tilewright.ir.scheduled import ScheduledProgram
@@ -32,6 +33,10 @@ def lay_out_indices(kernel: ScheduledProgram, moved_sites: Collection[int]) -> N
         _Copier(kernel, wanted, moved_sites).visit(body)
         replaced = {tile.op for tile in wanted if isinstance(tile.op, Check) and tile.op.site in moved_sites}
         prune(body, lambda op: has_effect(op) and op not in replaced)
+    for producer in body.find(Role)[:1]:
+        for tile in (result for op in producer.walk() for result in op.results if result.shape):
+            if tile not in kernel.layouts:  # it would be laid out among the consumer's threads
+                raise InternalError("the producer has a tile that none of its copies needs", tile.op.location)
 
 
 def _layouts_of(op: Op, wanted: dict[Value, dict[Layout, None]]) -> list[Layout]:

@@ -22,7 +22,7 @@ class Reporting(NamedTuple):
     """The sites that are reported as their tiles are fetched, and those of them that the computing code then skips."""
 
     ahead: frozenset[int] = frozenset()
-    skipped: frozenset[int] = frozenset()
+    moved: frozenset[int] = frozenset()
 
 
 def why_not_repeatable(program: Program, read: Op, fetched: Collection[Op]) -> Refusal | None:
@@ -79,7 +79,8 @@ def choose_reporting(program: Program, reads: Collection[Op], has_producer: bool
     if not is_costly or program.body.find(Faulted) or not asserts_follow:
         return Reporting()
     moved = frozenset(op.site for op in checks)
-    return Reporting(moved | {op.site for op in asserts}, moved)
+    with_asserts = {op.site for op in _leading_to(program, asserts) if isinstance(op, Fallible)}
+    return Reporting(moved | with_asserts, moved)
 
 
 def _leading_to(program: Program, roots: Iterable[Op]) -> set[Op]:

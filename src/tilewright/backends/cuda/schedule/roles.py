@@ -27,7 +27,10 @@ def assign_roles(program: Program, has_producer: bool, reporting: Reporting) -> 
         return replace(program, body=_holding(_for_each_piece(program.body.ops)))
 
     def is_root(op: Op) -> bool:
-        return _is_producers(op) or (isinstance(op, Fallible) and op.site in reporting.ahead)
+        """A tile's check stays only if a copy needs it, since only a copy gives it a layout among these threads."""
+        if isinstance(op, Fallible):
+            return op.site in reporting.ahead and not any(result.shape for result in op.results)
+        return _is_producers(op)
 
     producer = _Producer(reporting).run(program, is_root).body
     relabel(producer)
@@ -81,7 +84,7 @@ class _Consumer(Rewriter):
 
     def copy_of(self, program: Program, reporting: Reporting) -> list[Op]:
         def is_root(op: Op) -> bool:
-            is_skipped = isinstance(op, Check) and op.site in reporting.skipped
+            is_skipped = isinstance(op, Check) and op.site in reporting.moved
             return has_effect(op) and not _is_producers(op) and not is_skipped
 
         for op in program.body.walk():
