@@ -213,3 +213,51 @@ def test_indices_that_each_trip_moves_on_are_fetched_ahead(every_target, trips):
     launch(bumping, *args, says=["`a` and `b` by TMA and cp.async"])
     products = (xs[:, k * BK :][:, :BK] @ ys[(3 - k) * BK :][:BK] for k in range(len(trips)))
     np.testing.assert_array_equal(c.numpy(), sum(products, np.zeros((64, 16))) + (3 - len(trips)) * BK)
+
+
+@pytest.mark.parametrize("warps", [4, 8])
+def test_a_rotated_loop_s_last_operand_has_index_arithmetic_of_its_own(every_target, warps):
+    @tw.kernel
+    def crossed(o: tw.Out, q: tw.In, k: tw.In, v: tw.In, table: tw.In):
+        query, acc = q.load((0, 0), (o.shape[0], 16)), tw.zeros(o.shape)
+        for j in range(table.shape[0]):
+            digits = table[j].load(0, 8)
+            rows = (digits[:, None] * 8 + digits[None, :]).reshape(64)
+            acc += (query @ k.tiles((64, 16))[j, 0].T).astype(q.dtype) @ v.gather((rows, slice(0, 16)))
+        o.store(acc)
+
+    (q, qs), (k, ks), (v, vs) = whole(16 * warps, 16), whole(192, 16), whole(64, 16, seed=1)
+    table, o = integers(3, 8, low=0, high=8), tw.zeros(qs.shape)
+    launch(crossed.using(warps=warps), o.partition(qs.shape), q, k, v, tw.tensor(table), says=["is rotated"])
+    np.testing.assert_array_equal(o.numpy(), qs @ ks.T @ vs[(table[:, :, None] * 8 + table[:, None, :]).ravel()])
+
+
+def test_an_assert_that_moves_takes_the_checks_before_it_along(every_target):
+    @tw.kernel
+    def counted(c: tw.Out, a: tw.In, b: tw.In, rows: tw.In, counts: tw.In):
+        assert counts[rows[0]] > 0
+        gathered.__wrapped__(c, a, b, rows)
+
+    (a, _), (b, _), c = whole(40, 128), whole(128, 32), tw.zeros((64, 32))
+    with pytest.raises(tw.BoundsError, match="`counts`"):
+        counted(c.partition((64, 32)), a, b, tw.full(64, 9, tw.int32), tw.ones(4, tw.int32))
+        tw.synchronize()
+
+
+def test_a_step_so_large_that_later_trips_wrap(every_target):
+    @tw.kernel
+    def striding(c: tw.Out, a: tw.In, b: tw.In, n: int):
+        acc = tw.zeros(c.shape)
+        for k in range(0, n, 2**30):
+            acc += a.load((0, k), (16, BK)) @ b.load((k, 0), (BK, 16))
+        c.store(acc)
+
+    (a, xs), (b, ys), c = whole(16, BK), whole(BK, 16), tw.zeros((16, 16))
+    striding(c.partition((16, 16)), a, b, 5)
+    np.testing.assert_array_equal(c.numpy(), xs @ ys)
+
+
+def test_rows_beyond_a_single_one_are_copied_from_aligned_places(every_target):
+    (a, xs), (b, ys), c = whole(1, 100), whole(100, 32), tw.zeros((1, 32))
+    viewed(c.partition((16, 32)), a, b, 0, lambda a, n: a[n:], 0)
+    np.testing.assert_array_equal(c.numpy(), xs @ ys)

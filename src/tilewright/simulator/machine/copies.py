@@ -54,8 +54,9 @@ class Copies(Memory):
         if ((counts < 0) | (counts > op.width)).any():
             raise MachineError("a copy reads more than it writes")
         starts = self.registers(op.offsets)[:, :, None]
-        chosen = (np.arange(op.width) < counts) & (active & self.values[op.mask])[:, None, None]
-        places, firsts = (starts + np.arange(op.width))[chosen], starts[chosen[:, :, :1]]
+        copying = active & self.values[op.mask]
+        chosen = (np.arange(op.width) < counts) & copying[:, None, None]
+        places, firsts = (starts + np.arange(op.width))[chosen], starts[copying]  # PTX exempts none from alignment
         memory, index = self.locate_global(op.root, places, firsts, op.width)
         bits = np.zeros(chosen.shape, memory.dtype)
         bits[chosen] = memory[index]

@@ -33,13 +33,19 @@ class Elements:
             return self.emit.const(1, int64)
         return self.emit.argument(Argument("stride", root.name, axis))
 
-    def place(self, root: Root, coordinates: Sequence[Value]) -> Value:
-        """It is computed in 32 bits if every element's place fits in them."""
+    def place(self, root: Root, coordinates: Sequence[Value], alignment: int = 1) -> Value:
+        """It is computed in 32 bits if every element's place fits in them.
+
+        An axis of length 1 may have any stride. With `alignment`, that of a place beyond its end is kept all the same.
+        """
         emit = self.emit
         dtype = int32 if root.array or self.setting.memory_of(root.name).compact else int64
         place = emit.const(self._starts.get(root.array, 0) if root.array else 0, dtype)
         for axis, coordinate in enumerate(coordinates):
-            place = emit.add(place, emit.mul(emit.cast(coordinate, dtype), emit.cast(self.stride(root, axis), dtype)))
+            stride = emit.cast(self.stride(root, axis), dtype)
+            if stride.constant is None:
+                stride = emit.and_(stride, -alignment)
+            place = emit.add(place, emit.mul(emit.cast(coordinate, dtype), stride))
         return place if root.array else emit.cast(place, int64)
 
     def load(self, root: Root, places: Value, mask: Value, width: int = 1, fill: Value | None = None) -> Value:

@@ -81,15 +81,15 @@ class GlobalTiles:
             if not op.whole:
                 left = emit.sub(self._room(op, op.inner), within[op.inner])
                 valid = emit.where(valid, emit.minimum(left, op.width), 0)
-        offsets = emit.broadcast(self._place(op.window, indices), addresses.shape)
+        offsets = emit.broadcast(self._place(op.window, indices, op.width), addresses.shape)
         emit.insert(CpAsync(addresses, offsets, valid, takes_part, op.root, op.width))
 
-    def _place(self, window: View, indices: Sequence[Value]) -> Value:
+    def _place(self, window: View, indices: Sequence[Value], alignment: int = 1) -> Value:
         coordinates = list(map(self.own, window.starts))
         for axis, step, index in zip(window.axes, window.steps, indices, strict=True):
             if axis is not None:
                 coordinates[axis] = self.emit.add(coordinates[axis], self.emit.mul(index, step))
-        return self.elements.place(window.root, coordinates)
+        return self.elements.place(window.root, coordinates, alignment)
 
     def _widest(self, op: Load | Store, access: Access, bits: list[int], move: Move) -> list[Value]:
         """Move vectors, except in a tile whose edge may cut through one."""

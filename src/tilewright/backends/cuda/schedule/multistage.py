@@ -147,7 +147,8 @@ class _Multistage:
         builder, (trips, position) = self.builder, divmod(step, len(batches))
         batch = batches[position]
         stage = builder.result(Stage(number, batch.wait.ring), int32)
-        mapped = {loop.index: builder.add(index, trips * loop.step), batch.acquire.result: stage}
+        later = builder.add(index, builder.mul(builder.const(trips, index.dtype), loop.step))  # it may wrap
+        mapped = {loop.index: later, batch.acquire.result: stage}
         self._repeat(batch.fetch, mapped, self._has_trip(loop, index, trips))
         builder.insert(CpAsyncCommit())
 
