@@ -256,3 +256,14 @@ def test_float8_by_mma_sync_where_ptxas_emulates_it(device, monkeypatch, dtype):
 def test_float8_is_widened_unless_an_instruction_takes_it(nvrtc, target, depth, words):
     cuda, explanation = compiled_product(tw.float8_e4m3fn, (16, 16, depth), target, right_transposed=True)
     assert words in explanation and ("e4m3.e4m3" in cuda) == ("float16" not in words)
+
+
+@pytest.mark.parametrize(("batch", "piece", "dtype"), [((4,), (128, 128), tw.float16), ((), (128, 256), tw.float64)])
+def test_a_result_too_large_for_tensor_cores_is_still_lowered(cpu, batch, piece, dtype):
+    @tw.kernel
+    def large(c: tw.Out, a: tw.In):
+        corner, (*outer, rows, columns) = (0,) * c.ndim, c.shape
+        c.store(a.load(corner, (*outer, rows, 16)) @ a.load(corner, (*outer, 16, columns)))
+
+    c = tw.zeros((*batch, *piece), dtype)
+    assert "mma=fma" in printed_ir(large, c.partition(c.shape), tw.zeros(c.shape, dtype), target="sm_80")["pipeline"]

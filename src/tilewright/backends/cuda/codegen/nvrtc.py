@@ -16,7 +16,7 @@ _OPTIONS = (
     "--ptxas-options=-v",
     "-diag-suppress=68,111,128,177,186,514,550",
 )
-_OLDEST_VERSION = (12, 4)  # the first that has every instruction which we print
+_OLDEST_VERSION = (12, 8)  # the first that has every instruction which we print
 
 
 class Binary(NamedTuple):

@@ -6,13 +6,14 @@ from typing import NamedTuple
 
 from tilewright.backends.cuda.mma.fragments import STEP_BYTES
 from tilewright.backends.cuda.remarks import Refusal, dimensions
-from tilewright.backends.cuda.target import Target
+from tilewright.backends.cuda.target import REGISTER_FILE_BYTES, Target
 from tilewright.dtypes import DType, bfloat16, float16, float32, float64, int8, tfloat32, uint8
 from tilewright.ir.ops.tiles import Dot
 from tilewright.ir.resources import MmaChoice
 
 Instruction = tuple[int, int, int]  # the M, N and K of one `mma.sync`
 
+MAX_RESULT_BYTES = REGISTER_FILE_BYTES // 2  # on tensor cores, whose results cannot spill
 _TENSOR_CORE_TYPES = (float16, bfloat16, tfloat32, int8, uint8)  # of both engines; only `mma.sync` has float64
 _FLOAT64_INSTRUCTIONS = [(16, 8, 8), (16, 8, 4), (8, 8, 4)]  # a K of 16 would only hold more operands in registers
 _WGMMA_ROWS, _WGMMA_COLUMNS = 64, 8  # of the smallest instruction
@@ -33,7 +34,9 @@ def choose_mma(
     dot: Dot, left: Source, right: Source, target: Target, chained: bool
 ) -> tuple[MmaChoice, Refusal | None]:
     """The fastest engine that can compute `dot`, and why the next faster one cannot."""
-    dtype = _operand_type(dot)
+    dtype, (*batch, rows, _) = _operand_type(dot), dot.result.shape
+    if dot.result.nbytes > MAX_RESULT_BYTES and (batch or rows < 16 or dtype is float64):  # others get an error
+        return MmaChoice("fma", dtype, chained=chained), Refusal("the result is too large for tensor cores")
     by_wgmma = _choose_wgmma(dot, left, right, target, chained) if dtype in _TENSOR_CORE_TYPES else None
     if isinstance(by_wgmma, MmaChoice):
         return by_wgmma, None

@@ -6,7 +6,7 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 from tilewright.backends.cuda.layout.assign import recomputed_tiles
-from tilewright.backends.cuda.mma.choice import choose_mma
+from tilewright.backends.cuda.mma.choice import MAX_RESULT_BYTES, choose_mma
 from tilewright.backends.cuda.remarks import Refusal
 from tilewright.backends.cuda.schedule.prefetch import Prefetch, choose_prefetch
 from tilewright.backends.cuda.schedule.repeatable import Reporting, choose_reporting
@@ -86,7 +86,7 @@ def choose(program: Program, setting: Setting, too_large: Collection[str] = ()) 
 
 def _refuse_oversized(program: Program, tiles: list[Value], on_tensor_cores: Collection[Op]) -> None:
     for tile in tiles:
-        limit = REGISTER_FILE_BYTES // 2 if tile.op in on_tensor_cores else REGISTER_FILE_BYTES
+        limit = MAX_RESULT_BYTES if tile.op in on_tensor_cores else REGISTER_FILE_BYTES
         if tile.nbytes > limit and tile not in recomputed_tiles(program.body):
             size = f"{tile.nbytes // 1024} KiB, and the limit here is {limit // 1024} KiB"
             message = f"a {tile.dtype} tile of shape {tile.shape} cannot fit in a block's registers: it is {size}"
