@@ -70,13 +70,13 @@ def describe_choices(program: Program, setting: Setting, choices: Choices, remar
 
 def _describe_transport(read: TileRead, transport: Transport, remarks: Remarks) -> None:
     what = f"{read.kind} of `{read.root.name}`, {_type(read.result)}: fetched ahead by"
-    if transport.by_threads is None:
+    if transport.why_not_only_tma is None:
         remarks.note(read, f"{what} TMA")
     elif transport.by_tma:
         remarks.note(read, f"{what} TMA, and at its slice's edge by cp.async")
     else:
         nbytes = transport.access.width * read.root.dtype.size
-        remarks.note(read, f"{what} cp.async, {nbytes} bytes at a time ({transport.by_threads.reason})")
+        remarks.note(read, f"{what} cp.async, {nbytes} bytes at a time ({transport.why_not_only_tma.reason})")
         if nbytes < VECTOR_BYTES and fills_swizzle(transport.access):
             reason = "its rows are not known to start at multiples of 16 bytes"
             remarks.limit(read, Cost.TENTHS, f"`{read.root.name}` is copied {nbytes} bytes at a time: {reason}")

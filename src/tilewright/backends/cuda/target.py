@@ -19,7 +19,7 @@ class Target(NamedTuple):
     multicast: bool = False  # TMA can fill the shared memory of a whole cluster, at full speed
     wide_atomics: bool = False  # atomic additions of bfloat16, and of whole vectors
     wgmma: bool = False
-    setmaxnreg: bool = False  # warpgroups can hand registers to each other
+    setmaxnreg: bool = False  # warpgroups can hand registers to each other, so a kernel can afford a producer
     float64_mma_rows: int = 0  # of the largest float64 `mma.sync`, or 0 where that is no faster than FMA
     float8_mma: bool = False  # `mma.sync` takes float8
     emulates_float8: bool = False  # but ptxas spells it with float16, so it gains nothing

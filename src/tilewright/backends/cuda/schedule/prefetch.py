@@ -123,7 +123,7 @@ class _Chooser:
         self.chosen.ring_of = form(self.program.body, self.batches)
         self.chosen.batch_of = {read: batch for batch in self.chosen.ring_of for read in batch.loads}
         for read, batch in self.chosen.batch_of.items():
-            self.chosen.ring_of[batch].threads_copy |= bool(self.chosen.transports[read].by_threads)
+            self.chosen.ring_of[batch].threads_copy |= self.chosen.transports[read].by_threads
         return self.chosen
 
     def _scan(self, region: Region, loops: tuple[Op, ...]) -> None:

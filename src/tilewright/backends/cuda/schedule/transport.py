@@ -21,11 +21,15 @@ TileRead = Load | Gather
 
 
 class Transport(NamedTuple):
-    """With both set, TMA fetches the tiles that lie inside a slice, and threads those at its edge."""
+    """If both TMA and threads copy, TMA fetches the tiles that lie inside a slice, and threads those at its edge."""
 
     access: Access
     by_tma: bool
-    by_threads: Refusal | None  # why TMA cannot fetch every tile
+    why_not_only_tma: Refusal | None
+
+    @property
+    def by_threads(self) -> bool:
+        return self.why_not_only_tma is not None
 
     @property
     def inner(self) -> int:
