@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Runs the kernel tests on the GPU under compute-sanitizer: tests/sanitize.sh [TOOLS [FILE ...]], by default all four.
-# Each file gets a process of its own, because a run under pytest-xdist stalls.
+# Each file gets a process of its own, because a run under pytest-xdist stalls. One runs on each core, whatever
+# OMP_NUM_THREADS says.
 set -uo pipefail
 cd "$(dirname "$0")/.."
 
@@ -16,6 +17,7 @@ check() {
     python -m pytest -q -m gpu "${options[@]}" -k "not ($skipped)" "$2" 2>&1)
   status=$?
   echo "$1 $2, $((SECONDS - start)) s: $(grep -E ' passed| failed|SUMMARY' <<<"$log" | tr '\n' ' ')"
+  [ "$status" != 5 ] || status=0  # pytest found no test for the GPU in this file
   [ "$status" = 0 ] || { head -n 40 <<<"$log"; return 1; }
 }
 export -f check
@@ -28,4 +30,4 @@ files=("${@:2}")
 )
 for file in "${files[@]}"; do
   for tool in ${1:-racecheck initcheck memcheck synccheck}; do echo "$tool $file"; done
-done | xargs -P "$(nproc)" -L 1 bash -c 'check "$0" "$1"'
+done | xargs -P "$(env -u OMP_NUM_THREADS nproc)" -L 1 bash -c 'check "$0" "$1"'
