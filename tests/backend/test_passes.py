@@ -77,6 +77,18 @@ def test_fusion_moves_the_sum_and_its_sign_into_the_product(trip, operation, fus
     assert outline(ir["fusion"], "dot") == [fused]
 
 
+def test_fusion_takes_the_longest_sum_that_a_loop_can_unroll():
+    @tw.kernel
+    def long_sum(y: tw.Out):
+        total = y.load()
+        for term in tuple(range(1024)):
+            total = total + (term + 0.5)
+        y.store(total)
+
+    ir = printed_ir(long_sum, tw.zeros(32, device="cpu").partition(32), target="sm_90a")
+    assert len(outline(ir["fusion"], "add")) == 1024
+
+
 def test_rotation_peels_a_first_and_a_last_product():
     ir = attention_ir()
     assert outline(ir["fusion"], "for dot") == ["for", "dot", "dot"]

@@ -39,26 +39,44 @@ class _Fuser(Rewriter):
             return self._accumulate(op, second, mapped[first], subtracts=True)
         return self._accumulate(op, second, mapped[first]) or self._accumulate(op, first, mapped[second])
 
-    def _accumulate(self, op: Apply, term: Value, other: Value, *, subtracts: bool = False) -> Value | None:
-        """If `term` is a product that starts from zero, start it from `other` instead. So too for a sum of such."""
-        if term.op.kind == "add" and self._is_only_for(term, op) and term.shape == op.result.shape:
-            assert isinstance(term.op, Apply)
-            first, second = term.op.inputs
-            start = self._accumulate(term.op, first, other, subtracts=subtracts)
-            return start and self._accumulate(term.op, second, start, subtracts=subtracts)
-        user: Op = op
+    def _accumulate(self, op: Apply, term: Value, total: Value, *, subtracts: bool = False) -> Value | None:
+        """If `term` is a product that starts from zero, or a sum of such, start them from `total` instead."""
+        products = self._products_in(term, op, subtracts)
+        if not products:
+            return None
+        builder, shape = self.builder, op.result.shape
+        for dot, is_negated in products:
+            accumulator = builder.reshape(builder.broadcast(total, shape), dot.result.shape)
+            fused = Dot(self.mapped[dot.left], self.mapped[dot.right], accumulator, is_negated)
+            total = builder.reshape(builder.shared(fused, *dot.result.type), shape)
+        return total
+
+    def _products_in(self, term: Value, op: Apply, subtracts: bool) -> list[tuple[Dot, bool]]:
+        """A sum's terms in order, or none unless all are products. An unrolled sum is too deep for recursion."""
+        pending: list[tuple[Value, Op]] = [(term, op)]
+        products = []
+        while pending:
+            term, user = pending.pop()
+            if term.op.kind == "add" and self._is_only_for(term, user) and term.shape == op.result.shape:
+                pending += [(operand, term.op) for operand in reversed(term.op.operands)]
+            elif product := self._as_product(term, user, subtracts):
+                products.append(product)
+            else:
+                return []
+        return products
+
+    def _as_product(self, term: Value, user: Op, subtracts: bool) -> tuple[Dot, bool] | None:
+        """The product from zero that `term` is, but for its shape and its sign, and whether it is subtracted."""
+        size = user.result.size
         while self._is_only_for(term, user) and (isinstance(term.op, Reshape) or term.op.kind == "neg"):
             subtracts ^= term.op.kind == "neg"
             user, (term,) = term.op, term.op.operands
         dot = term.op
-        if not isinstance(dot, Dot) or not self._is_only_for(term, user) or term.size != op.result.size:
+        if not isinstance(dot, Dot) or not self._is_only_for(term, user) or term.size != size:
             return None
         if not is_zeros(dot.accumulator) or (subtracts and not term.dtype.is_float):  # wgmma negates only floats
             return None
-        builder = self.builder
-        accumulator = builder.reshape(builder.broadcast(other, op.result.shape), term.shape)
-        total = builder.shared(Dot(self.mapped[dot.left], self.mapped[dot.right], accumulator, subtracts), *term.type)
-        return builder.reshape(total, op.result.shape)
+        return dot, subtracts
 
     def _into_multiply(self, op: Apply) -> Value | None:
         for side, (term, other) in enumerate([op.inputs, op.inputs[::-1]]):
