@@ -10,7 +10,7 @@ from support import integers
 import tilewright as tw
 from tilewright import ops
 from tilewright.backends.cuda.target import TARGETS, Target
-from tilewright.command import main
+from tilewright.command import doctor, main
 from tilewright.compiler import cache
 from tilewright.launch.targets import missing_from
 from tilewright.launch.tuning import TunedKernel
@@ -162,6 +162,13 @@ def test_the_doctor_names_the_target(nvrtc, run_as, capsys):
     assert "sm_86, with 99 KiB of shared memory, from TILEWRIGHT_TARGET" in capsys.readouterr().out
     run_as("sm_8")
     assert main(["doctor"]) == 1 and "'sm_8' is not a target" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(("wanted", "stands_in"), [("", False), ("sm_120", False), ("sm_89", True)])
+def test_the_doctor_says_when_a_gpu_stands_in(pretend, run_as, wanted, stands_in):
+    pretend("sm_120")
+    run_as(wanted)
+    assert ("stands in for it" in doctor._target()) == stands_in
 
 
 @pytest.mark.parametrize("name", ON_AN_H100)

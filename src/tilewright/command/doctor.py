@@ -45,7 +45,9 @@ def _target() -> str:
         chosen += ", from TILEWRIGHT_TARGET"
     if not isinstance(device, CudaDevice):
         return f"{chosen}; only for `compile` and `explain`, since the simulator has no target"
-    return chosen if architecture == target.name else f"{chosen}; {device.name}, an {architecture}, stands in for it"
+    if architecture != target.architecture:
+        return f"{chosen}; {device.name}, an {architecture}, stands in for it"
+    return chosen
 
 
 def _compiler() -> str:
