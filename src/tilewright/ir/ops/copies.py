@@ -55,14 +55,3 @@ class CpAsyncWait(Synchronization):
 
     def is_well_typed(self) -> bool:
         return self.pending >= 0 and not self.results
-
-
-@operation("mbarrier_expect_bytes", Level.THREAD, Effect.SYNCHRONIZES)
-class MbarrierExpectBytes(Op):
-    """Makes the phase wait for `nbytes` more from TMA, without arriving."""
-
-    address: Value
-    nbytes: int
-
-    def is_well_typed(self) -> bool:
-        return are_scalars(int32, self.address) and self.nbytes > 0

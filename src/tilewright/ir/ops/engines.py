@@ -149,10 +149,11 @@ class MbarrierInit(Op):
 
 @operation("mbarrier_expect", Level.THREAD, Effect.SYNCHRONIZES)
 class MbarrierExpect(Op):
-    """Arrives, and makes the phase wait for `nbytes` of copies too."""
+    """Makes the phase wait for `nbytes` more from TMA, and then `arrives`."""
 
     address: Value
     nbytes: int
+    arrives: bool = True
 
     def is_well_typed(self) -> bool:
         return are_scalars(int32, self.address) and self.nbytes > 0

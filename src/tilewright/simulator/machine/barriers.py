@@ -86,7 +86,11 @@ class Barriers(WarpCore):
         self._unfenced_mbarriers.append(barrier)
 
     def on_mbarrier_expect(self, op: MbarrierExpect, active: Mask) -> None:
-        self._arrive(self._mbarrier(op.address, active), int(active.sum()), op.nbytes)
+        barrier, threads = self._mbarrier(op.address, active), int(active.sum())
+        if op.arrives:
+            self._arrive(barrier, threads, op.nbytes)
+        else:
+            barrier.update(self.clock.seen, arrivals=0, nbytes=op.nbytes * threads)
 
     def on_mbarrier_arrive(self, op: MbarrierArrive, active: Mask) -> None:
         arrivals = int((active & self.values[op.mask]).sum())

@@ -8,7 +8,7 @@ from collections.abc import Callable
 import numpy as np
 
 from tilewright.dtypes import bool_
-from tilewright.ir.ops.copies import CpAsync, CpAsyncArrive, CpAsyncCommit, CpAsyncWait, MbarrierExpectBytes
+from tilewright.ir.ops.copies import CpAsync, CpAsyncArrive, CpAsyncCommit, CpAsyncWait
 from tilewright.ir.threads import WARP
 from tilewright.simulator.control_flow import ControlFlowGraph
 from tilewright.simulator.errors import MachineError
@@ -85,7 +85,3 @@ class Copies(Memory):
     def on_cp_async_wait(self, op: CpAsyncWait, active: Mask) -> None:
         require_converged(op, active)
         self._groups.wait(op.pending)
-
-    def on_mbarrier_expect_bytes(self, op: MbarrierExpectBytes, active: Mask) -> None:
-        barrier = self.block.mbarriers[self.scalar(op.address, active)]
-        barrier.update(self.clock.seen, arrivals=0, nbytes=op.nbytes * int(active.sum()))

@@ -67,7 +67,10 @@ class Barriers(OpPrinter):
         self.out.asm(f"mbarrier.init.shared::cta.b64 [%0], {op.count};", inputs=self.shared_addresses(op.address))
 
     def on_mbarrier_expect(self, op: MbarrierExpect) -> None:
-        text = f"mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], {op.nbytes};"
+        if op.arrives:
+            text = f"mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], {op.nbytes};"
+        else:
+            text = f"mbarrier.expect_tx.relaxed.cta.shared::cta.b64 [%0], {op.nbytes};"
         self.out.asm(text, inputs=self.shared_addresses(op.address))
 
     def on_mbarrier_arrive(self, op: MbarrierArrive) -> None:

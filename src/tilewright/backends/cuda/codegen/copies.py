@@ -5,7 +5,7 @@ from __future__ import annotations
 from tilewright.backends.cuda.codegen.base import OpPrinter
 from tilewright.backends.cuda.target import VECTOR_BYTES
 from tilewright.dtypes import bool_
-from tilewright.ir.ops.copies import CpAsync, CpAsyncArrive, CpAsyncCommit, CpAsyncWait, MbarrierExpectBytes
+from tilewright.ir.ops.copies import CpAsync, CpAsyncArrive, CpAsyncCommit, CpAsyncWait
 
 
 class Copies(OpPrinter):
@@ -31,7 +31,3 @@ class Copies(OpPrinter):
 
     def on_cp_async_wait(self, op: CpAsyncWait) -> None:
         self.out.asm(f"cp.async.wait_group {op.pending};")
-
-    def on_mbarrier_expect_bytes(self, op: MbarrierExpectBytes) -> None:
-        text = f"mbarrier.expect_tx.relaxed.cta.shared::cta.b64 [%0], {op.nbytes};"
-        self.out.asm(text, inputs=self.shared_addresses(op.address))

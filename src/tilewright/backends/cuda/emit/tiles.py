@@ -24,7 +24,7 @@ from tilewright.ir.core import AnyOp, Op, Region, Value
 from tilewright.ir.layout import Layout, axis_bits, source_bits
 from tilewright.ir.ops import scheduled
 from tilewright.ir.ops.control import Control, Exit
-from tilewright.ir.ops.copies import CpAsyncArrive, MbarrierExpectBytes
+from tilewright.ir.ops.copies import CpAsyncArrive
 from tilewright.ir.ops.engines import (
     MbarrierArrive,
     MbarrierExpect,
@@ -259,7 +259,7 @@ class TileEmitter:
 
         def start() -> None:
             if state.ring.threads_copy:
-                self.emit.insert(MbarrierExpectBytes(state.full_barrier(own.stage), op.nbytes))
+                self.emit.insert(MbarrierExpect(state.full_barrier(own.stage), op.nbytes, arrives=False))
             self.tma.load(op, own.origin, state.address(own.stage, op.offset), state.full_barrier(own.stage))
 
         self._in_one_thread(start)
