@@ -34,8 +34,6 @@ def _table(subjects: list[str]) -> str:
         ours = "| |" if name == last else f"| {name} | {figure['ours']:.4g} {unit}"
         lines.append(f"{ours} | {_peer(figure)} | {figure['peer']:.4g} {unit} | {figure['ratio']:.2f} |")
         last = name
-    if last is None:
-        lines.append("| not in the recorded run | | | | |")
     return "\n".join(lines)
 
 

@@ -112,10 +112,6 @@ class ThreadCopy(ViewAccess):
     threads: tuple[int, ...]
     width: int
 
-    @property
-    def nbytes(self) -> int:
-        return math.prod(self.shape) * self.root.dtype.size
-
 
 @operation("copy_tile", Level.SCHEDULED, Effect.READS | Effect.WRITES)
 class CopyTile(ThreadCopy):

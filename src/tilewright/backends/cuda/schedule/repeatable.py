@@ -27,17 +27,22 @@ class Reporting(NamedTuple):
 
 def why_not_repeatable(program: Program, read: Op, fetched: Collection[Op]) -> Refusal | None:
     """All that leads to a read must come out the same when it is computed again, earlier and in other threads."""
-    ops = _leading_to(program, [read]) - {read}
-    if any(value.shape and value.op is REGION_PARAMETER for value in needed(program.body, {read}.__contains__)[1]):
+    ops, values = needed(program.body, {read}.__contains__)
+    if any(value.shape and value.op is REGION_PARAMETER for value in values):
         return Refusal("its place depends on a tile that a loop carries; for indices, carry a scalar and add a range")
-    if not ops.isdisjoint(fetched) or not _can_repeat(program, [read]):
+    if not (ops - {read}).isdisjoint(fetched) or not _can_repeat(program, [read]):
         return Refusal("whether or where it loads depends on what the block computes")
     return None
 
 
+def ends_at_fault(program: Program, reads: Iterable[Op]) -> bool:
+    """Whether a `while` loop that gives up after a fault decides if any of these reads runs."""
+    return any(isinstance(op, Faulted) for op in _leading_to(program, reads))
+
+
 def why_not_in_producer(program: Program, read: Op) -> Refusal | None:
     """A producer leaves a `while` loop when the consumer does, and so must know of every fault that that knows of."""
-    if any(isinstance(op, Faulted) for op in _leading_to(program, [read])):
+    if ends_at_fault(program, [read]):
         sites = program.body.find(Fallible)
         has_tiles = any(value.shape for site in sites for value in site.results)
         if has_tiles or not _can_repeat(program, sites) or any(map(may_wait, program.body.walk())):
@@ -68,10 +73,9 @@ def choose_reporting(program: Program, reads: Collection[Op], has_producer: bool
     """
     if not reads:
         return Reporting()
-    ops = _leading_to(program, reads)
-    if has_producer and any(isinstance(op, Faulted) for op in ops):
+    if has_producer and ends_at_fault(program, reads):
         return Reporting(ahead=program.checks)
-    checks, looped = [op for op in ops if isinstance(op, Check)], program.body.looped()
+    checks, looped = [op for op in _leading_to(program, reads) if isinstance(op, Check)], program.body.looped()
     behind = _leading_to(program, checks)
     is_costly = any(op.result.shape for op in checks) or any(isinstance(op, Gather) for op in behind & looped)
     asserts = program.body.find(Require)

@@ -8,12 +8,12 @@ from dataclasses import replace
 from tilewright.backends.cuda.remarks import Refusal, Remarks, listed
 from tilewright.backends.cuda.schedule.choices import Choices
 from tilewright.backends.cuda.schedule.prefetch import Prefetch
+from tilewright.backends.cuda.schedule.repeatable import ends_at_fault
 from tilewright.backends.cuda.schedule.transport import TileRead
 from tilewright.backends.cuda.setting import Setting
 from tilewright.ir.core import Op
 from tilewright.ir.layout import log2
 from tilewright.ir.ops.control import For
-from tilewright.ir.ops.faults import Faulted
 from tilewright.ir.ops.tiles import BlockIndex
 from tilewright.ir.program import Program, may_wait
 from tilewright.ir.resources import Ring
@@ -95,7 +95,7 @@ def _choose_cluster(
         return Refusal(f"{setting.target.name} has no fast multicast")
     if wanted == 1:
         return Refusal("the hint is 1")
-    may_stop = any(isinstance(op, Faulted) for op in needed(program.body, prefetch.batch_of.__contains__)[0])
+    may_stop = ends_at_fault(program, prefetch.batch_of)
     if scheduler.queue or scheduler.huge or any(map(may_wait, program.body.walk())) or may_stop:
         return Refusal("blocks may not keep in step")
 
