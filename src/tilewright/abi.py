@@ -37,6 +37,7 @@ class TensorMap(NamedTuple):
     axes: tuple[int, ...]
     box: tuple[int, ...]
     swizzle: int  # bytes in one row of the box
+    added_as: str = ""  # the driver's name for the element type, if TMA adds; a copy needs only its size
 
 
 class Failure(NamedTuple):

@@ -106,7 +106,7 @@ def test_tensor_maps_are_built_from_their_recipes(stand_in):
         for which, raw in fields_of(artifact, stand_in.launches[0][64:]).items()
         if (which.kind, which.axis) == ("map", number)
     )
-    assert descriptor.rstrip(b"\0").decode() == repr((0x200, 2, [64, 256], [1, 64], recipe.box, recipe.swizzle))
+    assert descriptor.rstrip(b"\0").decode() == repr((0x200, 2, [64, 256], [1, 64], recipe.box, recipe.swizzle, ""))
 
 
 def test_a_report_becomes_its_error_and_a_record_its_text(stand_in, capsys):

@@ -59,18 +59,21 @@ def outcomes(folder, program, seed, name):
         random, margin = np.random.default_rng([seed, n]), 8 if seed % 3 else 1
         arrays = [random.integers(0, 5, program.shape, np.int32) for _ in range(2)]
         arrays.append(random.integers(-2, 3, (72, 80)).astype(np.float16))
+        if program.sums:
+            arrays.append(np.ones((program.shape[0], program.shape[1] // 4 * 4), program.sums))
         with running_on(name) as place:
             padded = [place(np.pad(array, margin, constant_values=GUARD)) for array in arrays]
-            y, x, w = (array[margin:-margin, margin:-margin] for array in padded)
+            y, x, w, *sums = (array[margin:-margin, margin:-margin] for array in padded)
             try:
-                kernel(tw.partition(y, program.piece), x, w, n)
+                kernel(tw.partition(y, program.piece), x, w, n, *sums)
                 tw.synchronize()
-                found.append(y.tolist())
+                found.append([output.tolist() for output in (y, *sums)])
             except tw.BoundsError:
                 found.append("fault")
-        y[...] = GUARD
-        assert (padded[0] == GUARD).all(), f"{name} wrote outside its output"
-        for array, original in zip(padded[1:], arrays[1:], strict=True):
+        for output in (y, *sums):
+            output[...] = GUARD
+        assert all((array == GUARD).all() for array in (padded[0], *padded[3:])), f"{name} wrote outside its output"
+        for array, original in zip(padded[1:3], arrays[1:3], strict=True):
             assert (array == place(np.pad(original, margin, constant_values=GUARD))).all(), f"{name} changed an input"
     return found
 

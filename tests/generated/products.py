@@ -1,4 +1,4 @@
-"""Random loops of products, with branches, slices and gathers in and around them.
+"""Random loops of products, with branches, slices, gathers and atomic additions in and around them.
 
 For a long campaign: PYTHONPATH=src:tests python -m generated.products FIRST_SEED STOP_SEED DEVICE ...
 """
@@ -10,7 +10,7 @@ from generated.programs import Program, TileWriter
 
 
 class ProductWriter(TileWriter):
-    def program(self):
+    def program(self, adds=False):
         self.piece = rows, columns = self.pick((16, 16), (32, 32), (64, 16), (64, 32), (64, 32), (64, 64), (128, 32))
         self.inner = self.pick(16, 32, 32, 64)
         self.is_regular = self.chance(0.5)  # every operand can then be fetched ahead, so products can overlap
@@ -25,11 +25,29 @@ class ProductWriter(TileWriter):
         if self.chance(0.4):  # a second loop, which may share the first one's ring
             opening += [f"for p in range({self.pick('1', '2', 'n % 3')}):", *self.block(3)]
         self.counters.pop()
-        head = ["import tilewright as tw", "@tw.kernel", "def kernel(y: tw.Out, x: tw.In, w: tw.In, n: int):"]
         total = f"(acc + 3 * other).astype(tw.{self.pick('float32', 'float64')}).astype(tw.int32)"
         closing = f"y.store({self.pick('a', 'a', 'a + y.load()')} + {total})"
-        source = "\n".join([*head, *(f"    {line}" for line in [*opening, closing]), ""])
-        return Program(source, (self.pick(rows, rows + 1), self.pick(columns, 2 * columns - 1)), self.piece)
+        shape = self.pick(rows, rows + 1), self.pick(columns, 2 * columns - 1)
+        sums = self.pick("float32", "int32", "int64") if adds else ""
+        body = self.with_additions([*opening, closing]) if sums else [*opening, closing]
+        signature = f"def kernel(y: tw.Out, x: tw.In, w: tw.In, n: int{', z: tw.Atomic' if sums else ''}):"
+        source = "\n".join(["import tilewright as tw", "@tw.kernel", signature, *(f"    {line}" for line in body), ""])
+        return Program(source, shape, self.piece, sums)
+
+    def with_additions(self, lines):
+        """Adds a sum to `z` after some of the products, and at the end."""
+        found = []
+        for line in lines:
+            found.append(line)
+            if " @ " in line and self.chance(0.4):
+                found.append(line.removesuffix(line.lstrip()) + self.addition())
+        return [*found, self.addition()]
+
+    def addition(self):
+        view = self.pick(*["z"] * 12, "z[:, :]", "z[1:]", "z[:, 4:]", "z[:9]")
+        index = self.pick("i, j", "i, j", "0, j", "0, 0", "0, 0", "x[0, 0] // 4, 0")
+        mask = self.pick(*["True"] * 8, "u < 3", "x[0, 0] > i", "acc > 0")
+        return f"{view}.tiles(S).add(({index}), {self.pick('acc', 'acc', 'other')}.astype(z.dtype), mask={mask})"
 
     def loop_head(self):
         trips = self.pick(self.trips, "3", "7", "7", "w.tiles((K, K)).count[1]")
@@ -95,7 +113,7 @@ class ProductWriter(TileWriter):
 
 
 def multiply(seed, folder, *names):
-    return compare(seed, folder, *names, write=lambda seed: ProductWriter(seed).program())
+    return compare(seed, folder, *names, write=lambda seed: ProductWriter(seed).program(adds=seed % 4 == 0))
 
 
 if __name__ == "__main__":

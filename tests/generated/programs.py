@@ -11,6 +11,7 @@ class Program(NamedTuple):
     source: str
     shape: tuple[int, int]
     piece: tuple[int, int]
+    sums: str = ""  # the type of a last parameter `z: Atomic`, about as large as `y`, if there is one
 
 
 class Chooser:

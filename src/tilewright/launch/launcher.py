@@ -168,4 +168,4 @@ def size_argument(which: Argument, geometries: Mapping[str, Geometry], grid: Seq
 def _encode(device: CudaDevice, geometry: Geometry, recipe: TensorMap, pointer: int) -> bytes:
     shape = [geometry.shape[axis] for axis in recipe.axes]
     strides = [geometry.strides[axis] for axis in recipe.axes]
-    return device.tensor_map(pointer, geometry.dtype.size, shape, strides, recipe.box, recipe.swizzle)
+    return device.tensor_map(pointer, geometry.dtype.size, shape, strides, recipe.box, recipe.swizzle, recipe.added_as)

@@ -229,11 +229,13 @@ class CudaDevice(Device):
         strides: Sequence[int],
         box: Sequence[int],
         swizzle: int,
+        added_as: str,
     ) -> bytes:
         """Encode a TMA descriptor. The axes run from the contiguous one outward, and `strides` are in elements."""
         with self as api:
             u32, u64 = api.cuuint32_t, api.cuuint64_t
-            kind = getattr(api.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * itemsize}")
+            element = added_as or f"UINT{8 * itemsize}"
+            kind = getattr(api.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{element}")
             # The stride of an axis of length 1 is never used, but must still be a multiple of 16 bytes.
             pitches = [u64(stride * itemsize if size > 1 else 16) for size, stride in zip(shape, strides, strict=True)]
             result = api.cuTensorMapEncodeTiled(

@@ -212,12 +212,13 @@ class TmaLoad(Op):
 
 @operation("tma_store", Level.THREAD, Effect.READS | Effect.WRITES)
 class TmaStore(Op):
-    """Where `mask` holds, copies a box from `address` through tensor map number `map`."""
+    """Where `mask` holds, copies a box from `address` through tensor map number `map`, or atomically `adds` it."""
 
     address: Value
     mask: Value
     coordinates: list[Value]
     map: int
+    adds: bool = False
 
     def is_well_typed(self) -> bool:
         located = are_scalars(int32, self.address, *self.coordinates) and 1 <= len(self.coordinates) <= 5

@@ -14,7 +14,7 @@ from tilewright.ir.core import Effect, Label, Level, Op, Region, Shape, Value, o
 from tilewright.ir.ops.control import Control
 from tilewright.ir.ops.engines import Synchronization
 from tilewright.ir.ops.memory import MemoryAccess, ViewAccess
-from tilewright.ir.ops.rules import are_scalars, fit, is_mask
+from tilewright.ir.ops.rules import are_flags, are_scalars, fit, is_mask
 from tilewright.ir.ops.tiles import is_product
 from tilewright.ir.resources import Buffer, MmaChoice, Ring
 from tilewright.ir.roots import Root
@@ -308,16 +308,23 @@ class AsyncDot(Product):
 
 @operation("async_store", Level.SCHEDULED, Effect.WRITES)
 class AsyncStore(MemoryAccess):
-    """Each warp hands its share of a whole piece to TMA, in boxes. `columns` and `rows` are a box's index bits."""
+    """If `mask` holds, each warp hands its share of a tile to TMA, which writes or `adds` it at `origin` in the root.
+
+    The share goes in boxes, whose index bits are `columns` and `rows`.
+    """
 
     tile: Value
+    mask: Value
     origin: list[Value]
     root: Root
+    axes: tuple[int | None, ...]  # the root's axis for each of the tile's
     columns: tuple[int, ...]
     rows: tuple[int, ...]
+    adds: bool
 
     def is_well_typed(self) -> bool:
-        return self.tile.shape == self.root.piece and are_scalars(int64, *self.origin)
+        located = len(self.origin) == self.root.ndim and are_scalars(int64, *self.origin)
+        return located and are_flags(self.mask) and len(self.tile.shape) == len(self.axes)
 
 
 @operation("wait_stores", Level.SCHEDULED, Effect.SYNCHRONIZES)

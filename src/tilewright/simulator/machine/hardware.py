@@ -26,6 +26,7 @@ class Launch:
     blocks: int
     failure: Failure | None = None
     records: list[tuple[int, ...]] = field(default_factory=list)
+    additions: list[Callable[[], object]] = field(default_factory=list)  # each lands one that TMA has read
     counter: int = 0  # what `draw_number` increments
     progress: int = 0  # if it stands still while every warp waits, that is a deadlock
 

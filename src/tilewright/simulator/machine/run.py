@@ -36,6 +36,8 @@ def run_launch(launch: Launch) -> None:
     with np.errstate(all="ignore"):
         for first_block in range(0, launch.blocks, launch.lowered.cluster):
             _run_cluster(launch, graph, first_block)
+        for land in launch.additions:
+            land()
     if launch.counter:
         raise MachineError("the launch did not leave its counter at zero")
 

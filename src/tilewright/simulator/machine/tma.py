@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
 from tilewright.dtypes import DType
 from tilewright.ir.ops.engines import TmaLoad, TmaStore, TmaStoreWait
+from tilewright.simulator import atomics
 from tilewright.simulator.control_flow import ControlFlowGraph
 from tilewright.simulator.errors import MachineError
 from tilewright.simulator.interpreter import Mask
@@ -76,7 +78,12 @@ class Tma(Memory):
         def land() -> None:
             box.tensor[box.coordinates] = read.bits[box.inside]
 
-        self.pending_stores.commit([read.finish, land])
+        def add() -> None:
+            bits = read.bits[box.inside]
+            atomics.update(box.tensor, box.coordinates, "add", box.dtype, bits, bits)
+
+        # A wait says only that the box has been read, so an addition need not show until the launch ends.
+        self.pending_stores.commit([read.finish, partial(self.launch.additions.append, add) if op.adds else land])
 
     def _require_global_fences(self, op: TmaStore, box: _Box) -> None:
         shadow = self.block.output_shadows.get(self.launch.lowered.maps[op.map].root)
@@ -100,6 +107,8 @@ class Tma(Memory):
         if origin[-1] * dtype.size % _GLOBAL_ALIGNMENT or start % (_SWIZZLE_ROWS * tensor_map.swizzle):
             raise MachineError("a misaligned TMA copy")
         index = origin[:, None] + np.indices(tensor_map.box[::-1]).reshape(len(origin), -1)
+        if isinstance(op, TmaStore) and (origin < 0).any():
+            raise MachineError("a TMA store starts before its tensor")
         inside = ((index >= 0) & (index < np.array(tensor.shape)[:, None])).all(axis=0)
         addresses = swizzle(start + np.arange(len(inside)) * dtype.size, tensor_map.swizzle)
         return _Box(tensor, dtype, inside, tuple(index[:, inside]), addresses)

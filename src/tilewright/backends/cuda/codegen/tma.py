@@ -23,7 +23,9 @@ class Tma(OpPrinter):
 
     def on_tma_store(self, op: TmaStore) -> None:
         rank = len(op.coordinates)
-        copy = f"cp.async.bulk.tensor.{rank}d.global.shared::cta.bulk_group [%1, {register_list(2, rank)}], [%0];"
+        tensor = f"async.bulk.tensor.{rank}d.global.shared::cta"
+        instruction = f"cp.reduce.{tensor}.add" if op.adds else f"cp.{tensor}"
+        copy = f"{instruction}.bulk_group [%1, {register_list(2, rank)}], [%0];"
         inputs = [*self.shared_addresses(op.address), *self._box(op)]
         with self.out.braces(f"if ({self.out.scalar(op.mask)})"):
             self.out.asm(f"{copy} cp.async.bulk.commit_group;", inputs=inputs)

@@ -222,7 +222,8 @@ class TileEmitter:
         return self.elements.update(self._own(op), mask, layout.count)
 
     def on_async_store(self, op: scheduled.AsyncStore) -> None:
-        self.tma.store(op, self._held(op.tile), self._own(op).origin, self.kernel.allocation.store_boxes)
+        own = self._own(op)
+        self.tma.store(op, self._held(op.tile), own.origin, own.mask, self.kernel.allocation.store_boxes)
 
     def on_wait_stores(self, op: scheduled.WaitStores) -> None:
         self.emit.insert(TmaStoreWait(self.emit.is_owner(WARP - 1), pending=0))

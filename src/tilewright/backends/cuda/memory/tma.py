@@ -8,7 +8,7 @@ from tilewright.backends.cuda.memory.shared import SharedTile, swizzle_bytes, sw
 from tilewright.backends.cuda.setting import Setting
 from tilewright.backends.cuda.target import TMA_MAX_LENGTH
 from tilewright.backends.cuda.thread_builder import Held, ThreadBuilder
-from tilewright.dtypes import int32, uint32
+from tilewright.dtypes import bfloat16, float16, float32, int32, int64, uint32, uint64
 from tilewright.ir.core import Value
 from tilewright.ir.layout import axis_bits, log2, span, without
 from tilewright.ir.ops.engines import ProxyFence, TmaLoad, TmaStore, TmaStoreWait
@@ -17,6 +17,11 @@ from tilewright.ir.scheduled import STORE_BOX_BYTES, TileScheduler
 from tilewright.ir.threads import WARP, TensorMap
 
 _MAX_BOX_ROWS = 256
+# A tensor map's element type says how to add. As in `red`, only float32 treats subnormal numbers as zero.
+ADDED_AS = {
+    float32: "FLOAT32_FTZ", float16: "FLOAT16", bfloat16: "BFLOAT16",
+    int32: "UINT32", uint32: "UINT32", int64: "UINT64", uint64: "UINT64",
+}  # fmt: skip
 
 
 def cluster_rank(emit: ThreadBuilder, scheduler: TileScheduler) -> Value:
@@ -82,13 +87,15 @@ class Tma:
         group = sum(1 << other for other in range(self.scheduler.cluster_size) if not other & ~sharers)
         return emit.shl(emit.const(group), emit.and_(rank, ~sharers))
 
-    def store(self, op: AsyncStore, tile: Held, origin: Sequence[Value], buffers: int) -> None:
+    def store(self, op: AsyncStore, tile: Held, origin: Sequence[Value], mask: Value, buffers: int) -> None:
         """A warp fills its `buffers` in turn, and hands each to TMA."""
         emit, layout, dtype = self.emit, tile.layout, op.tile.dtype
-        order, bits = self.setting.memory_of(op.root.name).order, axis_bits(op.tile.shape)
+        order = self.setting.memory_of(op.root.name).order
+        bits = axis_bits(tuple(op.tile.shape[op.axes.index(x)] if x in op.axes else 1 for x in range(op.root.ndim)))
         within = [*op.columns, *op.rows]
         sizes = tuple(1 << len(set(bits[axis]) & set(within)) for axis in order)
-        number = self._number(TensorMap(op.root.name, order, sizes, dtype.size << len(op.columns)))
+        added_as = ADDED_AS[dtype] if op.adds else ""
+        number = self._number(TensorMap(op.root.name, order, sizes, dtype.size << len(op.columns), added_as))
         arranged = swizzled((1 << len(op.rows), 1 << len(op.columns)), 1, dtype)
         places = {bit: arranged[1 << i] for i, bit in enumerate(within)}
 
@@ -102,7 +109,7 @@ class Tma:
         base = emit.mul(emit.warp, buffers * STORE_BOX_BYTES)
         shares = emit.split(emit.renamed(tile, [*part.registers, *choosing]), 1 << len(choosing))
         for i, (registers, index) in enumerate(zip(shares, span(choosing), strict=True)):
-            if i == 0 or i >= buffers:  # the buffer may hold a box of the last piece, or an earlier one of this
+            if i == 0 or i >= buffers:  # the buffer may hold a box of the last tile, or an earlier one of this
                 emit.insert(TmaStoreWait(first_lane, pending=buffers - 1 if i else 0))
                 emit.barrier(WARP)
             address = emit.add(base, i % buffers * STORE_BOX_BYTES)
@@ -111,4 +118,4 @@ class Tma:
             emit.barrier(WARP)
             moves = [sum(step for bit, step in each.items() if index & bit) for each in weights]
             coordinates = [emit.add(start, move) for start, move in zip(corner, moves, strict=True)]
-            emit.insert(TmaStore(address, first_lane, coordinates, number))
+            emit.insert(TmaStore(address, emit.and_(first_lane, mask), coordinates, number, op.adds))
