@@ -67,11 +67,13 @@ def addresses(
     """One address for each combination of the `registers` bits."""
     images = [tile.places.get(bit, 0) for bit in threads]
     own, varying = emit.linear(emit.thread, images), _union(images)
-    if moved is not None:
-        own, varying = emit.xor(own, moved.value), varying | moved.mask
-    offsets = span(tile.places.get(bit, 0) for bit in registers)
+    offsets, base = span(tile.places.get(bit, 0) for bit in registers), tile.base
+    if moved is not None:  # its bits that collide with no others move the base, which keeps them out of every XOR
+        colliding = moved.mask & (varying | _union(offsets))
+        base = emit.add(base, emit.and_(moved.value, moved.mask & ~colliding))
+        own, varying = emit.xor(own, emit.and_(moved.value, colliding)), varying | colliding
     # What cannot collide with the thread's bits is added instead, and becomes the instruction's own offset.
-    start = emit.add(tile.base, emit.xor(own, emit.table([offset & varying for offset in offsets])))
+    start = emit.add(base, emit.xor(own, emit.table([offset & varying for offset in offsets])))
     return emit.broadcast(emit.add(start, emit.table([offset & ~varying for offset in offsets])), vector(len(offsets)))
 
 
