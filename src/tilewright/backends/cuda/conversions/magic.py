@@ -11,6 +11,7 @@ import functools
 import numpy as np
 
 from tilewright.backends.cuda.conversions.fields import Field
+from tilewright.backends.cuda.conversions.packed import shifted_pairs
 from tilewright.backends.cuda.thread_builder import ThreadBuilder
 from tilewright.dtypes import DType, bfloat16, float16, float32, uint16, uint32, unsigned
 from tilewright.dtypes.conversions import convert
@@ -125,6 +126,8 @@ def _bytes_together(value: Value) -> int:
 
 def _low_bits(emit: ThreadBuilder, field: Field) -> Value:
     """Words whose halves each have one element's field at the bottom, and anything above it."""
+    if (pairs := shifted_pairs(emit, field)) is not None:
+        return pairs
     count = _bytes_together(field.source)
     if count == 1:
         return pack(emit, emit.cast(field.source, uint16))
