@@ -3,6 +3,7 @@
 import fused
 import numpy as np
 import pytest
+from support import HAS_NVRTC
 
 import tilewright as tw
 from tilewright.dtypes.conversions import convert
@@ -95,6 +96,48 @@ def test_arithmetic_on_the_pairs_rounds_as_float32_does(device, dtype):
         expected = [x * wide, ((x & 15) - 8) * wide, wide - ((x >> 4) - 1), x + wide]
     for i, (row, exact) in enumerate(zip(y.numpy(), expected, strict=True)):
         assert_same_bits(row, convert(exact, dtype), f"row {i}")
+
+
+# Each takes words and the numbers of their eight fields, as tiles or as NumPy arrays.
+UNPACKINGS = {
+    "nibbles": lambda w, i: ((w >> 4 * i) & 15) - 8,
+    "signed nibbles": lambda w, i: w << 28 - 4 * i >> 28,
+    "two bits": lambda w, i: (w >> 2 * i + 16) & 3,
+    "three bits": lambda w, i: (w >> 3 * i) & 7,
+    "downward": lambda w, i: (w >> 28 - 4 * i) & 15,
+    "interleaved": lambda w, i: (w >> i % 2 * 16 + i // 2 * 4) & 15,
+    "a byte apart": lambda w, i: (w >> i % 4 * 8 + i // 4 * 4) & 15,
+    "bytes": lambda w, i: (w >> i % 4 * 8) & 255,
+    "beyond the word": lambda w, i: (w >> 4 * i + 2) & 15,
+    "of bytes": lambda w, i: (w.astype(np.uint8) >> (i % 2 * 4).astype(np.uint8)) & 15,
+}
+
+
+@tw.kernel
+def unpacked_product(y: tw.Out, identity: tw.In, words: tw.In, unpack: tw.Const, across: tw.Const):
+    """As an operand, the fields of one word are spread over four lanes. `across` lays them along N, and not K."""
+    total, fields = tw.zeros((64, 64)), tw.arange(8, dtype=tw.int32)
+    for k in range(words.shape[0] // 8):
+        tile = words.tiles((8, 64))[k, 0]
+        if across:
+            weights = unpack(tile.reshape(64, 8)[:, :, None], fields[None, None, :])
+        else:
+            weights = unpack(tile[:, None, :], fields[None, :, None])
+        total += identity.tiles((64, 64))[0, k] @ weights.reshape(64, 64).astype(identity.dtype)
+    y.store(total)
+
+
+@pytest.mark.parametrize(("name", "across"), [*((name, False) for name in UNPACKINGS), ("nibbles", True)])
+def test_packed_fields_convert_exactly(device, name, across):
+    words, y = np.random.default_rng(0).integers(-(2**31), 2**31, (8, 64), np.int32), tw.zeros((64, 64))
+    args = y.partition((64, 64)), tw.tensor(np.eye(64), tw.bfloat16), tw.tensor(words), UNPACKINGS[name], across
+    unpacked_product(*args)
+    fields = np.arange(8, dtype=np.int32)
+    operands = (words.reshape(64, 8, 1), fields) if across else (words[:, None, :], fields[:, None])
+    np.testing.assert_array_equal(y.numpy(), UNPACKINGS[name](*operands).reshape(64, 64))
+    if device == "sm_90a" and HAS_NVRTC:
+        is_together = name not in ("three bits", "downward", "interleaved", "beyond the word")
+        assert ("__byte_perm" in body_of(unpacked_product.compile(*args, target=device))) == is_together
 
 
 def body_of(compiled):
