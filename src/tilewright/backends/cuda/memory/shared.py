@@ -68,7 +68,9 @@ def addresses(
     images = [tile.places.get(bit, 0) for bit in threads]
     own, varying = emit.linear(emit.thread, images), _union(images)
     offsets, base = span(tile.places.get(bit, 0) for bit in registers), tile.base
-    if moved is not None:  # its bits that collide with no others move the base, which keeps them out of every XOR
+    if moved is not None and moved.value.constant is not None:
+        offsets = [offset ^ moved.value.constant for offset in offsets]
+    elif moved is not None:  # its bits that collide with no others move the base, which keeps them out of every XOR
         colliding = moved.mask & (varying | _union(offsets))
         base = emit.add(base, emit.and_(moved.value, moved.mask & ~colliding))
         own, varying = emit.xor(own, emit.and_(moved.value, colliding)), varying | colliding
