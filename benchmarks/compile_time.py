@@ -4,6 +4,8 @@ Run alone, it prints only the first calls with a warm cache. That needs nothing 
 `PYTHONPATH=OTHER_CHECKOUT/src python benchmarks/compile_time.py` measures another version.
 """
 
+import contextlib
+import itertools
 import os
 import runpy
 import statistics
@@ -19,6 +21,7 @@ from harness import Figure
 
 import tilewright as tw
 
+_Call = tuple[str, str]  # a library and its kernel, as first_call.py names them
 _USUAL = 20  # repeats of a step; attention has fewer lines
 _WARM_RUNS = 3
 _TILES = "@tw.kernel\ndef kernel(y: tw.Out, x: tw.In, n: int):\n    a = x.load_like(y)\n{}    y.store(a)\n"
@@ -51,13 +54,36 @@ def _seconds(source: str, *, refused: bool = False) -> float:
         return time.perf_counter() - start
 
 
-def _in_new_process(library: str, name: str, cache: str) -> tuple[float, float]:
-    """The seconds that a library takes to open the GPU, and then to call a kernel, with its caches in this folder."""
-    caches = dict.fromkeys(("TILEWRIGHT_CACHE", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH"), cache)
+def _start(library: str, name: str, cache: Path) -> subprocess.Popen[bytes]:
+    cache.mkdir(exist_ok=True)
+    caches = dict.fromkeys(("TILEWRIGHT_CACHE", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH"), str(cache))
     environment = {**os.environ, **caches, "PYTHONPATH": os.pathsep.join(sys.path)}
     command = [sys.executable, str(Path(__file__).with_name("first_call.py")), library, name]
-    opening, call = subprocess.run(command, env=environment, check=True, stdout=subprocess.PIPE).stdout.split()
-    return float(opening), float(call)
+    return subprocess.Popen(command, env=environment, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0)
+
+
+def _in_new_processes(calls: list[_Call], repeats: int) -> dict[_Call, list[tuple[float, float]]]:
+    """The seconds that each library takes to open the GPU, and then to call its kernel.
+
+    The repeats of a call share a cache, which starts empty. The processes import side by side, which is not timed, and
+    then run one at a time.
+    """
+
+    def finish(process: subprocess.Popen[bytes]) -> tuple[float, float]:
+        output, _ = process.communicate(b"\n")
+        if process.returncode:
+            raise subprocess.CalledProcessError(process.returncode, process.args)
+        opening, call = output.split()
+        return float(opening), float(call)
+
+    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
+        processes = {
+            call: [stack.enter_context(_start(*call, Path(folder, "-".join(call)))) for _ in range(repeats)]
+            for call in calls
+        }
+        for process in itertools.chain(*processes.values()):
+            process.stdout.readline()
+        return {call: [finish(process) for process in processes[call]] for call in calls}
 
 
 def _has_gpu() -> bool:
@@ -65,14 +91,13 @@ def _has_gpu() -> bool:
 
 
 def first_call() -> Iterator[Figure]:
-    def cold(library: str, name: str) -> float:
-        with tempfile.TemporaryDirectory() as empty:
-            return sum(_in_new_process(library, name, empty))
-
     if not _has_gpu():
         return
-    for name in ("add", "matmul"):
-        yield Figure(f"first call of {name}", "s", cold("tilewright", name), "Triton", cold("triton", name), 1.0)
+    names = ("add", "matmul")
+    times = _in_new_processes([(library, name) for name in names for library in ("tilewright", "triton")], 1)
+    for name in names:
+        ours, peer = (sum(times[library, name][0]) for library in ("tilewright", "triton"))
+        yield Figure(f"first call of {name}", "s", ours, "Triton", peer, 1.0)
 
 
 def warm_first_call() -> Iterator[Figure]:
@@ -80,15 +105,15 @@ def warm_first_call() -> Iterator[Figure]:
 
     def warm(library: str, name: str) -> tuple[float, float]:
         """The median milliseconds of the call alone, and with the opening of the GPU."""
-        with tempfile.TemporaryDirectory() as cache:
-            _in_new_process(library, name, cache)
-            runs = [_in_new_process(library, name, cache) for _ in range(_WARM_RUNS)]
+        runs = times[library, name][1:]
         return 1e3 * statistics.median(call for _, call in runs), 1e3 * statistics.median(map(sum, runs))
 
     if not _has_gpu():
         return
+    names = ("attention", "ops.attention")
+    times = _in_new_processes([("triton", "attention"), *(("tilewright", name) for name in names)], 1 + _WARM_RUNS)
     peer, peer_with_opening = warm("triton", "attention")
-    for name in ("attention", "ops.attention"):
+    for name in names:
         ours, with_opening = warm("tilewright", name)
         yield Figure(f"first call of {name}, cache warm", "ms", ours, "Triton", peer, 1.0)
         yield Figure(f"{name}, with opening the GPU", "ms", with_opening, "Triton", peer_with_opening, None)
@@ -111,7 +136,7 @@ def compile_time() -> Iterator[Figure]:
 BENCHMARKS = [first_call, warm_first_call, compile_time]
 
 if __name__ == "__main__":
-    sys.path.append(str(Path(__file__).parent.parent / "examples"))
+    sys.path.insert(1, str(Path(__file__).parent.parent / "examples"))
     print(Path(tw.__file__).parent)
     for figure in warm_first_call():
         print(f"{figure.name:45}{figure.ours:8.1f} {figure.unit}{figure.peer:8.1f} {figure.peer_name}", flush=True)

@@ -1,6 +1,7 @@
 """Times one kernel's first call, in this fresh process: first_call.py LIBRARY KERNEL.
 
-It prints the seconds that the library takes to open the GPU, and then those of the call.
+It prints a line when its imports are done, and waits for one. Then it prints the seconds that the library takes to open
+the GPU, and those of the call.
 """
 
 import functools
@@ -53,7 +54,10 @@ def main(library: str, name: str) -> None:
         shape, dtype, count = _ATTENTION_SHAPE, torch.bfloat16, 3
         reference = torch.nn.functional.scaled_dot_product_attention
     out, *inputs = (torch.randn(shape, device="cuda", dtype=dtype) for _ in range(1 + count))
-    for step in {"tilewright": _tilewright, "triton": _triton}[library](name, out, *inputs):
+    steps = {"tilewright": _tilewright, "triton": _triton}[library](name, out, *inputs)
+    print("ready", flush=True)
+    input()
+    for step in steps:
         torch.cuda.synchronize()
         start = time.perf_counter()
         returned = step()

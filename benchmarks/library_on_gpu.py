@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from harness import Figure, device_seconds, require_close
+from harness import Figure, device_seconds, rehearsed, require_close
 from kernels_on_gpu import random
 from llm.checkpoint import Config
 from llm.model import Model
@@ -77,6 +77,7 @@ def memory_bound_cases() -> Iterator[tuple[Any, ...]]:
     yield "sort, rows of 4096", ops.sort, lambda x: x.sort(stable=True), (rows,)
 
 
+@rehearsed()
 def memory_bound() -> Iterator[Figure]:
     """Each input is counted once, and each output. What misses the copy's mark is also timed beside torch.compile."""
     source = random(1 << 27)
@@ -96,6 +97,7 @@ def memory_bound() -> Iterator[Figure]:
         yield figure
 
 
+@rehearsed()
 def attention_backward() -> Iterator[Figure]:
     grad, inputs = random(4, 16, 4096, 128), [random(4, 16, 4096, 128).requires_grad_() for _ in range(3)]
     for causal in (False, True):
@@ -111,6 +113,7 @@ def attention_backward() -> Iterator[Figure]:
         yield from versus(name, 10 * 64 * 4096**2 * 128 / (1 + causal), ours, {"cuDNN": [cudnn]}, 0.8, rounds=5)
 
 
+@rehearsed()
 def attention_forward() -> Iterator[Figure]:
     """The same sequences as a batch, and packed."""
     inputs, offsets = [random(4, 4096, 16, 128) for _ in range(3)], torch.arange(0, 5 * 4096, 4096, device="cuda")
@@ -126,6 +129,7 @@ def attention_forward() -> Iterator[Figure]:
         yield from figures
 
 
+@rehearsed()
 def grouped() -> Iterator[Figure]:
     generator, rows, depth, width = np.random.default_rng(0), 32768, 2048, 2048
     sizes = generator.multinomial(rows, generator.dirichlet([2] * 64))
@@ -136,6 +140,7 @@ def grouped() -> Iterator[Figure]:
     yield from versus("grouped_matmul, 64 uneven groups", 2 * rows * depth * width, ours, {"PyTorch": [theirs]}, 0.9)
 
 
+@rehearsed()
 def decoding() -> Iterator[Figure]:
     """Wall-clock time, with each token read by the host. The check is a pass over the same tokens as one prompt."""
     generator, sizes, count = np.random.default_rng(0), [], 128

@@ -1,5 +1,6 @@
 """Matrix products and attention, plain and fused, beside the vendor's libraries, Triton and FlexAttention."""
 
+import contextlib
 import functools
 import itertools
 import statistics
@@ -13,7 +14,7 @@ import kernels
 import numpy as np
 import torch
 import triton_peers
-from harness import Figure, Run, device_seconds, require_close
+from harness import Figure, Run, device_seconds, rehearsed, require_close
 from kernels_on_gpu import checked, launcher, random
 from torch.nn.attention import SDPBackend, flex_attention, sdpa_kernel
 from torch.nn.functional import gelu, scaled_dot_product_attention, silu
@@ -60,6 +61,7 @@ def reference_gemm(c: torch.Tensor, a: torch.Tensor, b: torch.Tensor) -> Run:
     return functools.partial(kernel, *maps, *c.shape, a.shape[1])
 
 
+@rehearsed()
 def matmul() -> Iterator[Figure]:
     for n in (4096, 8192):
         c, a, b = (random(n, n) for _ in range(3))
@@ -76,6 +78,7 @@ def matmul() -> Iterator[Figure]:
     )
 
 
+@rehearsed()
 def departures() -> Iterator[Figure]:
     """The peer computes only the plain product, and only that product's arithmetic is counted."""
 
@@ -110,6 +113,16 @@ def departures() -> Iterator[Figure]:
     yield from beside_plain(f"a[start:stop] @ b, {n}^3", ours, 0.97)
 
 
+def compile_for_tuning(c: tuple[int, int], BK: int = 64, **hints: int) -> None:
+    """One configuration, for every shape. Tuning itself cannot be rehearsed, since its choices are stored."""
+    empty = functools.partial(torch.empty, device="cuda", dtype=torch.bfloat16)
+    for (m, n, k), transposed in itertools.product(TUNED_SHAPES, (False, True)):
+        out, a, b = map(tw.from_dlpack, (empty(m, n), empty(m, k), empty(n, k).T if transposed else empty(k, n)))
+        with contextlib.suppress(tw.CompileError):
+            kernels.matmul.using(**hints).compile(out.partition(c), a, b, BK)
+
+
+@rehearsed(*(functools.partial(compile_for_tuning, **configuration) for configuration in fused.CONFIGURATIONS))
 def tuned() -> Iterator[Figure]:
     figures = []
     for (m, n, k), transposed in itertools.product(TUNED_SHAPES, (False, True)):
@@ -140,6 +153,7 @@ def exact_attention(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, **options
     return scaled_dot_product_attention(q.float(), k.float(), v.float(), **options)
 
 
+@rehearsed()
 def attention() -> Iterator[Figure]:
     for (length, size), causal in itertools.product(
         ((4096, 128), (4096, 64), (1000, 128), (16384, 128)), (False, True)
@@ -183,7 +197,7 @@ def triton_entrants(
     return runs
 
 
-def fusions() -> Iterator[Figure]:
+def some_fusions(chosen: slice) -> Iterator[Figure]:
     n = 4096
     c, x, w, other, bias = random(n, n), random(n, n), random(n, n) / 64, random(n, n) / 64, random(n)
     whole, scales = torch.randint(-128, 128, (n, n), dtype=torch.int8, device="cuda").T, random(n) / 4096
@@ -195,7 +209,7 @@ def fusions() -> Iterator[Figure]:
          {"swiglu": [(128, 128, 4, 8, 1), (64, 128, 2, 4, 2)]}),
         ("int8 weights, scaled", fused.dequantised_matmul, (256, 128), whole, scales, lambda x, w, s: x @ (w * s),
          {"int8": wide[:1], "int8 from registers": [(256, 128, 4, 8, 1), (128, 128, 3, 4, 2)]}),
-    ):  # fmt: skip
+    )[chosen]:  # fmt: skip
         expected = meaning(x.float(), weights.float(), extra.float())
         runs = [run for kind, shapes in kinds.items() for run in triton_entrants(kind, c, x, weights, extra, shapes)]
         ours = checked(name, launcher(kernel, c, piece, x, weights, extra), c, expected, 6e-3)
@@ -210,6 +224,12 @@ def fusions() -> Iterator[Figure]:
         yield from versus(f"{name}, {n}^3", flops, ours, {"Triton": runs, "compile": [compiled]}, 1.05)
 
 
+@rehearsed(*(functools.partial(some_fusions, slice(i, i + 1)) for i in range(3)))
+def fusions() -> Iterator[Figure]:
+    return some_fusions(slice(None))
+
+
+@rehearsed()
 def variants() -> Iterator[Figure]:
     length, window, flex = 4096, 1024, torch.compile(flex_attention.flex_attention)
     o, q, k, v = (random(4, 16, length, 128) for _ in range(4))

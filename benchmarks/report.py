@@ -17,6 +17,9 @@ _CHARTED = {
     "attention, window of 1024": "attention, sliding window",
     "attention backward, 4x16x4096x128": "attention, backward",
     "softmax, 32768 x 8192 bfloat16": "softmax",
+    "moe_prefill": "mixture of experts",
+    "paged_prefill_page16": "paged attention",
+    "geometric mean of all 37": "37 workloads, geometric mean",
     "block scan": "block scan",
     "radix sort, 2²⁶ uint32": "radix sort",
     "host time of add(z.partition(256), x, y)": "a launch, on the host",
@@ -29,7 +32,7 @@ def _peer(figure: dict[str, Any]) -> str:
 
 def _table(subjects: list[str]) -> str:
     lines, last = ["| | tilewright | Peer | | Ratio |", "|---|---|---|---|---|"], None
-    for figure in (figure for figure in _RUN["figures"] if figure["subject"] in subjects):
+    for figure in (figure for figure in _RUN["figures"] if figure["subject"].partition(".")[0] in subjects):
         name, unit = figure["name"].replace("*", r"\*"), figure["unit"].replace("us", "µs")
         ours = "| |" if name == last else f"| {name} | {figure['ours']:.4g} {unit}"
         lines.append(f"{ours} | {_peer(figure)} | {figure['peer']:.4g} {unit} | {figure['ratio']:.2f} |")
@@ -38,17 +41,17 @@ def _table(subjects: list[str]) -> str:
 
 
 def with_tables(page: str) -> str:
-    """Each table follows a comment that names its benchmarks' files."""
+    """Each table follows a comment that names its benchmarks' files or packages."""
     return re.sub(
         r"(<!-- figures: (.*) -->\n\n)(\|.*\n)*", lambda found: f"{found[1]}{_table(found[2].split())}\n", page
     )
 
 
 def bars() -> list[tuple[str, float, str]]:
-    """Each against its fastest peer."""
+    """Each that the run has, against its fastest peer."""
     figures = sorted(_RUN["figures"], key=lambda figure: -figure["ratio"])
     hardest = {figure["name"]: figure for figure in figures if figure["peer_name"] != "reference"}
-    chosen = [(title, hardest[name]) for name, title in _CHARTED.items()]
+    chosen = [(title, hardest[name]) for name, title in _CHARTED.items() if name in hardest]
     return [(title, figure["ratio"], f"{figure['ratio']:.2f} of {_peer(figure)}") for title, figure in chosen]
 
 
@@ -57,7 +60,7 @@ def draw(path: Path) -> None:
 
     pyplot.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "", "font.size": 10})
     titles, ratios, labels = zip(*bars(), strict=True)
-    figure, axes = pyplot.subplots(figsize=(8, 3.2), layout="constrained")
+    figure, axes = pyplot.subplots(figsize=(8, 0.45 + 0.25 * len(titles)), layout="constrained")
     axes.barh(titles, ratios, color=["#3b7dbf" if ratio >= 0.95 else "#d9973b" for ratio in ratios])
     for row, (ratio, label) in enumerate(zip(ratios, labels, strict=True)):
         axes.text(max(ratio, 1) + 0.03, row, label, va="center")

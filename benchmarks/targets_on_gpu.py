@@ -9,7 +9,7 @@ import kernels
 import torch
 import triton
 import triton_peers
-from harness import Figure, Run, device_seconds
+from harness import Figure, Run, device_seconds, rehearsed
 from kernels_on_gpu import checked, launcher, random
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
@@ -48,6 +48,7 @@ def triton_without_wgmma(c: torch.Tensor, a: torch.Tensor, b: torch.Tensor) -> R
     return run
 
 
+@rehearsed()
 def matmul_as_others() -> Iterator[Figure]:
     n = 4096
     c, a, b = (random(n, n) for _ in range(3))
@@ -60,6 +61,7 @@ def matmul_as_others() -> Iterator[Figure]:
     yield from figures(f"matmul, {n}^3", 2 * n**3, ours, "Triton", peer, 0.97)
 
 
+@rehearsed()
 def attention_as_others() -> Iterator[Figure]:
     length, size = 4096, 128
     o, q, k, v = (random(4, 16, length, size) for _ in range(4))

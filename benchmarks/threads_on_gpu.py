@@ -9,20 +9,28 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import torch
-from harness import Figure, Run, device_seconds, require_close
+from harness import Figure, Run, device_seconds, rehearsed, require_close
 from threads import histogram, nbody, radix_sort, scan, transpose
 
 import tilewright as tw
+from tilewright import disk_cache
 
 
 @functools.cache
 def _peers() -> ctypes.CDLL:
+    """CUB is slow to compile, so the library is kept in our disk cache."""
+    source = Path(__file__).with_name("cuda_peers.cu")
+    command = ["nvcc", "-O3", "-arch=native", "-shared", "-Xcompiler=-fPIC"]
+    version = subprocess.check_output(["nvcc", "--version"], text=True)
+    key = disk_cache.key_of(source.read_text(), *command, version, torch.cuda.get_device_name())
     with tempfile.TemporaryDirectory() as folder:
-        source, library = Path(__file__).with_name("cuda_peers.cu"), f"{folder}/peers.so"
-        subprocess.run(
-            ["nvcc", "-O3", "-arch=native", "-shared", "-Xcompiler=-fPIC", "-o", library, source], check=True
-        )
-        return ctypes.CDLL(library)
+        library = Path(folder, "peers.so")
+        if stored := disk_cache.read(key):
+            library.write_bytes(stored)
+        else:
+            subprocess.run([*command, "-o", library, source], check=True)
+            disk_cache.write(key, library.read_bytes())
+        return ctypes.CDLL(str(library))
 
 
 def _peer(name: str, y: torch.Tensor, x: torch.Tensor, n: int) -> Run:
@@ -61,6 +69,7 @@ def block_scan(y: tw.Out, x: tw.In):
     tw.coop.store(block, y, tw.coop.scan(block, items, "sum"), algorithm="warp_transpose")
 
 
+@rehearsed()
 def coop() -> Iterator[Figure]:
     n = 1 << 27
     x = torch.randint(1 << 30, (n,), dtype=torch.int32, device="cuda")

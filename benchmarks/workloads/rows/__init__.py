@@ -1,0 +1,1 @@
+"""Norms, a loss, quantisation and an optimiser, whose speed memory sets."""
