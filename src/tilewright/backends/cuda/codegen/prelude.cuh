@@ -107,7 +107,15 @@ template <int FRACTION, int BIAS, u32 TOP> DEVICE u8 to_float8(float x) {
 }
 DEVICE u8 to_float8_e4m3fn(float x) { return to_float8<3, 7, 0x7e>(x); }
 DEVICE u8 to_float8_e5m2(float x) { return to_float8<2, 15, 0x7c>(x); }
-DEVICE float to_tfloat32(float x) { return __uint_as_float(x != x ? 0x7fc00000 : round_off(__float_as_uint(x), 13) << 13); }
+DEVICE float to_tfloat32(float x) {
+#if __CUDA_ARCH__ >= 900
+  u32 bits;
+  asm("cvt.rn.tf32.f32 %0, %1;" : "=r"(bits) : "f"(x));
+  return __uint_as_float(bits);
+#else
+  return __uint_as_float(x != x ? 0x7fc00000 : round_off(__float_as_uint(x), 13) << 13);
+#endif
+}
 // Toward zero, with the last bit set if inexact, so that rounding once more is still right.
 DEVICE float sticky(float x, bool inexact) { return __uint_as_float(__float_as_uint(x) | inexact); }
 DEVICE float round_to_odd(double x) { float r = __double2float_rz(x); return sticky(r, x == x && r != x); }
