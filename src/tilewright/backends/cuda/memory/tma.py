@@ -105,7 +105,7 @@ class Tma:
             for axis, each in zip(order, weights, strict=True)
         ]
         choosing = without(layout.registers, within)
-        part, first_lane = layout.lacking(choosing), emit.is_owner(WARP - 1)
+        part, first_lane = layout.lacking(choosing), emit.is_owner(WARP - 1 | layout.copies)
         base = emit.mul(emit.warp, buffers * STORE_BOX_BYTES)
         shares = emit.split(emit.renamed(tile, [*part.registers, *choosing]), 1 << len(choosing))
         for i, (registers, index) in enumerate(zip(shares, span(choosing), strict=True)):

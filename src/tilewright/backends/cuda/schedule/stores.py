@@ -20,6 +20,7 @@ from tilewright.ir.ops.scheduled import AsyncStore, Role, WaitStores
 from tilewright.ir.ops.values import Asm
 from tilewright.ir.rewrite import prune
 from tilewright.ir.scheduled import STORE_BOX_BYTES, ScheduledProgram
+from tilewright.ir.threads import WARP
 
 Box = tuple[tuple[int, ...], tuple[int, ...]]  # the index bits of its columns, and of its rows
 
@@ -93,7 +94,7 @@ def _why_not_add(store: Store, body: Region) -> Refusal | None:
 def _box_of(access: Access, layout: Layout | None) -> Box | Refusal:
     size = access.root.dtype.size
     others = [bits for axis, bits in enumerate(axis_bits(access.shape)) if bits and axis != access.inner]
-    if layout is None or layout.copies or access.inner is None or len(others) != 1:
+    if layout is None or layout.copies % WARP or access.inner is None or len(others) != 1:
         return Refusal("the tile is not one matrix that the threads share out")
     in_warp = Layout.of([*layout.registers, *layout.lanes], ())
     columns = in_warp.run(access.inner_bits)[: log2(BANK_ROW_BYTES // size)]
