@@ -5,10 +5,11 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from tilewright.backends.cuda.mma.fragments import STEP_BYTES
+from tilewright.backends.cuda.mma.wgmma import PROMOTED_DEPTH
 from tilewright.backends.cuda.remarks import Refusal, dimensions
 from tilewright.backends.cuda.target import REGISTER_FILE_BYTES, Target
 from tilewright.dtypes import DType, bfloat16, float16, float32, float64, int8, tfloat32, uint8
-from tilewright.ir.ops.tiles import Dot
+from tilewright.ir.ops.tiles import Dot, is_zeros
 from tilewright.ir.resources import MmaChoice
 
 Instruction = tuple[int, int, int]  # the M, N and K of one `mma.sync`
@@ -17,6 +18,7 @@ MAX_RESULT_BYTES = REGISTER_FILE_BYTES // 2  # on tensor cores, whose results ca
 _TENSOR_CORE_TYPES = (float16, bfloat16, tfloat32, int8, uint8)  # of both engines; only `mma.sync` has float64
 _FLOAT64_INSTRUCTIONS = [(16, 8, 8), (16, 8, 4), (8, 8, 4)]  # a K of 16 would only hold more operands in registers
 _WGMMA_ROWS, _WGMMA_COLUMNS = 64, 8  # of the smallest instruction
+_MAX_IN_FLIGHT = 128 * 128  # elements of a partial product that fit in registers beside the sum that it goes into
 
 
 class Source(NamedTuple):
@@ -97,5 +99,6 @@ def _choose_wgmma(dot: Dot, left: Source, right: Source, target: Target, chained
     stays_in_registers = right.converted and left.in_place and columns >= _WGMMA_ROWS and not chained
     swapped = rows < _WGMMA_ROWS or stays_in_registers
     if _is_deep_float8(dot) and left.in_place and right.in_place and _are_along_k(left, right):
-        return MmaChoice("wgmma", dot.left.dtype, swapped, promoted=True, chained=chained)
+        is_one_run = is_zeros(dot.accumulator) and depth <= PROMOTED_DEPTH and dot.result.size <= _MAX_IN_FLIGHT
+        return MmaChoice("wgmma", dot.left.dtype, swapped, promoted=not is_one_run, chained=chained)
     return MmaChoice("wgmma", dtype, swapped, chained=chained, from_threads=left == right == Source())

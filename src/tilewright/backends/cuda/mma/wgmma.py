@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from tilewright.backends.cuda.memory.shared import swizzle_bytes
-from tilewright.backends.cuda.mma.fragments import Sides, Staged
+from tilewright.backends.cuda.mma.fragments import STEP_BYTES, Sides, Staged
 from tilewright.backends.cuda.thread_builder import Held, ThreadBuilder
 from tilewright.ir.core import Value
 from tilewright.ir.layout import Layout, log2, span, without
@@ -16,7 +16,8 @@ from tilewright.ir.ops.scheduled import Product
 from tilewright.ir.ops.tiles import is_zeros
 
 _MAX_COLUMNS, _MAX_PROMOTED_COLUMNS = 256, 128
-_PROMOTED_STEPS = 4  # of 32 values of K each
+PROMOTED_DEPTH = 128  # the longest run of K that tensor cores may add up by themselves, in float8
+_PROMOTED_STEPS = PROMOTED_DEPTH // STEP_BYTES
 
 
 class _Operand(NamedTuple):
@@ -95,5 +96,6 @@ def _promoted(emit: ThreadBuilder, group: WgmmaGroup, left: Value, right: Value,
         for start in range(0, len(own), _PROMOTED_STEPS):
             short = group._replace(steps=tuple(own[start : start + _PROMOTED_STEPS]), from_zero=True)
             in_flight = emit.result(Wgmma(zeros, left, right, short), *zeros.type)
-            sums[i] = emit.add(sums[i], emit.result(WgmmaWait([in_flight], pending=0), *zeros.type))
+            partial = emit.result(WgmmaWait([in_flight], pending=0), *zeros.type)
+            sums[i] = partial if group.from_zero and not start else emit.add(sums[i], partial)
     return emit.join(sums)
