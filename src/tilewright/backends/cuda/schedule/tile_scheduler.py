@@ -79,7 +79,7 @@ def _longest_first(scheduler: TileScheduler, program: Program, around: list[Op])
             low, high = (loop.start, loop.stop) if loop.step > 0 else (loop.stop, loop.start)
             backward |= _axes_of(program, [high.op]) - _axes_of(program, [low.op])
     scheduler = replace(scheduler, backward=backward)
-    axis = max(backward, default=0)
+    axis = max(backward or _axes_of(program, around))
     if scheduler.band or axis == 0:
         return scheduler
     # In bands, the last pieces of all are short ones.
