@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
 from tilewright.backends.cuda.schedule.prefetch import Prefetch
 from tilewright.ir.layout import log2
 from tilewright.ir.ops.tiles import Dot
@@ -9,6 +11,7 @@ from tilewright.ir.resources import MmaChoice
 from tilewright.ir.threads import WARP, WARPGROUP
 
 SMALL_PIECE = 512  # elements; one warp takes such a piece, and a block takes several
+_RESULTS_OF_A_WARPGROUP = 96 * 1024  # bytes, which take three quarters of its registers
 
 
 def choose_threads(largest: int, mma: dict[Dot, MmaChoice], warps: int | None, prefetch: Prefetch) -> int:
@@ -18,12 +21,18 @@ def choose_threads(largest: int, mma: dict[Dot, MmaChoice], warps: int | None, p
         # A hint may not leave a thread so many elements that compiling takes minutes.
         return max(WARP << log2(warps), largest // 256, WARPGROUP if by_wgmma else WARP)
     if by_wgmma:
-        warpgroups = 2 if any(_fills_two_warpgroups(dot, choice) for dot, choice in by_wgmma.items()) else 1
+        spills = result_bytes(mma) > _RESULTS_OF_A_WARPGROUP
+        warpgroups = 2 if any(_fills_two_warpgroups(dot, choice, spills) for dot, choice in by_wgmma.items()) else 1
         return max(warpgroups * WARPGROUP, largest // 128)
     if mma:
         most = 128 if _is_limited_by_fragments(mma, prefetch) else 256
         return max(min(max(largest // 32, 64), most), largest // 128)
     return WARP if largest <= SMALL_PIECE else max(min(largest // 8, 256), largest // 32)
+
+
+def result_bytes(dots: Iterable[Dot]) -> int:
+    """Rotation makes copies of a product, which are never live together."""
+    return sum({dot.location: dot.result.nbytes for dot in dots}.values())
 
 
 def _is_limited_by_fragments(mma: dict[Dot, MmaChoice], prefetch: Prefetch) -> bool:
@@ -34,9 +43,9 @@ def _is_limited_by_fragments(mma: dict[Dot, MmaChoice], prefetch: Prefetch) -> b
     return bool(in_place) and is_narrow and not others and not prefetch.has_producer
 
 
-def _fills_two_warpgroups(dot: Dot, choice: MmaChoice) -> bool:
+def _fills_two_warpgroups(dot: Dot, choice: MmaChoice, one_would_spill: bool) -> bool:
     if choice.from_threads and max(dot.left.size, dot.right.size) >= 128 * 128:  # one would spill it
         return True
     size = dot.result.size
     rows = size // dot.result.shape[-2 if choice.swapped else -1]  # the engine's, over the whole batch
-    return size > 128 * 128 or (size == 128 * 128 and rows >= 128)
+    return size > 128 * 128 or (rows >= 128 and (size == 128 * 128 or one_would_spill))
