@@ -79,7 +79,7 @@ FAULTS = {
     "a result is used in flight": Fault(_Waits._depends, "pending.result in inner.operands", "False", 11, multiply),
     "live buffers share their bytes": Fault(allocate.pack, ".last >= first", ".last < 0", 2, multiply),
     "no barrier after clearing shared memory": Fault(ThreadEmitter._clear, "self.barrier()", "pass", 8),
-    "no fence before a release": Fault(_Barriers._is_read_by_threads, "in readers", "in ()", 1, multiply),
+    "no fence before a release": Fault(_Barriers.visit, "op in last_readers", "False", 1, multiply),
     "a mask may cut through a vector": Fault(Accesses._run_of, "op.mask, ", "", 11, multiply),
     "an unaligned limit cuts no run": Fault(Alignment._below, "aligned_along", "constant_along", 11, multiply),
     "TMA fetches a slice's edge": Fault(_Pipeliner._is_interior, "return inside", "return builder.true()", 1, multiply),

@@ -11,19 +11,11 @@ from tilewright import ops
 from tilewright.backends.cuda.lower import lower
 from tilewright.compiler import driver
 from tilewright.ir.ops.engines import (
-    MbarrierArrive,
-    MbarrierArriveIn,
-    MbarrierExpect,
     MbarrierInit,
     MbarrierWait,
     ProxyFence,
-    TmaLoad,
-    TmaStore,
-    TmaStoreWait,
-    Wgmma,
-    WgmmaWait,
 )
-from tilewright.ir.ops.threads import StoreMatrices, StoreShared
+from tilewright.ir.ops.threads import LoadMatrices, LoadShared, StoreMatrices, StoreShared
 from tilewright.runtime import devices
 from tilewright.runtime.host import HostDevice
 from tilewright.simulator.errors import MachineError
@@ -73,26 +65,26 @@ KERNELS = {
 }
 
 
-RELEASES = MbarrierArrive | MbarrierArriveIn
-ENGINE_WORK = MbarrierExpect | MbarrierWait | TmaLoad | TmaStore | TmaStoreWait | Wgmma | WgmmaWait
+PURPOSES = {
+    MbarrierInit: "mbarrier_init",
+    **dict.fromkeys((LoadShared, LoadMatrices), "release"),
+    **dict.fromkeys((StoreShared, StoreMatrices), "store_shared"),
+}
 
 
-def purpose(before, after):
-    """Name what a fence between these operations orders: the release of a stage, or the write that it follows."""
+def purpose(before):
+    """Name what a fence after these operations orders: the reads before a release, or the write that it follows."""
     if before and isinstance(before[-1], MbarrierWait):
         return "cp_async"
-    following = next((op for op in after if isinstance(op, RELEASES | ENGINE_WORK)), None)
-    if isinstance(following, RELEASES):
-        return "release"
-    write = next(op for op in reversed(before) if isinstance(op, MbarrierInit | StoreShared | StoreMatrices))
-    return "mbarrier_init" if isinstance(write, MbarrierInit) else "store_shared"
+    earlier = reversed([inner for op in before for inner in op.walk()])
+    return next(PURPOSES[type(op)] for op in earlier if type(op) in PURPOSES)
 
 
 def fences(region):
     """Yield each fence, with its region and its purpose."""
     for at, op in enumerate(region.ops):
         if isinstance(op, ProxyFence):
-            yield op, region, "global" if op.of_global else purpose(region.ops[:at], region.ops[at:])
+            yield op, region, "global" if op.of_global else purpose(region.ops[:at])
         for inner in op.regions:
             yield from fences(inner)
 

@@ -9,15 +9,9 @@ from tilewright.ir.core import Op, Value
 from tilewright.ir.layout import Layout, log2
 from tilewright.ir.program import Program
 from tilewright.ir.resources import Buffer, Ring
-from tilewright.ir.threads import WARPGROUP
 
 SWIZZLE_REPEAT = 1024  # bytes after which the widest swizzle repeats; TMA and wgmma need tiles aligned to it
 STORE_BOX_BYTES = 2048  # the most that a warp hands to TMA at once
-
-
-def copying_threads(computing_threads: int, has_producer: bool) -> int:
-    """How many threads share out the vectors that `cp.async` copies."""
-    return min(computing_threads, WARPGROUP) if has_producer else computing_threads
 
 
 class RegisterSplit(NamedTuple):
@@ -71,16 +65,11 @@ class ScheduledProgram:
     rings: list[Ring] = field(default_factory=list)
     block_number: Buffer | None = None  # in an ordered kernel, where a block's first thread tells the others its number
     has_producer: bool = False  # if not, the computing threads fill the rings themselves
+    copying_threads: int = 1  # how many fill the rings
     register_split: RegisterSplit | None = None
     layouts: dict[Value, Layout] = field(default_factory=dict)
     scratch: dict[Op, Buffer] = field(default_factory=dict)  # for each operation that exchanges elements through memory
     allocation: Allocation = field(default_factory=Allocation)
-
-    @property
-    def copying_threads(self) -> int:
-        """How many threads fill the rings. TMA needs only one."""
-        threads_copy = any(ring.threads_copy for ring in self.rings)
-        return copying_threads(self.threads, self.has_producer) if threads_copy else 1
 
     @property
     def thread_bits(self) -> int:

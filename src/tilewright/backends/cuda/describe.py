@@ -150,7 +150,7 @@ def largest_tile(kernel: ScheduledProgram) -> str:
 
 
 def _type(tile: Value) -> str:
-    return f"{dimensions(*tile.shape)} {tile.dtype}"
+    return f"{dimensions(*tile.shape) or 'one'} {tile.dtype}"
 
 
 def _tile(tile: Value, kernel: ScheduledProgram) -> str:

@@ -17,6 +17,7 @@ from tilewright.backends.cuda.memory.allocate import allocate
 from tilewright.backends.cuda.remarks import Remarks
 from tilewright.backends.cuda.schedule.barriers import insert_barriers
 from tilewright.backends.cuda.schedule.choices import choose
+from tilewright.backends.cuda.schedule.early_products import start_products_early
 from tilewright.backends.cuda.schedule.multistage import insert_multistage
 from tilewright.backends.cuda.schedule.ping_pong import insert_ping_pong
 from tilewright.backends.cuda.schedule.pipeline import insert_pipeline
@@ -71,14 +72,15 @@ def _schedule(
 ) -> tuple[ScheduledProgram, Remarks]:
     remarks = Remarks()
     choices = choose(program, setting, too_large)
-    rotated = rotate_loops(program, choices, remarks)
-    if rotated is not program:
-        choices = choose(rotated, setting, too_large)
-    observe("rotation", rotated)
-    describe.describe_choices(rotated, setting, choices, remarks)
+    ordered = program
+    for name, reorder in (("rotation", rotate_loops), ("early_products", start_products_early)):
+        if (changed := reorder(ordered, choices, remarks)) is not ordered:
+            ordered, choices = changed, choose(changed, setting, too_large)
+        observe(name, ordered)
+    describe.describe_choices(ordered, setting, choices, remarks)
 
-    scheduler, multicast = choose_tile_scheduler(rotated, setting, choices, remarks)
-    pipelined = insert_pipeline(rotated, choices, multicast)
+    scheduler, multicast = choose_tile_scheduler(ordered, setting, choices, remarks)
+    pipelined = insert_pipeline(ordered, choices, multicast)
     observe("pipeline", pipelined)
     block_number = Buffer(VECTOR_BYTES) if program.ordered else None
     kernel = ScheduledProgram(
@@ -88,6 +90,7 @@ def _schedule(
         choices.prefetch.rings,
         block_number,
         choices.prefetch.has_producer,
+        choices.copying_threads,
         choices.register_split,
     )
     observe("roles", kernel)

@@ -30,7 +30,7 @@ def emit_tile_kernel(kernel: ScheduledProgram, setting: Setting) -> ThreadProgra
     def produce(role: Role) -> None:
         if split:
             emit.insert(SetRegisters(split.producer, grow=False))
-        takes_part = emit.true() if copying > 1 else emit.eq(emit.hardware_thread, kernel.threads)
+        takes_part = emit.lt(emit.hardware_thread, kernel.threads + copying) if copying < WARPGROUP else emit.true()
         emit.branch(takes_part, lambda: TileEmitter(kernel, accesses, grid, tma, produces=True).run(role.body.ops[:-1]))
         if copying > 1:  # a thread must outlive its copies
             emit.insert(CpAsyncCommit())

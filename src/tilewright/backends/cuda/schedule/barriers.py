@@ -15,14 +15,14 @@ from tilewright.ir.ops.control import Control
 from tilewright.ir.ops.engines import ProxyFence
 from tilewright.ir.ops.memory import Atomic, Gather, Load, Store
 from tilewright.ir.ops.scheduled import (
+    Acquire,
     AsyncStore,
     ForEachPiece,
     FromOwners,
     Product,
-    ReadShared,
-    Release,
     Role,
     StageTile,
+    ThreadCopy,
     WaitFull,
     WriteShared,
 )  # fmt: skip
@@ -68,6 +68,10 @@ def has_block_barrier(kernel: ScheduledProgram, op: Op) -> bool:
     return isinstance(op, Barrier) and op.threads == kernel.threads
 
 
+def _is_wgmma(op: Op) -> bool:
+    return isinstance(op, Product) and op.mma.engine == "wgmma"
+
+
 def _from_earlier_trips(loop: Control, touches: set[Touch]) -> set[Touch]:
     """A pattern that names a value of the loop's own meant other elements then, so it matches nothing."""
     own = {value for op in loop.walk() for value in op.results}
@@ -81,22 +85,34 @@ def _from_earlier_trips(loop: Control, touches: set[Touch]) -> set[Touch]:
 class _Barriers:
     def __init__(self, kernel: ScheduledProgram) -> None:
         self.kernel, self.builder, self.users = kernel, Builder(Region()), users(kernel.program.body)
+        stages = ((op.stage.op, op.offset) for op in kernel.program.body.find(ThreadCopy))
+        self.copied = {(stage.ring, offset) for stage, offset in stages if isinstance(stage, Acquire)}  # by `cp.async`
         self.unordered: set[Touch] = set()  # what no barrier has followed yet
         if kernel.block_number:
             self.unordered.add(Touch(kernel.block_number, writes=False))
 
     def visit(self, region: Region) -> None:
         ops, region.ops = region.ops, []
+        last_readers = self._last_readers(ops)
         with self.builder.inside(region):
             for op in ops:
                 self.builder.location = op.location
                 if isinstance(op, Control):
                     self._control(op)
                     region.ops.append(op)
-                    continue
-                self._before(op)
-                region.ops.append(op)
-                self._after(op)
+                else:
+                    self._before(op)
+                    region.ops.append(op)
+                    self._after(op)
+                if op in last_readers:
+                    # Or TMA could refill the stage while these reads are outstanding. One lane releases it for all.
+                    self.builder.insert(ProxyFence())
+                    self._barrier(WARP)
+
+    def _last_readers(self, ops: list[Op]) -> set[Op]:
+        """For each stage that these operations wait for, the last of them in which threads read it."""
+        readers = (self._readers_in_threads(op.result) for op in ops if isinstance(op, WaitFull))
+        return {next(op for op in reversed(ops) if not each.isdisjoint(op.walk())) for each in readers if each}
 
     def _control(self, op: Control) -> None:
         """A barrier in a region may be skipped, and a loop's accesses also precede those of its next trip."""
@@ -114,11 +130,7 @@ class _Barriers:
 
     def _before(self, op: Op) -> None:
         touches = list(self._touches(op))
-        if isinstance(op, Release) and self._is_read_by_threads(op.stage):
-            # Or TMA could refill the stage while these reads are outstanding. One lane releases it for all.
-            self.builder.insert(ProxyFence())
-            self._barrier(WARP)
-        elif isinstance(op, Product) and op.mma.engine == "wgmma" and touches:
+        if _is_wgmma(op) and touches:
             self.builder.insert(ProxyFence())
             self._barrier(self.kernel.threads)
         elif isinstance(op, AsyncStore) and self._is_read(op.root.name):
@@ -134,7 +146,7 @@ class _Barriers:
         if has_block_barrier(self.kernel, op):
             self.unordered = set()
         self.unordered.update(self._touches(op))
-        if isinstance(op, WaitFull) and op.ring.threads_copy:  # before `wgmma` reads the stage, or TMA next fills it
+        if isinstance(op, WaitFull) and op.ring.threads_copy and self._needs_fence_first(op):
             self.builder.insert(ProxyFence())
         is_spread = any(isinstance(user, FromOwners) for result in op.results for user in self.users.get(result, []))
         if isinstance(op, Atomic) and op.order in _ACQUIRING and not is_spread:
@@ -171,10 +183,17 @@ class _Barriers:
             return None
         return _Tile((op.view, *op.offsets), op.tile.shape, layout.threads)
 
-    def _is_read_by_threads(self, stage: Value) -> bool:
-        tiles = (user.result for user in self.users.get(stage, []) if isinstance(user, StageTile))
-        readers = (reader for tile in tiles for reader in self.users[tile])
-        return any(isinstance(x, ReadShared) or (isinstance(x, Product) and x.mma.engine != "wgmma") for x in readers)
+    def _tiles_in(self, stage: Value) -> list[StageTile]:
+        return [user for user in self.users.get(stage, []) if isinstance(user, StageTile)]
+
+    def _readers_in_threads(self, stage: Value) -> set[Op]:
+        return {reader for tile in self._tiles_in(stage) for reader in self.users[tile.result] if not _is_wgmma(reader)}
+
+    def _needs_fence_first(self, wait: WaitFull) -> bool:
+        """Whether `wgmma` reads what `cp.async` wrote, or TMA may overwrite that with no later fence."""
+        copied = [tile for tile in self._tiles_in(wait.result) if (wait.ring, tile.offset) in self.copied]
+        by_wgmma = any(_is_wgmma(reader) for tile in copied for reader in self.users[tile.result])
+        return by_wgmma or not self._readers_in_threads(wait.result)
 
     def _is_read(self, output: str) -> bool:
         return any(

@@ -10,14 +10,15 @@ from tilewright.backends.cuda.mma.choice import MAX_RESULT_BYTES, choose_mma
 from tilewright.backends.cuda.remarks import Refusal
 from tilewright.backends.cuda.schedule.prefetch import Prefetch, choose_prefetch
 from tilewright.backends.cuda.schedule.repeatable import Reporting, choose_reporting
-from tilewright.backends.cuda.schedule.warps import SMALL_PIECE, choose_threads
+from tilewright.backends.cuda.schedule.transport import is_small
+from tilewright.backends.cuda.schedule.warps import SMALL_PIECE, choose_threads, result_bytes
 from tilewright.backends.cuda.setting import Setting
 from tilewright.backends.cuda.target import REGISTER_FILE_BYTES
 from tilewright.errors import CompileError
 from tilewright.ir.core import REGION_PARAMETER, Op, Value
 from tilewright.ir.ops.control import If
 from tilewright.ir.ops.tiles import Dot
-from tilewright.ir.ops.values import Pointwise
+from tilewright.ir.ops.values import Cast, Pointwise
 from tilewright.ir.program import Program
 from tilewright.ir.resources import MmaChoice
 from tilewright.ir.scheduled import RegisterSplit
@@ -41,18 +42,23 @@ class Choices(NamedTuple):
     pieces_per_block: int
 
     @property
+    def copying_threads(self) -> int:
+        """TMA needs only one thread, and a warp is enough for the small tiles that go with it."""
+        by_threads = [read for read, transport in self.prefetch.transports.items() if transport.by_threads]
+        if not by_threads:
+            return 1
+        if not self.prefetch.has_producer:
+            return self.threads
+        return WARP if all(map(is_small, by_threads)) else min(self.threads, WARPGROUP)
+
+    @property
     def register_split(self) -> RegisterSplit | None:
         if not self.prefetch.has_producer:
             return None
-        is_busy = self.prefetch.threads_copy or self.reporting.ahead
-        if is_busy and self.threads == 2 * WARPGROUP and self._result_bytes <= _SMALL_RESULTS:
+        is_busy = self.copying_threads > WARP or self.reporting.ahead
+        if is_busy and self.threads == 2 * WARPGROUP and result_bytes(self.mma) <= _SMALL_RESULTS:
             return _SPLIT_FOR_SMALL_RESULTS
         return (_SPLITS_FOR_BUSY_PRODUCER if is_busy else _REGISTER_SPLITS).get(self.threads)
-
-    @property
-    def _result_bytes(self) -> int:
-        """Rotation makes copies of a product, which are never live together."""
-        return sum({dot.location: dot.result.nbytes for dot in self.mma}.values())
 
     @property
     def registers(self) -> int:
@@ -63,7 +69,7 @@ class Choices(NamedTuple):
 
 def choose(program: Program, setting: Setting, too_large: Collection[str] = ()) -> Choices:
     prefetch, dots = choose_prefetch(program, setting, too_large), program.body.find(Dot)
-    chained = any(dot.left.op is REGION_PARAMETER or _comes_from_product(dot.left) for dot in dots)
+    chained = any(map(is_chained, dots))
     mma: dict[Dot, MmaChoice] = {}
     slower_engines: dict[Dot, Refusal] = {}
     for dot in dots:
@@ -84,6 +90,10 @@ def choose(program: Program, setting: Setting, too_large: Collection[str] = ()) 
     return Choices(prefetch, reporting, mma, slower_engines, threads, _WARPS_OF_SMALL_PIECES if is_small else 1)
 
 
+def _is_but_cast(tile: Value, source: Value) -> bool:
+    return tile is source or (isinstance(tile.op, Cast) and tile.op.source is source)
+
+
 def _refuse_oversized(program: Program, tiles: list[Value], on_tensor_cores: Collection[Op]) -> None:
     for tile in tiles:
         limit = MAX_RESULT_BYTES if tile.op in on_tensor_cores else REGISTER_FILE_BYTES
@@ -93,12 +103,13 @@ def _refuse_oversized(program: Program, tiles: list[Value], on_tensor_cores: Col
             raise CompileError(message, "Use smaller pieces, or loop over smaller tiles.", tile.op.location)
 
 
-def _comes_from_product(value: Value) -> bool:
-    """A branch's result counts as one, since attention masks its scores in a branch."""
-    pending, seen = [value], set()
+def is_chained(dot: Dot) -> bool:
+    """Whether the left operand comes from a product. What a branch or a loop gives may, as attention's scores do."""
+    pending, seen = [dot.left], set()
     while pending:
-        op = pending.pop().op
-        if isinstance(op, Dot | If):
+        tile = pending.pop()
+        op = tile.op
+        if isinstance(op, Dot | If) or (op is REGION_PARAMETER and _is_but_cast(dot.left, tile)):
             return True
         if op not in seen and isinstance(op, Pointwise):
             seen.add(op)

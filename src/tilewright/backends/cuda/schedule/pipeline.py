@@ -6,14 +6,15 @@ synchronous. `roles` separates the former, and `waits` delays the latter. Withou
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
-from tilewright.backends.cuda.schedule.choices import Choices
+from tilewright.backends.cuda.schedule.choices import Choices, is_chained
 from tilewright.backends.cuda.schedule.rings import Batch
 from tilewright.backends.cuda.schedule.tile_scheduler import Multicast
 from tilewright.backends.cuda.schedule.transport import TileRead, copy_layout, sliced_axes
-from tilewright.dtypes import int32
-from tilewright.ir.core import Op, Value
+from tilewright.dtypes import int32, tfloat32
+from tilewright.ir.core import Op, Region, Shape, Value
 from tilewright.ir.ops.memory import Load
 from tilewright.ir.ops.scheduled import (
     Acquire,
@@ -29,23 +30,46 @@ from tilewright.ir.ops.scheduled import (
     SyncDot,
     WaitFull,
 )  # fmt: skip
-from tilewright.ir.ops.tiles import Dot
+from tilewright.ir.ops.tiles import Dot, Permute, Reshape
 from tilewright.ir.program import Program
 from tilewright.ir.rewrite import Rewriter
-from tilewright.ir.scheduled import copying_threads
 
 
 def insert_pipeline(program: Program, choices: Choices, multicast: Multicast) -> Program:
     for load in multicast:
         choices.prefetch.ring_of[choices.prefetch.batch_of[load]].multicast = True
-    return _Pipeliner(choices, multicast).run(program) if choices.mma else program
+    if not choices.mma:
+        return program
+    pipelined = _Pipeliner(choices, multicast).run(program)
+    _delay_reads(pipelined.body)
+    return pipelined
+
+
+def _delay_reads(region: Region) -> None:
+    """Move each read of a stage, with its rearrangements, down to its first use or to the stage's release."""
+    ops, region.ops = region.ops, []
+    stage_of: dict[Op, Value] = {}  # for each operation that is yet to be placed
+    for op in ops:
+        if isinstance(op, StageTile):
+            stage_of[op] = op.stage
+        elif isinstance(op, ReadShared | Permute | Reshape) and op.operands[0].op in stage_of:
+            stage_of[op] = stage_of[op.operands[0].op]
+        else:
+            due = {operand.op for inner in op.walk() for operand in inner.operands}
+            for delayed, stage in reversed(stage_of.items()):
+                if delayed in due or (isinstance(op, Release) and op.stage is stage):
+                    due |= {delayed, delayed.operands[0].op}
+            region.ops += [*(delayed for delayed in stage_of if delayed in due), op]
+            stage_of = {delayed: stage for delayed, stage in stage_of.items() if delayed not in due}
+            for inner in op.regions:
+                _delay_reads(inner)
 
 
 class _Pipeliner(Rewriter):
     def __init__(self, choices: Choices, multicast: Multicast) -> None:
         super().__init__()
         self.prefetch, self.mma, self.multicast = choices.prefetch, choices.mma, multicast
-        self.threads = choices.threads
+        self.threads, self.copying_threads = choices.threads, choices.copying_threads
         self.filling: dict[Batch, Value] = {}  # the producer's stage for each batch
         self.reading: dict[Batch, Value] = {}  # and the consumer's
 
@@ -75,8 +99,8 @@ class _Pipeliner(Rewriter):
             self._by_threads(load)
         if load is batch.loads[-1]:
             builder.insert(Commit(ring))
-        tile = self._stage_tile(load, load.result, transport.inner)
-        return builder.result(ReadShared(tile), *tile.type) if load in self.prefetch.converted else tile
+        tile = self._stage_tile(load, transport.access.shape, transport.inner)
+        return builder.reshape(builder.result(ReadShared(tile), *tile.type), load.result.shape)
 
     def _is_interior(self, load: Load) -> Value:
         """Whether the tile lies inside the view wherever that is a slice, so that nothing needs clipping to it."""
@@ -101,8 +125,8 @@ class _Pipeliner(Rewriter):
     def _by_threads(self, load: TileRead) -> None:
         batch, transport = self.prefetch.batch_of[load], self.prefetch.transports[load]
         access, stage, view = transport.access, self.filling[batch], self.mapped[load.view]
-        layout = copy_layout(access, copying_threads(self.threads, self.prefetch.has_producer), self.threads)
-        target = load.result.shape, transport.inner, batch.offsets[load], layout.registers, layout.threads, access.width
+        layout = copy_layout(access, self.copying_threads, self.threads)
+        target = access.shape, transport.inner, batch.offsets[load], layout.registers, layout.threads, access.width
         if isinstance(load, Load):
             offsets = [self.mapped[offset] for offset in load.offsets]
             self.builder.insert(CopyTile(stage, view, offsets, load.forward, access.whole, *target))
@@ -110,22 +134,34 @@ class _Pipeliner(Rewriter):
             indices = [self.mapped[index] for index in load.indices]
             self.builder.insert(CopyRows(stage, view, self.mapped[load.mask], indices, *target))
 
-    def _stage_tile(self, load: TileRead, like: Value, inner: int) -> Value:
+    def _stage_tile(self, load: TileRead, shape: Shape, inner: int) -> Value:
         batch = self.prefetch.batch_of[load]
-        return self.builder.result(StageTile(self.reading[batch], batch.offsets[load], inner), *like.type)
+        return self.builder.result(StageTile(self.reading[batch], batch.offsets[load], inner), load.root.dtype, shape)
 
     def _product(self, dot: Dot) -> Value:
         mma, builder = self.mma[dot], self.builder
 
         def operand(value: Value) -> Value:
-            load, inner = self.prefetch.in_place(value), self.prefetch.source_of(value).inner
+            load, inner = self.prefetch.factors.get(value), self.prefetch.source_of(value).inner
             if load is None or inner is None:
                 return builder.cast(self.mapped[value], mma.dtype)
-            tile = self._stage_tile(load, value, inner)  # a transposition changes only which axis is contiguous
+            tile = self._stage_tile(load, value.shape, inner)  # a transposition changes only which axis is contiguous
             if tile.dtype is mma.dtype:
                 return tile
             return builder.cast(builder.result(ReadShared(tile), *tile.type), mma.dtype)
 
+        left, right = operand(dot.left), operand(dot.right)
+        if mma.dtype is tfloat32 and mma.engine != "fma" and is_chained(dot):
+            left, right = self._evens_first(left, len(left.shape) - 1), self._evens_first(right, len(right.shape) - 2)
         kind = AsyncDot if mma.is_asynchronous else SyncDot
-        product = kind(operand(dot.left), operand(dot.right), self.mapped[dot.accumulator], mma, dot.subtracts)
-        return builder.result(product, *dot.result.type)
+        return builder.result(kind(left, right, self.mapped[dot.accumulator], mma, dot.subtracts), *dot.result.type)
+
+    def _evens_first(self, factor: Value, k_axis: int) -> Value:
+        """Reorder each step of K, which changes no sum, so that a result lies as a 4-byte left operand must.
+
+        A thread holds a result's columns 2t and 2t + 1, and tensor cores take its columns t and t + 4.
+        """
+        builder, shape = self.builder, factor.shape
+        outer, inner = math.prod(shape[: k_axis + 1]) // 8, math.prod(shape[k_axis + 1 :])
+        pairs = builder.reshape(factor, (outer, 4, 2, inner))
+        return builder.reshape(builder.result(Permute(pairs, (0, 2, 1, 3)), factor.dtype, (outer, 2, 4, inner)), shape)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from tilewright.backends.cuda.memory.access import Accesses
 from tilewright.backends.cuda.memory.shared import swizzled
@@ -11,25 +12,28 @@ from tilewright.backends.cuda.mma.choice import Source
 from tilewright.backends.cuda.remarks import Refusal
 from tilewright.backends.cuda.schedule.repeatable import why_not_in_producer, why_not_repeatable, why_not_trips_ahead
 from tilewright.backends.cuda.schedule.rings import Batch, rings_for_each_loop, rings_for_producer
-from tilewright.backends.cuda.schedule.transport import TileRead, Transport, choose_transport, fills_swizzle
+from tilewright.backends.cuda.schedule.transport import TileRead, Transport, choose_transport, fills_swizzle, is_small
 from tilewright.backends.cuda.setting import Setting
 from tilewright.ir.core import Op, Region, Value, users
 from tilewright.ir.layout import axis_bits, source_bits
-from tilewright.ir.ops.control import escapes
+from tilewright.ir.ops.control import AnyLoop, escapes
+from tilewright.ir.ops.faults import Fallible
 from tilewright.ir.ops.memory import Gather
 from tilewright.ir.ops.tiles import Broadcast, Dot, Permute, Reshape
 from tilewright.ir.ops.values import Pointwise
 from tilewright.ir.program import Program
 from tilewright.ir.resources import Ring
+from tilewright.ir.rewrite import needed
 
 
 @dataclass
 class Prefetch:
-    """What is fetched ahead. Products read most such tiles in place; threads read the `converted` ones."""
+    """What is fetched ahead. Products read the `factors` where they lie, and threads read the `converted` tiles."""
 
     batch_of: dict[TileRead, Batch] = field(default_factory=dict)
     ring_of: dict[Batch, Ring] = field(default_factory=dict)
     transports: dict[TileRead, Transport] = field(default_factory=dict)
+    factors: dict[Value, TileRead] = field(default_factory=dict)  # with the read that each is a rearrangement of
     converted: set[TileRead] = field(default_factory=set)
     refusals: dict[TileRead, Refusal] = field(default_factory=dict)
     has_producer: bool = False  # if not, the computing warps fill the rings themselves
@@ -37,10 +41,6 @@ class Prefetch:
     @property
     def rings(self) -> list[Ring]:
         return list(dict.fromkeys(self.ring_of.values()))
-
-    @property
-    def threads_copy(self) -> bool:
-        return any(transport.by_threads for transport in self.transports.values())
 
     def batches_of(self, ring: Ring) -> list[Batch]:
         return [batch for batch, own in self.ring_of.items() if own is ring]
@@ -53,7 +53,7 @@ class Prefetch:
         return read if isinstance(read, TileRead) and read in self.batch_of and read not in self.converted else None
 
     def source_of(self, operand: Value) -> Source:
-        read = self.in_place(operand)
+        read = self.factors.get(operand)
         if read is None:
             return Source(converted=not self.converted.isdisjoint(loads_behind(operand)))
         return Source(inner=_contiguous_axis(operand, self.transports[read].inner))
@@ -103,6 +103,15 @@ def _contiguous_axis(matrix: Value, inner: int) -> int | None:
     return next((axis for axis in (1, 0) if swizzled(matrix.shape, axis, tile.dtype) == places), None)
 
 
+class _Uses(NamedTuple):
+    """How a tile in a stage is used, from which operation of its load's region to which."""
+
+    factors: list[Value]
+    by_threads: bool
+    first: Op
+    last: Op
+
+
 class _Chooser:
     def __init__(self, program: Program, setting: Setting, too_large: Collection[str]) -> None:
         self.program, self.setting, self.too_large = program, setting, too_large
@@ -110,6 +119,7 @@ class _Chooser:
         self.chosen = Prefetch()
         self.batches: list[Batch] = []
         self.feeds: dict[Op, list[Dot]] = {}  # the products that each read is, or goes into, a factor of
+        _, self.steering = needed(program.body, lambda op: isinstance(op, TileRead | Fallible))
         looped = program.body.looped()
         for dot in program.body.find(Dot):
             for read in dict.fromkeys([*loads_behind(dot.left), *loads_behind(dot.right)]):
@@ -137,70 +147,91 @@ class _Chooser:
 
     def _consider(self, read: TileRead, region: Region, at: int, loops: tuple[Op, ...]) -> Refusal | None:
         """Put the read that is `at` this place in its region into a batch, or say why not."""
-        transport = self._transport(read)
+        transport = self._transport(read, loops)
         if isinstance(transport, Refusal):
             return transport
-        dots = self.feeds[read]
-        in_place = fills_swizzle(transport.access) and all(self._uses_in_place(read.result, transport.inner))
-        uses = [i for i, op in enumerate(region.ops) if any(inner in dots for inner in op.walk())]
-        first, last = (uses[0], uses[-1]) if in_place else (at, at)
-        if any(map(escapes, region.ops[at : last + 1])):
-            return Refusal("control may leave between the load and its last use")
+        dots = self.feeds.get(read, [])
+        uses = self._uses(read, transport, region, at)
+        if isinstance(uses, Refusal):
+            return uses
         if read.root.name in self.too_large:
             return Refusal("its ring would not fit in shared memory")
 
         if self.setting.target.setmaxnreg:
             refusal = why_not_in_producer(self.program, read)
-            reused = not loops and not isinstance(region.ops[uses[-1]], Dot)
+            reused = not loops and any(isinstance(op, AnyLoop) and op.body.find(Dot) for op in region.ops[at:])
         else:
             refusal = why_not_trips_ahead(read, loops)
-            reused = bool(refusal) and in_place and not region.looped().isdisjoint(dots)
+            reused = bool(refusal) and bool(uses.factors) and not region.looped().isdisjoint(dots)
             refusal = None if reused else refusal
         if refusal:
             return refusal
 
-        own = Batch(list(dots), region.ops[first], region.ops[last], loops, reused)
+        own = Batch(list(dots), uses.first, uses.last, loops, reused)
         own.add(read)
         if batch := self._open_batch(region.ops[:at], dots, reused):
             batch.absorb(own, region.ops.index)
         else:
             self.batches.append(own)
         self.chosen.transports[read] = transport
-        if not in_place:
+        self.chosen.factors |= dict.fromkeys(uses.factors, read)
+        if uses.by_threads:
             self.chosen.converted.add(read)
         return None
 
-    def _transport(self, read: TileRead) -> Transport | Refusal:
-        if read not in self.feeds:
-            return Refusal("only the operands of products are")
+    def _transport(self, read: TileRead, loops: tuple[Op, ...]) -> Transport | Refusal:
+        dots = self.feeds.get(read, [])
+        if not dots and not any(isinstance(op, Dot) for op in loops[-1].walk()):
+            return Refusal("its loop has no product")
+        if not dots and read.result in self.steering:
+            return Refusal("an index, a check or another load depends on it")
         if self.program.ordered:
             return Refusal("the kernel is ordered")
-        if read.root.has_word_axis or any(len(dot.result.shape) != 2 for dot in self.feeds[read]):
+        if read.root.has_word_axis or any(len(dot.result.shape) != 2 for dot in dots):
             return Refusal("the tile is not one matrix")
         access = self.accesses.of_indexed(read) if isinstance(read, Gather) else self.accesses.of(read)
-        if isinstance(read, Gather) and access.inner is None and not read.root.writable:
+        if isinstance(read, Gather) and access.inner is None and not read.root.writable and not is_small(read):
             return Refusal(self.accesses.why_not_in_vectors(read))
         transport = choose_transport(read, access, self.setting)
         if isinstance(transport, Refusal):
             return transport
-        if not fills_swizzle(access) and not all(_is_broadcast(read, dot) for dot in self.feeds[read]):
+        if not fills_swizzle(transport.access) and not all(_is_broadcast(read, dot) for dot in dots):
             return Refusal("the tile has fewer than 8 rows, or less than 32 contiguous bytes")
         return why_not_repeatable(self.program, read, fetched=self.feeds) or transport
 
+    def _uses(self, read: TileRead, transport: Transport, region: Region, at: int) -> _Uses | Refusal:
+        """Threads read the tile when they first need it, so that it takes no registers until then."""
+        factors, products, others = [], set(), set()
+        for tile, user in self._final_users(read.result):
+            is_factor = isinstance(user, Dot) and user.accumulator is not tile and fills_swizzle(transport.access)
+            if is_factor and _contiguous_axis(tile, transport.inner) is not None:
+                factors.append(tile)
+                products.add(user)
+            else:
+                others.add(user)
+
+        def places(ops: set[Op]) -> list[int]:
+            return [i for i, op in enumerate(region.ops) if not ops.isdisjoint(op.walk())]
+
+        reads = [*places(products), *places(others)[:1]]
+        if not any(map(escapes, region.ops[at : max(reads) + 1])):
+            return _Uses(factors, bool(others), region.ops[min(reads)], region.ops[max(reads)])
+        return _Uses([], True, read, read) if others else Refusal("control may leave between the load and its last use")
+
+    def _final_users(self, tile: Value) -> Iterator[tuple[Value, Op]]:
+        """Each operation that uses the tile or a rearrangement of it, with what it uses."""
+        for user in self.users.get(tile, []):
+            if isinstance(user, Permute | Reshape):
+                yield from self._final_users(user.result)
+            else:
+                yield tile, user
+
     def _open_batch(self, earlier: list[Op], dots: list[Dot], reused: bool) -> Batch | None:
-        """The latest batch, if a load for these products that follows `earlier` in its region can join it."""
+        """The latest batch, if a load for these products, or for none, can join it after `earlier` in its region."""
         if not self.batches or (reused and not self.setting.target.setmaxnreg):
             return None
         batch = self.batches[-1]
-        if set(dots).isdisjoint(batch.dots) or batch.reused != reused or batch.loads[0] not in earlier:
+        is_apart = dots and batch.dots and set(dots).isdisjoint(batch.dots)
+        if is_apart or batch.reused != reused or batch.loads[0] not in earlier:
             return None
         return None if any(map(escapes, earlier[earlier.index(batch.loads[0]) :])) else batch
-
-    def _uses_in_place(self, tile: Value, inner: int) -> Iterator[bool]:
-        """For each final user of a tile, whether it is a product that can take it as a factor where it lies."""
-        for user in self.users.get(tile, []):
-            if isinstance(user, Permute | Reshape):
-                yield from self._uses_in_place(user.result, inner)
-            else:
-                is_factor = isinstance(user, Dot) and user.accumulator is not tile
-                yield is_factor and _contiguous_axis(tile, inner) is not None

@@ -17,11 +17,11 @@ from typing import NamedTuple
 
 from tilewright.backends.cuda.remarks import Cost, Refusal, Remarks
 from tilewright.backends.cuda.schedule.choices import Choices
+from tilewright.backends.cuda.schedule.early_products import independent_products, reads_an_output, trip_head
 from tilewright.dtypes import unsigned
 from tilewright.ir.core import Label, Op, Region, Value, types_of, users
 from tilewright.ir.ops.control import Exit, For, escapes
-from tilewright.ir.ops.faults import Check, Fallible, Require
-from tilewright.ir.ops.memory import Gather, Load, MemoryAccess
+from tilewright.ir.ops.memory import Gather, Load
 from tilewright.ir.ops.tiles import Dot
 from tilewright.ir.ops.values import Cast
 from tilewright.ir.program import Program
@@ -93,7 +93,7 @@ def _analyse(loop: For, dots: list[Dot], choices: Choices) -> Rotation | Refusal
         return Refusal("its last product's operand has other uses")
 
     late = downstream(loop.body, [loop.carried[last.values.index(dot.result)] for dot in deferred]) - set(deferred)
-    firsts = [dot for dot in dots if dot not in deferred and not set(dots) & upstream(loop.body, dot.operands)]
+    firsts = independent_products(loop, dots)
     if not firsts or late & set(firsts) or any(has_effect(inner) for op in late for inner in op.walk()):
         return Refusal("a trip needs the last one's result too soon")
     live_bytes = sum(dot.result.nbytes for dot in dots) + sum(dot.left.nbytes for dot in deferred)
@@ -102,24 +102,12 @@ def _analyse(loop: For, dots: list[Dot], choices: Choices) -> Rotation | Refusal
 
     # A left operand is made last too, so that it can take the registers of the one that was in flight.
     late |= {dot.left.op for dot in deferred if readers[dot.left] == [dot] and isinstance(dot.left.op, Cast)}
-    head = upstream(loop.body, [dot.result for dot in firsts])
-    head |= _asserts_before(loop, head, late | set(dots))
-    moved = (inner for op in (*head, *late) for inner in op.walk())
-    if any(isinstance(op, MemoryAccess) and op.results and op.root.writable for op in moved):
+    head = trip_head(loop, firsts, late | set(dots))
+    if reads_an_output(head | late):
         return Refusal("it reads an output")
     rest = [op for op in body if op not in head and op not in tiles and op not in deferred]
     rest.sort(key=lambda op: op in late)
     return Rotation(deferred, [op for op in body if op in fetch], [op for op in body if op in head], rest, last.values)
-
-
-def _asserts_before(loop: For, head: set[Op], fixed: set[Op]) -> set[Op]:
-    """The asserts that precede a check in `head`, and what they need. They may be there to explain its fault."""
-    body = loop.body.ops
-    end = max((at for at, op in enumerate(body) if op in head and isinstance(op, Check)), default=0)
-    asserts = [op for op in body[:end] if isinstance(op, Require)]
-    found = upstream(loop.body, (operand for op in asserts for operand in op.operands)).union(asserts)
-    acts = any(has_effect(inner) and not isinstance(inner, Fallible) for op in found for inner in op.walk())
-    return set() if acts or found & fixed else found
 
 
 class _Rotator(Rewriter):

@@ -15,6 +15,7 @@ from tilewright.ir.roots import Argument
 
 _MIN_COPY_BYTES = 4
 _MAX_COPIES = 4096  # of one tile; with more, the copying threads' addresses spill
+_SMALL_TILE = 256  # elements
 _MIN_ROW_BYTES, _MIN_ROWS = 32, 8  # of the narrowest swizzle
 
 TileRead = Load | Gather
@@ -46,7 +47,12 @@ def choose_transport(read: TileRead, access: Access, setting: Setting) -> Transp
     if dtype.kind == "bool":
         return Refusal("a bool is converted on the way")
     if access.inner is None:
-        return Refusal("none of the tile's axes is contiguous in memory")
+        if not is_small(read):
+            return Refusal("none of the tile's axes is contiguous in memory")
+        if dtype.size < _MIN_COPY_BYTES:
+            return Refusal(f"its elements lie apart, and a copy takes {_MIN_COPY_BYTES} bytes or more")
+        shape = access.shape or (1,)
+        return Transport(access._replace(shape=shape, inner=shape.index(max(shape))), False, Refusal("it has no rows"))
 
     no_tma = _why_not_tma(read, access, setting)
     if no_tma is None and not sliced_axes(read.window):
@@ -56,6 +62,11 @@ def choose_transport(read: TileRead, access: Access, setting: Setting) -> Transp
     if read.result.size > _MAX_COPIES * access.width:
         return Refusal(f"a tile this large takes too many copies of {access.width * dtype.size} bytes")
     return Transport(access, no_tma is None, no_tma or Refusal("TMA clips to a whole tensor, not to a slice"))
+
+
+def is_small(read: TileRead) -> bool:
+    """Whether it is like a row of scales or a scalar, which can be copied an element at a time."""
+    return read.result.size <= _SMALL_TILE
 
 
 def copy_layout(access: Access, copying: int, threads: int) -> Layout:

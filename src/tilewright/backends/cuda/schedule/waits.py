@@ -20,7 +20,6 @@ from tilewright.ir.ops.scheduled import (
     AsyncDot,
     ConvertLayout,
     Product,
-    ReadShared,
     Release,
     StageTile,
     SyncDot,
@@ -181,7 +180,7 @@ class _Waits:
             return Refusal("float8's partial sums are added up in float32")
         if any(isinstance(dot, SyncDot) for dot in dots):
             return Refusal("a product does not use wgmma")
-        if loop.body.find(ReadShared) or any(not isinstance(x.op, StageTile) for dot in dots for x in dot.factors):
+        if any(not isinstance(x.op, StageTile) for dot in dots for x in dot.factors):
             return Refusal("threads load, convert or compute an operand, as for `astype`")
         chains = (self._accumulation(old, new) for old, new in zip(loop.carried, last.values, strict=True))
         if sum(map(len, chains)) < len(dots):

@@ -1,0 +1,93 @@
+"""Starts a trip's independent products together, so that the later ones run beside the work on the first one's result.
+
+This moves the last line up:
+
+    s = a @ b
+    p = exp(s)
+    t = c @ d
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+
+from tilewright.backends.cuda.remarks import Refusal, Remarks
+from tilewright.backends.cuda.schedule.choices import Choices
+from tilewright.ir.core import Op, Region
+from tilewright.ir.ops.control import For, escapes
+from tilewright.ir.ops.faults import Check, Fallible, Require
+from tilewright.ir.ops.memory import MemoryAccess
+from tilewright.ir.ops.tiles import Dot
+from tilewright.ir.program import Program
+from tilewright.ir.rewrite import Rewriter, downstream, has_effect, upstream
+
+_SPARE_REGISTERS = 24  # for addresses and counters
+
+
+def start_products_early(program: Program, choices: Choices, remarks: Remarks) -> Program:
+    """If no loop gains, this gives `program` itself."""
+    reordered: dict[Region, Region] = {}
+    for loop in program.body.find(For):
+        body = loop.body.ops
+        dots = [op for op in body if isinstance(op, Dot)]
+        firsts = [dot for dot in independent_products(loop, dots) if choices.mma[dot].is_asynchronous]
+        if len(firsts) < 2:
+            continue
+        awaiting = downstream(loop.body, [dot.result for dot in firsts])
+        if awaiting.isdisjoint(body[: body.index(firsts[-1])]):
+            continue
+        head = trip_head(loop, firsts, awaiting)
+        if refusal := _why_not_early(loop, head, firsts, choices):
+            remarks.note(firsts[-1], f"the product does not start with the trip's first: {refusal.reason}")
+            continue
+        remarks.note(firsts[-1], "the product starts with the trip's first, and runs beside the work on that one")
+        reordered[loop.body] = Region(loop.body.params)
+        reordered[loop.body].ops = sorted(body, key=lambda op: op not in head)
+    return _Reorderer(reordered).run(program) if reordered else program
+
+
+def independent_products(loop: For, dots: Collection[Dot]) -> list[Dot]:
+    """Those that need the result of none of the trip's products."""
+    later = downstream(loop.body, [result for op in loop.body.ops if _has_product(op) for result in op.results])
+    return [dot for dot in dots if dot not in later]
+
+
+def trip_head(loop: For, firsts: Collection[Dot], fixed: set[Op]) -> set[Op]:
+    """What must run if these products are to start. An assert that may explain a check's fault stays ahead of it."""
+    body, head = loop.body.ops, upstream(loop.body, [dot.result for dot in firsts])
+    end = max((at for at, op in enumerate(body) if op in head and isinstance(op, Check)), default=0)
+    asserts = [op for op in body[:end] if isinstance(op, Require)]
+    found = upstream(loop.body, (operand for op in asserts for operand in op.operands)).union(asserts)
+    acts = any(has_effect(inner) and not isinstance(inner, Fallible) for op in found for inner in op.walk())
+    return head if acts or found & fixed else head | found
+
+
+def reads_an_output(ops: Collection[Op]) -> bool:
+    moved = (inner for op in ops for inner in op.walk())
+    return any(isinstance(op, MemoryAccess) and op.results and op.root.writable for op in moved)
+
+
+def _has_product(op: Op) -> bool:
+    return any(isinstance(inner, Dot) for inner in op.walk())
+
+
+def _why_not_early(loop: For, head: set[Op], firsts: list[Dot], choices: Choices) -> Refusal | None:
+    if any(map(escapes, loop.body.ops[:-1])):
+        return Refusal("a trip may end early")
+    if reads_an_output(head) or any(op.regions and any(map(has_effect, op.walk())) for op in head):
+        return Refusal("its operands must be made in order")
+    # Half as much again as the first result stands for what is made from it.
+    fresh = [dot.result.nbytes for dot in firsts if dot.accumulator not in loop.carried]
+    live_bytes = sum(tile.nbytes for tile in loop.carried) + sum(fresh) + firsts[0].result.nbytes // 2
+    if live_bytes // 4 // choices.threads > choices.registers - _SPARE_REGISTERS:
+        return Refusal("the tiles that are then alive together would not fit in registers")
+    return None
+
+
+class _Reorderer(Rewriter):
+    def __init__(self, reordered: dict[Region, Region]) -> None:
+        super().__init__()
+        self.reordered = reordered
+
+    def copy(self, region: Region) -> Region:
+        return super().copy(self.reordered.get(region, region))
