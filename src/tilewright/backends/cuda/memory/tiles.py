@@ -13,6 +13,7 @@ from tilewright.ir.layout import Layout, axis_bits
 from tilewright.ir.ops.copies import CpAsync
 from tilewright.ir.ops.memory import Atomic, Gather, Load, Store, View
 from tilewright.ir.ops.scheduled import CopyRows, CopyTile
+from tilewright.ir.ops.values import LaunchArgument
 
 Located = Load | Store | CopyTile
 Move = Callable[[list[int]], list[Value]]  # takes the index bits that one instruction covers
@@ -108,15 +109,28 @@ class GlobalTiles:
             offset, stride = self.own(op.offsets[axis]), self._stride(window, axis)
             own, registers = emit.coordinate_parts(layout, bits)
             start = emit.add(start, emit.mul(emit.add(offset, emit.cast(own, int64)), stride))
-            coordinates = own
             if any(registers):
                 spread = emit.add(spread, emit.mul(emit.table(registers, int64), stride))
-                coordinates = emit.add(own, emit.table(registers))
-            inside = emit.and_(inside, emit.lt(coordinates, self._room(op, axis)))
-            if not op.forward:
-                skipped = emit.cast(emit.minimum(emit.maximum(offset, -shape[axis]), 0), int32)
-                inside = emit.and_(inside, emit.le(emit.apply("neg", skipped), coordinates))
+            inside = emit.and_(inside, self._is_inside(op, axis, own, registers))
         return emit.broadcast(emit.add(start, spread), vector(layout.count)), inside
+
+    def _is_inside(self, op: Located, axis: int, own: Value, registers: list[int]) -> Value:
+        """The thread's part of a coordinate goes to the bound's side, so that no register's part takes a register."""
+        emit, room, offset = self.emit, self._room(op, axis), self.own(op.offsets[axis])
+        coordinates, shift = (emit.table(registers), own) if any(registers) else (own, emit.const(0))
+        inside = emit.lt(coordinates, emit.sub(emit.maximum(room, 0), shift) if any(registers) else room)
+        if op.forward or (offset.constant is not None and offset.constant >= 0):
+            return inside
+        offset = emit.cast(offset, int32) if is_narrow(offset) else offset
+        skipped = emit.apply("neg", emit.cast(emit.minimum(emit.maximum(offset, -op.shape[axis]), 0), int32))
+        return emit.and_(inside, emit.le(emit.sub(skipped, shift), coordinates))
+
+    def _is_short(self, extent: Value) -> bool:
+        """Whether this is a length of a tensor that TMA could describe, which is below 2**30."""
+        op = extent.op
+        if not isinstance(op, LaunchArgument) or op.which.kind != "shape":
+            return False
+        return self.elements.setting.memory_of(op.which.name).describable
 
     def _room(self, op: Located, axis: int) -> Value:
         """How many of the tile's coordinates along `axis` lie before the view's end, as int32."""
@@ -124,6 +138,9 @@ class GlobalTiles:
         extent, offset = self.own(op.window.extents[axis]), self.own(op.offsets[axis])
         if op.forward and is_narrow(extent) and is_narrow(offset):
             return emit.minimum(emit.sub(emit.cast(extent, int32), emit.cast(offset, int32)), size)
+        if is_narrow(offset) and self._is_short(extent):
+            room = emit.sub(emit.cast(extent, int32), emit.maximum(emit.cast(offset, int32), -size))
+            return emit.minimum(emit.maximum(room, 0), size)
         # This can wrap only for an offset so far below zero that the tile is outside anyway.
         return emit.cast(emit.minimum(emit.maximum(emit.sub(extent, offset), 0), size), int32)
 
