@@ -23,6 +23,7 @@ from tilewright.ir.ops.values import Asm, Pointwise
 from tilewright.ir.scheduled import ScheduledProgram
 
 _MAX_RECOMPUTED_DEPTH = 16
+_MANY_READS = 8
 _SHARED_READ_ELEMENTS = 8  # at once; bytes that are widened then still fill just one vector
 
 
@@ -65,7 +66,20 @@ def assign_layouts(kernel: ScheduledProgram, accesses: Accesses) -> dict[Value, 
     for loop in body.find(AnyLoop):
         pairs = zip(loop.results, loop.carried, strict=False)
         graph.layouts.update({result: graph.layouts[slot] for result, slot in pairs if graph.holds(slot)})
+    if not products:
+        _share_out_loads(body, graph.layouts, accesses)
     return graph.layouts
+
+
+def _share_out_loads(body: Region, layouts: dict[Value, Layout], accesses: Accesses) -> None:
+    """A small tile that all threads would read in many scattered pieces is read once, and then passed round."""
+    for load in body.find(Load):
+        layout, access = layouts.get(load.result), accesses.of(load)
+        if layout is None or not layout.copies or layout.count >> len(access.vector_bits(layout)) < _MANY_READS:
+            continue
+        shared_out = access.natural_layout(len(layout.threads))
+        if 4 * shared_out.count <= layout.count:
+            layouts[load.result] = shared_out
 
 
 def _memory_anchors(body: Region, graph: _Graph, accesses: Accesses, thread_bits: int) -> list[_Anchor]:

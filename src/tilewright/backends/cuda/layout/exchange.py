@@ -9,6 +9,7 @@ from tilewright.backends.cuda.target import VECTOR_BYTES
 from tilewright.backends.cuda.thread_builder import Held, ThreadBuilder, vector
 from tilewright.ir.core import Value
 from tilewright.ir.layout import LANE_BITS, Layout, axis_bits, log2, span, without
+from tilewright.ir.ops.groups import Shuffle
 from tilewright.ir.ops.threads import ShuffleXor, StoreShared
 from tilewright.ir.ops.tiles import Slice
 from tilewright.ir.resources import Buffer
@@ -84,11 +85,14 @@ def convert(emit: ThreadBuilder, held: Held, layout: Layout, scratch: Scratch | 
 
 def _places(bits: list[int], source: Layout, target: Layout, size: int) -> dict[int, int]:
     """Byte offsets that let both sides use wide accesses, and spread each side's lanes over the banks."""
-    packed = [bit for bit in target.registers if bit in source.registers][: log2(VECTOR_BYTES // size)]
+    packed = [bit for bit in target.registers if bit in source.registers]
+    if target.count >= 4 * source.count:  # few writes serve many reads, so only the reads' width matters
+        packed += without(target.registers, packed)
+    packed = packed[: log2(VECTOR_BYTES // size)]
     order = [*packed, *without(target.lanes), *without(bits, packed, target.lanes)]
     places = {bit: size << i for i, bit in enumerate(order)}
     bank_bits = order[len(packed) : log2(BANK_ROW_BYTES // size)]
-    writing = without(source.lanes[: len(bank_bits)])
+    writing = without(source.lanes[: len(bank_bits)], packed)
     for bit, idle in zip(without(writing, bank_bits), without(bank_bits, writing), strict=False):
         places[bit] |= places[idle]
     return places
@@ -128,6 +132,22 @@ def partner(emit: ThreadBuilder, held: Held, bit: int, scratch: Scratch | None) 
         scratch.barrier()
         results.append(read_shared(emit, tile, part, Offset(emit.const(places[bit]), places[bit])))
     return emit.join(results)
+
+
+def from_lanes(emit: ThreadBuilder, held: Held, layout: Layout) -> Value:
+    """A tile's registers in a layout whose lanes hold copies, from one in which they share those elements out."""
+    source = held.layout
+    lane_of = {bit: 1 << i for i, bit in enumerate(source.lanes) if bit in layout.registers}
+    if not lane_of:
+        return emit.renamed(held, layout.registers)
+    first = emit.and_(emit.thread, WARP - 1 - sum(lane_of.values()))
+    parts = [
+        emit.result(Shuffle(register, emit.or_(first, lane), WARP, WARP, False, "a reduction", "index"), register.dtype)
+        for lane in span(lane_of.values())
+        for register in emit.split(held.registers, source.count)
+    ]
+    joined = Held(emit.join(parts), Layout.of([*source.registers, *lane_of], layout.threads))
+    return emit.renamed(joined, layout.registers)
 
 
 def from_owners(emit: ThreadBuilder, held: Held, scratch: Scratch) -> Value:

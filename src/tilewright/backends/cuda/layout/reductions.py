@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from tilewright.backends.cuda.layout.exchange import Exchange, Scratch, convert, partner, partner_bytes
+from tilewright.backends.cuda.layout.exchange import Exchange, Scratch, convert, from_lanes, partner, partner_bytes
 from tilewright.backends.cuda.thread_builder import Held, ThreadBuilder
 from tilewright.dtypes import bool_
 from tilewright.ir.core import Value
@@ -33,9 +33,34 @@ def scratch_bytes(op: Reduce | Scan, layout: Layout) -> int:
     if not op.commutative:
         remaining = {bit: layout.lacking(bits[:i]) for i, bit in enumerate(bits)}
         return max((partner_bytes(remaining[bit], size, bit) for size in sizes for bit in bits), default=0)
-    partial = layout.lacking(without(bits, layout.warps))
+    partial = layout.lacking(bit for bit in bits if bit in layout.registers)
+    for bit, register_bit in _trades(partial, bits):
+        partial = _traded(partial, bit, register_bit)
+    partial = partial.lacking(without(bits, layout.warps))
     exchanges = (Exchange.between(partial, _gathered(partial, bits), size) for size in sizes)
     return max((exchange.nbytes for exchange in exchanges if exchange), default=0)
+
+
+def _trades(layout: Layout, bits: Sequence[int]) -> list[tuple[int, int]]:
+    """The steps of a reduce-scatter: in each, lanes give up a reduced bit, and share out a register bit instead.
+
+    That halves the work of all later steps, but the results must be shared again. So it is only for threads with many.
+    """
+    lanes = [bit for bit in layout.lanes if bit in bits]
+    trades = list(zip(lanes, reversed(layout.registers), strict=False))
+    across = sum(bit in bits for bit in layout.warps)
+
+    def shuffles(traded: int) -> int:
+        idle = layout.lanes.count(0) + len(lanes) - traded
+        return (layout.count >> traded) * (len(lanes) - traded + min(across, idle))
+
+    scattering = 2 * layout.count - (layout.count >> len(trades)) + shuffles(len(trades))
+    return trades if layout.count >= 4 and 3 * scattering <= 2 * shuffles(0) else []
+
+
+def _traded(layout: Layout, bit: int, register_bit: int) -> Layout:
+    threads = (register_bit if own == bit else own for own in layout.threads)
+    return Layout.of(without(layout.registers, [register_bit]), threads)
 
 
 def _gathered(partial: Layout, bits: Sequence[int]) -> Layout:
@@ -66,6 +91,21 @@ class Combiner:
     def _reduce_in_any_order(self, values: Values, layout: Layout, bits: Sequence[int]) -> tuple[Values, Layout]:
         for bit in [bit for bit in reversed(layout.registers) if bit in bits]:
             values, layout = self._fold_registers(values, layout, bit)
+        wanted = layout.lacking(bits)
+        for bit, register_bit in _trades(layout, bits):
+            values, layout = self._fold_and_scatter(values, layout, bit, register_bit)
+        values, layout = self._fold_threads(values, layout, bits)
+        return [from_lanes(self.emit, Held(value, layout), wanted) for value in values], wanted
+
+    def _fold_and_scatter(self, values: Values, layout: Layout, bit: int, register_bit: int) -> tuple[Values, Layout]:
+        """Each of two lanes keeps one half of its registers, and combines them with the other's."""
+        (lows, highs), upper = self._halves(values, layout, register_bit), self._is_set(layout, bit)
+        received = self._partners(self._select(upper, lows, highs), layout.lacking([register_bit]), bit)
+        return self.combine(self._select(upper, highs, lows), received), _traded(layout, bit, register_bit)
+
+    def _fold_threads(self, values: Values, layout: Layout, bits: Sequence[int]) -> tuple[Values, Layout]:
+        for bit in [bit for bit in reversed(layout.registers) if bit in bits]:
+            values, layout = self._fold_registers(values, layout, bit)
         for bit in [bit for bit in layout.lanes if bit in bits]:
             values = self.combine(values, self._partners(values, layout, bit))
             layout = layout.lacking([bit])
@@ -73,7 +113,7 @@ class Combiner:
             return values, layout
         gathered = _gathered(layout, bits)
         values = [convert(self.emit, Held(value, layout), gathered, self.scratch) for value in values]
-        return self._reduce_in_any_order(values, gathered, bits)
+        return self._fold_threads(values, gathered, bits)
 
     def _reduce_in_order(self, values: Values, layout: Layout, bits: Sequence[int]) -> tuple[Values, Layout]:
         for bit in bits:
@@ -108,11 +148,13 @@ class Combiner:
         return [emit.join(parts) for parts in zip(*finished, strict=True)], ordered
 
     def _fold_registers(self, values: Values, layout: Layout, bit: int) -> tuple[Values, Layout]:
-        rest = layout.lacking([bit])
-        halves = [
-            self.emit.split(self.emit.renamed(Held(value, layout), [*rest.registers, bit]), 2) for value in values
-        ]
-        return self.combine([low for low, _ in halves], [high for _, high in halves]), rest
+        return self.combine(*self._halves(values, layout, bit)), layout.lacking([bit])
+
+    def _halves(self, values: Values, layout: Layout, bit: int) -> tuple[Values, Values]:
+        """The registers whose index lacks `bit`, and those that have it."""
+        order = [*without(layout.registers, [bit]), bit]
+        halves = [self.emit.split(self.emit.renamed(Held(value, layout), order), 2) for value in values]
+        return [low for low, _ in halves], [high for _, high in halves]
 
     def _partners(self, values: Values, layout: Layout, bit: int) -> Values:
         return [partner(self.emit, Held(value, layout), bit, self.scratch) for value in values]
