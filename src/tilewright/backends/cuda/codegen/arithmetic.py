@@ -4,16 +4,14 @@ from __future__ import annotations
 
 import json
 
+from tilewright.backends.cuda.codegen.approximations import approximations
 from tilewright.backends.cuda.codegen.base import Context, OpPrinter
 from tilewright.backends.cuda.codegen.c_types import INTEGER_CONSTRAINTS, c_type, from_bits, to_bits
-from tilewright.dtypes import DType, bfloat16, bool_, float16, float32, float64
-from tilewright.ir.core import Op, Region, users
+from tilewright.backends.cuda.codegen.writer import chunks
+from tilewright.dtypes import DType, bfloat16, bool_, float8_e4m3fn, float16, float32, float64
 from tilewright.ir.elementwise import ELEMENTWISE
-from tilewright.ir.ops.threads import Join, Pick
 from tilewright.ir.ops.values import Apply, Asm, Bitcast, Cast
 
-_HAS_APPROXIMATION = ("exp", "div", "erf")  # the prelude has an `x_roughly` for each
-_PLAIN_ARITHMETIC = ("add", "sub", "mul", "div", "fma", "neg")
 _MIN_DIVISIONS_PER_RECIPROCAL = 4
 # NVRTC compares 64-bit sums with each other, which for a few thousand takes minutes. It cannot see into later ones.
 _MAX_VISIBLE_SUMS = 256
@@ -22,7 +20,7 @@ _MAX_VISIBLE_SUMS = 256
 class Arithmetic(OpPrinter):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
-        self._approximable = _rounded_later(context.lowered.program.body)
+        self._approximations = approximations(context.lowered.program.body)
         self._wide_sums = 0
 
     def on_apply(self, op: Apply) -> list[str]:
@@ -40,9 +38,9 @@ class Arithmetic(OpPrinter):
 
     def _spelling(self, op: Apply, dtype: DType, rows: list[tuple[str, ...]]) -> str:
         """Choose the format string for one element of the result."""
-        if op.kind in _HAS_APPROXIMATION and op in self._approximable:
+        if op in self._approximations:
             operands = ", ".join("{}" for _ in op.inputs)
-            return f"{op.kind}_roughly({operands})"
+            return f"{self._approximations[op]}({operands})"
         if op.kind == "add" and dtype.is_integer and dtype.size == 8:
             self._wide_sums += len(set(rows))
             if self._wide_sums > _MAX_VISIBLE_SUMS:
@@ -60,11 +58,11 @@ class Arithmetic(OpPrinter):
         return self.out.define(ctype, spelling.format(condition, if_true, if_false))
 
     def _divide_by_reciprocals(self, op: Apply, rows: list[tuple[str, ...]]) -> list[str]:
-        divide = "divide_roughly" if op in self._approximable else "divide"
+        suffix = "_roughly" if op in self._approximations else ""
         quotients = []
         for dividend, divisor in rows:
-            prepared = self.out.define("Divisor", f"prepare_divisor({divisor})")
-            quotients.append(self.out.define("float", f"{divide}({dividend}, {prepared})"))
+            prepared = self.out.define("Divisor", f"prepare_divisor{suffix}({divisor})")
+            quotients.append(self.out.define("float", f"divide{suffix}({dividend}, {prepared})"))
         return quotients
 
     def on_bitcast(self, op: Bitcast) -> list[str]:
@@ -76,6 +74,10 @@ class Arithmetic(OpPrinter):
         out = self.out
         source, target = op.source.dtype, op.result.dtype
         elements = out.elements[op.source]
+        if source is float8_e4m3fn and self.lowered.converts_float8:
+            elements, source = self._e4m3_to_float16(elements), float16
+            if target is float16:
+                return elements
         if source.is_float and source.size < 4:
             elements = [out.define("float", f"from_{source}({x})") for x in elements]
             source = float32
@@ -86,17 +88,24 @@ class Arithmetic(OpPrinter):
             return self._to_narrow_float(elements, source, target)
         return [out.define(c_type(target), _to_built_in(x, source, target)) for x in elements]
 
+    def _e4m3_to_float16(self, elements: list[str]) -> list[str]:
+        out = self.out
+        pairs = [f"{word} >> {shift}" for word in out.pack(elements, float8_e4m3fn) for shift in (0, 16)]
+        words = [out.define("u32", f"widen_e4m3_pair({pair})") for pair in pairs[: (len(elements) + 1) // 2]]
+        return out.unpack(words, float16, len(elements))
+
     def _to_narrow_float(self, elements: list[str], source: DType, target: DType) -> list[str]:
         out = self.out
         if source is float64 or source.is_integer:  # it goes through float32, and must not round twice
             widest = {"float": "double", "int": "i64", "uint": "u64"}[source.kind]
             elements = [out.define("float", f"round_to_odd(({widest}){x})") for x in elements]
-        if target not in (float16, bfloat16):
+        if target not in (float16, bfloat16) and not (target.size == 1 and self.lowered.converts_float8):
             return [out.define(c_type(target), f"to_{target}({x})") for x in elements]
         # One instruction converts two, and leaves them packed as stores and tensor cores want them.
-        lows = elements[::2]
-        highs = elements[1::2] if len(elements) > 1 else lows
-        words = [out.define("u32", f"pair_{target}({low}, {high})") for low, high in zip(lows, highs, strict=True)]
+        packed = [f"pair_{target}({pair[0]}, {pair[-1]})" for pair in chunks(elements, 2)]
+        if target.size == 1:
+            packed = [f"halves({pair[0]}, {pair[1] if pair[1:] else 0})" for pair in chunks(packed, 2)]
+        words = [out.define("u32", word) for word in packed]
         return out.unpack(words, target, len(elements))
 
     def on_asm(self, op: Asm) -> None:
@@ -117,27 +126,6 @@ class Arithmetic(OpPrinter):
             out.asm(text, outputs, inputs)
             for result, name in zip(op.results, names, strict=True):
                 out.elements[result].append(out.declare(c_type(result.dtype), name))
-
-
-def _rounded_later(body: Region) -> set[Op]:
-    """Find the float32 operations whose results go only, through plain arithmetic, into floats of 16 bits or fewer."""
-    readers = users(body)
-    found: set[Op] = set()
-
-    def hides_error(reader: Op) -> bool:
-        if isinstance(reader, Cast):
-            return reader.result.dtype.is_float and reader.result.dtype.size <= 2
-        return reader in found and _passes_error_on(reader)
-
-    for op in reversed(list(body.walk())):
-        is_candidate = (_passes_error_on(op) or op.kind in _HAS_APPROXIMATION) and op.result.dtype is float32
-        if is_candidate and all(map(hides_error, readers.get(op.result, []))):
-            found.add(op)
-    return found
-
-
-def _passes_error_on(op: Op) -> bool:
-    return isinstance(op, Pick | Join) or (isinstance(op, Apply) and op.kind in _PLAIN_ARITHMETIC)
 
 
 def _shares_divisors(rows: list[tuple[str, ...]]) -> bool:

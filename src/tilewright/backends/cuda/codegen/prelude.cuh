@@ -53,10 +53,14 @@ DEVICE float greatest(float a, float b) { asm("max.NaN.f32 %0, %0, %1;" : "+f"(a
 DEVICE double least(double a, double b) { return a != a || b != b ? a + b : fmin(a, b); }
 DEVICE double greatest(double a, double b) { return a != a || b != b ? a + b : fmax(a, b); }
 DEVICE float fast_exp2(float x) { asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x)); return x; }
+DEVICE float fast_reciprocal(float x) { asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x)); return x; }
 
 // For results that are rounded to 16 bits or fewer, an error of 1e-5 does not show, and these take half the work.
 DEVICE float exp_roughly(float x) { x *= 1.44269504f; asm("ex2.approx.f32 %0, %0;" : "+f"(x)); return x; }
 DEVICE float div_roughly(float a, float b) { asm("div.full.f32 %0, %0, %1;" : "+f"(a) : "f"(b)); return a; }
+// In `a / (1 + exp(x))` the sum hides a tiny exp, and is never tiny itself. A quarter of it has a normal reciprocal.
+DEVICE float exp_beside_one(float x) { return fast_exp2(x * 1.44269504f); }
+DEVICE float div_by_one_or_more(float a, float b) { return a * 0.25f * fast_reciprocal(b * 0.25f); }
 DEVICE float erf_roughly(float x) {  // the polynomial is a minimax fit to log2(erfc(t)) / t on [0, 4]
   float t = fminf(fabsf(x), 4), p = fmaf(1.50229956e-4f, t, -7.72555068e-4f);
   p = fmaf(fmaf(fmaf(fmaf(fmaf(p, t, -1.58041762e-3f), t, 2.86704972e-2f), t, -0.148560569f), t, -0.918417513f), t, -1.62790775f);
@@ -69,10 +73,9 @@ DEVICE float tanh_roughly(float x) { asm("tanh.approx.f32 %0, %0;" : "+f"(x)); r
 // Many elements over one divisor: one reciprocal, then a multiplication and one correcting step for each.
 // The scale keeps the reciprocal normal. The correction is NaN beside an infinity, and loses the sign of a zero.
 struct Divisor { float value, inverse, scale; };
-DEVICE Divisor prepare_divisor(float b) {
-  float scale = fabsf(b) > 0x1p124f ? 0x1p-24f : fabsf(b) < 0x1p-124f ? 0x1p24f : 1.0f;
-  return {b * scale, __frcp_rn(b * scale), scale};
-}
+DEVICE float scale_for(float b) { return fabsf(b) > 0x1p124f ? 0x1p-24f : fabsf(b) < 0x1p-124f ? 0x1p24f : 1.0f; }
+DEVICE Divisor prepare_divisor(float b) { float s = scale_for(b); return {b * s, __frcp_rn(b * s), s}; }
+DEVICE Divisor prepare_divisor_roughly(float b) { float s = scale_for(b); return {b * s, fast_reciprocal(b * s), s}; }
 DEVICE float divide_roughly(float a, Divisor b) { return a * b.inverse * b.scale; }
 DEVICE float divide(float a, Divisor b) {
   float rough = a * b.inverse, fine = fmaf(fmaf(-rough, b.value, a), b.inverse, rough);
@@ -107,6 +110,16 @@ template <int FRACTION, int BIAS, u32 TOP> DEVICE u8 to_float8(float x) {
 }
 DEVICE u8 to_float8_e4m3fn(float x) { return to_float8<3, 7, 0x7e>(x); }
 DEVICE u8 to_float8_e5m2(float x) { return to_float8<2, 15, 0x7c>(x); }
+// Since sm_89, one instruction converts two. It saturates, so an e5m2 that overflows is then stepped up to infinity.
+DEVICE u32 halves(u16 low, u16 high) { u32 r; asm("mov.b32 %0, {%1, %2};" : "=r"(r) : "h"(low), "h"(high)); return r; }
+DEVICE u16 pair_float8_e4m3fn(float low, float high) {
+  u16 r; asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(r) : "f"(high), "f"(low)); return r;
+}
+DEVICE u16 pair_float8_e5m2(float low, float high) {
+  u16 r; asm("cvt.rn.satfinite.e5m2x2.f32 %0, %1, %2;" : "=h"(r) : "f"(high), "f"(low));
+  return r + (fabsf(low) >= 61440) + (fabsf(high) >= 61440 ? 256 : 0);
+}
+DEVICE u32 widen_e4m3_pair(u16 x) { u32 r; asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(r) : "h"(x)); return r; }
 DEVICE float to_tfloat32(float x) {
 #if __CUDA_ARCH__ >= 900
   u32 bits;

@@ -64,6 +64,7 @@ def emit_tile_kernel(kernel: ScheduledProgram, setting: Setting) -> ThreadProgra
         tma.maps,
         cluster=scheduler.cluster_size,
         starts_early=starts_early(kernel),
+        converts_float8=setting.target.float8_mma,
     )
 
 

@@ -41,7 +41,14 @@ def emit_thread_kernel(program: Program, setting: Setting) -> ThreadProgram:
         nbytes += VECTOR_BYTES
     grid.for_each_piece(thread.run_piece)
     lowered = replace(program, body=emit.region)
-    return ThreadProgram(lowered, program.block_size, nbytes, resident=setting.huge_grid, notes=arrays.notes)
+    return ThreadProgram(
+        lowered,
+        program.block_size,
+        nbytes,
+        resident=setting.huge_grid,
+        notes=arrays.notes,
+        converts_float8=setting.target.float8_mma,
+    )
 
 
 class ThreadEmitter(Rewriter):
