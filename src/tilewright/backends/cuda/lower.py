@@ -17,6 +17,7 @@ from tilewright.backends.cuda.memory.allocate import allocate
 from tilewright.backends.cuda.remarks import Remarks
 from tilewright.backends.cuda.schedule.barriers import insert_barriers
 from tilewright.backends.cuda.schedule.choices import choose
+from tilewright.backends.cuda.schedule.early_loads import start_loads_early
 from tilewright.backends.cuda.schedule.early_products import start_products_early
 from tilewright.backends.cuda.schedule.multistage import insert_multistage
 from tilewright.backends.cuda.schedule.ping_pong import insert_ping_pong
@@ -39,12 +40,14 @@ from tilewright.ir.verify import verify
 from tilewright.transforms.fast_tanh import approximate_tanh
 from tilewright.transforms.fusion import fuse
 from tilewright.transforms.inductions import expand_inductions
+from tilewright.transforms.unrolling import unroll_short_loops
 
 Observer = Callable[[str, Program | ScheduledProgram], None]  # sees the IR after each pass, by the pass's name
 
 
 def lower(program: Program, setting: Setting, observe: Observer = lambda name, ir: None) -> ThreadProgram:
     program = approximate_tanh(program)
+    program = unroll_short_loops(program)
     program = fuse(program)
     observe("fusion", program)
     program = expand_inductions(program)
@@ -101,6 +104,7 @@ def _schedule(
     store_by_tma(kernel, setting, layouts, accesses, remarks)
     observe("stores", kernel)
     insert_conversions(kernel, layouts, accesses)
+    start_loads_early(kernel, remarks)
     observe("layout", kernel)
     kernel.allocation = allocate(kernel, setting)
     if _starves_producer(kernel, setting):
