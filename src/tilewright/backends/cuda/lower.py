@@ -39,6 +39,7 @@ from tilewright.ir.threads import ThreadProgram
 from tilewright.ir.verify import verify
 from tilewright.transforms.fast_tanh import approximate_tanh
 from tilewright.transforms.fusion import fuse
+from tilewright.transforms.hoisting import hoist_divisions
 from tilewright.transforms.inductions import expand_inductions
 from tilewright.transforms.unrolling import unroll_short_loops
 
@@ -52,6 +53,8 @@ def lower(program: Program, setting: Setting, observe: Observer = lambda name, i
     observe("fusion", program)
     program = expand_inductions(program)
     observe("inductions", program)
+    program = hoist_divisions(program)
+    observe("hoisting", program)
     if program.threads:
         lowered, remarks = emit_thread_kernel(program, setting), Remarks()
         describe.describe_thread_kernel(program, setting, remarks)
