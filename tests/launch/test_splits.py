@@ -42,7 +42,10 @@ def test_many_segments_and_a_foreign_output(cpu):
     assert np.array_equal(out, expected_rows(offsets, 4, 3000))
 
 
-@pytest.mark.parametrize("offsets", [[0, 6, 5, 8], [0, 9], [-1, 8], [0, 2**62, 8], [0, 7], [1, 8]])
+LATE_DESCENT = [0] * 300 + [5, 4, 8]
+
+
+@pytest.mark.parametrize("offsets", [[0, 6, 5, 8], [0, 9], [-1, 8], [0, 2**62, 8], [0, 7], [1, 8], LATE_DESCENT])
 def test_splits_that_do_not_ascend_from_end_to_end_write_nothing(device, offsets):
     whole = tw.zeros((8, 4), tw.int64)
     seen = np.from_dlpack(whole) if device != "cuda" else pytest.importorskip("torch").from_dlpack(whole)
@@ -50,6 +53,12 @@ def test_splits_that_do_not_ascend_from_end_to_end_write_nothing(device, offsets
         describe(whole.partition((4, 4), splits=tw.tensor(offsets)), tw.ones((8, 4), tw.int64))
         whole.numpy()
     assert not seen.any()
+
+
+def test_splits_that_leave_no_piece_are_checked_too(any_device):
+    with pytest.raises(tw.BoundsError, match="must ascend from 0 to 3"):
+        tw.zeros((3, 4)).partition((4, 4), splits=tw.tensor([0]))
+        tw.synchronize()
 
 
 def test_splits_are_copied_and_a_graph_copies_them_each_time(any_device):

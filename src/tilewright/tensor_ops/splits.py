@@ -12,9 +12,9 @@ from tilewright.dtypes import int64
 from tilewright.language.arithmetic import where
 from tilewright.language.atomics import Atomic
 from tilewright.language.checks import require
-from tilewright.language.functions import clz, minimum
+from tilewright.language.functions import cdiv, clz, minimum
 from tilewright.language.shapes import stack
-from tilewright.language.views import SPLIT_COLUMNS, In, Out
+from tilewright.language.views import SPLIT_COLUMNS, In, Out, block_index
 from tilewright.launch.decorators import kernel
 from tilewright.tensor_ops.creation import arange, zeros
 from tilewright.tensors import foreign
@@ -23,28 +23,35 @@ from tilewright.tensors.tensor import Tensor
 _BLOCK = 256
 
 
-@kernel
-def _copy_checked(copy: Out, ordered: Atomic, offsets: In, length: int) -> None:
-    """Copy the offsets, and count the valid ones in `ordered`. If any is not, `_lay_out` makes no pieces."""
-    own, previous = (offsets.load(copy.offset[0] - shift, _BLOCK).astype(int64) for shift in (0, 1))
-    number = copy.offset[0] + arange(_BLOCK)
-    ends_right = ((number > 0) | (own == 0)) & ((number < offsets.shape[0] - 1) | (own == length))
+def _count_ordered(offsets: In, first: Any, length: int) -> Any:
+    """Count the valid offsets among a block of them, and report one that is not."""
+    own, previous = (offsets.load(first - shift, _BLOCK).astype(int64) for shift in (0, 1))
+    number, last = first + arange(_BLOCK), offsets.shape[0] - 1
+    ends_right = ((number > 0) | (own == 0)) & ((number < last) | (own == length))
     in_order = (previous <= own) & (own <= length) & ends_right
-    copy.store(own)
-    ordered.add(0, (in_order & copy.valid).sum())
-    wrong = copy.valid & ~in_order
+    wrong = (number <= last) & ~in_order
     message = "the splits of a partition must ascend from 0 to {1}, and entry {0} does not"
-    require(~wrong.any(), "bounds", message, copy.offset[0] + wrong.argmax(), length)
+    require(~wrong.any(), "bounds", message, first + wrong.argmax(), length)
+    return ((number <= last) & in_order).sum()
 
 
 @kernel
-def _lay_out(table: Out, offsets: In, ordered: In, size: int) -> None:
-    """Each slot finds its segment by binary search, and then its piece within that."""
+def _check(ordered: Atomic, offsets: In, length: int) -> None:
+    ordered.add(0, _count_ordered(offsets, block_index()[0] * _BLOCK, length))
+
+
+@kernel
+def _lay_out(table: Out, offsets: In, ordered: In, length: int, size: int) -> None:
+    """Each slot finds its segment by binary search, and then its piece within that.
+
+    There are no pieces unless all the offsets are `ordered`. With None for that, each block checks them itself.
+    """
     slot = table.offset[0] + arange(_BLOCK)
     segments = offsets.shape[0] - 1
+    valid = _count_ordered(offsets, 0, length) if ordered is None else ordered[0]
 
     def offset(segment: Any) -> Any:
-        return offsets.gather(segment.clip(0, segments))
+        return offsets.gather(segment.clip(0, segments)).astype(int64)
 
     segment = zeros(_BLOCK, int64)
     for bit in range(63 - clz(segments), -1, -1):
@@ -53,7 +60,7 @@ def _lay_out(table: Out, offsets: In, ordered: In, size: int) -> None:
     index = slot - (offset(segment) // size + segment)
     start = offset(segment) + index * size
     extent = minimum(offset(segment + 1) - start, size)
-    exists = (index >= 0) & (extent > 0) & (ordered[0] == segments + 1)
+    exists = (index >= 0) & (extent > 0) & (valid == segments + 1)
     table.store(where(exists[:, None], stack((start, extent, segment, index), 1), 0))
 
 
@@ -68,9 +75,10 @@ def piece_table(splits: Any, length: int, size: int | None, device: str) -> Tens
     if offsets.device != device:
         raise ValueError(f"`splits` is on {offsets.device}, and the tensor on {device}")
     step = length + 1 if size is None else size
-    copy = zeros(offsets.shape, int64, device)
-    ordered = zeros(1, int64, device)
-    table = zeros((length // step + offsets.shape[0] - 1, len(SPLIT_COLUMNS)), int64, device)
-    _copy_checked(copy.partition(_BLOCK), ordered, offsets, length)
-    _lay_out(table.partition((_BLOCK, len(SPLIT_COLUMNS))), copy, ordered, step)
+    slots, ordered = length // step + offsets.shape[0] - 1, None
+    if offsets.shape[0] > _BLOCK or not slots:
+        ordered = zeros(1, int64, device)
+        _check.using(grid=cdiv(offsets.shape[0], _BLOCK))(ordered, offsets, length)
+    table = zeros((slots, len(SPLIT_COLUMNS)), int64, device)
+    _lay_out(table.partition((_BLOCK, len(SPLIT_COLUMNS))), offsets, ordered, length, step)
     return table
