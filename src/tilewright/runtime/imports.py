@@ -56,6 +56,8 @@ class Imports:
 
     def link(self, storage: Any, queue: Any) -> None:
         """Set a new import's `twins` to the keepers of its memory, and order `queue` after dead imports' work on it."""
+        if storage.owner is None and not self.visible:
+            return
         low, high = storage.address, storage.address + storage.nbytes
         pieces = [(start, end, keeper() if keeper else None) for start, end, keeper in self._keepers.pieces(low, high)]
         storage.twins = tuple(dict.fromkeys(keeper for _, _, keeper in pieces if keeper))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -10,6 +11,15 @@ import numpy as np
 
 _MAX_WORK = 1_000_000
 _ANY_ADDRESS = 1 << 20
+
+
+@functools.lru_cache(maxsize=1024)
+def _reach(shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int) -> tuple[int, int]:
+    if 0 in shape:
+        return 0, 0
+    reaches = [(size - 1) * stride * itemsize for size, stride in zip(shape, strides, strict=True)]
+    below = sum(reach for reach in reaches if reach < 0)
+    return below, sum(reaches) - below + itemsize
 
 
 class Strided(NamedTuple):
@@ -23,12 +33,8 @@ class Strided(NamedTuple):
     @property
     def bounds(self) -> tuple[int, int]:
         """The first byte's address, and that after the last."""
-        if 0 in self.shape:
-            return self.pointer, self.pointer
-        reaches = [(size - 1) * stride * self.itemsize for size, stride in zip(self.shape, self.strides, strict=True)]
-        below = sum(reach for reach in reaches if reach < 0)
-        above = sum(reaches) - below
-        return self.pointer + below, self.pointer + above + self.itemsize
+        low, high = _reach(self.shape, self.strides, self.itemsize)
+        return self.pointer + low, self.pointer + high
 
     @property
     def nbytes(self) -> int:

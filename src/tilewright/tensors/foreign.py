@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import sys
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -21,6 +22,8 @@ from tilewright.tensors.geometry import piece_shape
 from tilewright.tensors.ownership import Handle
 from tilewright.tensors.partitions import Partition, SplitPartition
 from tilewright.tensors.tensor import Tensor, view_of
+
+_from_pytorch_dtype = functools.cache(dtypes.as_dtype)
 
 
 class ForeignPartition:
@@ -156,7 +159,7 @@ def borrow(x: Any) -> Tensor:
 
 def _describe_pytorch(x: Any) -> tuple[dlpack.Described, lenders.PyTorchLender]:
     pytorch.refuse_unusual(x)
-    dtype = dtypes.as_dtype(x.dtype)
+    dtype = _from_pytorch_dtype(x.dtype)
     region = Strided(pytorch.address_of(x), tuple(x.shape), x.stride(), dtype.size)
     return dlpack.Described(region, dtype, False), lenders.PyTorchLender(x, region.bounds)
 
