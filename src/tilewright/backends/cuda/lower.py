@@ -20,6 +20,7 @@ from tilewright.backends.cuda.schedule.choices import choose
 from tilewright.backends.cuda.schedule.early_loads import start_loads_early
 from tilewright.backends.cuda.schedule.early_products import start_products_early
 from tilewright.backends.cuda.schedule.multistage import insert_multistage
+from tilewright.backends.cuda.schedule.pairing import pair_trips
 from tilewright.backends.cuda.schedule.ping_pong import insert_ping_pong
 from tilewright.backends.cuda.schedule.pipeline import insert_pipeline
 from tilewright.backends.cuda.schedule.roles import assign_roles
@@ -44,6 +45,7 @@ from tilewright.transforms.inductions import expand_inductions
 from tilewright.transforms.unrolling import unroll_short_loops
 
 Observer = Callable[[str, Program | ScheduledProgram], None]  # sees the IR after each pass, by the pass's name
+_REORDERINGS = {"rotation": rotate_loops, "early_products": start_products_early, "pairing": pair_trips}
 
 
 def lower(program: Program, setting: Setting, observe: Observer = lambda name, ir: None) -> ThreadProgram:
@@ -79,7 +81,7 @@ def _schedule(
     remarks = Remarks()
     choices = choose(program, setting, too_large)
     ordered = program
-    for name, reorder in (("rotation", rotate_loops), ("early_products", start_products_early)):
+    for name, reorder in _REORDERINGS.items():
         if (changed := reorder(ordered, choices, remarks)) is not ordered:
             ordered, choices = changed, choose(changed, setting, too_large)
         observe(name, ordered)

@@ -67,6 +67,10 @@ def reads_an_output(ops: Collection[Op]) -> bool:
     return any(isinstance(op, MemoryAccess) and op.results and op.root.writable for op in moved)
 
 
+def fit_in_registers(tile_bytes: int, choices: Choices) -> bool:
+    return tile_bytes // 4 // choices.threads <= choices.registers - _SPARE_REGISTERS
+
+
 def _has_product(op: Op) -> bool:
     return any(isinstance(inner, Dot) for inner in op.walk())
 
@@ -79,7 +83,7 @@ def _why_not_early(loop: For, head: set[Op], firsts: list[Dot], choices: Choices
     # Half as much again as the first result stands for what is made from it.
     fresh = [dot.result.nbytes for dot in firsts if dot.accumulator not in loop.carried]
     live_bytes = sum(tile.nbytes for tile in loop.carried) + sum(fresh) + firsts[0].result.nbytes // 2
-    if live_bytes // 4 // choices.threads > choices.registers - _SPARE_REGISTERS:
+    if not fit_in_registers(live_bytes, choices):
         return Refusal("the tiles that are then alive together would not fit in registers")
     return None
 

@@ -16,14 +16,17 @@ from tilewright.backends.cuda.schedule.transport import TileRead, Transport, cho
 from tilewright.backends.cuda.setting import Setting
 from tilewright.ir.core import Op, Region, Value, users
 from tilewright.ir.layout import axis_bits, source_bits
-from tilewright.ir.ops.control import AnyLoop, escapes
+from tilewright.ir.ops.control import AnyLoop, For, escapes
 from tilewright.ir.ops.faults import Fallible
-from tilewright.ir.ops.memory import Gather
+from tilewright.ir.ops.memory import Gather, Load
 from tilewright.ir.ops.tiles import Broadcast, Dot, Permute, Reshape
 from tilewright.ir.ops.values import Pointwise
 from tilewright.ir.program import Program
 from tilewright.ir.resources import Ring
 from tilewright.ir.rewrite import needed
+
+_MANY = 4  # trips
+_ONE_WARPGROUPS_RESULT = 64 * 128  # elements
 
 
 @dataclass
@@ -125,6 +128,16 @@ class _Chooser:
             for read in dict.fromkeys([*loads_behind(dot.left), *loads_behind(dot.right)]):
                 if read in looped or not _is_broadcast(read, dot):
                     self.feeds.setdefault(read, []).append(dot)
+        self.loops_on_chip = setting.target.setmaxnreg and self._loops_on_chip(looped)
+
+    def _loops_on_chip(self, looped: set[Op]) -> bool:
+        """Whether the products are small, and there is a long loop, but none has a use for tiles from memory."""
+        body = self.program.body
+        fed = (dot for dots in self.feeds.values() for dot in dots)
+        if not looped.isdisjoint([*fed, *body.find(Load), *body.find(Gather)]):
+            return False
+        is_long = any(not isinstance(loop, For) or (loop.trips or _MANY) >= _MANY for loop in body.find(AnyLoop))
+        return is_long and all(dot.result.size <= _ONE_WARPGROUPS_RESULT for dot in body.find(Dot))
 
     def choose(self) -> Prefetch:
         self._scan(self.program.body, ())
@@ -185,6 +198,8 @@ class _Chooser:
             return Refusal("its loop has no product")
         if not dots and read.result in self.steering:
             return Refusal("an index, a check or another load depends on it")
+        if self.loops_on_chip:
+            return Refusal("the time goes into a loop that loads nothing, where more blocks gain more than a producer")
         if self.program.ordered:
             return Refusal("the kernel is ordered")
         if read.root.has_word_axis or any(len(dot.result.shape) != 2 for dot in dots):

@@ -164,7 +164,8 @@ class _Waits:
             return False
         if refusal := self._why_not_in_flight(loop):
             self.remarks.note(loop, f"each trip waits for its products: {refusal.reason}")
-            self.remarks.limit(loop, Cost.TENTHS, f"tensor cores idle between trips: {refusal.reason}")
+            cost = Cost.TENTHS if len(own) == 1 else Cost.PERCENTS  # several hide one another's waits
+            self.remarks.limit(loop, cost, f"tensor cores idle between trips: {refusal.reason}")
         return refusal is None
 
     def _why_not_in_flight(self, loop: AnyLoop) -> Refusal | None:

@@ -36,11 +36,14 @@ def result_bytes(dots: Iterable[Dot]) -> int:
 
 
 def _is_limited_by_fragments(mma: dict[Dot, MmaChoice], prefetch: Prefetch) -> bool:
-    """A lone `mma.sync` product is fastest with few warps, whose large tiles reuse each fragment that they read."""
-    (dot, choice), *others = mma.items()
-    in_place = prefetch.in_place(dot.left) and prefetch.in_place(dot.right)
-    is_narrow = choice.engine == "mma.sync" and dot.left.dtype.size == 2
-    return bool(in_place) and is_narrow and not others and not prefetch.has_producer
+    """`mma.sync` is fastest with few warps, whose large tiles reuse each fragment that they read."""
+    is_narrow = all(choice.engine == "mma.sync" and dot.left.dtype.size == 2 for dot, choice in mma.items())
+    if not is_narrow or prefetch.has_producer or not all(prefetch.in_place(dot.right) for dot in mma):
+        return False
+    first, *others = mma
+    if not others:
+        return bool(prefetch.in_place(first.left))
+    return len(others) == 1 and result_bytes(mma) <= _RESULTS_OF_A_WARPGROUP  # as in attention
 
 
 def _fills_two_warpgroups(dot: Dot, choice: MmaChoice, one_would_spill: bool) -> bool:
