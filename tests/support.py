@@ -28,7 +28,7 @@ def compiling_what_is_emulated():
     def compile_and_emulate(variant, *rest):
         if HAS_NVRTC:
             log = variant.build().report.log
-            assert "C75" not in log, "ptxas serialised a wgmma or ignored setmaxnreg"
+            assert "C75" not in log, f"ptxas serialised a wgmma or ignored setmaxnreg:\n{log}"
             assert "warning" not in log, log
         return emulate(variant, *rest)
 
@@ -58,6 +58,19 @@ def normal(*shape, dtype=tw.float32, seed=0):
 
 def integers(*shape, dtype=np.int32, low=-9, high=10, seed=0):
     return np.random.default_rng([seed, *shape]).integers(low, high, shape).astype(dtype)
+
+
+def whole_numbers(*shape, seed=0):
+    """Small whole numbers, so that every product is exact."""
+    values = integers(*shape, low=-2, high=3, seed=seed, dtype=np.float16)
+    return tw.tensor(values), values.astype(np.float64)
+
+
+def launch_saying(kernel, *args, says=()):
+    """Run a kernel, whose explanation for Hopper must hold all of `says`."""
+    text = kernel.explain(*args, target="sm_90a")
+    assert [words for words in says if words not in text] == [], text
+    kernel(*args)
 
 
 @tw.kernel

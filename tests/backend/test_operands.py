@@ -2,24 +2,11 @@
 
 import numpy as np
 import pytest
-from support import integers
+from support import integers, launch_saying, whole_numbers
 
 import tilewright as tw
 
 BK = 32
-
-
-def whole(*shape, seed=0):
-    """Small whole numbers, so that every product is exact."""
-    values = integers(*shape, low=-2, high=3, seed=seed, dtype=np.float16)
-    return tw.tensor(values), values.astype(np.float64)
-
-
-def launch(kernel, *args, says=()):
-    """Run a kernel, whose explanation for Hopper must hold all of `says`."""
-    text = kernel.explain(*args, target="sm_90a")
-    assert [words for words in says if words not in text] == [], text
-    kernel(*args)
 
 
 @tw.kernel
@@ -35,17 +22,17 @@ def gathered(c: tw.Out, a: tw.In, b: tw.In, rows: tw.In):
 
 @pytest.mark.parametrize(("piece", "warps", "stages"), [((64, 32), None, 2), ((128, 16), 8, None), ((16, 16), None, 1)])
 def test_gathered_rows_are_fetched_ahead_and_masked_ones_are_zero(every_target, piece, warps, stages):
-    (_, xs), (b, ys), c = whole(40, 104), whole(104, 32), tw.zeros((150, 32))
+    (_, xs), (b, ys), c = whole_numbers(40, 104), whole_numbers(104, 32), tw.zeros((150, 32))
     rows = integers(150, low=-1, high=39)
     xs[-1] = np.nan  # where a masked -1 would land if it counted from the end
     args = c.partition(piece), tw.tensor(xs, tw.float16), b, tw.tensor(rows)
-    launch(gathered.using(warps=warps, stages=stages), *args, says=["fetched ahead by cp.async, 16 bytes"])
+    launch_saying(gathered.using(warps=warps, stages=stages), *args, says=["fetched ahead by cp.async, 16 bytes"])
     np.testing.assert_array_equal(c.numpy(), np.where(rows[:, None] == -1, 0, xs[rows]) @ ys)
 
 
 @pytest.mark.parametrize("bad", [40, -2, 2**31 - 1])
 def test_a_bad_row_is_a_fault_with_its_line_and_the_pipeline_ends(every_target, bad):
-    (a, _), (b, _), c = whole(40, 128), whole(128, 32), tw.zeros((128, 32))
+    (a, _), (b, _), c = whole_numbers(40, 128), whole_numbers(128, 32), tw.zeros((128, 32))
     rows = np.zeros(128, np.int32)
     rows[77] = bad
     with pytest.raises(tw.BoundsError, match=rf"(?s)index {bad} is out of range for axis 0.*a\.gather"):
@@ -75,7 +62,7 @@ def paged(o: tw.Out, q: tw.In, cache: tw.In, table: tw.In, lengths: tw.In, EXPLA
 def paged_problem(rows):
     lengths = np.array([100, 0, 33, 8], np.int32)
     table = np.random.default_rng(0).permutation(52).reshape(4, 13).astype(np.int32)
-    (q, qs), (_, pool) = whole(4 * rows, 16), whole(2, 52, 8, 16)
+    (q, qs), (_, pool) = whole_numbers(4 * rows, 16), whole_numbers(2, 52, 8, 16)
     expected = []
     for i, length in enumerate(lengths):
         keys, values = pool[:, table[i]].reshape(2, -1, 16)[:, :length]
@@ -89,7 +76,7 @@ def test_pages_are_fetched_ahead_in_a_rotated_loop(every_target, warps, stages):
     q, cache, table, lengths, expected = paged_problem(16 * warps)
     o = tw.zeros(expected.shape)
     args = o.partition((16 * warps, 16)), q, cache, tw.tensor(table), lengths
-    launch(paged.using(warps=warps, stages=stages), *args, says=["is rotated", "by cp.async, in", "on demand"])
+    launch_saying(paged.using(warps=warps, stages=stages), *args, says=["is rotated", "by cp.async, in", "on demand"])
     np.testing.assert_array_equal(o.numpy(), expected)
 
 
@@ -126,10 +113,10 @@ def viewed(c: tw.Out, a: tw.In, b: tw.In, n: int, view: tw.Const, START: tw.Cons
     ],
 )
 def test_nothing_outside_a_slice_reaches_a_product(every_target, view, n, start, says):
-    (_, xs), (b, ys), c = whole(140, 96), whole(96, 64), tw.zeros((128, 64))
+    (_, xs), (b, ys), c = whole_numbers(140, 96), whole_numbers(96, 64), tw.zeros((128, 64))
     poisoned = np.full_like(xs, np.nan)
     view(poisoned, n)[...] = view(xs, n)
-    launch(
+    launch_saying(
         viewed.using(stages=2), c.partition((64, 32)), tw.tensor(poisoned, tw.float16), b, n, view, start, says=[says]
     )
     expected = np.pad(view(xs, n), (-start, 128))[:128, :96] @ ys
@@ -147,10 +134,10 @@ def test_a_tile_of_three_axes_is_multiplied_where_it_lands(every_target, order, 
             acc += patch.reshape(H * W, BK) @ w[tap].load((0, 0), (BK, N))
         y.store(acc.reshape(H, W, N))
 
-    (_, xs), (w, ws), y = whole(6, 20, BK), whole(4, BK, 16), tw.zeros((6, 20, 16))
+    (_, xs), (w, ws), y = whole_numbers(6, 20, BK), whole_numbers(4, BK, 16), tw.zeros((6, 20, 16))
     x = tw.tensor(np.ascontiguousarray(xs.transpose(order)), tw.float16).permute(*order)
     says = [f"4x16x32 float16: fetched ahead by {means}", "stay in flight"]
-    launch(convolve, y.partition((4, 16, 16)), x, w, says=says)
+    launch_saying(convolve, y.partition((4, 16, 16)), x, w, says=says)
     padded = np.pad(xs, ((1, 0), (1, 0), (0, 0)))
     np.testing.assert_array_equal(y.numpy(), sum(padded[t // 2 :, t % 2 :][:6, :20] @ ws[t] for t in range(4)))
 
@@ -166,11 +153,11 @@ def test_packed_weights_and_their_scales_are_fetched_ahead(every_target, piece):
             acc += x.tiles((BM, 64))[i, k] @ ((nibbles - 8).astype(x.dtype) * scales.tiles((1, BN))[k, j])
         c.store(acc)
 
-    (x, xs), (scales, ss), c = whole(20, 192), whole(3, 72), tw.zeros((20, 72))
+    (x, xs), (scales, ss), c = whole_numbers(20, 192), whole_numbers(3, 72), tw.zeros((20, 72))
     nibbles = integers(192, 72, low=0, high=16, dtype=np.uint32)
     words = sum(nibbles[i::8] << 4 * i for i in range(8)).view(np.int32)
     says = ["`w`, `x` and `scales` by TMA and cp.async", "through wgmma"]
-    launch(unpacking, c.partition(piece), x, tw.tensor(words), scales, says=says)
+    launch_saying(unpacking, c.partition(piece), x, tw.tensor(words), scales, says=says)
     np.testing.assert_array_equal(c.numpy(), xs @ ((nibbles - 8.0) * ss.repeat(64, axis=0)))
 
 
@@ -185,13 +172,15 @@ def chased(c: tw.Out, a: tw.In, b: tw.In, links: tw.In):
 
 
 def test_a_while_loop_is_fetched_ahead_and_both_roles_leave_it_at_a_fault(every_target):
-    (a, xs), (b, ys), c = whole(256, 4 * BK), whole(4 * BK, 32), tw.zeros((256, 32))
+    (a, xs), (b, ys), c = whole_numbers(256, 4 * BK), whole_numbers(4 * BK, 32), tw.zeros((256, 32))
     kernel, piece = chased.using(stages=2), (64, 16)
     with pytest.raises(tw.BoundsError):  # a link that cannot be read is 0, which would go round for ever
         kernel(c.partition(piece), a, b, tw.tensor([2, 0, 9, 0]))
         tw.synchronize()
     c = tw.zeros((256, 32))
-    launch(kernel, c.partition(piece), a, b, tw.tensor([3, 0, -1, 2]), says=["`a` and `b` by TMA", "no clusters"])
+    launch_saying(
+        kernel, c.partition(piece), a, b, tw.tensor([3, 0, -1, 2]), says=["`a` and `b` by TMA", "no clusters"]
+    )
     np.testing.assert_array_equal(c.numpy(), xs @ ys - xs[:, BK : 2 * BK] @ ys[BK : 2 * BK])
 
 
@@ -207,10 +196,10 @@ def test_indices_that_each_trip_moves_on_are_fetched_ahead(every_target, trips):
             top -= BK
         c.store(acc + top)
 
-    (a, xs), (b, ys), c = whole(64, 4 * BK), whole(4 * BK, 16), tw.zeros((64, 16))
+    (a, xs), (b, ys), c = whole_numbers(64, 4 * BK), whole_numbers(4 * BK, 16), tw.zeros((64, 16))
     args = c.partition((64, 16)), a, b, trips.start, trips.stop, trips.step
     assert "`a` and `b` by cp.async" in bumping.explain(*args, target="sm_80")
-    launch(bumping, *args, says=["`a` and `b` by TMA and cp.async"])
+    launch_saying(bumping, *args, says=["`a` and `b` by TMA and cp.async"])
     products = (xs[:, k * BK :][:, :BK] @ ys[(3 - k) * BK :][:BK] for k in range(len(trips)))
     np.testing.assert_array_equal(c.numpy(), sum(products, np.zeros((64, 16))) + (3 - len(trips)) * BK)
 
@@ -226,9 +215,9 @@ def test_a_rotated_loop_s_last_operand_has_index_arithmetic_of_its_own(every_tar
             acc += (query @ k.tiles((64, 16))[j, 0].T).astype(q.dtype) @ v.gather((rows, slice(0, 16)))
         o.store(acc)
 
-    (q, qs), (k, ks), (v, vs) = whole(16 * warps, 16), whole(192, 16), whole(64, 16, seed=1)
+    (q, qs), (k, ks), (v, vs) = whole_numbers(16 * warps, 16), whole_numbers(192, 16), whole_numbers(64, 16, seed=1)
     table, o = integers(3, 8, low=0, high=8), tw.zeros(qs.shape)
-    launch(crossed.using(warps=warps), o.partition(qs.shape), q, k, v, tw.tensor(table), says=["is rotated"])
+    launch_saying(crossed.using(warps=warps), o.partition(qs.shape), q, k, v, tw.tensor(table), says=["is rotated"])
     np.testing.assert_array_equal(o.numpy(), qs @ ks.T @ vs[(table[:, :, None] * 8 + table[:, None, :]).ravel()])
 
 
@@ -238,7 +227,7 @@ def test_an_assert_that_moves_takes_the_checks_before_it_along(every_target):
         assert counts[rows[0]] > 0
         gathered.__wrapped__(c, a, b, rows)
 
-    (a, _), (b, _), c = whole(40, 128), whole(128, 32), tw.zeros((64, 32))
+    (a, _), (b, _), c = whole_numbers(40, 128), whole_numbers(128, 32), tw.zeros((64, 32))
     with pytest.raises(tw.BoundsError, match="`counts`"):
         counted(c.partition((64, 32)), a, b, tw.full(64, 9, tw.int32), tw.ones(4, tw.int32))
         tw.synchronize()
@@ -252,12 +241,12 @@ def test_a_step_so_large_that_later_trips_wrap(every_target):
             acc += a.load((0, k), (16, BK)) @ b.load((k, 0), (BK, 16))
         c.store(acc)
 
-    (a, xs), (b, ys), c = whole(16, BK), whole(BK, 16), tw.zeros((16, 16))
+    (a, xs), (b, ys), c = whole_numbers(16, BK), whole_numbers(BK, 16), tw.zeros((16, 16))
     striding(c.partition((16, 16)), a, b, 5)
     np.testing.assert_array_equal(c.numpy(), xs @ ys)
 
 
 def test_rows_beyond_a_single_one_are_copied_from_aligned_places(every_target):
-    (a, xs), (b, ys), c = whole(1, 100), whole(100, 32), tw.zeros((1, 32))
+    (a, xs), (b, ys), c = whole_numbers(1, 100), whole_numbers(100, 32), tw.zeros((1, 32))
     viewed(c.partition((16, 32)), a, b, 0, lambda a, n: a[n:], 0)
     np.testing.assert_array_equal(c.numpy(), xs @ ys)

@@ -74,6 +74,13 @@ def test_tfloat32_keeps_ten_fraction_bits(device):
     np.testing.assert_array_equal(result, np.float32([1, 1 + 2**-9, 1 + 2**-10, INF, NAN]))
 
 
+def test_tfloat32_rounds_subnormals_overflows_and_keeps_every_nan(device):
+    bits = {0x1000: 0, 0x3000: 0x4000, 0x807FFFFF: 0x80800000, 0x7F7FFFFF: 0x7F800000, 0x7F800001: 0x7FC00000}
+    values, expected = (np.uint32([*each, 0xFFFFFFFF]).view(np.float32) for each in (bits, bits.values()))
+    result = on_tiles(lambda x: x.astype(tw.tfloat32).astype(tw.float32), values, like=values)
+    np.testing.assert_array_equal(result, expected)
+
+
 @pytest.mark.parametrize(
     ("a", "b", "common"),
     [

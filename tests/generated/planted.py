@@ -27,6 +27,7 @@ from tilewright.backends.cuda.memory.alignment import Alignment
 from tilewright.backends.cuda.memory.tiles import GlobalTiles
 from tilewright.backends.cuda.schedule.barriers import _Barriers
 from tilewright.backends.cuda.schedule.multistage import _Multistage
+from tilewright.backends.cuda.schedule.pairing import _Pairer
 from tilewright.backends.cuda.schedule.pipeline import _Pipeliner
 from tilewright.backends.cuda.schedule.waits import _Waits
 from tilewright.errors import CompileError
@@ -72,7 +73,7 @@ FAULTS = {
     "no barrier between accesses to an output": Fault(_Barriers._conflict, "a.memory == b.memory", "False", 1),
     "no barrier before a buffer is reused": Fault(_Barriers._conflict, "a.is_per_warp == b.is_per_warp", "False", 1),
     "no barrier in an exchange": Fault(exchange.convert, "scratch.barrier()", "pass", 17),
-    "a ragged edge is one too long": Fault(GlobalTiles._locate, ".lt(coordinates", ".le(coordinates", 1),
+    "a ragged edge is one too long": Fault(GlobalTiles._is_inside, ".lt(coordinates", ".le(coordinates", 1),
     "every copy of an element stores": Fault(GlobalTiles.store, "is_owner(layout.copies)", "true()", 1),
     "a scan forgets earlier threads": Fault(Combiner._scan, "emit.or_(preceded, upper)", "upper", 7),
     "a stage is released too soon": Fault(_Waits._place, "isinstance(op, Release)", "False", 197),
@@ -84,6 +85,7 @@ FAULTS = {
     "an unaligned limit cuts no run": Fault(Alignment._below, "aligned_along", "constant_along", 11, multiply),
     "TMA fetches a slice's edge": Fault(_Pipeliner._is_interior, "return inside", "return builder.true()", 1, multiply),
     "no fence after cp.async": Fault(_Barriers._after, "op.ring.threads_copy", "False", 7, multiply),
+    "an odd last trip runs twice": Fault(_Pairer.rewrite, "branch(has_next", "branch(builder.true()", 1, multiply),
     "nobody reports a check that moved": Fault(_Copier._copy, "not in self.moved_sites", ">= 0", 14, multiply),
     "one batch too many may be in flight": Fault(_Multistage._trip, "ahead - 1, 0)", "ahead, 0)", 1, multiply),
     "a narrow shared load stays narrow": Fault(SharedMemoryAsCpp.on_load_shared, "({c_type(word)})", "", 9, move),

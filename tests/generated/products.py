@@ -21,7 +21,10 @@ class ProductWriter(TileWriter):
             *self.loop_head(),
         ]
         self.counters.append("p")
-        opening += [line for _ in range(self.pick(1, 1, 2)) for line in self.block(3)]
+        if self.is_regular and self.chance(0.25):  # trips that can run in pairs
+            opening.append(f"    {self.scaled_product()}")
+        else:
+            opening += [line for _ in range(self.pick(1, 1, 2)) for line in self.block(3)]
         if self.chance(0.4):  # a second loop, which may share the first one's ring
             opening += [f"for p in range({self.pick('1', '2', 'n % 3')}):", *self.block(3)]
         self.counters.pop()
@@ -65,7 +68,10 @@ class ProductWriter(TileWriter):
         )  # fmt: skip
 
     def operand(self, rows, columns):
-        step, fill = self.pick("p * K", "p * K", "p * 8", "p", "0", "u % 3"), self.pick(0, 0, 0, 0, 1)
+        step, fill = (
+            self.pick("p * K", "p * K", "p * 8", "p", "0", "u % 3", "(p + 9 // (n % 4 + 1)) * 8"),
+            self.pick(0, 0, 0, 0, 1),
+        )
         if self.is_regular:
             step, fill = self.pick("p * K", "p * 8"), 0
         corner = (step, "j * 8") if rows == "K" else ("i * 8", step)
@@ -98,9 +104,24 @@ class ProductWriter(TileWriter):
             left = f"tw.minimum({left} @ {self.operand('K', 'K')}, 3).astype(tw.float16)"
         return f"{self.pick('acc', 'acc', 'other')} {self.pick('+=', '+=', '+=', '-=', '=')} {left} @ {right}"
 
+    def scale(self):
+        return self.pick(
+            "w.load((p, 8), (1, C))", "w.load((8, p), (R, 1))", "x.load((0, p), (R, 1))", "x[0, p % 4]", "w[p % 72, i]",
+            f"{self.view()}.load((p, 0), (1, C))", "x[0].gather((tw.arange(C) + p) % 4)", "(p - 2)",
+        )  # fmt: skip
+
+    def scaled_product(self):
+        product = f"({self.operand('R', 'K')} @ {self.operand('K', 'C')})"
+        scaled = f"{product} * tw.float32({self.scale()})"
+        return self.pick(f"acc += {scaled}", f"acc += {scaled}", f"acc, other = tw.maximum(acc, {scaled}), acc")
+
+    def independent_products(self):
+        first, second = (f"{self.operand('R', 'K')} @ {self.operand('K', 'C')}" for _ in range(2))
+        return f"acc += tw.minimum({first}, 3)\nother {self.pick('+=', '*=')} tw.sign({second} + {self.scale()})"
+
     def simple(self):
         return self.pick(
-            self.product, self.product, self.product,
+            self.product, self.product, self.product, self.scaled_product, self.independent_products,
             lambda: f"if {self.condition()}:\n    {self.product()}",
             lambda: f"if {self.condition()}:\n    {self.product()}\nelse:\n    {self.product()}",
             lambda: f"if {self.condition()}:\n    {self.pick(self.leave, 'acc, other = other, acc', 'acc *= -1')}",

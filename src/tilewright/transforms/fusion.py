@@ -7,7 +7,7 @@ value, and they could then disagree at a branch that has a barrier in it.
 from collections.abc import Sequence
 
 from tilewright.ir.core import Op, Value, users
-from tilewright.ir.ops.tiles import Dot, Reshape, is_zeros
+from tilewright.ir.ops.tiles import Broadcast, Dot, Reshape, is_zeros
 from tilewright.ir.ops.values import Apply
 from tilewright.ir.program import Program
 from tilewright.ir.rewrite import Rewriter
@@ -42,7 +42,9 @@ class _Fuser(Rewriter):
     def _accumulate(self, op: Apply, term: Value, total: Value, *, subtracts: bool = False) -> Value | None:
         """If `term` is a product that starts from zero, or a sum of such, start them from `total` instead."""
         products = self._products_in(term, op, subtracts)
-        if not products:
+        # A broadcast is no cheaper to copy than to add, and ptxas would wait for earlier products before the copies.
+        is_spread = not total.shape or (isinstance(total.op, Broadcast) and not is_zeros(total))
+        if not products or is_spread:
             return None
         builder, shape = self.builder, op.result.shape
         for dot, is_negated in products:

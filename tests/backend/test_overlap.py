@@ -1,0 +1,133 @@
+"""Loops that do more than add up products: what runs beside what, and that no result changes."""
+
+import numpy as np
+import pytest
+from support import integers, launch_saying, whole_numbers
+
+import tilewright as tw
+from tilewright.launch.dump import printed_ir
+
+BK = 32
+
+
+@tw.kernel
+def block_scaled(c: tw.Out, a: tw.In, b: tw.In, row_scales: tw.In, scales: tw.In, start: int, stop: int, by: tw.Const):
+    (BM, BN), (i, j) = c.shape, c.index
+    acc = tw.zeros((BM, BN))
+    for k in range(start, stop, by):
+        product = a.tiles((BM, 128))[i, k] @ b.tiles((BN, 128))[j, k].T
+        acc += product * (row_scales.tiles((BM, 1))[i, k] * scales[j, k])
+    c.store(acc)
+
+
+def scaled_case(dtype, steps):
+    a, b = integers(70, 128 * steps, low=-1, high=2), integers(64, 128 * steps, low=-1, high=2, seed=1)
+    row_scales, scales = integers(70, steps, seed=2), integers(2, steps, seed=3)
+    terms = np.einsum("msk,nsk->smn", a.reshape(70, steps, 128), b.reshape(64, steps, 128))
+    terms *= row_scales.T[:, :, None] * scales.T.repeat(32, axis=1)[:, None]
+    return (tw.tensor(a, dtype), tw.tensor(b, dtype), *(tw.tensor(x, tw.float32) for x in (row_scales, scales))), terms
+
+
+@pytest.mark.parametrize(
+    ("dtype", "trips", "stages"),
+    [
+        (tw.float8_e4m3fn, (0, 5, 1), None),
+        (tw.float8_e4m3fn, (1, 5, 1), 1),
+        (tw.bfloat16, (4, -1, -2), 2),
+        (tw.bfloat16, (3, 3, 1), None),
+    ],
+    ids=str,
+)
+def test_scaled_products_run_in_pairs_with_their_scales_fetched_ahead(every_target, dtype, trips, stages):
+    inputs, terms = scaled_case(dtype, 5)
+    c, says = tw.zeros((70, 64)), ["trips run in pairs", "`row_scales`, 64x1 float32: fetched", "one float32: fetched"]
+    launch_saying(block_scaled.using(stages=stages), c.partition((64, 32)), *inputs, *trips, says=says)
+    np.testing.assert_array_equal(c.numpy(), terms[list(range(*trips))].sum(axis=0))
+
+
+def test_a_pair_waits_for_its_first_product_while_the_second_runs(cpu):
+    args = tw.zeros((70, 64)).partition((64, 32)), *scaled_case(tw.float8_e4m3fn, 2)[0], 0, 2, 1
+    lines = printed_ir(block_scaled, *args, target="sm_90a")["waits"].splitlines()
+    assert [line.split()[-1] for line in lines if "wgmma_wait" in line] == ["pending=1", "pending=0"]
+
+
+def test_a_bad_index_in_the_second_trip_of_a_pair_is_a_fault(every_target):
+    inputs, _ = scaled_case(tw.bfloat16, 3)
+    with pytest.raises(tw.BoundsError, match="index 3 is out of range"):
+        block_scaled(tw.zeros((70, 64)).partition((64, 32)), *inputs, 0, 4, 1)
+        tw.synchronize()
+
+
+@tw.kernel
+def gated(c: tw.Out, a: tw.In, b: tw.In, shifts: tw.In, at: tw.In):
+    """Like attention's backward pass, it has a product that needs nothing of the work on the one before."""
+    acc = tw.zeros(c.shape)
+    for k in range(0, a.shape[1], BK):
+        left = a.load((0, k), (64, BK))
+        gate = tw.maximum(left @ b.load((k, 0), (BK, 32)) - shifts.load(k, 32), 0)
+        acc += gate * (left @ b.load((k, at[k] * 8), (BK, 32)))
+    c.store(acc)
+
+
+def test_independent_products_start_together(every_target):
+    (a, xs), (b, ys), c = whole_numbers(64, 96), whole_numbers(96, 64, seed=1), tw.zeros((64, 32))
+    shifts, at = integers(96, dtype=np.float32), integers(96, low=0, high=4)
+    says = ["starts with the trip's first", "`shifts`, 32 float32: fetched ahead", "another load depends on it"]
+    launch_saying(gated, c.partition((64, 32)), a, b, tw.tensor(shifts), tw.tensor(at), says=says)
+    expected = 0
+    for k in range(0, 96, BK):
+        products = xs[:, k : k + BK] @ ys[k : k + BK]
+        expected += np.maximum(products[:, :32] - shifts[k : k + 32], 0) * products[:, at[k] * 8 :][:, :32]
+    np.testing.assert_array_equal(c.numpy(), expected)
+
+
+@tw.kernel
+def with_row_sums(c: tw.Out, a: tw.In, b: tw.In):
+    acc, sums = tw.zeros(c.shape), tw.zeros((64, 1))
+    for k in range(0, a.shape[1], BK):
+        left = a.load((0, k), (64, BK))
+        acc += left @ b.load((k, 0), (BK, 32))
+        sums += left.astype(tw.float32).sum(axis=1, keepdims=True)
+    c.store(acc + sums)
+
+
+def test_a_product_reads_a_tile_in_place_that_threads_read_too(every_target):
+    (a, xs), (b, ys), c = whole_numbers(64, 160), whole_numbers(160, 32, seed=1), tw.zeros((64, 32))
+    launch_saying(with_row_sums.using(stages=2), c.partition((64, 32)), a, b, says=["products stay in flight"])
+    np.testing.assert_array_equal(c.numpy(), xs @ ys + xs.sum(axis=1, keepdims=True))
+
+
+@tw.kernel
+def numbered_tiles(c: tw.Out, a: tw.In, b: tw.In, order: tw.In, columns: int):
+    tile, acc = order[c.index[0]], tw.zeros(c.shape)
+    for k in range(0, a.shape[1], BK):
+        acc += a.load((tile // columns * 64, k), (64, BK)) @ b.load((k, tile % columns * 32), (BK, 32))
+    c.store(acc)
+
+
+def test_a_loop_does_not_repeat_its_divisions(device):
+    (a, xs), (b, ys), c = whole_numbers(128, 64), whole_numbers(64, 96, seed=1), tw.zeros((64, 32))
+    args = c.partition((64, 32)), a, b, tw.tensor([4]), 3
+    numbered_tiles(*args)
+    np.testing.assert_array_equal(c.numpy(), xs[64:] @ ys[:, 32:64])
+    before, loop = printed_ir(numbered_tiles, *args, target="sm_90a")["hoisting"].split(" = for ")
+    assert [(kind in before, kind in loop) for kind in ("floordiv", "mod")] == [(True, False)] * 2
+
+
+@tw.kernel
+def powers(c: tw.Out, a: tw.In, count: tw.Const):
+    square = a.load((0, 0), (64, 64))
+    power = square @ square
+    for _ in range(count):
+        power = tw.minimum(power.astype(tw.tfloat32) @ power.T.astype(tw.tfloat32), 9) - 4
+    c.store(power)
+
+
+@pytest.mark.parametrize(("count", "says"), [(2, "fetched ahead by TMA"), (4, "a loop that loads nothing")])
+def test_chained_tfloat32_products_and_whether_they_get_a_producer(every_target, count, says):
+    (a, xs), c = whole_numbers(64, 64), tw.zeros((64, 64))
+    launch_saying(powers, c.partition((64, 64)), a, count, says=[says])
+    expected = xs @ xs
+    for _ in range(count):
+        expected = np.minimum(expected @ expected.T, 9) - 4
+    np.testing.assert_array_equal(c.numpy(), expected)
