@@ -82,10 +82,9 @@ def choose(program: Program, setting: Setting, too_large: Collection[str] = ()) 
         value for op in program.body.walk() for value in op.results if value.shape and not prefetch.in_place(value)
     ]
     _refuse_oversized(program, tiles, {dot for dot, choice in mma.items() if choice.engine != "fma"})
-    largest = max((tile.size for tile in tiles), default=1)
-    wanted = choose_threads(largest, mma, setting.hints.warps, prefetch)
+    wanted = choose_threads(tiles, mma, setting.hints.warps, prefetch)
     threads = min(wanted, _MAX_CONSUMERS if prefetch.has_producer else BLOCK)
-    is_small = threads == WARP and largest <= SMALL_PIECE and not dots and not program.ordered
+    is_small = threads == WARP and all(tile.size <= SMALL_PIECE for tile in tiles) and not dots and not program.ordered
     reporting = choose_reporting(program, prefetch.batch_of, prefetch.has_producer)
     return Choices(prefetch, reporting, mma, slower_engines, threads, _WARPS_OF_SMALL_PIECES if is_small else 1)
 

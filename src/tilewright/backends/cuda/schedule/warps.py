@@ -5,7 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from tilewright.backends.cuda.schedule.prefetch import Prefetch
+from tilewright.ir.core import Value
 from tilewright.ir.layout import log2
+from tilewright.ir.ops.memory import Load
 from tilewright.ir.ops.tiles import Dot
 from tilewright.ir.resources import MmaChoice
 from tilewright.ir.threads import WARP, WARPGROUP
@@ -14,8 +16,9 @@ SMALL_PIECE = 512  # elements; one warp takes such a piece, and a block takes se
 _RESULTS_OF_A_WARPGROUP = 96 * 1024  # bytes, which take three quarters of its registers
 
 
-def choose_threads(largest: int, mma: dict[Dot, MmaChoice], warps: int | None, prefetch: Prefetch) -> int:
-    """How many compute a piece whose largest tile has this many elements."""
+def choose_threads(tiles: list[Value], mma: dict[Dot, MmaChoice], warps: int | None, prefetch: Prefetch) -> int:
+    """How many compute a piece that holds these tiles in registers."""
+    largest = max((tile.size for tile in tiles), default=1)
     by_wgmma = {dot: choice for dot, choice in mma.items() if choice.engine == "wgmma"}
     if warps is not None:
         # A hint may not leave a thread so many elements that compiling takes minutes.
@@ -27,7 +30,10 @@ def choose_threads(largest: int, mma: dict[Dot, MmaChoice], warps: int | None, p
     if mma:
         most = 128 if _is_limited_by_fragments(mma, prefetch) else 256
         return max(min(max(largest // 32, 64), most), largest // 128)
-    return WARP if largest <= SMALL_PIECE else max(min(largest // 8, 256), largest // 32)
+    # Every thread pays in full for a row of weights that is broadcast, so with several of those few threads are best.
+    broadcast_rows = sum(isinstance(tile.op, Load) and 1 < tile.size <= largest // 16 for tile in tiles)
+    most = 128 if broadcast_rows > 2 else 256
+    return WARP if largest <= SMALL_PIECE else max(min(largest // 8, most), largest // 32)
 
 
 def result_bytes(dots: Iterable[Dot]) -> int:
