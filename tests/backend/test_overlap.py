@@ -51,6 +51,15 @@ def test_a_pair_waits_for_its_first_product_while_the_second_runs(cpu):
     assert [line.split()[-1] for line in lines if "wgmma_wait" in line] == ["pending=1", "pending=0"]
 
 
+@pytest.mark.parametrize(("cluster", "says"), [(None, "no clusters: each trip waits"), (2, "clusters of 2 blocks")])
+def test_two_warpgroups_take_scaled_products_one_at_a_time(every_target, cluster, says):
+    (inputs, terms), c = scaled_case(tw.float8_e4m3fn, 3), tw.zeros((70, 64))
+    kernel, args = block_scaled.using(warps=8, cluster=cluster), (c.partition((128, 32)), *inputs, 0, 3, 1)
+    launch_saying(kernel, *args, says=[says])
+    np.testing.assert_array_equal(c.numpy(), terms.sum(axis=0))
+    assert "in pairs" not in kernel.explain(*args, target="sm_90a")
+
+
 def test_a_bad_index_in_the_second_trip_of_a_pair_is_a_fault(every_target):
     inputs, _ = scaled_case(tw.bfloat16, 3)
     with pytest.raises(tw.BoundsError, match="index 3 is out of range"):

@@ -5,7 +5,8 @@
         acc += s * scale(k)             acc += s * scale(k)
                                         acc += t * scale(k + 1)
 
-An odd last trip is paired with itself, and the second result is dropped.
+An odd last trip is paired with itself, and the second result is dropped. This is for a block of one warpgroup: with
+more, one's product already runs beside another's work, and pairs are slower.
 """
 
 from __future__ import annotations
@@ -24,6 +25,7 @@ from tilewright.ir.ops.faults import Check
 from tilewright.ir.ops.tiles import Dot, is_zeros
 from tilewright.ir.program import Program
 from tilewright.ir.rewrite import Rewriter, downstream, has_effect, upstream
+from tilewright.ir.threads import WARPGROUP
 
 
 class _Trip(NamedTuple):
@@ -34,6 +36,8 @@ class _Trip(NamedTuple):
 
 def pair_trips(program: Program, choices: Choices, remarks: Remarks) -> Program:
     """If no loop gains, this gives `program` itself."""
+    if choices.threads > WARPGROUP:
+        return program
     trips = {loop: trip for loop in program.body.find(For) if (trip := _analyse(loop, choices))}
     for loop in trips:
         remarks.note(loop, "trips run in pairs, so the second's product runs beside the work on the first's")

@@ -14,11 +14,12 @@ from tilewright.backends.cuda.setting import Setting
 from tilewright.ir.core import Op
 from tilewright.ir.layout import log2
 from tilewright.ir.ops.control import For
-from tilewright.ir.ops.tiles import BlockIndex
+from tilewright.ir.ops.tiles import BlockIndex, Dot, is_zeros
 from tilewright.ir.program import Program, may_wait
 from tilewright.ir.resources import Ring
 from tilewright.ir.rewrite import needed
 from tilewright.ir.scheduled import SWIZZLE_REPEAT, TileScheduler
+from tilewright.ir.threads import WARPGROUP
 
 _DEFAULT_CLUSTER, _MAX_CLUSTER = 2, 4
 _UNEVEN_BAND_HEIGHT = 8
@@ -54,7 +55,7 @@ def choose_tile_scheduler(
     if not has_producer:
         return scheduler, {}
 
-    cluster = _choose_cluster(program, setting, scheduler, choices.prefetch, moves)
+    cluster = _choose_cluster(program, setting, scheduler, choices, moves)
     if isinstance(cluster, Refusal):
         remarks.note(None, f"no clusters: {cluster.reason}")
         return scheduler, {}
@@ -87,10 +88,10 @@ def _longest_first(scheduler: TileScheduler, program: Program, around: list[Op])
 
 
 def _choose_cluster(
-    program: Program, setting: Setting, scheduler: TileScheduler, prefetch: Prefetch, moves: Moves
+    program: Program, setting: Setting, scheduler: TileScheduler, choices: Choices, moves: Moves
 ) -> tuple[int, ...] | Refusal:
     """Double the cluster along whichever axis spares the most bytes."""
-    wanted = min(setting.hints.cluster or _DEFAULT_CLUSTER, _MAX_CLUSTER)
+    wanted, prefetch = min(setting.hints.cluster or _DEFAULT_CLUSTER, _MAX_CLUSTER), choices.prefetch
     if not setting.target.multicast:
         return Refusal(f"{setting.target.name} has no fast multicast")
     if wanted == 1:
@@ -98,6 +99,8 @@ def _choose_cluster(
     may_stop = ends_at_fault(program, prefetch.batch_of)
     if scheduler.queue or scheduler.huge or any(map(may_wait, program.body.walk())) or may_stop:
         return Refusal("blocks may not keep in step")
+    if setting.hints.cluster is None and choices.threads > WARPGROUP and _awaits_every_product(program):
+        return Refusal("each trip waits for its products, and would wait for the other block's too")
 
     def spared_bytes(axes: tuple[int, ...]) -> int:
         shared = _multicast(prefetch, moves, axes)
@@ -108,6 +111,11 @@ def _choose_cluster(
         even = [axis for axis, factor in enumerate(setting.grid_factors) if factor >> cluster.count(axis) > 1]
         cluster = max([cluster, *((*cluster, axis) for axis in even)], key=spared_bytes)
     return cluster or Refusal("no grid axis has an even number of pieces that fetch the same tiles by TMA")
+
+
+def _awaits_every_product(program: Program) -> bool:
+    dots = [dot for loop in program.body.find(For) for dot in loop.body.find(Dot)]
+    return bool(dots) and all(is_zeros(dot.accumulator) for dot in dots)
 
 
 def _multicast(prefetch: Prefetch, moves: Moves, cluster: tuple[int, ...]) -> Multicast:
