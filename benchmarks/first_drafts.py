@@ -57,3 +57,15 @@ def sliced(c: tw.Out, a: tw.In, b: tw.In, start: int, stop: int):
     for k in range(rows.count[1]):
         acc += rows[i, k] @ cols[k, j]
     c.store(acc)
+
+
+@tw.kernel
+def block_sparse(c: tw.Out, a: tw.In, b: tw.In, keep: tw.In):
+    """a @ b, with only those tiles of a that `keep` marks"""
+    (BM, BN), (i, j) = c.shape, c.index
+    rows, cols = a.tiles((BM, 64)), b.tiles((64, BN))
+    acc = tw.zeros((BM, BN))
+    for k in range(rows.count[1]):
+        if keep[i, k]:
+            acc += rows[i, k] @ cols[k, j]
+    c.store(acc)

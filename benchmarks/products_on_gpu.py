@@ -82,7 +82,7 @@ def matmul() -> Iterator[Figure]:
 def departures() -> Iterator[Figure]:
     """The peer computes only the plain product, and only that product's arithmetic is counted."""
 
-    def beside_plain(name: str, ours: Run, target: float) -> list[Figure]:
+    def beside_plain(name: str, ours: Run, target: float | None) -> list[Figure]:
         return versus(name, 2 * n**3, ours, {"cuBLAS": [functools.partial(torch.matmul, a, b, out=spare)]}, target)
 
     n = 8192
@@ -111,6 +111,13 @@ def departures() -> Iterator[Figure]:
     ours = launcher(first_drafts.sliced, c, (128, 256), taller, b, start=5, stop=n + 5)
     checked("sliced", ours, c, taller[5 : n + 5].float() @ b.float(), 4e-3)
     yield from beside_plain(f"a[start:stop] @ b, {n}^3", ours, 0.97)
+
+    wide, tall = random(n, 2 * n), random(2 * n, n)
+    keep = torch.rand(n // 128, 2 * n // 64, device="cuda").argsort() < n // 64
+    kept = wide * keep.repeat_interleave(128, 0).repeat_interleave(64, 1)
+    ours = launcher(first_drafts.block_sparse, c, (128, 256), wide, tall, keep)
+    checked("block-sparse", ours, c, kept.float() @ tall.float(), 4e-3)
+    yield from beside_plain(f"{n} x {n} x {2 * n}, skipping half of a's tiles", ours, None)
 
 
 def compile_for_tuning(c: tuple[int, int], BK: int = 64, **hints: int) -> None:

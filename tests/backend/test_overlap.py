@@ -107,6 +107,48 @@ def test_a_product_reads_a_tile_in_place_that_threads_read_too(every_target):
 
 
 @tw.kernel
+def block_sparse(c: tw.Out, a: tw.In, b: tw.In, keep: tw.In, form: tw.Const):
+    (i, j), acc, count = c.index, tw.zeros(c.shape), 0
+    rows, columns = a.tiles((c.shape[0], BK)), b.tiles((BK, c.shape[1]))
+    for k in range(rows.count[1]):
+        if form == "if":
+            if keep[i, k] > 0:
+                acc += rows[i, k] @ columns[k, j]
+                count += 1
+        elif form == "continue":
+            if keep[i, k] == 0:
+                continue
+            count += 1
+            if keep[i, k] < 0:
+                count -= 1
+                continue
+            acc += rows[i, k] @ columns[k, j]
+        else:
+            left = rows[i, k]
+            if keep[i, k] > 0:
+                acc += left @ columns[k, j]
+                count += 1
+    c.store(acc + count)
+
+
+@pytest.mark.parametrize(
+    ("form", "stages", "says"),
+    [
+        ("if", 2, "products stay in flight"),
+        ("if", 1, "in 1 stage"),
+        ("continue", None, "products stay in flight"),
+        ("a load outside", 2, "in a branch that lacks another"),
+    ],
+)
+def test_products_stay_in_flight_while_trips_are_skipped(every_target, form, stages, says):
+    (a, xs), (b, ys), c = whole_numbers(192, 7 * BK), whole_numbers(7 * BK, 32, seed=1), tw.zeros((192, 32))
+    keep = np.array([[1, 1, 0, -1, 1, 1, 0], [0, 0, -1, 0, 0, 0, 0], [0, 1, 1, 1, 1, 0, 1]])
+    launch_saying(block_sparse.using(stages=stages), c.partition((64, 32)), a, b, tw.tensor(keep), form, says=[says])
+    kept = (keep > 0).repeat(64, axis=0)
+    np.testing.assert_array_equal(c.numpy(), (xs * kept.repeat(BK, axis=1)) @ ys + kept.sum(axis=1, keepdims=True))
+
+
+@tw.kernel
 def numbered_tiles(c: tw.Out, a: tw.In, b: tw.In, order: tw.In, columns: int):
     tile, acc = order[c.index[0]], tw.zeros(c.shape)
     for k in range(0, a.shape[1], BK):

@@ -10,7 +10,7 @@ from generated.programs import Program, TileWriter
 
 
 class ProductWriter(TileWriter):
-    def program(self, adds=False):
+    def program(self, adds=False, skips=False):
         self.piece = rows, columns = self.pick((16, 16), (32, 32), (64, 16), (64, 32), (64, 32), (64, 64), (128, 32))
         self.inner = self.pick(16, 32, 32, 64)
         self.is_regular = self.chance(0.5)  # every operand can then be fetched ahead, so products can overlap
@@ -21,7 +21,9 @@ class ProductWriter(TileWriter):
             *self.loop_head(),
         ]
         self.counters.append("p")
-        if self.is_regular and self.chance(0.25):  # trips that can run in pairs
+        if skips:
+            opening += self.skipping_trip()
+        elif self.is_regular and self.chance(0.25):  # trips that can run in pairs
             opening.append(f"    {self.scaled_product()}")
         else:
             opening += [line for _ in range(self.pick(1, 1, 2)) for line in self.block(3)]
@@ -36,6 +38,17 @@ class ProductWriter(TileWriter):
         signature = f"def kernel(y: tw.Out, x: tw.In, w: tw.In, n: int{', z: tw.Atomic' if sums else ''}):"
         source = "\n".join(["import tilewright as tw", "@tw.kernel", signature, *(f"    {line}" for line in body), ""])
         return Program(source, shape, self.piece, sums)
+
+    def skipping_trip(self):
+        """All of its products are behind the same conditions."""
+        self.is_regular, lines, indent = True, [], "    "
+        for _ in range(self.pick(1, 1, 2)):
+            lines.append(f"{indent}if {self.condition()}:")
+            if self.chance(0.5):
+                lines += [f"{indent}    {self.pick('u += 1', 'a += p', 'other += 1')}", f"{indent}    continue"]
+            else:
+                indent += "    "
+        return lines + [indent + self.product() for _ in range(self.pick(1, 1, 2))]
 
     def with_additions(self, lines):
         """Adds a sum to `z` after some of the products, and at the end."""
@@ -134,7 +147,10 @@ class ProductWriter(TileWriter):
 
 
 def multiply(seed, folder, *names):
-    return compare(seed, folder, *names, write=lambda seed: ProductWriter(seed).program(adds=seed % 4 == 0))
+    def write(seed):
+        return ProductWriter(seed).program(adds=seed % 4 == 0, skips=seed % 8 == 6)
+
+    return compare(seed, folder, *names, write=write)
 
 
 if __name__ == "__main__":

@@ -40,6 +40,7 @@ from tilewright.ir.threads import ThreadProgram
 from tilewright.ir.verify import verify
 from tilewright.transforms.fast_tanh import approximate_tanh
 from tilewright.transforms.fusion import fuse
+from tilewright.transforms.guards import continue_to_guards
 from tilewright.transforms.hoisting import hoist_divisions
 from tilewright.transforms.inductions import expand_inductions
 from tilewright.transforms.unrolling import unroll_short_loops
@@ -51,6 +52,7 @@ _REORDERINGS = {"rotation": rotate_loops, "early_products": start_products_early
 def lower(program: Program, setting: Setting, observe: Observer = lambda name, ir: None) -> ThreadProgram:
     program = approximate_tanh(program)
     program = unroll_short_loops(program)
+    program = continue_to_guards(program)
     program = fuse(program)
     observe("fusion", program)
     program = expand_inductions(program)

@@ -10,6 +10,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from tilewright.backends.cuda.remarks import Cost, Refusal, Remarks
+from tilewright.backends.cuda.schedule.in_flight import Overlap, find_overlap
 from tilewright.dtypes import int32
 from tilewright.ir.builder import Builder
 from tilewright.ir.core import Op, Region, Value, types_of, users
@@ -47,7 +48,7 @@ class PendingMma:
 
 def insert_waits(kernel: ScheduledProgram, remarks: Remarks) -> None:
     if any(dot.mma.engine == "wgmma" for dot in kernel.program.body.find(Product)):
-        _Waits(kernel, remarks).visit(kernel.program.body, [])
+        _Waits(kernel, remarks).visit(kernel.program.body)
 
 
 def carried_operands(loop: For) -> dict[Op, Value]:
@@ -75,9 +76,10 @@ class _Waits:
         self.overwrites = {op: old for loop in body.find(For) for op, old in carried_operands(loop).items()}
         self.finished: dict[Value, Value] = {}  # what a wait gave for each result
         self.queue: list[PendingMma] = []
+        self.between_trips: dict[Region, list[PendingMma]] = {}  # in flight at its start, and once visited at its end
 
-    def visit(self, region: Region, previous_trip: list[PendingMma]) -> list[PendingMma]:
-        """Give what is in flight at the region's end. That is nothing, unless its trips overlap."""
+    def visit(self, region: Region) -> None:
+        previous_trip = self.between_trips.get(region, [])
         outer, self.queue = self.queue, list(previous_trip)
         ops, region.ops = region.ops, []
         with self.builder.inside(region):
@@ -87,18 +89,16 @@ class _Waits:
                     self._wait_for(self._last_dependence(op))
                 op.set_operands([self.finished.get(operand, operand) for operand in op.operands])
                 self._place(op)
-        left, self.queue = self.queue, outer
-        return left
+        self.between_trips[region], self.queue = self.queue, outer
 
     def _place(self, op: Op) -> None:
         if isinstance(op, Release) and (readers := [each for each in self.queue if each.reads(op.stage)]):
             readers[-1].releases.append(op)
-        elif isinstance(op, AnyLoop) and self._trips_overlap(op):
-            assert isinstance(op, For)
-            self._overlap_trips(op)
+        elif isinstance(op, AnyLoop) and (overlap := self._overlap_of(op)):
+            self._overlap_trips(overlap)
         else:
             for region in op.regions:
-                self.visit(region, [])
+                self.visit(region)
             self.builder.region.ops.append(op)
         if isinstance(op, AsyncDot):
             for pending in self.queue:
@@ -157,68 +157,52 @@ class _Waits:
         for old, new in zip(results, wait.results, strict=True):
             self.finished[old], self.kernel.layouts[new] = new, self.kernel.layouts[old]
 
-    def _trips_overlap(self, loop: AnyLoop) -> bool:
+    def _overlap_of(self, loop: AnyLoop) -> Overlap | None:
         own = set(loop.body.find(Product)) - loop.body.looped()
         is_rotated = isinstance(loop, For) and carried_operands(loop)
         if is_rotated or not any(dot.mma.engine == "wgmma" for dot in own):
-            return False
-        if refusal := self._why_not_in_flight(loop):
-            self.remarks.note(loop, f"each trip waits for its products: {refusal.reason}")
-            cost = Cost.TENTHS if len(own) == 1 else Cost.PERCENTS  # several hide one another's waits
-            self.remarks.limit(loop, cost, f"tensor cores idle between trips: {refusal.reason}")
-        return refusal is None
-
-    def _why_not_in_flight(self, loop: AnyLoop) -> Refusal | None:
-        if not isinstance(loop, For):
-            return Refusal("it is a `while` loop")
-        *body, last = loop.body.ops
-        if not isinstance(last, Exit) or escapes(loop) or any(map(escapes, body)):
-            return Refusal("a trip may end early")
-        dots = loop.body.find(Product)
-        if any(dot not in body for dot in dots):
-            return Refusal("a product is in a branch or an inner loop")
-        if any(dot.mma.promoted for dot in dots):
-            return Refusal("float8's partial sums are added up in float32")
-        if any(isinstance(dot, SyncDot) for dot in dots):
-            return Refusal("a product does not use wgmma")
-        if any(not isinstance(x.op, StageTile) for dot in dots for x in dot.factors):
-            return Refusal("threads load, convert or compute an operand, as for `astype`")
-        chains = (self._accumulation(old, new) for old, new in zip(loop.carried, last.values, strict=True))
-        if sum(map(len, chains)) < len(dots):
-            return Refusal("a trip does more with a result than add to it")
+            return None
+        found = find_overlap(loop, self.users)
+        if not isinstance(found, Refusal):
+            return found
+        self.remarks.note(loop, f"each trip waits for its products: {found.reason}")
+        cost = Cost.TENTHS if len(own) == 1 else Cost.PERCENTS  # several hide one another's waits
+        self.remarks.limit(loop, cost, f"tensor cores idle between trips: {found.reason}")
         return None
 
-    def _accumulation(self, carried: Value, passed: Value) -> list[AsyncDot]:
-        """The products that make `passed` from `carried`, if nothing else uses any value on the way."""
-        chain: list[AsyncDot] = []
-        while isinstance(dot := passed.op, AsyncDot) and len(self.users[passed]) == 1:
-            chain.append(dot)
-            passed = dot.accumulator
-        is_whole = passed is carried and self.users[carried] == chain[-1:]
-        return chain if is_whole and len({dot.mma for dot in chain}) == 1 else []
-
-    def _overlap_trips(self, loop: For) -> None:
-        """The loop also carries the stages that its products still read, and the next trip releases them."""
-        builder, (*body, last) = self.builder, loop.body.ops
-        assert isinstance(last, Exit)
-        previous_trip = [PendingMma(op, None, from_previous_trip=True) for op in body if isinstance(op, AsyncDot)]
-        products = {pending.dot.result for pending in previous_trip}
-        totals = [total for total, passed in zip(loop.results, last.values, strict=True) if passed in products]
+    def _overlap_trips(self, overlap: Overlap) -> None:
+        """The loop also carries the stages that its products still read, and the next trip's products release them."""
+        builder, loop, run = self.builder, overlap.loop, overlap.run
+        previous_trip = [PendingMma(op, None, from_previous_trip=True) for op in run.ops if isinstance(op, AsyncDot)]
         no_stage = builder.const(NO_STAGE)
-        carried: dict[Release, Value] = {}  # each release that is put off, and its stage after the loop
-        for release in body:
+        carried: dict[Release, Value] = {}  # each release that is put off, and its stage as the next trip sees it
+        for release in run.ops:
             if isinstance(release, Release) and (readers := [x for x in previous_trip if _reads(x.dot, release.stage)]):
-                loop.initial.append(no_stage)
-                loop.body.params.append(Value(int32))
-                readers[-1].releases.append(Release(loop.body.params[-1], release.ring))
-                carried[release] = loop.add_result(int32)
+                carried[release] = Value(int32)
+                readers[-1].releases.append(Release(carried[release], release.ring))
 
-        held = [release for pending in self.visit(loop.body, previous_trip) for release in pending.releases]
-        last.values += [release.stage if release in held else no_stage for release in carried]
+        self.between_trips[run] = previous_trip
+        self.visit(loop.body)
+        held = [release for pending in self.between_trips[run] for release in pending.releases]
         builder.region.ops.append(loop)
         builder.location = loop.location
-        self._wait(totals, pending=0)  # at once, since ptxas cannot follow a product further
+        self._wait(overlap.totals, pending=0)  # at once, since ptxas cannot follow a product further
         for release, stage in carried.items():
-            builder.insert(Release(stage, release.ring))
+            last_stage = _carry(overlap, stage, no_stage, release.stage if release in held else no_stage)
+            builder.insert(Release(last_stage, release.ring))
         if all(self.kernel.allocation.stages[release.ring] > 1 for release in carried):
             self.remarks.note(loop, "pipeline: products stay in flight from one trip into the next")
+
+
+def _carry(overlap: Overlap, carried: Value, initial: Value, passed: Value) -> Value:
+    """Add a carried value, which only a trip that runs its products changes. Give what it is after the loop."""
+    loop, last = overlap.loop, overlap.loop.body.ops[-1]
+    assert isinstance(last, Exit)
+    for branch, taken, skipped in reversed(overlap.guards):
+        taken.values.append(passed)
+        skipped.values.append(carried)
+        passed = branch.add_result(carried.dtype)
+    loop.initial.append(initial)
+    loop.body.params.append(carried)
+    last.values.append(passed)
+    return loop.add_result(carried.dtype)

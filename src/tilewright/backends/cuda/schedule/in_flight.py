@@ -1,0 +1,81 @@
+"""Decides whether a loop's products may stay in flight from one trip into the next."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from tilewright.backends.cuda.remarks import Refusal
+from tilewright.ir.core import Op, Region, Value
+from tilewright.ir.ops.control import AnyLoop, Exit, For, If, escapes
+from tilewright.ir.ops.scheduled import AsyncDot, Product, StageTile, SyncDot, WaitFull
+
+
+class Guard(NamedTuple):
+    """A branch that has all of a trip's products on one side, with the last operation of each side."""
+
+    branch: If
+    taken: Exit
+    skipped: Exit
+
+
+class Overlap(NamedTuple):
+    loop: For
+    guards: list[Guard]  # from the outermost
+    run: Region  # where the products are: the loop's body, or a side of the last guard
+    totals: list[Value]  # the loop's results that they add to
+
+
+def find_overlap(loop: AnyLoop, users: dict[Value, list[Op]]) -> Overlap | Refusal:
+    if not isinstance(loop, For):
+        return Refusal("it is a `while` loop")
+    *body, last = loop.body.ops
+    if not isinstance(last, Exit) or escapes(loop) or any(map(escapes, body)):
+        return Refusal("a trip may end early")
+    dots, (guards, run) = loop.body.find(Product), _guards(loop.body)
+    if any(dot not in run.ops for dot in dots):
+        return Refusal(
+            "a product is in an inner loop, or in a branch that lacks another of the trip's products or tiles"
+        )
+    if any(dot.mma.promoted for dot in dots):
+        return Refusal("float8's partial sums are added up in float32")
+    if any(isinstance(dot, SyncDot) for dot in dots):
+        return Refusal("a product does not use wgmma")
+    if any(not isinstance(x.op, StageTile) for dot in dots for x in dot.factors):
+        return Refusal("threads load, convert or compute an operand, as for `astype`")
+    chains = [_accumulation(old, new, guards, users) for old, new in zip(loop.carried, last.values, strict=True)]
+    if sum(map(len, chains)) < len(dots):
+        return Refusal("a trip does more with a result than add to it")
+    return Overlap(loop, guards, run, [total for total, chain in zip(loop.results, chains, strict=True) if chain])
+
+
+def _guards(region: Region) -> tuple[list[Guard], Region]:
+    branch, *others = (op for op in region.ops if _multiplies_or_waits(op))
+    if others or not isinstance(branch, If) or any(escapes(op) for side in branch.regions for op in side.ops[:-1]):
+        return [], region
+    idle, busy = sorted(branch.regions, key=lambda side: any(map(_multiplies_or_waits, side.ops)))
+    skipped, taken = idle.ops[-1], busy.ops[-1]
+    if any(map(_multiplies_or_waits, idle.ops)) or not (isinstance(taken, Exit) and isinstance(skipped, Exit)):
+        return [], region
+    inner, run = _guards(busy)
+    return [Guard(branch, taken, skipped), *inner], run
+
+
+def _multiplies_or_waits(op: Op) -> bool:
+    return any(isinstance(inner, Product | WaitFull) for inner in op.walk())
+
+
+def _accumulation(carried: Value, passed: Value, guards: list[Guard], users: dict[Value, list[Op]]) -> list[AsyncDot]:
+    """The products that make `passed` from `carried`, if nothing else uses any value on the way."""
+    for branch, taken, skipped in guards:
+        if passed.op is not branch or len(users[passed]) > 1:
+            return []
+        slot = branch.results.index(passed)
+        if skipped.values[slot] is not carried:
+            return []
+        passed = taken.values[slot]
+    chain: list[AsyncDot] = []
+    while isinstance(dot := passed.op, AsyncDot) and len(users[passed]) == 1:
+        chain.append(dot)
+        passed = dot.accumulator
+    is_whole = passed is carried and len(users[carried]) == 1 + len(guards)
+    return chain if is_whole and len({dot.mma for dot in chain}) == 1 else []
