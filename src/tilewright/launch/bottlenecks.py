@@ -26,6 +26,8 @@ def bottlenecks(artifact: Artifact, kernel: Location, pieces: int, multiprocesso
             findings.append(kernel.remark(spilled))
     if serialised := _SERIALISED.search(report.log):
         findings.append(kernel.remark(f"ptxas runs the products one at a time, {serialised[1]}"))
+    elif "wgmma.wait_group is injected" in report.log:
+        findings.append(kernel.remark("ptxas adds a wait for a product, so less overlaps than is said below"))
     whose = "the GPU's" if multiprocessors else "an H100's"
     multiprocessors = multiprocessors or _H100_MULTIPROCESSORS
     blocks = artifact.block.count(pieces, capacity=multiprocessors)

@@ -1,35 +1,40 @@
 """Turns each `continue` in a loop of products into a branch round the rest of the trip, which later passes know.
 
-for k:                          for k:
-    if skip(k):           ->        if not skip(k):
-        continue                        acc += a(k) @ b(k)
-    acc += a(k) @ b(k)
+So too a `return` that follows such a loop, or a producer would have to know whether it is taken.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import partial
 
 from tilewright.ir.core import Label, Op, Region, Value, types_of
-from tilewright.ir.ops.control import Exit, For, If, escapes
+from tilewright.ir.ops.control import Exit, For, If, Scope, escapes
 from tilewright.ir.ops.tiles import Dot
 from tilewright.ir.program import Program
 from tilewright.ir.rewrite import Rewriter
 
 
-def continue_to_guards(program: Program) -> Program:
-    loops = {loop for loop in program.body.find(For) if loop.body.find(Dot) and _only_skips(loop)}
-    return _Guarder(loops).run(program) if loops else program
+def exits_to_guards(program: Program) -> Program:
+    loops = [loop for loop in program.body.find(For) if loop.body.find(Dot)]
+    scopes = [scope for scope in program.body.find(Scope) if _returns_after(scope, loops)]
+    candidates: list[For | Scope] = [*loops, *scopes]
+    chosen = {op for op in candidates if _only_skips(op.body, op.label)}
+    return _Guarder(chosen).run(program) if chosen else program
 
 
-def _only_skips(loop: For) -> bool:
-    """Whether trips may end early, and only by a `continue` that ends one side of a branch at the loop's top level."""
-    early = [op for op in loop.body.ops[:-1] if escapes(op)]
+def _returns_after(scope: Scope, loops: Collection[For]) -> bool:
+    ops = scope.body.ops[:-1]
+    return any(op in loops and any(map(escapes, ops[at + 1 :])) for at, op in enumerate(ops))
+
+
+def _only_skips(body: Region, label: Label) -> bool:
+    """Whether it may end early, and only by an exit that ends one side of a branch at its top level."""
+    early = [op for op in body.ops[:-1] if escapes(op)]
     return (
         bool(early)
-        and _target(loop.body) is loop.label
-        and all(isinstance(op, If) and set(map(_target, op.regions)) == {op.label, loop.label} for op in early)
+        and _target(body) is label
+        and all(isinstance(op, If) and set(map(_target, op.regions)) == {op.label, label} for op in early)
         and not any(escapes(inner) for op in early for side in op.regions for inner in side.ops[:-1])
     )
 
@@ -39,13 +44,15 @@ def _target(region: Region) -> Label | None:
 
 
 class _Guarder(Rewriter):
-    def __init__(self, loops: set[For]) -> None:
+    def __init__(self, chosen: Collection[Op]) -> None:
         super().__init__()
-        self.loops = loops
+        self.chosen = chosen
 
     def rewrite(self, op: Op, operands: list[Value]) -> Sequence[Value]:
-        if not isinstance(op, For) or op not in self.loops:
+        if not isinstance(op, For | Scope) or op not in self.chosen:
             return super().rewrite(op, operands)
+        if isinstance(op, Scope):
+            return self._finish(op.body.ops)
         with self.builder.inside(Region([Value(*param.type) for param in op.body.params])) as body:
             self.mapped.update(zip(op.body.params, body.params, strict=True))
             self.builder.exit(op.label, self._finish(op.body.ops))

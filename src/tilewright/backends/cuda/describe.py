@@ -14,7 +14,7 @@ from tilewright.backends.cuda.schedule.choices import Choices
 from tilewright.backends.cuda.schedule.prefetch import loads_behind
 from tilewright.backends.cuda.schedule.transport import TileRead, Transport, fills_swizzle
 from tilewright.backends.cuda.setting import Setting
-from tilewright.backends.cuda.target import VECTOR_BYTES
+from tilewright.backends.cuda.target import VECTOR_BYTES, Target
 from tilewright.ir.core import Op, Region, Value
 from tilewright.ir.ops.faults import Check
 from tilewright.ir.ops.memory import Atomic, Gather, Load, MemoryAccess, Read, Store, Write
@@ -34,6 +34,7 @@ from tilewright.ir.resources import MmaChoice
 from tilewright.ir.scheduled import ScheduledProgram
 
 _WIDE_ENOUGH = 8  # bytes in one thread's access, with which a kernel can reach the memory's bandwidth
+_FEW_ROWS = 16  # with which a product waits for memory, whatever its engine
 _ENOUGH_REUSE = 64  # that of 128x128 tiles, with which L2 can keep the tensor cores busy
 
 
@@ -44,7 +45,7 @@ def describe_choices(program: Program, setting: Setting, choices: Choices, remar
     for load, refusal in choices.prefetch.refusals.items():
         remarks.note(load, f"`{load.root.name}` is not fetched ahead: {refusal.reason}")
         is_matrix = sum(size > 1 for size in load.result.shape) > 1
-        if choices.mma and is_matrix and load in looped:
+        if choices.mma and is_matrix and load in looped and not choices.prefetch.is_lookup(load):
             awaited.setdefault(refusal, []).append(load)
     for refusal, loads in awaited.items():
         names = listed(f"`{load.root.name}`" for load in loads)
@@ -57,7 +58,7 @@ def describe_choices(program: Program, setting: Setting, choices: Choices, remar
         remarks.note(dot, f"{sizes} {dot.left.dtype} product through {mma.engine}{reason}")
         if slower and mma.engine == "fma":
             remarks.limit(dot, Cost.MOST, f"the product does not use tensor cores: {slower.reason}")
-        elif slower and setting.target.wgmma:
+        elif slower and setting.target.wgmma and dot.result.shape[-2] > _FEW_ROWS:
             remarks.limit(dot, Cost.HALF, f"the product uses mma.sync, which is slower than wgmma: {slower.reason}")
         elif dot in looped and _reuse(dot, looped) < _ENOUGH_REUSE:
             uses = f"{_reuse(dot, looped):.0f} multiply-adds for each element that it loads"
@@ -106,17 +107,17 @@ def describe_schedule(kernel: ScheduledProgram, setting: Setting, remarks: Remar
     for op in body.walk():
         match op:
             case Load() | Store() if op.tile.shape:
-                _describe_access(op, kernel, accesses, remarks)
+                _describe_access(op, kernel, accesses, setting.target, remarks)
             case Gather() | Atomic() if op.result.shape:
                 _describe_indexed(op, kernel, accesses, remarks)
             case AsyncStore():
-                remarks.note(
-                    op, f"store of `{op.root.name}`, {_tile(op.tile, kernel)}; by TMA, beside the next piece's work"
-                )
+                beside = "the work that follows" if op.adds else "the next piece's work"
+                remarks.note(op, f"{_kind(op)} of `{op.root.name}`, {_tile(op.tile, kernel)}; by TMA, beside {beside}")
             case Product():
                 remarks.note(op, f"product, {_tile(op.result, kernel)}")
             case WriteShared() if op in looped:
-                remarks.limit(op, Cost.TENTHS, "each trip moves an operand from registers to shared memory, and waits")
+                operand = f"a {_type(op.result)} operand"
+                remarks.limit(op, Cost.TENTHS, f"each trip moves {operand} from registers to shared memory, and waits")
             case ConvertLayout() if op in kernel.scratch:
                 remarks.note(op, f"a {_type(op.tile)} tile changes its layout, through shared memory")
                 if op in looped and not kernel.scratch[op].per_warp:
@@ -149,6 +150,12 @@ def largest_tile(kernel: ScheduledProgram) -> str:
     return tile.op.location.remark(f"a {_type(tile)} tile") if tile and tile.op.location else ""
 
 
+def _kind(op: Load | Store | AsyncStore) -> str:
+    if isinstance(op, Load):
+        return "load"
+    return "atomic add" if op.adds else "store"
+
+
 def _type(tile: Value) -> str:
     return f"{dimensions(*tile.shape) or 'one'} {tile.dtype}"
 
@@ -157,11 +164,13 @@ def _tile(tile: Value, kernel: ScheduledProgram) -> str:
     return f"{_type(tile)}: layout {kernel.layouts[tile].describe(tile.shape)}"
 
 
-def _describe_access(op: Load | Store, kernel: ScheduledProgram, accesses: Accesses, remarks: Remarks) -> None:
+def _describe_access(
+    op: Load | Store, kernel: ScheduledProgram, accesses: Accesses, target: Target, remarks: Remarks
+) -> None:
     access, layout, name = accesses.of(op), kernel.layouts[op.tile], op.root.name
     is_masked = isinstance(op, Store) and bool(op.mask.shape)
     nbytes = op.tile.dtype.size << (0 if is_masked else len(access.vector_bits(layout)))
-    what = f"{op.kind} of `{name}`, {_tile(op.tile, kernel)}; {nbytes}-byte accesses"
+    what = f"{_kind(op)} of `{name}`, {_tile(op.tile, kernel)}; {nbytes}-byte accesses"
     if nbytes >= _WIDE_ENOUGH or layout.count * op.tile.dtype.size < 2 * _WIDE_ENOUGH or layout.copies:
         remarks.note(op, what)
         return
@@ -169,12 +178,14 @@ def _describe_access(op: Load | Store, kernel: ScheduledProgram, accesses: Acces
         cost, reason = Cost.HALF, "none of the tile's axes is contiguous in memory"
     elif is_masked:
         cost, reason = Cost.PERCENTS, "it has a mask"
+    elif isinstance(op, Store) and op.adds and access.width == target.widest_add(op.root.dtype):
+        cost, reason = Cost.TENTHS, f"{target.name} has no wider one"
     elif access.width * op.tile.dtype.size == nbytes:
         cost, reason = Cost.TENTHS, "its rows are not known to start at multiples of 16 bytes"
     else:
         cost, reason = Cost.PERCENTS, "it keeps the layout of the tiles that it is used with"
     remarks.note(op, f"{what}: {reason}")
-    remarks.limit(op, cost, f"the {op.kind} of `{name}` moves {counted(nbytes, 'byte')} at a time: {reason}")
+    remarks.limit(op, cost, f"the {_kind(op)} of `{name}` moves {counted(nbytes, 'byte')} at a time: {reason}")
 
 
 def _describe_indexed(op: Gather | Atomic, kernel: ScheduledProgram, accesses: Accesses, remarks: Remarks) -> None:

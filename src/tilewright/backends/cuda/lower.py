@@ -38,9 +38,10 @@ from tilewright.ir.rewrite import prune
 from tilewright.ir.scheduled import ScheduledProgram
 from tilewright.ir.threads import ThreadProgram
 from tilewright.ir.verify import verify
+from tilewright.transforms.accumulators import reshape_accumulators
 from tilewright.transforms.fast_tanh import approximate_tanh
 from tilewright.transforms.fusion import fuse
-from tilewright.transforms.guards import continue_to_guards
+from tilewright.transforms.guards import exits_to_guards
 from tilewright.transforms.hoisting import hoist_divisions
 from tilewright.transforms.inductions import expand_inductions
 from tilewright.transforms.unrolling import unroll_short_loops
@@ -52,8 +53,9 @@ _REORDERINGS = {"rotation": rotate_loops, "early_products": start_products_early
 def lower(program: Program, setting: Setting, observe: Observer = lambda name, ir: None) -> ThreadProgram:
     program = approximate_tanh(program)
     program = unroll_short_loops(program)
-    program = continue_to_guards(program)
+    program = exits_to_guards(program)
     program = fuse(program)
+    program = reshape_accumulators(program)
     observe("fusion", program)
     program = expand_inductions(program)
     observe("inductions", program)

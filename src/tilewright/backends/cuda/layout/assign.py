@@ -115,7 +115,7 @@ def _comes_from_ring(tile: Value) -> bool:
         op = pending.pop()
         if isinstance(op, ReadShared):
             return True
-        if op not in seen and isinstance(op, Pointwise | Rearrangement):
+        if op not in seen and isinstance(op, Pointwise | Rearrangement | Gather):
             seen.add(op)
             pending += [operand.op for operand in op.operands if operand.shape]
     return False

@@ -24,7 +24,7 @@ _MAX_IN_FLIGHT = 128 * 128  # elements of a partial product that fit in register
 class Source(NamedTuple):
     """Where an operand comes from. With neither field set, nothing of it is fetched ahead."""
 
-    inner: int | None = None  # its contiguous axis, if the product can read it where it was copied to
+    inner: int | None = None  # its contiguous axis, -1 or -2, if the product can read it where it was copied to
     converted: bool = False  # whether threads compute it from a tile that was fetched ahead
 
     @property
@@ -45,10 +45,17 @@ def choose_mma(
     instruction = _choose_instruction(dot, dtype, target)
     if isinstance(instruction, Refusal):
         return MmaChoice("fma", dtype, chained=chained), instruction
+    fills_transpose = dot.result.shape[-1] >= instruction[0] and rows >= instruction[1]
+    swapped = fills_transpose and _is_right_in_registers(left, right, chained)
     if target.float8_mma and not target.emulates_float8 and _is_deep_float8(dot) and _are_along_k(left, right):
         native = (16, 8, STEP_BYTES)
         return MmaChoice("mma.sync", dot.left.dtype, promoted=True, chained=chained, instruction=native), by_wgmma
-    return MmaChoice("mma.sync", dtype, chained=chained, instruction=instruction), by_wgmma
+    return MmaChoice("mma.sync", dtype, swapped, chained=chained, instruction=instruction), by_wgmma
+
+
+def _is_right_in_registers(left: Source, right: Source, chained: bool) -> bool:
+    """Only an engine's left operand can come from registers, so the transpose spares a trip through shared memory."""
+    return right.converted and left.in_place and not chained
 
 
 def _operand_type(dot: Dot) -> DType:
@@ -64,11 +71,11 @@ def _is_deep_float8(dot: Dot) -> bool:
 
 def _are_along_k(left: Source, right: Source) -> bool:
     """Whether both are contiguous along K. An operand that is not in place can be written so."""
-    return left.inner != 0 and right.inner != 1
+    return left.inner != -2 and right.inner != -1
 
 
 def _choose_instruction(dot: Dot, dtype: DType, target: Target) -> Instruction | Refusal:
-    """The largest `mma.sync` that fits in the product."""
+    """The largest `mma.sync` that fits in the product. Too few rows are repeated, but for float64."""
     if dtype is float32:
         return Refusal("float32 is multiplied exactly, so give both operands one 16-bit type, or tw.tfloat32")
     if dtype is float64:
@@ -80,8 +87,10 @@ def _choose_instruction(dot: Dot, dtype: DType, target: Target) -> Instruction |
     else:
         return Refusal(f"{dtype} is multiplied exactly")
     rows, columns = dot.result.shape[-2:]
-    fitting = ((m, n, k) for m, n, k in shapes if m <= rows and n <= columns and k <= dot.left.shape[-1])
-    return next(fitting, None) or Refusal(f"tensor cores need at least {dimensions(*shapes[-1])}")
+    for m, n, k in shapes:
+        if (m <= rows or dtype is not float64) and n <= columns and k <= dot.left.shape[-1]:
+            return m, n, k
+    return Refusal(f"tensor cores need at least {f'{m} rows, ' * (dtype is float64)}{n} columns and a K of {k}")
 
 
 def _choose_wgmma(dot: Dot, left: Source, right: Source, target: Target, chained: bool) -> MmaChoice | Refusal:
@@ -95,9 +104,7 @@ def _choose_wgmma(dot: Dot, left: Source, right: Source, target: Target, chained
         return Refusal(f"wgmma needs at least {_WGMMA_ROWS} rows where one product feeds another")
     if dtype.size != 2 and not _are_along_k(left, right):
         return Refusal(f"wgmma needs {dtype} operands to be contiguous along K")
-    # Only the left operand can come from registers, and only the right one can be narrow.
-    stays_in_registers = right.converted and left.in_place and columns >= _WGMMA_ROWS and not chained
-    swapped = rows < _WGMMA_ROWS or stays_in_registers
+    swapped = rows < _WGMMA_ROWS or (columns >= _WGMMA_ROWS and _is_right_in_registers(left, right, chained))
     if _is_deep_float8(dot) and left.in_place and right.in_place and _are_along_k(left, right):
         is_one_run = is_zeros(dot.accumulator) and depth <= PROMOTED_DEPTH and dot.result.size <= _MAX_IN_FLIGHT
         return MmaChoice("wgmma", dot.left.dtype, swapped, promoted=not is_one_run, chained=chained)

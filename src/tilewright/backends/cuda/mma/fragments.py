@@ -61,7 +61,14 @@ class Sides(NamedTuple):
         """The left operand as tensor cores hold it in registers: one step of K, or the `whole` of it."""
         k, rows, word = self.left_k, result.through(self.to_left), self.word_bits
         steps = k[self.step_bits :] if whole else []
-        registers = [*k[:word], *rows.registers[:1], *k[word + 2 : self.step_bits], *rows.registers[1:], *steps]
+        lower_half = [self.to_left[bit] for bit in self.m[3:4]]
+        registers = [
+            *k[:word],
+            *lower_half,
+            *k[word + 2 : self.step_bits],
+            *without(rows.registers, lower_half),
+            *steps,
+        ]
         return Layout.of(registers, [k[word], k[word + 1], *rows.threads[2:]])
 
 
@@ -88,8 +95,8 @@ def accumulator_layout(op: Product, thread_bits: int) -> Layout:
         warps = [*rows, *reversed(n[log2(narrowest) :]), *[0] * warp_bits][:warp_bits]
     else:
         warps = _deal(batch, m[4:], n[3:], warp_bits, column_surplus=-1)
-    # Every engine's instruction leaves a 16x8 block in this way, or the upper half of one.
-    registers, lanes = [n[0], *m[3:4]], [n[1], n[2], *m[:3]]
+    # Every engine's instruction leaves a 16x8 block in this way, or the upper half of one. Under 8 rows, lanes repeat.
+    registers, lanes = [n[0], *m[3:4]], [n[1], n[2], *m, 0, 0, 0][:LANE_BITS]
     return Layout.of([*registers, *without(n[3:] + m[4:] + batch, warps)], lanes + warps)
 
 

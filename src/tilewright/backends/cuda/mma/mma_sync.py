@@ -20,7 +20,8 @@ def multiply(emit: ThreadBuilder, op: Product, left: Held | Staged, right: Stage
     left_steps, right_steps = sides.left_k[sides.step_bits :], sides.right_k[sides.step_bits :]
     steps = 1 << len(left_steps)
     # The result's first registers are one instruction's. The others pick a left fragment and a right one.
-    outer = layout.registers[log2(instruction[0] * instruction[1]) - LANE_BITS :]
+    is_short = instruction[0] == 16 and len(sides.m) < 4  # then the instruction's lower 8 rows repeat the upper ones
+    outer = layout.registers[log2(instruction[0] * instruction[1]) - LANE_BITS - is_short :]
     operands = sides.to_left, sides.to_right
     rows, columns = (Layout.of([bit for bit in outer if bit in own], ()).find(outer) for own in operands)
     fragments = tuple(zip(rows, columns, strict=True))
@@ -32,12 +33,16 @@ def multiply(emit: ThreadBuilder, op: Product, left: Held | Staged, right: Stage
     negates_total = op.subtracts and not negates_left and not op.mma.promoted
     if negates_total:
         total = emit.apply("neg", total)
+    if is_short:
+        total = _repeat_runs(emit, total, 2)
     for step in range(steps):
         if isinstance(left, Held):
             a = emit.split(emit.renamed(left, sides.left_fragment(layout, whole=True).registers), steps)[step]
         else:
             a = read_part(emit, left.tile, sides.left_fragment(layout), left_steps, emit.const(step))
         b = read_part(emit, right.tile, _right_fragment(sides, layout), right_steps, emit.const(step))
+        if is_short:
+            a = _repeat_runs(emit, a, 1 << sides.word_bits)
         if negates_left:
             a = emit.apply("neg", a)
         if op.mma.promoted:  # tensor cores may add float8 products in about 14 bits, so each step starts from zero
@@ -46,7 +51,13 @@ def multiply(emit: ThreadBuilder, op: Product, left: Held | Staged, right: Stage
             total = emit.apply("sub" if op.subtracts else "add", total, part)
         else:
             total = emit.result(Mma(a, b, total, fragments, instruction), *total.type)
+    if is_short:
+        total = emit.pick(total, [register for register in range(total.size) if register % 4 < 2])
     return emit.sub(0, total) if negates_total else total  # unlike a negation, this leaves an exact zero positive
+
+
+def _repeat_runs(emit: ThreadBuilder, registers: Value, length: int) -> Value:
+    return emit.join([run for run in emit.split(registers, registers.size // length) for _ in range(2)])
 
 
 def _right_fragment(sides: Sides, result: Layout) -> Layout:

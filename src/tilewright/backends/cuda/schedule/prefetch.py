@@ -12,7 +12,14 @@ from tilewright.backends.cuda.mma.choice import Source
 from tilewright.backends.cuda.remarks import Refusal
 from tilewright.backends.cuda.schedule.repeatable import why_not_in_producer, why_not_repeatable, why_not_trips_ahead
 from tilewright.backends.cuda.schedule.rings import Batch, rings_for_each_loop, rings_for_producer
-from tilewright.backends.cuda.schedule.transport import TileRead, Transport, choose_transport, fills_swizzle, is_small
+from tilewright.backends.cuda.schedule.transport import (
+    TileRead,
+    Transport,
+    choose_transport,
+    fills_swizzle,
+    has_long_rows,
+    is_small,
+)
 from tilewright.backends.cuda.setting import Setting
 from tilewright.ir.core import Op, Region, Value, users
 from tilewright.ir.layout import axis_bits, source_bits
@@ -55,10 +62,16 @@ class Prefetch:
         read = tile.op
         return read if isinstance(read, TileRead) and read in self.batch_of and read not in self.converted else None
 
+    def is_lookup(self, read: TileRead) -> bool:
+        """Whether it gathers from a table, at indices that threads compute from a tile that is fetched ahead."""
+        indices = read.indices if isinstance(read, Gather) else []
+        return any(load in self.converted for index in indices for load in loads_behind(index))
+
     def source_of(self, operand: Value) -> Source:
         read = self.factors.get(operand)
         if read is None:
-            return Source(converted=not self.converted.isdisjoint(loads_behind(operand)))
+            reads = loads_behind(operand)
+            return Source(converted=any(read in self.converted or self.is_lookup(read) for read in reads))
         return Source(inner=_contiguous_axis(operand, self.transports[read].inner))
 
 
@@ -103,7 +116,7 @@ def _contiguous_axis(matrix: Value, inner: int) -> int | None:
         bits, tile = {bit: source_bits(tile.op)[old] for bit, old in bits.items()}, tile.op.source
     stored = swizzled(tile.shape, inner, tile.dtype)
     places = {bit: stored[old] for bit, old in bits.items()}
-    return next((axis for axis in (1, 0) if swizzled(matrix.shape, axis, tile.dtype) == places), None)
+    return next((axis for axis in (-1, -2) if swizzled(matrix.shape, axis, tile.dtype) == places), None)
 
 
 class _Uses(NamedTuple):
@@ -122,13 +135,19 @@ class _Chooser:
         self.chosen = Prefetch()
         self.batches: list[Batch] = []
         self.feeds: dict[Op, list[Dot]] = {}  # the products that each read is, or goes into, a factor of
-        _, self.steering = needed(program.body, lambda op: isinstance(op, TileRead | Fallible))
+        _, self.steering = needed(program.body, self._may_run_ahead)
         looped = program.body.looped()
         for dot in program.body.find(Dot):
             for read in dict.fromkeys([*loads_behind(dot.left), *loads_behind(dot.right)]):
                 if read in looped or not _is_broadcast(read, dot):
                     self.feeds.setdefault(read, []).append(dot)
         self.loops_on_chip = setting.target.setmaxnreg and self._loops_on_chip(looped)
+
+    def _may_run_ahead(self, op: Op) -> bool:
+        """A lookup in a table never does. A check of a tile does only for a read, which then depends on it."""
+        if isinstance(op, Gather) and not is_small(op):
+            return self.accesses.of_indexed(op).inner is not None
+        return isinstance(op, TileRead) or (isinstance(op, Fallible) and not any(x.shape for x in op.results))
 
     def _loops_on_chip(self, looped: set[Op]) -> bool:
         """Whether the products are small, and there is a long loop, but none has a use for tiles from memory."""
@@ -198,20 +217,22 @@ class _Chooser:
             return Refusal("its loop has no product")
         if not dots and read.result in self.steering:
             return Refusal("an index, a check or another load depends on it")
+        if self.chosen.is_lookup(read):
+            return Refusal("it is a lookup, whose indices are fetched ahead instead")
         if self.loops_on_chip:
             return Refusal("the time goes into a loop that loads nothing, where more blocks gain more than a producer")
         if self.program.ordered:
             return Refusal("the kernel is ordered")
-        if read.root.has_word_axis or any(len(dot.result.shape) != 2 for dot in dots):
-            return Refusal("the tile is not one matrix")
+        if read.root.has_word_axis:
+            return Refusal("its elements have several parts")
         access = self.accesses.of_indexed(read) if isinstance(read, Gather) else self.accesses.of(read)
         if isinstance(read, Gather) and access.inner is None and not read.root.writable and not is_small(read):
             return Refusal(self.accesses.why_not_in_vectors(read))
         transport = choose_transport(read, access, self.setting)
         if isinstance(transport, Refusal):
             return transport
-        if not fills_swizzle(transport.access) and not all(_is_broadcast(read, dot) for dot in dots):
-            return Refusal("the tile has fewer than 8 rows, or less than 32 contiguous bytes")
+        if not has_long_rows(transport.access) and not all(_is_broadcast(read, dot) for dot in dots):
+            return Refusal("the tile has less than 32 contiguous bytes")
         return why_not_repeatable(self.program, read, fetched=self.feeds) or transport
 
     def _uses(self, read: TileRead, transport: Transport, region: Region, at: int) -> _Uses | Refusal:

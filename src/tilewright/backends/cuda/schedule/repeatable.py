@@ -10,7 +10,7 @@ from tilewright.ir.core import REGION_PARAMETER, Op
 from tilewright.ir.ops.control import Exit, For, escapes
 from tilewright.ir.ops.faults import Check, Fallible, Faulted, Require
 from tilewright.ir.ops.memory import Atomic, Gather, Load
-from tilewright.ir.ops.tiles import Arange, Rearrangement
+from tilewright.ir.ops.tiles import Arange, Dot, Rearrangement
 from tilewright.ir.ops.values import Asm, Pointwise
 from tilewright.ir.program import Program, may_wait
 from tilewright.ir.rewrite import downstream, needed, upstream
@@ -28,7 +28,8 @@ class Reporting(NamedTuple):
 def why_not_repeatable(program: Program, read: Op, fetched: Collection[Op]) -> Refusal | None:
     """All that leads to a read must come out the same when it is computed again, earlier and in other threads."""
     ops, values = needed(program.body, {read}.__contains__)
-    if any(value.shape and value.op is REGION_PARAMETER for value in values):
+    is_computed = any(isinstance(op, Dot) for op in ops)
+    if not is_computed and any(value.shape and value.op is REGION_PARAMETER for value in values):
         return Refusal("its place depends on a tile that a loop carries; for indices, carry a scalar and add a range")
     if not (ops - {read}).isdisjoint(fetched) or not _can_repeat(program, [read]):
         return Refusal("whether or where it loads depends on what the block computes")
@@ -54,12 +55,12 @@ def why_not_trips_ahead(read: Op, loops: Sequence[Op]) -> Refusal | None:
     """With no producer, a trip starts a later one's read, so that must follow from the later trip's number alone."""
     loop = loops[-1] if loops else None
     if not isinstance(loop, For):
-        return Refusal("with no producer warps, only a load in a `for` loop is")
+        return Refusal("with no producer warps, a load must be in a `for` loop")
     *body, last = loop.body.ops
     if read not in body:
-        return Refusal("with no producer warps, a load in a branch is not")
+        return Refusal("with no producer warps, a load must not be in a branch")
     if not isinstance(last, Exit) or escapes(loop) or any(map(escapes, body)):
-        return Refusal("with no producer warps, a loop whose trips may end early is not")
+        return Refusal("with no producer warps, no trip of the loop may end early")
     behind = upstream(loop.body, read.operands) | {read}
     if any(op.regions for op in behind) or behind & downstream(loop.body, loop.carried):
         return Refusal("with no producer warps, where it loads must follow from the trip's number, with no branch")

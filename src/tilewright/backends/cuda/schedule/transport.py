@@ -52,7 +52,9 @@ def choose_transport(read: TileRead, access: Access, setting: Setting) -> Transp
         if dtype.size < _MIN_COPY_BYTES:
             return Refusal(f"its elements lie apart, and a copy takes {_MIN_COPY_BYTES} bytes or more")
         shape = access.shape or (1,)
-        return Transport(access._replace(shape=shape, inner=shape.index(max(shape))), False, Refusal("it has no rows"))
+        return Transport(
+            access._replace(shape=shape, inner=shape.index(max(shape))), False, Refusal("TMA needs a contiguous axis")
+        )
 
     no_tma = _why_not_tma(read, access, setting)
     if no_tma is None and not sliced_axes(read.window):
@@ -82,8 +84,11 @@ def copy_layout(access: Access, copying: int, threads: int) -> Layout:
 
 def fills_swizzle(access: Access) -> bool:
     """Whether a tile is large enough for TMA to write it swizzled, and for tensor cores to read it so."""
-    row = 1 << len(access.inner_bits)
-    return row * access.root.dtype.size >= _MIN_ROW_BYTES and 1 << len(access.order) >= _MIN_ROWS * row
+    return has_long_rows(access) and 1 << len(access.order) >= _MIN_ROWS << len(access.inner_bits)
+
+
+def has_long_rows(access: Access) -> bool:
+    return access.root.dtype.size << len(access.inner_bits) >= _MIN_ROW_BYTES
 
 
 def sliced_axes(window: View) -> list[int]:

@@ -29,7 +29,9 @@ def choose_threads(tiles: list[Value], mma: dict[Dot, MmaChoice], warps: int | N
         return max(warpgroups * WARPGROUP, largest // 128)
     if mma:
         most = 128 if _is_limited_by_fragments(mma, prefetch) else 256
-        return max(min(max(largest // 32, 64), most), largest // 128)
+        # A transposed product's warps share out the operand that they convert, in rows of 16. More would repeat that.
+        useful = [max(dot.result.shape[-1] // 16, 2) * WARP for dot, choice in mma.items() if choice.swapped]
+        return max(min(max(largest // 32, 64), most, *useful), largest // 128)
     # Every thread pays in full for a row of weights that is broadcast, so with several of those few threads are best.
     broadcast_rows = sum(isinstance(tile.op, Load) and 1 < tile.size <= largest // 16 for tile in tiles)
     most = 128 if broadcast_rows > 2 else 256
