@@ -50,6 +50,12 @@ def test_a_transposed_tensor_is_added_to(device):
     np.testing.assert_array_equal(sum(run(c, to_corner)), c.numpy().astype(np.float64))
 
 
+def test_a_kernel_adds_through_a_permuted_view(device):
+    c = tw.zeros((64, 3, 64))
+    products = run(c, lambda c, flag, k, tile: c.permute(2, 1, 0)[:, 1].tiles((64, 64)).add((0, 0), tile))
+    np.testing.assert_array_equal(c.numpy(), np.stack([np.zeros((64, 64)), sum(products).T, np.zeros((64, 64))], 1))
+
+
 def test_a_scalar_mask_skips_the_addition(device):
     c = tw.zeros((64, 64))
     _, second = run(c, lambda c, flag, k, tile: c.tiles((64, 64)).add((0, 0), tile, mask=k == 1))

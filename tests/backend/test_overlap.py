@@ -91,6 +91,37 @@ def test_independent_products_start_together(every_target):
 
 
 @tw.kernel
+def with_an_assert_between(c: tw.Out, a: tw.In, b: tw.In, at: tw.In):
+    acc = tw.zeros(c.shape)
+    for k in range(3):
+        left = a.tiles((64, BK))[0, k]
+        gate = left @ b.tiles((BK, 32))[k, 0]
+        assert gate.max() < 0, "the gate is open"
+        acc += gate * (left @ b.tiles((BK, 32))[at[k], 0])
+    c.store(acc)
+
+
+def test_no_check_overtakes_an_assert(every_target):
+    (a, _), (b, _), c = whole_numbers(64, 96), whole_numbers(96, 32, seed=1), tw.zeros((64, 32))
+    with pytest.raises(AssertionError, match="the gate is open"):
+        with_an_assert_between(c.partition((64, 32)), a, b, tw.tensor([9, 0, 0]))
+        tw.synchronize()
+
+
+def test_a_loop_loads_a_tensor_with_no_axes(every_target):
+    @tw.kernel
+    def scaled(c: tw.Out, a: tw.In, b: tw.In, scale: tw.In):
+        acc = tw.zeros(c.shape)
+        for k in range(3):
+            acc += (a.tiles((64, BK))[0, k] @ b.tiles((BK, 32))[k, 0]) * (scale.load() + scale[()])
+        c.store(acc)
+
+    (a, xs), (b, ys), c = whole_numbers(64, 96), whole_numbers(96, 32, seed=1), tw.zeros((64, 32))
+    scaled(c.partition((64, 32)), a, b, tw.full((), 1.5))
+    np.testing.assert_array_equal(c.numpy(), 3 * xs @ ys)
+
+
+@tw.kernel
 def with_row_sums(c: tw.Out, a: tw.In, b: tw.In):
     acc, sums = tw.zeros(c.shape), tw.zeros((64, 1))
     for k in range(0, a.shape[1], BK):

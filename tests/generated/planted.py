@@ -83,7 +83,7 @@ FAULTS = {
     "no fence before a release": Fault(_Barriers.visit, "op in last_readers", "False", 1, multiply),
     "a mask may cut through a vector": Fault(Accesses._run_of, "op.mask, ", "", 389, multiply),
     "an unaligned limit cuts no run": Fault(Alignment._below, "aligned_along", "constant_along", 389, multiply),
-    "TMA fetches a slice's edge": Fault(_Pipeliner._is_interior, "return inside", "return builder.true()", 29, multiply),
+    "TMA fetches an edge": Fault(_Pipeliner._is_interior, "return inside", "return builder.true()", 29, multiply),
     "no fence after cp.async": Fault(_Barriers._after, "op.ring.threads_copy", "False", 7, multiply),
     "an odd last trip runs twice": Fault(_Pairer._has_next, "is not None and loop.trips % 2 == 0", "", 1, multiply),
     "nobody reports a check that moved": Fault(_Copier._copy, "not in self.moved_sites", ">= 0", 34, multiply),

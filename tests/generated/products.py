@@ -60,7 +60,7 @@ class ProductWriter(TileWriter):
         return [*found, self.addition()]
 
     def addition(self):
-        view = self.pick(*["z"] * 12, "z[:, :]", "z[1:]", "z[:, 4:]", "z[:9]")
+        view = self.pick(*["z"] * 9, *["z.T"] * 3, "z[:, :]", "z[1:]", "z[:, 4:]", "z[:9]")
         index = self.pick("i, j", "i, j", "0, j", "0, 0", "0, 0", "x[0, 0] // 4, 0")
         mask = self.pick(*["True"] * 8, "u < 3", "x[0, 0] > i", "acc > 0")
         return f"{view}.tiles(S).add(({index}), {self.pick('acc', 'acc', 'other')}.astype(z.dtype), mask={mask})"

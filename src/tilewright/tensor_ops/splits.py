@@ -60,7 +60,8 @@ def _lay_out(table: Out, offsets: In, ordered: In, length: int, size: int) -> No
     index = slot - (offset(segment) // size + segment)
     start = offset(segment) + index * size
     extent = minimum(offset(segment + 1) - start, size)
-    exists = (index >= 0) & (extent > 0) & (valid == segments + 1)
+    inside = (start >= 0) & (start <= length - extent)  # even if another library has just changed the offsets
+    exists = (index >= 0) & (extent > 0) & inside & (valid == segments + 1)
     table.store(where(exists[:, None], stack((start, extent, segment, index), 1), 0))
 
 

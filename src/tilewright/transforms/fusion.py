@@ -43,8 +43,8 @@ class _Fuser(Rewriter):
         """If `term` is a product that starts from zero, or a sum of such, start them from `total` instead."""
         products = self._products_in(term, op, subtracts)
         # A broadcast is no cheaper to copy than to add, and ptxas would wait for earlier products before the copies.
-        is_spread = not total.shape or (isinstance(total.op, Broadcast) and not is_zeros(total))
-        if not products or is_spread:
+        is_broadcast = not total.shape or (isinstance(total.op, Broadcast) and not is_zeros(total))
+        if not products or is_broadcast:
             return None
         builder, shape = self.builder, op.result.shape
         for dot, is_negated in products:

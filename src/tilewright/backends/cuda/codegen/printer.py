@@ -21,6 +21,7 @@ from tilewright.backends.cuda.codegen.registers import Registers
 from tilewright.backends.cuda.codegen.reports import Reports
 from tilewright.backends.cuda.codegen.tma import Tma
 from tilewright.backends.cuda.codegen.writer import line_directive
+from tilewright.backends.cuda.target import TARGETS
 from tilewright.errors import InternalError
 from tilewright.ir.core import OPERATIONS
 from tilewright.ir.ops.engines import MbarrierInit
@@ -41,6 +42,8 @@ _COMMON_PRINTERS: tuple[type[OpPrinter], ...] = (
     TensorCores,
     Tma,
 )
+
+_THREADS_WITH_ALL_REGISTERS = 256
 
 
 class CudaSource(NamedTuple):
@@ -101,8 +104,11 @@ def make_context(lowered: ThreadProgram) -> Context:
 
 
 def _attributes(lowered: ThreadProgram) -> str:
-    # A pipeline states its one block for each multiprocessor, or ptxas ignores `setmaxnreg`.
-    bounds = f"{lowered.threads}, 1" if lowered.program.body.find(MbarrierInit) else str(lowered.threads)
+    # A pipeline states its one block for each multiprocessor, or ptxas ignores `setmaxnreg`. So does a kernel whose
+    # shared memory leaves every thread all its registers, or ptxas may spill to fit more blocks than can ever run.
+    most_blocks = max(target.shared_bytes for target in TARGETS.values()) // max(lowered.shared_bytes, 1)
+    is_alone = most_blocks * lowered.threads <= _THREADS_WITH_ALL_REGISTERS or lowered.program.body.find(MbarrierInit)
+    bounds = f"{lowered.threads}, 1" if is_alone else str(lowered.threads)
     attributes = [f"__launch_bounds__({bounds})"]
     if lowered.cluster > 1:
         attributes.append(f"__cluster_dims__({lowered.cluster}, 1, 1)")

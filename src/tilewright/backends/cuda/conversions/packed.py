@@ -47,7 +47,7 @@ def shifted_pairs(emit: ThreadBuilder, field: Field) -> Value | None:
     if distance > 0 and (low.known // 8 == high.known // 8).all():
         # A multiplication, which another unit does, puts a copy of the byte where its second field starts at bit 16.
         byte = emit.apply("permute_bytes", low.words, 0, emit.or_(low_byte, _ZEROS_ABOVE))
-        pairs = emit.mul(byte, 1 + (1 << 16 - distance))
+        pairs = emit.mul(byte, 1 + (1 << (16 - distance)))
     elif (low.known % 8 == high.known % 8).all():
         selectors = emit.or_(low_byte, emit.shl(emit.or_(high_byte, _SECOND_WORD), 8))
         pairs = emit.apply("permute_bytes", low.words, high.words, selectors)

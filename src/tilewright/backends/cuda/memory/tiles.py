@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from tilewright.backends.cuda.memory.access import Access
 from tilewright.backends.cuda.memory.elements import Elements
 from tilewright.backends.cuda.thread_builder import Held, is_narrow, vector
-from tilewright.dtypes import int32, int64
+from tilewright.dtypes import int32, int64, uint32
 from tilewright.ir.core import Value
 from tilewright.ir.layout import Layout, axis_bits
 from tilewright.ir.ops.copies import CpAsync
@@ -117,15 +117,16 @@ class GlobalTiles:
     def _is_inside(self, op: Located, axis: int, own: Value, registers: list[int]) -> Value:
         """The thread's part of a coordinate goes to the bound's side, so that no register's part takes a register."""
         emit, room, offset = self.emit, self._room(op, axis), self.own(op.offsets[axis])
-        coordinates, shift = (emit.table(registers), own) if any(registers) else (own, emit.const(0))
-        inside = emit.lt(coordinates, emit.sub(emit.maximum(room, 0), shift) if any(registers) else room)
         if op.forward or (offset.constant is not None and offset.constant >= 0):
-            return inside
+            if not any(registers):
+                return emit.lt(own, room)
+            return emit.lt(emit.table(registers), emit.sub(emit.maximum(room, 0), own))
         offset = emit.cast(offset, int32) if is_narrow(offset) else offset
-        skipped = emit.apply("neg", emit.cast(emit.minimum(emit.maximum(offset, -op.shape[axis]), 0), int32))
-        return emit.and_(inside, emit.le(emit.sub(skipped, shift), coordinates))
+        before = emit.cast(emit.minimum(emit.maximum(offset, -op.shape[axis]), 0), int32)  # as a negative count
+        position = emit.add(emit.add(own, before), emit.table(registers)) if any(registers) else emit.add(own, before)
+        return emit.lt(emit.cast(position, uint32), emit.cast(emit.maximum(emit.add(room, before), 0), uint32))
 
-    def _is_short(self, extent: Value) -> bool:
+    def _is_short_length(self, extent: Value) -> bool:
         """Whether this is a length of a tensor that TMA could describe, which is below 2**30."""
         op = extent.op
         if not isinstance(op, LaunchArgument) or op.which.kind != "shape":
@@ -138,7 +139,7 @@ class GlobalTiles:
         extent, offset = self.own(op.window.extents[axis]), self.own(op.offsets[axis])
         if op.forward and is_narrow(extent) and is_narrow(offset):
             return emit.minimum(emit.sub(emit.cast(extent, int32), emit.cast(offset, int32)), size)
-        if is_narrow(offset) and self._is_short(extent):
+        if is_narrow(offset) and self._is_short_length(extent):
             room = emit.sub(emit.cast(extent, int32), emit.maximum(emit.cast(offset, int32), -size))
             return emit.minimum(emit.maximum(room, 0), size)
         # This can wrap only for an offset so far below zero that the tile is outside anyway.

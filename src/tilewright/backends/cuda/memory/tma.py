@@ -91,7 +91,8 @@ class Tma:
         """A warp fills its `buffers` in turn, and hands each to TMA."""
         emit, layout, dtype = self.emit, tile.layout, op.tile.dtype
         order = self.setting.memory_of(op.root.name).order
-        bits = axis_bits(tuple(op.tile.shape[op.axes.index(x)] if x in op.axes else 1 for x in range(op.root.ndim)))
+        own = dict(zip(op.axes, axis_bits(op.tile.shape), strict=True))
+        bits = [own.get(axis, []) for axis in range(op.root.ndim)]
         within = [*op.columns, *op.rows]
         sizes = tuple(1 << len(set(bits[axis]) & set(within)) for axis in order)
         added_as = ADDED_AS[dtype] if op.adds else ""
@@ -105,7 +106,7 @@ class Tma:
             for axis, each in zip(order, weights, strict=True)
         ]
         choosing = without(layout.registers, within)
-        part, first_lane = layout.lacking(choosing), emit.is_owner(WARP - 1 | layout.copies)
+        part, first_lane = layout.lacking(choosing), emit.is_owner((WARP - 1) | layout.copies)
         base = emit.mul(emit.warp, buffers * STORE_BOX_BYTES)
         shares = emit.split(emit.renamed(tile, [*part.registers, *choosing]), 1 << len(choosing))
         for i, (registers, index) in enumerate(zip(shares, span(choosing), strict=True)):

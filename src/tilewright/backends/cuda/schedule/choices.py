@@ -89,7 +89,7 @@ def choose(program: Program, setting: Setting, too_large: Collection[str] = ()) 
     return Choices(prefetch, reporting, mma, slower_engines, threads, _WARPS_OF_SMALL_PIECES if is_small else 1)
 
 
-def _is_but_cast(tile: Value, source: Value) -> bool:
+def _is_same_or_cast(tile: Value, source: Value) -> bool:
     return tile is source or (isinstance(tile.op, Cast) and tile.op.source is source)
 
 
@@ -108,7 +108,7 @@ def is_chained(dot: Dot) -> bool:
     while pending:
         tile = pending.pop()
         op = tile.op
-        if isinstance(op, Dot | If) or (op is REGION_PARAMETER and _is_but_cast(dot.left, tile)):
+        if isinstance(op, Dot | If) or (op is REGION_PARAMETER and _is_same_or_cast(dot.left, tile)):
             return True
         if op not in seen and isinstance(op, Pointwise):
             seen.add(op)

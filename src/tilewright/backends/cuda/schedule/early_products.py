@@ -9,19 +9,21 @@ This moves the last line up:
 
 from __future__ import annotations
 
-from collections.abc import Collection
-
 from tilewright.backends.cuda.remarks import Refusal, Remarks
 from tilewright.backends.cuda.schedule.choices import Choices
+from tilewright.backends.cuda.schedule.reordering import (
+    asserts_before,
+    fit_in_registers,
+    independent_products,
+    reads_an_output,
+    trip_head,
+)
 from tilewright.ir.core import Op, Region
 from tilewright.ir.ops.control import For, escapes
-from tilewright.ir.ops.faults import Check, Fallible, Require
-from tilewright.ir.ops.memory import MemoryAccess
+from tilewright.ir.ops.faults import Fallible
 from tilewright.ir.ops.tiles import Dot
 from tilewright.ir.program import Program
-from tilewright.ir.rewrite import Rewriter, downstream, has_effect, upstream
-
-_SPARE_REGISTERS = 24  # for addresses and counters
+from tilewright.ir.rewrite import Rewriter, downstream, has_effect
 
 
 def start_products_early(program: Program, choices: Choices, remarks: Remarks) -> Program:
@@ -46,39 +48,11 @@ def start_products_early(program: Program, choices: Choices, remarks: Remarks) -
     return _Reorderer(reordered).run(program) if reordered else program
 
 
-def independent_products(loop: For, dots: Collection[Dot]) -> list[Dot]:
-    """Those that need the result of none of the trip's products."""
-    later = downstream(loop.body, [result for op in loop.body.ops if _has_product(op) for result in op.results])
-    return [dot for dot in dots if dot not in later]
-
-
-def trip_head(loop: For, firsts: Collection[Dot], fixed: set[Op]) -> set[Op]:
-    """What must run if these products are to start. An assert that may explain a check's fault stays ahead of it."""
-    body, head = loop.body.ops, upstream(loop.body, [dot.result for dot in firsts])
-    end = max((at for at, op in enumerate(body) if op in head and isinstance(op, Check)), default=0)
-    asserts = [op for op in body[:end] if isinstance(op, Require)]
-    found = upstream(loop.body, (operand for op in asserts for operand in op.operands)).union(asserts)
-    acts = any(has_effect(inner) and not isinstance(inner, Fallible) for op in found for inner in op.walk())
-    return head if acts or found & fixed else head | found
-
-
-def reads_an_output(ops: Collection[Op]) -> bool:
-    moved = (inner for op in ops for inner in op.walk())
-    return any(isinstance(op, MemoryAccess) and op.results and op.root.writable for op in moved)
-
-
-def fit_in_registers(tile_bytes: int, choices: Choices) -> bool:
-    return tile_bytes // 4 // choices.threads <= choices.registers - _SPARE_REGISTERS
-
-
-def _has_product(op: Op) -> bool:
-    return any(isinstance(inner, Dot) for inner in op.walk())
-
-
 def _why_not_early(loop: For, head: set[Op], firsts: list[Dot], choices: Choices) -> Refusal | None:
     if any(map(escapes, loop.body.ops[:-1])):
         return Refusal("a trip may end early")
-    if reads_an_output(head) or any(op.regions and any(map(has_effect, op.walk())) for op in head):
+    acts = any(has_effect(inner) and (op.regions or not isinstance(op, Fallible)) for op in head for inner in op.walk())
+    if acts or reads_an_output(head) or not head.issuperset(asserts_before(loop, head)):
         return Refusal("its operands must be made in order")
     # Half as much again as the first result stands for what is made from it.
     fresh = [dot.result.nbytes for dot in firsts if dot.accumulator not in loop.carried]

@@ -16,11 +16,11 @@ from typing import NamedTuple
 
 from tilewright.backends.cuda.remarks import Remarks
 from tilewright.backends.cuda.schedule.choices import Choices
-from tilewright.backends.cuda.schedule.early_products import fit_in_registers, reads_an_output
+from tilewright.backends.cuda.schedule.reordering import fit_in_registers, reads_an_output
 from tilewright.backends.cuda.schedule.transport import SMALL_TILE
 from tilewright.dtypes import unsigned
 from tilewright.ir.core import Effect, Op, Region, Value, types_of
-from tilewright.ir.ops.control import Exit, For
+from tilewright.ir.ops.control import For
 from tilewright.ir.ops.faults import Check
 from tilewright.ir.ops.tiles import Dot, is_zeros
 from tilewright.ir.program import Program
@@ -47,8 +47,8 @@ def pair_trips(program: Program, choices: Choices, remarks: Remarks) -> Program:
 def _analyse(loop: For, choices: Choices) -> _Trip | None:
     *body, last = loop.body.ops
     dots = loop.body.find(Dot)
-    is_straight = isinstance(last, Exit) and last.target is loop.label and not any(op.regions for op in body)
-    if not is_straight or len(dots) != 1 or loop.trips in (0, 1) or 2 * abs(loop.step) > loop.index.dtype.limits[1]:
+    has_pairs = loop.trips not in (0, 1) and 2 * abs(loop.step) <= loop.index.dtype.limits[1]
+    if not loop.is_straight or len(dots) != 1 or not has_pairs:
         return None
     (dot,) = dots
     in_place = choices.prefetch.in_place(dot.left) and choices.prefetch.in_place(dot.right)

@@ -32,8 +32,8 @@ from tilewright.ir.program import Program
 from tilewright.ir.resources import Ring
 from tilewright.ir.rewrite import needed
 
-_MANY = 4  # trips
-_ONE_WARPGROUPS_RESULT = 64 * 128  # elements
+_LONG_LOOP = 4  # trips
+_SMALL_RESULT = 64 * 128  # elements, which one warpgroup computes
 
 
 @dataclass
@@ -56,7 +56,7 @@ class Prefetch:
         return [batch for batch, own in self.ring_of.items() if own is ring]
 
     def in_place(self, tile: Value) -> TileRead | None:
-        """The read that `tile` is, but for its shape and the order of its axes, if it never enters registers."""
+        """The read that `tile` is, but for its shape and the order of its axes, if only products use it."""
         while isinstance(tile.op, Permute | Reshape):
             tile = tile.op.source
         read = tile.op
@@ -141,7 +141,7 @@ class _Chooser:
             for read in dict.fromkeys([*loads_behind(dot.left), *loads_behind(dot.right)]):
                 if read in looped or not _is_broadcast(read, dot):
                     self.feeds.setdefault(read, []).append(dot)
-        self.loops_on_chip = setting.target.setmaxnreg and self._loops_on_chip(looped)
+        self.loops_without_loading = setting.target.setmaxnreg and self._loops_without_loading(looped)
 
     def _may_run_ahead(self, op: Op) -> bool:
         """A lookup in a table never does. A check of a tile does only for a read, which then depends on it."""
@@ -149,14 +149,15 @@ class _Chooser:
             return self.accesses.of_indexed(op).inner is not None
         return isinstance(op, TileRead) or (isinstance(op, Fallible) and not any(x.shape for x in op.results))
 
-    def _loops_on_chip(self, looped: set[Op]) -> bool:
+    def _loops_without_loading(self, looped: set[Op]) -> bool:
         """Whether the products are small, and there is a long loop, but none has a use for tiles from memory."""
         body = self.program.body
         fed = (dot for dots in self.feeds.values() for dot in dots)
         if not looped.isdisjoint([*fed, *body.find(Load), *body.find(Gather)]):
             return False
-        is_long = any(not isinstance(loop, For) or (loop.trips or _MANY) >= _MANY for loop in body.find(AnyLoop))
-        return is_long and all(dot.result.size <= _ONE_WARPGROUPS_RESULT for dot in body.find(Dot))
+        trips = (loop.trips if isinstance(loop, For) else None for loop in body.find(AnyLoop))
+        is_long = any(count is None or count >= _LONG_LOOP for count in trips)
+        return is_long and all(dot.result.size <= _SMALL_RESULT for dot in body.find(Dot))
 
     def choose(self) -> Prefetch:
         self._scan(self.program.body, ())
@@ -219,7 +220,7 @@ class _Chooser:
             return Refusal("an index, a check or another load depends on it")
         if self.chosen.is_lookup(read):
             return Refusal("it is a lookup, whose indices are fetched ahead instead")
-        if self.loops_on_chip:
+        if self.loops_without_loading:
             return Refusal("the time goes into a loop that loads nothing, where more blocks gain more than a producer")
         if self.program.ordered:
             return Refusal("the kernel is ordered")

@@ -17,7 +17,12 @@ from typing import NamedTuple
 
 from tilewright.backends.cuda.remarks import Cost, Refusal, Remarks
 from tilewright.backends.cuda.schedule.choices import Choices
-from tilewright.backends.cuda.schedule.early_products import independent_products, reads_an_output, trip_head
+from tilewright.backends.cuda.schedule.reordering import (
+    fit_in_registers,
+    independent_products,
+    reads_an_output,
+    trip_head,
+)
 from tilewright.dtypes import unsigned
 from tilewright.ir.core import Label, Op, Region, Value, types_of, users
 from tilewright.ir.ops.control import Exit, For, escapes
@@ -97,7 +102,7 @@ def _analyse(loop: For, dots: list[Dot], choices: Choices) -> Rotation | Refusal
     if not firsts or late & set(firsts) or any(has_effect(inner) for op in late for inner in op.walk()):
         return Refusal("a trip needs the last one's result too soon")
     live_bytes = sum(dot.result.nbytes for dot in dots) + sum(dot.left.nbytes for dot in deferred)
-    if live_bytes // 4 // choices.threads > choices.registers - _SPARE_REGISTERS:
+    if not fit_in_registers(live_bytes, choices, _SPARE_REGISTERS):
         return Refusal("the tiles that are then alive together would not fit in registers")
 
     # A left operand is made last too, so that it can take the registers of the one that was in flight.

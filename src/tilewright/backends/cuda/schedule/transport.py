@@ -49,6 +49,8 @@ def choose_transport(read: TileRead, access: Access, setting: Setting) -> Transp
     if access.inner is None:
         if not is_small(read):
             return Refusal("none of the tile's axes is contiguous in memory")
+        if isinstance(read, Load) and not access.shape:
+            return Refusal("it is a `load` with no axes, unlike a subscript")
         if dtype.size < _MIN_COPY_BYTES:
             return Refusal(f"its elements lie apart, and a copy takes {_MIN_COPY_BYTES} bytes or more")
         shape = access.shape or (1,)

@@ -1,0 +1,50 @@
+"""What the passes that start a loop's products sooner all ask of it."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+
+from tilewright.backends.cuda.schedule.choices import Choices
+from tilewright.ir.core import Op
+from tilewright.ir.ops.control import For
+from tilewright.ir.ops.faults import Check, Fallible, Require
+from tilewright.ir.ops.memory import MemoryAccess
+from tilewright.ir.ops.tiles import Dot
+from tilewright.ir.rewrite import downstream, has_effect, upstream
+
+_SPARE_REGISTERS = 24  # for addresses and counters
+
+
+def independent_products(loop: For, dots: Collection[Dot]) -> list[Dot]:
+    """Those that need the result of none of the trip's products."""
+    later = downstream(loop.body, [result for op in loop.body.ops if _has_product(op) for result in op.results])
+    return [dot for dot in dots if dot not in later]
+
+
+def trip_head(loop: For, firsts: Collection[Dot], fixed: set[Op]) -> set[Op]:
+    """What must run if these products are to start. It has the asserts before it too, if they can move."""
+    head = upstream(loop.body, [dot.result for dot in firsts])
+    asserts = asserts_before(loop, head)
+    found = upstream(loop.body, (operand for op in asserts for operand in op.operands)).union(asserts)
+    acts = any(has_effect(inner) and not isinstance(inner, Fallible) for op in found for inner in op.walk())
+    return head if acts or found & fixed else head | found
+
+
+def asserts_before(loop: For, head: set[Op]) -> list[Require]:
+    """Those that precede one of the checks in `head`, whose fault they may be there to explain."""
+    body = loop.body.ops
+    end = max((at for at, op in enumerate(body) if op in head and isinstance(op, Check)), default=0)
+    return [op for op in body[:end] if isinstance(op, Require)]
+
+
+def reads_an_output(ops: Collection[Op]) -> bool:
+    moved = (inner for op in ops for inner in op.walk())
+    return any(isinstance(op, MemoryAccess) and op.results and op.root.writable for op in moved)
+
+
+def fit_in_registers(tile_bytes: int, choices: Choices, spare: int = _SPARE_REGISTERS) -> bool:
+    return tile_bytes // 4 // choices.threads <= choices.registers - spare
+
+
+def _has_product(op: Op) -> bool:
+    return any(isinstance(inner, Dot) for inner in op.walk())
