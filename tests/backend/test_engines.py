@@ -42,9 +42,9 @@ def test_float64_in_each_shape_of_instruction(every_target, tile, transposed):
     [
         ("sm_80", (32, 16, 8), "m8n8k4", "through mma.sync\n"),
         ("sm_90a", (32, 16, 8), "m16n8k8", "through mma.sync\n"),
-        ("sm_90a", (16, 16, 4), "m16n8k4", "through mma.sync\n"),
+        ("sm_90a", (16, 16, 4), "m16n8k4", "through mma.sync"),
         ("sm_90a", (8, 8, 16), "m8n8k4", "through mma.sync\n"),
-        ("sm_90a", (4, 8, 4), None, "tensor cores need at least 8x8x4"),
+        ("sm_90a", (4, 8, 4), None, "tensor cores need at least 8 rows, 8 columns and a K of 4"),
         ("sm_86", (16, 16, 4), None, "sm_86 has no fast tensor cores for float64"),
     ],
 )
@@ -208,7 +208,7 @@ def of_computed_tiles(c: tw.Out, a: tw.In, b: tw.In, K: tw.Const, CHAINED: tw.Co
         ((8, 64), False, "through wgmma (as its transpose"),
         ((2, 32, 32), False, "through mma.sync (wgmma needs at least 64x8x16, or its transpose)"),
         ((16, 64), True, "through mma.sync (wgmma needs at least 64 rows where one product feeds another)"),
-        ((2, 8, 32), False, "through fma (tensor cores need at least 16x8x16)"),
+        ((2, 32, 4), False, "through fma (tensor cores need at least 8 columns and a K of 16)"),
     ],
 )
 def test_the_engine_of_computed_operands(nvrtc, piece, chained, words):

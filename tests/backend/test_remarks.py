@@ -63,7 +63,7 @@ def explain(trip, piece=(128, 128), target="sm_90a"):
         (shuffled, "each trip waits for `a`", "a.gather(", "is not fetched ahead: its index along the contiguous"),
         (sliced, "`a` is copied 4 bytes at a time", "a[:, 2:]", "(its offset is not known to be a multiple of 16"),
         (filled, "each trip waits for `a`", "fill=1", "is not fetched ahead: asynchronous copies fill only with zero"),
-        (in_a_branch, "a product is in a branch", "for k in", "fetched ahead by TMA"),
+        (in_a_branch, "in a branch that lacks another", "for k in", "fetched ahead by TMA"),
         (scaled, "a trip does more with a result than add to it", "for k in", "fetched ahead by TMA"),
         (in_float32, "does not use tensor cores", "astype(tw.float32) @", "fetched ahead by TMA"),
     ],

@@ -10,8 +10,11 @@ from generated.programs import Program, TileWriter
 
 
 class ProductWriter(TileWriter):
-    def program(self, adds=False, skips=False):
+    def program(self, adds=False, skips=False, unusual=False):
         self.piece = rows, columns = self.pick((16, 16), (32, 32), (64, 16), (64, 32), (64, 32), (64, 64), (128, 32))
+        if unusual and self.chance(0.5):
+            self.piece = rows, columns = self.pick((2, 32), (4, 16), (8, 32), (8, 64))
+        self.unusual = unusual  # few rows, batches, and operands that threads convert or look up
         self.inner = self.pick(16, 32, 32, 64)
         self.is_regular = self.chance(0.5)  # every operand can then be fetched ahead, so products can overlap
         opening = [
@@ -111,11 +114,20 @@ class ProductWriter(TileWriter):
 
     def product(self):
         left, right = self.operand("R", "K"), self.operand("K", "C")
+        if self.unusual and self.chance(0.7):
+            return self.unusual_product(left, right)
         if self.chance(0.15):
             left = f"({left} if {self.condition()} else {self.operand('R', 'K')})"
         elif self.chance(0.2):
             left = f"tw.minimum({left} @ {self.operand('K', 'K')}, 3).astype(tw.float16)"
         return f"{self.pick('acc', 'acc', 'other')} {self.pick('+=', '+=', '+=', '-=', '=')} {left} @ {right}"
+
+    def unusual_product(self, left, right):
+        batches = f"{left}.reshape(2, R // 2, K) @ {self.operand('(2 * K)', 'C')}.reshape(2, K, C)"
+        return self.pick(
+            f"acc += ({batches}).reshape(S)", f"acc -= ({batches}).reshape(S)", f"other += {left} @ ({right} * 2 - 1)",
+            f"acc += {left} @ w[3].gather({right}.astype(tw.int32) + {self.pick(9, 9, 9, 1)})",
+        )  # fmt: skip
 
     def scale(self):
         return self.pick(
@@ -148,7 +160,7 @@ class ProductWriter(TileWriter):
 
 def multiply(seed, folder, *names):
     def write(seed):
-        return ProductWriter(seed).program(adds=seed % 4 == 0, skips=seed % 8 == 6)
+        return ProductWriter(seed).program(adds=seed % 4 == 0, skips=seed % 8 == 6, unusual=seed % 8 == 3)
 
     return compare(seed, folder, *names, write=write)
 
