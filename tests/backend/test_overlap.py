@@ -38,29 +38,22 @@ def scaled_case(dtype, steps):
     ],
     ids=str,
 )
-def test_scaled_products_run_in_pairs_with_their_scales_fetched_ahead(every_target, dtype, trips, stages):
+def test_the_scales_of_products_are_fetched_ahead(every_target, dtype, trips, stages):
     inputs, terms = scaled_case(dtype, 5)
-    c, says = tw.zeros((70, 64)), ["trips run in pairs", "`row_scales`, 64x1 float32: fetched", "one float32: fetched"]
+    c, says = tw.zeros((70, 64)), ["`row_scales`, 64x1 float32: fetched", "one float32: fetched"]
     launch_saying(block_scaled.using(stages=stages), c.partition((64, 32)), *inputs, *trips, says=says)
     np.testing.assert_array_equal(c.numpy(), terms[list(range(*trips))].sum(axis=0))
 
 
-def test_a_pair_waits_for_its_first_product_while_the_second_runs(cpu):
-    args = tw.zeros((70, 64)).partition((64, 32)), *scaled_case(tw.float8_e4m3fn, 2)[0], 0, 2, 1
-    lines = printed_ir(block_scaled, *args, target="sm_90a")["waits"].splitlines()
-    assert [line.split()[-1] for line in lines if "wgmma_wait" in line] == ["pending=1", "pending=0"]
-
-
 @pytest.mark.parametrize(("cluster", "says"), [(None, "no clusters: each trip waits"), (2, "clusters of 2 blocks")])
-def test_two_warpgroups_take_scaled_products_one_at_a_time(every_target, cluster, says):
+def test_two_warpgroups_of_scaled_products_join_a_cluster_only_if_asked(every_target, cluster, says):
     (inputs, terms), c = scaled_case(tw.float8_e4m3fn, 3), tw.zeros((70, 64))
     kernel, args = block_scaled.using(warps=8, cluster=cluster), (c.partition((128, 32)), *inputs, 0, 3, 1)
     launch_saying(kernel, *args, says=[says])
     np.testing.assert_array_equal(c.numpy(), terms.sum(axis=0))
-    assert "in pairs" not in kernel.explain(*args, target="sm_90a")
 
 
-def test_a_bad_index_in_the_second_trip_of_a_pair_is_a_fault(every_target):
+def test_a_bad_index_of_a_scale_is_a_fault(every_target):
     inputs, _ = scaled_case(tw.bfloat16, 3)
     with pytest.raises(tw.BoundsError, match="index 3 is out of range"):
         block_scaled(tw.zeros((70, 64)).partition((64, 32)), *inputs, 0, 4, 1)

@@ -27,7 +27,6 @@ from tilewright.backends.cuda.memory.alignment import Alignment
 from tilewright.backends.cuda.memory.tiles import GlobalTiles
 from tilewright.backends.cuda.schedule.barriers import _Barriers
 from tilewright.backends.cuda.schedule.multistage import _Multistage
-from tilewright.backends.cuda.schedule.pairing import _Pairer
 from tilewright.backends.cuda.schedule.pipeline import _Pipeliner
 from tilewright.backends.cuda.schedule.waits import _Waits
 from tilewright.errors import CompileError
@@ -85,7 +84,6 @@ FAULTS = {
     "an unaligned limit cuts no run": Fault(Alignment._below, "aligned_along", "constant_along", 389, multiply),
     "TMA fetches an edge": Fault(_Pipeliner._is_interior, "return inside", "return builder.true()", 29, multiply),
     "no fence after cp.async": Fault(_Barriers._after, "op.ring.threads_copy", "False", 7, multiply),
-    "an odd last trip runs twice": Fault(_Pairer._has_next, "is not None and loop.trips % 2 == 0", "", 1, multiply),
     "nobody reports a check that moved": Fault(_Copier._copy, "not in self.moved_sites", ">= 0", 34, multiply),
     "one batch too many may be in flight": Fault(_Multistage._trip, "ahead - 1, 0)", "ahead, 0)", 1, multiply),
     "a narrow shared load stays narrow": Fault(SharedMemoryAsCpp.on_load_shared, "({c_type(word)})", "", 9, move),

@@ -26,7 +26,7 @@ class ProductWriter(TileWriter):
         self.counters.append("p")
         if skips:
             opening += self.skipping_trip()
-        elif self.is_regular and self.chance(0.25):  # trips that can run in pairs
+        elif self.is_regular and self.chance(0.25):
             opening.append(f"    {self.scaled_product()}")
         else:
             opening += [line for _ in range(self.pick(1, 1, 2)) for line in self.block(3)]

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from tilewright.ir.core import Op, Value
-from tilewright.ir.ops.control import For
+from tilewright.ir.ops.control import Exit, For
 from tilewright.ir.ops.memory import Gather, Load
 from tilewright.ir.ops.tiles import Dot
 from tilewright.ir.program import Program
@@ -25,10 +25,11 @@ def unroll_short_loops(program: Program) -> Program:
 def _is_short(op: Op) -> bool:
     if not isinstance(op, For) or not op.trips or op.trips > _MAX_TRIPS:
         return False
-    body = op.body.ops
+    *body, last = op.body.ops
+    is_straight = isinstance(last, Exit) and last.target is op.label and not any(inner.regions for inner in body)
     loads = any(isinstance(inner, Load | Gather) and inner.result.shape and not inner.root.writable for inner in body)
     elements = sum(result.size for inner in body for result in inner.results)
-    return op.is_straight and loads and op.trips * elements <= _MAX_ELEMENTS
+    return is_straight and loads and op.trips * elements <= _MAX_ELEMENTS
 
 
 class _Unroller(Rewriter):

@@ -20,7 +20,6 @@ from tilewright.backends.cuda.schedule.choices import choose
 from tilewright.backends.cuda.schedule.early_loads import start_loads_early
 from tilewright.backends.cuda.schedule.early_products import start_products_early
 from tilewright.backends.cuda.schedule.multistage import insert_multistage
-from tilewright.backends.cuda.schedule.pairing import pair_trips
 from tilewright.backends.cuda.schedule.ping_pong import insert_ping_pong
 from tilewright.backends.cuda.schedule.pipeline import insert_pipeline
 from tilewright.backends.cuda.schedule.roles import assign_roles
@@ -47,7 +46,7 @@ from tilewright.transforms.inductions import expand_inductions
 from tilewright.transforms.unrolling import unroll_short_loops
 
 Observer = Callable[[str, Program | ScheduledProgram], None]  # sees the IR after each pass, by the pass's name
-_REORDERINGS = {"rotation": rotate_loops, "early_products": start_products_early, "pairing": pair_trips}
+_REORDERINGS = {"rotation": rotate_loops, "early_products": start_products_early}
 
 
 def lower(program: Program, setting: Setting, observe: Observer = lambda name, ir: None) -> ThreadProgram:

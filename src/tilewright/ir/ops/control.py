@@ -87,12 +87,6 @@ class For(AnyLoop):
         start, stop = self.start.constant, self.stop.constant
         return None if start is None or stop is None else max(-((start - stop) // self.step), 0)
 
-    @property
-    def is_straight(self) -> bool:
-        """Whether every trip runs the same operations, and goes on to the next."""
-        *body, last = self.body.ops
-        return isinstance(last, Exit) and last.target is self.label and not any(op.regions for op in body)
-
     def is_well_typed(self) -> bool:
         counts = are_integers(self.index) and self.start.type == self.stop.type == self.index.type
         return counts and self.step != 0 and types_of(self.initial) == types_of(self.carried) == types_of(self.results)

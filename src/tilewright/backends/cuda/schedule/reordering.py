@@ -1,4 +1,4 @@
-"""What the passes that start a loop's products sooner all ask of it."""
+"""What rotation and early products both ask of a loop."""
 
 from __future__ import annotations
 

@@ -15,7 +15,7 @@ from tilewright.ir.roots import Argument
 
 _MIN_COPY_BYTES = 4
 _MAX_COPIES = 4096  # of one tile; with more, the copying threads' addresses spill
-SMALL_TILE = 256  # elements
+_SMALL_TILE = 256  # elements
 _MIN_ROW_BYTES, _MIN_ROWS = 32, 8  # of the narrowest swizzle
 
 TileRead = Load | Gather
@@ -70,7 +70,7 @@ def choose_transport(read: TileRead, access: Access, setting: Setting) -> Transp
 
 def is_small(read: TileRead) -> bool:
     """Whether it is like a row of scales or a scalar, which can be copied an element at a time."""
-    return read.result.size <= SMALL_TILE
+    return read.result.size <= _SMALL_TILE
 
 
 def copy_layout(access: Access, copying: int, threads: int) -> Layout:
