@@ -72,7 +72,7 @@ FAULTS = {
     "no barrier between accesses to an output": Fault(_Barriers._conflict, "a.memory == b.memory", "False", 1),
     "no barrier before a buffer is reused": Fault(_Barriers._conflict, "a.is_per_warp == b.is_per_warp", "False", 1),
     "no barrier in an exchange": Fault(exchange.convert, "scratch.barrier()", "pass", 17),
-    "a ragged edge is one too long": Fault(GlobalTiles._is_inside, ".lt(coordinates", ".le(coordinates", 1),
+    "a ragged edge is one too long": Fault(GlobalTiles._is_inside, ".lt(emit.cast(", ".le(emit.cast(", 9),
     "every copy of an element stores": Fault(GlobalTiles.store, "is_owner(layout.copies)", "true()", 1),
     "a scan forgets earlier threads": Fault(Combiner._scan, "emit.or_(preceded, upper)", "upper", 7),
     "a stage is released too soon": Fault(_Waits._place, "isinstance(op, Release)", "False", 197),
