@@ -70,16 +70,17 @@ def looked_up(c: tw.Out, a: tw.In, codes: tw.In, table: tw.In):
     c.store(acc)
 
 
-def test_the_indices_of_a_lookup_are_fetched_ahead_and_checked(every_target):
-    (a, xs), (table, entries), c = whole_numbers(40, 96), whole_numbers(16, seed=1), tw.zeros((40, 72))
+@pytest.mark.parametrize("rows", [1, 4, 32])
+def test_the_indices_of_a_lookup_are_fetched_ahead_and_checked(every_target, rows):
+    (a, xs), (table, entries), c = whole_numbers(rows + 1, 96), whole_numbers(16, seed=1), tw.zeros((rows + 1, 72))
     codes = integers(72, 96, low=0, high=16, dtype=np.uint8)
-    args = c.partition((32, 64)), a, tw.tensor(codes), table
+    args = c.partition((rows, 64)), a, tw.tensor(codes), table
     launch_saying(looked_up, *args, says=["`codes`, 64x32 uint8: fetched ahead", "it is a lookup"])
     np.testing.assert_array_equal(c.numpy(), xs @ entries[codes].T)
     assert "mma.sync (wgmma needs sm_90a; as its transpose" in looked_up.explain(*args, target="sm_80")
     codes[70, 90] = 16
     with pytest.raises(tw.BoundsError, match="index 16"):
-        looked_up(c.partition((32, 64)), a, tw.tensor(codes), table)
+        looked_up(c.partition((rows, 64)), a, tw.tensor(codes), table)
         tw.synchronize()
 
 

@@ -84,20 +84,22 @@ def test_independent_products_start_together(every_target):
 
 
 @tw.kernel
-def with_an_assert_between(c: tw.Out, a: tw.In, b: tw.In, at: tw.In):
+def with_an_assert_between(c: tw.Out, a: tw.In, b: tw.In, at: tw.In, CHAINED: tw.Const):
     acc = tw.zeros(c.shape)
     for k in range(3):
         left = a.tiles((64, BK))[0, k]
         gate = left @ b.tiles((BK, 32))[k, 0]
         assert gate.max() < 0, "the gate is open"
-        acc += gate * (left @ b.tiles((BK, 32))[at[k], 0])
+        gated = gate * (left @ b.tiles((BK, 32))[at[k], 0])
+        acc += gated.astype(a.dtype) @ b.tiles((BK, 32))[2 - k, 0] if CHAINED else gated
     c.store(acc)
 
 
-def test_no_check_overtakes_an_assert(every_target):
+@pytest.mark.parametrize("chained", [False, True])
+def test_no_check_overtakes_an_assert(every_target, chained):
     (a, _), (b, _), c = whole_numbers(64, 96), whole_numbers(96, 32, seed=1), tw.zeros((64, 32))
     with pytest.raises(AssertionError, match="the gate is open"):
-        with_an_assert_between(c.partition((64, 32)), a, b, tw.tensor([9, 0, 0]))
+        with_an_assert_between(c.partition((64, 32)), a, b, tw.tensor([9, 0, 0]), chained)
         tw.synchronize()
 
 

@@ -1,6 +1,7 @@
 """Turns each `continue` in a loop of products into a branch round the rest of the trip, which later passes know.
 
-So too a `return` that follows such a loop, or a producer would have to know whether it is taken.
+Thus `if skip: continue` and the rest become `if not skip:` and the rest. So too a `return` that follows such a
+loop, or a producer would have to know whether it is taken.
 """
 
 from __future__ import annotations

@@ -115,14 +115,15 @@ class GlobalTiles:
         return emit.broadcast(emit.add(start, spread), vector(layout.count)), inside
 
     def _is_inside(self, op: Located, axis: int, own: Value, registers: list[int]) -> Value:
-        """The thread's part of a coordinate goes to the bound's side, so that no register's part takes a register."""
+        """Whether each coordinate, which is the thread's `own` part plus a register's, lies in the view."""
         emit, room, offset = self.emit, self._room(op, axis), self.own(op.offsets[axis])
         if op.forward or (offset.constant is not None and offset.constant >= 0):
             if not any(registers):
                 return emit.lt(own, room)
-            return emit.lt(emit.table(registers), emit.sub(emit.maximum(room, 0), own))
+            return emit.lt(emit.table(registers), emit.sub(emit.maximum(room, 0), own))  # no register for each sum
+        # One unsigned comparison tests both ends. `room` and `before` are clamped to the tile's size, so nothing wraps.
         offset = emit.cast(offset, int32) if is_narrow(offset) else offset
-        before = emit.cast(emit.minimum(emit.maximum(offset, -op.shape[axis]), 0), int32)  # as a negative count
+        before = emit.cast(emit.minimum(emit.maximum(offset, -op.shape[axis]), 0), int32)
         position = emit.add(emit.add(own, before), emit.table(registers)) if any(registers) else emit.add(own, before)
         return emit.lt(emit.cast(position, uint32), emit.cast(emit.maximum(emit.add(room, before), 0), uint32))
 

@@ -45,11 +45,13 @@ def choose_mma(
     instruction = _choose_instruction(dot, dtype, target)
     if isinstance(instruction, Refusal):
         return MmaChoice("fma", dtype, chained=chained), instruction
-    fills_transpose = dot.result.shape[-1] >= instruction[0] and rows >= instruction[1]
+    fills_transpose = dot.result.shape[-1] >= instruction[0]
     swapped = fills_transpose and _is_right_in_registers(left, right, chained)
     if target.float8_mma and not target.emulates_float8 and _is_deep_float8(dot) and _are_along_k(left, right):
         native = (16, 8, STEP_BYTES)
-        return MmaChoice("mma.sync", dot.left.dtype, promoted=True, chained=chained, instruction=native), by_wgmma
+        return MmaChoice(
+            "mma.sync", dot.left.dtype, swapped, promoted=True, chained=chained, instruction=native
+        ), by_wgmma
     return MmaChoice("mma.sync", dtype, swapped, chained=chained, instruction=instruction), by_wgmma
 
 
@@ -90,7 +92,8 @@ def _choose_instruction(dot: Dot, dtype: DType, target: Target) -> Instruction |
     for m, n, k in shapes:
         if (m <= rows or dtype is not float64) and n <= columns and k <= dot.left.shape[-1]:
             return m, n, k
-    return Refusal(f"tensor cores need at least {f'{m} rows, ' * (dtype is float64)}{n} columns and a K of {k}")
+    fewest_rows = "8 rows, " if dtype is float64 else ""
+    return Refusal(f"tensor cores need at least {fewest_rows}8 columns and a K of {shapes[-1][-1]}")
 
 
 def _choose_wgmma(dot: Dot, left: Source, right: Source, target: Target, chained: bool) -> MmaChoice | Refusal:

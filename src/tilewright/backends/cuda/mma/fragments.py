@@ -76,6 +76,11 @@ def _pair(axes: list[list[int]], others: list[list[int]]) -> dict[int, int]:
     return {a: b for axis, other in zip(axes, others, strict=True) for a, b in zip(axis, other, strict=True)}
 
 
+def padded(bits: list[int]) -> list[int]:
+    """The three bits that count 8 rows or columns, with 0 for those that a shorter side lacks."""
+    return [*bits, 0, 0, 0][:3]
+
+
 def can_read_across_k(mma: MmaChoice, length: int) -> bool:
     """Whether the engine can read an operand that is contiguous along its M or N, of this length."""
     return mma.engine == "fma" or mma.dtype.size == 8 or (mma.dtype.size == 2 and length >= 16)
@@ -95,8 +100,8 @@ def accumulator_layout(op: Product, thread_bits: int) -> Layout:
         warps = [*rows, *reversed(n[log2(narrowest) :]), *[0] * warp_bits][:warp_bits]
     else:
         warps = _deal(batch, m[4:], n[3:], warp_bits, column_surplus=-1)
-    # Every engine's instruction leaves a 16x8 block in this way, or the upper half of one. Under 8 rows, lanes repeat.
-    registers, lanes = [n[0], *m[3:4]], [n[1], n[2], *m, 0, 0, 0][:LANE_BITS]
+    # Every engine's instruction leaves a 16x8 block in this way, or part of one. Lanes repeat what a side lacks.
+    registers, lanes = [*n[:1], *m[3:4]], [*padded(n)[1:], *padded(m)]
     return Layout.of([*registers, *without(n[3:] + m[4:] + batch, warps)], lanes + warps)
 
 

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from tilewright.backends.cuda.memory.shared import read_part
-from tilewright.backends.cuda.mma.fragments import Sides, Staged
+from tilewright.backends.cuda.mma.fragments import Sides, Staged, padded
 from tilewright.backends.cuda.thread_builder import Held, ThreadBuilder
 from tilewright.dtypes import float64
 from tilewright.ir.core import Value
-from tilewright.ir.layout import LANE_BITS, Layout, log2
+from tilewright.ir.layout import LANE_BITS, Layout, log2, span, without
 from tilewright.ir.ops.engines import Mma
 from tilewright.ir.ops.scheduled import Product
 
@@ -19,9 +19,10 @@ def multiply(emit: ThreadBuilder, op: Product, left: Held | Staged, right: Stage
     assert instruction is not None
     left_steps, right_steps = sides.left_k[sides.step_bits :], sides.right_k[sides.step_bits :]
     steps = 1 << len(left_steps)
-    # The result's first registers are one instruction's. The others pick a left fragment and a right one.
-    is_short = instruction[0] == 16 and len(sides.m) < 4  # then the instruction's lower 8 rows repeat the upper ones
-    outer = layout.registers[log2(instruction[0] * instruction[1]) - LANE_BITS - is_short :]
+    # The result's first registers are one instruction's, in which a 0 repeats what too short a side lacks. The others
+    # pick a left fragment and a right one.
+    own_bits = [padded(sides.n)[0], [*sides.m[3:], 0][0]][: log2(instruction[0] * instruction[1]) - LANE_BITS]
+    outer, lacks_lower_rows = without(layout.registers, own_bits), own_bits[1:] == [0]
     operands = sides.to_left, sides.to_right
     rows, columns = (Layout.of([bit for bit in outer if bit in own], ()).find(outer) for own in operands)
     fragments = tuple(zip(rows, columns, strict=True))
@@ -33,16 +34,15 @@ def multiply(emit: ThreadBuilder, op: Product, left: Held | Staged, right: Stage
     negates_total = op.subtracts and not negates_left and not op.mma.promoted
     if negates_total:
         total = emit.apply("neg", total)
-    if is_short:
-        total = _repeat_runs(emit, total, 2)
+    total = emit.renamed(Held(total, layout), [*own_bits, *outer])
     for step in range(steps):
         if isinstance(left, Held):
             a = emit.split(emit.renamed(left, sides.left_fragment(layout, whole=True).registers), steps)[step]
         else:
             a = read_part(emit, left.tile, sides.left_fragment(layout), left_steps, emit.const(step))
         b = read_part(emit, right.tile, _right_fragment(sides, layout), right_steps, emit.const(step))
-        if is_short:
-            a = _repeat_runs(emit, a, 1 << sides.word_bits)
+        if lacks_lower_rows:
+            a = emit.join([word for word in emit.split(a, a.size >> sides.word_bits) for _ in range(2)])
         if negates_left:
             a = emit.apply("neg", a)
         if op.mma.promoted:  # tensor cores may add float8 products in about 14 bits, so each step starts from zero
@@ -51,19 +51,14 @@ def multiply(emit: ThreadBuilder, op: Product, left: Held | Staged, right: Stage
             total = emit.apply("sub" if op.subtracts else "add", total, part)
         else:
             total = emit.result(Mma(a, b, total, fragments, instruction), *total.type)
-    if is_short:
-        total = emit.pick(total, [register for register in range(total.size) if register % 4 < 2])
+    total = emit.pick(total, span(1 << i for i, bit in enumerate([*own_bits, *outer]) if bit))
     return emit.sub(0, total) if negates_total else total  # unlike a negation, this leaves an exact zero positive
-
-
-def _repeat_runs(emit: ThreadBuilder, registers: Value, length: int) -> Value:
-    return emit.join([run for run in emit.split(registers, registers.size // length) for _ in range(2)])
 
 
 def _right_fragment(sides: Sides, result: Layout) -> Layout:
     k, word, columns = sides.right_k, sides.word_bits, result.through(sides.to_right)
-    lanes = [k[word], k[word + 1], *(sides.to_right[bit] for bit in sides.n[:3])]
-    registers = [*k[:word], *k[word + 2 : sides.step_bits], *columns.registers[1:]]
+    lanes = [k[word], k[word + 1], *padded([sides.to_right[bit] for bit in sides.n])]
+    registers = [*k[:word], *k[word + 2 : sides.step_bits], *without(columns.registers, lanes)]
     return Layout.of(registers, [*lanes, *columns.warps])
 
 

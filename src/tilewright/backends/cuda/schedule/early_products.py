@@ -12,7 +12,6 @@ from __future__ import annotations
 from tilewright.backends.cuda.remarks import Refusal, Remarks
 from tilewright.backends.cuda.schedule.choices import Choices
 from tilewright.backends.cuda.schedule.reordering import (
-    asserts_before,
     fit_in_registers,
     independent_products,
     reads_an_output,
@@ -24,6 +23,8 @@ from tilewright.ir.ops.faults import Fallible
 from tilewright.ir.ops.tiles import Dot
 from tilewright.ir.program import Program
 from tilewright.ir.rewrite import Rewriter, downstream, has_effect
+
+_SPARE_REGISTERS = 24  # for addresses and counters
 
 
 def start_products_early(program: Program, choices: Choices, remarks: Remarks) -> Program:
@@ -39,12 +40,14 @@ def start_products_early(program: Program, choices: Choices, remarks: Remarks) -
         if awaiting.isdisjoint(body[: body.index(firsts[-1])]):
             continue
         head = trip_head(loop, firsts, awaiting)
-        if refusal := _why_not_early(loop, head, firsts, choices):
-            remarks.note(firsts[-1], f"the product does not start with the trip's first: {refusal.reason}")
+        if not isinstance(head, Refusal):
+            head = _why_not_early(loop, head, firsts, choices) or head
+        if isinstance(head, Refusal):
+            remarks.note(firsts[-1], f"the product does not start with the trip's first: {head.reason}")
             continue
         remarks.note(firsts[-1], "the product starts with the trip's first, and runs beside the work on that one")
         reordered[loop.body] = Region(loop.body.params)
-        reordered[loop.body].ops = sorted(body, key=lambda op: op not in head)
+        reordered[loop.body].ops = [*(op for op in body if op in head), *(op for op in body if op not in head)]
     return _Reorderer(reordered).run(program) if reordered else program
 
 
@@ -52,12 +55,12 @@ def _why_not_early(loop: For, head: set[Op], firsts: list[Dot], choices: Choices
     if any(map(escapes, loop.body.ops[:-1])):
         return Refusal("a trip may end early")
     acts = any(has_effect(inner) and (op.regions or not isinstance(op, Fallible)) for op in head for inner in op.walk())
-    if acts or reads_an_output(head) or not head.issuperset(asserts_before(loop, head)):
+    if acts or reads_an_output(head):
         return Refusal("its operands must be made in order")
     # Half as much again as the first result stands for what is made from it.
     fresh = [dot.result.nbytes for dot in firsts if dot.accumulator not in loop.carried]
     live_bytes = sum(tile.nbytes for tile in loop.carried) + sum(fresh) + firsts[0].result.nbytes // 2
-    if not fit_in_registers(live_bytes, choices):
+    if not fit_in_registers(live_bytes, choices, _SPARE_REGISTERS):
         return Refusal("the tiles that are then alive together would not fit in registers")
     return None
 

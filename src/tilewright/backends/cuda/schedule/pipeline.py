@@ -145,7 +145,8 @@ class _Pipeliner(Rewriter):
             load, inner = self.prefetch.factors.get(value), self.prefetch.source_of(value).inner
             if load is None or inner is None:
                 return builder.cast(self.mapped[value], mma.dtype)
-            tile = self._stage_tile(load, value.shape, inner % len(value.shape))  # a transposition changes only that
+            # A transposition changes only which axis is contiguous.
+            tile = self._stage_tile(load, value.shape, inner % len(value.shape))
             if tile.dtype is mma.dtype:
                 return tile
             return builder.cast(builder.result(ReadShared(tile), *tile.type), mma.dtype)

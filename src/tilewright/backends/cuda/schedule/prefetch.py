@@ -16,7 +16,6 @@ from tilewright.backends.cuda.schedule.transport import (
     TileRead,
     Transport,
     choose_transport,
-    fills_swizzle,
     has_long_rows,
     is_small,
 )
@@ -144,8 +143,8 @@ class _Chooser:
         self.loops_without_loading = setting.target.setmaxnreg and self._loops_without_loading(looped)
 
     def _may_run_ahead(self, op: Op) -> bool:
-        """A lookup in a table never does. A check of a tile does only for a read, which then depends on it."""
-        if isinstance(op, Gather) and not is_small(op):
+        """Whether the code that fetches ahead may need `op`. It needs a tile's check only by way of a read."""
+        if isinstance(op, Gather) and not is_small(op):  # a large lookup is never fetched ahead
             return self.accesses.of_indexed(op).inner is not None
         return isinstance(op, TileRead) or (isinstance(op, Fallible) and not any(x.shape for x in op.results))
 
@@ -240,7 +239,7 @@ class _Chooser:
         """Threads read the tile when they first need it, so that it takes no registers until then."""
         factors, products, others = [], set(), set()
         for tile, user in self._final_users(read.result):
-            is_factor = isinstance(user, Dot) and user.accumulator is not tile and fills_swizzle(transport.access)
+            is_factor = isinstance(user, Dot) and user.accumulator is not tile and has_long_rows(transport.access)
             if is_factor and _contiguous_axis(tile, transport.inner) is not None:
                 factors.append(tile)
                 products.add(user)

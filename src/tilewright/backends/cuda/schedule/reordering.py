@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection
 
+from tilewright.backends.cuda.remarks import Refusal
 from tilewright.backends.cuda.schedule.choices import Choices
 from tilewright.ir.core import Op
 from tilewright.ir.ops.control import For
@@ -12,8 +13,6 @@ from tilewright.ir.ops.memory import MemoryAccess
 from tilewright.ir.ops.tiles import Dot
 from tilewright.ir.rewrite import downstream, has_effect, upstream
 
-_SPARE_REGISTERS = 24  # for addresses and counters
-
 
 def independent_products(loop: For, dots: Collection[Dot]) -> list[Dot]:
     """Those that need the result of none of the trip's products."""
@@ -21,20 +20,14 @@ def independent_products(loop: For, dots: Collection[Dot]) -> list[Dot]:
     return [dot for dot in dots if dot not in later]
 
 
-def trip_head(loop: For, firsts: Collection[Dot], fixed: set[Op]) -> set[Op]:
-    """What must run if these products are to start. It has the asserts before it too, if they can move."""
-    head = upstream(loop.body, [dot.result for dot in firsts])
-    asserts = asserts_before(loop, head)
+def trip_head(loop: For, firsts: Collection[Dot], fixed: set[Op]) -> set[Op] | Refusal:
+    """What must run if these products are to start. An assert that may explain a check's fault stays ahead of it."""
+    body, head = loop.body.ops, upstream(loop.body, [dot.result for dot in firsts])
+    end = max((at for at, op in enumerate(body) if op in head and isinstance(op, Check)), default=0)
+    asserts = [op for op in body[:end] if isinstance(op, Require)]
     found = upstream(loop.body, (operand for op in asserts for operand in op.operands)).union(asserts)
     acts = any(has_effect(inner) and not isinstance(inner, Fallible) for op in found for inner in op.walk())
-    return head if acts or found & fixed else head | found
-
-
-def asserts_before(loop: For, head: set[Op]) -> list[Require]:
-    """Those that precede one of the checks in `head`, whose fault they may be there to explain."""
-    body = loop.body.ops
-    end = max((at for at, op in enumerate(body) if op in head and isinstance(op, Check)), default=0)
-    return [op for op in body[:end] if isinstance(op, Require)]
+    return Refusal("an index's check would overtake an assert") if acts or found & fixed else head | found
 
 
 def reads_an_output(ops: Collection[Op]) -> bool:
@@ -42,7 +35,7 @@ def reads_an_output(ops: Collection[Op]) -> bool:
     return any(isinstance(op, MemoryAccess) and op.results and op.root.writable for op in moved)
 
 
-def fit_in_registers(tile_bytes: int, choices: Choices, spare: int = _SPARE_REGISTERS) -> bool:
+def fit_in_registers(tile_bytes: int, choices: Choices, spare: int) -> bool:
     return tile_bytes // 4 // choices.threads <= choices.registers - spare
 
 

@@ -108,6 +108,8 @@ def _analyse(loop: For, dots: list[Dot], choices: Choices) -> Rotation | Refusal
     # A left operand is made last too, so that it can take the registers of the one that was in flight.
     late |= {dot.left.op for dot in deferred if readers[dot.left] == [dot] and isinstance(dot.left.op, Cast)}
     head = trip_head(loop, firsts, late | set(dots))
+    if isinstance(head, Refusal):
+        return head
     if reads_an_output(head | late):
         return Refusal("it reads an output")
     rest = [op for op in body if op not in head and op not in tiles and op not in deferred]
