@@ -23,7 +23,7 @@ def test_float64_formulas_agree_with_python(device, tmp_path):
 
 def test_generated_products_agree(real_device, tmp_path):
     names = ["cuda"] if real_device == "cuda" else ["sm_90a", "sm_80"]
-    assert [products.multiply(seed, tmp_path, *names) for seed in range(8)].count("ran") >= 5
+    assert [products.multiply(seed, tmp_path, *names) for seed in range(1, 9)].count("ran") >= 5
 
 
 @pytest.mark.parametrize("fault", planted.FAULTS.values(), ids=list(planted.FAULTS))
