@@ -229,7 +229,7 @@ class CudaDevice(Device):
         strides: Sequence[int],
         box: Sequence[int],
         swizzle: int,
-        added_as: str,
+        added_as: str = "",
     ) -> bytes:
         """Encode a TMA descriptor. The axes run from the contiguous one outward, and `strides` are in elements."""
         with self as api:
