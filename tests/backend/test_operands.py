@@ -246,7 +246,8 @@ def test_a_step_so_large_that_later_trips_wrap(every_target):
     np.testing.assert_array_equal(c.numpy(), xs @ ys)
 
 
-def test_rows_beyond_a_single_one_are_copied_from_aligned_places(every_target):
-    (a, xs), (b, ys), c = whole_numbers(1, 100), whole_numbers(100, 32), tw.zeros((1, 32))
-    viewed(c.partition((16, 32)), a, b, 0, lambda a, n: a[n:], 0)
+@pytest.mark.parametrize(("length", "says"), [(104, "by cp.async"), (100, "the tensor is one row")])
+def test_a_single_row_is_copied_from_aligned_places_and_never_past_its_end(every_target, length, says):
+    (a, xs), (b, ys), c = whole_numbers(1, length), whole_numbers(length, 32), tw.zeros((1, 32))
+    launch_saying(viewed, c.partition((16, 32)), a, b, 0, lambda a, n: a[n:], 0, says=[says])
     np.testing.assert_array_equal(c.numpy(), xs @ ys)

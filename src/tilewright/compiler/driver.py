@@ -7,12 +7,14 @@ takes that through the back end, for one verdict and setting, unless the disk ca
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 from tilewright.abi import Argument
 from tilewright.backends.cuda.codegen import nvrtc
-from tilewright.backends.cuda.codegen.printer import print_cuda
+from tilewright.backends.cuda.codegen.printer import CudaSource, print_cuda
 from tilewright.backends.cuda.lower import lower
+from tilewright.backends.cuda.occupancy import blocks_within_reach
 from tilewright.backends.cuda.setting import Setting
 from tilewright.compiler import cache
 from tilewright.compiler.artifact import Artifact, BlockShape, Report, SideEffects
@@ -108,10 +110,11 @@ class Variant:
         """Compile `lowered`, whether or not the cache has the artifact."""
         lowered = self.lowered
         name, target = lowered.program.name, self.setting.target.name
-        with compiling(lowered.program.location):
-            source = print_cuda(lowered)
-        architecture = self.setting.architecture or self.setting.target.architecture
-        binary = nvrtc.compile_source(source.with_every_line(), name, architecture)
+        source, binary = self._compile(lowered)
+        if blocks := blocks_within_reach(lowered, binary.registers, self.setting.target):
+            denser = self._compile(replace(lowered, min_blocks=blocks))
+            if not denser[1].spills:
+                source, binary = denser
         return Artifact(
             name=name,
             target=target,
@@ -132,6 +135,12 @@ class Variant:
                 largest_tile=lowered.largest_tile,
             ),
         )
+
+    def _compile(self, lowered: ThreadProgram) -> tuple[CudaSource, nvrtc.Binary]:
+        with compiling(lowered.program.location):
+            source = print_cuda(lowered)
+        architecture = self.setting.architecture or self.setting.target.architecture
+        return source, nvrtc.compile_source(source.with_every_line(), lowered.program.name, architecture)
 
 
 def block_shape(lowered: ThreadProgram) -> BlockShape:

@@ -24,4 +24,5 @@ class ThreadProgram:
     largest_tile: str = ""  # what `explain` blames for spills, as a `Location.remark`
     cluster: int = 1  # blocks that run together, and reach each other's shared memory
     starts_early: bool = False  # it waits for the stream's earlier work itself, so it may be launched before that ends
+    min_blocks: int = 0  # that ptxas must leave registers for on each multiprocessor
     converts_float8: bool = False  # the target has instructions for that, which came with its float8 products

@@ -18,6 +18,7 @@ class Memory(NamedTuple):
     whole: bool  # the fastest axis's length is a multiple of `alignment`
     describable: bool  # by a TMA descriptor
     compact: bool  # every element's offset fits in 32 bits
+    ends_early: bool = False  # it is one row that is not `whole`, so no padding is likely to complete its last vector
 
     @staticmethod
     def of(shape: tuple[int, ...], strides: tuple[int, ...], pointer: int, itemsize: int) -> Memory:
@@ -36,7 +37,8 @@ class Memory(NamedTuple):
             and all(0 < length < TMA_MAX_LENGTH for length in shape)
             and all(0 < stride * itemsize < 1 << 40 for stride in others)
         )
-        return Memory(order, True, alignment, shape[order[0]] % alignment == 0, describable, compact)
+        whole = shape[order[0]] % alignment == 0
+        return Memory(order, True, alignment, whole, describable, compact, ends_early=not whole and not others)
 
 
 class Hints(NamedTuple):

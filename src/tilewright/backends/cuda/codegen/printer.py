@@ -108,7 +108,8 @@ def _attributes(lowered: ThreadProgram) -> str:
     # shared memory leaves every thread all its registers, or ptxas may spill to fit more blocks than can ever run.
     most_blocks = max(target.shared_bytes for target in TARGETS.values()) // max(lowered.shared_bytes, 1)
     is_alone = most_blocks * lowered.threads <= _THREADS_WITH_ALL_REGISTERS or lowered.program.body.find(MbarrierInit)
-    bounds = f"{lowered.threads}, 1" if is_alone else str(lowered.threads)
+    blocks = lowered.min_blocks or int(bool(is_alone))
+    bounds = f"{lowered.threads}, {blocks}" if blocks else str(lowered.threads)
     attributes = [f"__launch_bounds__({bounds})"]
     if lowered.cluster > 1:
         attributes.append(f"__cluster_dims__({lowered.cluster}, 1, 1)")

@@ -61,6 +61,10 @@ def choose_transport(read: TileRead, access: Access, setting: Setting) -> Transp
     no_tma = _why_not_tma(read, access, setting)
     if no_tma is None and not sliced_axes(read.window):
         return Transport(access, True, None)
+    if not access.whole and setting.memory_of(read.root.name).ends_early:  # `cp.async` reads all of a cut vector
+        if dtype.size < _MIN_COPY_BYTES:
+            return Refusal("the tensor is one row, whose length is not a multiple of 16 bytes")
+        access = access._replace(width=1, whole=True)
     if access.width * dtype.size < _MIN_COPY_BYTES:
         return Refusal(f"its rows are not known to be contiguous and start at multiples of {_MIN_COPY_BYTES} bytes")
     if read.result.size > _MAX_COPIES * access.width:
