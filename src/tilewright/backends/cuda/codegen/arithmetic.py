@@ -58,11 +58,11 @@ class Arithmetic(OpPrinter):
         return self.out.define(ctype, spelling.format(condition, if_true, if_false))
 
     def _divide_by_reciprocals(self, op: Apply, rows: list[tuple[str, ...]]) -> list[str]:
-        suffix = "_roughly" if op in self._approximations else ""
+        divide = "divide_roughly" if op in self._approximations else "divide"
         quotients = []
         for dividend, divisor in rows:
-            prepared = self.out.define("Divisor", f"prepare_divisor{suffix}({divisor})")
-            quotients.append(self.out.define("float", f"divide{suffix}({dividend}, {prepared})"))
+            prepared = self.out.define("Divisor", f"prepare_divisor({divisor})")
+            quotients.append(self.out.define("float", f"{divide}({dividend}, {prepared})"))
         return quotients
 
     def on_bitcast(self, op: Bitcast) -> list[str]:

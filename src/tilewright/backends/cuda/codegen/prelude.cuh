@@ -73,9 +73,10 @@ DEVICE float tanh_roughly(float x) { asm("tanh.approx.f32 %0, %0;" : "+f"(x)); r
 // Many elements over one divisor: one reciprocal, then a multiplication and one correcting step for each.
 // The scale keeps the reciprocal normal. The correction is NaN beside an infinity, and loses the sign of a zero.
 struct Divisor { float value, inverse, scale; };
-DEVICE float scale_for(float b) { return fabsf(b) > 0x1p124f ? 0x1p-24f : fabsf(b) < 0x1p-124f ? 0x1p24f : 1.0f; }
-DEVICE Divisor prepare_divisor(float b) { float s = scale_for(b); return {b * s, __frcp_rn(b * s), s}; }
-DEVICE Divisor prepare_divisor_roughly(float b) { float s = scale_for(b); return {b * s, fast_reciprocal(b * s), s}; }
+DEVICE Divisor prepare_divisor(float b) {
+  float scale = fabsf(b) > 0x1p124f ? 0x1p-24f : fabsf(b) < 0x1p-124f ? 0x1p24f : 1.0f;
+  return {b * scale, __frcp_rn(b * scale), scale};
+}
 DEVICE float divide_roughly(float a, Divisor b) { return a * b.inverse * b.scale; }
 DEVICE float divide(float a, Divisor b) {
   float rough = a * b.inverse, fine = fmaf(fmaf(-rough, b.value, a), b.inverse, rough);

@@ -15,11 +15,13 @@ from tilewright.ir.threads import WARP
 
 def initialise_barriers(emit: ThreadBuilder, kernel: ScheduledProgram) -> None:
     for ring, stages in kernel.allocation.stages.items():
-        releasing_warps = kernel.threads // WARP * (kernel.scheduler.cluster_size if ring.multicast else 1)
+        warps = kernel.threads // WARP
+        releases = warps * kernel.scheduler.cluster_size if ring.multicast else 0
+        releases = releases + kernel.threads if ring.threads_copy else max(releases, warps)
         if ring is kernel.scheduler.queue:
-            releasing_warps += kernel.copying_threads // WARP
+            releases += kernel.copying_threads // WARP
         filling = 1 + kernel.copying_threads * ring.threads_copy
-        for i, count in enumerate([filling] * stages + [releasing_warps] * stages):
+        for i, count in enumerate([filling] * stages + [releases] * stages):
             emit.insert(MbarrierInit(emit.const(kernel.allocation.barriers[ring] + i * BARRIER_BYTES), count))
     emit.insert(ProxyFence())
 
@@ -60,12 +62,18 @@ class PipelineState:
         return stage, self.emit.insert(MbarrierWait(self.full_barrier(stage), phase))
 
     def release(self, stage: Value, when: Value) -> None:
-        """One lane arrives for its warp, or one for each of the cluster's blocks."""
+        """One lane arrives for its warp, or one for each of the cluster's blocks.
+
+        Where `cp.async` refills the stage, every lane does. That costs nothing, and racecheck cannot follow one lane's
+        arrival for the others.
+        """
         emit = self.emit
         lane, empty = emit.and_(emit.thread, WARP - 1), self._empty_barrier(stage)
+        if self.ring.threads_copy:
+            emit.insert(MbarrierArrive(empty, when))
         if self.ring.multicast:
             emit.insert(MbarrierArriveIn(empty, emit.and_(when, emit.lt(lane, self._cluster_size)), lane))
-        else:
+        elif not self.ring.threads_copy:
             emit.insert(MbarrierArrive(empty, emit.and_(when, emit.eq(lane, 0))))
 
     def advance(self) -> None:
