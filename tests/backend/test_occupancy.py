@@ -26,3 +26,9 @@ def test_the_step_is_taken_only_if_it_is_near_and_needed(nvrtc, monkeypatch, reg
     x, kernel = tw.zeros(4096), tw.kernel(doubled)
     cuda = kernel.compile(tw.zeros(4096).partition(4096), x, target="sm_90a").cuda
     assert (f"__launch_bounds__(256, {blocks})" if blocks else "__launch_bounds__(256)") in cuda
+
+
+def test_a_kernel_that_the_driver_has_seen_still_has_its_report(gpu, monkeypatch, tmp_path):
+    for folder in "ab":
+        monkeypatch.setenv("TILEWRIGHT_CACHE", str(tmp_path / folder))
+        assert "Used " in tw.kernel(doubled).explain(tw.zeros(4096).partition(4096), tw.zeros(4096))

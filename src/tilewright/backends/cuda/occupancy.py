@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 from tilewright.backends.cuda.target import REGISTER_FILE_BYTES, Target
 from tilewright.ir.ops.copies import CpAsync
 from tilewright.ir.ops.engines import MbarrierInit, Mma, Wgmma
@@ -18,7 +20,7 @@ def blocks_within_reach(lowered: ThreadProgram, registers: int, target: Target) 
     if program.threads or any(isinstance(op, CpAsync | MbarrierInit | Mma | Wgmma) for op in program.body.walk()):
         return None
     granules = REGISTER_FILE_BYTES // 4 // lowered.threads // _GRANULE  # for each thread of a block that is alone
-    blocks = granules // -(-registers // _GRANULE) + 1
+    blocks = granules // max(math.ceil(registers / _GRANULE), 1) + 1
     fits = blocks * lowered.shared_bytes <= target.shared_bytes and blocks * lowered.threads <= BLOCK
     is_near = registers <= _MOST_EXCESS * (granules // blocks * _GRANULE)
     return blocks if blocks <= _ENOUGH_BLOCKS and fits and is_near else None

@@ -17,6 +17,7 @@ _OPTIONS = (
     "-diag-suppress=68,111,128,177,186,514,550",
 )
 _OLDEST_VERSION = (12, 8)  # the first that has every instruction which we print
+_FIRST_WITH_A_CACHE = (12, 9)
 
 
 class Binary(NamedTuple):
@@ -64,6 +65,8 @@ def compile_source(text: str, kernel: str, target: str, *extra_options: str) -> 
     stored = disk_cache.read(key)
     if stored is None:
         _require_suitable(nvrtc, target)
+        if nvrtc.nvrtcVersion()[1:] >= _FIRST_WITH_A_CACHE:
+            options += ("--no-cache",)  # what comes from the driver's cache has no report of registers and spills
         stored = _run(nvrtc, text, options, f"NVRTC could not compile `{kernel}` for {target}")
         disk_cache.write(key, stored)
     log, _, cubin = stored.partition(b"\0")
