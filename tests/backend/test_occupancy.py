@@ -22,7 +22,6 @@ def test_the_step_is_taken_only_if_it_is_near_and_needed(nvrtc, monkeypatch, reg
         return blocks_within_reach(replace(lowered, shared_bytes=shared_bytes), registers, target)
 
     monkeypatch.setattr(driver, "blocks_within_reach", pretending)
-    monkeypatch.setattr(driver.cache, "fetch", lambda inputs, build: build())
     x, kernel = tw.zeros(4096), tw.kernel(doubled)
     cuda = kernel.compile(tw.zeros(4096).partition(4096), x, target="sm_90a").cuda
     assert (f"__launch_bounds__(256, {blocks})" if blocks else "__launch_bounds__(256)") in cuda
