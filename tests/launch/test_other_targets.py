@@ -104,7 +104,7 @@ def test_the_code_is_the_target_s_and_the_cubin_the_gpu_s(pretend, run_as, name)
     args = product_arguments()
     compiled, own = kernels.matmul.compile(*args), kernels.matmul.compile(*args, target=name)
     assert compiled.cuda == own.cuda and "for 'sm_90a'" in compiled.log and f"for '{name}" in own.log
-    assert tw.target_info() == {"name": name, "shared_bytes": 99 * 1024, "wgmma": False}
+    assert tw.target_info() == {"name": name, "shared_bytes": 99 * 1024, "tma": name == "sm_120", "wgmma": False}
     assert f"this GPU, sm_90a, which TILEWRIGHT_TARGET runs as {name}" in kernels.matmul.explain(*args)
 
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from tilewright.ir.builder import Builder
 from tilewright.ir.core import REGION_PARAMETER, Effect, Label, Op, Region, Value, types_of
-from tilewright.ir.ops.control import AnyLoop, Control, Exit, If, Scope, Structured
+from tilewright.ir.ops.control import AnyLoop, Control, Exit, For, If, Scope, Structured
 from tilewright.ir.ops.tiles import Broadcast, Reshape
 from tilewright.ir.ops.values import Apply, Cast, Const
 from tilewright.ir.program import Program
@@ -62,6 +62,15 @@ class Rewriter:
             self.mapped.update(zip(region.params, copy.params, strict=True))
             self.inline(region.ops)
         return copy
+
+    def rebuild(self, loop: For, operands: list[Value], fill_body: Callable[[], object]) -> Sequence[Value]:
+        """Emit `loop` with these operands, and a body that `fill_body` builds once its parameters are mapped."""
+        start, _, *initial = operands
+        with self.builder.inside(Region([Value(*value.type) for value in (start, *initial)])) as body:
+            self.mapped.update(zip(loop.body.params, body.params, strict=True))
+            fill_body()
+        self.builder.location = loop.location
+        return self.builder.insert(loop.with_operands(operands, [body]), types_of(initial)).results
 
     def _dissolve(self, op: Control, region: Region) -> Sequence[Value]:
         """Run `region` in place of `op`, inside a scope only if control can leave it early."""

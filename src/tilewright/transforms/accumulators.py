@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from tilewright.ir.core import Label, Op, Region, Shape, Value
+from tilewright.ir.core import Label, Op, Shape, Value
 from tilewright.ir.ops.control import Exit, For, If
 from tilewright.ir.ops.tiles import Dot, Reshape
 from tilewright.ir.program import Program
@@ -40,18 +40,20 @@ class _Reshaper(Rewriter):
             operands = self._reshaped(operands, self.shapes[op.target])
         if not isinstance(op, For | If) or op.label not in self.shapes:
             return super().rewrite(op, operands)
-        types = [(result.dtype, shape) for result, shape in zip(op.results, self.shapes[op.label], strict=True)]
-        old_shapes = [result.shape for result in op.results]
+        shapes = self.shapes[op.label]
         if isinstance(op, For):
-            operands[2:] = self._reshaped(operands[2:], self.shapes[op.label])
-            with self.builder.inside(Region([Value(*each) for each in (op.index.type, *types)])) as body:
-                self.mapped.update(zip(op.body.params, self._reshaped(body.params, [(), *old_shapes]), strict=True))
-                self.inline(op.body.ops)
-            regions = [body]
+            results = self.rebuild(op, [*operands[:2], *self._reshaped(operands[2:], shapes)], lambda: self._trip(op))
         else:
-            regions = [self.copy(region) for region in op.regions]
-        self.builder.location = op.location
-        return self._reshaped(self.builder.insert(op.with_operands(operands, regions), types).results, old_shapes)
+            branch = op.with_operands(operands, [self.copy(region) for region in op.regions])
+            self.builder.location = op.location
+            types = [(result.dtype, shape) for result, shape in zip(op.results, shapes, strict=True)]
+            results = self.builder.insert(branch, types).results
+        return self._reshaped(results, [result.shape for result in op.results])
+
+    def _trip(self, loop: For) -> None:
+        for carried in loop.carried:
+            self.mapped[carried] = self.builder.reshape(self.mapped[carried], carried.shape)
+        self.inline(loop.body.ops)
 
     def _reshaped(self, values: Sequence[Value], shapes: Sequence[Shape]) -> list[Value]:
         return [self.builder.reshape(value, shape) for value, shape in zip(values, shapes, strict=True)]

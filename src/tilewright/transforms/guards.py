@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 from functools import partial
 
-from tilewright.ir.core import Label, Op, Region, Value, types_of
+from tilewright.ir.core import Label, Op, Region, Value
 from tilewright.ir.ops.control import Exit, For, If, Scope, escapes
 from tilewright.ir.ops.tiles import Dot
 from tilewright.ir.program import Program
@@ -54,11 +54,7 @@ class _Guarder(Rewriter):
             return super().rewrite(op, operands)
         if isinstance(op, Scope):
             return self._finish(op.body.ops)
-        with self.builder.inside(Region([Value(*param.type) for param in op.body.params])) as body:
-            self.mapped.update(zip(op.body.params, body.params, strict=True))
-            self.builder.exit(op.label, self._finish(op.body.ops))
-        self.builder.location = op.location
-        return self.builder.insert(op.with_operands(operands, [body]), types_of(op.results)).results
+        return self.rebuild(op, operands, lambda: self.builder.exit(op.label, self._finish(op.body.ops)))
 
     def _finish(self, ops: Sequence[Op]) -> list[Value]:
         """Copy operations up to an exit, and give its values."""

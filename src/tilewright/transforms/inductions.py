@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from tilewright.dtypes import unsigned
-from tilewright.ir.core import Op, Region, Value, types_of
+from tilewright.ir.core import Op, Value
 from tilewright.ir.ops.control import Exit, For
 from tilewright.ir.ops.memory import Gather, Load
 from tilewright.ir.ops.tiles import Dot
@@ -51,20 +51,18 @@ class _Expander(Rewriter):
     def rewrite(self, op: Op, operands: list[Value]) -> Sequence[Value]:
         if not isinstance(op, For) or op not in self.steps:
             return super().rewrite(op, operands)
-        builder = self.builder
-        with builder.inside(Region([Value(*param.type) for param in op.body.params])) as body:
-            self.mapped.update(zip(op.body.params, body.params, strict=True))
-            trip = self._trip_number(op)
-            for carried, advance in self.steps[op].items():
-                step = advance.inputs[1]
-                behind = upstream(op.body, [step])
-                self.inline([inner for inner in op.body.ops if inner in behind])
-                moved = builder.mul(builder.cast(trip, carried.dtype), self.mapped[step])
-                initial = self.mapped[op.initial[op.carried.index(carried)]]
-                self.mapped[carried] = builder.apply(advance.kind, initial, moved)
-            self.inline(op.body.ops)
-        builder.location = op.location
-        return builder.insert(op.with_operands(operands, [body]), types_of(op.results)).results
+        return self.rebuild(op, operands, lambda: self._trip(op))
+
+    def _trip(self, loop: For) -> None:
+        builder, trip = self.builder, self._trip_number(loop)
+        for carried, advance in self.steps[loop].items():
+            step = advance.inputs[1]
+            behind = upstream(loop.body, [step])
+            self.inline([op for op in loop.body.ops if op in behind])
+            moved = builder.mul(builder.cast(trip, carried.dtype), self.mapped[step])
+            initial = self.mapped[loop.initial[loop.carried.index(carried)]]
+            self.mapped[carried] = builder.apply(advance.kind, initial, moved)
+        self.inline(loop.body.ops)
 
     def _trip_number(self, loop: For) -> Value:
         builder, index, start = self.builder, self.mapped[loop.index], self.mapped[loop.start]

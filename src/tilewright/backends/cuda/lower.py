@@ -14,6 +14,7 @@ from tilewright.backends.cuda.layout.convert import insert_conversions
 from tilewright.backends.cuda.layout.indices import lay_out_indices
 from tilewright.backends.cuda.memory.access import Accesses
 from tilewright.backends.cuda.memory.allocate import allocate
+from tilewright.backends.cuda.occupancy import min_blocks
 from tilewright.backends.cuda.remarks import Remarks
 from tilewright.backends.cuda.schedule.barriers import insert_barriers
 from tilewright.backends.cuda.schedule.choices import choose
@@ -73,6 +74,7 @@ def lower(program: Program, setting: Setting, observe: Observer = lambda name, i
     lowered.notes, lowered.limits = [*lowered.notes, *remarks.notes], remarks.limits
     convert_small_integers(lowered)
     prune(lowered.program.body)
+    lowered.min_blocks = min_blocks(lowered, setting.target)
     verify(lowered.program, Level.THREAD)
     observe("emit", lowered.program)
     return lowered

@@ -1,4 +1,4 @@
-"""Finds when a few registers fewer would fit one more block on a multiprocessor, which ptxas only sometimes sees."""
+"""Chooses a kernel's launch bounds: how many blocks ptxas must leave registers for on each multiprocessor."""
 
 from __future__ import annotations
 
@@ -12,10 +12,24 @@ from tilewright.ir.threads import BLOCK, ThreadProgram
 _GRANULE = 8  # registers are given to threads in multiples of this
 _ENOUGH_BLOCKS = 4
 _MOST_EXCESS = 1.2
+_THREADS_WITH_ALL_REGISTERS = 256
+
+
+def min_blocks(lowered: ThreadProgram, target: Target) -> int:
+    """One, or 0 to leave it to ptxas.
+
+    A kernel with a producer must say so, or ptxas ignores `setmaxnreg`. So must one whose shared memory leaves every
+    thread all its registers, or ptxas may spill to fit more blocks than can ever run.
+    """
+    most_threads = target.shared_bytes // max(lowered.shared_bytes, 1) * lowered.threads
+    return int(most_threads <= _THREADS_WITH_ALL_REGISTERS or bool(lowered.program.body.find(MbarrierInit)))
 
 
 def blocks_within_reach(lowered: ThreadProgram, registers: int, target: Target) -> int | None:
-    """Only for a tile kernel with no pipeline and no tensor cores, where only other blocks hide latency."""
+    """One more than now fit, if that takes just a few registers fewer, which ptxas only sometimes sees.
+
+    Only for a tile kernel with no pipeline and no tensor cores, where only other blocks hide latency.
+    """
     program = lowered.program
     if program.threads or any(isinstance(op, CpAsync | MbarrierInit | Mma | Wgmma) for op in program.body.walk()):
         return None

@@ -20,7 +20,7 @@ _FORWARD = {64: Tile(128, 64, 8), 128: Tile(128, 64, 8), 256: Tile(64, 32, 8)}
 _QUERY_GRADIENT = {64: Tile(128, 64, 8), 128: Tile(64, 64, 8), 256: Tile(64, 32, 8)}
 _KEY_GRADIENTS = {64: Tile(64, 64, 8), 128: Tile(64, 32, 8), 256: Tile(32, 32, 4)}
 # Warps with 32 rows read half as many fragments. They need every register, which only the plainest code leaves them.
-_FORWARD_BEFORE_HOPPER = _FORWARD | {128: Tile(128, 32, 4)}
+_FORWARD_WITHOUT_TMA = _FORWARD | {128: Tile(128, 32, 4)}
 
 
 def tile_width(q: Array) -> int:
@@ -29,8 +29,8 @@ def tile_width(q: Array) -> int:
 
 
 def for_forward(q: Array) -> list[Tile]:
-    is_plainest = q.ndim == 4 and q.shape[-1] == 128 and tw.target_info(q.device)["name"].startswith("sm_8")
-    best = _FORWARD_BEFORE_HOPPER if is_plainest else _FORWARD
+    is_plainest = q.ndim == 4 and q.shape[-1] == 128 and not tw.target_info(q.device)["tma"]
+    best = _FORWARD_WITHOUT_TMA if is_plainest else _FORWARD
     return _suited(q, best, [Tile(rows, rows, max(rows // 16, 4)) for rows in _row_counts(q)])
 
 

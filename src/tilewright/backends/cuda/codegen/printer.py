@@ -21,10 +21,8 @@ from tilewright.backends.cuda.codegen.registers import Registers
 from tilewright.backends.cuda.codegen.reports import Reports
 from tilewright.backends.cuda.codegen.tma import Tma
 from tilewright.backends.cuda.codegen.writer import line_directive
-from tilewright.backends.cuda.target import TARGETS
 from tilewright.errors import InternalError
 from tilewright.ir.core import OPERATIONS
-from tilewright.ir.ops.engines import MbarrierInit
 from tilewright.ir.roots import Argument
 from tilewright.ir.threads import ThreadProgram
 
@@ -42,8 +40,6 @@ _COMMON_PRINTERS: tuple[type[OpPrinter], ...] = (
     TensorCores,
     Tma,
 )
-
-_THREADS_WITH_ALL_REGISTERS = 256
 
 
 class CudaSource(NamedTuple):
@@ -104,12 +100,7 @@ def make_context(lowered: ThreadProgram) -> Context:
 
 
 def _attributes(lowered: ThreadProgram) -> str:
-    # A pipeline states its one block for each multiprocessor, or ptxas ignores `setmaxnreg`. So does a kernel whose
-    # shared memory leaves every thread all its registers, or ptxas may spill to fit more blocks than can ever run.
-    most_blocks = max(target.shared_bytes for target in TARGETS.values()) // max(lowered.shared_bytes, 1)
-    is_alone = most_blocks * lowered.threads <= _THREADS_WITH_ALL_REGISTERS or lowered.program.body.find(MbarrierInit)
-    blocks = lowered.min_blocks or int(bool(is_alone))
-    bounds = f"{lowered.threads}, {blocks}" if blocks else str(lowered.threads)
+    bounds = f"{lowered.threads}, {lowered.min_blocks}" if lowered.min_blocks else str(lowered.threads)
     attributes = [f"__launch_bounds__({bounds})"]
     if lowered.cluster > 1:
         attributes.append(f"__cluster_dims__({lowered.cluster}, 1, 1)")
