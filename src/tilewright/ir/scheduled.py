@@ -67,6 +67,7 @@ class ScheduledProgram:
     has_producer: bool = False  # if not, the computing threads fill the rings themselves
     copying_threads: int = 1  # how many fill the rings
     register_split: RegisterSplit | None = None
+    has_async_proxy: bool = True  # it came with TMA, as did early launches and waits that suspend a thread
     layouts: dict[Value, Layout] = field(default_factory=dict)
     scratch: dict[Op, Buffer] = field(default_factory=dict)  # for each operation that exchanges elements through memory
     allocation: Allocation = field(default_factory=Allocation)

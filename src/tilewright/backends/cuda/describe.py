@@ -126,7 +126,7 @@ def describe_schedule(kernel: ScheduledProgram, setting: Setting, remarks: Remar
     _describe_common(body, setting, remarks)
     if starts_early(kernel):
         remarks.note(None, "the launch starts while the one before it ends, and waits before it touches memory")
-    elif kernel.has_producer:
+    elif kernel.has_producer and kernel.has_async_proxy:
         remarks.note(None, "the launch waits for the one before it to end: a pipelined loop has a load by threads")
 
 

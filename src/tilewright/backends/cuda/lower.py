@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection
-from dataclasses import replace
+from collections.abc import Callable
 
 from tilewright.backends.cuda import describe
 from tilewright.backends.cuda.conversions.small_integers import convert_small_integers
@@ -23,6 +22,7 @@ from tilewright.backends.cuda.schedule.early_products import start_products_earl
 from tilewright.backends.cuda.schedule.multistage import insert_multistage
 from tilewright.backends.cuda.schedule.ping_pong import insert_ping_pong
 from tilewright.backends.cuda.schedule.pipeline import insert_pipeline
+from tilewright.backends.cuda.schedule.prefetch import NoRoom
 from tilewright.backends.cuda.schedule.roles import assign_roles
 from tilewright.backends.cuda.schedule.rotation import rotate_loops
 from tilewright.backends.cuda.schedule.stores import store_by_tma
@@ -65,7 +65,7 @@ def lower(program: Program, setting: Setting, observe: Observer = lambda name, i
         lowered, remarks = emit_thread_kernel(program, setting), Remarks()
         describe.describe_thread_kernel(program, setting, remarks)
     else:
-        kernel, remarks = _schedule(program, setting, observe)
+        kernel, remarks = _schedule(program, setting, observe, NoRoom())
         _require_room(program, kernel.allocation.nbytes, setting)
         lowered = emit_tile_kernel(kernel, setting)
         describe.describe_schedule(kernel, setting, remarks)
@@ -81,14 +81,14 @@ def lower(program: Program, setting: Setting, observe: Observer = lambda name, i
 
 
 def _schedule(
-    program: Program, setting: Setting, observe: Observer, too_large: Collection[str] = ()
+    program: Program, setting: Setting, observe: Observer, no_room: NoRoom
 ) -> tuple[ScheduledProgram, Remarks]:
     remarks = Remarks()
-    choices = choose(program, setting, too_large)
+    choices = choose(program, setting, no_room)
     ordered = program
     for name, reorder in _REORDERINGS.items():
         if (changed := reorder(ordered, choices, remarks)) is not ordered:
-            ordered, choices = changed, choose(changed, setting, too_large)
+            ordered, choices = changed, choose(changed, setting, no_room)
         observe(name, ordered)
     describe.describe_choices(ordered, setting, choices, remarks)
 
@@ -105,6 +105,7 @@ def _schedule(
         choices.prefetch.has_producer,
         choices.copying_threads,
         choices.register_split,
+        has_async_proxy=setting.target.tma,
     )
     observe("roles", kernel)
 
@@ -118,14 +119,13 @@ def _schedule(
     observe("layout", kernel)
     kernel.allocation = allocate(kernel, setting)
     if _starves_producer(kernel, setting):
-        without = replace(setting, target=setting.target._replace(setmaxnreg=False))
-        kernel, remarks = _schedule(program, without, observe, too_large)
+        kernel, remarks = _schedule(program, setting, observe, no_room._replace(producer=True))
         remarks.note(None, "no producer warps: shared memory has no room for two stages of each of their rings")
         return kernel, remarks
     if kernel.allocation.nbytes > setting.target.shared_bytes and kernel.rings:
         # Not even one stage of each ring fits. Threads must load the largest tile, which changes the other choices.
         largest = max(choices.prefetch.batch_of, key=lambda load: load.result.nbytes)
-        return _schedule(program, setting, observe, [*too_large, largest.root.name])
+        return _schedule(program, setting, observe, no_room._replace(tensors=(*no_room.tensors, largest.root.name)))
     observe("allocate", kernel)
 
     insert_multistage(kernel, choices.reporting.moved)

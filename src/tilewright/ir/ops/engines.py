@@ -182,10 +182,11 @@ class MbarrierArriveIn(Op):
 
 @operation("mbarrier_wait", Level.THREAD, Effect.SYNCHRONIZES)
 class MbarrierWait(Op):
-    """Waits until the phase of this parity has completed."""
+    """Waits until the phase of this parity has completed. Where a thread cannot sleep until then, it `polls`."""
 
     address: Value
     parity: Value
+    polls: bool = False
 
     def is_well_typed(self) -> bool:
         return are_scalars(int32, self.address, self.parity)

@@ -84,5 +84,6 @@ class Barriers(OpPrinter):
             out.asm(text, inputs=[*self.shared_addresses(op.address), f'"r"({out.scalar(op.block)})'])
 
     def on_mbarrier_wait(self, op: MbarrierWait) -> None:
-        text = "{.reg .pred p; WAIT: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra WAIT;}"
+        wait = "test_wait" if op.polls else "try_wait"
+        text = f"{{.reg .pred p; WAIT: mbarrier.{wait}.parity.shared::cta.b64 p, [%0], %1; @!p bra WAIT;}}"
         self.out.asm(text, inputs=[*self.shared_addresses(op.address), f'"r"({self.out.scalar(op.parity)})'])

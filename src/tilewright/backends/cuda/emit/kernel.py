@@ -48,7 +48,8 @@ def emit_tile_kernel(kernel: ScheduledProgram, setting: Setting) -> ThreadProgra
             emit.insert(ClusterBarrier())
         else:
             emit.barrier(threads)
-        emit.insert(AwaitEarlierLaunch())
+        if kernel.has_async_proxy:
+            emit.insert(AwaitEarlierLaunch())
         producer, consumer = body.find(Role)
         emit.branch(emit.le(kernel.threads // WARP, emit.warp), lambda: produce(producer), lambda: consume(consumer))
         if scheduler.cluster:
@@ -74,4 +75,4 @@ def starts_early(kernel: ScheduledProgram) -> bool:
         reads = (op for op in loop.walk() if isinstance(op, Load | Gather))
         if loop.body.find(WaitFull) and any(op.result.shape and not op.root.writable for op in reads):
             return False
-    return kernel.has_producer
+    return kernel.has_producer and kernel.has_async_proxy

@@ -23,7 +23,8 @@ def initialise_barriers(emit: ThreadBuilder, kernel: ScheduledProgram) -> None:
         filling = 1 + kernel.copying_threads * ring.threads_copy
         for i, count in enumerate([filling] * stages + [releases] * stages):
             emit.insert(MbarrierInit(emit.const(kernel.allocation.barriers[ring] + i * BARRIER_BYTES), count))
-    emit.insert(ProxyFence())
+    if kernel.has_async_proxy:
+        emit.insert(ProxyFence())
 
 
 def stage_address(emit: ThreadBuilder, kernel: ScheduledProgram, ring: Ring, stage: Value, offset: int) -> Value:
@@ -54,12 +55,15 @@ class PipelineState:
     def wait_empty(self, stage: Value) -> None:
         """A barrier that was just made counts as having finished the phase before, so the first lap does not wait."""
         emit = self.emit
-        emit.insert(MbarrierWait(self._empty_barrier(stage), emit.xor(emit.get(self._phase), 1)))
+        self._wait(self._empty_barrier(stage), emit.xor(emit.get(self._phase), 1))
 
     def wait_full(self) -> tuple[Value, MbarrierWait]:
         """Give the stage, and the wait itself."""
         stage, phase = self.emit.get(self._stage), self.emit.get(self._phase)
-        return stage, self.emit.insert(MbarrierWait(self.full_barrier(stage), phase))
+        return stage, self._wait(self.full_barrier(stage), phase)
+
+    def _wait(self, barrier: Value, parity: Value) -> MbarrierWait:
+        return self.emit.insert(MbarrierWait(barrier, parity, polls=not self._kernel.has_async_proxy))
 
     def release(self, stage: Value, when: Value) -> None:
         """One lane arrives for its warp, or one for each of the cluster's blocks.

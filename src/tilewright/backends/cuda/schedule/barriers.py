@@ -104,7 +104,7 @@ class _Barriers:
                     self._before(op)
                     region.ops.append(op)
                     self._after(op)
-                if op in last_readers:
+                if op in last_readers and self.kernel.has_async_proxy:
                     # Or TMA could refill the stage while these reads are outstanding. One lane releases it for all.
                     self.builder.insert(ProxyFence())
                     self._barrier(WARP)

@@ -8,10 +8,10 @@ from typing import NamedTuple
 from tilewright.backends.cuda.layout.assign import recomputed_tiles
 from tilewright.backends.cuda.mma.choice import MAX_RESULT_BYTES, choose_mma
 from tilewright.backends.cuda.remarks import Refusal
-from tilewright.backends.cuda.schedule.prefetch import Prefetch, choose_prefetch
+from tilewright.backends.cuda.schedule.prefetch import NoRoom, Prefetch, choose_prefetch, result_bytes
 from tilewright.backends.cuda.schedule.repeatable import Reporting, choose_reporting
 from tilewright.backends.cuda.schedule.transport import is_small
-from tilewright.backends.cuda.schedule.warps import SMALL_PIECE, choose_threads, result_bytes
+from tilewright.backends.cuda.schedule.warps import SMALL_PIECE, choose_threads
 from tilewright.backends.cuda.setting import Setting
 from tilewright.backends.cuda.target import REGISTER_FILE_BYTES
 from tilewright.errors import CompileError
@@ -40,6 +40,7 @@ class Choices(NamedTuple):
     slower_engines: dict[Dot, Refusal]  # why a product does not use a faster one
     threads: int
     pieces_per_block: int
+    moves_registers: bool  # from a producer to the consumer
 
     @property
     def copying_threads(self) -> int:
@@ -53,7 +54,7 @@ class Choices(NamedTuple):
 
     @property
     def register_split(self) -> RegisterSplit | None:
-        if not self.prefetch.has_producer:
+        if not self.moves_registers:
             return None
         is_busy = self.copying_threads > WARP or self.reporting.ahead
         if is_busy and self.threads == 2 * WARPGROUP and result_bytes(self.mma) <= _SMALL_RESULTS:
@@ -67,8 +68,8 @@ class Choices(NamedTuple):
         return split.consumer if split else min(REGISTER_FILE_BYTES // 4 // self.threads, _MAX_REGISTERS)
 
 
-def choose(program: Program, setting: Setting, too_large: Collection[str] = ()) -> Choices:
-    prefetch, dots = choose_prefetch(program, setting, too_large), program.body.find(Dot)
+def choose(program: Program, setting: Setting, no_room: NoRoom) -> Choices:
+    prefetch, dots = choose_prefetch(program, setting, no_room), program.body.find(Dot)
     chained = any(map(is_chained, dots))
     mma: dict[Dot, MmaChoice] = {}
     slower_engines: dict[Dot, Refusal] = {}
@@ -84,9 +85,11 @@ def choose(program: Program, setting: Setting, too_large: Collection[str] = ()) 
     _refuse_oversized(program, tiles, {dot for dot, choice in mma.items() if choice.engine != "fma"})
     wanted = choose_threads(tiles, mma, setting.hints.warps, prefetch)
     threads = min(wanted, _MAX_CONSUMERS if prefetch.has_producer else BLOCK)
-    is_small = threads == WARP and all(tile.size <= SMALL_PIECE for tile in tiles) and not dots and not program.ordered
+    is_small = threads == WARP and all(tile.size <= SMALL_PIECE for tile in tiles)
+    pieces = _WARPS_OF_SMALL_PIECES if is_small and not (dots or prefetch.rings or program.ordered) else 1
     reporting = choose_reporting(program, prefetch.batch_of, prefetch.has_producer)
-    return Choices(prefetch, reporting, mma, slower_engines, threads, _WARPS_OF_SMALL_PIECES if is_small else 1)
+    moves_registers = prefetch.has_producer and setting.target.setmaxnreg
+    return Choices(prefetch, reporting, mma, slower_engines, threads, pieces, moves_registers)
 
 
 def _is_same_or_cast(tile: Value, source: Value) -> bool:

@@ -38,7 +38,7 @@ from tilewright.ir.rewrite import Rewriter
 def insert_pipeline(program: Program, choices: Choices, multicast: Multicast) -> Program:
     for load in multicast:
         choices.prefetch.ring_of[choices.prefetch.batch_of[load]].multicast = True
-    if not choices.mma:
+    if not choices.mma and not choices.prefetch.rings:
         return program
     pipelined = _Pipeliner(choices, multicast).run(program)
     _delay_reads(pipelined.body)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -33,6 +33,8 @@ from tilewright.ir.rewrite import needed
 
 _LONG_LOOP = 4  # trips
 _SMALL_RESULT = 64 * 128  # elements, which one warpgroup computes
+_RESULTS_BESIDE_A_PRODUCER = 96 * 1024  # bytes, for which eight warps then have registers
+_GAIN_WORTH_A_PRODUCER = 1.25
 
 
 @dataclass
@@ -50,6 +52,11 @@ class Prefetch:
     @property
     def rings(self) -> list[Ring]:
         return list(dict.fromkeys(self.ring_of.values()))
+
+    @property
+    def streamed_bytes(self) -> int:
+        """Of the tiles that loops fetch in each trip."""
+        return sum(read.result.nbytes for read, batch in self.batch_of.items() if batch.loops)
 
     def batches_of(self, ring: Ring) -> list[Batch]:
         return [batch for batch, own in self.ring_of.items() if own is ring]
@@ -74,9 +81,28 @@ class Prefetch:
         return Source(inner=_contiguous_axis(operand, self.transports[read].inner))
 
 
-def choose_prefetch(program: Program, setting: Setting, too_large: Collection[str] = ()) -> Prefetch:
-    """`too_large` names tensors for whose tiles shared memory has no room."""
-    return _Chooser(program, setting, too_large).choose()
+class NoRoom(NamedTuple):
+    """What an earlier attempt to schedule the kernel found no shared memory for."""
+
+    tensors: tuple[str, ...] = ()
+    producer: bool = False
+
+
+def choose_prefetch(program: Program, setting: Setting, no_room: NoRoom) -> Prefetch:
+    """A producer that cannot hand its registers on is the last resort, for loops that only it can run ahead in."""
+    dots = program.body.find(Dot)
+    may_produce = bool(dots) and not no_room.producer
+    best = _Chooser(program, setting, no_room, may_produce and setting.target.setmaxnreg).choose()
+    if may_produce and not setting.target.setmaxnreg and result_bytes(dots) <= _RESULTS_BESIDE_A_PRODUCER:
+        produced = _Chooser(program, setting, no_room, with_producer=True).choose()
+        if produced.streamed_bytes > _GAIN_WORTH_A_PRODUCER * best.streamed_bytes:
+            return produced
+    return best
+
+
+def result_bytes(dots: Iterable[Dot]) -> int:
+    """Rotation makes copies of a product, which are never live together."""
+    return sum({dot.location: dot.result.nbytes for dot in dots}.values())
 
 
 def loads_behind(tile: Value) -> list[TileRead]:
@@ -128,8 +154,8 @@ class _Uses(NamedTuple):
 
 
 class _Chooser:
-    def __init__(self, program: Program, setting: Setting, too_large: Collection[str]) -> None:
-        self.program, self.setting, self.too_large = program, setting, too_large
+    def __init__(self, program: Program, setting: Setting, no_room: NoRoom, with_producer: bool) -> None:
+        self.program, self.setting, self.no_room, self.with_producer = program, setting, no_room, with_producer
         self.accesses, self.users = Accesses(setting, program.body), users(program.body)
         self.chosen = Prefetch()
         self.batches: list[Batch] = []
@@ -140,7 +166,7 @@ class _Chooser:
             for read in dict.fromkeys([*loads_behind(dot.left), *loads_behind(dot.right)]):
                 if read in looped or not _is_broadcast(read, dot):
                     self.feeds.setdefault(read, []).append(dot)
-        self.loops_without_loading = setting.target.setmaxnreg and self._loops_without_loading(looped)
+        self.loops_without_loading = with_producer and self._loops_without_loading(looped)
 
     def _may_run_ahead(self, op: Op) -> bool:
         """Whether the code that fetches ahead may need `op`. It needs a tile's check only by way of a read."""
@@ -160,7 +186,7 @@ class _Chooser:
 
     def choose(self) -> Prefetch:
         self._scan(self.program.body, ())
-        self.chosen.has_producer = bool(self.batches) and self.setting.target.setmaxnreg
+        self.chosen.has_producer = bool(self.batches) and self.with_producer
         form = rings_for_producer if self.chosen.has_producer else rings_for_each_loop
         self.chosen.ring_of = form(self.program.body, self.batches)
         self.chosen.batch_of = {read: batch for batch in self.chosen.ring_of for read in batch.loads}
@@ -186,10 +212,10 @@ class _Chooser:
         uses = self._uses(read, transport, region, at)
         if isinstance(uses, Refusal):
             return uses
-        if read.root.name in self.too_large:
+        if read.root.name in self.no_room.tensors:
             return Refusal("its ring would not fit in shared memory")
 
-        if self.setting.target.setmaxnreg:
+        if self.with_producer:
             refusal = why_not_in_producer(self.program, read)
             reused = not loops and any(isinstance(op, AnyLoop) and op.body.find(Dot) for op in region.ops[at:])
         else:
@@ -228,7 +254,7 @@ class _Chooser:
         access = self.accesses.of_indexed(read) if isinstance(read, Gather) else self.accesses.of(read)
         if isinstance(read, Gather) and access.inner is None and not read.root.writable and not is_small(read):
             return Refusal(self.accesses.why_not_in_vectors(read))
-        transport = choose_transport(read, access, self.setting)
+        transport = choose_transport(read, access, self.setting, self.with_producer)
         if isinstance(transport, Refusal):
             return transport
         if not has_long_rows(transport.access) and not all(_is_broadcast(read, dot) for dot in dots):
@@ -264,7 +290,7 @@ class _Chooser:
 
     def _open_batch(self, earlier: list[Op], dots: list[Dot], reused: bool) -> Batch | None:
         """The latest batch, if a load for these products, or for none, can join it after `earlier` in its region."""
-        if not self.batches or (reused and not self.setting.target.setmaxnreg):
+        if not self.batches or (reused and not self.with_producer):
             return None
         batch = self.batches[-1]
         is_apart = dots and batch.dots and set(dots).isdisjoint(batch.dots)

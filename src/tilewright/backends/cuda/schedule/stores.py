@@ -28,7 +28,7 @@ Box = tuple[tuple[int, ...], tuple[int, ...]]  # the index bits of its columns, 
 def store_by_tma(
     kernel: ScheduledProgram, setting: Setting, layouts: dict[Value, Layout], accesses: Accesses, remarks: Remarks
 ) -> None:
-    if not kernel.has_producer:
+    if not (kernel.has_producer and setting.target.tma):
         return
     consumer = kernel.program.body.find(Role)[-1].body
     found = {

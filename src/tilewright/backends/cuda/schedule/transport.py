@@ -38,7 +38,7 @@ class Transport(NamedTuple):
         return self.access.inner
 
 
-def choose_transport(read: TileRead, access: Access, setting: Setting) -> Transport | Refusal:
+def choose_transport(read: TileRead, access: Access, setting: Setting, has_producer: bool) -> Transport | Refusal:
     fill, dtype = read.fill.op, read.result.dtype
     if read.root.writable:
         return Refusal("it reads an output, which may have just been written")
@@ -58,7 +58,7 @@ def choose_transport(read: TileRead, access: Access, setting: Setting) -> Transp
             access._replace(shape=shape, inner=shape.index(max(shape))), False, Refusal("TMA needs a contiguous axis")
         )
 
-    no_tma = _why_not_tma(read, access, setting)
+    no_tma = _why_not_tma(read, access, setting, has_producer)
     if no_tma is None and not sliced_axes(read.window):
         return Transport(access, True, None)
     if not access.whole and setting.memory_of(read.root.name).ends_early:  # `cp.async` reads all of a cut vector
@@ -108,11 +108,11 @@ def sliced_axes(window: View) -> list[int]:
     return [i for i, axis in enumerate(window.axes) if not is_whole(axis, window.extents[i].op)]
 
 
-def _why_not_tma(read: TileRead, access: Access, setting: Setting) -> Refusal | None:
+def _why_not_tma(read: TileRead, access: Access, setting: Setting, has_producer: bool) -> Refusal | None:
     target, window = setting.target, read.window
     if not target.tma:
         return Refusal(f"{target.name} has no TMA")
-    if not target.setmaxnreg:
+    if not has_producer:
         return Refusal("TMA needs producer warps")
     if isinstance(read, Gather):
         return Refusal("TMA cannot gather")

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-
-from tilewright.backends.cuda.schedule.prefetch import Prefetch
+from tilewright.backends.cuda.schedule.prefetch import Prefetch, result_bytes
 from tilewright.ir.core import Value
 from tilewright.ir.layout import log2
 from tilewright.ir.ops.memory import Load
@@ -36,11 +34,6 @@ def choose_threads(tiles: list[Value], mma: dict[Dot, MmaChoice], warps: int | N
     broadcast_rows = sum(isinstance(tile.op, Load) and 1 < tile.size <= largest // 16 for tile in tiles)
     most = 128 if broadcast_rows > 2 else 256
     return WARP if largest <= SMALL_PIECE else max(min(largest // 8, most), largest // 32)
-
-
-def result_bytes(dots: Iterable[Dot]) -> int:
-    """Rotation makes copies of a product, which are never live together."""
-    return sum({dot.location: dot.result.nbytes for dot in dots}.values())
 
 
 def _is_limited_by_fragments(mma: dict[Dot, MmaChoice], prefetch: Prefetch) -> bool:
