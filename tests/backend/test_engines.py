@@ -151,7 +151,7 @@ def test_the_largest_tiles_of_exact_types_do_not_spill(nvrtc, monkeypatch, dtype
     ],
     ids=str,
 )
-def test_wgmma_takes_operands_that_threads_load(device, tile, dtype, transposed):
+def test_wgmma_takes_operands_that_pass_through_registers(device, tile, dtype, transposed):
     """Odd lengths leave the rows misaligned."""
     check_product((tile[0] + 1, tile[1] + 1, tile[2] + 1), tile, dtype, transposed)
 

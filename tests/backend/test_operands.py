@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from exact_products import product
 from support import integers, launch_saying, whole_numbers
 
 import tilewright as tw
@@ -28,6 +29,39 @@ def test_gathered_rows_are_fetched_ahead_and_masked_ones_are_zero(every_target, 
     args = c.partition(piece), tw.tensor(xs, tw.float16), b, tw.tensor(rows)
     launch_saying(gathered.using(warps=warps, stages=stages), *args, says=["fetched ahead by cp.async, 16 bytes"])
     np.testing.assert_array_equal(c.numpy(), np.where(rows[:, None] == -1, 0, xs[rows]) @ ys)
+
+
+@pytest.mark.parametrize(("dtype", "width", "stages"), [(tw.float16, 101, None), (tw.float16, 3, 1), (tw.int8, 77, 2)])
+def test_gathered_rows_may_start_anywhere(every_target, dtype, width, stages):
+    xs, ys, c = integers(40, width, low=-2, high=3), integers(width, 32, low=-2, high=3), tw.zeros((70, 32))
+    rows = np.array([0, 39, -1, *integers(67, low=-1, high=40)], np.int32)
+    args = c.partition((64, 32)), tw.tensor(xs, dtype), tw.tensor(ys, dtype), tw.tensor(rows)
+    launch_saying(gathered.using(stages=stages), *args, says=["through their registers"])
+    np.testing.assert_array_equal(c.numpy(), np.where(rows[:, None] == -1, 0, xs[rows]) @ ys)
+
+
+@pytest.mark.parametrize(("width", "says"), [(72, "by cp.async"), (73, "through their registers")])
+def test_any_fill_is_fetched_ahead(every_target, width, says):
+    @tw.kernel
+    def padded(c: tw.Out, a: tw.In, b: tw.In, fill: float):
+        acc = tw.zeros(c.shape)
+        for k in range(0, b.shape[0], BK):
+            acc += a.load((0, k), (64, BK), fill=fill) @ b.load((k, 0), (BK, 32))
+        c.store(acc)
+
+    (a, xs), (b, ys), c = whole_numbers(50, width), whole_numbers(160, 32), tw.zeros((64, 32))
+    launch_saying(padded.using(stages=2), c.partition((64, 32)), a, b, 3.0, says=[says])
+    np.testing.assert_array_equal(c.numpy(), np.pad(xs, ((0, 14), (0, 160 - width)), constant_values=3) @ ys)
+
+
+@pytest.mark.parametrize("dtype", [np.complex64, np.complex128])
+def test_complex_tiles_are_fetched_ahead(every_target, dtype):
+    xs, ys = (integers(*shape, 2, dtype=float).view(complex)[..., 0] for shape in [(33, 40), (40, 35)])
+    c = tw.zeros((33, 35), dtype)
+    args = c.partition((32, 32)), tw.tensor(xs, dtype), tw.tensor(ys, dtype), 16
+    launch_saying(product, *args, says=["fetched ahead by"])
+    assert "not fetched" not in product.explain(*args)
+    np.testing.assert_array_equal(c.numpy(), xs @ ys)
 
 
 @pytest.mark.parametrize("bad", [40, -2, 2**31 - 1])
@@ -109,7 +143,10 @@ def viewed(c: tw.Out, a: tw.In, b: tw.In, n: int, view: tw.Const, START: tw.Cons
         (lambda a, n: a[::-1], 0, 0, "by cp.async, 16 bytes at a time (TMA cannot follow a step"),
         (lambda a, n: a[:, 4 * n : 91], 3, 0, "by cp.async, 8 bytes at a time"),
         (lambda a, n: a[:, 2 * n : 91], 3, 0, "by cp.async, 4 bytes at a time"),
-        (lambda a, n: a[:, n:], 3, 0, "not fetched ahead: its rows are not known to be contiguous and start at"),
+        (lambda a, n: a[:, n:], 3, 0, "through their registers (its rows are not known to start at"),
+        (lambda a, n: a[:, n:90], 3, -5, "through their registers"),
+        (lambda a, n: a[::-1, n:], 1, 0, "through their registers"),
+        (lambda a, n: a[:, n::2], 1, 0, "through their registers (its elements lie apart"),
     ],
 )
 def test_nothing_outside_a_slice_reaches_a_product(every_target, view, n, start, says):
@@ -246,7 +283,7 @@ def test_a_step_so_large_that_later_trips_wrap(every_target):
     np.testing.assert_array_equal(c.numpy(), xs @ ys)
 
 
-@pytest.mark.parametrize(("length", "says"), [(104, "by cp.async"), (100, "the tensor is one row")])
+@pytest.mark.parametrize(("length", "says"), [(104, "by cp.async"), (100, "the tensor ends inside a vector")])
 def test_a_single_row_is_copied_from_aligned_places_and_never_past_its_end(every_target, length, says):
     (a, xs), (b, ys), c = whole_numbers(1, length), whole_numbers(length, 32), tw.zeros((1, 32))
     launch_saying(viewed, c.partition((16, 32)), a, b, 0, lambda a, n: a[n:], 0, says=[says])

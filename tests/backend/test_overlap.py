@@ -174,6 +174,49 @@ def test_products_stay_in_flight_while_trips_are_skipped(every_target, form, sta
     np.testing.assert_array_equal(c.numpy(), (xs * kept.repeat(BK, axis=1)) @ ys + kept.sum(axis=1, keepdims=True))
 
 
+@pytest.mark.parametrize("target", ["sm_80", "sm_89"])
+def test_trips_that_may_be_skipped_get_a_producer_before_hopper_too(nvrtc, target):
+    (a, _), (b, _), c = whole_numbers(192, 7 * BK), whole_numbers(7 * BK, 32), tw.zeros((192, 32))
+    args = c.partition((64, 32)), a, b, tw.ones((3, 7), tw.int32), "continue"
+    assert "pipeline: `a` and `b` by cp.async" in block_sparse.explain(*args, target=target)
+    assert "mbarrier.test_wait" in block_sparse.compile(*args, target=target).cuda
+
+
+@tw.kernel
+def sparse_attention(o: tw.Out, q: tw.In, k: tw.In, v: tw.In, keep: tw.In, by: tw.Const, form: tw.Const):
+    """With a ReLU for its softmax."""
+    i, acc, total, count = o.index[0], tw.zeros(o.shape), tw.zeros((o.shape[0], 1)), 0
+    query = q.tiles((o.shape[0], 128))[i, 0]
+    for j in range(0 if by > 0 else 5, 6 if by > 0 else -1, by):
+        count += form == "counts"
+        if keep[i, j] == 0:
+            continue
+        if form == "twice" and keep[i, j] < 0:
+            continue
+        weights = tw.minimum(tw.maximum(query @ k.tiles(query.shape)[j, 0].T, 0), 3)
+        total += weights.sum(axis=1, keepdims=True)
+        acc += weights.astype(q.dtype) @ v.tiles(query.shape)[j, 0]
+    o.store(acc + total + count)
+
+
+@pytest.mark.parametrize(
+    ("rows", "by", "form", "stages", "says"),
+    [
+        (128, 1, "once", None, ["is rotated", "warpgroups take turns"]),
+        (64, -1, "twice", 1, ["is rotated"]),
+        (64, 1, "counts", 2, ["not rotated: a trip that skips its products has other work"]),
+    ],
+)
+def test_attention_is_rotated_across_the_trips_that_it_skips(every_target, rows, by, form, stages, says):
+    keep = np.array([[0, 0, 1, -1, 0, 1], [0] * 6, [1, 0, 0, 0, 0, 0], [1, 1, 1, 0, -1, 0]])
+    (q, qs), (k, ks), (v, vs) = (whole_numbers(n, 128, seed=seed) for seed, n in enumerate([4 * rows, 6 * rows, 6 * rows]))
+    o = tw.zeros(q.shape)
+    args = o.partition((rows, 128)), q, k, v, tw.tensor(keep), by, form
+    launch_saying(sparse_attention.using(stages=stages), *args, says=says)
+    weights = (qs @ ks.T).clip(0, 3) * np.kron(keep > 0 if form == "twice" else keep != 0, np.ones((rows, rows)))
+    np.testing.assert_array_equal(o.numpy(), weights @ (vs + 1) + 6 * (form == "counts"))
+
+
 @tw.kernel
 def numbered_tiles(c: tw.Out, a: tw.In, b: tw.In, order: tw.In, columns: int):
     tile, acc = order[c.index[0]], tw.zeros(c.shape)

@@ -211,10 +211,11 @@ def test_attention_s_exponentials_run_beside_its_second_product():
 
 
 def test_barriers_surround_operands_that_threads_put_in_shared_memory():
-    def filled(acc, c, a, b, k):
-        return acc + a.load((0, k), (64, 64), fill=1) @ b.load((k, 0), (64, 64), fill=1)
+    def shuffled(acc, c, a, b, k):
+        at = tw.arange(64)[:, None], tw.arange(64) ^ 1
+        return acc + a.gather(at) @ b.gather(at)
 
-    ir = product_ir(looped, filled, piece=(64, 64), target="sm_80")
+    ir = product_ir(looped, shuffled, piece=(64, 64), target="sm_80")
     kinds, barrier = "write_shared barrier sync_dot", "barrier threads=128"
     assert "barrier" not in ir["waits"]
     assert outline(ir["barriers"], kinds)[:5] == [barrier, *["write_shared"] * 2, barrier, "sync_dot mma=mma.sync"]

@@ -272,7 +272,11 @@ def test_a_function_whose_result_is_narrowed_is_still_right_to_rounding(real_dev
 def scaled_steps(c: tw.Out, a: tw.In, b: tw.In, scales: tw.In, each_trip: tw.Const):
     acc = tw.zeros(c.shape) + scales[0]
     for k in range(0, a.shape[1], 32):
-        acc += a.load((0, k), (64, 32)) @ b.load((k, 0), (32, 64)) * (scales.load(k, 64, fill=1) if each_trip else 2)
+        acc += (
+            a.load((0, k), (64, 32))
+            @ b.load((k, 0), (32, 64))
+            * (scales.gather(tw.arange(4096).reshape(64, 64) * k % 96) if each_trip else 2)
+        )
     c.store(acc)
 
 

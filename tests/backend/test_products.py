@@ -168,7 +168,7 @@ def test_the_examples_use_the_fast_instructions_and_do_not_spill(nvrtc):
 
 def test_explain_says_why_a_product_is_not_on_the_fast_path(nvrtc):
     text = matmul.explain(bf16(64, 63).partition((64, 64)), bf16(64, 63), bf16(63, 63))
-    assert "not fetched ahead" in text and "multiples of 4 bytes" in text and "layout" in text
+    assert "through their registers" in text and "multiples of 4 bytes" in text and "layout" in text
 
 
 @pytest.mark.parametrize(

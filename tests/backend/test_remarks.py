@@ -32,6 +32,10 @@ def sliced(acc, a, right, top, left):
     return acc + a[:, 2:].load((top, left), (128, 64)) @ right
 
 
+def misaligned(acc, a, right, top, left):
+    return acc + a[:, 1:].load((top, left), (128, 64)) @ right
+
+
 def filled(acc, a, right, top, left):
     return acc + a.load((top, left), (128, 64), fill=1) @ right
 
@@ -62,7 +66,8 @@ def explain(trip, piece=(128, 128), target="sm_90a"):
         (gathered, "the tensor cores' own rate", "a.gather(", "by cp.async, 16 bytes at a time (TMA cannot gather)"),
         (shuffled, "each trip waits for `a`", "a.gather(", "is not fetched ahead: its index along the contiguous"),
         (sliced, "`a` is copied 4 bytes at a time", "a[:, 2:]", "(its offset is not known to be a multiple of 16"),
-        (filled, "each trip waits for `a`", "fill=1", "is not fetched ahead: asynchronous copies fill only with zero"),
+        (filled, "the tensor cores' own rate", "fill=1", "16 bytes at a time (TMA fills only with zero)"),
+        (misaligned, "`a` passes through registers", "a[:, 1:]", "(its rows are not known to start at multiples of 4"),
         (in_a_branch, "in a branch that lacks another", "for k in", "fetched ahead by TMA"),
         (scaled, "a trip does more with a result than add to it", "for k in", "fetched ahead by TMA"),
         (in_float32, "does not use tensor cores", "astype(tw.float32) @", "fetched ahead by TMA"),
@@ -78,9 +83,16 @@ def test_a_departure_is_named_first_with_its_line(trip, limit, source, of_a):
 
 
 def test_loads_that_wait_for_one_reason_share_a_line():
-    odd, c = (tw.zeros((2048, 2049), tw.bfloat16, device="cpu") for _ in range(2))
-    first, second = looped.explain(c.partition((128, 128)), odd, odd, plain).splitlines()[1:3]
-    assert "waits for `b` and `a`, not fetched ahead: its rows are not" in first and "fetched" not in second
+    @tw.kernel
+    def strided(c: tw.Out, a: tw.In, b: tw.In):
+        acc = tw.zeros(c.shape)
+        for k in range(a.shape[1] // 64):
+            acc += a.tiles((128, 64))[0, k] @ b.tiles((64, 128))[k, 0]
+        c.store(acc)
+
+    a, c = (tw.zeros((2048, 2048), tw.bfloat16, device="cpu") for _ in range(2))
+    first, second = strided.explain(c.partition((128, 128)), a[:, ::2], a[:, ::2]).splitlines()[1:3]
+    assert "waits for `a` and `b`, not fetched ahead: its elements lie apart" in first and "fetched" not in second
 
 
 def test_small_tiles_are_limited_by_memory():

@@ -128,7 +128,7 @@ def test_a_stencil_reads_its_strided_weights_once(device, taps, is_unrolled):
     np.testing.assert_array_equal(y.numpy(), sum(padded[10 - i : 47 - i] * w[:, i] for i in range(*taps)))
     if device == "sm_90a":
         assert (" = for " not in printed_ir(stencil, *args, target=device)["fusion"]) == is_unrolled
-        assert re.search(r"load of `w`, 64 float16: layout [12] registers", stencil.explain(*args))
+        assert re.search(r"load of `w`, 64 float16: (layout [12] registers|fetched ahead)", stencil.explain(*args))
 
 
 @tw.kernel

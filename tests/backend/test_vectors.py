@@ -79,7 +79,7 @@ def test_an_index_tile_that_a_loop_carries_keeps_its_runs(device):
         at, acc = tw.arange(256), tw.zeros(256, tw.int32)
         for _ in range(trips):
             acc += x.gather(at)
-            at += STEP
+            at = at + STEP if acc.max() < 999 else at
         y.store(acc)
 
     x, y = integers(512), tw.zeros(256, tw.int32)

@@ -80,7 +80,7 @@ FAULTS = {
     "live buffers share their bytes": Fault(allocate.pack, ".last >= first", ".last < 0", 2, multiply),
     "no barrier after clearing shared memory": Fault(ThreadEmitter._clear, "self.barrier()", "pass", 8),
     "no fence before a release": Fault(_Barriers.visit, "op in last_readers", "False", 1, multiply),
-    "a mask may cut through a vector": Fault(Accesses._run_of, "op.mask, ", "", 389, multiply),
+    "a mask may cut through a vector": Fault(Accesses._run_of, "self._alignment.of(op.mask).constant_along", "", 389, multiply),
     "an unaligned limit cuts no run": Fault(Alignment._below, "aligned_along", "constant_along", 389, multiply),
     "TMA fetches an edge": Fault(_Pipeliner._is_interior, "return inside", "return builder.true()", 29, multiply),
     "no fence after cp.async": Fault(_Barriers._after, "op.ring.threads_copy", "False", 7, multiply),

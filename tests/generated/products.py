@@ -10,11 +10,12 @@ from generated.programs import Program, TileWriter
 
 
 class ProductWriter(TileWriter):
-    def program(self, adds=False, skips=False, unusual=False):
+    def program(self, adds=False, skips=False, unusual=False, streams=False):
         self.piece = rows, columns = self.pick((16, 16), (32, 32), (64, 16), (64, 32), (64, 32), (64, 64), (128, 32))
         if unusual and self.chance(0.5):
             self.piece = rows, columns = self.pick((2, 32), (4, 16), (8, 32), (8, 64))
         self.unusual = unusual  # few rows, batches, and operands that threads convert or look up
+        self.streams = streams  # the loops have no products at all
         self.inner = self.pick(16, 32, 32, 64)
         self.is_regular = self.chance(0.5)  # every operand can then be fetched ahead, so products can overlap
         opening = [
@@ -26,7 +27,7 @@ class ProductWriter(TileWriter):
         self.counters.append("p")
         if skips:
             opening += self.skipping_trip()
-        elif self.is_regular and self.chance(0.25):
+        elif self.is_regular and not streams and self.chance(0.25):
             opening.append(f"    {self.scaled_product()}")
         else:
             opening += [line for _ in range(self.pick(1, 1, 2)) for line in self.block(3)]
@@ -48,9 +49,15 @@ class ProductWriter(TileWriter):
         for _ in range(self.pick(1, 1, 2)):
             lines.append(f"{indent}if {self.condition()}:")
             if self.chance(0.5):
-                lines += [f"{indent}    {self.pick('u += 1', 'a += p', 'other += 1')}", f"{indent}    continue"]
+                lines += [
+                    f"{indent}    {self.pick('u += 1', 'a += p', 'other += 1', *['pass'] * 3)}",
+                    f"{indent}    continue",
+                ]
             else:
                 indent += "    "
+        if self.chance(0.4):  # as in attention, which is rotated
+            scores = f"tw.minimum({self.operand('R', 'K')} @ {self.operand('K', 'K')}, 3).astype(tw.float16)"
+            return [*lines, f"{indent}acc += {scores} @ {self.operand('K', 'C')}"]
         return lines + [indent + self.product() for _ in range(self.pick(1, 1, 2))]
 
     def with_additions(self, lines):
@@ -113,6 +120,9 @@ class ProductWriter(TileWriter):
         )  # fmt: skip
 
     def product(self):
+        if self.streams:
+            tile = self.pick(self.operand("R", "C"), f"{self.operand('R', 'K')}.max(axis=1, keepdims=True)")
+            return f"{self.pick('acc', 'acc', 'other')} {self.pick('+=', '-=')} {tile}"
         left, right = self.operand("R", "K"), self.operand("K", "C")
         if self.unusual and self.chance(0.7):
             return self.unusual_product(left, right)
@@ -145,6 +155,8 @@ class ProductWriter(TileWriter):
         return f"acc += tw.minimum({first}, 3)\nother {self.pick('+=', '*=')} tw.sign({second} + {self.scale()})"
 
     def simple(self):
+        if self.streams:
+            return self.pick(*[self.product] * 3, lambda: f"acc += {self.scale()}", "u += 1", "columns += 8")
         return self.pick(
             self.product, self.product, self.product, self.scaled_product, self.independent_products,
             lambda: f"if {self.condition()}:\n    {self.product()}",
@@ -160,7 +172,8 @@ class ProductWriter(TileWriter):
 
 def multiply(seed, folder, *names):
     def write(seed):
-        return ProductWriter(seed).program(adds=seed % 4 == 0, skips=seed % 8 == 6, unusual=seed % 8 == 3)
+        kinds = {"adds": seed % 4 == 0, "skips": seed % 8 == 6, "unusual": seed % 8 == 3, "streams": seed % 8 == 5}
+        return ProductWriter(seed).program(**kinds)
 
     return compare(seed, folder, *names, write=write)
 

@@ -12,7 +12,7 @@ import numpy as np
 from tilewright.dtypes import convert
 from tilewright.ir.elementwise import ELEMENTWISE
 from tilewright.ir.ops.faults import Check, Require
-from tilewright.ir.ops.threads import Join, Pick
+from tilewright.ir.ops.threads import Join, Pick, Repack
 from tilewright.ir.ops.tiles import Broadcast, Permute, Slice
 from tilewright.ir.ops.values import Apply, Const
 
@@ -53,6 +53,10 @@ def _join(op: Join, *arrays: Any) -> Any:
     return np.concatenate([np.broadcast_to(expand(a, 1), (count, a[0].size)) for a in arrays], axis=1)
 
 
+def _repack(op: Repack, array: Any) -> Any:
+    return np.ascontiguousarray(expand(array, 1)).view(op.result.dtype.numpy).reshape(len(array), *op.result.shape)
+
+
 # Each takes the operation, and then an array for each of its operands.
 EVALUATORS: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(ELEMENTWISE, _apply),
@@ -67,6 +71,7 @@ EVALUATORS: dict[str, Callable[..., Any]] = {
     "slice": _slice,
     "pick": _pick,
     "join": _join,
+    "repack": _repack,
 }
 
 

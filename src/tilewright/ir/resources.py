@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from tilewright.dtypes import DType
+from tilewright.ir.core import Shape
+from tilewright.ir.layout import Layout, axis_bits, log2
 
 
 @dataclass(eq=False)
@@ -32,10 +34,33 @@ class Ring:
     stage_bytes: int
     deep: bool  # whether running far ahead pays, which it does not for a tile that a whole loop reuses
     multicast: bool = False  # whether the cluster's other blocks fill it too, so that all must release a stage
-    threads_copy: bool = False  # whether `cp.async` fills any of it
+    threads_copy: bool = False  # whether threads fill any of it, and not TMA alone
+    threads_store: bool = False  # whether they do so with plain stores too, and not with `cp.async` alone
 
     def __str__(self) -> str:
         return f"@{self.name}"
+
+
+class CopyPlan(NamedTuple):
+    """How threads copy a tile to `offset` bytes into a stage, in vectors of `width` elements along axis `inner`."""
+
+    shape: Shape
+    inner: int
+    offset: int
+    width: int
+    starts: Layout  # of the vectors' first elements
+    by_registers: bool  # if so the vectors may start anywhere, and if not `cp.async` copies them
+    stores_fill: bool  # since `cp.async` fills only with zeros
+
+    @property
+    def index_layout(self) -> Layout:
+        """That of a gather's indices and mask. The mask may cut through a vector that passes through registers."""
+        within = axis_bits(self.shape)[self.inner][: log2(self.width)] if self.by_registers else []
+        return Layout((*within, *self.starts.registers), self.starts.threads)
+
+    def __str__(self) -> str:
+        means = "registers" if self.by_registers else "cp.async"
+        return f"{self.shape} to byte {self.offset}, by {means} in vectors of {self.width}"
 
 
 class MmaChoice(NamedTuple):

@@ -12,6 +12,7 @@ from tilewright.ir.resources import Buffer, Ring
 
 SWIZZLE_REPEAT = 1024  # bytes after which the widest swizzle repeats; TMA and wgmma need tiles aligned to it
 STORE_BOX_BYTES = 2048  # the most that a warp hands to TMA at once
+_COPY_REGISTERS, _PRODUCER_OVERHEAD = 64, 40
 
 
 class RegisterSplit(NamedTuple):
@@ -75,6 +76,11 @@ class ScheduledProgram:
     @property
     def thread_bits(self) -> int:
         return log2(self.threads)
+
+    @property
+    def copy_registers(self) -> int:
+        """How many a copying thread may fill with loads in flight."""
+        return self.register_split.producer - _PRODUCER_OVERHEAD if self.register_split else _COPY_REGISTERS
 
     @property
     def scalar_layout(self) -> Layout:

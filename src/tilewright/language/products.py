@@ -21,7 +21,7 @@ def matmul(a: Any, b: Any) -> TileOrTensor:
     dtype = dtypes.require_numeric(operands.common_type(a, b))
     if dtype.kind == "complex":
         z, w = (conversions.promoted(x, dtype) for x in (a, b))
-        return complex_math.make(z.real @ w.real + -z.imag @ w.imag, z.real @ w.imag + z.imag @ w.real)
+        return complex_math.make(z.real @ w.real - z.imag @ w.imag, z.real @ w.imag + z.imag @ w.real)
     if not operands.shape_of(a) or not operands.shape_of(b):
         raise CompileError("`@` needs tiles, not scalars", "Use `*` to scale.")
     left = a[None, :] if a.ndim == 1 else a

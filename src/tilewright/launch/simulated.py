@@ -39,8 +39,11 @@ def on_emulator(variant: Variant, call: Call) -> Fire:
 def arguments_of(call: Call, sent: Sequence[Any]) -> Arguments:
     """Return the function through which a simulator reads a launch's numbers. `sent` has pointers, then scalars."""
     scalars = dict(zip(call.scalar_kinds, sent[len(call.geometries) :], strict=True))
+    pointers = dict(zip(call.geometries, sent, strict=False))
 
     def argument(which: Argument) -> Any:
+        if which.kind == "pointer":
+            return pointers[which.name]
         if which.kind == "words":
             return scalars[which.name][which.axis]
         if which.kind == "scalar":

@@ -1,4 +1,4 @@
-"""Fuses `c + a * b` and `c + a @ b`, and the same with a minus sign.
+"""Fuses `c + a * b` and `c + a @ b`, and the same with a minus sign, and a load of words with their reinterpretation.
 
 The CUDA compiler is not allowed to fuse by itself: it may do so differently in two threads that hold copies of one
 value, and they could then disagree at a branch that has a barrier in it.
@@ -7,8 +7,9 @@ value, and they could then disagree at a branch that has a barrier in it.
 from collections.abc import Sequence
 
 from tilewright.ir.core import Op, Value, users
+from tilewright.ir.ops.memory import Load
 from tilewright.ir.ops.tiles import Broadcast, Dot, Reshape, is_zeros
-from tilewright.ir.ops.values import Apply
+from tilewright.ir.ops.values import Apply, Bitcast
 from tilewright.ir.program import Program
 from tilewright.ir.rewrite import Rewriter
 
@@ -28,7 +29,19 @@ class _Fuser(Rewriter):
             fused = self._into_product(op) or self._into_multiply(op)
             if fused:
                 return [fused]
+        if isinstance(op, Load) and (bitcast := self._reinterpreting(op.result)):
+            view, fill, *offsets = operands
+            load = Load(view, self.builder.bitcast(fill, bitcast.result.dtype), offsets, op.forward)
+            return [self.builder.result(load, *bitcast.result.type)]
+        if isinstance(op, Bitcast):
+            return [self.builder.bitcast(operands[0], op.result.dtype)]
         return super().rewrite(op, operands)
+
+    def _reinterpreting(self, words: Value) -> Bitcast | None:
+        """The parts of complex numbers are loaded as words. As floats, a product can read them where they land."""
+        user, *others = self.users.get(words, [None])
+        is_part = isinstance(words.op, Load) and words.op.root.element.kind == "complex"
+        return user if is_part and isinstance(user, Bitcast) and not others else None
 
     def _is_only_for(self, value: Value, user: Op) -> bool:
         return self.users[value] == [user] and self.home.get(value.op) is self.home.get(user)
@@ -55,12 +68,13 @@ class _Fuser(Rewriter):
 
     def _products_in(self, term: Value, op: Apply, subtracts: bool) -> list[tuple[Dot, bool]]:
         """A sum's terms in order, or none unless all are products. An unrolled sum is too deep for recursion."""
-        pending: list[tuple[Value, Op]] = [(term, op)]
+        pending: list[tuple[Value, Op, bool]] = [(term, op, subtracts)]
         products = []
         while pending:
-            term, user = pending.pop()
-            if term.op.kind == "add" and self._is_only_for(term, user) and term.shape == op.result.shape:
-                pending += [(operand, term.op) for operand in reversed(term.op.operands)]
+            term, user, subtracts = pending.pop()
+            if term.op.kind in ("add", "sub") and self._is_only_for(term, user) and term.shape == op.result.shape:
+                first, second = term.op.operands
+                pending += [(second, term.op, subtracts ^ (term.op.kind == "sub")), (first, term.op, subtracts)]
             elif product := self._as_product(term, user, subtracts):
                 products.append(product)
             else:

@@ -11,15 +11,14 @@ from tilewright.dtypes import unsigned
 from tilewright.ir.core import Op, Value
 from tilewright.ir.ops.control import Exit, For
 from tilewright.ir.ops.memory import Gather, Load
-from tilewright.ir.ops.tiles import Dot
 from tilewright.ir.ops.values import Apply
 from tilewright.ir.program import Program
 from tilewright.ir.rewrite import Rewriter, downstream, upstream
 
 
 def expand_inductions(program: Program) -> Program:
-    """Only for loops with products, and for values that go into an address."""
-    steps = {loop: found for loop in program.body.find(For) if loop.body.find(Dot) and (found := _steps_of(loop))}
+    """Only for values that go into a tile's address."""
+    steps = {loop: found for loop in program.body.find(For) if (found := _steps_of(loop))}
     return _Expander(steps).run(program) if steps else program
 
 

@@ -75,11 +75,16 @@ def _describe_transport(read: TileRead, transport: Transport, remarks: Remarks) 
         remarks.note(read, f"{what} TMA")
     elif transport.by_tma:
         remarks.note(read, f"{what} TMA, and at its slice's edge by cp.async")
+    elif transport.why_not_cp_async:
+        remarks.note(read, f"{what} threads, through their registers ({transport.why_not_cp_async.reason})")
+        if fills_swizzle(transport.access):
+            reason = transport.why_not_cp_async.reason
+            remarks.limit(read, Cost.TENTHS, f"`{read.root.name}` passes through registers on its way: {reason}")
     else:
         nbytes = transport.access.width * read.root.dtype.size
         remarks.note(read, f"{what} cp.async, {nbytes} bytes at a time ({transport.why_not_only_tma.reason})")
         if nbytes < VECTOR_BYTES and fills_swizzle(transport.access):
-            reason = "its rows are not known to start at multiples of 16 bytes"
+            reason = "its rows are not known to be contiguous, and to start at multiples of 16 bytes"
             remarks.limit(read, Cost.TENTHS, f"`{read.root.name}` is copied {nbytes} bytes at a time: {reason}")
 
 
@@ -207,12 +212,18 @@ def _describe_rings(kernel: ScheduledProgram, looped: set[Op], remarks: Remarks)
         names = listed(f"`{copy.root.name}`" for copy in own)
         stages = kernel.allocation.stages[ring]
         size = f"{counted(stages, 'stage')} of {ring.stage_bytes // 1024} KiB"
-        means = listed(sorted("TMA" if isinstance(copy, AsyncCopy) else "cp.async" for copy in own))
+        means = listed(sorted(map(_means, own)))
         remarks.note(own[0], f"pipeline: {names} by {means}, in {size}")
         if stages == 1 and ring.deep and not looped.isdisjoint(own):
             remarks.limit(own[0], Cost.HALF, f"each trip waits for {names}, whose ring has only {size}")
         elif stages == 2 and any(2 * op.nbytes <= ring.stage_bytes for op in acquires if op.ring is ring):
             remarks.limit(own[0], Cost.TENTHS, f"loops share only {size}, since a stage must hold the largest tiles")
+
+
+def _means(copy: AsyncCopy | ThreadCopy) -> str:
+    if isinstance(copy, AsyncCopy):
+        return "TMA"
+    return "registers" if copy.plan.by_registers else "cp.async"
 
 
 def _describe_common(body: Region, setting: Setting, remarks: Remarks) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
@@ -10,7 +11,7 @@ from tilewright.dtypes import DType, bool_, int32, int64, uint32, uint64, unsign
 from tilewright.ir.builder import Builder
 from tilewright.ir.core import Region, Shape, Value
 from tilewright.ir.layout import Layout, span
-from tilewright.ir.ops.threads import Barrier, Get, Hardware, Join, KnownUniform, Pick, Set, Variable
+from tilewright.ir.ops.threads import Barrier, Get, Hardware, Join, KnownUniform, Pick, Repack, Set, Variable
 from tilewright.ir.ops.values import Cast
 
 
@@ -76,6 +77,22 @@ class ThreadBuilder(Builder):
     def split(self, value: Value, parts: int) -> list[Value]:
         size = value.size // parts
         return [self.pick(value, range(i * size, (i + 1) * size)) for i in range(parts)]
+
+    def repeated(self, value: Value, times: int) -> Value:
+        """Each register so many times in a row."""
+        return self.pick(value, [i // times for i in range(value.size * times)])
+
+    def repack(self, value: Value, dtype: DType) -> Value:
+        """Elements of up to 32 bits as uint32 words, or the reverse."""
+        if isinstance(value.op, Repack):
+            value = value.op.source
+        return value if value.dtype is dtype else self.shared(Repack(value), dtype, vector(value.nbytes // dtype.size))
+
+    def any(self, flags: Value) -> Value:
+        return functools.reduce(self.or_, self.split(flags, flags.size))
+
+    def not_(self, flags: Value) -> Value:
+        return self.xor(flags, self.true())
 
     def renamed(self, held: Held, bits: Sequence[int]) -> Value:
         """The registers in the order that `bits` give. Bits that it lacks repeat it, and those left out are 0."""

@@ -6,7 +6,7 @@ from tilewright.dtypes import bool_, int32, int64
 from tilewright.ir.core import Effect, Level, Op, Value, operation
 from tilewright.ir.ops.engines import Synchronization
 from tilewright.ir.ops.memory import MemoryAccess
-from tilewright.ir.ops.rules import are_flags, are_scalars, fit
+from tilewright.ir.ops.rules import are_scalars, fit, is_mask
 from tilewright.ir.roots import Root
 
 _ALSO_SCHEDULED = Level.SCHEDULED | Level.THREAD
@@ -29,7 +29,8 @@ class CpAsync(MemoryAccess):
     def is_well_typed(self) -> bool:
         typed = (self.addresses.dtype, self.offsets.dtype) == (int32, int64) and self.valid.dtype in (bool_, int32)
         fits = self.addresses.shape == self.offsets.shape and fit(self.addresses.shape, self.valid)
-        return typed and fits and are_flags(self.mask) and self.width * self.root.dtype.size in (4, 8, 16)
+        is_masked = is_mask(self.mask, self.addresses.shape)
+        return typed and fits and is_masked and self.width * self.root.dtype.size in (4, 8, 16)
 
 
 @operation("cp_async_arrive", Level.THREAD, Effect.SYNCHRONIZES)

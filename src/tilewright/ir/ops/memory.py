@@ -58,7 +58,7 @@ class ViewAccess(MemoryAccess):
     def _places(self, tile: Value, offsets: list[Value]) -> bool:
         """Whether `tile` can lie at these offsets in the view."""
         located = self._indexes_view(offsets) and are_integers(*offsets)
-        return located and len(tile.shape) == len(offsets) and tile.dtype is self.root.dtype
+        return located and len(tile.shape) == len(offsets) and tile.dtype.size == self.root.dtype.size
 
 
 @operation("load", Level.TILED, Effect.READS)

@@ -16,7 +16,7 @@ from tilewright.ir.ops.engines import Synchronization
 from tilewright.ir.ops.memory import MemoryAccess, ViewAccess
 from tilewright.ir.ops.rules import are_flags, are_scalars, fit, is_mask
 from tilewright.ir.ops.tiles import is_product
-from tilewright.ir.resources import Buffer, MmaChoice, Ring
+from tilewright.ir.resources import Buffer, CopyPlan, MmaChoice, Ring
 from tilewright.ir.roots import Root
 
 NO_STAGE = -1  # what a loop carries into its first trip, in place of the trip before's stage
@@ -99,18 +99,15 @@ class AsyncCopy(MemoryAccess):
 
 
 class ThreadCopy(ViewAccess):
-    """Starts to copy a tile by `cp.async` to `offset` bytes into a stage, with zeros for what is not read.
-
-    It moves vectors of `width` elements along axis `inner`. `registers` and `threads` are the layout of their starts.
-    """
+    """Threads start to copy a tile into a stage, with `fill` for what is not read."""
 
     stage: Value
-    shape: Shape
-    inner: int
-    offset: int
-    registers: tuple[int, ...]
-    threads: tuple[int, ...]
-    width: int
+    fill: Value
+    plan: CopyPlan
+
+    @property
+    def shape(self) -> Shape:
+        return self.plan.shape
 
 
 @operation("copy_tile", Level.SCHEDULED, Effect.READS | Effect.WRITES)
@@ -119,20 +116,15 @@ class CopyTile(ThreadCopy):
 
     stage: Value
     view: Value
+    fill: Value
     offsets: list[Value]
     forward: bool
     whole: bool
-    shape: Shape
-    inner: int
-    offset: int
-    registers: tuple[int, ...]
-    threads: tuple[int, ...]
-    width: int
+    plan: CopyPlan
 
     def is_well_typed(self) -> bool:
-        return (
-            self._indexes_view(self.offsets) and are_scalars(int32, self.stage) and len(self.shape) == len(self.offsets)
-        )
+        located = self._indexes_view(self.offsets) and len(self.shape) == len(self.offsets)
+        return located and are_scalars(int32, self.stage)
 
 
 @operation("copy_rows", Level.SCHEDULED, Effect.READS | Effect.WRITES)
@@ -141,18 +133,24 @@ class CopyRows(ThreadCopy):
 
     stage: Value
     view: Value
+    fill: Value
     mask: Value
     indices: list[Value]
-    shape: Shape
-    inner: int
-    offset: int
-    registers: tuple[int, ...]
-    threads: tuple[int, ...]
-    width: int
+    plan: CopyPlan
 
     def is_well_typed(self) -> bool:
         located = self._indexes_view(self.indices) and fit(self.shape, *self.indices)
         return located and are_scalars(int32, self.stage) and is_mask(self.mask, self.shape)
+
+
+@operation("finish_copies", Level.SCHEDULED, Effect.WRITES)
+class FinishCopies(Op):
+    """Writes to a stage all that its copies still hold in registers."""
+
+    stage: Value
+
+    def is_well_typed(self) -> bool:
+        return isinstance(self.stage.op, Acquire | Stage)
 
 
 @operation("commit", Level.SCHEDULED, Effect.WRITES)

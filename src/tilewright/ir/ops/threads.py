@@ -49,6 +49,16 @@ class Join(Op):
         return fits and all(part.dtype is self.result.dtype for part in self.parts)
 
 
+@operation("repack", Level.THREAD)
+class Repack(Op):
+    """The bytes of some elements as 32-bit words, or the reverse."""
+
+    source: Value
+
+    def is_well_typed(self) -> bool:
+        return self.source.nbytes == self.result.nbytes and uint32 in (self.source.dtype, self.result.dtype)
+
+
 @operation("variable", Level.THREAD, Effect.READS)
 class Variable(Op):
     """A scalar that `set` may change."""

@@ -54,8 +54,8 @@ class Copies(Memory):
         if ((counts < 0) | (counts > op.width)).any():
             raise MachineError("a copy reads more than it writes")
         starts = self.registers(op.offsets)[:, :, None]
-        copying = active & self.values[op.mask]
-        chosen = (np.arange(op.width) < counts) & copying[:, None, None]
+        copying = np.broadcast_to(active[:, None] & self.registers(op.mask), starts.shape[:2])
+        chosen = (np.arange(op.width) < counts) & copying[:, :, None]
         places, firsts = (starts + np.arange(op.width))[chosen], starts[copying]  # PTX exempts none from alignment
         memory, index = self.locate_global(op.root, places, firsts, op.width)
         bits = np.zeros(chosen.shape, memory.dtype)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+
 from tilewright.backends.cuda.codegen.base import OpPrinter
 from tilewright.backends.cuda.target import VECTOR_BYTES
 from tilewright.dtypes import bool_
@@ -19,9 +21,11 @@ class Copies(OpPrinter):
         else:
             text, scale = f"{copy}, %2;", size
         targets, sources = self.shared_addresses(op.addresses), self.global_addresses(op.root, op.offsets)
-        with out.braces(f"if ({out.scalar(op.mask)})"):
-            for target, source, valid in zip(targets, sources, out.broadcast(op.valid, len(targets)), strict=True):
-                out.asm(text, inputs=[target, source, f'"r"((int){valid} * {scale})'])
+        counts, masks = (out.broadcast(value, len(targets)) for value in (op.valid, op.mask))
+        for mask, run in itertools.groupby(range(len(targets)), masks.__getitem__):
+            with out.braces(f"if ({mask})"):
+                for i in run:
+                    out.asm(text, inputs=[targets[i], sources[i], f'"r"((int){counts[i]} * {scale})'])
 
     def on_cp_async_arrive(self, op: CpAsyncArrive) -> None:
         self.out.asm("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];", inputs=self.shared_addresses(op.address))

@@ -6,7 +6,7 @@ from tilewright.backends.cuda.codegen.base import OpPrinter
 from tilewright.backends.cuda.codegen.c_types import c_literal, c_type
 from tilewright.ir.core import Value
 from tilewright.ir.ops.engines import SetRegisters
-from tilewright.ir.ops.threads import Get, Hardware, Join, KnownUniform, Pick, Set, Variable
+from tilewright.ir.ops.threads import Get, Hardware, Join, KnownUniform, Pick, Repack, Set, Variable
 from tilewright.ir.ops.values import Const, LaunchArgument
 
 _HARDWARE = {
@@ -36,6 +36,10 @@ class Registers(OpPrinter):
 
     def on_join(self, op: Join) -> list[str]:
         return [element for part in op.parts for element in self.out.elements[part]]
+
+    def on_repack(self, op: Repack) -> list[str]:
+        words = self.out.pack(self.out.elements[op.source], op.source.dtype)
+        return self.out.unpack(words, op.result.dtype, op.result.size)
 
     def on_variable(self, op: Variable) -> list[str]:
         return self._declare(op.result, self.out.scalar(op.initial))

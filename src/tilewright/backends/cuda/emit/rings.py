@@ -6,6 +6,7 @@ from tilewright.backends.cuda.memory.allocate import BARRIER_BYTES
 from tilewright.backends.cuda.thread_builder import ThreadBuilder
 from tilewright.dtypes import int32, uint32
 from tilewright.ir.core import Value
+from tilewright.ir.ops.copies import CpAsyncArrive
 from tilewright.ir.ops.engines import MbarrierArrive, MbarrierArriveIn, MbarrierInit, MbarrierWait, ProxyFence
 from tilewright.ir.ops.threads import LoadShared, StoreShared
 from tilewright.ir.resources import Ring
@@ -20,7 +21,7 @@ def initialise_barriers(emit: ThreadBuilder, kernel: ScheduledProgram) -> None:
         releases = releases + kernel.threads if ring.threads_copy else max(releases, warps)
         if ring is kernel.scheduler.queue:
             releases += kernel.copying_threads // WARP
-        filling = 1 + kernel.copying_threads * ring.threads_copy
+        filling = (kernel.copying_threads if ring.threads_store else 1) + kernel.copying_threads * ring.threads_copy
         for i, count in enumerate([filling] * stages + [releases] * stages):
             emit.insert(MbarrierInit(emit.const(kernel.allocation.barriers[ring] + i * BARRIER_BYTES), count))
     if kernel.has_async_proxy:
@@ -79,6 +80,17 @@ class PipelineState:
             emit.insert(MbarrierArriveIn(empty, emit.and_(when, emit.lt(lane, self._cluster_size)), lane))
         elif not self.ring.threads_copy:
             emit.insert(MbarrierArrive(empty, emit.and_(when, emit.eq(lane, 0))))
+
+    def commit(self) -> None:
+        """Thread 0 has said what to expect from TMA. An arrival that waits for `cp.async` publishes no plain store."""
+        emit = self.emit
+        if self.ring.threads_store and self._kernel.has_async_proxy:
+            emit.insert(ProxyFence())
+        if self.ring.threads_copy:
+            full = self.full_barrier(self.next_stage())
+            emit.insert(MbarrierArrive(full, emit.true() if self.ring.threads_store else emit.eq(emit.thread, 0)))
+            emit.insert(CpAsyncArrive(full))
+        self.advance()
 
     def advance(self) -> None:
         emit = self.emit

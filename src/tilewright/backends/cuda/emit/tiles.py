@@ -12,6 +12,7 @@ from tilewright.backends.cuda.emit.rings import PipelineState, stage_address
 from tilewright.backends.cuda.layout import exchange
 from tilewright.backends.cuda.layout.reductions import Combiner
 from tilewright.backends.cuda.memory.access import Accesses
+from tilewright.backends.cuda.memory.copies import Copier
 from tilewright.backends.cuda.memory.elements import Elements
 from tilewright.backends.cuda.memory.shared import SharedTile, addresses, read_shared, swizzled, write_shared
 from tilewright.backends.cuda.memory.tiles import GlobalTiles
@@ -24,9 +25,7 @@ from tilewright.ir.core import AnyOp, Op, Region, Value
 from tilewright.ir.layout import Layout, axis_bits, source_bits
 from tilewright.ir.ops import scheduled
 from tilewright.ir.ops.control import Control, Exit
-from tilewright.ir.ops.copies import CpAsyncArrive
 from tilewright.ir.ops.engines import (
-    MbarrierArrive,
     MbarrierExpect,
     MbarrierWait,
     PingPongSignal,
@@ -56,6 +55,7 @@ class TileEmitter:
         self.values: dict[Value, Value] = {}
         self.elements = Elements(emit, tma.setting, {})
         self.tiles = GlobalTiles(self.elements, self.values.__getitem__)
+        self.copier = Copier(self.tiles, kernel.copy_registers)
         self.states = {ring: PipelineState(emit, kernel, ring) for ring in kernel.allocation.barriers}
         self.reporter = Reporter(emit, remembers=bool(kernel.program.body.find(Faulted)))
         self._waits: dict[Value, MbarrierWait] = {}  # for each of the consumer's stages
@@ -266,20 +266,18 @@ class TileEmitter:
         self._in_one_thread(start)
 
     def _thread_copy(self, op: scheduled.CopyTile | scheduled.CopyRows) -> None:
-        base = self._stage_address(op.stage, op.offset)
-        tile = SharedTile(base, op.root.dtype, swizzled(op.shape, op.inner, op.root.dtype))
-        takes_part = self.emit.is_owner(Layout(op.registers, op.threads).copies % self.kernel.copying_threads)
-        self.tiles.copy(op, addresses(self.emit, tile, op.threads, op.registers, None), takes_part)
+        plan, dtype = op.plan, op.fill.dtype
+        tile = SharedTile(self._stage_address(op.stage, plan.offset), dtype, swizzled(op.shape, plan.inner, dtype))
+        takes_part = self.emit.is_owner(plan.starts.copies % self.kernel.copying_threads)
+        self.copier.start(op, addresses(self.emit, tile, plan.starts.threads, plan.starts.registers, None), takes_part)
 
     on_copy_tile = on_copy_rows = _thread_copy
 
+    def on_finish_copies(self, op: scheduled.FinishCopies) -> None:
+        self.copier.finish(op.stage)
+
     def on_commit(self, op: scheduled.Commit) -> None:
-        emit, state = self.emit, self.states[op.ring]
-        if op.ring.threads_copy:
-            full = state.full_barrier(state.next_stage())
-            emit.insert(MbarrierArrive(full, emit.eq(emit.thread, 0)))  # it has said what to expect from TMA
-            emit.insert(CpAsyncArrive(full))
-        state.advance()
+        self.states[op.ring].commit()
 
     def on_advance(self, op: scheduled.Advance) -> None:
         self.states[op.ring].advance()

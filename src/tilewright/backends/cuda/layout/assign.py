@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from tilewright.backends.cuda.memory.access import Access, Accesses
 from tilewright.backends.cuda.mma.fragments import Sides, accumulator_layout
+from tilewright.backends.cuda.target import VECTOR_BYTES
 from tilewright.ir.core import Label, Op, Region, Value
 from tilewright.ir.layout import BitMap, Layout, axis_bits, dealt, inverted, projection, row_major
 from tilewright.ir.ops.control import AnyLoop, Control, Exit
@@ -105,7 +106,8 @@ def _memory_anchors(body: Region, graph: _Graph, accesses: Accesses, thread_bits
         assert isinstance(read.tile.op, InShared)
         axes = axis_bits(read.result.shape)
         order = [*axes.pop(read.tile.op.inner), *(bit for axis in axes for bit in axis)]
-        anchors.append(_Anchor(read.result, dealt(order, _SHARED_READ_ELEMENTS, thread_bits)))
+        width = min(_SHARED_READ_ELEMENTS, VECTOR_BYTES // read.result.dtype.size)
+        anchors.append(_Anchor(read.result, dealt(order, width, thread_bits)))
     return anchors
 
 

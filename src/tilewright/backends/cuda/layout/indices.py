@@ -26,7 +26,7 @@ def lay_out_indices(kernel: ScheduledProgram, moved_sites: Collection[int]) -> N
     body = kernel.program.body
     wanted: dict[Value, dict[Layout, None]] = defaultdict(dict)
     for op in reversed(list(body.walk())):
-        for layout in [Layout(op.registers, op.threads)] if isinstance(op, CopyRows) else _layouts_of(op, wanted):
+        for layout in [op.plan.index_layout] if isinstance(op, CopyRows) else _layouts_of(op, wanted):
             for tile in (operand for operand in op.operands if operand.shape):
                 wanted[tile][_for_operands(op, layout)] = None
     if wanted:
@@ -62,7 +62,7 @@ class _Copier:
                 for inner in op.regions:
                     self.visit(inner)
                 if isinstance(op, CopyRows):
-                    op.set_operands(self._operands(op, Layout(op.registers, op.threads)))
+                    op.set_operands(self._operands(op, op.plan.index_layout))
                 region.ops.append(op)
                 self.builder.location = op.location
                 for layout in _layouts_of(op, self.wanted):

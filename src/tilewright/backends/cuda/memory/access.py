@@ -15,6 +15,7 @@ from tilewright.ir.roots import Root
 from tilewright.lazy import cached_property
 
 _SECTOR_BYTES, LINE_BYTES = 32, 128
+_MIN_SHIFTED = 4  # elements in a vector that takes two loads
 
 
 class Access(NamedTuple):
@@ -86,14 +87,18 @@ class Accesses:
 
     def of_indexed(self, op: Gather | Atomic) -> Access:
         """A run moves at once if its index along the contiguous axis counts up, and all else is the same along it."""
-        shape, axes = op.result.shape, axis_bits(op.result.shape)
-        row_major = [bit for axis in reversed(axes) for bit in axis]
-        run = self._run_of(op) if shape else ()
-        inner = next((axis for axis, bits in enumerate(axes) if run and run[0] in bits[:1]), None)
-        if inner is None:
-            return Access(op.root, shape, row_major, None, 1, True)
-        length = max(n for n in range(len(run) + 1) if list(run[:n]) == axes[inner][:n])
-        return Access(op.root, shape, [*axes[inner], *without(row_major, axes[inner])], inner, 1 << length, True)
+        return _along(op, self._run_of(op) if op.result.shape else ())
+
+    def unaligned(self, op: Load | Gather) -> Access | None:
+        """The access in vectors that may start and end anywhere, if it has contiguous runs that are worth shifting."""
+        size = op.root.dtype.size
+        if isinstance(op, Gather):
+            axis = self._contiguous_axis(op)
+            run = () if axis is None or not op.result.shape else self._counting(op.indices, axis, VECTOR_BYTES // size)
+            access = _along(op, run)
+        elif (access := self.of(op)).inner is not None and op.window.steps[access.inner] == 1:
+            access = access._replace(width=min(VECTOR_BYTES // size, op.shape[access.inner]))
+        return access._replace(whole=False) if access.width >= _MIN_SHIFTED else None
 
     def why_not_in_vectors(self, op: Gather) -> str:
         """What holds a gather to an element at a time."""
@@ -116,18 +121,30 @@ class Accesses:
             return ()
         fastest, widest = memory.order[0], memory.alignment
         if isinstance(op, Gather):
-            window, indices = op.window, op.indices
-            if fastest not in window.axes or window.steps[axis := window.axes.index(fastest)] != 1:
+            axis, indices = self._contiguous_axis(op), op.indices
+            if axis is None:
                 return ()
-            widest = min(widest, self.factor(window.starts[fastest]))
+            widest = min(widest, self.factor(op.window.starts[fastest]))
         elif op.operation in ("store", "add") and op.order == "relaxed" and op.result not in self._used:
             axis, indices = fastest, op.coordinates
             if op.operation == "add":
                 widest = min(widest, self._setting.target.widest_add(op.root.dtype))
         else:
             return ()
+        return self._alignment.of(op.mask).constant_along(self._counting(indices, axis, widest))
+
+    def _contiguous_axis(self, op: Gather) -> int | None:
+        """The view's axis along which neighbours are adjacent in memory."""
+        memory, window = self._setting.memory_of(op.root.name), op.window
+        if not memory.contiguous or memory.order[0] not in window.axes:
+            return None
+        axis = window.axes.index(memory.order[0])
+        return axis if window.steps[axis] == 1 else None
+
+    def _counting(self, indices: list[Value], axis: int, widest: int) -> tuple[int, ...]:
+        """The index bits along which one index counts up, to `widest` at most, and the others stay the same."""
         run = self._alignment.of(indices[axis]).counting[: log2(widest)]
-        for other in (op.mask, *indices[:axis], *indices[axis + 1 :]):
+        for other in (*indices[:axis], *indices[axis + 1 :]):
             run = self._alignment.of(other).constant_along(run)
         return run
 
@@ -144,3 +161,13 @@ class Accesses:
             widest = math.gcd(count, VECTOR_BYTES // root.dtype.size) if op.axis == len(outer) else 1
             widest = math.gcd(widest, row) if math.prod(outer) > 1 else widest
         return math.gcd(widest, self.factor(op.coordinates[op.axis])), widest
+
+
+def _along(op: Gather | Atomic, run: tuple[int, ...]) -> Access:
+    shape, axes = op.result.shape, axis_bits(op.result.shape)
+    row_major = [bit for axis in reversed(axes) for bit in axis]
+    inner = next((axis for axis, bits in enumerate(axes) if run and run[0] in bits[:1]), None)
+    if inner is None:
+        return Access(op.root, shape, row_major, None, 1, True)
+    length = max(n for n in range(len(run) + 1) if list(run[:n]) == axes[inner][:n])
+    return Access(op.root, shape, [*axes[inner], *without(row_major, axes[inner])], inner, 1 << length, True)

@@ -2,21 +2,34 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from tilewright.backends.cuda.memory.access import Access
 from tilewright.backends.cuda.memory.elements import Elements
-from tilewright.backends.cuda.thread_builder import Held, is_narrow, vector
+from tilewright.backends.cuda.thread_builder import Held, ThreadBuilder, is_narrow, vector
 from tilewright.dtypes import int32, int64, uint32
 from tilewright.ir.core import Value
-from tilewright.ir.layout import Layout, axis_bits
-from tilewright.ir.ops.copies import CpAsync
+from tilewright.ir.layout import Layout, axis_bits, log2
 from tilewright.ir.ops.memory import Atomic, Gather, Load, Store, View
 from tilewright.ir.ops.scheduled import CopyRows, CopyTile
 from tilewright.ir.ops.values import LaunchArgument
 
 Located = Load | Store | CopyTile
 Move = Callable[[list[int]], list[Value]]  # takes the index bits that one instruction covers
+
+
+class Vectors(NamedTuple):
+    """For each of a thread's vectors: its place, whether any of it is read, and whether only a part is."""
+
+    places: Value
+    wanted: Value
+    cut: Value
+    inside: Value  # for each element
+
+    def split(self, emit: ThreadBuilder, parts: int) -> list[Vectors]:
+        return [Vectors(*part) for part in zip(*(emit.split(value, parts) for value in self), strict=True)]
 
 
 class GlobalTiles:
@@ -69,21 +82,40 @@ class GlobalTiles:
         firsts, values = layout.lacking(bits).registers, map(self.own, operands)
         return [self.emit.renamed(Held(value, layout), firsts) if value.shape else value for value in values]
 
-    def copy(self, op: CopyTile | CopyRows, addresses: Value, takes_part: Value) -> None:
-        """Start this thread's copies, to these addresses in shared memory."""
-        emit, layout = self.emit, Layout(op.registers, op.threads)
+    def aligned_vectors(self, op: CopyTile | CopyRows) -> tuple[Value, Value]:
+        """The offset of each of this thread's vectors, and whether, or how much of it, is read."""
+        emit, plan = self.emit, op.plan
         if isinstance(op, CopyRows):
             indices = list(map(self.own, op.indices))
             valid = emit.and_(self.own(op.mask), self.own(op.window.enabled))
         else:
-            within = [emit.coordinates(layout, bits) for bits in axis_bits(op.shape)]
-            indices = [emit.add(self.own(at), emit.cast(x, int64)) for at, x in zip(op.offsets, within, strict=True)]
-            _, valid = self._locate(op, layout)
+            indices, (_, valid) = self._indices(op), self._locate(op, plan.starts)
             if not op.whole:
-                left = emit.sub(self._room(op, op.inner), within[op.inner])
-                valid = emit.where(valid, emit.minimum(left, op.width), 0)
-        offsets = emit.broadcast(self._place(op.window, indices, op.width), addresses.shape)
-        emit.insert(CpAsync(addresses, offsets, valid, takes_part, op.root, op.width))
+                within = emit.coordinates(plan.starts, axis_bits(op.shape)[plan.inner])
+                valid = emit.where(valid, emit.minimum(emit.sub(self._room(op, plan.inner), within), plan.width), 0)
+        return emit.broadcast(self._place(op.window, indices, plan.width), vector(plan.starts.count)), valid
+
+    def vectors(self, op: CopyTile | CopyRows) -> Vectors:
+        """This thread's, which may start anywhere."""
+        emit, plan, shape = self.emit, op.plan, vector(op.plan.starts.count)
+        layout, enabled = plan.index_layout, self.own(op.window.enabled)
+        if isinstance(op, CopyTile):
+            indices, (_, inside) = self._indices(op), self._locate(op, layout)
+        else:
+            indices = self._at_vector_starts(op.indices, layout, list(layout.registers[: log2(plan.width)]))
+            inside = emit.and_(self.own(op.mask), enabled)
+        inside = emit.broadcast(inside, vector(layout.count))
+        flags = [emit.pick(inside, range(i, layout.count, plan.width)) for i in range(plan.width)]
+        if isinstance(op, CopyTile) and op.forward:  # only the view's end can cut a vector
+            wanted, is_whole = flags[0], flags[-1]
+        else:
+            wanted, is_whole = functools.reduce(emit.or_, flags), functools.reduce(emit.and_, flags)
+        places = emit.broadcast(self._place(op.window, indices), shape)
+        return Vectors(places, wanted, emit.xor(wanted, is_whole), inside)
+
+    def _indices(self, op: CopyTile) -> list[Value]:
+        within = (self.emit.coordinates(op.plan.starts, bits) for bits in axis_bits(op.shape))
+        return [self.emit.add(self.own(at), self.emit.cast(x, int64)) for at, x in zip(op.offsets, within, strict=True)]
 
     def _place(self, window: View, indices: Sequence[Value], alignment: int = 1) -> Value:
         coordinates = list(map(self.own, window.starts))

@@ -85,8 +85,8 @@ def _from_earlier_trips(loop: Control, touches: set[Touch]) -> set[Touch]:
 class _Barriers:
     def __init__(self, kernel: ScheduledProgram) -> None:
         self.kernel, self.builder, self.users = kernel, Builder(Region()), users(kernel.program.body)
-        stages = ((op.stage.op, op.offset) for op in kernel.program.body.find(ThreadCopy))
-        self.copied = {(stage.ring, offset) for stage, offset in stages if isinstance(stage, Acquire)}  # by `cp.async`
+        stages = ((op.stage.op, op.plan.offset) for op in kernel.program.body.find(ThreadCopy))
+        self.copied = {(stage.ring, offset) for stage, offset in stages if isinstance(stage, Acquire)}  # by threads
         self.unordered: set[Touch] = set()  # what no barrier has followed yet
         if kernel.block_number:
             self.unordered.add(Touch(kernel.block_number, writes=False))
@@ -190,7 +190,7 @@ class _Barriers:
         return {reader for tile in self._tiles_in(stage) for reader in self.users[tile.result] if not _is_wgmma(reader)}
 
     def _needs_fence_first(self, wait: WaitFull) -> bool:
-        """Whether `wgmma` reads what `cp.async` wrote, or TMA may overwrite that with no later fence."""
+        """Whether `wgmma` reads what threads copied, or TMA may overwrite that with no later fence."""
         copied = [tile for tile in self._tiles_in(wait.result) if (wait.ring, tile.offset) in self.copied]
         by_wgmma = any(_is_wgmma(reader) for tile in copied for reader in self.users[tile.result])
         return by_wgmma or not self._readers_in_threads(wait.result)

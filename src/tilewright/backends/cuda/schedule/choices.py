@@ -57,7 +57,8 @@ class Choices(NamedTuple):
         if not self.moves_registers:
             return None
         is_busy = self.copying_threads > WARP or self.reporting.ahead
-        if is_busy and self.threads == 2 * WARPGROUP and result_bytes(self.mma) <= _SMALL_RESULTS:
+        holds_tiles = any(each.by_registers and not is_small(read) for read, each in self.prefetch.transports.items())
+        if is_busy and self.threads == 2 * WARPGROUP and (holds_tiles or result_bytes(self.mma) <= _SMALL_RESULTS):
             return _SPLIT_FOR_SMALL_RESULTS
         return (_SPLITS_FOR_BUSY_PRODUCER if is_busy else _REGISTER_SPLITS).get(self.threads)
 

@@ -33,13 +33,13 @@ def start_products_early(program: Program, choices: Choices, remarks: Remarks) -
     for loop in program.body.find(For):
         body = loop.body.ops
         dots = [op for op in body if isinstance(op, Dot)]
-        firsts = [dot for dot in independent_products(loop, dots) if choices.mma[dot].is_asynchronous]
+        firsts = [dot for dot in independent_products(loop.body, dots) if choices.mma[dot].is_asynchronous]
         if len(firsts) < 2:
             continue
         awaiting = downstream(loop.body, [dot.result for dot in firsts])
         if awaiting.isdisjoint(body[: body.index(firsts[-1])]):
             continue
-        head = trip_head(loop, firsts, awaiting)
+        head = trip_head(loop.body, firsts, awaiting)
         if not isinstance(head, Refusal):
             head = _why_not_early(loop, head, firsts, choices) or head
         if isinstance(head, Refusal):

@@ -5,17 +5,10 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from tilewright.backends.cuda.remarks import Refusal
+from tilewright.backends.cuda.schedule.trips import Guard, guards_of
 from tilewright.ir.core import Op, Region, Value
-from tilewright.ir.ops.control import AnyLoop, Exit, For, If, escapes
-from tilewright.ir.ops.scheduled import AsyncDot, Product, StageTile, SyncDot, WaitFull
-
-
-class Guard(NamedTuple):
-    """A branch that has all of a trip's products on one side, with the last operation of each side."""
-
-    branch: If
-    taken: Exit
-    skipped: Exit
+from tilewright.ir.ops.control import AnyLoop, Exit, For, escapes
+from tilewright.ir.ops.scheduled import AsyncDot, Product, StageTile, SyncDot
 
 
 class Overlap(NamedTuple):
@@ -31,7 +24,7 @@ def find_overlap(loop: AnyLoop, users: dict[Value, list[Op]]) -> Overlap | Refus
     *body, last = loop.body.ops
     if not isinstance(last, Exit) or escapes(loop) or any(map(escapes, body)):
         return Refusal("a trip may end early")
-    dots, (guards, run) = loop.body.find(Product), _guards(loop.body)
+    dots, (guards, run) = loop.body.find(Product), guards_of(loop.body)
     if any(dot not in run.ops for dot in dots):
         return Refusal(
             "a product is in an inner loop, or in a branch that lacks another of the trip's products or tiles"
@@ -48,25 +41,9 @@ def find_overlap(loop: AnyLoop, users: dict[Value, list[Op]]) -> Overlap | Refus
     return Overlap(loop, guards, run, [total for total, chain in zip(loop.results, chains, strict=True) if chain])
 
 
-def _guards(region: Region) -> tuple[list[Guard], Region]:
-    branch, *others = (op for op in region.ops if _multiplies_or_waits(op))
-    if others or not isinstance(branch, If) or any(escapes(op) for side in branch.regions for op in side.ops[:-1]):
-        return [], region
-    idle, busy = sorted(branch.regions, key=lambda side: any(map(_multiplies_or_waits, side.ops)))
-    skipped, taken = idle.ops[-1], busy.ops[-1]
-    if any(map(_multiplies_or_waits, idle.ops)) or not (isinstance(taken, Exit) and isinstance(skipped, Exit)):
-        return [], region
-    inner, run = _guards(busy)
-    return [Guard(branch, taken, skipped), *inner], run
-
-
-def _multiplies_or_waits(op: Op) -> bool:
-    return any(isinstance(inner, Product | WaitFull) for inner in op.walk())
-
-
 def _accumulation(carried: Value, passed: Value, guards: list[Guard], users: dict[Value, list[Op]]) -> list[AsyncDot]:
     """The products that make `passed` from `carried`, if nothing else uses any value on the way."""
-    for branch, taken, skipped in guards:
+    for _, branch, taken, skipped in guards:
         if passed.op is not branch or len(users[passed]) > 1:
             return []
         slot = branch.results.index(passed)

@@ -22,7 +22,17 @@ from tilewright.ir.ops.control import Exit, For
 from tilewright.ir.ops.copies import CpAsyncCommit, CpAsyncWait
 from tilewright.ir.ops.faults import Check
 from tilewright.ir.ops.memory import ViewAccess
-from tilewright.ir.ops.scheduled import Acquire, Advance, Commit, Release, Stage, StageTile, ThreadCopy, WaitFull
+from tilewright.ir.ops.scheduled import (
+    Acquire,
+    Advance,
+    Commit,
+    FinishCopies,
+    Release,
+    Stage,
+    StageTile,
+    ThreadCopy,
+    WaitFull,
+)
 from tilewright.ir.ops.threads import Barrier
 from tilewright.ir.ops.values import Apply
 from tilewright.ir.resources import Ring
@@ -33,6 +43,7 @@ from tilewright.ir.scheduled import ScheduledProgram
 class _Batch(NamedTuple):
     acquire: Acquire
     fetch: list[Op]  # its copies, after all that they need of the loop's body
+    finishes: bool  # whether any passes through registers
     wait: WaitFull
     first_use: Op
 
@@ -97,7 +108,7 @@ class _Multistage:
         builder, batches = self.builder, self._batches_of(loop)
         self._barrier()
         for step in range(self.kernel.allocation.stages[batches[0].wait.ring] - 1):
-            self._fetch(loop, batches, loop.start, step, builder.const(step))
+            self._finish(self._fetch(loop, batches, loop.start, step, builder.const(step)))
         loop.initial.append(builder.const(0))
         loop.body.params.append(Value(int32))
         loop.add_result(int32)
@@ -110,13 +121,14 @@ class _Multistage:
         builder, ring, number = self.builder, batches[0].wait.ring, loop.carried[-1]
         ahead = self.kernel.allocation.stages[ring] - 1
         # With a stage to spare, copies go after a batch's reads, where ptxas mixes them with its last products.
-        copies_late = ahead > 1
+        # Loads into registers go before them, and are written to their stage after them.
+        copies_late = ahead > 1 and not any(batch.finishes for batch in batches)
         own = {op for op in loop.body.ops if _belongs_to(op, ring)}
-        position = 0
+        position, unfinished = 0, None
 
-        def fetch() -> None:
+        def fetch() -> Value | None:
             freed = builder.where(builder.eq(number, 0), ahead, builder.sub(number, 1))
-            self._fetch(loop, batches, loop.index, position + ahead, freed)
+            return self._fetch(loop, batches, loop.index, position + ahead, freed)
 
         ops, loop.body.ops = loop.body.ops, []
         with builder.inside(loop.body):
@@ -125,13 +137,16 @@ class _Multistage:
                     builder.location = batches[position].wait.location
                     self._wait(pending=max(ahead - 1, 0))
                     if not copies_late:
-                        fetch()
+                        unfinished = fetch()
                     if not ahead:
+                        self._finish(unfinished)
                         self._wait(pending=0)
                     self._name_stage(batches[position].wait, number)
                 if isinstance(op, Release) and op in own:
                     if copies_late:
                         fetch()
+                    elif ahead:
+                        self._finish(unfinished)
                     number = builder.where(builder.eq(number, ahead), 0, builder.add(number, 1))
                     position += 1
                 if isinstance(op, Exit):
@@ -139,8 +154,8 @@ class _Multistage:
                 if op not in own:
                     self._place(op)
 
-    def _fetch(self, loop: For, batches: list[_Batch], index: Value, step: int, number: Value) -> None:
-        """Start the batch that is `step` batches on from the start of the trip at `index`.
+    def _fetch(self, loop: For, batches: list[_Batch], index: Value, step: int, number: Value) -> Value | None:
+        """Start the batch that is `step` batches on from the trip at `index`. Give its stage, if that needs finishing.
 
         Past the loop's end it reads nothing and writes zeros. With a branch, ptxas could not mix it with the products.
         """
@@ -151,6 +166,11 @@ class _Multistage:
         mapped = {loop.index: later, batch.acquire.result: stage}
         self._repeat(batch.fetch, mapped, self._has_trip(loop, index, trips))
         builder.insert(CpAsyncCommit())
+        return stage if batch.finishes else None
+
+    def _finish(self, stage: Value | None) -> None:
+        if stage:
+            self.builder.insert(FinishCopies(stage))
 
     def _has_trip(self, loop: For, index: Value, trips: int) -> Value:
         builder, dtype = self.builder, unsigned(index.dtype.size)
@@ -192,15 +212,16 @@ class _Multistage:
         waits = [op for op in ops if isinstance(op, WaitFull) and op.ring.deep]
         batches = []
         for acquire, wait in zip(acquires, waits, strict=True):
-            copies = self.users[acquire.result]
+            copies = [op for op in self.users[acquire.result] if isinstance(op, ThreadCopy)]
             needed = upstream(loop.body, (operand for copy in copies for operand in copy.operands)).union(copies)
             fetch = [op for op in ops if op in needed and op is not acquire]
             tiles = {op for op in self.users[wait.result] if isinstance(op, StageTile)}
-            batches.append(_Batch(acquire, fetch, wait, next(op for op in ops if not tiles.isdisjoint(op.walk()))))
+            first_use = next(op for op in ops if not tiles.isdisjoint(op.walk()))
+            batches.append(_Batch(acquire, fetch, any(copy.plan.by_registers for copy in copies), wait, first_use))
         return sorted(batches, key=lambda batch: ops.index(batch.first_use))
 
 
 def _belongs_to(op: Op, ring: Ring) -> bool:
-    if isinstance(op, ThreadCopy):
+    if isinstance(op, ThreadCopy | FinishCopies):
         op = op.stage.op
     return isinstance(op, Acquire | Commit | WaitFull | Release | Advance) and op.ring is ring

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from tilewright.backends.cuda.remarks import Refusal, Remarks
 from tilewright.backends.cuda.schedule.barriers import has_block_barrier
+from tilewright.backends.cuda.schedule.trips import guards_of
 from tilewright.backends.cuda.schedule.waits import carried_operands
-from tilewright.ir.core import Op
+from tilewright.ir.core import Op, Region
 from tilewright.ir.ops.control import For
 from tilewright.ir.ops.scheduled import FirstTurn, PassTurn, Product, Role, TakeTurn, WaitFull
 from tilewright.ir.scheduled import ScheduledProgram
@@ -18,21 +19,22 @@ def insert_ping_pong(kernel: ScheduledProgram, remarks: Remarks) -> None:
     """It applies to rotated loops, which start all their products at the top of a trip."""
     body = kernel.program.body
     for loop in filter(carried_operands, body.find(For)):
-        end = _end_of_turn(kernel, loop)
+        _, run = guards_of(loop.body)
+        end = _end_of_turn(kernel, run)
         if isinstance(end, Refusal):
             remarks.note(loop, f"warpgroups do not take turns: {end.reason}")
             continue
         remarks.note(loop, "pipeline: the two warpgroups take turns")
-        loop.body.ops[:end] = [TakeTurn(), *loop.body.ops[:end], PassTurn()]
+        run.ops[:end] = [TakeTurn(), *run.ops[:end], PassTurn()]
     if body.find(TakeTurn):
         body.find(Role)[-1].body.ops.insert(0, FirstTurn())
 
 
-def _end_of_turn(kernel: ScheduledProgram, loop: For) -> int | Refusal:
+def _end_of_turn(kernel: ScheduledProgram, trip: Region) -> int | Refusal:
     """How many of a trip's operations a warpgroup runs before it passes the turn."""
     if kernel.threads != 2 * WARPGROUP:
         return Refusal("there are not two")
-    dots, ops = loop.body.find(Product), loop.body.ops
+    dots, ops = trip.find(Product), trip.ops
     end = 1 + max(at for at, op in enumerate(ops) if dots[-1] in op.walk())
     if any(op.regions for op in ops[:end]):
         return Refusal("a trip does not start its products in one straight run")

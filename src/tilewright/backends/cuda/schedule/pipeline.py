@@ -24,6 +24,7 @@ from tilewright.ir.ops.scheduled import (
     Commit,
     CopyRows,
     CopyTile,
+    FinishCopies,
     ReadShared,
     Release,
     StageTile,
@@ -32,6 +33,7 @@ from tilewright.ir.ops.scheduled import (
 )  # fmt: skip
 from tilewright.ir.ops.tiles import Dot, Permute, Reshape
 from tilewright.ir.program import Program
+from tilewright.ir.resources import CopyPlan
 from tilewright.ir.rewrite import Rewriter
 
 
@@ -98,6 +100,8 @@ class _Pipeliner(Rewriter):
         else:
             self._by_threads(load)
         if load is batch.loads[-1]:
+            if any(self.prefetch.transports[each].by_registers for each in batch.loads):
+                builder.insert(FinishCopies(self.filling[batch]))
             builder.insert(Commit(ring))
         tile = self._stage_tile(load, transport.access.shape, transport.inner)
         return builder.reshape(builder.result(ReadShared(tile), *tile.type), load.result.shape)
@@ -125,18 +129,19 @@ class _Pipeliner(Rewriter):
     def _by_threads(self, load: TileRead) -> None:
         batch, transport = self.prefetch.batch_of[load], self.prefetch.transports[load]
         access, stage, view = transport.access, self.filling[batch], self.mapped[load.view]
-        layout = copy_layout(access, self.copying_threads, self.threads)
-        target = access.shape, transport.inner, batch.offsets[load], layout.registers, layout.threads, access.width
+        starts, fill = copy_layout(access, self.copying_threads, self.threads), self.mapped[load.fill]
+        means = transport.by_registers, transport.stores_fill
+        plan = CopyPlan(access.shape, transport.inner, batch.offsets[load], access.width, starts, *means)
         if isinstance(load, Load):
             offsets = [self.mapped[offset] for offset in load.offsets]
-            self.builder.insert(CopyTile(stage, view, offsets, load.forward, access.whole, *target))
+            self.builder.insert(CopyTile(stage, view, fill, offsets, load.forward, access.whole, plan))
         else:
             indices = [self.mapped[index] for index in load.indices]
-            self.builder.insert(CopyRows(stage, view, self.mapped[load.mask], indices, *target))
+            self.builder.insert(CopyRows(stage, view, fill, self.mapped[load.mask], indices, plan))
 
     def _stage_tile(self, load: TileRead, shape: Shape, inner: int) -> Value:
         batch = self.prefetch.batch_of[load]
-        return self.builder.result(StageTile(self.reading[batch], batch.offsets[load], inner), load.root.dtype, shape)
+        return self.builder.result(StageTile(self.reading[batch], batch.offsets[load], inner), load.result.dtype, shape)
 
     def _product(self, dot: Dot) -> Value:
         mma, builder = self.mma[dot], self.builder

@@ -12,6 +12,7 @@ from tilewright.backends.cuda.mma.choice import Source
 from tilewright.backends.cuda.remarks import Refusal
 from tilewright.backends.cuda.schedule.repeatable import why_not_in_producer, why_not_repeatable, why_not_trips_ahead
 from tilewright.backends.cuda.schedule.rings import Batch, rings_for_each_loop, rings_for_producer
+from tilewright.backends.cuda.schedule.streaming import why_not_streamed
 from tilewright.backends.cuda.schedule.transport import (
     TileRead,
     Transport,
@@ -171,7 +172,7 @@ class _Chooser:
     def _may_run_ahead(self, op: Op) -> bool:
         """Whether the code that fetches ahead may need `op`. It needs a tile's check only by way of a read."""
         if isinstance(op, Gather) and not is_small(op):  # a large lookup is never fetched ahead
-            return self.accesses.of_indexed(op).inner is not None
+            return self.accesses.of_indexed(op).inner is not None or self.accesses.unaligned(op) is not None
         return isinstance(op, TileRead) or (isinstance(op, Fallible) and not any(x.shape for x in op.results))
 
     def _loops_without_loading(self, looped: set[Op]) -> bool:
@@ -191,19 +192,21 @@ class _Chooser:
         self.chosen.ring_of = form(self.program.body, self.batches)
         self.chosen.batch_of = {read: batch for batch in self.chosen.ring_of for read in batch.loads}
         for read, batch in self.chosen.batch_of.items():
-            self.chosen.ring_of[batch].threads_copy |= self.chosen.transports[read].by_threads
+            ring, transport = self.chosen.ring_of[batch], self.chosen.transports[read]
+            ring.threads_copy |= transport.by_threads
+            ring.threads_store |= transport.by_registers or transport.stores_fill
         return self.chosen
 
-    def _scan(self, region: Region, loops: tuple[Op, ...]) -> None:
+    def _scan(self, region: Region, loops: tuple[AnyLoop, ...]) -> None:
         for at, op in enumerate(region.ops):
             for inner in op.regions:
-                self._scan(inner, (*loops, op) if op.is_loop else loops)
+                self._scan(inner, (*loops, op) if isinstance(op, AnyLoop) else loops)
             if not isinstance(op, TileRead) or not (loops or op in self.feeds):
                 continue
             if refusal := self._consider(op, region, at, loops):
                 self.chosen.refusals[op] = refusal
 
-    def _consider(self, read: TileRead, region: Region, at: int, loops: tuple[Op, ...]) -> Refusal | None:
+    def _consider(self, read: TileRead, region: Region, at: int, loops: tuple[AnyLoop, ...]) -> Refusal | None:
         """Put the read that is `at` this place in its region into a batch, or say why not."""
         transport = self._transport(read, loops)
         if isinstance(transport, Refusal):
@@ -237,10 +240,10 @@ class _Chooser:
             self.chosen.converted.add(read)
         return None
 
-    def _transport(self, read: TileRead, loops: tuple[Op, ...]) -> Transport | Refusal:
+    def _transport(self, read: TileRead, loops: tuple[AnyLoop, ...]) -> Transport | Refusal:
         dots = self.feeds.get(read, [])
-        if not dots and not any(isinstance(op, Dot) for op in loops[-1].walk()):
-            return Refusal("its loop has no product")
+        if not dots and not loops[-1].body.find(Dot) and (refusal := why_not_streamed(read, loops[-1])):
+            return refusal
         if not dots and read.result in self.steering:
             return Refusal("an index, a check or another load depends on it")
         if self.chosen.is_lookup(read):
@@ -249,12 +252,7 @@ class _Chooser:
             return Refusal("the time goes into a loop that loads nothing, where more blocks gain more than a producer")
         if self.program.ordered:
             return Refusal("the kernel is ordered")
-        if read.root.has_word_axis:
-            return Refusal("its elements have several parts")
-        access = self.accesses.of_indexed(read) if isinstance(read, Gather) else self.accesses.of(read)
-        if isinstance(read, Gather) and access.inner is None and not read.root.writable and not is_small(read):
-            return Refusal(self.accesses.why_not_in_vectors(read))
-        transport = choose_transport(read, access, self.setting, self.with_producer)
+        transport = choose_transport(read, self.accesses, self.setting, self.with_producer)
         if isinstance(transport, Refusal):
             return transport
         if not has_long_rows(transport.access) and not all(_is_broadcast(read, dot) for dot in dots):

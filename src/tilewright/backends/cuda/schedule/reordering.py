@@ -6,26 +6,25 @@ from collections.abc import Collection
 
 from tilewright.backends.cuda.remarks import Refusal
 from tilewright.backends.cuda.schedule.choices import Choices
-from tilewright.ir.core import Op
-from tilewright.ir.ops.control import For
+from tilewright.ir.core import Op, Region
 from tilewright.ir.ops.faults import Check, Fallible, Require
 from tilewright.ir.ops.memory import MemoryAccess
 from tilewright.ir.ops.tiles import Dot
 from tilewright.ir.rewrite import downstream, has_effect, upstream
 
 
-def independent_products(loop: For, dots: Collection[Dot]) -> list[Dot]:
+def independent_products(trip: Region, dots: Collection[Dot]) -> list[Dot]:
     """Those that need the result of none of the trip's products."""
-    later = downstream(loop.body, [result for op in loop.body.ops if _has_product(op) for result in op.results])
+    later = downstream(trip, [result for op in trip.ops if _has_product(op) for result in op.results])
     return [dot for dot in dots if dot not in later]
 
 
-def trip_head(loop: For, firsts: Collection[Dot], fixed: set[Op]) -> set[Op] | Refusal:
+def trip_head(trip: Region, firsts: Collection[Dot], fixed: set[Op]) -> set[Op] | Refusal:
     """What must run if these products are to start. An assert that may explain a check's fault stays ahead of it."""
-    body, head = loop.body.ops, upstream(loop.body, [dot.result for dot in firsts])
+    body, head = trip.ops, upstream(trip, [dot.result for dot in firsts])
     end = max((at for at, op in enumerate(body) if op in head and isinstance(op, Check)), default=0)
     asserts = [op for op in body[:end] if isinstance(op, Require)]
-    found = upstream(loop.body, (operand for op in asserts for operand in op.operands)).union(asserts)
+    found = upstream(trip, (operand for op in asserts for operand in op.operands)).union(asserts)
     acts = any(has_effect(inner) and not isinstance(inner, Fallible) for op in found for inner in op.walk())
     return Refusal("an index's check would overtake an assert") if acts or found & fixed else head | found
 

@@ -14,7 +14,7 @@ from tilewright.dtypes import float32
 from tilewright.ir.core import Label, Op, Region, Value
 from tilewright.ir.ops.control import Exit
 from tilewright.ir.ops.faults import Check, Fallible
-from tilewright.ir.ops.scheduled import Acquire, AsyncCopy, Commit, ForEachPiece, Role, ThreadCopy
+from tilewright.ir.ops.scheduled import Acquire, AsyncCopy, Commit, FinishCopies, ForEachPiece, Role, ThreadCopy
 from tilewright.ir.ops.threads import KnownUniform
 from tilewright.ir.ops.values import Cast, Const, LaunchArgument, Pointwise
 from tilewright.ir.program import Program
@@ -42,7 +42,7 @@ def assign_roles(program: Program, has_producer: bool, reporting: Reporting) -> 
 
 
 def _is_producers(op: Op) -> bool:
-    return isinstance(op, Acquire | AsyncCopy | ThreadCopy | Commit)
+    return isinstance(op, Acquire | AsyncCopy | ThreadCopy | FinishCopies | Commit)
 
 
 def _holding(*ops: Op) -> Region:

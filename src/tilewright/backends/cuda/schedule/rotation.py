@@ -6,12 +6,13 @@
         acc = a + p @ load(j)               p, a = between(s, acc)      # what needs `acc` comes last
                                         acc = a + p @ load(last)
 
+If a branch may skip whole trips, the first trip is the first that runs, and the loop carries the number of the latest.
 A product cannot simply stay in flight across the loop's back edge: ptxas then serialises every one of them.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -23,9 +24,11 @@ from tilewright.backends.cuda.schedule.reordering import (
     reads_an_output,
     trip_head,
 )
-from tilewright.dtypes import unsigned
+from tilewright.backends.cuda.schedule.trips import Guard, guards_of, passed_on, skips_everything
+from tilewright.dtypes import bool_, unsigned
 from tilewright.ir.core import Label, Op, Region, Value, types_of, users
-from tilewright.ir.ops.control import Exit, For, escapes
+from tilewright.ir.ops.control import Exit, For, If, Scope, escapes
+from tilewright.ir.ops.faults import Fallible
 from tilewright.ir.ops.memory import Gather, Load
 from tilewright.ir.ops.tiles import Dot
 from tilewright.ir.ops.values import Cast
@@ -43,18 +46,20 @@ class Rotation(NamedTuple):
     head: list[Op]
     rest: list[Op]
     passed: list[Value]  # to the next trip
+    guards: list[Guard]  # `head` and `rest` lie behind these
 
 
 def rotate_loops(program: Program, choices: Choices, remarks: Remarks) -> Program:
     """Rotate each loop in which one product feeds another. If there is none, this gives `program` itself."""
     rotations: dict[Op, Rotation] = {}
     for loop in program.body.find(For):
-        dots = [op for op in loop.body.ops if isinstance(op, Dot)]
+        guards, run = guards_of(loop.body)
+        dots = [op for op in run.ops if isinstance(op, Dot)]
         if all(choices.mma[dot].engine != "wgmma" for dot in dots):  # nothing could run beside anything
             continue
-        if not any(set(dots) & upstream(loop.body, [dot.left, dot.right]) for dot in dots):
+        if not any(set(dots) & upstream(run, [dot.left, dot.right]) for dot in dots):
             continue
-        found = _analyse(loop, dots, choices)
+        found = _why_not(loop, guards, dots, choices) or _analyse(loop, guards, run, choices)
         if isinstance(found, Refusal):
             remarks.note(loop, f"the loop is not rotated: {found.reason}")
             remarks.limit(loop, Cost.TENTHS, f"tensor cores wait for the element-wise work: {found.reason}")
@@ -70,35 +75,47 @@ def rotate_loops(program: Program, choices: Choices, remarks: Remarks) -> Progra
     return replace(program, body=rotator.builder.region)
 
 
-def _analyse(loop: For, dots: list[Dot], choices: Choices) -> Rotation | Refusal:
+def _why_not(loop: For, guards: list[Guard], dots: list[Dot], choices: Choices) -> Refusal | None:
     *body, last = loop.body.ops
-    readers = users(loop.body)
     if not all(choices.mma[dot].is_asynchronous for dot in loop.body.find(Dot)):
         return Refusal("its products do not all run asynchronously")
     if not isinstance(last, Exit) or escapes(loop) or any(map(escapes, body)):
         return Refusal("a trip may end early")
     if loop.body.find(Dot) != dots:
-        return Refusal("it has a product in a branch or an inner loop")
+        return Refusal("some of its products are in a branch or an inner loop")
+    deciding = [inner for guard in guards for op in guard.before for inner in op.walk()]
+    acts = any(has_effect(op) and not isinstance(op, Fallible) for op in deciding) or reads_an_output(deciding)
+    if acts or not skips_everything(loop, guards):
+        return Refusal("a trip that skips its products has other work")
+    inputs = {value for op in (*deciding, *(guard.branch for guard in guards)) for value in op.operands}
+    return None if inputs.isdisjoint(loop.carried) else Refusal("whether a trip runs depends on the trips before it")
+
+
+def _analyse(loop: For, guards: list[Guard], run: Region, choices: Choices) -> Rotation | Refusal:
+    deciding, last = [op for guard in guards for op in guard.before], Exit(passed_on(loop, guards), loop.label)
+    trip, body = Region(loop.body.params), [*deciding, *run.ops[:-1]]
+    trip.ops = [*body, last]
+    dots, readers = trip.find(Dot), users(trip)
     deferred = [
         dot
         for dot in dots
         if readers[dot.result] == [last]
         and choices.prefetch.in_place(dot.right)
-        and set(dots) & upstream(loop.body, [dot.left])
+        and set(dots) & upstream(trip, [dot.left])
     ]
     if not deferred:
         return Refusal("no product is like attention's `acc + p @ v`, with `v` fetched ahead and the sum not used")
 
-    fetch = upstream(loop.body, [dot.right for dot in deferred])
+    fetch = upstream(trip, [dot.right for dot in deferred])
     tiles = {op for op in fetch if op.results and choices.prefetch.in_place(op.result)}
     unrepeatable = any(op.regions or (isinstance(op, Load | Gather) and op.root.writable) for op in fetch)
-    if unrepeatable or fetch & downstream(loop.body, loop.carried):
+    if unrepeatable or fetch & downstream(trip, loop.carried):
         return Refusal("where its last product's operand lies depends on more than the trip's number")
     if any(user not in tiles and user not in deferred for op in tiles for user in readers[op.result]):
         return Refusal("its last product's operand has other uses")
 
-    late = downstream(loop.body, [loop.carried[last.values.index(dot.result)] for dot in deferred]) - set(deferred)
-    firsts = independent_products(loop, dots)
+    late = downstream(trip, [loop.carried[last.values.index(dot.result)] for dot in deferred]) - set(deferred)
+    firsts = independent_products(trip, dots)
     if not firsts or late & set(firsts) or any(has_effect(inner) for op in late for inner in op.walk()):
         return Refusal("a trip needs the last one's result too soon")
     live_bytes = sum(dot.result.nbytes for dot in dots) + sum(dot.left.nbytes for dot in deferred)
@@ -107,14 +124,16 @@ def _analyse(loop: For, dots: list[Dot], choices: Choices) -> Rotation | Refusal
 
     # A left operand is made last too, so that it can take the registers of the one that was in flight.
     late |= {dot.left.op for dot in deferred if readers[dot.left] == [dot] and isinstance(dot.left.op, Cast)}
-    head = trip_head(loop, firsts, late | set(dots))
+    head = trip_head(trip, firsts, late | set(dots))
     if isinstance(head, Refusal):
         return head
     if reads_an_output(head | late):
         return Refusal("it reads an output")
-    rest = [op for op in body if op not in head and op not in tiles and op not in deferred]
+    own = run.ops[:-1]
+    rest = [op for op in own if op not in head and op not in tiles and op not in deferred]
     rest.sort(key=lambda op: op in late)
-    return Rotation(deferred, [op for op in body if op in fetch], [op for op in body if op in head], rest, last.values)
+    fetching, leading = [op for op in body if op in fetch], [op for op in own if op in head]
+    return Rotation(deferred, fetching, leading, rest, last.values, guards)
 
 
 class _Rotator(Rewriter):
@@ -126,25 +145,59 @@ class _Rotator(Rewriter):
         if not isinstance(op, For) or op not in self.rotations:
             return super().rewrite(op, operands)
         start, stop, *initial = operands
-        runs = self.builder.lt(start, stop) if op.step > 0 else self.builder.lt(stop, start)
+        if self.rotations[op].guards:
+            runs, start = self._first_to_run(op, start, stop)
+        else:
+            runs = self.builder.lt(start, stop) if op.step > 0 else self.builder.lt(stop, start)
         return self.builder.branch(runs, lambda: self._all_trips(op, start, stop, initial), lambda: initial)
+
+    def _first_to_run(self, loop: For, start: Value, stop: Value) -> Sequence[Value]:
+        """Whether any trip runs its products, and the index of the first that does."""
+        builder, guards, found, label = self.builder, self.rotations[loop].guards, Label(), Label()
+        with builder.inside(Region()) as search:
+            with builder.inside(Region([Value(*start.type)])) as body:
+                (self.mapped[loop.index],) = body.params
+                (runs,) = self._guarded(guards, lambda: [builder.true()], [builder.const(False, bool_)])
+                sides = Region(), Region()
+                sides[0].ops.append(Exit([runs, *body.params], found))
+                sides[1].ops.append(Exit([], going_on := Label()))
+                builder.insert(If(runs, *sides, going_on))
+                builder.exit(label)
+            builder.location = loop.location
+            builder.insert(For(start, stop, [], body, label, loop.step))
+            values = builder.exit(found, [builder.const(False, bool_), start]).values
+        return builder.insert(Scope(search, found), types_of(values)).results
+
+    def _guarded(self, guards: list[Guard], run: Callable[[], list[Value]], unchanged: list[Value]) -> list[Value]:
+        if not guards:
+            return run()
+        guard, *inner = guards
+        self.inline(guard.before)
+        sides = [lambda: self._guarded(inner, run, unchanged), lambda: unchanged]
+        return self.builder.branch(self.mapped[guard.branch.condition], *(sides[::-1] if guard.is_negated else sides))
 
     def _all_trips(self, loop: For, start: Value, stop: Value, initial: list[Value]) -> list[Value]:
         builder, rotation, label = self.builder, self.rotations[loop], Label()
         last = self._last_index(start, stop, loop.step)
         self.mapped.update(zip(loop.body.params, [start, *initial], strict=True))
-        self.inline(rotation.head + rotation.rest)
-        state = self._state(rotation)
+        self.inline([*(op for guard in rotation.guards for op in guard.before), *rotation.head, *rotation.rest])
+        state = [start, *self._state(rotation)]
         with builder.inside(Region([Value(*value.type) for value in (start, *state)])) as body:
-            previous, *carried = body.params
-            self.mapped.update(zip(loop.body.params, [builder.add(previous, loop.step), *carried], strict=False))
-            self.inline(rotation.head)
-            self.mapped.update(zip(loop.carried, self._finish(loop, previous, carried), strict=True))
-            self.inline(rotation.rest)
-            builder.exit(label, self._state(rotation))
+            previous, latest, *carried = body.params
+            index = builder.add(previous, loop.step)
+            self.mapped.update(zip(loop.body.params, [index, *carried], strict=False))
+
+            def trip() -> list[Value]:
+                self.inline(rotation.head)
+                finished = self._finish(loop, latest if rotation.guards else previous, carried)
+                self.mapped.update(zip(loop.carried, finished, strict=True))
+                self.inline(rotation.rest)
+                return [index, *self._state(rotation)]
+
+            builder.exit(label, self._guarded(rotation.guards, trip, [latest, *carried]))
         builder.location = loop.location
-        rotated = builder.insert(For(start, last, state, body, label, loop.step), types_of(state))
-        return self._finish(loop, last, rotated.results)
+        latest, *results = builder.insert(For(start, last, state, body, label, loop.step), types_of(state)).results
+        return self._finish(loop, latest if rotation.guards else last, results)
 
     def _last_index(self, start: Value, stop: Value, step: int) -> Value:
         builder = self.builder

@@ -1,10 +1,10 @@
-"""Chooses how a tile that is fetched ahead gets to shared memory: by TMA, or by threads with `cp.async`."""
+"""Chooses how a tile that is fetched ahead gets to shared memory: by TMA, by `cp.async`, or through registers."""
 
 from __future__ import annotations
 
 from typing import NamedTuple
 
-from tilewright.backends.cuda.memory.access import LINE_BYTES, Access
+from tilewright.backends.cuda.memory.access import LINE_BYTES, Access, Accesses
 from tilewright.backends.cuda.remarks import Refusal
 from tilewright.backends.cuda.setting import Setting
 from tilewright.backends.cuda.target import VECTOR_BYTES
@@ -27,6 +27,12 @@ class Transport(NamedTuple):
     access: Access
     by_tma: bool
     why_not_only_tma: Refusal | None
+    why_not_cp_async: Refusal | None = None  # threads then copy through their registers
+    stores_fill: bool = False  # beside `cp.async`, which fills only with zeros
+
+    @property
+    def by_registers(self) -> bool:
+        return self.why_not_cp_async is not None
 
     @property
     def by_threads(self) -> bool:
@@ -38,38 +44,61 @@ class Transport(NamedTuple):
         return self.access.inner
 
 
-def choose_transport(read: TileRead, access: Access, setting: Setting, has_producer: bool) -> Transport | Refusal:
-    fill, dtype = read.fill.op, read.result.dtype
+def choose_transport(read: TileRead, accesses: Accesses, setting: Setting, has_producer: bool) -> Transport | Refusal:
+    access, size = accesses.of(read) if isinstance(read, Load) else accesses.of_indexed(read), read.result.dtype.size
     if read.root.writable:
         return Refusal("it reads an output, which may have just been written")
-    if not isinstance(fill, Const) or any(fill.value.tobytes()):
-        return Refusal("asynchronous copies fill only with zero")
-    if dtype.kind == "bool":
+    if read.result.dtype.kind == "bool":
         return Refusal("a bool is converted on the way")
-    if access.inner is None:
-        if not is_small(read):
-            return Refusal("none of the tile's axes is contiguous in memory")
-        if isinstance(read, Load) and not access.shape:
-            return Refusal("it is a `load` with no axes, unlike a subscript")
-        if dtype.size < _MIN_COPY_BYTES:
-            return Refusal(f"its elements lie apart, and a copy takes {_MIN_COPY_BYTES} bytes or more")
-        shape = access.shape or (1,)
-        return Transport(
-            access._replace(shape=shape, inner=shape.index(max(shape))), False, Refusal("TMA needs a contiguous axis")
-        )
+    if isinstance(read, Load) and not access.shape:
+        return Refusal("it is a `load` with no axes, unlike a subscript")
 
     no_tma = _why_not_tma(read, access, setting, has_producer)
     if no_tma is None and not sliced_axes(read.window):
         return Transport(access, True, None)
-    if not access.whole and setting.memory_of(read.root.name).ends_early:  # `cp.async` reads all of a cut vector
-        if dtype.size < _MIN_COPY_BYTES:
-            return Refusal("the tensor is one row, whose length is not a multiple of 16 bytes")
-        access = access._replace(width=1, whole=True)
-    if access.width * dtype.size < _MIN_COPY_BYTES:
-        return Refusal(f"its rows are not known to be contiguous and start at multiples of {_MIN_COPY_BYTES} bytes")
+    by_threads = no_tma or Refusal("TMA clips to a whole tensor, not to a slice")
+    no_vectors = _why_not_in_vectors(read, access, setting)
+    if no_vectors is None:
+        return Transport(access, no_tma is None, by_threads, stores_fill=not _fills_with_zero(read))
+
+    is_many = read.result.size > _MAX_COPIES
+    unaligned = accesses.unaligned(read)
+    if unaligned and (size < _MIN_COPY_BYTES or is_many or (isinstance(read, Gather) and not is_small(read))):
+        return Transport(unaligned, False, by_threads, no_vectors)
+    if isinstance(read, Gather) and not is_small(read):
+        return Refusal(accesses.why_not_in_vectors(read))
+    if is_many:
+        return Refusal("its elements lie apart, and a tile this large takes too many copies")
+    if size < _MIN_COPY_BYTES:
+        too_narrow = Refusal(f"its elements lie apart, and cp.async takes {_MIN_COPY_BYTES} bytes or more")
+        return Transport(_singly(access), False, by_threads, too_narrow)
+    return Transport(_singly(access), False, by_threads, stores_fill=not _fills_with_zero(read))
+
+
+def _why_not_in_vectors(read: TileRead, access: Access, setting: Setting) -> Refusal | None:
+    """Why `cp.async` cannot copy it in vectors of the access's width."""
+    nbytes = access.width * read.result.dtype.size
+    if access.inner is None or nbytes < _MIN_COPY_BYTES:
+        return Refusal(f"its rows are not known to start at multiples of {_MIN_COPY_BYTES} bytes")
     if read.result.size > _MAX_COPIES * access.width:
-        return Refusal(f"a tile this large takes too many copies of {access.width * dtype.size} bytes")
-    return Transport(access, no_tma is None, no_tma or Refusal("TMA clips to a whole tensor, not to a slice"))
+        return Refusal(f"a tile this large takes too many copies of {nbytes} bytes")
+    if not access.whole and not _fills_with_zero(read):
+        return Refusal("a row may end inside a vector, whose rest cp.async fills with zeros")
+    if not access.whole and setting.memory_of(read.root.name).ends_early:  # `cp.async` reads all of a cut vector
+        return Refusal("the tensor ends inside a vector")
+    return None
+
+
+def _fills_with_zero(read: TileRead) -> bool:
+    return isinstance(fill := read.fill.op, Const) and not any(fill.value.tobytes())
+
+
+def _singly(access: Access) -> Access:
+    """An element at a time, into a stage whose rows lie along the axis on which elements are nearest."""
+    shape = access.shape or (1,)
+    axes = axis_bits(shape)
+    inner = next((axis for axis, bits in enumerate(axes) if bits and bits[0] == access.order[0]), 0)
+    return access._replace(shape=shape, inner=inner, width=1, whole=True)
 
 
 def is_small(read: TileRead) -> bool:
@@ -116,6 +145,10 @@ def _why_not_tma(read: TileRead, access: Access, setting: Setting, has_producer:
         return Refusal("TMA needs producer warps")
     if isinstance(read, Gather):
         return Refusal("TMA cannot gather")
+    if not _fills_with_zero(read):
+        return Refusal("TMA fills only with zero")
+    if access.inner is None:
+        return Refusal("TMA needs a contiguous axis")
     if not setting.memory_of(read.root.name).describable:
         return Refusal("TMA needs a non-empty tensor with one contiguous axis, and the rest aligned to 16 bytes")
     if None in window.axes or any(step != 1 for step in window.steps):

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 
 from tilewright.backends.cuda.remarks import Cost, Refusal, Remarks
 from tilewright.backends.cuda.schedule.in_flight import Overlap, find_overlap
+from tilewright.backends.cuda.schedule.trips import guards_of, passed_on
 from tilewright.dtypes import int32
 from tilewright.ir.builder import Builder
 from tilewright.ir.core import Op, Region, Value, types_of, users
@@ -56,8 +57,10 @@ def carried_operands(loop: For) -> dict[Op, Value]:
     last = loop.body.ops[-1]
     if not isinstance(last, Exit) or last.target is not loop.label:
         return {}
-    lefts = {op.factors[0] for op in loop.body.ops if isinstance(op, AsyncDot)}
-    return {_before_conversion(new).op: old for old, new in zip(loop.carried, last.values, strict=True) if old in lefts}
+    guards, run = guards_of(loop.body)
+    lefts = {op.factors[0] for op in run.ops if isinstance(op, AsyncDot)}
+    pairs = zip(loop.carried, passed_on(loop, guards), strict=True)
+    return {_before_conversion(new).op: old for old, new in pairs if old in lefts}
 
 
 def _before_conversion(tile: Value) -> Value:
@@ -198,7 +201,7 @@ def _carry(overlap: Overlap, carried: Value, initial: Value, passed: Value) -> V
     """Add a carried value, which only a trip that runs its products changes. Give what it is after the loop."""
     loop, last = overlap.loop, overlap.loop.body.ops[-1]
     assert isinstance(last, Exit)
-    for branch, taken, skipped in reversed(overlap.guards):
+    for _, branch, taken, skipped in reversed(overlap.guards):
         taken.values.append(passed)
         skipped.values.append(carried)
         passed = branch.add_result(carried.dtype)

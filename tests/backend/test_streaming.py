@@ -1,0 +1,57 @@
+"""A loop with no product fetches its tiles ahead too, with any fill and at any alignment."""
+
+import numpy as np
+import pytest
+from support import integers, launch_saying
+
+import tilewright as tw
+
+
+@tw.kernel
+def running_top(y: tw.Out, x: tw.In, w: tw.In, shape: tw.Const, fill: int, first: int):
+    top = tw.full(shape, -99.0)
+    for start in range(first, x.shape[1], shape[1]):
+        chunk = x.load((y.offset[0], start), shape, fill=fill).astype(tw.float32)
+        top = tw.maximum(top, chunk + w.load(start, shape[1]))
+    y.store(top.max(axis=1))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "width", "shape", "first", "stages", "says"),
+    [
+        (np.float16, 1096, (2, 256), 0, None, "by cp.async, 16 bytes"),
+        (np.float16, 1096, (1, 512), -16, 1, "by cp.async, 16 bytes"),
+        (np.float16, 1097, (2, 256), 0, None, "through their registers"),
+        (np.float16, 1097, (8, 256), -3, 2, "through their registers"),
+        (np.int8, 1001, (4, 128), 0, 1, "through their registers"),
+        (np.float32, 501, (2, 128), 0, None, "by cp.async, 4 bytes"),
+        (np.float32, 0, (2, 128), 0, None, "fetched ahead"),
+        (np.float32, 504, (1, 32), 0, None, "reads less than 512 bytes"),
+    ],
+)
+def test_a_reduction_over_chunks(device, dtype, width, shape, first, stages, says):
+    x, w, y = integers(9, width, low=-90, high=-10, dtype=dtype), integers(width, dtype=np.float32), tw.zeros(9)
+    args = y.partition(shape[0]), tw.tensor(x), tw.tensor(w), shape, -50, first
+    launch_saying(running_top.using(stages=stages), *args, says=[says])
+    np.testing.assert_array_equal(y.numpy(), (x + w).max(axis=1, initial=-99))
+    running_top.using(stages=stages)(*args[:4], 7, first)
+    assert (y.numpy() == (7 if width else -99)).all()
+
+
+@tw.kernel
+def recurrence(y: tw.Out, x: tw.In, decay: tw.In, rows: tw.In):
+    state = tw.zeros((1, 256))
+    for t in range(y.extent[0]):
+        state = state * decay.load((0, 0), (1, 256)) + x[rows[t]].load(0, 256)
+        y.tiles((1, 256))[t, 0] = state
+
+
+def test_a_recurrence_over_chosen_rows(device):
+    x, decay, rows = integers(5, 256, dtype=np.float32), integers(1, 256, low=-1, high=2), np.array([4, 0, 0, 3, 1, 2])
+    y, says = tw.zeros((6, 256)), ["`x`, 256 float32: fetched ahead", "each trip reads the same tile"]
+    launch_saying(recurrence, y.partition((8, 256)), tw.tensor(x), tw.tensor(decay), tw.tensor(rows), says=says)
+    np.testing.assert_array_equal(y.numpy(), np.vstack([0 * decay, y.numpy()[:-1]]) * decay + x[rows])
+    rows[4] = 5
+    with pytest.raises(tw.BoundsError, match=r"(?s)index 5 is out of range.*x\[rows\[t\]\]"):
+        recurrence(y.partition((8, 256)), tw.tensor(x), tw.tensor(decay), tw.tensor(rows))
+        tw.synchronize()
