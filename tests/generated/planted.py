@@ -21,13 +21,14 @@ from tilewright.backends.cuda.emit.threads import ThreadEmitter
 from tilewright.backends.cuda.layout import exchange
 from tilewright.backends.cuda.layout.indices import _Copier
 from tilewright.backends.cuda.layout.reductions import Combiner
-from tilewright.backends.cuda.memory import allocate
+from tilewright.backends.cuda.memory import allocate, realign
 from tilewright.backends.cuda.memory.access import Accesses
 from tilewright.backends.cuda.memory.alignment import Alignment
 from tilewright.backends.cuda.memory.tiles import GlobalTiles
 from tilewright.backends.cuda.schedule.barriers import _Barriers
 from tilewright.backends.cuda.schedule.multistage import _Multistage
 from tilewright.backends.cuda.schedule.pipeline import _Pipeliner
+from tilewright.backends.cuda.schedule.rotation import _Rotator
 from tilewright.backends.cuda.schedule.waits import _Waits
 from tilewright.errors import CompileError
 from tilewright.ir import untyped
@@ -86,6 +87,9 @@ FAULTS = {
     "no fence after cp.async": Fault(_Barriers._after, "op.ring.threads_copy", "False", 7, multiply),
     "nobody reports a check that moved": Fault(_Copier._copy, "not in self.moved_sites", ">= 0", 34, multiply),
     "one batch too many may be in flight": Fault(_Multistage._trip, "ahead - 1, 0)", "ahead, 0)", 1, multiply),
+    "a copy stays in registers": Fault(_Multistage._finish, "if stage:", "if False:", 1, multiply),
+    "an unaligned read ignores its edge": Fault(realign.read_unaligned, "(are_whole, ", "(emit.true(), ", 1, multiply),
+    "the last trip always runs": Fault(_Rotator._all_trips, "rotation.guards else last", "0 else last", 6, multiply),
     "a narrow shared load stays narrow": Fault(SharedMemoryAsCpp.on_load_shared, "({c_type(word)})", "", 9, move),
     "an untyped constant is rounded": Fault(untyped._retype, "builder.exact[value]", ROUNDED, 0, evaluate),
     "an integer stays in float32": Fault(untyped._find_untyped, ", *builder.conversions", "", 0, evaluate),

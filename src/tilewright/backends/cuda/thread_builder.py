@@ -88,8 +88,8 @@ class ThreadBuilder(Builder):
             value = value.op.source
         return value if value.dtype is dtype else self.shared(Repack(value), dtype, vector(value.nbytes // dtype.size))
 
-    def any(self, flags: Value) -> Value:
-        return functools.reduce(self.or_, self.split(flags, flags.size))
+    def all(self, flags: Value) -> Value:
+        return functools.reduce(self.and_, self.split(flags, flags.size))
 
     def not_(self, flags: Value) -> Value:
         return self.xor(flags, self.true())

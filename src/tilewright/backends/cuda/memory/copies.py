@@ -3,13 +3,10 @@
 from __future__ import annotations
 
 from collections import defaultdict, deque
-from collections.abc import Callable
-from functools import partial
 from typing import NamedTuple
 
 from tilewright.backends.cuda.memory.realign import Unshifted, read_unaligned, shifted
-from tilewright.backends.cuda.memory.tiles import GlobalTiles, Vectors
-from tilewright.dtypes import uint32
+from tilewright.backends.cuda.memory.tiles import GlobalTiles
 from tilewright.ir.core import Value
 from tilewright.ir.ops.copies import CpAsync
 from tilewright.ir.ops.scheduled import CopyRows, CopyTile
@@ -19,10 +16,12 @@ _PART_REGISTERS = 32  # of loads that start together
 
 
 class _Part(NamedTuple):
-    """Loads that have started."""
+    """Loads that have started, and where they go."""
 
+    read: Value | Unshifted
     registers: int
-    write: Callable[[], None]
+    addresses: Value
+    takes_part: Value
 
 
 class Copier:
@@ -41,7 +40,7 @@ class Copier:
 
     def finish(self, stage: Value) -> None:
         for part in self._unwritten.pop(stage, ()):
-            part.write()
+            self._write(part)
 
     def _asynchronously(self, op: CopyTile | CopyRows, addresses: Value, takes_part: Value) -> None:
         emit, width = self.emit, op.plan.width
@@ -55,27 +54,19 @@ class Copier:
     def _by_registers(self, op: CopyTile | CopyRows, addresses: Value, takes_part: Value) -> None:
         emit, elements, width = self.emit, self.tiles.elements, op.plan.width
         each = max(2 * width * op.root.dtype.size // 4, 1)
-        parts = max(addresses.size * each // _PART_REGISTERS, 1)
-        registers, queue = addresses.size * each // parts, self._unwritten[op.stage]
-        fill = self.tiles.own(op.fill)
-        for targets, part in zip(emit.split(addresses, parts), self.tiles.vectors(op).split(emit, parts), strict=True):
-            while queue and registers + sum(other.registers for other in queue) > self.registers:
-                queue.popleft().write()
+        count = min(_PART_REGISTERS // each, addresses.size)
+        fill, queue = self.tiles.own(op.fill), self._unwritten[op.stage]
+        for numbers in (range(first, first + count) for first in range(0, addresses.size, count)):
+            while queue and count * each + sum(part.registers for part in queue) > self.registers:
+                self._write(queue.popleft())
+            vectors = self.tiles.vectors(op, numbers)
             read: Value | Unshifted
             if width == 1:
-                read = elements.load(op.root, part.places, part.wanted, 1, fill)
+                read = elements.load(op.root, vectors.places, vectors.inside(), 1, fill)
             else:
-                read = read_unaligned(elements, op.root, part.places, part.wanted, width, fill)
-            queue.append(_Part(registers, partial(self._write, read, part, fill, targets, takes_part)))
+                read = read_unaligned(elements, op.root, vectors, fill)
+            queue.append(_Part(read, count * each, emit.pick(addresses, numbers), takes_part))
 
-    def _write(self, read: Value | Unshifted, part: Vectors, fill: Value, targets: Value, takes_part: Value) -> None:
-        emit = self.emit
-        if isinstance(read, Unshifted):
-            whole = shifted(emit, read)
-            (words,) = emit.branch(
-                emit.any(part.cut),
-                lambda: [emit.repack(emit.where(part.inside, whole, fill), uint32)],
-                lambda: [emit.repack(whole, uint32)],
-            )
-            read = emit.repack(words, fill.dtype)
-        emit.insert(StoreShared(targets, takes_part, read, read.size // targets.size))
+    def _write(self, part: _Part) -> None:
+        values = shifted(self.emit, part.read) if isinstance(part.read, Unshifted) else part.read
+        self.emit.insert(StoreShared(part.addresses, part.takes_part, values, values.size // part.addresses.size))

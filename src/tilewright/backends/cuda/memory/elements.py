@@ -11,7 +11,7 @@ from collections.abc import Mapping, Sequence
 from tilewright.backends.cuda.memory import atomics
 from tilewright.backends.cuda.setting import Setting
 from tilewright.backends.cuda.thread_builder import ThreadBuilder, vector
-from tilewright.dtypes import int32, int64
+from tilewright.dtypes import DType, int32, int64
 from tilewright.ir.core import Value
 from tilewright.ir.ops.memory import Atomic
 from tilewright.ir.ops.threads import LoadGlobal, LoadLocal, LoadShared, StoreGlobal, StoreLocal, StoreShared, Update
@@ -33,13 +33,15 @@ class Elements:
             return self.emit.const(1, int64)
         return self.emit.argument(Argument("stride", root.name, axis))
 
+    def offset_type(self, root: Root) -> DType:
+        return int32 if root.array or self.setting.memory_of(root.name).compact else int64
+
     def place(self, root: Root, coordinates: Sequence[Value], alignment: int = 1) -> Value:
         """It is computed in 32 bits if every element's place fits in them.
 
         An axis of length 1 may have any stride. With `alignment`, that of a place beyond its end is kept all the same.
         """
-        emit = self.emit
-        dtype = int32 if root.array or self.setting.memory_of(root.name).compact else int64
+        emit, dtype = self.emit, self.offset_type(root)
         place = emit.const(self._starts.get(root.array, 0) if root.array else 0, dtype)
         for axis, coordinate in enumerate(coordinates):
             stride = emit.cast(self.stride(root, axis), dtype)

@@ -5,11 +5,12 @@ That also reads, and drops, some of a row's neighbours. Nothing outside the tens
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 from tilewright.backends.cuda.memory.elements import Elements
 from tilewright.backends.cuda.thread_builder import ThreadBuilder, vector
-from tilewright.dtypes import DType, int32, int64, uint32, uint64
+from tilewright.dtypes import DType, int32, int64, uint32, uint64, unsigned
 from tilewright.ir.core import Value
 from tilewright.ir.layout import log2
 from tilewright.ir.roots import Argument, Root
@@ -23,26 +24,33 @@ class Unshifted(NamedTuple):
     dtype: DType
 
 
-def read_unaligned(elements: Elements, root: Root, places: Value, wanted: Value, width: int, fill: Value) -> Unshifted:
-    """Start to read `width` elements at each place. Nothing waits for them until they are shifted."""
-    emit, size, count = elements.emit, root.dtype.size, places.size
-    wanted = emit.broadcast(wanted, places.shape)
+class Vectors(NamedTuple):
+    """Some of a thread's vectors of `width` elements. `inside()` emits whether each element is to be read."""
+
+    places: Value
+    width: int
+    are_whole: Value  # whether every element is
+    inside: Callable[[], Value]
+
+
+def read_unaligned(elements: Elements, root: Root, vectors: Vectors, fill: Value) -> Unshifted:
+    """Nothing waits for the loads until they are shifted. At an edge, they take an element at a time."""
+    emit, (places, width, are_whole, inside), count = elements.emit, vectors, vectors.places.size
     shifts = misalignment(emit, root, places, width)
-    starts = emit.sub(places, emit.cast(shifts, int64))
+    starts = emit.sub(emit.cast(places, dtype := elements.offset_type(root)), emit.cast(shifts, dtype))
 
     def in_vectors() -> list[Value]:
-        pairs = emit.add(emit.repeated(starts, 2), emit.table([0, width] * count, int64))
-        loaded = elements.load(root, pairs, emit.repeated(wanted, 2), width, fill)
-        return [emit.repack(loaded, uint32), emit.mul(shifts, size)]
+        pairs = emit.add(emit.repeated(emit.cast(starts, int64), 2), emit.table([0, width] * count, int64))
+        loaded = elements.load(root, pairs, emit.true(), width, fill)
+        return [emit.repack(loaded, uint32), emit.mul(shifts, root.dtype.size)]
 
     def singly() -> list[Value]:
         each = emit.add(emit.repeated(places, width), emit.table([*range(width)] * count, int64))
-        allowed = emit.and_(emit.repeated(wanted, width), _lies_in_span(elements, root, each, 1))
-        vectors = emit.split(emit.repack(elements.load(root, each, allowed, 1, fill), uint32), count)
-        return [emit.join([words for words in vectors for _ in range(2)]), emit.broadcast(emit.const(0), places.shape)]
+        parts = emit.split(emit.repack(elements.load(root, each, inside(), 1, fill), uint32), count)
+        return [emit.join([words for words in parts for _ in range(2)]), emit.broadcast(emit.const(0), places.shape)]
 
-    is_cut = emit.any(emit.and_(wanted, emit.not_(_lies_in_span(elements, root, starts, 2 * width))))
-    words, nbytes = emit.branch(is_cut, singly, in_vectors)
+    is_safe = emit.and_(are_whole, _lie_in_span(elements, root, starts, 2 * width))
+    words, nbytes = emit.branch(is_safe, in_vectors, singly)
     return Unshifted(words, nbytes, fill.dtype)
 
 
@@ -70,14 +78,13 @@ def shifted(emit: ThreadBuilder, read: Unshifted) -> Value:
     return emit.repack(emit.join(vectors), read.dtype)
 
 
-def _lies_in_span(elements: Elements, root: Root, places: Value, length: int) -> Value:
-    """Whether so many elements from each place lie between the tensor's lowest address and its highest."""
-    emit = elements.emit
-    dtype = int32 if elements.setting.memory_of(root.name).compact else int64
-    lowest = highest = emit.const(0, dtype)
+def _lie_in_span(elements: Elements, root: Root, places: Value, length: int) -> Value:
+    """Whether so many elements from each place all lie between the tensor's lowest address and its highest."""
+    emit, dtype = elements.emit, places.dtype
+    lowest = span = emit.const(0, dtype)
     for axis in range(root.ndim):
         last = emit.sub(emit.argument(Argument("shape", root.name, axis)), 1)
         reach = emit.cast(emit.mul(last, elements.stride(root, axis)), dtype)
-        lowest, highest = emit.add(lowest, emit.minimum(reach, 0)), emit.add(highest, emit.maximum(reach, 0))
-    places = emit.cast(places, dtype)
-    return emit.and_(emit.le(lowest, places), emit.le(places, emit.sub(highest, length - 1)))
+        lowest, span = emit.add(lowest, emit.minimum(reach, 0)), emit.add(span, emit.apply("abs", reach))
+    distances, limit = emit.sub(places, lowest), emit.maximum(emit.sub(span, length - 2), 0)
+    return emit.all(emit.lt(*(emit.cast(value, unsigned(dtype.size)) for value in (distances, limit))))

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
 
 from tilewright.backends.cuda.memory.access import Access
 from tilewright.backends.cuda.memory.elements import Elements
-from tilewright.backends.cuda.thread_builder import Held, ThreadBuilder, is_narrow, vector
+from tilewright.backends.cuda.memory.realign import Vectors
+from tilewright.backends.cuda.thread_builder import Held, is_narrow, vector
 from tilewright.dtypes import int32, int64, uint32
 from tilewright.ir.core import Value
 from tilewright.ir.layout import Layout, axis_bits, log2
@@ -18,18 +17,6 @@ from tilewright.ir.ops.values import LaunchArgument
 
 Located = Load | Store | CopyTile
 Move = Callable[[list[int]], list[Value]]  # takes the index bits that one instruction covers
-
-
-class Vectors(NamedTuple):
-    """For each of a thread's vectors: its place, whether any of it is read, and whether only a part is."""
-
-    places: Value
-    wanted: Value
-    cut: Value
-    inside: Value  # for each element
-
-    def split(self, emit: ThreadBuilder, parts: int) -> list[Vectors]:
-        return [Vectors(*part) for part in zip(*(emit.split(value, parts) for value in self), strict=True)]
 
 
 class GlobalTiles:
@@ -95,23 +82,24 @@ class GlobalTiles:
                 valid = emit.where(valid, emit.minimum(emit.sub(self._room(op, plan.inner), within), plan.width), 0)
         return emit.broadcast(self._place(op.window, indices, plan.width), vector(plan.starts.count)), valid
 
-    def vectors(self, op: CopyTile | CopyRows) -> Vectors:
-        """This thread's, which may start anywhere."""
-        emit, plan, shape = self.emit, op.plan, vector(op.plan.starts.count)
-        layout, enabled = plan.index_layout, self.own(op.window.enabled)
-        if isinstance(op, CopyTile):
-            indices, (_, inside) = self._indices(op), self._locate(op, layout)
+    def vectors(self, op: CopyTile | CopyRows, part: range) -> Vectors:
+        """Those of this thread's that have these numbers, an aligned run of them. They may start anywhere."""
+        emit, plan, layout = self.emit, op.plan, op.plan.index_layout
+
+        def inside() -> Value:
+            if isinstance(op, CopyTile):
+                _, flags = self._locate(op, layout)
+            else:
+                flags = emit.and_(self.own(op.mask), self.own(op.window.enabled))
+            return emit.pick(flags, range(part.start * plan.width, part.stop * plan.width))
+
+        if isinstance(op, CopyTile):  # they span a box, which lies inside the view if its corners do
+            indices, corners = self._indices(op), [-1] if op.forward else [0, -1]
+            deciding = emit.pick(inside(), [corner % (len(part) * plan.width) for corner in corners])
         else:
             indices = self._at_vector_starts(op.indices, layout, list(layout.registers[: log2(plan.width)]))
-            inside = emit.and_(self.own(op.mask), enabled)
-        inside = emit.broadcast(inside, vector(layout.count))
-        flags = [emit.pick(inside, range(i, layout.count, plan.width)) for i in range(plan.width)]
-        if isinstance(op, CopyTile) and op.forward:  # only the view's end can cut a vector
-            wanted, is_whole = flags[0], flags[-1]
-        else:
-            wanted, is_whole = functools.reduce(emit.or_, flags), functools.reduce(emit.and_, flags)
-        places = emit.broadcast(self._place(op.window, indices), shape)
-        return Vectors(places, wanted, emit.xor(wanted, is_whole), inside)
+            deciding = inside()
+        return Vectors(emit.pick(self._place(op.window, indices), part), plan.width, emit.all(deciding), inside)
 
     def _indices(self, op: CopyTile) -> list[Value]:
         within = (self.emit.coordinates(op.plan.starts, bits) for bits in axis_bits(op.shape))
