@@ -209,7 +209,9 @@ def sparse_attention(o: tw.Out, q: tw.In, k: tw.In, v: tw.In, keep: tw.In, by: t
 )
 def test_attention_is_rotated_across_the_trips_that_it_skips(every_target, rows, by, form, stages, says):
     keep = np.array([[0, 0, 1, -1, 0, 1], [0] * 6, [1, 0, 0, 0, 0, 0], [1, 1, 1, 0, -1, 0]])
-    (q, qs), (k, ks), (v, vs) = (whole_numbers(n, 128, seed=seed) for seed, n in enumerate([4 * rows, 6 * rows, 6 * rows]))
+    (q, qs), (k, ks), (v, vs) = (
+        whole_numbers(n, 128, seed=seed) for seed, n in enumerate([4 * rows, 6 * rows, 6 * rows])
+    )
     o = tw.zeros(q.shape)
     args = o.partition((rows, 128)), q, k, v, tw.tensor(keep), by, form
     launch_saying(sparse_attention.using(stages=stages), *args, says=says)

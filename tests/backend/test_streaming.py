@@ -55,3 +55,18 @@ def test_a_recurrence_over_chosen_rows(device):
     with pytest.raises(tw.BoundsError, match=r"(?s)index 5 is out of range.*x\[rows\[t\]\]"):
         recurrence(y.partition((8, 256)), tw.tensor(x), tw.tensor(decay), tw.tensor(rows))
         tw.synchronize()
+
+
+@pytest.mark.parametrize(("first", "stop"), [(0, 1000), (256, 257), (512, 100)])
+def test_a_while_loop_that_counts_is_fetched_ahead(device, first, stop):
+    @tw.kernel
+    def total(y: tw.Out, x: tw.In, ends: tw.In):
+        acc, k = tw.zeros(256), ends[0] // 256 * 256
+        while k < ends[1]:
+            acc += x.load(k, 256)
+            k += 256
+        y.store(acc + k)
+
+    x, y, starts = integers(1024, dtype=np.float32), tw.zeros(256), range(first, stop, 256)
+    launch_saying(total, y.partition(256), tw.tensor(x), tw.tensor([first, stop]), says=["`x` by cp.async"])
+    np.testing.assert_array_equal(y.numpy(), sum(x[k : k + 256] for k in starts) + first + 256 * len(starts))

@@ -28,7 +28,6 @@ from tilewright.backends.cuda.memory.tiles import GlobalTiles
 from tilewright.backends.cuda.schedule.barriers import _Barriers
 from tilewright.backends.cuda.schedule.multistage import _Multistage
 from tilewright.backends.cuda.schedule.pipeline import _Pipeliner
-from tilewright.backends.cuda.schedule.rotation import _Rotator
 from tilewright.backends.cuda.schedule.waits import _Waits
 from tilewright.errors import CompileError
 from tilewright.ir import untyped
@@ -77,19 +76,18 @@ FAULTS = {
     "every copy of an element stores": Fault(GlobalTiles.store, "is_owner(layout.copies)", "true()", 1),
     "a scan forgets earlier threads": Fault(Combiner._scan, "emit.or_(preceded, upper)", "upper", 7),
     "a stage is released too soon": Fault(_Waits._place, "isinstance(op, Release)", "False", 197),
-    "a result is used in flight": Fault(_Waits._depends, "pending.result in inner.operands", "False", 29, multiply),
-    "live buffers share their bytes": Fault(allocate.pack, ".last >= first", ".last < 0", 2, multiply),
+    "a result is used in flight": Fault(_Waits._depends, "pending.result in inner.operands", "False", 2, multiply),
+    "live buffers share their bytes": Fault(allocate.pack, ".last >= first", ".last < 0", 6, multiply),
     "no barrier after clearing shared memory": Fault(ThreadEmitter._clear, "self.barrier()", "pass", 8),
     "no fence before a release": Fault(_Barriers.visit, "op in last_readers", "False", 1, multiply),
-    "a mask may cut through a vector": Fault(Accesses._run_of, "self._alignment.of(op.mask).constant_along", "", 389, multiply),
-    "an unaligned limit cuts no run": Fault(Alignment._below, "aligned_along", "constant_along", 389, multiply),
-    "TMA fetches an edge": Fault(_Pipeliner._is_interior, "return inside", "return builder.true()", 29, multiply),
+    "a mask may cut through a vector": Fault(Accesses._run_of, "self._alignment.of(op.mask).constant_along", "", 56, multiply),
+    "an unaligned limit cuts no run": Fault(Alignment._below, "aligned_along", "constant_along", 56, multiply),
+    "TMA fetches an edge": Fault(_Pipeliner._is_interior, "return inside", "return builder.true()", 2, multiply),
     "no fence after cp.async": Fault(_Barriers._after, "op.ring.threads_copy", "False", 7, multiply),
     "nobody reports a check that moved": Fault(_Copier._copy, "not in self.moved_sites", ">= 0", 34, multiply),
     "one batch too many may be in flight": Fault(_Multistage._trip, "ahead - 1, 0)", "ahead, 0)", 1, multiply),
-    "a copy stays in registers": Fault(_Multistage._finish, "if stage:", "if False:", 1, multiply),
+    "a copy stays in registers": Fault(_Multistage._finish, "if stage:", "if False:", 3, multiply),
     "an unaligned read ignores its edge": Fault(realign.read_unaligned, "(are_whole, ", "(emit.true(), ", 1, multiply),
-    "the last trip always runs": Fault(_Rotator._all_trips, "rotation.guards else last", "0 else last", 6, multiply),
     "a narrow shared load stays narrow": Fault(SharedMemoryAsCpp.on_load_shared, "({c_type(word)})", "", 9, move),
     "an untyped constant is rounded": Fault(untyped._retype, "builder.exact[value]", ROUNDED, 0, evaluate),
     "an integer stays in float32": Fault(untyped._find_untyped, ", *builder.conversions", "", 0, evaluate),

@@ -59,7 +59,7 @@ class CopyPlan(NamedTuple):
         return Layout((*within, *self.starts.registers), self.starts.threads)
 
     def __str__(self) -> str:
-        means = "registers" if self.by_registers else "cp.async"
+        means = "registers" if self.by_registers else "cp.async and stores" if self.stores_fill else "cp.async"
         return f"{self.shape} to byte {self.offset}, by {means} in vectors of {self.width}"
 
 

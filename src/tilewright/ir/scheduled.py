@@ -12,7 +12,7 @@ from tilewright.ir.resources import Buffer, Ring
 
 SWIZZLE_REPEAT = 1024  # bytes after which the widest swizzle repeats; TMA and wgmma need tiles aligned to it
 STORE_BOX_BYTES = 2048  # the most that a warp hands to TMA at once
-_COPY_REGISTERS, _PRODUCER_OVERHEAD = 64, 40
+_COPY_REGISTERS, _FEWEST_COPY_REGISTERS, _PRODUCER_OVERHEAD = 64, 8, 40
 
 
 class RegisterSplit(NamedTuple):
@@ -80,7 +80,8 @@ class ScheduledProgram:
     @property
     def copy_registers(self) -> int:
         """How many a copying thread may fill with loads in flight."""
-        return self.register_split.producer - _PRODUCER_OVERHEAD if self.register_split else _COPY_REGISTERS
+        split = self.register_split
+        return max(split.producer - _PRODUCER_OVERHEAD, _FEWEST_COPY_REGISTERS) if split else _COPY_REGISTERS
 
     @property
     def scalar_layout(self) -> Layout:

@@ -17,7 +17,7 @@ from tilewright.ir.rewrite import Rewriter, downstream, upstream
 
 
 def expand_inductions(program: Program) -> Program:
-    """Only for values that go into a tile's address."""
+    """Only for values that go into an address."""
     steps = {loop: found for loop in program.body.find(For) if (found := _steps_of(loop))}
     return _Expander(steps).run(program) if steps else program
 

@@ -5,6 +5,8 @@ These are judgements from the code's shape. Nothing is measured.
 
 from __future__ import annotations
 
+import math
+
 from tilewright.backends.cuda.emit.kernel import starts_early
 from tilewright.backends.cuda.memory import atomics
 from tilewright.backends.cuda.memory.access import Accesses
@@ -70,7 +72,8 @@ def describe_choices(program: Program, setting: Setting, choices: Choices, remar
 
 
 def _describe_transport(read: TileRead, transport: Transport, remarks: Remarks) -> None:
-    what = f"{read.kind} of `{read.root.name}`, {_type(read.result)}: fetched ahead by"
+    parts = f" (parts of {read.root.element})" if read.root.has_word_axis else ""
+    what = f"{read.kind} of `{read.root.name}`, {_type(read.result)}{parts}: fetched ahead by"
     if transport.why_not_only_tma is None:
         remarks.note(read, f"{what} TMA")
     elif transport.by_tma:
@@ -83,7 +86,7 @@ def _describe_transport(read: TileRead, transport: Transport, remarks: Remarks) 
     else:
         nbytes = transport.access.width * read.root.dtype.size
         remarks.note(read, f"{what} cp.async, {nbytes} bytes at a time ({transport.why_not_only_tma.reason})")
-        if nbytes < VECTOR_BYTES and fills_swizzle(transport.access):
+        if nbytes < VECTOR_BYTES and fills_swizzle(transport.access) and not parts:
             reason = "its rows are not known to be contiguous, and to start at multiples of 16 bytes"
             remarks.limit(read, Cost.TENTHS, f"`{read.root.name}` is copied {nbytes} bytes at a time: {reason}")
 
@@ -129,6 +132,8 @@ def describe_schedule(kernel: ScheduledProgram, setting: Setting, remarks: Remar
                     remarks.limit(op, Cost.TENTHS, f"each trip passes a {_type(op.tile)} tile between the warps")
     _describe_rings(kernel, looped, remarks)
     _describe_common(body, setting, remarks)
+    if kernel.has_producer:
+        remarks.note(None, f"a producer of {counted(kernel.copying_threads, 'thread')} makes the copies")
     if starts_early(kernel):
         remarks.note(None, "the launch starts while the one before it ends, and waits before it touches memory")
     elif kernel.has_producer and kernel.has_async_proxy:
@@ -244,6 +249,8 @@ def _describe_common(body: Region, setting: Setting, remarks: Remarks) -> None:
 
 
 def _bytes_moved(op: MemoryAccess) -> int:
+    if isinstance(op, AsyncCopy | ThreadCopy):
+        return math.prod(op.shape) * op.root.dtype.size
     if isinstance(op, Write):
         return sum(value.nbytes for value in op.values)
     return op.tile.nbytes if isinstance(op, Store | AsyncStore) else sum(value.nbytes for value in op.results)

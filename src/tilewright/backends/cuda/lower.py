@@ -39,6 +39,7 @@ from tilewright.ir.scheduled import ScheduledProgram
 from tilewright.ir.threads import ThreadProgram
 from tilewright.ir.verify import verify
 from tilewright.transforms.accumulators import reshape_accumulators
+from tilewright.transforms.counters import count_while_loops
 from tilewright.transforms.fast_tanh import approximate_tanh
 from tilewright.transforms.fusion import fuse
 from tilewright.transforms.guards import exits_to_guards
@@ -52,6 +53,7 @@ _REORDERINGS = {"rotation": rotate_loops, "early_products": start_products_early
 
 def lower(program: Program, setting: Setting, observe: Observer = lambda name, ir: None) -> ThreadProgram:
     program = approximate_tanh(program)
+    program = count_while_loops(program)
     program = unroll_short_loops(program)
     program = exits_to_guards(program)
     program = fuse(program)
@@ -118,7 +120,7 @@ def _schedule(
     start_loads_early(kernel, remarks)
     observe("layout", kernel)
     kernel.allocation = allocate(kernel, setting)
-    if _starves_producer(kernel, setting):
+    if _starves_producer(kernel, setting, choices.prefetch.needs_producer):
         kernel, remarks = _schedule(program, setting, observe, no_room._replace(producer=True))
         remarks.note(None, "no producer warps: shared memory has no room for two stages of each of their rings")
         return kernel, remarks
@@ -140,12 +142,12 @@ def _schedule(
     return kernel, remarks
 
 
-def _starves_producer(kernel: ScheduledProgram, setting: Setting) -> bool:
+def _starves_producer(kernel: ScheduledProgram, setting: Setting, is_needed: bool) -> bool:
     """Whether the computing warps would do better to fill the rings themselves, which `wgmma`'s cannot."""
     if not kernel.has_producer or setting.target.wgmma or setting.hints.stages == 1:
         return False
     is_shallow = any(ring.deep and kernel.allocation.stages[ring] == 1 for ring in kernel.rings)
-    return is_shallow or kernel.allocation.nbytes > setting.target.shared_bytes
+    return (is_shallow and not is_needed) or kernel.allocation.nbytes > setting.target.shared_bytes
 
 
 def _require_room(program: Program, nbytes: int, setting: Setting) -> None:

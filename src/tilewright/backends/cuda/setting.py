@@ -18,7 +18,7 @@ class Memory(NamedTuple):
     whole: bool  # the fastest axis's length is a multiple of `alignment`
     describable: bool  # by a TMA descriptor
     compact: bool  # every element's offset fits in 32 bits
-    ends_early: bool = False  # it is one row that is not `whole`, so no padding is likely to complete its last vector
+    dense: bool = False  # its elements leave no gaps; noted only if its rows are not whole vectors, where that matters
 
     @staticmethod
     def of(shape: tuple[int, ...], strides: tuple[int, ...], pointer: int, itemsize: int) -> Memory:
@@ -38,7 +38,12 @@ class Memory(NamedTuple):
             and all(0 < stride * itemsize < 1 << 40 for stride in others)
         )
         whole = shape[order[0]] % alignment == 0
-        return Memory(order, True, alignment, whole, describable, compact, ends_early=not whole and not others)
+        packed = (
+            strides[axis] == math.prod(shape[i] for i in order[:at]) or shape[axis] == 1
+            for at, axis in enumerate(order)
+        )
+        dense = not (describable and whole) and all(packed)
+        return Memory(order, True, alignment, whole, describable, compact, dense)
 
 
 class Hints(NamedTuple):

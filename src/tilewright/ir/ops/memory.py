@@ -63,7 +63,10 @@ class ViewAccess(MemoryAccess):
 
 @operation("load", Level.TILED, Effect.READS)
 class Load(ViewAccess):
-    """The tile at `offsets`, with `fill` outside the view. `forward` promises that no offset is negative."""
+    """The tile at `offsets`, with `fill` outside the view. `forward` promises that no offset is negative.
+
+    It may give the tensor's words as another type of their size.
+    """
 
     view: Value
     fill: Value
@@ -98,7 +101,8 @@ class Store(ViewAccess):
         return self.tile.shape
 
     def is_well_typed(self) -> bool:
-        return self._places(self.tile, self.offsets) and is_mask(self.mask, self.tile.shape)
+        located = self._places(self.tile, self.offsets) and is_mask(self.mask, self.tile.shape)
+        return located and self.tile.dtype is self.root.dtype
 
 
 @operation("gather", Level.TILED, Effect.READS)

@@ -69,7 +69,7 @@ class PipelineState:
     def release(self, stage: Value, when: Value) -> None:
         """One lane arrives for its warp, or one for each of the cluster's blocks.
 
-        Where `cp.async` refills the stage, every lane does. That costs nothing, and racecheck cannot follow one lane's
+        Where threads refill the stage, every lane does. That costs nothing, and racecheck cannot follow one lane's
         arrival for the others.
         """
         emit = self.emit
@@ -82,7 +82,10 @@ class PipelineState:
             emit.insert(MbarrierArrive(empty, emit.and_(when, emit.eq(lane, 0))))
 
     def commit(self) -> None:
-        """Thread 0 has said what to expect from TMA. An arrival that waits for `cp.async` publishes no plain store."""
+        """Each thread arrives once its `cp.async`s have landed, and at once too if it has plain stores to publish.
+
+        Otherwise thread 0 alone arrives at once, since it has said what to expect from TMA.
+        """
         emit = self.emit
         if self.ring.threads_store and self._kernel.has_async_proxy:
             emit.insert(ProxyFence())

@@ -1,10 +1,11 @@
 """Reads vectors that may start anywhere, as the two aligned ones that cover each, and shifts them into place.
 
-That also reads, and drops, some of a row's neighbours. Nothing outside the tensor's own span of memory is read.
+That also reads, and drops, some neighbours, but only ever the tensor's own elements, which nothing writes meanwhile.
 """
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -28,6 +29,7 @@ class Vectors(NamedTuple):
     """Some of a thread's vectors of `width` elements. `inside()` emits whether each element is to be read."""
 
     places: Value
+    columns: Value  # their coordinates along the tensor's contiguous axis
     width: int
     are_whole: Value  # whether every element is
     inside: Callable[[], Value]
@@ -35,7 +37,7 @@ class Vectors(NamedTuple):
 
 def read_unaligned(elements: Elements, root: Root, vectors: Vectors, fill: Value) -> Unshifted:
     """Nothing waits for the loads until they are shifted. At an edge, they take an element at a time."""
-    emit, (places, width, are_whole, inside), count = elements.emit, vectors, vectors.places.size
+    emit, (places, columns, width, are_whole, inside), count = elements.emit, vectors, vectors.places.size
     shifts = misalignment(emit, root, places, width)
     starts = emit.sub(emit.cast(places, dtype := elements.offset_type(root)), emit.cast(shifts, dtype))
 
@@ -49,7 +51,15 @@ def read_unaligned(elements: Elements, root: Root, vectors: Vectors, fill: Value
         parts = emit.split(emit.repack(elements.load(root, each, inside(), 1, fill), uint32), count)
         return [emit.join([words for words in parts for _ in range(2)]), emit.broadcast(emit.const(0), places.shape)]
 
-    is_safe = emit.and_(are_whole, _lie_in_span(elements, root, starts, 2 * width))
+    memory = elements.setting.memory_of(root.name)
+    lengths = [emit.argument(Argument("shape", root.name, axis)) for axis in memory.order]
+    if memory.dense:
+        firsts, length = starts, functools.reduce(emit.mul, lengths)
+    else:
+        firsts, length = emit.sub(emit.cast(columns, dtype), emit.cast(shifts, dtype)), lengths[0]
+    limit = emit.maximum(emit.sub(emit.cast(length, dtype), 2 * width - 1), 0)
+    are_own = emit.lt(emit.cast(firsts, unsigned(dtype.size)), emit.cast(limit, unsigned(dtype.size)))
+    is_safe = emit.and_(are_whole, emit.all(are_own))
     words, nbytes = emit.branch(is_safe, in_vectors, singly)
     return Unshifted(words, nbytes, fill.dtype)
 
@@ -76,15 +86,3 @@ def shifted(emit: ThreadBuilder, read: Unshifted) -> Value:
             low = emit.cast(emit.shr(pairs, emit.cast(emit.mul(emit.and_(shift, 3), 8), uint64)), uint32)
         vectors.append(emit.broadcast(low, vector(length)))
     return emit.repack(emit.join(vectors), read.dtype)
-
-
-def _lie_in_span(elements: Elements, root: Root, places: Value, length: int) -> Value:
-    """Whether so many elements from each place all lie between the tensor's lowest address and its highest."""
-    emit, dtype = elements.emit, places.dtype
-    lowest = span = emit.const(0, dtype)
-    for axis in range(root.ndim):
-        last = emit.sub(emit.argument(Argument("shape", root.name, axis)), 1)
-        reach = emit.cast(emit.mul(last, elements.stride(root, axis)), dtype)
-        lowest, span = emit.add(lowest, emit.minimum(reach, 0)), emit.add(span, emit.apply("abs", reach))
-    distances, limit = emit.sub(places, lowest), emit.maximum(emit.sub(span, length - 2), 0)
-    return emit.all(emit.lt(*(emit.cast(value, unsigned(dtype.size)) for value in (distances, limit))))

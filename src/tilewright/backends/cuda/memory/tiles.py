@@ -99,18 +99,23 @@ class GlobalTiles:
         else:
             indices = self._at_vector_starts(op.indices, layout, list(layout.registers[: log2(plan.width)]))
             deciding = inside()
-        return Vectors(emit.pick(self._place(op.window, indices), part), plan.width, emit.all(deciding), inside)
+        columns = self._coordinates(op.window, indices)[self.elements.setting.memory_of(op.root.name).order[0]]
+        places, columns = (emit.pick(value, part) for value in (self._place(op.window, indices), columns))
+        return Vectors(places, columns, plan.width, emit.all(deciding), inside)
 
     def _indices(self, op: CopyTile) -> list[Value]:
         within = (self.emit.coordinates(op.plan.starts, bits) for bits in axis_bits(op.shape))
         return [self.emit.add(self.own(at), self.emit.cast(x, int64)) for at, x in zip(op.offsets, within, strict=True)]
 
     def _place(self, window: View, indices: Sequence[Value], alignment: int = 1) -> Value:
+        return self.elements.place(window.root, self._coordinates(window, indices), alignment)
+
+    def _coordinates(self, window: View, indices: Sequence[Value]) -> list[Value]:
         coordinates = list(map(self.own, window.starts))
         for axis, step, index in zip(window.axes, window.steps, indices, strict=True):
             if axis is not None:
                 coordinates[axis] = self.emit.add(coordinates[axis], self.emit.mul(index, step))
-        return self.elements.place(window.root, coordinates, alignment)
+        return coordinates
 
     def _widest(self, op: Load | Store, access: Access, bits: list[int], move: Move) -> list[Value]:
         """Move vectors, except in a tile whose edge may cut through one."""

@@ -146,7 +146,12 @@ class _Barriers:
         if has_block_barrier(self.kernel, op):
             self.unordered = set()
         self.unordered.update(self._touches(op))
-        if isinstance(op, WaitFull) and op.ring.threads_copy and self._needs_fence_first(op):
+        if (
+            isinstance(op, WaitFull)
+            and op.ring.threads_copy
+            and self.kernel.has_async_proxy
+            and self._needs_fence_first(op)
+        ):
             self.builder.insert(ProxyFence())
         is_spread = any(isinstance(user, FromOwners) for result in op.results for user in self.users.get(result, []))
         if isinstance(op, Atomic) and op.order in _ACQUIRING and not is_spread:

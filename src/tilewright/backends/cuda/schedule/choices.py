@@ -30,7 +30,7 @@ _MAX_REGISTERS = 255
 # By the consumer's threads. A producer needs more if its threads copy, or if it reports faults.
 _REGISTER_SPLITS = {256: RegisterSplit(40, 232), 512: RegisterSplit(32, 112)}
 _SPLITS_FOR_BUSY_PRODUCER = {256: RegisterSplit(56, 224), 512: RegisterSplit(64, 104)}
-_SMALL_RESULTS, _SPLIT_FOR_SMALL_RESULTS = 96 * 1024, RegisterSplit(104, 200)  # bytes of all products' results
+_SMALL_RESULTS, _SPLIT_FOR_LARGE_PRODUCER = 96 * 1024, RegisterSplit(104, 200)  # bytes of all products' results
 
 
 class Choices(NamedTuple):
@@ -59,7 +59,7 @@ class Choices(NamedTuple):
         is_busy = self.copying_threads > WARP or self.reporting.ahead
         holds_tiles = any(each.by_registers and not is_small(read) for read, each in self.prefetch.transports.items())
         if is_busy and self.threads == 2 * WARPGROUP and (holds_tiles or result_bytes(self.mma) <= _SMALL_RESULTS):
-            return _SPLIT_FOR_SMALL_RESULTS
+            return _SPLIT_FOR_LARGE_PRODUCER
         return (_SPLITS_FOR_BUSY_PRODUCER if is_busy else _REGISTER_SPLITS).get(self.threads)
 
     @property

@@ -157,7 +157,7 @@ class _Multistage:
     def _fetch(self, loop: For, batches: list[_Batch], index: Value, step: int, number: Value) -> Value | None:
         """Start the batch that is `step` batches on from the trip at `index`. Give its stage, if that needs finishing.
 
-        Past the loop's end it reads nothing and writes zeros. With a branch, ptxas could not mix it with the products.
+        Past the loop's end it reads nothing and writes the fill. With a branch, ptxas could not mix it with products.
         """
         builder, (trips, position) = self.builder, divmod(step, len(batches))
         batch = batches[position]

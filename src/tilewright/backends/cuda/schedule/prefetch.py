@@ -49,6 +49,7 @@ class Prefetch:
     converted: set[TileRead] = field(default_factory=set)
     refusals: dict[TileRead, Refusal] = field(default_factory=dict)
     has_producer: bool = False  # if not, the computing warps fill the rings themselves
+    needs_producer: bool = False  # whether they could then fetch much less
 
     @property
     def rings(self) -> list[Ring]:
@@ -91,14 +92,21 @@ class NoRoom(NamedTuple):
 
 def choose_prefetch(program: Program, setting: Setting, no_room: NoRoom) -> Prefetch:
     """A producer that cannot hand its registers on is the last resort, for loops that only it can run ahead in."""
-    dots = program.body.find(Dot)
-    may_produce = bool(dots) and not no_room.producer
-    best = _Chooser(program, setting, no_room, may_produce and setting.target.setmaxnreg).choose()
-    if may_produce and not setting.target.setmaxnreg and result_bytes(dots) <= _RESULTS_BESIDE_A_PRODUCER:
-        produced = _Chooser(program, setting, no_room, with_producer=True).choose()
-        if produced.streamed_bytes > _GAIN_WORTH_A_PRODUCER * best.streamed_bytes:
-            return produced
-    return best
+    target, dots = setting.target, program.body.find(Dot)
+    if dots and target.wgmma:
+        return _Chooser(program, setting, no_room, with_producer=True).choose()
+    alone = _Chooser(program, setting, no_room, with_producer=False).choose()
+    if not dots or no_room.producer:
+        return alone
+    produced = _Chooser(program, setting, no_room, with_producer=True).choose()
+    produced.needs_producer = produced.streamed_bytes > _GAIN_WORTH_A_PRODUCER * alone.streamed_bytes
+    if target.setmaxnreg or (produced.needs_producer and result_bytes(dots) <= _RESULTS_BESIDE_A_PRODUCER):
+        return produced
+    if produced.needs_producer:
+        limit = f"a producer leaves registers for only {_RESULTS_BESIDE_A_PRODUCER // 1024} KiB of products' results"
+        for read in alone.refusals.keys() & produced.batch_of.keys():
+            alone.refusals[read] = Refusal(f"{alone.refusals[read].reason}, and {limit}")
+    return alone
 
 
 def result_bytes(dots: Iterable[Dot]) -> int:
@@ -242,10 +250,10 @@ class _Chooser:
 
     def _transport(self, read: TileRead, loops: tuple[AnyLoop, ...]) -> Transport | Refusal:
         dots = self.feeds.get(read, [])
-        if not dots and not loops[-1].body.find(Dot) and (refusal := why_not_streamed(read, loops[-1])):
-            return refusal
         if not dots and read.result in self.steering:
             return Refusal("an index, a check or another load depends on it")
+        if not dots and not loops[-1].body.find(Dot) and (refusal := why_not_streamed(read, loops[-1])):
+            return refusal
         if self.chosen.is_lookup(read):
             return Refusal("it is a lookup, whose indices are fetched ahead instead")
         if self.loops_without_loading:

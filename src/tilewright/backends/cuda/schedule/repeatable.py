@@ -31,7 +31,7 @@ def why_not_repeatable(program: Program, read: Op, fetched: Collection[Op]) -> R
     is_computed = any(isinstance(op, Dot) for op in ops)
     if not is_computed and any(value.shape and value.op is REGION_PARAMETER for value in values):
         return Refusal("its place depends on a tile that a loop carries; for indices, carry a scalar and add a range")
-    if not (ops - {read}).isdisjoint(fetched) or not _can_repeat(program, [read]):
+    if not (ops - {read}).isdisjoint(fetched) or not can_repeat(program, [read]):
         return Refusal("whether or where it loads depends on what the block computes")
     return None
 
@@ -46,7 +46,7 @@ def why_not_in_producer(program: Program, read: Op) -> Refusal | None:
     if ends_at_fault(program, [read]):
         sites = program.body.find(Fallible)
         has_tiles = any(value.shape for site in sites for value in site.results)
-        if has_tiles or not _can_repeat(program, sites) or any(map(may_wait, program.body.walk())):
+        if has_tiles or not can_repeat(program, sites) or any(map(may_wait, program.body.walk())):
             return Refusal("a `while` ends at a fault, and the producer cannot repeat every check; use a `for`")
     return None
 
@@ -55,7 +55,7 @@ def why_not_trips_ahead(read: Op, loops: Sequence[Op]) -> Refusal | None:
     """With no producer, a trip starts a later one's read, so that must follow from the later trip's number alone."""
     loop = loops[-1] if loops else None
     if not isinstance(loop, For):
-        return Refusal("with no producer warps, a load must be in a `for` loop")
+        return Refusal("with no producer warps, a load must be in a `for`, or in a `while` that only counts")
     *body, last = loop.body.ops
     if read not in body:
         return Refusal("with no producer warps, a load must not be in a branch")
@@ -80,7 +80,7 @@ def choose_reporting(program: Program, reads: Collection[Op], has_producer: bool
     behind = _leading_to(program, checks)
     is_costly = any(op.result.shape for op in checks) or any(isinstance(op, Gather) for op in behind & looped)
     asserts = program.body.find(Require)
-    asserts_follow = _can_repeat(program, asserts) if has_producer else looped.isdisjoint(asserts)
+    asserts_follow = can_repeat(program, asserts) if has_producer else looped.isdisjoint(asserts)
     if not is_costly or program.body.find(Faulted) or not asserts_follow:
         return Reporting()
     moved = frozenset(op.site for op in checks)
@@ -92,7 +92,7 @@ def _leading_to(program: Program, roots: Iterable[Op]) -> set[Op]:
     return needed(program.body, set(roots).__contains__)[0]
 
 
-def _can_repeat(program: Program, roots: Collection[Op]) -> bool:
+def can_repeat(program: Program, roots: Collection[Op]) -> bool:
     """Tiles must be such that each thread can compute any of their elements by itself."""
     ops, values = needed(program.body, set(roots).__contains__)
     for op in ops:

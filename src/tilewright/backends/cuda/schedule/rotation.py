@@ -24,6 +24,7 @@ from tilewright.backends.cuda.schedule.reordering import (
     reads_an_output,
     trip_head,
 )
+from tilewright.backends.cuda.schedule.repeatable import can_repeat
 from tilewright.backends.cuda.schedule.trips import Guard, guards_of, passed_on, skips_everything
 from tilewright.dtypes import bool_, unsigned
 from tilewright.ir.core import Label, Op, Region, Value, types_of, users
@@ -59,7 +60,7 @@ def rotate_loops(program: Program, choices: Choices, remarks: Remarks) -> Progra
             continue
         if not any(set(dots) & upstream(run, [dot.left, dot.right]) for dot in dots):
             continue
-        found = _why_not(loop, guards, dots, choices) or _analyse(loop, guards, run, choices)
+        found = _why_not(program, loop, guards, dots, choices) or _analyse(loop, guards, run, choices)
         if isinstance(found, Refusal):
             remarks.note(loop, f"the loop is not rotated: {found.reason}")
             remarks.limit(loop, Cost.TENTHS, f"tensor cores wait for the element-wise work: {found.reason}")
@@ -75,7 +76,7 @@ def rotate_loops(program: Program, choices: Choices, remarks: Remarks) -> Progra
     return replace(program, body=rotator.builder.region)
 
 
-def _why_not(loop: For, guards: list[Guard], dots: list[Dot], choices: Choices) -> Refusal | None:
+def _why_not(program: Program, loop: For, guards: list[Guard], dots: list[Dot], choices: Choices) -> Refusal | None:
     *body, last = loop.body.ops
     if not all(choices.mma[dot].is_asynchronous for dot in loop.body.find(Dot)):
         return Refusal("its products do not all run asynchronously")
@@ -88,7 +89,9 @@ def _why_not(loop: For, guards: list[Guard], dots: list[Dot], choices: Choices) 
     if acts or not skips_everything(loop, guards):
         return Refusal("a trip that skips its products has other work")
     inputs = {value for op in (*deciding, *(guard.branch for guard in guards)) for value in op.operands}
-    return None if inputs.isdisjoint(loop.carried) else Refusal("whether a trip runs depends on the trips before it")
+    if guards and not (inputs.isdisjoint(loop.carried) and can_repeat(program, [guards[-1].branch])):
+        return Refusal("whether a trip runs depends on what the block computes")
+    return None
 
 
 def _analyse(loop: For, guards: list[Guard], run: Region, choices: Choices) -> Rotation | Refusal:
@@ -184,12 +187,13 @@ class _Rotator(Rewriter):
         state = [start, *self._state(rotation)]
         with builder.inside(Region([Value(*value.type) for value in (start, *state)])) as body:
             previous, latest, *carried = body.params
+            latest = latest if rotation.guards else previous  # which spares the loop a counter
             index = builder.add(previous, loop.step)
             self.mapped.update(zip(loop.body.params, [index, *carried], strict=False))
 
             def trip() -> list[Value]:
                 self.inline(rotation.head)
-                finished = self._finish(loop, latest if rotation.guards else previous, carried)
+                finished = self._finish(loop, latest, carried)
                 self.mapped.update(zip(loop.carried, finished, strict=True))
                 self.inline(rotation.rest)
                 return [index, *self._state(rotation)]

@@ -93,7 +93,7 @@ def _choose_cluster(
     """Double the cluster along whichever axis spares the most bytes."""
     wanted, prefetch = min(setting.hints.cluster or _DEFAULT_CLUSTER, _MAX_CLUSTER), choices.prefetch
     if not setting.target.multicast:
-        return Refusal(f"{setting.target.name} has no fast multicast")
+        return Refusal(f"{setting.target.name} has no multicast, or only a slow one")
     if wanted == 1:
         return Refusal("the hint is 1")
     may_stop = ends_at_fault(program, prefetch.batch_of)

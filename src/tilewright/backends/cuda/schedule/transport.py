@@ -77,14 +77,14 @@ def choose_transport(read: TileRead, accesses: Accesses, setting: Setting, has_p
 
 def _why_not_in_vectors(read: TileRead, access: Access, setting: Setting) -> Refusal | None:
     """Why `cp.async` cannot copy it in vectors of the access's width."""
-    nbytes = access.width * read.result.dtype.size
+    nbytes, memory = access.width * read.result.dtype.size, setting.memory_of(read.root.name)
     if access.inner is None or nbytes < _MIN_COPY_BYTES:
         return Refusal(f"its rows are not known to start at multiples of {_MIN_COPY_BYTES} bytes")
     if read.result.size > _MAX_COPIES * access.width:
         return Refusal(f"a tile this large takes too many copies of {nbytes} bytes")
     if not access.whole and not _fills_with_zero(read):
         return Refusal("a row may end inside a vector, whose rest cp.async fills with zeros")
-    if not access.whole and setting.memory_of(read.root.name).ends_early:  # `cp.async` reads all of a cut vector
+    if not access.whole and memory.dense and not memory.whole:  # `cp.async` reads all of a cut vector
         return Refusal("the tensor ends inside a vector")
     return None
 
@@ -148,9 +148,9 @@ def _why_not_tma(read: TileRead, access: Access, setting: Setting, has_producer:
     if not _fills_with_zero(read):
         return Refusal("TMA fills only with zero")
     if access.inner is None:
-        return Refusal("TMA needs a contiguous axis")
+        return Refusal("TMA needs elements that lie side by side")
     if not setting.memory_of(read.root.name).describable:
-        return Refusal("TMA needs a non-empty tensor with one contiguous axis, and the rest aligned to 16 bytes")
+        return Refusal("TMA needs a tensor that is not empty, with strides that are positive multiples of 16 bytes")
     if None in window.axes or any(step != 1 for step in window.steps):
         return Refusal("TMA cannot follow a step or an added axis")
     if access.width * read.result.dtype.size < VECTOR_BYTES:
