@@ -13,7 +13,7 @@ from tilewright.dtypes import convert
 from tilewright.ir.elementwise import ELEMENTWISE
 from tilewright.ir.ops.faults import Check, Require
 from tilewright.ir.ops.threads import Join, Pick, Repack
-from tilewright.ir.ops.tiles import Broadcast, Permute, Slice
+from tilewright.ir.ops.tiles import Broadcast, Permute, Slice, Take
 from tilewright.ir.ops.values import Apply, Const
 
 
@@ -44,6 +44,13 @@ def _slice(op: Slice, array: Any) -> Any:
     return strided[:, *(slice(size) for size in op.result.shape)]
 
 
+def _take(op: Take, array: Any, *indices: Any) -> Any:
+    ndim = len(op.result.shape)
+    clipped = (expand(index, ndim).clip(0, size - 1) for index, size in zip(indices, op.source.shape, strict=True))
+    taken = array[expand(np.arange(len(array)), ndim), *clipped]
+    return np.broadcast_to(taken, (len(taken), *op.result.shape))
+
+
 def _pick(op: Pick, array: Any) -> Any:
     return expand(array, 1)[:, list(op.registers)].reshape(len(array), *op.result.shape)
 
@@ -69,6 +76,7 @@ EVALUATORS: dict[str, Callable[..., Any]] = {
     "reshape": lambda op, array: array.reshape(len(array), *op.result.shape),
     "permute": _permute,
     "slice": _slice,
+    "take": _take,
     "pick": _pick,
     "join": _join,
     "repack": _repack,

@@ -123,13 +123,8 @@ def tile_shape(shape: Any) -> Shape:
     if sizes and trace.current().program.threads:
         advice = "Index one element, make an array with tw.local or tw.shared, or move items with tw.coop."
         raise CompileError(f"a thread kernel has no tiles, and this one would have shape {sizes}", advice)
-    for size in sizes:
-        if size < 1 or size.bit_count() != 1:
-            above = 2 ** max(size, 1).bit_length()
-            advice = (
-                f"Use {above // 2} or {above}. What lies past the edge of a view reads as `fill`, and is not stored."
-            )
-            raise CompileError(f"a tile's sizes must be powers of two (1, 2, 4, 8, ...), not {size}", advice)
+    if min(sizes, default=1) < 1:
+        raise CompileError(f"a tile's sizes must be positive, not {sizes}")
     if math.prod(sizes) > MAX_TILE_ELEMENTS or len(sizes) > MAX_TILE_RANK:
         limit = f"{MAX_TILE_ELEMENTS} elements and {MAX_TILE_RANK} axes"
         raise CompileError(f"a tile of shape {sizes} is too large: the limit is {limit}", "Loop over smaller tiles.")

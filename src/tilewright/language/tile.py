@@ -42,7 +42,7 @@ def _reflected(name: str) -> Callable[[Tile, Any], Tile]:
 
 
 class Tile(_Lenient):
-    """An immutable array whose sizes are compile-time powers of two. A run-time scalar is a tile of shape `()`."""
+    """An immutable array whose sizes are compile-time constants. A run-time scalar is a tile of shape `()`."""
 
     __slots__ = ("_value", "_weak")
     __array_ufunc__ = None

@@ -117,7 +117,7 @@ class In(View):
 
     def _whole_shape(self, verb: str) -> Shape:
         if any(isinstance(operands.known(size), Tile) for size in self.shape):
-            advice = "Partition it into powers of two, or walk over it with .tiles(shape)."
+            advice = "Give each axis of its partition a size, or walk over it with .tiles(shape)."
             raise CompileError(f"cannot {verb} all of {self._name} at once: its size is known only at run time", advice)
         return operands.tile_shape(self.shape)
 

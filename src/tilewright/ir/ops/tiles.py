@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from tilewright.dtypes import int64
+from tilewright.dtypes import int32, int64
 from tilewright.ir.core import Label, Level, Op, Region, Value, operation
 from tilewright.ir.ops.control import Structured
-from tilewright.ir.ops.rules import are_integers, are_scalars
+from tilewright.ir.ops.rules import are_integers, are_scalars, fit
 
 
 @operation("stepped", Level.TILE)
@@ -90,6 +90,18 @@ class Slice(Op):
             return False
         axes = zip(self.starts, self.steps, self.result.shape, self.source.shape, strict=True)
         return all(0 <= start < size and 0 <= start + (count - 1) * step < size for start, step, count, size in axes)
+
+
+@operation("take", Level.TILED)
+class Take(Op):
+    """The elements of `source` at an int32 index for each of its axes. An index out of range gives any element."""
+
+    source: Value
+    indices: list[Value]
+
+    def is_well_typed(self) -> bool:
+        located = len(self.indices) == len(self.source.shape) > 0 and all(x.dtype is int32 for x in self.indices)
+        return located and fit(self.result.shape, *self.indices) and self.result.dtype is self.source.dtype
 
 
 class Combining(Structured):

@@ -43,7 +43,13 @@ class Tiles(BlocksCore):
         kept = [axis for axis in range(tiles[0].ndim) if axis not in axes]
         rows = [tile.transpose(*kept, *axes).reshape(len(tile), op.result.size, -1) for tile in tiles]
         while rows[0].shape[-1] > 1:
-            rows = self._combine(op, active, [row[..., ::2] for row in rows], [row[..., 1::2] for row in rows])
+            even = rows[0].shape[-1] // 2 * 2
+            pairs = self._combine(op, active, [row[..., :even:2] for row in rows], [row[..., 1::2] for row in rows])
+            odd = (
+                np.broadcast_to(row[..., even:], (*pair.shape[:-1], row.shape[-1] - even))
+                for pair, row in zip(pairs, rows, strict=True)
+            )
+            rows = [np.concatenate(parts, -1) for parts in zip(pairs, odd, strict=True)]
         return [row.reshape(len(row), *op.result.shape) for row in rows]
 
     def on_scan(self, op: Scan, active: Mask) -> list[np.ndarray]:

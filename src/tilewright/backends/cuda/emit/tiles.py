@@ -35,7 +35,7 @@ from tilewright.ir.ops.engines import (
 from tilewright.ir.ops.faults import Check, Faulted, Print, Require
 from tilewright.ir.ops.memory import Atomic, Gather, Load, Store, View
 from tilewright.ir.ops.threads import BarrierAny, LaunchFaulted
-from tilewright.ir.ops.tiles import Arange, BlockIndex, Rearrangement, Reduce, Scan, Slice
+from tilewright.ir.ops.tiles import Arange, BlockIndex, Rearrangement, Reduce, Scan, Slice, Take
 from tilewright.ir.ops.values import Apply, Bitcast, Cast, Const, LaunchArgument
 from tilewright.ir.program import may_wait
 from tilewright.ir.resources import Buffer
@@ -181,6 +181,11 @@ class TileEmitter:
 
     def on_slice(self, op: Slice) -> Value:
         return exchange.take_slice(self.emit, op, self._held(op.source), self._layout(op.result), self._scratch(op))
+
+    def on_take(self, op: Take) -> Value:
+        scratch, count = self._scratch(op), self._layout(op.result).count
+        assert scratch is not None
+        return exchange.take(self.emit, self._held(op.source), op.source.shape, self._own(op).indices, count, scratch)
 
     def _combine(self, op: Reduce | Scan) -> None:
         *body, last = op.combine.ops

@@ -19,7 +19,7 @@ from tilewright.ir.ops.control import AnyLoop, Control, Exit
 from tilewright.ir.ops.faults import Check
 from tilewright.ir.ops.memory import Atomic, Gather, Load, Store
 from tilewright.ir.ops.scheduled import InShared, Product, ReadShared
-from tilewright.ir.ops.tiles import Arange, Broadcast, Permute, Rearrangement, Reduce, Reshape, Scan, Slice
+from tilewright.ir.ops.tiles import Arange, Broadcast, Permute, Rearrangement, Reduce, Reshape, Scan, Slice, Take
 from tilewright.ir.ops.values import Asm, Pointwise
 from tilewright.ir.scheduled import ScheduledProgram
 
@@ -174,6 +174,8 @@ class _Graph:
                 self._alike([op.mask, *op.coordinates, op.result])
             case Pointwise() | Gather() | Check() | Store() | Scan() | Atomic() | Asm():
                 self._alike([*op.operands, *op.results])
+            case Take():
+                self._alike([*op.indices, op.result])
             case Product():
                 self._alike([op.accumulator, op.result])
             case Reshape() | Permute():

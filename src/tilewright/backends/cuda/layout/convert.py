@@ -27,7 +27,7 @@ from tilewright.ir.ops.scheduled import (
     ThreadCopy,
     WriteShared,
 )
-from tilewright.ir.ops.tiles import Broadcast, Rearrangement, Reduce, Scan, Slice
+from tilewright.ir.ops.tiles import Broadcast, Rearrangement, Reduce, Scan, Slice, Take
 from tilewright.ir.resources import Buffer
 from tilewright.ir.scheduled import SWIZZLE_REPEAT, ScheduledProgram
 
@@ -84,6 +84,10 @@ class _Converter:
                 self._all_in(op, source)
                 if exchange.slice_picks(op, source, self._wanted(op.result)) is None:
                     self._reserve(op, op.result.nbytes)
+            case Take():
+                op.source = self._in(op.source, self._wanted(op.source))
+                op.indices = [self._in(index, self._wanted(op.result)) for index in op.indices]
+                self._reserve(op, op.source.nbytes)
             case Product():
                 self._product(op)
             case Print() | AsyncStore():

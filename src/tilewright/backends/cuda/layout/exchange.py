@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from tilewright.backends.cuda.memory.shared import BANK_ROW_BYTES, Offset, SharedTile, read_shared, write_shared
 from tilewright.backends.cuda.target import VECTOR_BYTES
 from tilewright.backends.cuda.thread_builder import Held, ThreadBuilder, vector
-from tilewright.ir.core import Value
+from tilewright.ir.core import Shape, Value
 from tilewright.ir.layout import LANE_BITS, Layout, axis_bits, log2, span, without
 from tilewright.ir.ops.groups import Shuffle
-from tilewright.ir.ops.threads import ShuffleXor, StoreShared
+from tilewright.ir.ops.threads import LoadShared, ShuffleXor, StoreShared
 from tilewright.ir.ops.tiles import Slice
 from tilewright.ir.resources import Buffer
 from tilewright.ir.threads import WARP
@@ -32,6 +34,9 @@ class Scratch:
             self.barrier()
         self._used = True
         return self._address
+
+    def write(self, tile: SharedTile, held: Held, copies: int | None = None) -> None:
+        write_shared(self.emit, tile, held, copies)
 
     def barrier(self) -> None:
         self.emit.barrier(WARP if self._buffer.per_warp else None)
@@ -76,7 +81,7 @@ def convert(emit: ThreadBuilder, held: Held, layout: Layout, scratch: Scratch | 
     results = []
     for registers in emit.split(emit.renamed(held, [*source_part.registers, *rounds]), 1 << len(rounds)):
         tile = SharedTile(scratch.claim(exchange.nbytes), registers.dtype, places)
-        write_shared(emit, tile, Held(registers, source_part), copies)
+        scratch.write(tile, Held(registers, source_part), copies)
         scratch.barrier()
         results.append(read_shared(emit, tile, part))
     joined = Held(emit.join(results), Layout.of([*part.registers, *rounds], layout.threads))
@@ -128,7 +133,7 @@ def partner(emit: ThreadBuilder, held: Held, bit: int, scratch: Scratch | None) 
     results = []
     for share in emit.split(registers, layout.count // part.count):
         tile = SharedTile(scratch.claim(bytes_of(part, size)), registers.dtype, places)
-        write_shared(emit, tile, Held(share, part))
+        scratch.write(tile, Held(share, part))
         scratch.barrier()
         results.append(read_shared(emit, tile, part, Offset(emit.const(places[bit]), places[bit])))
     return emit.join(results)
@@ -155,7 +160,7 @@ def from_owners(emit: ThreadBuilder, held: Held, scratch: Scratch) -> Value:
     dtype, layout = held.registers.dtype, held.layout
     places = {bit: dtype.size << i for i, bit in enumerate(without((*layout.registers, *layout.threads)))}
     tile = SharedTile(scratch.claim(bytes_of(layout, dtype.size)), dtype, places)
-    write_shared(emit, tile, held)
+    scratch.write(tile, held)
     scratch.barrier()
     return read_shared(emit, tile, layout)
 
@@ -201,3 +206,17 @@ def take_slice(emit: ThreadBuilder, op: Slice, held: Held, layout: Layout, scrat
     emit.insert(StoreShared(emit.broadcast(place, vector(held.layout.count)), chosen, held.registers, width=1))
     scratch.barrier()
     return read_shared(emit, SharedTile(base, dtype, {bit: bit * dtype.size for axis in axes for bit in axis}), layout)
+
+
+def take(
+    emit: ThreadBuilder, held: Held, shape: Shape, indices: Sequence[Value], count: int, scratch: Scratch
+) -> Value:
+    """Registers cannot be indexed, so the tile is written out whole, and each thread reads `count` elements of it."""
+    dtype, axes = held.registers.dtype, axis_bits(shape)
+    place = base = scratch.claim(math.prod(shape) * dtype.size)
+    scratch.write(SharedTile(base, dtype, {bit: bit * dtype.size for axis in axes for bit in axis}), held)
+    scratch.barrier()
+    for index, size, bits in zip(indices, shape, axes, strict=True):
+        if bits:
+            place = emit.add(place, emit.mul(emit.and_(index, size - 1), bits[0] * dtype.size))
+    return emit.result(LoadShared(emit.broadcast(place, vector(count)), emit.true(), width=1), dtype, vector(count))
