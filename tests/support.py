@@ -85,9 +85,8 @@ def on_tiles(fn, *arrays, like, warps=None, same_type=True):
     like = np.asarray(like)
     out = tw.zeros(like.shape, like.dtype)
     tensors = [*map(tw.tensor, arrays), None, None, None][:3]
-    shapes = tuple(tuple(map(tw.next_power_of_2, np.shape(array))) for array in arrays)
-    piece = tuple(map(tw.next_power_of_2, like.shape))
-    _apply.using(warps=warps)(out.partition(piece), *tensors, fn, shapes, out.dtype if same_type else None)
+    shapes = tuple(map(np.shape, arrays))
+    _apply.using(warps=warps)(out.partition(like.shape), *tensors, fn, shapes, out.dtype if same_type else None)
     return out.numpy()
 
 

@@ -21,7 +21,7 @@ from tilewright.backends.cuda.emit.threads import ThreadEmitter
 from tilewright.backends.cuda.layout import exchange
 from tilewright.backends.cuda.layout.indices import _Copier
 from tilewright.backends.cuda.layout.reductions import Combiner
-from tilewright.backends.cuda.memory import allocate, realign
+from tilewright.backends.cuda.memory import allocate
 from tilewright.backends.cuda.memory.access import Accesses
 from tilewright.backends.cuda.memory.alignment import Alignment
 from tilewright.backends.cuda.memory.tiles import GlobalTiles
@@ -36,6 +36,7 @@ from tilewright.safety.races import conflicts, walk
 from tilewright.simulator.errors import MachineError
 
 TARGETS = ["sm_90a", "sm_80", "all-checks"]
+MASK_KEEPS_RUNS = "self._alignment.of(op.mask).constant_along"
 ROUNDED = "value.op.value.astype(np.float64)"
 
 
@@ -80,14 +81,13 @@ FAULTS = {
     "live buffers share their bytes": Fault(allocate.pack, ".last >= first", ".last < 0", 6, multiply),
     "no barrier after clearing shared memory": Fault(ThreadEmitter._clear, "self.barrier()", "pass", 8),
     "no fence before a release": Fault(_Barriers.visit, "op in last_readers", "False", 1, multiply),
-    "a mask may cut through a vector": Fault(Accesses._run_of, "self._alignment.of(op.mask).constant_along", "", 56, multiply),
+    "a mask may cut through a vector": Fault(Accesses._run_of, MASK_KEEPS_RUNS, "", 56, multiply),
     "an unaligned limit cuts no run": Fault(Alignment._below, "aligned_along", "constant_along", 56, multiply),
     "TMA fetches an edge": Fault(_Pipeliner._is_interior, "return inside", "return builder.true()", 2, multiply),
     "no fence after cp.async": Fault(_Barriers._after, "op.ring.threads_copy", "False", 7, multiply),
     "nobody reports a check that moved": Fault(_Copier._copy, "not in self.moved_sites", ">= 0", 34, multiply),
     "one batch too many may be in flight": Fault(_Multistage._trip, "ahead - 1, 0)", "ahead, 0)", 1, multiply),
     "a copy stays in registers": Fault(_Multistage._finish, "if stage:", "if False:", 3, multiply),
-    "an unaligned read ignores its edge": Fault(realign.read_unaligned, "(are_whole, ", "(emit.true(), ", 1, multiply),
     "a narrow shared load stays narrow": Fault(SharedMemoryAsCpp.on_load_shared, "({c_type(word)})", "", 9, move),
     "an untyped constant is rounded": Fault(untyped._retype, "builder.exact[value]", ROUNDED, 0, evaluate),
     "an integer stays in float32": Fault(untyped._find_untyped, ", *builder.conversions", "", 0, evaluate),

@@ -2,6 +2,7 @@
 
 An element is named by its row-major index, so a reshape changes no layout. Each bit of a register's number and of a
 thread's number selects one bit of that index, written as a mask. A thread bit of 0 means that both threads hold a copy.
+Every size is a power of two here, since `transforms.padding` has made it one.
 """
 
 from __future__ import annotations
@@ -18,6 +19,18 @@ BitMap = Mapping[int, int]
 
 def log2(n: int) -> int:
     return n.bit_length() - 1
+
+
+def padded_shape(shape: Shape) -> Shape:
+    return tuple(1 << (size - 1).bit_length() for size in shape)
+
+
+def is_padding(index: int, shape: Shape, sizes: Shape) -> bool:
+    """Whether an element of a padded tile lies beyond its real `sizes`. So then do all whose index has more bits."""
+    return any(
+        bits and index // bits[0] % whole >= size
+        for bits, whole, size in zip(axis_bits(shape), shape, sizes, strict=True)
+    )
 
 
 def axis_bits(shape: Shape) -> list[list[int]]:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from tilewright.diagnostics import Message, Site
 from tilewright.errors import Location
-from tilewright.ir.core import Op, Region
+from tilewright.ir.core import Op, Region, Shape, Value
 from tilewright.ir.ops.control import Loop
 from tilewright.ir.ops.faults import Fallible
 from tilewright.ir.ops.memory import Atomic, Load, Read
@@ -35,6 +35,14 @@ class Program:
     location: Location | None = None
     threads: tuple[int, ...] = ()  # a thread kernel's block; its body then describes one thread, and has no tiles
     ordered: bool = False  # whether a block may wait for a lower-numbered one
+    unpadded: dict[Shape, Shape] = field(default_factory=dict)  # the largest real shape that was padded to each
+
+    def real_shape(self, tile: Value) -> Shape:
+        """For estimates and messages, since it may be that of a larger tile."""
+        return self.unpadded.get(tile.shape, tile.shape)
+
+    def real_size(self, tile: Value) -> int:
+        return math.prod(self.real_shape(tile))
 
     @property
     def checks(self) -> frozenset[int]:

@@ -41,6 +41,13 @@ class Ring:
         return f"@{self.name}"
 
 
+class Trimming(NamedTuple):
+    """How much of a padded tile is copied to its stage: whole boxes along its rows, and whole groups of rows."""
+
+    copied: Shape
+    box_rows: int | None  # if the stage has room for no more than that
+
+
 class CopyPlan(NamedTuple):
     """How threads copy a tile to `offset` bytes into a stage, in vectors of `width` elements along axis `inner`."""
 
@@ -51,6 +58,7 @@ class CopyPlan(NamedTuple):
     starts: Layout  # of the vectors' first elements
     by_registers: bool  # if so the vectors may start anywhere, and if not `cp.async` copies them
     stores_fill: bool  # since `cp.async` fills only with zeros
+    trimming: Trimming | None
 
     @property
     def index_layout(self) -> Layout:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
 from tilewright.ir.builder import Builder
-from tilewright.ir.core import REGION_PARAMETER, Effect, Label, Op, Region, Value, types_of
+from tilewright.ir.core import REGION_PARAMETER, Effect, Label, Op, Region, Type, Value, types_of
 from tilewright.ir.ops.control import AnyLoop, Control, Exit, For, If, Scope, Structured
 from tilewright.ir.ops.tiles import Broadcast, Reshape
 from tilewright.ir.ops.values import Apply, Cast, Const
@@ -34,6 +34,10 @@ class Rewriter:
             results = self.rewrite(op, [self.mapped[operand] for operand in op.operands])
             self.mapped.update(zip(op.results, results, strict=False))
 
+    def type_of(self, value: Value) -> Type:
+        """That of the value's copy."""
+        return value.type
+
     def rewrite(self, op: Op, operands: list[Value]) -> Sequence[Value]:
         """Emit what replaces `op`, whose operands are now `operands`, and return its results."""
         builder = self.builder
@@ -44,21 +48,21 @@ class Rewriter:
         if isinstance(op, Cast):
             return [builder.cast(operands[0], op.result.dtype)]
         if isinstance(op, Reshape):
-            return [builder.reshape(operands[0], op.result.shape)]
+            return [builder.reshape(operands[0], self.type_of(op.result)[1])]
         if isinstance(op, Broadcast):
-            return [builder.broadcast(operands[0], op.result.shape)]
+            return [builder.broadcast(operands[0], self.type_of(op.result)[1])]
         if isinstance(op, If) and (condition := operands[0].constant) is not None:
             return self._dissolve(op, op.then if condition else op.otherwise)
         if isinstance(op, Scope):
             return self._dissolve(op, op.body)
         if not op.regions and op.effects is Effect.NONE:
-            return [builder.shared(op.with_operands(operands), *op.result.type)]
+            return [builder.shared(op.with_operands(operands), *self.type_of(op.result))]
         regions = [self.copy(region) for region in op.regions]
         builder.location = op.location
-        return builder.insert(op.with_operands(operands, regions), types_of(op.results)).results
+        return builder.insert(op.with_operands(operands, regions), list(map(self.type_of, op.results))).results
 
     def copy(self, region: Region) -> Region:
-        with self.builder.inside(Region([Value(p.dtype, p.shape) for p in region.params])) as copy:
+        with self.builder.inside(Region([Value(*self.type_of(param)) for param in region.params])) as copy:
             self.mapped.update(zip(region.params, copy.params, strict=True))
             self.inline(region.ops)
         return copy
@@ -78,7 +82,7 @@ class Rewriter:
         if [jump for jump in region.find(Exit) if jump.target is op.label] == [last]:
             self.inline(region.ops[:-1])
             return [self.mapped[value] for value in last.operands if value in self.mapped]
-        return self.builder.insert(Scope(self.copy(region), op.label), types_of(op.results)).results
+        return self.builder.insert(Scope(self.copy(region), op.label), list(map(self.type_of, op.results))).results
 
 
 def simplify(program: Program) -> Program:

@@ -55,7 +55,7 @@ def describe_choices(program: Program, setting: Setting, choices: Choices, remar
     for dot, mma in sorted(choices.mma.items(), key=lambda pair: pair[0] not in looped):
         slower = choices.slower_engines.get(dot)
         details = [*([slower.reason] if slower else []), *_details(dot, mma)]
-        sizes = dimensions(*dot.result.shape, dot.left.shape[-1])
+        sizes = dimensions(*dot.real_sizes)
         reason = f" ({'; '.join(details)})" if details else ""
         remarks.note(dot, f"{sizes} {dot.left.dtype} product through {mma.engine}{reason}")
         if slower and mma.engine == "fma":
@@ -167,7 +167,8 @@ def _kind(op: Load | Store | AsyncStore) -> str:
 
 
 def _type(tile: Value) -> str:
-    return f"{dimensions(*tile.shape) or 'one'} {tile.dtype}"
+    sizes = tile.op.sizes if isinstance(tile.op, Load) else ()
+    return f"{dimensions(*sizes or tile.shape) or 'one'} {tile.dtype}"
 
 
 def _tile(tile: Value, kernel: ScheduledProgram) -> str:

@@ -45,6 +45,7 @@ from tilewright.transforms.fusion import fuse
 from tilewright.transforms.guards import exits_to_guards
 from tilewright.transforms.hoisting import hoist_divisions
 from tilewright.transforms.inductions import expand_inductions
+from tilewright.transforms.padding import pad_tiles
 from tilewright.transforms.unrolling import unroll_short_loops
 
 Observer = Callable[[str, Program | ScheduledProgram], None]  # sees the IR after each pass, by the pass's name
@@ -63,6 +64,8 @@ def lower(program: Program, setting: Setting, observe: Observer = lambda name, i
     observe("inductions", program)
     program = hoist_divisions(program)
     observe("hoisting", program)
+    program = pad_tiles(program)
+    observe("padding", program)
     if program.threads:
         lowered, remarks = emit_thread_kernel(program, setting), Remarks()
         describe.describe_thread_kernel(program, setting, remarks)

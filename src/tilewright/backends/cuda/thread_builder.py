@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
@@ -10,7 +11,7 @@ from typing import Literal, NamedTuple
 from tilewright.dtypes import DType, bool_, int32, int64, uint32, uint64, unsigned
 from tilewright.ir.builder import Builder
 from tilewright.ir.core import Region, Shape, Value
-from tilewright.ir.layout import Layout, span
+from tilewright.ir.layout import Layout, axis_bits, is_padding, span
 from tilewright.ir.ops.threads import Barrier, Get, Hardware, Join, KnownUniform, Pick, Repack, Set, Variable
 from tilewright.ir.ops.values import Cast
 
@@ -111,6 +112,13 @@ class ThreadBuilder(Builder):
             total = self.xor(total, self.shl(part, shift) if shift >= 0 else self.shr(part, -shift))
         return total
 
+    def weighted(self, number: Value, weights: Sequence[int]) -> Value:
+        """The sum of the weights of the bits that `number` has."""
+        if all(a & b == 0 for a, b in itertools.combinations(weights, 2)) and all(w.bit_count() < 2 for w in weights):
+            return self.linear(number, weights)
+        terms = (self.mul(self.and_(self.shr(number, i), 1), weight) for i, weight in enumerate(weights))
+        return functools.reduce(self.add, terms)
+
     def coordinate_parts(self, layout: Layout, bits: Sequence[int]) -> tuple[Value, list[int]]:
         """The number that these index bits make: the thread's part of it, and each register's."""
         weight = {bit: 1 << i for i, bit in enumerate(bits)}
@@ -120,6 +128,22 @@ class ThreadBuilder(Builder):
     def coordinates(self, layout: Layout, bits: Sequence[int]) -> Value:
         own, registers = self.coordinate_parts(layout, bits)
         return self.broadcast(self.add(own, self.table(registers)), vector(layout.count))
+
+    def lies_within(self, layout: Layout, shape: Shape, sizes: Shape) -> Value:
+        """Whether each of a thread's elements of a tile lies within these sizes, if there are any."""
+        inside = self.true()
+        for bits, size in zip(axis_bits(shape), sizes or shape, strict=True):
+            if size != 1 << len(bits):
+                inside = self.and_(inside, self.lt(self.coordinates(layout, bits), size))
+        return inside
+
+    def without_padding(self, flags: Value, layout: Layout, shape: Shape, sizes: Shape) -> Value:
+        """The flags, with a constant false for each register that holds padding in every thread."""
+        dead = [is_padding(index, shape, sizes) for index in span(layout.registers)] if sizes else []
+        if not any(dead):
+            return flags
+        choices = self.join([self.broadcast(flags, (len(dead),)), self.const(False, bool_)])
+        return self.pick(choices, [len(dead) if is_dead else i for i, is_dead in enumerate(dead)])
 
     def raw_bits(self, value: Value) -> Value:
         return self.cast(value if value.dtype is bool_ else self.bitcast(value, unsigned(value.dtype.size)), uint64)

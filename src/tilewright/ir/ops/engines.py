@@ -42,12 +42,15 @@ class WgmmaGroup(NamedTuple):
 
 @operation("mma", Level.THREAD, Effect.READS)
 class Mma(Op):
-    """`mma.sync`. For each instruction's registers of `accumulator`, `fragments` numbers a left and a right one."""
+    """`mma.sync`. For each instruction's registers of `accumulator`, `fragments` numbers a left and a right one.
+
+    None stands for padding, which is left as it is.
+    """
 
     left: Value
     right: Value
     accumulator: Value
-    fragments: tuple[tuple[int, int], ...]
+    fragments: tuple[tuple[int, int] | None, ...]
     instruction: tuple[int, int, int]  # its M, N and K
 
     def is_well_typed(self) -> bool:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from tilewright.ir.core import Effect, Level, Op, Value, operation
+from tilewright.ir.core import Effect, Level, Op, Shape, Value, operation
 from tilewright.ir.ops.rules import are_flags, are_integers, fit, is_mask
 
 
@@ -65,6 +65,7 @@ class Print(Op):
 
     values: list[Value]
     message: int
+    shapes: tuple[Shape, ...] = ()  # the real ones, if any value is padded
 
     def is_well_typed(self) -> bool:
         return self.message >= 0 and not self.results

@@ -72,6 +72,7 @@ class Load(ViewAccess):
     fill: Value
     offsets: list[Value]
     forward: bool
+    sizes: Shape = ()  # the real ones, if the tile is padded
 
     @property
     def tile(self) -> Value:
@@ -87,7 +88,7 @@ class Load(ViewAccess):
 
 @operation("store", Level.TILED, Effect.WRITES)
 class Store(ViewAccess):
-    """Writes, or atomically `adds`, the part of `tile` that lies inside the view. `forward` is as in `load`."""
+    """Writes, or atomically `adds`, the part of `tile` that lies inside the view. The rest is as in `load`."""
 
     view: Value
     tile: Value
@@ -95,6 +96,7 @@ class Store(ViewAccess):
     offsets: list[Value]
     forward: bool
     adds: bool
+    sizes: Shape = ()
 
     @property
     def shape(self) -> Shape:

@@ -16,7 +16,7 @@ from tilewright.ir.ops.engines import Synchronization
 from tilewright.ir.ops.memory import MemoryAccess, ViewAccess
 from tilewright.ir.ops.rules import are_flags, are_scalars, fit, is_mask
 from tilewright.ir.ops.tiles import is_product
-from tilewright.ir.resources import Buffer, CopyPlan, MmaChoice, Ring
+from tilewright.ir.resources import Buffer, CopyPlan, MmaChoice, Ring, Trimming
 from tilewright.ir.roots import Root
 
 NO_STAGE = -1  # what a loop carries into its first trip, in place of the trip before's stage
@@ -88,10 +88,11 @@ class AsyncCopy(MemoryAccess):
     inner: int  # the tile's contiguous axis
     offset: int
     sharers: int  # a mask of the bits of a cluster rank along which blocks want the same tile
+    trimming: Trimming | None
 
     @property
     def nbytes(self) -> int:
-        return math.prod(self.shape) * self.root.dtype.size
+        return math.prod(self.trimming.copied if self.trimming else self.shape) * self.root.dtype.size
 
     def is_well_typed(self) -> bool:
         located = len(self.origin) == self.root.ndim and are_scalars(int64, *self.origin)
@@ -120,6 +121,7 @@ class CopyTile(ThreadCopy):
     offsets: list[Value]
     forward: bool
     whole: bool
+    sizes: Shape
     plan: CopyPlan
 
     def is_well_typed(self) -> bool:
@@ -217,10 +219,11 @@ class StageTile(InShared):
     stage: Value
     offset: int
     inner: int
+    box_rows: int | None = None  # if its boxes have no room for padding
 
     def is_well_typed(self) -> bool:
-        named = self.stage.op
-        return isinstance(named, WaitFull | Stage) and self.offset + self.result.nbytes <= named.ring.stage_bytes
+        named, end = self.stage.op, self.offset + (0 if self.box_rows else self.result.nbytes)
+        return isinstance(named, WaitFull | Stage) and end <= named.ring.stage_bytes
 
 
 @operation("write_shared", Level.SCHEDULED, Effect.WRITES)
@@ -270,6 +273,11 @@ class Product(Op):
     accumulator: Value
     mma: MmaChoice
     subtracts: bool
+    sizes: Shape  # as in `dot`
+
+    @property
+    def real_sizes(self) -> Shape:
+        return self.sizes or (*self.result.shape, self.left.shape[-1])
 
     @property
     def factors(self) -> tuple[Value, Value]:
@@ -288,6 +296,7 @@ class SyncDot(Product):
     accumulator: Value
     mma: MmaChoice
     subtracts: bool
+    sizes: Shape
 
 
 @operation("async_dot", Level.SCHEDULED, Effect.READS | Effect.SYNCHRONIZES)
@@ -299,6 +308,7 @@ class AsyncDot(Product):
     accumulator: Value
     mma: MmaChoice
     subtracts: bool
+    sizes: Shape
 
 
 # Stores by TMA.
@@ -319,6 +329,7 @@ class AsyncStore(MemoryAccess):
     columns: tuple[int, ...]
     rows: tuple[int, ...]
     adds: bool
+    sizes: Shape  # as in `store`
 
     def is_well_typed(self) -> bool:
         located = len(self.origin) == self.root.ndim and are_scalars(int64, *self.origin)

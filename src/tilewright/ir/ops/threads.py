@@ -292,5 +292,5 @@ class Record(Op):
     message: int
 
     def is_well_typed(self) -> bool:
-        named = are_flags(self.mask) and are_integers(self.block, self.sequence)
+        named = is_mask(self.mask, self.positions.shape) and are_integers(self.block, self.sequence)
         return named and self.bits.type == (uint64, self.positions.shape)

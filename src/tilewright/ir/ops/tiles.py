@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 from tilewright.dtypes import int32, int64
-from tilewright.ir.core import Label, Level, Op, Region, Value, operation
+from tilewright.ir.core import Label, Level, Op, Region, Shape, Value, operation
 from tilewright.ir.ops.control import Structured
 from tilewright.ir.ops.rules import are_integers, are_scalars, fit
 
@@ -158,6 +159,16 @@ class Dot(Op):
     right: Value
     accumulator: Value
     subtracts: bool = False
+    sizes: Shape = ()  # if it is padded, the result's real sizes, and then how much of K to multiply
+
+    @property
+    def real_sizes(self) -> Shape:
+        return self.sizes or (*self.result.shape, self.left.shape[-1])
+
+    @property
+    def real_bytes(self) -> int:
+        """Of the result."""
+        return math.prod(self.real_sizes[:-1]) * self.result.dtype.size
 
     def is_well_typed(self) -> bool:
         return is_product(self.left, self.right, self.accumulator) and self.result.type == self.accumulator.type

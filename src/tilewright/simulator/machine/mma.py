@@ -55,7 +55,9 @@ class TensorCores(Memory):
         require_converged(op, active)
         left, right, own = fragments.mma_fragments(op.instruction, op.left.dtype.size)
         lefts, rights = self._matrices(op.left, left), self._matrices(op.right, right)
-        products = [(lefts[a] @ rights[b])[own] for a, b in op.fragments]
+        products = [
+            (lefts[pair[0]] @ rights[pair[1]])[own] if pair else np.zeros(own[0].shape) for pair in op.fragments
+        ]
         total = self.values[op.accumulator]
         return total + np.concatenate(products, axis=1).astype(total.dtype)
 

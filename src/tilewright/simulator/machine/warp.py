@@ -94,9 +94,10 @@ class WarpCore(Collectives):
         sequences = self.per_lane(op.sequence)
         positions = self.registers(op.positions)
         bits = self.registers(op.bits)
-        for lane in np.flatnonzero(active & self.values[op.mask]):
+        chosen = np.broadcast_to(active[:, None] & self.registers(op.mask), positions.shape)
+        for lane in np.flatnonzero(chosen.any(axis=1)):
             head = int(blocks[lane]), int(sequences[lane]), op.message
-            elements = zip(positions[lane].tolist(), bits[lane].tolist(), strict=True)
+            elements = zip(positions[lane, chosen[lane]].tolist(), bits[lane, chosen[lane]].tolist(), strict=True)
             self.launch.records += [(*head, *element) for element in elements]
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from tilewright.backends.cuda.codegen.base import Context, OpPrinter
-from tilewright.backends.cuda.codegen.c_types import c_type
+from tilewright.backends.cuda.codegen.c_types import c_literal, c_type
 from tilewright.backends.cuda.codegen.writer import bind, chunks, register_list
 from tilewright.dtypes import (
     DType,
@@ -105,9 +105,10 @@ class TensorCores(OpPrinter):
         text = f"mma.sync.aligned.m{m}n{n}k{k}.row.col.{types} {c}, {a}, {b}, {c};"
 
         results = [out.declare(c_type(total), element) for element in out.elements[op.accumulator]]
-        for accumulators, (left, right) in zip(chunks(results, c_count), op.fragments, strict=True):
-            outputs = bind(f"+{_constraint(total)}", accumulators)
-            out.asm(text, outputs, [*lefts[left], *rights[right]], clobbers_memory=False)
+        for accumulators, pair in zip(chunks(results, c_count), op.fragments, strict=True):
+            if pair:
+                outputs = bind(f"+{_constraint(total)}", accumulators)
+                out.asm(text, outputs, [*lefts[pair[0]], *rights[pair[1]]], clobbers_memory=False)
         return results
 
     def on_wgmma(self, op: Wgmma) -> list[str]:
@@ -115,11 +116,15 @@ class TensorCores(OpPrinter):
         array = out.fresh_name()
         initial = "" if group.from_zero else f" = {{{', '.join(out.elements[op.accumulator])}}}"
         out.line(f"{c_type(total.dtype)} {array}[{total.size}]{initial};")
-        results = [f"{array}[{i}]" for i in range(total.size)]
+        used = {step.accumulator + i for step in group.steps for i in range(group.columns // 2)}  # others hold padding
+        results = [
+            f"{array}[{i}]" if i in used else c_literal(total.dtype.numpy.type(0), total.dtype)
+            for i in range(total.size)
+        ]
         right = self._descriptor(op.right, group.right)
         lefts = self._left_operands(op)
         if not group.from_zero:
-            self._pin(results, _constraint(total.dtype))
+            self._pin([results[i] for i in sorted(used)], _constraint(total.dtype))
 
         out.asm("wgmma.fence.sync.aligned;")
         written: set[int] = set()

@@ -20,8 +20,9 @@ class Reports(OpPrinter):
     def on_record(self, op: Record) -> None:
         out = self.out
         head = [self._buffer("records"), self._ticket(), out.scalar(op.block), out.scalar(op.sequence), str(op.message)]
-        for position, bits in zip(out.elements[op.positions], out.elements[op.bits], strict=True):
-            out.line(f"if ({out.scalar(op.mask)}) record({', '.join([*head, position, bits])});")
+        masks = out.broadcast(op.mask, op.positions.size)
+        for mask, position, bits in zip(masks, out.elements[op.positions], out.elements[op.bits], strict=True):
+            out.line(f"if ({mask}) record({', '.join([*head, position, bits])});")
 
     def _buffer(self, name: str) -> str:
         return f"(i64*){self.parameters.field(Argument('reporting', name))}"

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 from tilewright.backends.cuda.thread_builder import Held, ThreadBuilder, in_range, vector
 from tilewright.dtypes import bool_, int64
-from tilewright.ir.core import Value
-from tilewright.ir.layout import Layout, without
+from tilewright.ir.core import Shape, Value
+from tilewright.ir.layout import Layout, padded_shape, without
 from tilewright.ir.ops.faults import Check, Require
 from tilewright.ir.ops.threads import Record, Report
 
@@ -41,14 +41,19 @@ class Reporter:
         if self.has_failed:
             emit.set(self.has_failed, emit.or_(emit.get(self.has_failed), failed))
 
-    def print(self, message: int, values: Sequence[Held], scalar: Layout) -> None:
-        """A message with no values still makes one record, in the layout of a `scalar`."""
+    def print(self, message: int, values: Sequence[Held], scalar: Layout, shapes: Sequence[Shape] = ()) -> None:
+        """A message with no values still makes one record, in the layout of a `scalar`.
+
+        If any value is padded, `shapes` has the real ones.
+        """
         emit, start = self.emit, 0
         sequence = emit.get(self._prints)
         emit.set(self._prints, emit.add(sequence, 1))
-        for registers, layout in values or [Held(sequence, scalar)]:
+        for i, (registers, layout) in enumerate(values or [Held(sequence, scalar)]):
             bits = sorted(without((*layout.registers, *layout.threads)))
             positions = emit.cast(emit.add(emit.coordinates(layout, bits), start), int64)
             raw = emit.broadcast(emit.raw_bits(registers), vector(layout.count))
-            emit.insert(Record(emit.is_owner(layout.copies), self.number, sequence, positions, raw, message))
+            sizes = shapes[i] if shapes else ()
+            shown = emit.and_(emit.is_owner(layout.copies), emit.lies_within(layout, padded_shape(sizes), sizes))
+            emit.insert(Record(shown, self.number, sequence, positions, raw, message))
             start += 1 << len(bits)

@@ -14,7 +14,7 @@ from tilewright.backends.cuda.layout.reductions import Combiner
 from tilewright.backends.cuda.memory.access import Accesses
 from tilewright.backends.cuda.memory.copies import Copier
 from tilewright.backends.cuda.memory.elements import Elements
-from tilewright.backends.cuda.memory.shared import SharedTile, addresses, read_shared, swizzled, write_shared
+from tilewright.backends.cuda.memory.shared import SharedTile, read_shared, swizzled, write_shared
 from tilewright.backends.cuda.memory.tiles import GlobalTiles
 from tilewright.backends.cuda.memory.tma import Tma
 from tilewright.backends.cuda.mma import fma, mma_sync, wgmma
@@ -274,7 +274,7 @@ class TileEmitter:
         plan, dtype = op.plan, op.fill.dtype
         tile = SharedTile(self._stage_address(op.stage, plan.offset), dtype, swizzled(op.shape, plan.inner, dtype))
         takes_part = self.emit.is_owner(plan.starts.copies % self.kernel.copying_threads)
-        self.copier.start(op, addresses(self.emit, tile, plan.starts.threads, plan.starts.registers, None), takes_part)
+        self.copier.start(op, tile, takes_part)
 
     on_copy_tile = on_copy_rows = _thread_copy
 
@@ -304,7 +304,8 @@ class TileEmitter:
     def _staged(self, tile: Value) -> Staged:
         assert isinstance(tile.op, scheduled.InShared)
         places = swizzled(tile.shape, tile.op.inner, tile.dtype)
-        return Staged(SharedTile(self.values[tile], tile.dtype, places), tile.shape, tile.op.inner)
+        box_rows = tile.op.box_rows if isinstance(tile.op, scheduled.StageTile) else None
+        return Staged(SharedTile(self.values[tile], tile.dtype, places), tile.shape, tile.op.inner, box_rows)
 
     def on_stage_tile(self, op: scheduled.StageTile) -> Value:
         return self._stage_address(op.stage, op.offset)
@@ -349,7 +350,9 @@ class TileEmitter:
         self.reporter.require(self._own(op))
 
     def on_print(self, op: Print) -> None:
-        self.reporter.print(op.message, [self._held(value) for value in op.values], self.kernel.scalar_layout)
+        self.reporter.print(
+            op.message, [self._held(value) for value in op.values], self.kernel.scalar_layout, op.shapes
+        )
 
     def on_faulted(self, op: Faulted) -> Value:
         emit, program = self.emit, self.kernel.program

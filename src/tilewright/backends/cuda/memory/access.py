@@ -79,6 +79,7 @@ class Accesses:
             return Access(op.root, shape, order, None, 1, True)
         start = window.starts[memory.order[0]]
         width = min(memory.alignment, self.factor(start), self.factor(offsets[inner]), shape[inner])
+        width = math.gcd(width, (op.sizes or shape)[inner])
         if window.steps[inner] != 1:
             width = 1
         if isinstance(op, Store) and op.adds:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import operator
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -59,6 +60,13 @@ def swizzled(shape: Shape, inner: int, dtype: DType) -> dict[int, int]:
     offsets = {bit: dtype.size << i for i, bit in enumerate([*row, *others, *without(axes[inner], row)])}
     units = max(width // VECTOR_BYTES, 1)
     return {bit: offset ^ (offset // BANK_ROW_BYTES % units * VECTOR_BYTES) for bit, offset in offsets.items()}
+
+
+def compacted(offset: int, shape: Shape, inner: int, dtype: DType, box_rows: int | None) -> int:
+    """An offset in a swizzled tile, once its boxes have only so many rows."""
+    width, rows = swizzle_bytes(shape, inner, dtype), math.prod(shape) // shape[inner]
+    box, within = divmod(offset, width * rows)
+    return box * width * (box_rows or rows) + within
 
 
 def addresses(

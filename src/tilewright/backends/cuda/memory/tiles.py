@@ -137,7 +137,9 @@ class GlobalTiles:
             if any(registers):
                 spread = emit.add(spread, emit.mul(emit.table(registers, int64), stride))
             inside = emit.and_(inside, self._is_inside(op, axis, own, registers))
-        return emit.broadcast(emit.add(start, spread), vector(layout.count)), inside
+        return emit.broadcast(emit.add(start, spread), vector(layout.count)), emit.without_padding(
+            inside, layout, shape, op.sizes
+        )
 
     def _is_inside(self, op: Located, axis: int, own: Value, registers: list[int]) -> Value:
         """Whether each coordinate, which is the thread's `own` part plus a register's, lies in the view."""
@@ -161,7 +163,7 @@ class GlobalTiles:
 
     def _room(self, op: Located, axis: int) -> Value:
         """How many of the tile's coordinates along `axis` lie before the view's end, as int32."""
-        emit, size = self.emit, op.shape[axis]
+        emit, size = self.emit, (op.sizes or op.shape)[axis]
         extent, offset = self.own(op.window.extents[axis]), self.own(op.offsets[axis])
         if op.forward and is_narrow(extent) and is_narrow(offset):
             return emit.minimum(emit.sub(emit.cast(extent, int32), emit.cast(offset, int32)), size)

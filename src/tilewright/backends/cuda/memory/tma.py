@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
+import math
 from collections.abc import Sequence
 
 from tilewright.backends.cuda.memory.shared import SharedTile, swizzle_bytes, swizzled, write_matrices
 from tilewright.backends.cuda.setting import Setting
 from tilewright.backends.cuda.target import TMA_MAX_LENGTH
-from tilewright.backends.cuda.thread_builder import Held, ThreadBuilder
+from tilewright.backends.cuda.thread_builder import Held, ThreadBuilder, vector
 from tilewright.dtypes import bfloat16, float16, float32, int32, int64, uint32, uint64
 from tilewright.ir.core import Value
-from tilewright.ir.layout import axis_bits, log2, span, without
+from tilewright.ir.layout import axis_bits, is_padding, span, without
 from tilewright.ir.ops.engines import ProxyFence, TmaLoad, TmaStore, TmaStoreWait
 from tilewright.ir.ops.scheduled import AsyncCopy, AsyncStore
 from tilewright.ir.scheduled import STORE_BOX_BYTES, TileScheduler
@@ -41,38 +44,42 @@ class Tma:
     def load(self, op: AsyncCopy, origin: Sequence[Value], base: Value, barrier: Value) -> None:
         """Blocks that share a tile each fetch some of its boxes, for all of them."""
         emit, shape, dtype = self.emit, op.shape, op.root.dtype
-        bits, places = axis_bits(shape), swizzled(shape, op.inner, dtype)
+        copied, box_rows = op.trimming or (shape, None)
         width = swizzle_bytes(shape, op.inner, dtype)
-        all_rows = (dtype.size << len(places)) // width
-        rows = min(all_rows >> op.sharers.bit_count(), _MAX_BOX_ROWS)
-        box = [width // dtype.size] * len(shape)
-        for axis in reversed(range(len(shape))):
-            if axis != op.inner:
-                box[axis] = min(shape[axis], rows)
-                rows //= box[axis]
+        columns, outer = width // dtype.size, [axis for axis in range(len(shape)) if axis != op.inner]
+        share, moves = list(copied), []  # for each bit of a block's rank, how far it moves the block's share
+        for i in range(len(self.scheduler.cluster)):
+            moves.append([0] * len(shape))
+            if op.sharers >> i & 1:
+                axis = op.inner if share[op.inner] // columns % 2 == 0 else next(x for x in outer if share[x] > 1)
+                moves[-1][axis] = share[axis] = share[axis] // 2
+        box, rows = [columns] * len(shape), _MAX_BOX_ROWS
+        for axis in reversed(outer):
+            box[axis] = share[axis] if share[axis] <= rows else math.gcd(share[axis], rows)
+            rows //= box[axis]
 
         order = self.setting.memory_of(op.root.name).order
         axes = [op.axes.index(axis) if axis in op.axes else None for axis in order]
-        sizes = tuple(1 if axis is None else box[axis] for axis in axes)
-        number = self._number(TensorMap(op.root.name, order, sizes, width))
+        number = self._number(TensorMap(op.root.name, order, tuple(1 if x is None else box[x] for x in axes), width))
 
-        def coordinates_of(index: int) -> list[int]:
-            return [0 if axis is None or not bits[axis] else index // bits[axis][0] % shape[axis] for axis in axes]
+        def offset_of(corner: Sequence[int]) -> int:
+            row = functools.reduce(lambda row, axis: row * shape[axis] + corner[axis], outer, 0)
+            return (corner[op.inner] // columns * (box_rows or math.prod(shape) // shape[op.inner]) + row) * width
 
-        # The index bits that choose a box. The highest are taken from the block's rank, and the rest are unrolled.
-        choosing = [bit for axis, size in zip(bits, box, strict=True) for bit in axis[log2(size) :]]
-        by_rank = [choosing.pop() if op.sharers >> i & 1 else 0 for i in range(len(self.scheduler.cluster))]
-        clamped = [self._coordinate(origin[axis]) for axis in order]
         rank = emit.cast(cluster_rank(emit, self.scheduler), int32)
-        corner = [
-            emit.add(start, emit.linear(rank, [coordinates_of(bit)[i] for bit in by_rank]))
-            for i, start in enumerate(clamped)
+        starts = [
+            emit.add(
+                self._coordinate(origin[own]), 0 if x is None else emit.weighted(rank, [move[x] for move in moves])
+            )
+            for own, x in zip(order, axes, strict=True)
         ]
-        base = emit.add(base, emit.linear(rank, [places.get(bit, 0) for bit in by_rank]))
+        base = emit.add(base, emit.weighted(rank, [offset_of(move) for move in moves]))
         receivers, is_local = self._receivers(rank, op.sharers), not self.setting.target.multicast
-        for index, offset in zip(span(choosing), span(places[bit] for bit in choosing), strict=True):
-            coordinates = [emit.add(start, move) for start, move in zip(corner, coordinates_of(index), strict=True)]
-            emit.insert(TmaLoad(emit.add(base, offset), barrier, receivers, coordinates, number, is_local))
+        for corner in itertools.product(*(range(0, length, step) for length, step in zip(share, box, strict=True))):
+            coordinates = [
+                emit.add(start, 0 if x is None else corner[x]) for start, x in zip(starts, axes, strict=True)
+            ]
+            emit.insert(TmaLoad(emit.add(base, offset_of(corner)), barrier, receivers, coordinates, number, is_local))
 
     def _coordinate(self, offset: Value) -> Value:
         """TMA takes 32 bits. An offset that needs more lies outside the tensor, and stays outside."""
@@ -109,7 +116,13 @@ class Tma:
         part, first_lane = layout.lacking(choosing), emit.is_owner((WARP - 1) | layout.copies)
         base = emit.mul(emit.warp, buffers * STORE_BOX_BYTES)
         shares = emit.split(emit.renamed(tile, [*part.registers, *choosing]), 1 << len(choosing))
-        for i, (registers, index) in enumerate(zip(shares, span(choosing), strict=True)):
+        real = emit.split(
+            emit.broadcast(emit.lies_within(layout.lacking(within), op.tile.shape, op.sizes), vector(len(shares))),
+            len(shares),
+        )
+        boxes = zip(shares, span(choosing), real, strict=True)
+        wanted = (box for box in boxes if not (op.sizes and is_padding(box[1], op.tile.shape, op.sizes)))
+        for i, (registers, index, is_real) in enumerate(wanted):
             if i == 0 or i >= buffers:  # the buffer may hold a box of the last tile, or an earlier one of this
                 emit.insert(TmaStoreWait(first_lane, pending=buffers - 1 if i else 0))
                 emit.barrier(WARP)
@@ -119,4 +132,6 @@ class Tma:
             emit.barrier(WARP)
             moves = [sum(step for bit, step in each.items() if index & bit) for each in weights]
             coordinates = [emit.add(start, move) for start, move in zip(corner, moves, strict=True)]
+            if op.sizes:  # a box of padding goes outside the tensor, so that the waits count the same in every warp
+                coordinates[-1] = emit.where(is_real, coordinates[-1], TMA_MAX_LENGTH)
             emit.insert(TmaStore(address, emit.and_(first_lane, mask), coordinates, number, op.adds))

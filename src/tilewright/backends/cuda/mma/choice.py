@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple
 
 from tilewright.backends.cuda.mma.fragments import STEP_BYTES
@@ -14,7 +15,7 @@ from tilewright.ir.resources import MmaChoice
 
 Instruction = tuple[int, int, int]  # the M, N and K of one `mma.sync`
 
-MAX_RESULT_BYTES = REGISTER_FILE_BYTES // 2  # on tensor cores, whose results cannot spill
+MAX_RESULT_BYTES = REGISTER_FILE_BYTES * 3 // 4  # on tensor cores, whose results cannot spill
 _TENSOR_CORE_TYPES = (float16, bfloat16, tfloat32, int8, uint8)  # of both engines; only `mma.sync` has float64
 _FLOAT64_INSTRUCTIONS = [(16, 8, 8), (16, 8, 4), (8, 8, 4)]  # a K of 16 would only hold more operands in registers
 _WGMMA_ROWS, _WGMMA_COLUMNS = 64, 8  # of the smallest instruction
@@ -37,7 +38,7 @@ def choose_mma(
 ) -> tuple[MmaChoice, Refusal | None]:
     """The fastest engine that can compute `dot`, and why the next faster one cannot."""
     dtype, (*batch, rows, _) = _operand_type(dot), dot.result.shape
-    if dot.result.nbytes > MAX_RESULT_BYTES and (batch or rows < 16 or dtype is float64):  # others get an error
+    if dot.real_bytes > MAX_RESULT_BYTES and (batch or rows < 16 or dtype is float64):  # others get an error
         return MmaChoice("fma", dtype, chained=chained), Refusal("the result is too large for tensor cores")
     by_wgmma = _choose_wgmma(dot, left, right, target, chained) if dtype in _TENSOR_CORE_TYPES else None
     if isinstance(by_wgmma, MmaChoice):
@@ -108,6 +109,12 @@ def _choose_wgmma(dot: Dot, left: Source, right: Source, target: Target, chained
     if dtype.size != 2 and not _are_along_k(left, right):
         return Refusal(f"wgmma needs {dtype} operands to be contiguous along K")
     swapped = rows < _WGMMA_ROWS or (columns >= _WGMMA_ROWS and _is_right_in_registers(left, right, chained))
+    real_rows, real_columns = dot.real_sizes[-3:-1]
+    if left.in_place and right.in_place and not chained and min(rows, columns) >= _WGMMA_ROWS:
+        swapped = real_rows * columns < real_columns * rows  # only the engine's columns can skip any padding
+    held = (columns * real_rows if swapped else rows * real_columns) * math.prod(dot.result.shape[:-2])
+    if dot.sizes and held * dot.result.dtype.size > MAX_RESULT_BYTES >= dot.real_bytes:
+        return Refusal("wgmma pads rows to a power of two, and the result would then not fit in registers")
     if _is_deep_float8(dot) and left.in_place and right.in_place and _are_along_k(left, right):
         is_one_run = is_zeros(dot.accumulator) and depth <= PROMOTED_DEPTH and dot.result.size <= _MAX_IN_FLIGHT
         return MmaChoice("wgmma", dot.left.dtype, swapped, promoted=not is_one_run, chained=chained)

@@ -17,7 +17,7 @@ _MIN_DEPTH, _MAX_DEPTH = 4, 16
 
 def multiply(emit: ThreadBuilder, op: Product, left: Staged, right: Staged, accumulator: Held) -> Value:
     sides, layout, dtype = Sides.of(op), accumulator.layout, op.result.dtype
-    depth = log2(min(max(_TRIP_FMAS // layout.count, _MIN_DEPTH), _MAX_DEPTH, op.left.shape[-1]))
+    depth = log2(min(max(_TRIP_FMAS // layout.count, _MIN_DEPTH), _MAX_DEPTH, sides.depth & -sides.depth))
     order = _serpentine(layout, sides)
 
     def factors(operand: Staged, bits: dict[int, int], k: list[int], trip: Value) -> list[Value]:
@@ -37,7 +37,7 @@ def multiply(emit: ThreadBuilder, op: Product, left: Staged, right: Staged, accu
             total = emit.apply("fma", a, b, total) if dtype.is_float else emit.add(emit.mul(a, b), total)
         return [total]
 
-    trips = 1 << (len(sides.left_k) - depth)
+    trips = sides.depth >> depth
     (total,) = emit.count(emit.const(0), emit.const(trips), [emit.pick(accumulator.registers, order)], body)
     return emit.pick(total, sorted(range(layout.count), key=order.__getitem__))
 

@@ -20,6 +20,7 @@ class Staged(NamedTuple):
     tile: SharedTile
     shape: Shape
     inner: int
+    box_rows: int | None = None  # if its boxes have no room for padding
 
 
 class Sides(NamedTuple):
@@ -37,6 +38,8 @@ class Sides(NamedTuple):
     to_right: dict[int, int]
     dtype: DType
     step_bits: int  # how many of K's bits lie within one instruction
+    depth: int  # how much of K is multiplied
+    are_padded: tuple[bool, bool]  # M and N
 
     @staticmethod
     def of(op: Product) -> Sides:
@@ -48,9 +51,15 @@ class Sides(NamedTuple):
         dtype, instruction = op.mma.dtype, op.mma.instruction
         step_bits = log2(instruction[-1] if instruction else STEP_BYTES // dtype.size)
         batch_bits = [bit for axis in batch for bit in axis]
+        *_, rows, columns, depth = op.real_sizes
+        cut = rows < 1 << len(m), columns < 1 << len(n)
         if op.mma.swapped:
-            return Sides(batch_bits, n, m, right_k, left_k, to_right, to_left, dtype, step_bits)
-        return Sides(batch_bits, m, n, left_k, right_k, to_left, to_right, dtype, step_bits)
+            return Sides(batch_bits, n, m, right_k, left_k, to_right, to_left, dtype, step_bits, depth, cut[::-1])
+        return Sides(batch_bits, m, n, left_k, right_k, to_left, to_right, dtype, step_bits, depth, cut)
+
+    @property
+    def steps(self) -> int:
+        return -(-self.depth >> self.step_bits)
 
     @property
     def word_bits(self) -> int:
@@ -90,7 +99,7 @@ def accumulator_layout(op: Product, thread_bits: int) -> Layout:
     sides = Sides.of(op)
     batch, m, n = sides.batch, sides.m, sides.n
     if op.mma.engine == "fma":
-        return _fma_layout(batch, m, n, thread_bits)
+        return _fma_layout(sides, thread_bits)
     warp_bits = thread_bits - LANE_BITS
     if op.mma.engine == "wgmma" or op.mma.chained:
         # Warps take one instruction's rows, the batch, the other rows, and then columns from the top, down to the
@@ -99,28 +108,35 @@ def accumulator_layout(op: Product, thread_bits: int) -> Layout:
         rows = [*m[4 : log2(height)], *batch, *m[log2(height) :]]
         warps = [*rows, *reversed(n[log2(narrowest) :]), *[0] * warp_bits][:warp_bits]
     else:
-        warps = _deal(batch, m[4:], n[3:], warp_bits, column_surplus=-1)
+        warps = _deal(sides, m[4:], n[3:], warp_bits, column_surplus=-1)
     # Every engine's instruction leaves a 16x8 block in this way, or part of one. Lanes repeat what a side lacks.
     registers, lanes = [*n[:1], *m[3:4]], [*padded(n)[1:], *padded(m)]
     return Layout.of([*registers, *without(n[3:] + m[4:] + batch, warps)], lanes + warps)
 
 
-def _fma_layout(batch: list[int], m: list[int], n: list[int], thread_bits: int) -> Layout:
+def _fma_layout(sides: Sides, thread_bits: int) -> Layout:
     """A thread holds runs of up to four columns, and a warp's lanes cover eight runs of four rows.
 
     Shared memory serves a wide read in half the time if lanes 1 apart, or else lanes 2 apart, want the same bytes. So
     the lowest lane bit is a column's, which the left operand lacks, and the next a row's, which the right one lacks.
     """
+    batch, m, n = sides.batch, sides.m, sides.n
     run = n[: max(0, min(2, len(batch + m + n) - thread_bits))]
     across = n[len(run) : len(run) + 3]
     lanes = [*across[:1], *m[:1], *across[1:], *m[1:2]]
-    others = _deal(batch, without(m, lanes), without(n, run, lanes), thread_bits - len(lanes), column_surplus=len(run))
+    others = _deal(sides, without(m, lanes), without(n, run, lanes), thread_bits - len(lanes), column_surplus=len(run))
     return Layout.of([*run, *without(n + m + batch, run, lanes, others)], lanes + others)
 
 
-def _deal(batch: list[int], rows: list[int], columns: list[int], count: int, column_surplus: int) -> list[int]:
-    """Take `count` bits from the top of the batch, rows and columns, leaving each thread's share near square."""
-    batch, rows, columns = list(batch), list(rows), list(columns)
+def _deal(sides: Sides, rows: list[int], columns: list[int], count: int, column_surplus: int) -> list[int]:
+    """Take `count` bits from the top of the batch, rows and columns, leaving each thread's share near square.
+
+    A padded side gives its lowest instead, so that all threads have their padding in the same registers.
+    """
+    batch = list(sides.batch)
+    rows, columns = (
+        bits[::-1] if is_cut else bits[:] for bits, is_cut in zip((rows, columns), sides.are_padded, strict=True)
+    )
     taken = []
     for _ in range(count):
         if batch:

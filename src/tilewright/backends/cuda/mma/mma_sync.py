@@ -9,7 +9,7 @@ from tilewright.backends.cuda.mma.fragments import Sides, Staged, padded
 from tilewright.backends.cuda.thread_builder import Held, ThreadBuilder
 from tilewright.dtypes import float64
 from tilewright.ir.core import Value
-from tilewright.ir.layout import LANE_BITS, Layout, log2, span, without
+from tilewright.ir.layout import LANE_BITS, Layout, is_padding, log2, span, without
 from tilewright.ir.ops.engines import Mma
 from tilewright.ir.ops.scheduled import Product
 
@@ -25,7 +25,8 @@ def multiply(emit: ThreadBuilder, op: Product, left: Held | Staged, right: Stage
     outer, lacks_lower_rows = without(layout.registers, own_bits), own_bits[1:] == [0]
     operands = sides.to_left, sides.to_right
     rows, columns = (Layout.of([bit for bit in outer if bit in own], ()).find(outer) for own in operands)
-    fragments = tuple(zip(rows, columns, strict=True))
+    is_real = (not is_padding(index, op.result.shape, op.real_sizes[:-1]) for index in span(outer))
+    fragments = tuple((row, column) if real else None for row, column, real in zip(rows, columns, is_real, strict=True))
     if sides.dtype is float64 and isinstance(left, Staged):
         left, right = _spread_over_banks(left, sides.left_k), _spread_over_banks(right, sides.right_k)
 
@@ -35,7 +36,7 @@ def multiply(emit: ThreadBuilder, op: Product, left: Held | Staged, right: Stage
     if negates_total:
         total = emit.apply("neg", total)
     total = emit.renamed(Held(total, layout), [*own_bits, *outer])
-    for step in range(steps):
+    for step in range(sides.steps):
         if isinstance(left, Held):
             a = emit.split(emit.renamed(left, sides.left_fragment(layout, whole=True).registers), steps)[step]
         else:

@@ -6,15 +6,18 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from tilewright.backends.cuda.memory.shared import swizzle_bytes
+from tilewright.backends.cuda.memory.shared import compacted, swizzle_bytes
 from tilewright.backends.cuda.mma.fragments import STEP_BYTES, Sides, Staged
 from tilewright.backends.cuda.thread_builder import Held, ThreadBuilder
-from tilewright.ir.core import Value
-from tilewright.ir.layout import Layout, log2, span, without
+from tilewright.ir.core import Shape, Value
+from tilewright.ir.layout import Layout, is_padding, log2, padded_shape, span, without
 from tilewright.ir.ops.engines import SharedOperand, Wgmma, WgmmaGroup, WgmmaStep, WgmmaWait
 from tilewright.ir.ops.scheduled import Product
-from tilewright.ir.ops.tiles import is_zeros
+from tilewright.ir.ops.tiles import Dot, is_zeros
+from tilewright.ir.resources import MmaChoice
+from tilewright.ir.threads import WARPGROUP
 
+ROWS = 64  # of each instruction
 _MAX_COLUMNS, _MAX_PROMOTED_COLUMNS = 256, 128
 PROMOTED_DEPTH = 128  # the longest run of K that tensor cores may add up by themselves, in float8
 _PROMOTED_STEPS = PROMOTED_DEPTH // STEP_BYTES
@@ -32,9 +35,9 @@ class _Operand(NamedTuple):
 def multiply(emit: ThreadBuilder, op: Product, left: Held | Staged, right: Staged, accumulator: Held) -> Value:
     """The result is still in flight, unless the product is promoted."""
     sides, (total, layout) = Sides.of(op), accumulator
-    most = _MAX_PROMOTED_COLUMNS if op.mma.promoted else _MAX_COLUMNS
-    columns = min(1 << len(without(sides.n, layout.warps)), most)
-    registers_each = columns // 2
+    held = 1 << len(without(sides.n, layout.warps))  # columns, in each warpgroup
+    columns = _width(op.mma, op.real_sizes, held)
+    registers_each = padded_shape((columns,))[0] // 2
     outer = layout.registers[log2(registers_each) :]  # the register bits that choose an instruction
     last = len(op.result.shape) - 1
     left_k_axis, right_k_axis = (last - 1, last) if op.mma.swapped else (last, last - 1)
@@ -46,15 +49,40 @@ def multiply(emit: ThreadBuilder, op: Product, left: Held | Staged, right: Stage
         a = _in_shared(emit, left, layout, sides.to_left, outer, left_k_axis, sides.left_k[sides.step_bits :])
     steps = tuple(
         WgmmaStep(i * registers_each, a.instructions[i] + left_step, b.instructions[i] + right_step)
-        for left_step, right_step in zip(a.steps, b.steps, strict=True)
-        for i in range(1 << len(outer))
+        for left_step, right_step in zip(a.steps[: sides.steps], b.steps, strict=False)
+        for i, index in enumerate(span(outer))
+        if not is_padding(index, op.result.shape, op.real_sizes[:-1])
     )
     assert b.described is not None
     from_zero = is_zeros(op.accumulator) and not op.subtracts  # 0 - 0 is not -0
     group = WgmmaGroup(op.mma.dtype, columns, a.described, b.described, steps, from_zero, op.subtracts)
     if op.mma.promoted:
-        return _promoted(emit, group, a.start, b.start, total)
+        return _promoted(emit, group, a.start, b.start, emit.split(total, 1 << len(outer)))
     return emit.result(Wgmma(total, a.start, b.start, group), *total.type)
+
+
+def reads_only_real(dot: Dot, mma: MmaChoice, threads: int, *, is_left: bool) -> bool:
+    """Whether it reads no more of an operand than `copied_shape`."""
+    *batch, m, n = padded_shape(dot.real_sizes[:-1])
+    if mma.engine != "wgmma" or mma.dtype is not dot.left.dtype or batch:
+        return False
+    side = -3 if is_left else -2
+    if dot.real_sizes[side] == dot.result.shape[side + 1]:
+        return True
+    rows, columns = (n, m) if mma.swapped else (m, n)
+    return is_left == mma.swapped and rows * WARPGROUP // ROWS >= threads and columns <= _widest(mma)
+
+
+def _widest(mma: MmaChoice) -> int:
+    return _MAX_PROMOTED_COLUMNS if mma.promoted else _MAX_COLUMNS
+
+
+def _width(mma: MmaChoice, sizes: Shape, held: int) -> int:
+    """The N of each instruction: just the real columns if one takes them all, and otherwise a power of two."""
+    real, unit = sizes[-3 if mma.swapped else -2], 8 if mma.dtype.is_float else 16
+    if real <= held <= _widest(mma):
+        return min(-(-real // unit) * unit, held)
+    return min(max(real & -real, ROWS), held, _widest(mma))
 
 
 def _in_registers(emit: ThreadBuilder, left: Held, sides: Sides, layout: Layout, outer: Sequence[int]) -> _Operand:
@@ -78,19 +106,20 @@ def _in_shared(
     def places(result_bits: Sequence[int]) -> list[int]:
         return [tile.places.get(bits.get(bit, 0), 0) for bit in result_bits]
 
-    warpgroup = emit.shr(emit.warp, 2)
-    start = emit.add(tile.base, emit.linear(warpgroup, places(layout.warps[2:])))
+    def stored(offsets: list[int]) -> list[int]:
+        return [compacted(offset, operand.shape, operand.inner, tile.dtype, operand.box_rows) for offset in offsets]
+
+    start = emit.add(tile.base, emit.weighted(emit.shr(emit.warp, 2), stored(places(layout.warps[2:]))))
     width = swizzle_bytes(operand.shape, operand.inner, tile.dtype)
-    box_rows = math.prod(operand.shape) // operand.shape[operand.inner]  # of the whole batch
+    box_rows = operand.box_rows or math.prod(operand.shape) // operand.shape[operand.inner]  # of the whole batch
     described = SharedOperand(operand.inner != k_axis, width, box_stride=width * box_rows)
-    return _Operand(start, span(places(outer)), span(tile.places[bit] for bit in k_steps), described)
+    return _Operand(start, stored(span(places(outer))), stored(span(tile.places[bit] for bit in k_steps)), described)
 
 
-def _promoted(emit: ThreadBuilder, group: WgmmaGroup, left: Value, right: Value, total: Value) -> Value:
+def _promoted(emit: ThreadBuilder, group: WgmmaGroup, left: Value, right: Value, sums: list[Value]) -> Value:
     """Tensor cores add float8 products in about 14 bits, so they get only a short run of K at a time."""
-    size = group.columns // 2
-    sums = emit.split(total, total.size // size)
-    zeros = emit.broadcast(emit.const(0, total.dtype), (size,))
+    size = sums[0].size
+    zeros = emit.broadcast(emit.const(0, sums[0].dtype), (size,))
     for i in range(len(sums)):
         own = [step._replace(accumulator=0) for step in group.steps if step.accumulator == i * size]
         for start in range(0, len(own), _PROMOTED_STEPS):

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from tilewright.backends.cuda.layout.assign import recomputed_tiles
 from tilewright.backends.cuda.mma.choice import MAX_RESULT_BYTES, choose_mma
 from tilewright.backends.cuda.remarks import Refusal
+from tilewright.backends.cuda.schedule.compaction import compact_stages
 from tilewright.backends.cuda.schedule.prefetch import NoRoom, Prefetch, choose_prefetch, result_bytes
 from tilewright.backends.cuda.schedule.repeatable import Reporting, choose_reporting
 from tilewright.backends.cuda.schedule.transport import is_small
@@ -27,6 +28,7 @@ from tilewright.ir.threads import BLOCK, WARP, WARPGROUP
 _WARPS_OF_SMALL_PIECES = 4
 _MAX_CONSUMERS = 512  # threads, beside a producer
 _MAX_REGISTERS = 255
+_MOST_PADDING = 4  # times a tile's real size, beyond which the padding counts against the limits
 # By the consumer's threads. A producer needs more if its threads copy, or if it reports faults.
 _REGISTER_SPLITS = {256: RegisterSplit(40, 232), 512: RegisterSplit(32, 112)}
 _SPLITS_FOR_BUSY_PRODUCER = {256: RegisterSplit(56, 224), 512: RegisterSplit(64, 104)}
@@ -84,10 +86,11 @@ def choose(program: Program, setting: Setting, no_room: NoRoom) -> Choices:
         value for op in program.body.walk() for value in op.results if value.shape and not prefetch.in_place(value)
     ]
     _refuse_oversized(program, tiles, {dot for dot, choice in mma.items() if choice.engine != "fma"})
-    wanted = choose_threads(tiles, mma, setting.hints.warps, prefetch)
+    wanted = choose_threads(program, tiles, mma, setting.hints.warps, prefetch)
     threads = min(wanted, _MAX_CONSUMERS if prefetch.has_producer else BLOCK)
     is_small = threads == WARP and all(tile.size <= SMALL_PIECE for tile in tiles)
     pieces = _WARPS_OF_SMALL_PIECES if is_small and not (dots or prefetch.rings or program.ordered) else 1
+    compact_stages(prefetch, mma, threads)
     reporting = choose_reporting(program, prefetch.batch_of, prefetch.has_producer)
     moves_registers = prefetch.has_producer and setting.target.setmaxnreg
     return Choices(prefetch, reporting, mma, slower_engines, threads, pieces, moves_registers)
@@ -100,9 +103,11 @@ def _is_same_or_cast(tile: Value, source: Value) -> bool:
 def _refuse_oversized(program: Program, tiles: list[Value], on_tensor_cores: Collection[Op]) -> None:
     for tile in tiles:
         limit = MAX_RESULT_BYTES if tile.op in on_tensor_cores else REGISTER_FILE_BYTES
-        if tile.nbytes > limit and tile not in recomputed_tiles(program.body):
-            size = f"{tile.nbytes // 1024} KiB, and the limit here is {limit // 1024} KiB"
-            message = f"a {tile.dtype} tile of shape {tile.shape} cannot fit in a block's registers: it is {size}"
+        nbytes = max(program.real_size(tile) * tile.dtype.size, tile.nbytes // _MOST_PADDING)
+        if nbytes > limit and tile not in recomputed_tiles(program.body):
+            size = f"{nbytes // 1024} KiB, and the limit here is {limit // 1024} KiB"
+            what = f"a {tile.dtype} tile of shape {program.real_shape(tile)}"
+            message = f"{what} cannot fit in a block's registers: it is {size}"
             raise CompileError(message, "Use smaller pieces, or loop over smaller tiles.", tile.op.location)
 
 

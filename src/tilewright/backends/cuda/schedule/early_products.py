@@ -41,7 +41,7 @@ def start_products_early(program: Program, choices: Choices, remarks: Remarks) -
             continue
         head = trip_head(loop.body, firsts, awaiting)
         if not isinstance(head, Refusal):
-            head = _why_not_early(loop, head, firsts, choices) or head
+            head = _why_not_early(program, loop, head, firsts, choices) or head
         if isinstance(head, Refusal):
             remarks.note(firsts[-1], f"the product does not start with the trip's first: {head.reason}")
             continue
@@ -51,15 +51,17 @@ def start_products_early(program: Program, choices: Choices, remarks: Remarks) -
     return _Reorderer(reordered).run(program) if reordered else program
 
 
-def _why_not_early(loop: For, head: set[Op], firsts: list[Dot], choices: Choices) -> Refusal | None:
+def _why_not_early(program: Program, loop: For, head: set[Op], firsts: list[Dot], choices: Choices) -> Refusal | None:
     if any(map(escapes, loop.body.ops[:-1])):
         return Refusal("a trip may end early")
     acts = any(has_effect(inner) and (op.regions or not isinstance(op, Fallible)) for op in head for inner in op.walk())
     if acts or reads_an_output(head):
         return Refusal("its operands must be made in order")
     # Half as much again as the first result stands for what is made from it.
-    fresh = [dot.result.nbytes for dot in firsts if dot.accumulator not in loop.carried]
-    live_bytes = sum(tile.nbytes for tile in loop.carried) + sum(fresh) + firsts[0].result.nbytes // 2
+    fresh = [dot.real_bytes for dot in firsts if dot.accumulator not in loop.carried]
+    live_bytes = (
+        sum(program.real_size(tile) * tile.dtype.size for tile in loop.carried) + sum(fresh) + firsts[0].real_bytes // 2
+    )
     if not fit_in_registers(live_bytes, choices, _SPARE_REGISTERS):
         return Refusal("the tiles that are then alive together would not fit in registers")
     return None

@@ -93,7 +93,9 @@ class _Pipeliner(Rewriter):
         builder, batch, transport = self.builder, self.prefetch.batch_of[load], self.prefetch.transports[load]
         ring = self.prefetch.ring_of[batch]
         if load is batch.loads[0]:
-            self.filling[batch] = builder.result(Acquire(ring, sum(each.result.nbytes for each in batch.loads)), int32)
+            self.filling[batch] = builder.result(
+                Acquire(ring, sum(map(self.prefetch.copied_bytes, batch.loads))), int32
+            )
             self.reading[batch] = builder.result(WaitFull(ring), int32)
         if isinstance(load, Load) and transport.by_tma:
             builder.branch(self._is_interior(load), lambda: self._by_tma(load), lambda: self._by_threads(load))
@@ -112,7 +114,7 @@ class _Pipeliner(Rewriter):
         inside = builder.true()
         for axis in sliced_axes(window):
             offset, extent = self.mapped[load.offsets[axis]], self.mapped[window.extents[axis]]
-            last_start = builder.sub(extent, load.result.shape[axis])
+            last_start = builder.sub(extent, (load.sizes or load.shape)[axis])
             inside = builder.and_(inside, builder.and_(builder.le(0, offset), builder.le(offset, last_start)))
         return inside
 
@@ -124,24 +126,31 @@ class _Pipeliner(Rewriter):
             origin[axis] = builder.add(origin[axis], self.mapped[offset])
         stage, inner, sharers = self.filling[batch], self.prefetch.transports[load].inner, self.multicast.get(load, 0)
         shape, offset_bytes = load.result.shape, batch.offsets[load]
-        builder.insert(AsyncCopy(stage, origin, load.root, shape, window.axes, inner, offset_bytes, sharers))
+        builder.insert(
+            AsyncCopy(
+                stage, origin, load.root, shape, window.axes, inner, offset_bytes, sharers, self.prefetch.trimming(load)
+            )
+        )
 
     def _by_threads(self, load: TileRead) -> None:
         batch, transport = self.prefetch.batch_of[load], self.prefetch.transports[load]
         access, stage, view = transport.access, self.filling[batch], self.mapped[load.view]
         starts, fill = copy_layout(access, self.copying_threads, self.threads), self.mapped[load.fill]
-        means = transport.by_registers, transport.stores_fill
+        means = transport.by_registers, transport.stores_fill, self.prefetch.trimming(load)
         plan = CopyPlan(access.shape, transport.inner, batch.offsets[load], access.width, starts, *means)
         if isinstance(load, Load):
             offsets = [self.mapped[offset] for offset in load.offsets]
-            self.builder.insert(CopyTile(stage, view, fill, offsets, load.forward, access.whole, plan))
+            self.builder.insert(CopyTile(stage, view, fill, offsets, load.forward, access.whole, load.sizes, plan))
         else:
             indices = [self.mapped[index] for index in load.indices]
             self.builder.insert(CopyRows(stage, view, fill, self.mapped[load.mask], indices, plan))
 
     def _stage_tile(self, load: TileRead, shape: Shape, inner: int) -> Value:
         batch = self.prefetch.batch_of[load]
-        return self.builder.result(StageTile(self.reading[batch], batch.offsets[load], inner), load.result.dtype, shape)
+        box_rows = trimming.box_rows if (trimming := self.prefetch.trimming(load)) else None
+        return self.builder.result(
+            StageTile(self.reading[batch], batch.offsets[load], inner, box_rows), load.result.dtype, shape
+        )
 
     def _product(self, dot: Dot) -> Value:
         mma, builder = self.mma[dot], self.builder
@@ -160,7 +169,9 @@ class _Pipeliner(Rewriter):
         if mma.dtype is tfloat32 and mma.engine != "fma" and is_chained(dot):
             left, right = self._evens_first(left, len(left.shape) - 1), self._evens_first(right, len(right.shape) - 2)
         kind = AsyncDot if mma.is_asynchronous else SyncDot
-        return builder.result(kind(left, right, self.mapped[dot.accumulator], mma, dot.subtracts), *dot.result.type)
+        return builder.result(
+            kind(left, right, self.mapped[dot.accumulator], mma, dot.subtracts, dot.sizes), *dot.result.type
+        )
 
     def _evens_first(self, factor: Value, k_axis: int) -> Value:
         """Reorder each step of K, which changes no sum, so that a result lies as a 4-byte left operand must.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -17,6 +18,7 @@ from tilewright.backends.cuda.schedule.transport import (
     TileRead,
     Transport,
     choose_transport,
+    copied_shape,
     has_long_rows,
     is_small,
 )
@@ -29,7 +31,7 @@ from tilewright.ir.ops.memory import Gather, Load
 from tilewright.ir.ops.tiles import Broadcast, Dot, Permute, Reshape
 from tilewright.ir.ops.values import Pointwise
 from tilewright.ir.program import Program
-from tilewright.ir.resources import Ring
+from tilewright.ir.resources import Ring, Trimming
 from tilewright.ir.rewrite import needed
 
 _LONG_LOOP = 4  # trips
@@ -47,6 +49,7 @@ class Prefetch:
     transports: dict[TileRead, Transport] = field(default_factory=dict)
     factors: dict[Value, TileRead] = field(default_factory=dict)  # with the read that each is a rearrangement of
     converted: set[TileRead] = field(default_factory=set)
+    compact: set[TileRead] = field(default_factory=set)  # padded, with no room for that in their stage
     refusals: dict[TileRead, Refusal] = field(default_factory=dict)
     has_producer: bool = False  # if not, the computing warps fill the rings themselves
     needs_producer: bool = False  # whether they could then fetch much less
@@ -62,6 +65,19 @@ class Prefetch:
 
     def batches_of(self, ring: Ring) -> list[Batch]:
         return [batch for batch, own in self.ring_of.items() if own is ring]
+
+    def trimming(self, read: TileRead) -> Trimming | None:
+        inner = self.transports[read].inner
+        copied = copied_shape(read, inner)
+        if copied == read.result.shape:
+            return None
+        return Trimming(copied, math.prod(copied) // copied[inner] if read in self.compact else None)
+
+    def copied_bytes(self, read: TileRead) -> int:
+        return math.prod(copied_shape(read, self.transports[read].inner)) * read.result.dtype.size
+
+    def stored_bytes(self, read: TileRead) -> int:
+        return self.copied_bytes(read) if read in self.compact else read.result.nbytes
 
     def in_place(self, tile: Value) -> TileRead | None:
         """The read that `tile` is, but for its shape and the order of its axes, if only products use it."""
@@ -111,7 +127,7 @@ def choose_prefetch(program: Program, setting: Setting, no_room: NoRoom) -> Pref
 
 def result_bytes(dots: Iterable[Dot]) -> int:
     """Rotation makes copies of a product, which are never live together."""
-    return sum({dot.location: dot.result.nbytes for dot in dots}.values())
+    return sum({dot.location: dot.real_bytes for dot in dots}.values())
 
 
 def loads_behind(tile: Value) -> list[TileRead]:
@@ -237,7 +253,7 @@ class _Chooser:
             return refusal
 
         own = Batch(list(dots), uses.first, uses.last, loops, reused)
-        own.add(read)
+        own.place({read: read.result.nbytes})
         if batch := self._open_batch(region.ops[:at], dots, reused):
             batch.absorb(own, region.ops.index)
         else:

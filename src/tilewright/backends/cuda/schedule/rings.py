@@ -39,15 +39,16 @@ class Batch:
         counts = (loop.trips if isinstance(loop, For) else None for loop in self.loops)
         return math.prod(math.inf if count is None else max(count, 1) for count in counts)
 
-    def add(self, load: TileRead) -> None:
-        self.offsets[load] = self.nbytes
-        self.nbytes += aligned(load.result.nbytes, SWIZZLE_REPEAT)
+    def place(self, sizes: dict[TileRead, int]) -> None:
+        """Lay out these loads, of so many bytes each."""
+        self.offsets, self.nbytes = {}, 0
+        for load, nbytes in sizes.items():
+            self.offsets[load] = self.nbytes
+            self.nbytes += aligned(nbytes, SWIZZLE_REPEAT)
 
     def absorb(self, other: Batch, position: Callable[[Op], int]) -> None:
         """Take in another batch of the same region, whose operations have these positions."""
-        loads, self.offsets, self.nbytes = sorted([*self.offsets, *other.offsets], key=position), {}, 0
-        for load in loads:
-            self.add(load)
+        self.place({load: load.result.nbytes for load in sorted([*self.offsets, *other.offsets], key=position)})
         self.dots += [dot for dot in other.dots if dot not in self.dots]
         self.first_use = min(self.first_use, other.first_use, key=position)
         self.last_use = max(self.last_use, other.last_use, key=position)

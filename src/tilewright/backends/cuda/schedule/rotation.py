@@ -12,6 +12,7 @@ A product cannot simply stay in flight across the loop's back edge: ptxas then s
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -121,7 +122,7 @@ def _analyse(loop: For, guards: list[Guard], run: Region, choices: Choices) -> R
     firsts = independent_products(trip, dots)
     if not firsts or late & set(firsts) or any(has_effect(inner) for op in late for inner in op.walk()):
         return Refusal("a trip needs the last one's result too soon")
-    live_bytes = sum(dot.result.nbytes for dot in dots) + sum(dot.left.nbytes for dot in deferred)
+    live_bytes = sum(dot.real_bytes for dot in dots) + sum(_left_bytes(dot) for dot in deferred)
     if not fit_in_registers(live_bytes, choices, _SPARE_REGISTERS):
         return Refusal("the tiles that are then alive together would not fit in registers")
 
@@ -137,6 +138,11 @@ def _analyse(loop: For, guards: list[Guard], run: Region, choices: Choices) -> R
     rest.sort(key=lambda op: op in late)
     fetching, leading = [op for op in body if op in fetch], [op for op in own if op in head]
     return Rotation(deferred, fetching, leading, rest, last.values, guards)
+
+
+def _left_bytes(dot: Dot) -> int:
+    *rows, _, depth = dot.real_sizes
+    return math.prod(rows) * depth * dot.left.dtype.size
 
 
 class _Rotator(Rewriter):
@@ -225,7 +231,7 @@ class _Rotator(Rewriter):
         for dot, left in zip(rotation.deferred, lefts, strict=True):
             slot = rotation.passed.index(dot.result)
             self.builder.location = dot.location
-            product = Dot(left, self.mapped[dot.right], state[slot], dot.subtracts)
+            product = Dot(left, self.mapped[dot.right], state[slot], dot.subtracts, dot.sizes)
             results[slot] = self.builder.result(product, *dot.result.type)
         self.mapped = kept
         return results

@@ -13,7 +13,7 @@ from tilewright.backends.cuda.schedule.transport import sliced_axes
 from tilewright.backends.cuda.setting import Setting
 from tilewright.backends.cuda.target import VECTOR_BYTES
 from tilewright.ir.builder import Builder
-from tilewright.ir.core import Op, Region, Value
+from tilewright.ir.core import Op, Region, Shape, Value
 from tilewright.ir.layout import Layout, axis_bits, log2, without
 from tilewright.ir.ops.memory import Atomic, MemoryAccess, Store
 from tilewright.ir.ops.scheduled import AsyncStore, Role, WaitStores
@@ -32,7 +32,8 @@ def store_by_tma(
         return
     consumer = kernel.program.body.find(Role)[-1].body
     found = {
-        store: _why_not(store, consumer, setting) or _box_of(accesses.of(store), layouts.get(store.tile))
+        store: _why_not(store, consumer, setting)
+        or _box_of(accesses.of(store), store.sizes or store.shape, layouts.get(store.tile))
         for store in consumer.find(Store)
     }
     by_threads = {store.root.name for store, box in found.items() if isinstance(box, Refusal)}
@@ -62,7 +63,11 @@ def _why_not(store: Store, body: Region, setting: Setting) -> Refusal | None:
 
 def _why_not_store(store: Store, body: Region) -> Refusal | None:
     root = store.root
-    if store.tile.shape != root.piece or not store.window.is_piece or any(x.constant != 0 for x in store.offsets):
+    if (
+        (store.sizes or store.tile.shape) != root.piece
+        or not store.window.is_piece
+        or any(x.constant != 0 for x in store.offsets)
+    ):
         return Refusal("TMA clips to a whole tensor, so it stores only whole pieces")
     if root.splits:
         return Refusal("TMA cannot clip to a split")
@@ -91,13 +96,15 @@ def _why_not_add(store: Store, body: Region) -> Refusal | None:
     return None
 
 
-def _box_of(access: Access, layout: Layout | None) -> Box | Refusal:
+def _box_of(access: Access, sizes: Shape, layout: Layout | None) -> Box | Refusal:
+    """A box is all real or all padding."""
     size = access.root.dtype.size
-    others = [bits for axis, bits in enumerate(axis_bits(access.shape)) if bits and axis != access.inner]
+    axes = [bits[: log2(real & -real)] for bits, real in zip(axis_bits(access.shape), sizes, strict=True)]
+    others = [bits for axis, bits in enumerate(axes) if sizes[axis] > 1 and axis != access.inner]
     if layout is None or layout.copies % WARP or access.inner is None or len(others) != 1:
         return Refusal("the tile is not one matrix that the threads share out")
     in_warp = Layout.of([*layout.registers, *layout.lanes], ())
-    columns = in_warp.run(access.inner_bits)[: log2(BANK_ROW_BYTES // size)]
+    columns = in_warp.run(axes[access.inner])[: log2(BANK_ROW_BYTES // size)]
     rows = in_warp.run(others[0])[: log2(STORE_BOX_BYTES // size) - len(columns)]
     if size << len(columns) < 32 or without(layout.lanes, columns, rows):
         return Refusal("a warp's share is not made of boxes with rows of 32 bytes or more")
@@ -112,5 +119,5 @@ def _by_tma(store: Store, box: Box) -> list[Op]:
         assert axis is not None
         origin[axis] = builder.add(origin[axis], offset)
     mask = builder.and_(store.mask, window.enabled)
-    builder.insert(AsyncStore(store.tile, mask, origin, store.root, window.axes, *box, store.adds))
+    builder.insert(AsyncStore(store.tile, mask, origin, store.root, window.axes, *box, store.adds, store.sizes))
     return builder.region.ops

@@ -9,7 +9,7 @@ from tilewright.backends.cuda.remarks import Refusal, Remarks, listed
 from tilewright.backends.cuda.schedule.choices import Choices
 from tilewright.backends.cuda.schedule.prefetch import Prefetch
 from tilewright.backends.cuda.schedule.repeatable import ends_at_fault
-from tilewright.backends.cuda.schedule.transport import TileRead
+from tilewright.backends.cuda.schedule.transport import TileRead, can_multicast
 from tilewright.backends.cuda.setting import Setting
 from tilewright.ir.core import Op
 from tilewright.ir.layout import log2
@@ -18,7 +18,7 @@ from tilewright.ir.ops.tiles import BlockIndex, Dot, is_zeros
 from tilewright.ir.program import Program, may_wait
 from tilewright.ir.resources import Ring
 from tilewright.ir.rewrite import needed
-from tilewright.ir.scheduled import SWIZZLE_REPEAT, TileScheduler
+from tilewright.ir.scheduled import TileScheduler
 from tilewright.ir.threads import WARPGROUP
 
 _DEFAULT_CLUSTER, _MAX_CLUSTER = 2, 4
@@ -129,7 +129,7 @@ def _multicast(prefetch: Prefetch, moves: Moves, cluster: tuple[int, ...]) -> Mu
             for load in batch.loads
             if (mask := sum(1 << i for i, axis in enumerate(cluster) if axis not in moves[load]))
             and prefetch.transports[load].by_tma
-            and _share_bytes(load, mask) >= SWIZZLE_REPEAT
+            and can_multicast(load, mask)
         }
         bits = range(len(cluster))
         if ring.deep and all(any(masks.get(load, 0) >> i & 1 for load in each.loads) for each in batches for i in bits):

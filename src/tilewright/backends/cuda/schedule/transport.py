@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple
 
 from tilewright.backends.cuda.memory.access import LINE_BYTES, Access, Accesses
+from tilewright.backends.cuda.memory.allocate import aligned
+from tilewright.backends.cuda.memory.shared import swizzle_bytes
 from tilewright.backends.cuda.remarks import Refusal
 from tilewright.backends.cuda.setting import Setting
 from tilewright.backends.cuda.target import VECTOR_BYTES
+from tilewright.ir.core import Shape
 from tilewright.ir.layout import Layout, axis_bits, dealt, log2, without
 from tilewright.ir.ops.memory import Gather, Load, View
 from tilewright.ir.ops.values import Const, LaunchArgument
 from tilewright.ir.roots import Argument
+from tilewright.ir.scheduled import SWIZZLE_REPEAT
 
 _MIN_COPY_BYTES = 4
 _MAX_COPIES = 4096  # of one tile; with more, the copying threads' addresses spill
@@ -99,6 +104,24 @@ def _singly(access: Access) -> Access:
     axes = axis_bits(shape)
     inner = next((axis for axis, bits in enumerate(axes) if bits and bits[0] == access.order[0]), 0)
     return access._replace(shape=shape, inner=inner, width=1, whole=True)
+
+
+def copied_shape(read: TileRead, inner: int) -> Shape:
+    """What of a tile reaches its stage. Two blocks can each fetch half of its outermost axis."""
+    shape, size = read.result.shape, read.result.dtype.size
+    if not isinstance(read, Load) or not read.sizes:
+        return shape
+    copied, width = list(shape), swizzle_bytes(shape, inner, read.result.dtype)
+    copied[inner] = aligned(read.sizes[inner], width // size)
+    if outer := [axis for axis, length in enumerate(shape) if axis != inner and length > 1]:
+        unit = width * math.prod(shape[axis] for axis in outer[1:])
+        copied[outer[0]] = min(aligned(read.sizes[outer[0]], max(2 * SWIZZLE_REPEAT // unit, 2)), shape[outer[0]])
+    return tuple(copied)
+
+
+def can_multicast(read: TileRead, sharers: int) -> bool:
+    is_padded = isinstance(read, Load) and bool(read.sizes)
+    return read.result.nbytes >> sharers.bit_count() >= SWIZZLE_REPEAT and not (is_padded and sharers.bit_count() > 1)
 
 
 def is_small(read: TileRead) -> bool:

@@ -4,19 +4,26 @@ from __future__ import annotations
 
 from tilewright.backends.cuda.schedule.prefetch import Prefetch, result_bytes
 from tilewright.ir.core import Value
-from tilewright.ir.layout import log2
+from tilewright.ir.layout import log2, padded_shape
 from tilewright.ir.ops.memory import Load
 from tilewright.ir.ops.tiles import Dot
+from tilewright.ir.program import Program
 from tilewright.ir.resources import MmaChoice
 from tilewright.ir.threads import WARP, WARPGROUP
 
 SMALL_PIECE = 512  # elements; one warp takes such a piece, and a block takes several
+_MOST_IN_TWO_WARPGROUPS = 256 * 192  # elements
 _RESULTS_OF_A_WARPGROUP = 96 * 1024  # bytes, which take three quarters of its registers
 
 
-def choose_threads(tiles: list[Value], mma: dict[Dot, MmaChoice], warps: int | None, prefetch: Prefetch) -> int:
+def choose_threads(
+    program: Program, tiles: list[Value], mma: dict[Dot, MmaChoice], warps: int | None, prefetch: Prefetch
+) -> int:
     """How many compute a piece that holds these tiles in registers."""
-    largest = max((tile.size for tile in tiles), default=1)
+    real = max(map(program.real_size, tiles), default=1)
+    (largest,) = padded_shape((real,))
+    if mma and real <= _MOST_IN_TWO_WARPGROUPS < largest:
+        largest //= 2
     by_wgmma = {dot: choice for dot, choice in mma.items() if choice.engine == "wgmma"}
     if warps is not None:
         # A hint may not leave a thread so many elements that compiling takes minutes.
