@@ -21,10 +21,10 @@ def kernel(z: tw.Out, x: tw.In, n: int):
 """
 # The faulty line is the last of each case.
 CASES = {
-    "z.store(tw.zeros(3))": "powers of two.*\n(.*\n)*Use 2 or 4",
+    "z.store(tw.zeros(3))": "do not broadcast",
     "tw.zeros(n)": "compile-time constant",
     "tw.zeros((2**12, 2**12))": "too large",
-    "tw.arange(5)": "powers of two",
+    "tw.arange(0)": "must be positive",
     "t + tw.zeros(8)": "do not broadcast",
     "t.reshape(2, 4)": "preserve",
     "t @ tw.zeros((8, 8))": "do not multiply",
@@ -122,12 +122,12 @@ def test_an_error_in_a_helper_shows_the_chain_of_calls(cpu):
 
     @tw.kernel
     def outer(z: tw.Out):
-        z.store(inner(3))
+        z.store(inner(0))
 
     with pytest.raises(tw.CompileError) as caught:
         outer(tw.ones(4).partition(4))
     lines = [line.strip() for line in str(caught.value).splitlines()]
-    assert lines[2:4] == ["return tw.zeros(size)", "^" * 14] and lines[5:7] == ["z.store(inner(3))", "^" * 8]
+    assert lines[2:4] == ["return tw.zeros(size)", "^" * 14] and lines[5:7] == ["z.store(inner(0))", "^" * 8]
     assert lines[1].endswith("in inner") and lines[4].startswith("called from")
 
 

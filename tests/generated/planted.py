@@ -71,7 +71,7 @@ FAULTS = {
     "threads share every unknown": Fault(conflicts._free_stride, "unknown.level >= size", "True", 138),
     "what a thread loads is uniform": Fault(walk.Walk._on_read, "results, level", "results, BLOCK", 36),
     "no barrier between accesses to an output": Fault(_Barriers._conflict, "a.memory == b.memory", "False", 1),
-    "no barrier before a buffer is reused": Fault(_Barriers._conflict, "a.is_per_warp == b.is_per_warp", "False", 1),
+    "no barrier before reuse": Fault(_Barriers._conflict, "a.memory.per_warp == b.memory.per_warp", "False", 1),
     "no barrier in an exchange": Fault(exchange.convert, "scratch.barrier()", "pass", 17),
     "a ragged edge is one too long": Fault(GlobalTiles._is_inside, ".lt(emit.cast(", ".le(emit.cast(", 9),
     "every copy of an element stores": Fault(GlobalTiles.store, "is_owner(layout.copies)", "true()", 1),

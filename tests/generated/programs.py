@@ -6,6 +6,8 @@
 import random
 from typing import NamedTuple
 
+ANY_SIZES = 1000  # the first seed whose tiles need not be powers of two
+
 
 class Program(NamedTuple):
     source: str
@@ -16,12 +18,19 @@ class Program(NamedTuple):
 
 class Chooser:
     def __init__(self, seed):
-        self.random = random.Random(seed)
+        self.random, self.has_any_sizes = random.Random(seed), seed >= ANY_SIZES
 
     def pick(self, *choices):
         """A choice may be a function, which is then called."""
         chosen = self.random.choice(choices)
         return chosen() if callable(chosen) else chosen
+
+    def size(self, usual):
+        """Any integer near the usual one, often a multiple of 8."""
+        if not self.has_any_sizes:
+            return usual
+        size = self.random.randint(usual // 2 + 1, usual + usual // 2)
+        return size // 8 * 8 if size > 8 and self.chance(0.5) else size
 
     def chance(self, p):
         return self.random.random() < p
@@ -73,6 +82,9 @@ class TileWriter(Writer):
         self.piece = rows, columns = self.pick((1, 64), (4, 8), (2, 256), (8, 1), (16, 16), (32, 32), (64, 16))
         if self.chance(0.06):
             self.piece = rows, columns = self.pick((64, 64), (128, 32))
+        self.piece = rows, columns = self.size(rows), self.size(columns)
+        if self.has_any_sizes and self.chance(0.2):  # long enough to be staged, if they are misaligned
+            self.piece = rows, columns = self.size(self.pick(1, 4)), self.size(512)
         shape = [self.pick(n, 2 * n, n + 1, 2 * n - 1, n // 2 + 1) for n in self.piece]
         opening = [
             f"(i, j), (R, C), S, u = y.index, {self.piece}, {self.piece}, n",
@@ -123,10 +135,11 @@ class TileWriter(Writer):
             f"(x[{self.index('x.shape[0]')}].load({self.scalar()}, C) + grid)",
             f"x.gather((a % x.shape[0], b % (x.shape[1] + {beyond})), mask={self.pick('True', 'a > 1')})",
             "y.load()",
+            *[f"w.load({self.corner()}, S, fill=1).astype(tw.int32)"] if self.has_any_sizes else [],
         )
 
     def product(self, depth):
-        inner = self.pick(16, 32, 64)
+        inner = self.size(self.pick(16, 32, 64))
         left, right = self.pick(
             (f"w.load({self.corner()}, (R, {inner}))", f"w.load({self.corner()}, ({inner}, C))"),
             (f"w.load({self.corner()}, ({inner}, R)).T", f"w.load({self.corner()}, (C, {inner})).T"),
@@ -150,7 +163,7 @@ class TileWriter(Writer):
 
     def pipeline(self):
         """A loop that accumulates products, or that feeds one product into another."""
-        inner, trips = self.pick(16, 32), self.pick(self.trips, "3")
+        inner, trips = self.size(self.pick(16, 32)), self.pick(self.trips, "3")
         left = f"w.load((i * R, {self.pick('p', 'p', '0')} * {inner}), (R, {inner}))"
         right = self.pick(f"w.load((p * {inner}, j * C), ({inner}, C))", f"w.tiles((C, {inner}))[0, p].T")
         if self.chance(0.4):

@@ -3,7 +3,7 @@ from generated import elements, formulas, mutants, planted, products
 from generated.comparison import compare
 
 
-@pytest.mark.parametrize("first", [0, 12])
+@pytest.mark.parametrize("first", [0, 1000])
 def test_generated_programs_agree(real_device, tmp_path, first):
     names = ["cuda"] if real_device == "cuda" else ["sm_90a", "sm_80", "all-checks"]
     fates = [compare(seed, tmp_path, *names) for seed in range(first, first + 12)]

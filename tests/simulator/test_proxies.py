@@ -26,7 +26,7 @@ def computed_operand(c: tw.Out, a: tw.In, b: tw.In, BK: tw.Const):
     """The right operand goes from registers to shared memory, where wgmma reads it."""
     acc = tw.zeros(c.shape)
     for k in range(0, a.shape[1], BK):
-        acc += a.load((0, k), (c.shape[0], BK)) @ b.load((k, 0), (BK, c.shape[1]), fill=1)
+        acc += a.load((0, k), (c.shape[0], BK)) @ b.gather((k + tw.arange(BK)[:, None], tw.arange(c.shape[1]) ^ 1 ^ 1))
     c.store(acc)
 
 

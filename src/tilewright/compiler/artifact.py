@@ -34,10 +34,11 @@ class BlockShape:
     cluster: int
     pieces_per_block: int
     resident: bool  # blocks loop over pieces, so any number of blocks will do
+    blocks_per_piece: int = 1
 
     def count(self, pieces: int, capacity: int) -> int:
         """How many blocks to launch on a GPU that holds `capacity` of them at once."""
-        needed = -(-pieces // self.pieces_per_block)
+        needed = -(-pieces // self.pieces_per_block) * self.blocks_per_piece
         return min(needed, capacity) if self.resident else needed
 
 

@@ -145,5 +145,10 @@ class Variant:
 
 def block_shape(lowered: ThreadProgram) -> BlockShape:
     return BlockShape(
-        lowered.threads, lowered.shared_bytes, lowered.cluster, lowered.pieces_per_block, lowered.resident
+        lowered.threads,
+        lowered.shared_bytes,
+        lowered.cluster,
+        lowered.pieces_per_block,
+        lowered.resident,
+        lowered.blocks_per_piece,
     )

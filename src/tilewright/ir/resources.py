@@ -17,9 +17,11 @@ class Buffer:
     nbytes: int
     per_warp: bool = False  # each warp has its own copy, so using it needs no barrier of the whole block
     alignment: int = 128
+    in_cluster: bool = False  # what any of a piece's blocks writes goes to the copies of all
+    local_bytes: int = 0  # at the end of such a buffer, which each block keeps to itself
 
     def __str__(self) -> str:
-        return f"{self.nbytes} bytes{' a warp' if self.per_warp else ''}"
+        return f"{self.nbytes} bytes{' a warp' if self.per_warp else ''}{' in each block' if self.in_cluster else ''}"
 
 
 @dataclass(eq=False)

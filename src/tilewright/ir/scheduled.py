@@ -9,6 +9,7 @@ from tilewright.ir.core import Op, Value
 from tilewright.ir.layout import Layout, log2
 from tilewright.ir.program import Program
 from tilewright.ir.resources import Buffer, Ring
+from tilewright.ir.threads import WARP
 
 SWIZZLE_REPEAT = 1024  # bytes after which the widest swizzle repeats; TMA and wgmma need tiles aligned to it
 STORE_BOX_BYTES = 2048  # the most that a warp hands to TMA at once
@@ -35,10 +36,11 @@ class TileScheduler:
     backward: frozenset[int] = frozenset()  # the axes that are walked from their end
     cluster: tuple[int, ...] = ()  # the grid axis of each bit of a block's rank in its cluster
     queue: Ring | None = None  # if blocks draw their pieces on demand, it carries the numbers to the consumer
+    spread: int = 1  # the blocks of a cluster that share one piece, in which case `cluster` is empty
 
     @property
     def cluster_size(self) -> int:
-        return 1 << len(self.cluster)
+        return self.spread << len(self.cluster)
 
 
 @dataclass
@@ -58,7 +60,7 @@ class Allocation:
 
 @dataclass
 class ScheduledProgram:
-    """The passes fill this in as they go. `threads` compute one piece; a producer's are extra."""
+    """The passes fill this in as they go. `threads` compute one piece in each block; a producer's are extra."""
 
     program: Program
     threads: int
@@ -71,11 +73,25 @@ class ScheduledProgram:
     has_async_proxy: bool = True  # it came with TMA, as did early launches and waits that suspend a thread
     layouts: dict[Value, Layout] = field(default_factory=dict)
     scratch: dict[Op, Buffer] = field(default_factory=dict)  # for each operation that exchanges elements through memory
+    staged: set[Op] = field(default_factory=set)  # the loads and stores that shift their rows in shared memory
     allocation: Allocation = field(default_factory=Allocation)
 
     @property
+    def piece_threads(self) -> int:
+        return self.threads * self.scheduler.spread
+
+    @property
     def thread_bits(self) -> int:
+        """Of a layout. Those above `block_bits` are the block's rank in its cluster."""
+        return log2(self.piece_threads)
+
+    @property
+    def block_bits(self) -> int:
         return log2(self.threads)
+
+    def sharers(self, buffer: Buffer) -> int:
+        """How many threads use a buffer together."""
+        return WARP if buffer.per_warp else self.piece_threads if buffer.in_cluster else self.threads
 
     @property
     def copy_registers(self) -> int:

@@ -23,6 +23,7 @@ class ThreadProgram:
     limits: list[str] = field(default_factory=list)  # what most limits its speed, worst first, for `explain`
     largest_tile: str = ""  # what `explain` blames for spills, as a `Location.remark`
     cluster: int = 1  # blocks that run together, and reach each other's shared memory
+    blocks_per_piece: int = 1  # of a cluster, over which its tiles are spread
     starts_early: bool = False  # it waits for the stream's earlier work itself, so it may be launched before that ends
     min_blocks: int = 0  # that ptxas must leave registers for on each multiprocessor
     converts_float8: bool = False  # the target has instructions for that, which came with its float8 products

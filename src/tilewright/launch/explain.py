@@ -58,6 +58,8 @@ def explanation(form: Form, variant: Variant, call: Call, remarks: Sequence[str]
 def _resources(variant: Variant, call: Call) -> list[str]:
     block, report = variant.artifact.block, variant.artifact.report
     pieces = "1 piece" if block.pieces_per_block == 1 else f"{block.pieces_per_block} pieces"
+    if block.blocks_per_piece > 1:
+        pieces = f"1/{block.blocks_per_piece} of a piece"
     lines = [
         f"grid {call.grid}; a block has {block.threads} threads and {pieces}",
         f"{report.registers} registers, {report.spills} bytes spilled, {block.shared_bytes} bytes of shared memory",

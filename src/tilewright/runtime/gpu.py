@@ -20,6 +20,8 @@ from tilewright.runtime.recording import PyTorch
 from tilewright.runtime.reports import Reports
 from tilewright.runtime.turns import Turns
 
+_PORTABLE_CLUSTER = 8
+
 
 class CudaDevice(Device):
     def __init__(self, ordinal: int) -> None:
@@ -207,6 +209,9 @@ class CudaDevice(Device):
                 function = check(api.cuModuleGetFunction(check(api.cuModuleLoadData(cubin)), entry.encode()))
                 limit = api.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
                 check(api.cuFuncSetAttribute(function, limit, shared_bytes))
+                if cluster > _PORTABLE_CLUSTER:
+                    allowed = api.CUfunction_attribute.CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED
+                    check(api.cuFuncSetAttribute(function, allowed, 1))
                 self._loaded[key] = int(function), self._capacity(function, threads, shared_bytes, cluster)
         return self._loaded[key]
 

@@ -132,6 +132,8 @@ def describe_schedule(kernel: ScheduledProgram, setting: Setting, remarks: Remar
                     remarks.limit(op, Cost.TENTHS, f"each trip passes a {_type(op.tile)} tile between the warps")
     _describe_rings(kernel, looped, remarks)
     _describe_common(body, setting, remarks)
+    if kernel.scheduler.spread > 1:
+        remarks.note(None, f"each piece's tiles are spread over a cluster of {kernel.scheduler.spread} blocks")
     if kernel.has_producer:
         remarks.note(None, f"a producer of {counted(kernel.copying_threads, 'thread')} makes the copies")
     if starts_early(kernel):
@@ -179,6 +181,10 @@ def _describe_access(
     op: Load | Store, kernel: ScheduledProgram, accesses: Accesses, target: Target, remarks: Remarks
 ) -> None:
     access, layout, name = accesses.of(op), kernel.layouts[op.tile], op.root.name
+    if op in kernel.staged:
+        how = f"{VECTOR_BYTES}-byte accesses, shifted in shared memory"
+        remarks.note(op, f"{_kind(op)} of `{name}`, {_tile(op.tile, kernel)}; {how}")
+        return
     is_masked = isinstance(op, Store) and bool(op.mask.shape)
     nbytes = op.tile.dtype.size << (0 if is_masked else len(access.vector_bits(layout)))
     what = f"{_kind(op)} of `{name}`, {_tile(op.tile, kernel)}; {nbytes}-byte accesses"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 
 from tilewright.backends.cuda import describe
 from tilewright.backends.cuda.conversions.small_integers import convert_small_integers
@@ -98,6 +99,7 @@ def _schedule(
     describe.describe_choices(ordered, setting, choices, remarks)
 
     scheduler, multicast = choose_tile_scheduler(ordered, setting, choices, remarks)
+    scheduler = replace(scheduler, spread=choices.spread)
     pipelined = insert_pipeline(ordered, choices, multicast)
     observe("pipeline", pipelined)
     block_number = Buffer(VECTOR_BYTES) if program.ordered else None

@@ -15,7 +15,8 @@ TMA_MAX_LENGTH = 1 << 30
 class Target(NamedTuple):
     name: str
     shared_kib: int  # the most shared memory that one block may have
-    tma: bool = False  # with it come clusters, `stmatrix` and launches that start early
+    tma: bool = False  # with it come `stmatrix` and launches that start early
+    max_cluster: int = 1  # blocks
     multicast: bool = False  # TMA can fill the shared memory of a whole cluster, at full speed
     wide_atomics: bool = False  # atomic additions of bfloat16, and of whole vectors
     wgmma: bool = False
@@ -49,10 +50,10 @@ class Target(NamedTuple):
         return TARGETS.get(name, TARGETS.get(name.removesuffix("a"), smallest))._replace(name=name)
 
 
-_SINCE_HOPPER = Target("", shared_kib=227, tma=True, wide_atomics=True, float8_mma=True)
+_SINCE_HOPPER = Target("", shared_kib=227, tma=True, max_cluster=16, wide_atomics=True, float8_mma=True)
 _HOPPER = _SINCE_HOPPER._replace(name="sm_90", multicast=True, emulates_float8=True, float64_mma_rows=16)
 _BLACKWELL = _SINCE_HOPPER._replace(name="sm_103", multicast=True, emulates_float8=True, setmaxnreg=True)
-_SMALL_BLACKWELL = _SINCE_HOPPER._replace(name="sm_120", shared_kib=99, setmaxnreg=True)
+_SMALL_BLACKWELL = _SINCE_HOPPER._replace(name="sm_120", shared_kib=99, max_cluster=8, setmaxnreg=True)
 _ROWS = [
     Target("sm_80", shared_kib=163, float64_mma_rows=8),
     Target("sm_86", shared_kib=99),
@@ -62,7 +63,7 @@ _ROWS = [
     _HOPPER._replace(name="sm_90a", wgmma=True, setmaxnreg=True),
     _BLACKWELL._replace(name="sm_100", float64_mma_rows=16),
     _BLACKWELL,
-    _BLACKWELL._replace(name="sm_110"),
+    _BLACKWELL._replace(name="sm_110", max_cluster=8),
     _SMALL_BLACKWELL,
     _SMALL_BLACKWELL._replace(name="sm_121"),
 ]

@@ -46,14 +46,20 @@ def in_range(builder: Builder, index: Value, limit: Value) -> Value:
 
 
 class ThreadBuilder(Builder):
-    """`threads` work on one piece. A block may hold several such groups, each one warp, or a producer besides."""
+    """`threads` work on one piece. A block may hold several such groups, each one warp, or a producer besides.
 
-    def __init__(self, threads: int) -> None:
+    If a piece is spread over several `blocks`, its threads are numbered across them.
+    """
+
+    def __init__(self, threads: int, blocks: int = 1) -> None:
         super().__init__(Region())
         self.threads = threads
         self.hardware_thread = self.hardware("thread")
         self.warp = self.hardware("warp")
         self.thread = self.and_(self.hardware_thread, threads - 1)
+        if blocks > 1:
+            rank = self.and_(self.hardware("block"), blocks - 1)
+            self.thread = self.or_(self.thread, self.mul(rank, threads))
 
     def hardware(self, register: Literal["thread", "warp", "block", "blocks"], dtype: DType = int32) -> Value:
         return self.result(Hardware(register), dtype)

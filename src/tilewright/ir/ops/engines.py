@@ -113,6 +113,8 @@ class SetRegisters(Synchronization):
 class ClusterBarrier(Synchronization):
     """Of all the threads of all the cluster's blocks."""
 
+    orders_memory: bool = True
+
 
 @operation("await_earlier_launch", Level.THREAD, Effect.SYNCHRONIZES)
 class AwaitEarlierLaunch(Synchronization):

@@ -254,6 +254,16 @@ class ConvertLayout(Op):
         return self.result.type == self.tile.type
 
 
+@operation("finish_load", Level.SCHEDULED)
+class FinishLoad(Op):
+    """Gives the elements of a staged load, which until then are still in aligned vectors."""
+
+    tile: Value
+
+    def is_well_typed(self) -> bool:
+        return self.result.type == self.tile.type
+
+
 @operation("from_owners", Level.SCHEDULED)
 class FromOwners(Op):
     """Gives each thread that holds a copy of an element the value that the element's owner has."""

@@ -109,7 +109,7 @@ class ShuffleXor(Op):
 
 @operation("barrier", Level.SCHEDULED | Level.THREAD, Effect.SYNCHRONIZES)
 class Barrier(Op):
-    """Of a warp, or of the first `threads` threads of the block."""
+    """Of a warp, or of the first `threads` threads of the block, or in scheduled IR of a piece's whole cluster."""
 
     threads: int
 
@@ -173,6 +173,19 @@ class LoadShared(Op):
 
 @operation("store_shared", Level.THREAD, Effect.WRITES)
 class StoreShared(Op):
+    addresses: Value
+    mask: Value
+    values: Value
+    width: int
+
+    def is_well_typed(self) -> bool:
+        return self.addresses.dtype is int32 and _moves(self.addresses, self.mask, self.values, self.width)
+
+
+@operation("store_cluster", Level.THREAD, Effect.WRITES)
+class StoreCluster(Op):
+    """A `store_shared` to every block of the cluster."""
+
     addresses: Value
     mask: Value
     values: Value

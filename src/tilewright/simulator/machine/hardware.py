@@ -69,7 +69,7 @@ class Block:
         self.cluster_warps = self.warps * lowered.cluster  # each has a place in every vector clock
         self.shared = np.full(lowered.shared_bytes, 0xFF, np.uint8)
         self.shared_shadow = SharedShadow(len(self.shared), self.cluster_warps)
-        self.output_shadows: dict[str, GlobalShadow] = {}
+        self.output_shadows: dict[str, GlobalShadow] = cluster[0].output_shadows if cluster else {}
         self.mbarriers: dict[int, BarrierState] = {}  # by address
         self._named_barriers: dict[Hashable, BarrierState] = {}
 

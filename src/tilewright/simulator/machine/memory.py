@@ -17,6 +17,7 @@ from tilewright.ir.ops.threads import (
     LoadGlobal,
     LoadLocal,
     LoadShared,
+    StoreCluster,
     StoreGlobal,
     StoreLocal,
     StoreShared,
@@ -77,6 +78,15 @@ class Memory(WarpCore):
         access = self.access(op.addresses, op.mask, active, op.width, stride=dtype.size)
         memory, index = self.locate_shared(access.places, dtype, access.lanes, width=op.width, write=True)
         memory[index] = self._chosen_bits(op.values, access)
+
+    def on_store_cluster(self, op: StoreCluster, active: Mask) -> None:
+        dtype = op.values.dtype
+        access = self.access(op.addresses, op.mask, active, op.width, stride=dtype.size)
+        for block in self.block.cluster:
+            memory, index = self.locate_shared(
+                access.places, dtype, access.lanes, width=op.width, write=True, block=block
+            )
+            memory[index] = self._chosen_bits(op.values, access)
 
     def on_update(self, op: Update, active: Mask) -> np.ndarray:
         dtype = op.result.dtype

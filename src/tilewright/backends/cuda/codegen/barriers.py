@@ -54,7 +54,7 @@ class Barriers(OpPrinter):
         self.out.asm(f"{instruction} %0, {2 * WARPGROUP};", inputs=[barrier])
 
     def on_cluster_barrier(self, op: ClusterBarrier) -> None:
-        self.out.asm("barrier.cluster.arrive; barrier.cluster.wait;")
+        self.out.asm(f"barrier.cluster.arrive{'' if op.orders_memory else '.relaxed'}; barrier.cluster.wait;")
 
     def on_proxy_fence(self, op: ProxyFence) -> None:
         space = "global" if op.of_global else "shared::cta"

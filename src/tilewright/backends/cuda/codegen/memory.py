@@ -11,7 +11,15 @@ from tilewright.backends.cuda.codegen.c_types import INTEGER_CONSTRAINTS, c_type
 from tilewright.backends.cuda.codegen.writer import Writer, bind, chunks, register_list
 from tilewright.dtypes import DType
 from tilewright.ir.ops.memory import Allocate
-from tilewright.ir.ops.threads import LoadGlobal, LoadLocal, LoadShared, StoreGlobal, StoreLocal, StoreShared
+from tilewright.ir.ops.threads import (
+    LoadGlobal,
+    LoadLocal,
+    LoadShared,
+    StoreCluster,
+    StoreGlobal,
+    StoreLocal,
+    StoreShared,
+)
 from tilewright.ir.roots import Array, Root
 
 
@@ -44,6 +52,18 @@ class _Vector(NamedTuple):
     @property
     def cpp_type(self) -> str:
         return f"Words<u{8 * min(self.word.size, self.nbytes)}, {self.word_count}>"
+
+
+class ClusterMemory(OpPrinter):
+    def on_store_cluster(self, op: StoreCluster) -> None:
+        out, vector = self.out, _Vector(op.values.dtype, op.width)
+        for rank in range(self.lowered.cluster):
+            base = out.declare("u32")
+            out.asm(
+                f"mapa.shared::cluster.u32 %0, %1, {rank};", [f'"=r"({base})'], ['"r"(shared)'], clobbers_memory=False
+            )
+            addresses = [f'"r"({base} + {address})' for address in out.elements[op.addresses]]
+            _store(out, op, f"st.shared::cluster.{vector.ptx_type}", addresses)
 
 
 class GlobalMemory(OpPrinter):
@@ -153,7 +173,7 @@ def _load(
     return elements
 
 
-def _store(out: Writer, op: StoreGlobal | StoreShared, instruction: str, addresses: list[str]) -> None:
+def _store(out: Writer, op: StoreGlobal | StoreShared | StoreCluster, instruction: str, addresses: list[str]) -> None:
     vector = _Vector(op.values.dtype, op.width)
     source = register_list(1, vector.word_count) if vector.word_count > 1 else "%1"
     masks = out.broadcast(op.mask, len(addresses))

@@ -15,7 +15,13 @@ from tilewright.backends.cuda.codegen.base import Context, OpPrinter
 from tilewright.backends.cuda.codegen.collectives import Collectives
 from tilewright.backends.cuda.codegen.control import ControlFlow
 from tilewright.backends.cuda.codegen.copies import Copies
-from tilewright.backends.cuda.codegen.memory import GlobalMemory, LocalArrays, SharedMemoryAsCpp, SharedMemoryAsPtx
+from tilewright.backends.cuda.codegen.memory import (
+    ClusterMemory,
+    GlobalMemory,
+    LocalArrays,
+    SharedMemoryAsCpp,
+    SharedMemoryAsPtx,
+)
 from tilewright.backends.cuda.codegen.mma import TensorCores
 from tilewright.backends.cuda.codegen.registers import Registers
 from tilewright.backends.cuda.codegen.reports import Reports
@@ -30,6 +36,7 @@ _COMMON_PRINTERS: tuple[type[OpPrinter], ...] = (
     Arithmetic,
     Atomics,
     Barriers,
+    ClusterMemory,
     Collectives,
     ControlFlow,
     Copies,

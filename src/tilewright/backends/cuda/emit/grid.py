@@ -10,6 +10,7 @@ from tilewright.backends.cuda.memory.tma import cluster_rank
 from tilewright.backends.cuda.thread_builder import ThreadBuilder
 from tilewright.dtypes import int64, uint32, uint64
 from tilewright.ir.core import Value
+from tilewright.ir.layout import log2
 from tilewright.ir.ops.threads import DrawNumber, LoadShared, StoreShared
 from tilewright.ir.roots import Argument
 from tilewright.ir.scheduled import TileScheduler
@@ -36,8 +37,8 @@ class Grid:
         sizes = [emit.cast(emit.argument(Argument("grid", axis=axis)), dtype) for axis in range(scheduler.rank)]
         self.sizes = [emit.shr(size, cluster.count(axis)) for axis, size in enumerate(sizes)]
         self.total = functools.reduce(emit.mul, self.sizes, emit.const(1, dtype))
-        self.block = emit.cast(emit.shr(emit.hardware("block", uint32), len(cluster)), dtype)
-        self.blocks = emit.cast(emit.shr(emit.hardware("blocks", uint32), len(cluster)), dtype)
+        self.block = emit.cast(emit.shr(emit.hardware("block", uint32), log2(scheduler.cluster_size)), dtype)
+        self.blocks = emit.cast(emit.shr(emit.hardware("blocks", uint32), log2(scheduler.cluster_size)), dtype)
         self._divisors = [self._divisor(size) for size in self.sizes]
         if scheduler.band is not None:
             rows, columns = scheduler.band

@@ -21,7 +21,11 @@ from tilewright.ir.threads import WARP, WARPGROUP, ThreadProgram
 
 
 def emit_tile_kernel(kernel: ScheduledProgram, setting: Setting) -> ThreadProgram:
-    emit, scheduler, body = ThreadBuilder(kernel.threads), kernel.scheduler, kernel.program.body
+    emit, scheduler, body = (
+        ThreadBuilder(kernel.threads, kernel.scheduler.spread),
+        kernel.scheduler,
+        kernel.program.body,
+    )
     accesses, grid, tma = Accesses(setting, body), Grid(emit, scheduler), Tma(emit, setting, scheduler)
     threads, copying, split = kernel.threads * scheduler.pieces_per_block, kernel.copying_threads, kernel.register_split
     if kernel.block_number:
@@ -55,6 +59,8 @@ def emit_tile_kernel(kernel: ScheduledProgram, setting: Setting) -> ThreadProgra
         if scheduler.cluster:
             emit.insert(ClusterBarrier())  # a block must outlive its partners' arrivals
     else:
+        if scheduler.spread > 1:
+            emit.insert(ClusterBarrier(orders_memory=False))  # a block must have started before others write to it
         TileEmitter(kernel, accesses, grid, tma, produces=False).run(body.ops)
     return ThreadProgram(
         replace(kernel.program, body=emit.region),
@@ -64,6 +70,7 @@ def emit_tile_kernel(kernel: ScheduledProgram, setting: Setting) -> ThreadProgra
         scheduler.persistent,
         tma.maps,
         cluster=scheduler.cluster_size,
+        blocks_per_piece=scheduler.spread,
         starts_early=starts_early(kernel),
         converts_float8=setting.target.float8_mma,
     )

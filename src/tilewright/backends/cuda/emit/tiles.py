@@ -15,6 +15,7 @@ from tilewright.backends.cuda.memory.access import Accesses
 from tilewright.backends.cuda.memory.copies import Copier
 from tilewright.backends.cuda.memory.elements import Elements
 from tilewright.backends.cuda.memory.shared import SharedTile, read_shared, swizzled, write_shared
+from tilewright.backends.cuda.memory.staging import StagedTile
 from tilewright.backends.cuda.memory.tiles import GlobalTiles
 from tilewright.backends.cuda.memory.tma import Tma
 from tilewright.backends.cuda.mma import fma, mma_sync, wgmma
@@ -26,6 +27,7 @@ from tilewright.ir.layout import Layout, axis_bits, source_bits
 from tilewright.ir.ops import scheduled
 from tilewright.ir.ops.control import Control, Exit
 from tilewright.ir.ops.engines import (
+    ClusterBarrier,
     MbarrierExpect,
     MbarrierWait,
     PingPongSignal,
@@ -34,7 +36,7 @@ from tilewright.ir.ops.engines import (
 )
 from tilewright.ir.ops.faults import Check, Faulted, Print, Require
 from tilewright.ir.ops.memory import Atomic, Gather, Load, Store, View
-from tilewright.ir.ops.threads import BarrierAny, LaunchFaulted
+from tilewright.ir.ops.threads import Barrier, BarrierAny, LaunchFaulted
 from tilewright.ir.ops.tiles import Arange, BlockIndex, Rearrangement, Reduce, Scan, Slice, Take
 from tilewright.ir.ops.values import Apply, Bitcast, Cast, Const, LaunchArgument
 from tilewright.ir.program import may_wait
@@ -59,6 +61,7 @@ class TileEmitter:
         self.states = {ring: PipelineState(emit, kernel, ring) for ring in kernel.allocation.barriers}
         self.reporter = Reporter(emit, remembers=bool(kernel.program.body.find(Faulted)))
         self._waits: dict[Value, MbarrierWait] = {}  # for each of the consumer's stages
+        self._unfinished: dict[Value, StagedTile] = {}
 
     def run(self, ops: Sequence[Op]) -> None:
         for op in ops:
@@ -84,8 +87,11 @@ class TileEmitter:
         types = [self._registers_for(result).type for result in op.results]
         self.values.update(zip(op.results, self.emit.insert(self._own(op, regions), types).results, strict=True))
 
-    on_exit = on_asm = on_barrier = on_proxy_fence = on_wgmma_wait = on_known_uniform = _copy
+    on_exit = on_asm = on_proxy_fence = on_wgmma_wait = on_known_uniform = _copy
     on_cp_async_commit = on_cp_async_wait = _copy
+
+    def on_barrier(self, op: Barrier) -> None:
+        self.emit.insert(ClusterBarrier() if op.threads > self.kernel.threads else Barrier(op.threads))
 
     # Control.
 
@@ -168,23 +174,22 @@ class TileEmitter:
         return emit.add(start, emit.mul(emit.warp, allocation.warp_stride)) if buffer.per_warp else start
 
     def _scratch(self, op: Op) -> exchange.Scratch | None:
-        buffer = self.kernel.scratch.get(op)
-        return exchange.Scratch(self.emit, buffer, self._address(buffer)) if buffer else None
+        return self._required_scratch(op) if op in self.kernel.scratch else None
+
+    def _required_scratch(self, op: Op) -> exchange.Scratch:
+        return exchange.Scratch(self.emit, self.kernel.scratch[op], self._address(self.kernel.scratch[op]))
 
     def on_convert_layout(self, op: scheduled.ConvertLayout) -> Value:
         return exchange.convert(self.emit, self._held(op.tile), self._layout(op.result), self._scratch(op))
 
     def on_from_owners(self, op: scheduled.FromOwners) -> Value:
-        scratch = self._scratch(op)
-        assert scratch is not None
-        return exchange.from_owners(self.emit, self._held(op.tile), scratch)
+        return exchange.from_owners(self.emit, self._held(op.tile), self._required_scratch(op))
 
     def on_slice(self, op: Slice) -> Value:
         return exchange.take_slice(self.emit, op, self._held(op.source), self._layout(op.result), self._scratch(op))
 
     def on_take(self, op: Take) -> Value:
-        scratch, count = self._scratch(op), self._layout(op.result).count
-        assert scratch is not None
+        scratch, count = self._required_scratch(op), self._layout(op.result).count
         return exchange.take(self.emit, self._held(op.source), op.source.shape, self._own(op).indices, count, scratch)
 
     def _combine(self, op: Reduce | Scan) -> None:
@@ -208,11 +213,24 @@ class TileEmitter:
         """A view is no code. Each access reads its parts."""
         return op.result
 
-    def on_load(self, op: Load) -> Value:
-        return self.tiles.load(op, self.accesses.of(op), self._layout(op.result))
+    def on_load(self, op: Load) -> Value | None:
+        if op not in self.kernel.staged:
+            return self.tiles.load(op, self.accesses.of(op), self._layout(op.result))
+        self._unfinished[op.result] = self._staged_tile(op)
+        self._unfinished[op.result].start_load(self.values[op.fill])
+        return None
+
+    def on_finish_load(self, op: scheduled.FinishLoad) -> Value:
+        return self._unfinished.pop(op.tile).finish_load(self._required_scratch(op))
 
     def on_store(self, op: Store) -> None:
-        self.tiles.store(op, self.accesses.of(op), self._held(op.tile), self.values[op.mask])
+        if op in self.kernel.staged:
+            self._staged_tile(op).store(self._required_scratch(op), self.values[op.tile], self.values[op.mask])
+        else:
+            self.tiles.store(op, self.accesses.of(op), self._held(op.tile), self.values[op.mask])
+
+    def _staged_tile(self, op: Load | Store) -> StagedTile:
+        return StagedTile(self.tiles, op, self.accesses.of(op), self._layout(op.tile))
 
     def on_gather(self, op: Gather) -> Value:
         return self.tiles.gather(op, self.accesses.of_indexed(op), self._layout(op.result))

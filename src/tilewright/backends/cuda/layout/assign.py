@@ -10,11 +10,12 @@ from collections import defaultdict, deque
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from tilewright.backends.cuda.memory.access import Access, Accesses
+from tilewright.backends.cuda.memory.access import Access, Accesses, by_short_rows
+from tilewright.backends.cuda.memory.staging import is_misaligned, may_stage
 from tilewright.backends.cuda.mma.fragments import Sides, accumulator_layout
 from tilewright.backends.cuda.target import VECTOR_BYTES
 from tilewright.ir.core import Label, Op, Region, Value
-from tilewright.ir.layout import BitMap, Layout, axis_bits, dealt, inverted, projection, row_major
+from tilewright.ir.layout import BitMap, Layout, axis_bits, dealt, inverted, projection, row_major, without
 from tilewright.ir.ops.control import AnyLoop, Control, Exit
 from tilewright.ir.ops.faults import Check
 from tilewright.ir.ops.memory import Atomic, Gather, Load, Store
@@ -100,7 +101,12 @@ def _memory_anchors(body: Region, graph: _Graph, accesses: Accesses, thread_bits
         narrowest[group_of[op]] = min(access.width, narrowest.get(group_of[op], access.width))
     anchors = []
     for op, (tile, access) in found.items():
-        layout = dealt(access.order, narrowest[group_of[op]], thread_bits)
+        width, order = narrowest[group_of[op]], access.order
+        if isinstance(op, Load | Store) and (
+            op.sizes or (is_misaligned(access._replace(width=width)) and may_stage(op, access))
+        ):
+            order = by_short_rows(access.inner_bits, without(order, access.inner_bits), width)
+        layout = dealt(order, width, thread_bits)
         anchors.append(_Anchor(tile, layout, isinstance(op, Store | Atomic), op if isinstance(op, Atomic) else None))
     for read in body.find(ReadShared):
         assert isinstance(read.tile.op, InShared)

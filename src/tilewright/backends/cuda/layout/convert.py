@@ -11,6 +11,8 @@ from collections.abc import Sequence
 from tilewright.backends.cuda.layout import exchange, reductions
 from tilewright.backends.cuda.layout.assign import recomputed_tiles
 from tilewright.backends.cuda.memory.access import Accesses
+from tilewright.backends.cuda.memory.allocate import aligned
+from tilewright.backends.cuda.memory.staging import Staging, choose_staging
 from tilewright.backends.cuda.mma.fragments import Sides, can_read_across_k
 from tilewright.ir.builder import Builder
 from tilewright.ir.core import Label, Op, Region, Value, users
@@ -21,6 +23,7 @@ from tilewright.ir.ops.memory import Atomic, Load, Store
 from tilewright.ir.ops.scheduled import (
     AsyncStore,
     ConvertLayout,
+    FinishLoad,
     FromOwners,
     InShared,
     Product,
@@ -41,6 +44,7 @@ class _Converter:
         self.kernel, self.assigned, self.accesses = kernel, assigned, accesses
         self.builder = Builder(Region())
         self.recomputed = recomputed_tiles(kernel.program.body)
+        self.has_products = bool(kernel.program.body.find(Product))
         self.laid_out = set(kernel.layouts)
         self.used = set(users(kernel.program.body))
         self.moved: dict[Value, Value] = {}  # results that their operation does not leave as their users want them
@@ -61,6 +65,7 @@ class _Converter:
     def _place(self, op: Op) -> None:
         """Append `op`, after what its operands need and before what its results do."""
         made: Layout | None = None  # the layout of its results, if that is not the assigned one
+        staging: Staging | None = None
         match op:
             case Control():
                 self._control(op)
@@ -68,21 +73,35 @@ class _Converter:
                 op.values = self._for_slots(op.values, self.slots[op.target])
             case Load():
                 wanted = self._wanted(op.result)
-                made = wanted if wanted.copies else self.accesses.of(op).nearest_layout(wanted)
+                staging = self._stage(op, wanted)
+                made = wanted if wanted.copies or staging else self.accesses.of(op).nearest_layout(wanted)
                 self._all_in(op, made)
             case Store():
-                self._all_in(op, self._store_layout(op))
+                held = self._first_assigned([op.tile, op.mask])
+                layout = held or self.accesses.of(op).natural_layout(self.kernel.thread_bits)
+                if stored := self._stage(op, layout):
+                    self._all_in(op, layout)
+                    self._reserve(op, stored.nbytes, within_block=True)
+                else:
+                    self._all_in(op, self._store_layout(op, held))
             case Reduce() | Scan():
                 layout = self._first_assigned(op.tiles) or self._wanted(op.tiles[0])
                 self._all_in(op, layout)
                 for inner in op.combine.ops:  # which may use scalars from outside
                     self._all_in(inner, self.kernel.scalar_layout)
-                self._reserve(op, reductions.scratch_bytes(op, layout))
+                ranks = layout.threads[self.kernel.block_bits :]
+                is_local = (
+                    isinstance(op, Reduce) and op.commutative and set(ranks).isdisjoint(reductions.combined_bits(op))
+                )
+                self._reserve(op, reductions.scratch_bytes(op, layout, self.kernel.block_bits), within_block=is_local)
                 made = reductions.result_layout(op, layout)
             case Slice():
                 source = self._wanted(op.source)
                 self._all_in(op, source)
-                if exchange.slice_picks(op, source, self._wanted(op.result)) is None:
+                if bit := exchange.flipped_bit(op):
+                    made = source
+                    self._reserve(op, exchange.partner_bytes(source, op.result.dtype.size, bit))
+                elif exchange.slice_picks(op, source, self._wanted(op.result)) is None:
                     self._reserve(op, op.result.nbytes)
             case Take():
                 op.source = self._in(op.source, self._wanted(op.source))
@@ -98,6 +117,9 @@ class _Converter:
         self.builder.region.ops.append(op)
         for result in op.results:
             self._settle(result, made or self._wanted(result))
+        if staging:
+            self.moved[op.result] = self._append(FinishLoad(op.result), op.result, self._wanted(op.result))
+            self._reserve(self.moved[op.result].op, staging.nbytes, within_block=True)
 
     def _settle(self, result: Value, made: Layout) -> None:
         if isinstance(result.op, InShared):
@@ -145,8 +167,10 @@ class _Converter:
 
     def _convert(self, tile: Value, layout: Layout) -> Value:
         converted = self._append(ConvertLayout(tile), tile, layout)
-        if found := exchange.Exchange.between(self.kernel.layout_of(tile), layout, tile.dtype.size):
-            self._reserve(converted.op, found.nbytes, per_warp=found.within_warp)
+        if found := exchange.Exchange.between(
+            self.kernel.layout_of(tile), layout, tile.dtype.size, self.kernel.block_bits
+        ):
+            self._reserve(converted.op, found.nbytes, per_warp=found.within_warp, within_block=found.within_block)
         return converted
 
     def _append(self, op: Op, like: Value, layout: Layout) -> Value:
@@ -155,9 +179,22 @@ class _Converter:
             self.kernel.layouts[result] = layout
         return result
 
-    def _reserve(self, op: Op, nbytes: int, *, per_warp: bool = False) -> None:
-        if nbytes:
+    def _reserve(self, op: Op, nbytes: int, *, per_warp: bool = False, within_block: bool = False) -> None:
+        if nbytes and self.kernel.scheduler.spread > 1 and not within_block:
+            nbytes = aligned(nbytes, Buffer.alignment)
+            local = nbytes if isinstance(op, Reduce) and op.commutative else 0  # for its first level
+            self.kernel.scratch[op] = Buffer(nbytes + local, in_cluster=True, local_bytes=local)
+        elif nbytes:
             self.kernel.scratch[op] = Buffer(nbytes, per_warp or self.kernel.scheduler.pieces_per_block > 1)
+
+    def _stage(self, op: Load | Store, layout: Layout) -> Staging | None:
+        """Not beside products, whose rings need the memory."""
+        staging = (
+            None if self.has_products else choose_staging(op, self.accesses.of(op), layout, self.kernel.block_bits)
+        )
+        if staging:
+            self.kernel.staged.add(op)
+        return staging
 
     def _control(self, op: Control) -> None:
         self.slots[op.label] = op.slots
@@ -169,8 +206,8 @@ class _Converter:
     def _for_slots(self, values: Sequence[Value], slots: Sequence[Value]) -> list[Value]:
         return [self._in(value, self._wanted(slot)) for value, slot in zip(values, slots, strict=True)]
 
-    def _store_layout(self, op: Store) -> Layout:
-        access, held = self.accesses.of(op), self._first_assigned([op.tile, op.mask])
+    def _store_layout(self, op: Store, held: Layout | None) -> Layout:
+        access = self.accesses.of(op)
         layout = access.nearest_layout(held) if held else access.natural_layout(self.kernel.thread_bits)
         return layout.leading(access.vector_bits(layout))
 

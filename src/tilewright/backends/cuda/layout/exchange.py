@@ -11,8 +11,9 @@ from tilewright.backends.cuda.target import VECTOR_BYTES
 from tilewright.backends.cuda.thread_builder import Held, ThreadBuilder, vector
 from tilewright.ir.core import Shape, Value
 from tilewright.ir.layout import LANE_BITS, Layout, axis_bits, log2, span, without
+from tilewright.ir.ops.engines import ClusterBarrier
 from tilewright.ir.ops.groups import Shuffle
-from tilewright.ir.ops.threads import LoadShared, ShuffleXor, StoreShared
+from tilewright.ir.ops.threads import LoadShared, ShuffleXor, StoreCluster, StoreShared
 from tilewright.ir.ops.tiles import Slice
 from tilewright.ir.resources import Buffer
 from tilewright.ir.threads import WARP
@@ -26,20 +27,28 @@ class Scratch:
 
     def __init__(self, emit: ThreadBuilder, buffer: Buffer, address: Value) -> None:
         self.emit, self._buffer, self._address, self._used = emit, buffer, address, False
+        self.in_cluster, self.within_block = buffer.in_cluster, self
+        if buffer.local_bytes:
+            self.within_block = Scratch(
+                emit, Buffer(buffer.local_bytes), emit.add(address, buffer.nbytes - buffer.local_bytes)
+            )
 
     def claim(self, nbytes: int) -> Value:
         """The address, safe to write."""
-        assert nbytes <= self._buffer.nbytes
+        assert nbytes <= self._buffer.nbytes - self._buffer.local_bytes
         if self._used:
             self.barrier()
         self._used = True
         return self._address
 
     def write(self, tile: SharedTile, held: Held, copies: int | None = None) -> None:
-        write_shared(self.emit, tile, held, copies)
+        write_shared(self.emit, tile, held, copies, in_cluster=self.in_cluster)
 
     def barrier(self) -> None:
-        self.emit.barrier(WARP if self._buffer.per_warp else None)
+        if self.in_cluster:
+            self.emit.insert(ClusterBarrier())
+        else:
+            self.emit.barrier(WARP if self._buffer.per_warp else None)
 
 
 class Exchange(NamedTuple):
@@ -48,10 +57,11 @@ class Exchange(NamedTuple):
     bits: list[int]
     rounds: list[int]
     within_warp: bool
+    within_block: bool
     nbytes: int
 
     @staticmethod
-    def between(source: Layout, target: Layout, itemsize: int) -> Exchange | None:
+    def between(source: Layout, target: Layout, itemsize: int, block_bits: int) -> Exchange | None:
         """None if each thread already has its elements, and only renames its registers."""
         if source.threads == target.threads:
             return None
@@ -59,25 +69,28 @@ class Exchange(NamedTuple):
         bits = without((*target.registers, *target.threads))
         fits_warp = itemsize << len(without(bits, target.warps, common)) <= _WARP_BYTES
         within_warp = source.warps == target.warps and fits_warp
-        if within_warp:
-            bits = without(bits, target.warps)
+        within_block = source.threads[block_bits:] == target.threads[block_bits:]
+        if within_block:
+            bits = without(bits, target.warps if within_warp else target.threads[block_bits:])
         excess = log2(itemsize) + len(bits) - log2(_WARP_BYTES if within_warp else _BLOCK_BYTES)
         rounds = common[-excess:] if excess > 0 else []
         bits = without(bits, rounds)
-        return Exchange(bits, rounds, within_warp, itemsize << len(bits))
+        return Exchange(bits, rounds, within_warp, within_block, itemsize << len(bits))
 
 
 def convert(emit: ThreadBuilder, held: Held, layout: Layout, scratch: Scratch | None) -> Value:
     """A tile's registers in another layout."""
     source, size = held.layout, held.registers.dtype.size
-    exchange = Exchange.between(source, layout, size)
+    exchange = Exchange.between(source, layout, size, log2(emit.threads))
     if exchange is None:
         return emit.renamed(held, layout.registers)
     assert scratch is not None
     rounds = exchange.rounds
     source_part, part = source.lacking(rounds), layout.lacking(rounds)
     places = _places(exchange.bits, source_part, part, size)
-    copies = source.copies % WARP if exchange.within_warp else source.copies
+    copies = source.copies
+    if exchange.within_block:
+        scratch, copies = scratch.within_block, copies % (WARP if exchange.within_warp else emit.threads)
     results = []
     for registers in emit.split(emit.renamed(held, [*source_part.registers, *rounds]), 1 << len(rounds)):
         tile = SharedTile(scratch.claim(exchange.nbytes), registers.dtype, places)
@@ -165,6 +178,12 @@ def from_owners(emit: ThreadBuilder, held: Held, scratch: Scratch) -> Value:
     return read_shared(emit, tile, layout)
 
 
+def flipped_bit(op: Slice) -> int | None:
+    """The index bit that a slice flips, if all that it does is reverse an axis of length 2."""
+    axes = [bits for bits, step in zip(axis_bits(op.source.shape), op.steps, strict=True) if step != 1]
+    return axes[0][0] if op.source.shape == op.result.shape and list(map(len, axes)) == [1] else None
+
+
 def slice_picks(op: Slice, source: Layout, target: Layout) -> list[int] | None:
     """If every thread already has its part of a slice, the source's register for each of the result's."""
     axes = list(zip(op.starts, op.steps, axis_bits(op.source.shape), axis_bits(op.result.shape), strict=True))
@@ -188,6 +207,8 @@ def slice_picks(op: Slice, source: Layout, target: Layout) -> list[int] | None:
 
 def take_slice(emit: ThreadBuilder, op: Slice, held: Held, layout: Layout, scratch: Scratch | None) -> Value:
     """A renaming, or else each thread writes the elements that belong to the slice, and reads its own."""
+    if bit := flipped_bit(op):
+        return partner(emit, held, bit, scratch)
     if scratch is None:
         picks = slice_picks(op, held.layout, layout)
         assert picks is not None
@@ -203,7 +224,8 @@ def take_slice(emit: ThreadBuilder, op: Slice, held: Held, layout: Layout, scrat
         chosen = emit.and_(chosen, emit.and_(on_step, inside))
         if own:
             place = emit.add(place, emit.mul(coordinate, own[0] * dtype.size))
-    emit.insert(StoreShared(emit.broadcast(place, vector(held.layout.count)), chosen, held.registers, width=1))
+    store = StoreCluster if scratch.in_cluster else StoreShared
+    emit.insert(store(emit.broadcast(place, vector(held.layout.count)), chosen, held.registers, width=1))
     scratch.barrier()
     return read_shared(emit, SharedTile(base, dtype, {bit: bit * dtype.size for axis in axes for bit in axis}), layout)
 

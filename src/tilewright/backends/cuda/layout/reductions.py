@@ -8,7 +8,7 @@ from tilewright.backends.cuda.layout.exchange import Exchange, Scratch, convert,
 from tilewright.backends.cuda.thread_builder import Held, ThreadBuilder
 from tilewright.dtypes import bool_
 from tilewright.ir.core import Value
-from tilewright.ir.layout import Layout, axis_bits, projection, without
+from tilewright.ir.layout import LANE_BITS, Layout, axis_bits, log2, projection, without
 from tilewright.ir.ops.tiles import Reduce, Scan
 
 Values = list[Value]  # a thread's registers of each of the tiles that are combined together
@@ -24,7 +24,7 @@ def result_layout(op: Reduce | Scan, layout: Layout) -> Layout:
     return layout if isinstance(op, Scan) else layout.through(projection(op))
 
 
-def scratch_bytes(op: Reduce | Scan, layout: Layout) -> int:
+def scratch_bytes(op: Reduce | Scan, layout: Layout, block_bits: int) -> int:
     """How much shared memory it takes to combine across warps."""
     bits, sizes = combined_bits(op), {tile.dtype.size for tile in op.tiles}
     if isinstance(op, Scan):
@@ -37,8 +37,13 @@ def scratch_bytes(op: Reduce | Scan, layout: Layout) -> int:
     for bit, register_bit in _trades(partial, bits):
         partial = _traded(partial, bit, register_bit)
     partial = partial.lacking(without(bits, layout.warps))
-    exchanges = (Exchange.between(partial, _gathered(partial, bits), size) for size in sizes)
-    return max((exchange.nbytes for exchange in exchanges if exchange), default=0)
+    most = 0
+    while not set(partial.warps).isdisjoint(bits):
+        gathered = _gathered(partial, bits, block_bits)
+        exchanges = (Exchange.between(partial, gathered, size, block_bits) for size in sizes)
+        most = max(most, *(exchange.nbytes for exchange in exchanges if exchange))
+        partial = gathered.lacking(without(bits, gathered.warps))
+    return most
 
 
 def _trades(layout: Layout, bits: Sequence[int]) -> list[tuple[int, int]]:
@@ -63,11 +68,16 @@ def _traded(layout: Layout, bit: int, register_bit: int) -> Layout:
     return Layout.of(without(layout.registers, [register_bit]), threads)
 
 
-def _gathered(partial: Layout, bits: Sequence[int]) -> Layout:
-    """Every warp takes all the warps' partial results, in its idle lanes and then in registers, to finish alone."""
-    across = [bit for bit in partial.warps if bit in bits]
+def _gathered(partial: Layout, bits: Sequence[int], block_bits: int) -> Layout:
+    """Every warp takes all the warps' partial results, in its idle lanes and then in registers, to finish alone.
+
+    Those of its own block come first, so that fewer cross between a cluster's blocks.
+    """
+    across = [bit for bit in partial.threads[LANE_BITS:block_bits] if bit in bits]
+    across = across or [bit for bit in partial.warps if bit in bits]
+    warps = partial.lacking(across).warps
     lanes = [across.pop() if across and not bit else bit for bit in partial.lanes]
-    return Layout.of([*partial.registers, *across], [*lanes, *partial.lacking(bits).warps])
+    return Layout.of([*partial.registers, *across], [*lanes, *warps])
 
 
 class Combiner:
@@ -111,7 +121,7 @@ class Combiner:
             layout = layout.lacking([bit])
         if set(layout.warps).isdisjoint(bits):
             return values, layout
-        gathered = _gathered(layout, bits)
+        gathered = _gathered(layout, bits, log2(self.emit.threads))
         values = [convert(self.emit, Held(value, layout), gathered, self.scratch) for value in values]
         return self._fold_threads(values, gathered, bits)
 

@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from tilewright.backends.cuda.memory.alignment import Alignment
 from tilewright.backends.cuda.setting import Setting
 from tilewright.backends.cuda.target import VECTOR_BYTES
 from tilewright.ir.core import Region, Shape, Value, users
-from tilewright.ir.layout import Layout, axis_bits, dealt, log2, without
+from tilewright.ir.layout import LANE_BITS, Layout, axis_bits, dealt, log2, without
 from tilewright.ir.ops.memory import Atomic, Gather, Load, Read, Store, Write
 from tilewright.ir.roots import Root
 from tilewright.lazy import cached_property
 
 _SECTOR_BYTES, LINE_BYTES = 32, 128
+_ROW_ELEMENTS, _FEWEST_LANES = 32, 8  # for each thread; for each row
 _MIN_SHIFTED = 4  # elements in a vector that takes two loads
 
 
@@ -172,3 +174,12 @@ def _along(op: Gather | Atomic, run: tuple[int, ...]) -> Access:
         return Access(op.root, shape, row_major, None, 1, True)
     length = max(n for n in range(len(run) + 1) if list(run[:n]) == axes[inner][:n])
     return Access(op.root, shape, [*axes[inner], *without(row_major, axes[inner])], inner, 1 << length, True)
+
+
+def by_short_rows(columns: Sequence[int], others: Sequence[int], width: int) -> list[int]:
+    """An order of index bits that gives a row to few lanes, with many elements each.
+
+    Its reductions then take few shuffles, and its padding lies in whole registers.
+    """
+    lanes = min(max(len(columns) - log2(_ROW_ELEMENTS), log2(_FEWEST_LANES)), LANE_BITS)
+    return [*columns[: log2(width) + lanes], *others, *columns[log2(width) + lanes :]]

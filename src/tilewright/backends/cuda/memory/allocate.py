@@ -89,8 +89,10 @@ def _live_ranges(kernel: ScheduledProgram) -> dict[Buffer, Live]:
     """An operand's buffer dies with its product, since `schedule.waits` waits at once for a product that reads one."""
     ops = list(kernel.program.body.walk())
     ranges = {kernel.block_number: Live(0, len(ops))} if kernel.block_number else {}
+    # Another block may write to one of these long before this block gets to it.
+    ranges |= {buffer: Live(0, len(ops)) for buffer in kernel.scratch.values() if buffer.in_cluster}
     for at, op in enumerate(ops):
-        if buffer := op.buffer if isinstance(op, WriteShared) else kernel.scratch.get(op):
+        if (buffer := op.buffer if isinstance(op, WriteShared) else kernel.scratch.get(op)) and not buffer.in_cluster:
             ranges[buffer] = Live(at, at)
         for operand in op.operands:
             if isinstance(operand.op, WriteShared):

@@ -68,14 +68,12 @@ class Copier:
     def _by_registers(self, op: CopyTile | CopyRows, targets: Value, takes_part: Value) -> None:
         emit, elements, width = self.emit, self.tiles.elements, op.plan.width
         each = max(2 * width * op.root.dtype.size // 4, 1)
-        count = min(_PART_REGISTERS // each, targets.size)
+        plan, count = op.plan, _PART_REGISTERS // each
+        copied = plan.trimming.copied if plan.trimming else plan.shape
+        real = [i for i, index in enumerate(span(plan.starts.registers)) if not is_padding(index, plan.shape, copied)]
         fill, queue = self.tiles.own(op.fill), self._unwritten[op.stage]
-        for numbers in (range(first, first + count) for first in range(0, targets.size, count)):
-            if op.plan.trimming and is_padding(
-                span(op.plan.starts.registers)[numbers.start], op.shape, op.plan.trimming.copied
-            ):
-                continue
-            while queue and count * each + sum(part.registers for part in queue) > self.registers:
+        for numbers in (real[first : first + count] for first in range(0, len(real), count)):
+            while queue and len(numbers) * each + sum(part.registers for part in queue) > self.registers:
                 self._write(queue.popleft())
             vectors = self.tiles.vectors(op, numbers)
             read: Value | Unshifted
@@ -83,7 +81,7 @@ class Copier:
                 read = elements.load(op.root, vectors.places, vectors.inside(), 1, fill)
             else:
                 read = read_unaligned(elements, op.root, vectors, fill)
-            queue.append(_Part(read, count * each, emit.pick(targets, numbers), emit.pick(takes_part, numbers)))
+            queue.append(_Part(read, len(numbers) * each, emit.pick(targets, numbers), emit.pick(takes_part, numbers)))
 
     def _write(self, part: _Part) -> None:
         values = shifted(self.emit, part.read) if isinstance(part.read, Unshifted) else part.read

@@ -32,7 +32,7 @@ class GlobalTiles:
             loaded = self.elements.load(op.root, offsets, inside, 1 << len(bits), self.own(op.fill))
             return [self.emit.renamed(Held(loaded, ordered), layout.registers)]
 
-        return self._widest(op, access, access.vector_bits(layout), move)[0]
+        return self._widest(op, access, layout, access.vector_bits(layout), move)[0]
 
     def store(self, op: Store, access: Access, held: Held, mask: Value) -> None:
         emit, layout = self.emit, held.layout
@@ -45,7 +45,7 @@ class GlobalTiles:
             write(op.root, offsets, allowed, emit.renamed(held, ordered.registers), 1 << len(bits))
             return []
 
-        self._widest(op, access, [] if mask.shape else access.vector_bits(layout), move)
+        self._widest(op, access, layout, [] if mask.shape else access.vector_bits(layout), move)
 
     def gather(self, op: Gather, access: Access, layout: Layout) -> Value:
         emit, bits = self.emit, access.vector_bits(layout)
@@ -82,8 +82,8 @@ class GlobalTiles:
                 valid = emit.where(valid, emit.minimum(emit.sub(self._room(op, plan.inner), within), plan.width), 0)
         return emit.broadcast(self._place(op.window, indices, plan.width), vector(plan.starts.count)), valid
 
-    def vectors(self, op: CopyTile | CopyRows, part: range) -> Vectors:
-        """Those of this thread's that have these numbers, an aligned run of them. They may start anywhere."""
+    def vectors(self, op: CopyTile | CopyRows, part: Sequence[int]) -> Vectors:
+        """Those of this thread's that have these numbers. They may start anywhere."""
         emit, plan, layout = self.emit, op.plan, op.plan.index_layout
 
         def inside() -> Value:
@@ -91,11 +91,14 @@ class GlobalTiles:
                 _, flags = self._locate(op, layout)
             else:
                 flags = emit.and_(self.own(op.mask), self.own(op.window.enabled))
-            return emit.pick(flags, range(part.start * plan.width, part.stop * plan.width))
+            return emit.pick(flags, [number * plan.width + i for number in part for i in range(plan.width)])
 
-        if isinstance(op, CopyTile):  # they span a box, which lies inside the view if its corners do
-            indices, corners = self._indices(op), [-1] if op.forward else [0, -1]
-            deciding = emit.pick(inside(), [corner % (len(part) * plan.width) for corner in corners])
+        if isinstance(op, CopyTile):
+            ends = [plan.width - 1] if op.forward else [0, plan.width - 1]
+            indices, deciding = (
+                self._indices(op),
+                emit.pick(inside(), [i * plan.width + end for i in range(len(part)) for end in ends]),
+            )
         else:
             indices = self._at_vector_starts(op.indices, layout, list(layout.registers[: log2(plan.width)]))
             deciding = inside()
@@ -117,14 +120,25 @@ class GlobalTiles:
                 coordinates[axis] = self.emit.add(coordinates[axis], self.emit.mul(index, step))
         return coordinates
 
-    def _widest(self, op: Load | Store, access: Access, bits: list[int], move: Move) -> list[Value]:
-        """Move vectors, except in a tile whose edge may cut through one."""
+    def _widest(self, op: Load | Store, access: Access, layout: Layout, bits: list[int], move: Move) -> list[Value]:
+        """Move vectors, except in a thread that has one which the view's edge cuts through."""
         if not bits or access.whole or access.inner is None:
             return move(bits)
-        uncut = self.emit.eq(self.emit.and_(self._room(op, access.inner), (1 << len(bits)) - 1), 0)
-        return self.emit.branch(uncut, lambda: move(bits), lambda: move([]))
+        emit, room = self.emit, self._room(op, access.inner)
+        own, _ = emit.coordinate_parts(layout, access.inner_bits)
+        shared = sum(1 << i for i, bit in enumerate(access.inner_bits) if bit in layout.threads)
+        uncut = emit.or_(emit.eq(emit.and_(room, (1 << len(bits)) - 1), 0), emit.ne(emit.and_(room, shared), own))
+        return emit.branch(uncut, lambda: move(bits), lambda: move([]))
 
-    def _locate(self, op: Located, layout: Layout) -> tuple[Value, Value]:
+    def runs(self, op: Load | Store, layout: Layout, inner: int, length: int) -> tuple[Value, Value, Value]:
+        """For a run of `length` from each element of `layout`: its offset, and where it enters and leaves the view."""
+        emit, (places, inside) = self.emit, self._locate(op, layout, unchecked=inner)
+        first = emit.coordinates(layout, axis_bits(op.shape)[inner])
+        end = emit.where(inside, emit.minimum(emit.maximum(emit.sub(self._room(op, inner), first), 0), length), 0)
+        before = emit.const(0) if self._is_forward(op, inner) else self._before(op, inner)
+        return places, emit.minimum(emit.maximum(emit.sub(emit.sub(0, before), first), 0), end), end
+
+    def _locate(self, op: Located, layout: Layout, unchecked: int | None = None) -> tuple[Value, Value]:
         """For each register of `layout`, its element's offset in the tensor, and whether that is inside the view."""
         emit, window, shape = self.emit, op.window, op.shape
         start = self._origin(window)
@@ -136,23 +150,33 @@ class GlobalTiles:
             start = emit.add(start, emit.mul(emit.add(offset, emit.cast(own, int64)), stride))
             if any(registers):
                 spread = emit.add(spread, emit.mul(emit.table(registers, int64), stride))
-            inside = emit.and_(inside, self._is_inside(op, axis, own, registers))
+            if axis != unchecked:
+                inside = emit.and_(inside, self._is_inside(op, axis, own, registers))
         return emit.broadcast(emit.add(start, spread), vector(layout.count)), emit.without_padding(
             inside, layout, shape, op.sizes
         )
 
     def _is_inside(self, op: Located, axis: int, own: Value, registers: list[int]) -> Value:
         """Whether each coordinate, which is the thread's `own` part plus a register's, lies in the view."""
-        emit, room, offset = self.emit, self._room(op, axis), self.own(op.offsets[axis])
-        if op.forward or (offset.constant is not None and offset.constant >= 0):
+        emit, room = self.emit, self._room(op, axis)
+        if self._is_forward(op, axis):
             if not any(registers):
                 return emit.lt(own, room)
             return emit.lt(emit.table(registers), emit.sub(emit.maximum(room, 0), own))  # no register for each sum
         # One unsigned comparison tests both ends. `room` and `before` are clamped to the tile's size, so nothing wraps.
-        offset = emit.cast(offset, int32) if is_narrow(offset) else offset
-        before = emit.cast(emit.minimum(emit.maximum(offset, -op.shape[axis]), 0), int32)
+        before = self._before(op, axis)
         position = emit.add(emit.add(own, before), emit.table(registers)) if any(registers) else emit.add(own, before)
         return emit.lt(emit.cast(position, uint32), emit.cast(emit.maximum(emit.add(room, before), 0), uint32))
+
+    def _is_forward(self, op: Located, axis: int) -> bool:
+        offset = self.own(op.offsets[axis]).constant
+        return op.forward or (offset is not None and offset >= 0)
+
+    def _before(self, op: Located, axis: int) -> Value:
+        """The offset if it is negative, down to minus the tile's size, as int32."""
+        emit, offset = self.emit, self.own(op.offsets[axis])
+        offset = emit.cast(offset, int32) if is_narrow(offset) else offset
+        return emit.cast(emit.minimum(emit.maximum(offset, -op.shape[axis]), 0), int32)
 
     def _is_short_length(self, extent: Value) -> bool:
         """Whether this is a length of a tensor that TMA could describe, which is below 2**30."""

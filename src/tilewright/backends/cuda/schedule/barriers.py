@@ -52,20 +52,16 @@ class Touch(NamedTuple):
     writes: bool
     pattern: Hashable = None
 
-    @property
-    def is_per_warp(self) -> bool:
-        return isinstance(self.memory, Buffer) and self.memory.per_warp
-
 
 def insert_barriers(kernel: ScheduledProgram) -> None:
     _Barriers(kernel).visit(kernel.program.body)
 
 
 def has_block_barrier(kernel: ScheduledProgram, op: Op) -> bool:
-    """Whether all the threads of a piece meet in this operation."""
+    """Whether all of a block's computing threads meet in this operation."""
     if buffer := kernel.scratch.get(op):
-        return not buffer.per_warp or kernel.threads == WARP
-    return isinstance(op, Barrier) and op.threads == kernel.threads
+        return kernel.sharers(buffer) >= kernel.threads
+    return isinstance(op, Barrier) and op.threads >= kernel.threads
 
 
 def _is_wgmma(op: Op) -> bool:
@@ -136,15 +132,15 @@ class _Barriers:
         elif isinstance(op, AsyncStore) and self._is_read(op.root.name):
             self.builder.insert(ProxyFence(of_global=True))
             self._barrier(self.kernel.threads)
-        elif isinstance(op, Atomic) and op.order in _RELEASING:  # barriers extend an atomic's order to the whole block
-            self._barrier(self.kernel.threads)
+        elif isinstance(op, Atomic) and op.order in _RELEASING:  # barriers extend an atomic's order to the whole piece
+            self._barrier(self.kernel.piece_threads)
         for touch in touches:
             if any(self._conflict(earlier, touch) for earlier in self.unordered):
-                self._barrier(WARP if touch.is_per_warp else self.kernel.threads)
+                self._barrier(self._sharers(touch))
 
     def _after(self, op: Op) -> None:
         if has_block_barrier(self.kernel, op):
-            self.unordered = set()
+            self._order(op.threads if isinstance(op, Barrier) else self.kernel.sharers(self.kernel.scratch[op]))
         self.unordered.update(self._touches(op))
         if (
             isinstance(op, WaitFull)
@@ -155,15 +151,21 @@ class _Barriers:
             self.builder.insert(ProxyFence())
         is_spread = any(isinstance(user, FromOwners) for result in op.results for user in self.users.get(result, []))
         if isinstance(op, Atomic) and op.order in _ACQUIRING and not is_spread:
-            self._barrier(self.kernel.threads)
+            self._barrier(self.kernel.piece_threads)
 
     def _barrier(self, threads: int) -> None:
         self.builder.insert(Barrier(threads))
-        self.unordered = {touch for touch in self.unordered if threads < self.kernel.threads and not touch.is_per_warp}
+        self._order(threads)
+
+    def _order(self, threads: int) -> None:
+        self.unordered = {touch for touch in self.unordered if self._sharers(touch) > threads}
+
+    def _sharers(self, touch: Touch) -> int:
+        return self.kernel.sharers(touch.memory) if isinstance(touch.memory, Buffer) else self.kernel.piece_threads
 
     def _conflict(self, a: Touch, b: Touch) -> bool:
         if isinstance(a.memory, Buffer) and isinstance(b.memory, Buffer):
-            meet = a.is_per_warp == b.is_per_warp and self.kernel.allocation.overlap(a.memory, b.memory)
+            meet = a.memory.per_warp == b.memory.per_warp and self.kernel.allocation.overlap(a.memory, b.memory)
         else:
             meet = a.memory == b.memory
         return meet and (a.writes or b.writes) and (a.pattern is None or a.pattern != b.pattern)
@@ -171,7 +173,7 @@ class _Barriers:
     def _touches(self, op: Op) -> Iterator[Touch]:
         if buffer := op.buffer if isinstance(op, WriteShared) else self.kernel.scratch.get(op):
             yield Touch(buffer, writes=True)
-        elif isinstance(op, Product):
+        if isinstance(op, Product):
             yield from (Touch(x.op.buffer, writes=False) for x in op.factors if isinstance(x.op, WriteShared))
         elif isinstance(op, Load | Store | Gather | Atomic) and op.root.writable:
             writes = op.operation != "load" if isinstance(op, Atomic) else isinstance(op, Store)
@@ -184,7 +186,7 @@ class _Barriers:
             return None if op.result.shape else "the first thread"
         if isinstance(op, Store) and op.adds:
             return "adds"
-        if isinstance(op, Gather) or (layout := self.kernel.layout_of(op.tile)).copies:
+        if isinstance(op, Gather) or op in self.kernel.staged or (layout := self.kernel.layout_of(op.tile)).copies:
             return None
         return _Tile((op.view, *op.offsets), op.tile.shape, layout.threads)
 

@@ -11,6 +11,7 @@ from tilewright.backends.cuda.remarks import Refusal
 from tilewright.backends.cuda.schedule.compaction import compact_stages
 from tilewright.backends.cuda.schedule.prefetch import NoRoom, Prefetch, choose_prefetch, result_bytes
 from tilewright.backends.cuda.schedule.repeatable import Reporting, choose_reporting
+from tilewright.backends.cuda.schedule.spreading import MAX_SPREAD_BYTES, choose_spread
 from tilewright.backends.cuda.schedule.transport import is_small
 from tilewright.backends.cuda.schedule.warps import SMALL_PIECE, choose_threads
 from tilewright.backends.cuda.setting import Setting
@@ -42,6 +43,7 @@ class Choices(NamedTuple):
     slower_engines: dict[Dot, Refusal]  # why a product does not use a faster one
     threads: int
     pieces_per_block: int
+    spread: int  # blocks for each piece
     moves_registers: bool  # from a producer to the consumer
 
     @property
@@ -72,7 +74,9 @@ class Choices(NamedTuple):
 
 
 def choose(program: Program, setting: Setting, no_room: NoRoom) -> Choices:
-    prefetch, dots = choose_prefetch(program, setting, no_room), program.body.find(Dot)
+    spreading, dots = choose_spread(program, setting), program.body.find(Dot)
+    spread = 1 if isinstance(spreading, Refusal) else spreading
+    prefetch = choose_prefetch(program, setting, no_room._replace(rings=spread > 1))
     chained = any(map(is_chained, dots))
     mma: dict[Dot, MmaChoice] = {}
     slower_engines: dict[Dot, Refusal] = {}
@@ -85,30 +89,37 @@ def choose(program: Program, setting: Setting, no_room: NoRoom) -> Choices:
     tiles = [
         value for op in program.body.walk() for value in op.results if value.shape and not prefetch.in_place(value)
     ]
-    _refuse_oversized(program, tiles, {dot for dot, choice in mma.items() if choice.engine != "fma"})
-    wanted = choose_threads(program, tiles, mma, setting.hints.warps, prefetch)
+    _refuse_oversized(program, tiles, {dot for dot, choice in mma.items() if choice.engine != "fma"}, spreading)
+    wanted = choose_threads(program, tiles, mma, setting.hints.warps, prefetch, spread)
     threads = min(wanted, _MAX_CONSUMERS if prefetch.has_producer else BLOCK)
     is_small = threads == WARP and all(tile.size <= SMALL_PIECE for tile in tiles)
     pieces = _WARPS_OF_SMALL_PIECES if is_small and not (dots or prefetch.rings or program.ordered) else 1
     compact_stages(prefetch, mma, threads)
     reporting = choose_reporting(program, prefetch.batch_of, prefetch.has_producer)
     moves_registers = prefetch.has_producer and setting.target.setmaxnreg
-    return Choices(prefetch, reporting, mma, slower_engines, threads, pieces, moves_registers)
+    return Choices(prefetch, reporting, mma, slower_engines, threads, pieces, spread, moves_registers)
 
 
 def _is_same_or_cast(tile: Value, source: Value) -> bool:
     return tile is source or (isinstance(tile.op, Cast) and tile.op.source is source)
 
 
-def _refuse_oversized(program: Program, tiles: list[Value], on_tensor_cores: Collection[Op]) -> None:
+def _refuse_oversized(
+    program: Program, tiles: list[Value], on_tensor_cores: Collection[Op], spread: int | Refusal
+) -> None:
+    most, whose, advice = REGISTER_FILE_BYTES, "block", "Use smaller pieces, or loop over smaller tiles."
+    if isinstance(spread, Refusal):
+        advice = f"It cannot spread over a cluster, since {spread.reason}. {advice}"
+    elif spread > 1:
+        most, whose = MAX_SPREAD_BYTES, "cluster"
     for tile in tiles:
-        limit = MAX_RESULT_BYTES if tile.op in on_tensor_cores else REGISTER_FILE_BYTES
+        limit = MAX_RESULT_BYTES if tile.op in on_tensor_cores else most
         nbytes = max(program.real_size(tile) * tile.dtype.size, tile.nbytes // _MOST_PADDING)
         if nbytes > limit and tile not in recomputed_tiles(program.body):
             size = f"{nbytes // 1024} KiB, and the limit here is {limit // 1024} KiB"
             what = f"a {tile.dtype} tile of shape {program.real_shape(tile)}"
-            message = f"{what} cannot fit in a block's registers: it is {size}"
-            raise CompileError(message, "Use smaller pieces, or loop over smaller tiles.", tile.op.location)
+            message = f"{what} cannot fit in a {whose}'s registers: it is {size}"
+            raise CompileError(message, advice, tile.op.location)
 
 
 def is_chained(dot: Dot) -> bool:

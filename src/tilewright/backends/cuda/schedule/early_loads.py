@@ -16,6 +16,7 @@ from tilewright.ir.ops.scheduled import Product
 from tilewright.ir.scheduled import ScheduledProgram
 
 _MAX_REGISTERS = 12  # that early loads may hold at any one place
+_STAGED_DISCOUNT = 4
 
 
 @dataclass
@@ -43,6 +44,8 @@ def _reorder(region: Region, kernel: ScheduledProgram, remarks: Remarks) -> None
                 stretches[-1].room = 0
             continue
         registers = kernel.layout_of(op.result).count * op.result.dtype.size // 4 or 1
+        if op in kernel.staged:  # it would otherwise wait behind a barrier
+            registers = min(registers // _STAGED_DISCOUNT, _MAX_REGISTERS)
         if op.root.writable or not _join(op, registers, stretches):
             stretches.append(_Stretch([op], [], _MAX_REGISTERS))
         elif op.result.shape and any(other.effects for other in stretches[-1].rest):

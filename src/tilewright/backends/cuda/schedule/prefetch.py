@@ -104,6 +104,7 @@ class NoRoom(NamedTuple):
 
     tensors: tuple[str, ...] = ()
     producer: bool = False
+    rings: bool = False  # since the tiles are spread over a cluster
 
 
 def choose_prefetch(program: Program, setting: Setting, no_room: NoRoom) -> Prefetch:
@@ -274,6 +275,8 @@ class _Chooser:
             return Refusal("it is a lookup, whose indices are fetched ahead instead")
         if self.loops_without_loading:
             return Refusal("the time goes into a loop that loads nothing, where more blocks gain more than a producer")
+        if self.no_room.rings:
+            return Refusal("the piece is spread over a cluster")
         if self.program.ordered:
             return Refusal("the kernel is ordered")
         transport = choose_transport(read, self.accesses, self.setting, self.with_producer)

@@ -17,11 +17,11 @@ _RESULTS_OF_A_WARPGROUP = 96 * 1024  # bytes, which take three quarters of its r
 
 
 def choose_threads(
-    program: Program, tiles: list[Value], mma: dict[Dot, MmaChoice], warps: int | None, prefetch: Prefetch
+    program: Program, tiles: list[Value], mma: dict[Dot, MmaChoice], warps: int | None, prefetch: Prefetch, blocks: int
 ) -> int:
-    """How many compute a piece that holds these tiles in registers."""
+    """How many in each of its `blocks` compute a piece that holds these tiles in registers."""
     real = max(map(program.real_size, tiles), default=1)
-    (largest,) = padded_shape((real,))
+    (largest,) = padded_shape((max(real // blocks, 1),))
     if mma and real <= _MOST_IN_TWO_WARPGROUPS < largest:
         largest //= 2
     by_wgmma = {dot: choice for dot, choice in mma.items() if choice.engine == "wgmma"}

@@ -1,0 +1,218 @@
+"""Loads and stores of rows that start misaligned, in aligned vectors all the same, by way of shared memory.
+
+A row lies in its buffer as it does in the tensor, `shift` elements after the start of a vector. So whole vectors move
+between the two, and threads reach their own elements at a run-time offset. The first and the last vector of each row
+move an element at a time. Where a cluster's blocks share a row, each block's runs of it count as rows of their own.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from tilewright.backends.cuda.layout.exchange import Scratch
+from tilewright.backends.cuda.memory.access import Access, by_short_rows
+from tilewright.backends.cuda.memory.realign import misalignment
+from tilewright.backends.cuda.memory.tiles import GlobalTiles
+from tilewright.backends.cuda.target import VECTOR_BYTES
+from tilewright.backends.cuda.thread_builder import Held, ThreadBuilder, vector
+from tilewright.dtypes import int64
+from tilewright.ir.core import Value
+from tilewright.ir.layout import Layout, dealt, is_padding, log2, span, without
+from tilewright.ir.ops.memory import Load, Store
+from tilewright.ir.ops.threads import LoadShared, StoreShared
+
+_MIN_DIRECT_BYTES = 4  # in each thread's access
+_MIN_ROW_VECTORS, _MIN_REGISTERS = 4, 4
+_MAX_BUFFER_BYTES = 80 * 1024
+
+
+class Staging(NamedTuple):
+    """A buffer has `rows` rows of `pitch` elements, of which the tile's `length` come after the shift."""
+
+    columns: list[int]  # the index bits along a row
+    numbers: list[int]  # those that number a block's rows
+    ranks: tuple[int, ...]  # those that choose a block
+    length: int
+    pitch: int
+    rows: int
+    width: int  # of a vector, in elements
+
+    @property
+    def nbytes(self) -> int:
+        return self.rows * self.pitch // self.width * VECTOR_BYTES
+
+
+def may_stage(op: Load | Store, access: Access) -> bool:
+    """Whether the access is one of plain rows, long enough for their ends not to be most of them."""
+    if access.inner is None or op.window.steps[access.inner] != 1 or op.root.scope or op.tile.dtype.kind == "bool":
+        return False
+    is_long = op.shape[access.inner] * op.tile.dtype.size >= _MIN_ROW_VECTORS * VECTOR_BYTES
+    return is_long and not (isinstance(op, Store) and op.mask.shape)
+
+
+def is_misaligned(access: Access) -> bool:
+    return access.width * access.root.dtype.size < _MIN_DIRECT_BYTES
+
+
+def choose_staging(op: Load | Store, access: Access, layout: Layout, block_bits: int) -> Staging | None:
+    """An aligned matrix is staged too, if it shares the narrow layout of one that is not."""
+    size = op.tile.dtype.size
+    is_narrow = size << len(access.vector_bits(layout)) < _MIN_DIRECT_BYTES
+    if not is_narrow or not may_stage(op, access) or layout.copies or layout.count < _MIN_REGISTERS:
+        return None
+    if not is_misaligned(access) and op.root.ndim == 1:  # like a row of weights, which the cache holds
+        return None
+    ranks, width, sizes = layout.threads[block_bits:], VECTOR_BYTES // size, op.sizes or op.shape
+    columns = Layout.of(without(access.inner_bits, ranks), ()).run(access.inner_bits)
+    numbers = without(access.order, columns, ranks)
+    if 1 << len(columns) < _MIN_ROW_VECTORS * width or access.inner is None:
+        return None
+    length = min(sizes[access.inner], 1 << len(columns))
+    rows = 1 + max(i for i, index in enumerate(span(numbers)) if not is_padding(index, op.shape, sizes))
+    vectors = -(-length // width) + 1
+    if rows > 1:  # a warp's rows then start in different banks
+        vectors += (2 - vectors) % 4
+    staging = Staging(columns, numbers, ranks, length, vectors * width, rows, width)
+    return staging if staging.nbytes <= _MAX_BUFFER_BYTES else None
+
+
+class _Rows(NamedTuple):
+    """For each register's row: where its first vector lies, and the positions from there that are inside the view."""
+
+    place: Value
+    address: Value  # from the buffer's start
+    shift: Value
+    begin: Value
+    end: Value
+
+
+class _Moves(NamedTuple):
+    """Accesses of `width` elements. Those that are `used` touch the buffer, and those `inside` the tensor too."""
+
+    places: Value
+    addresses: Value
+    used: Value
+    inside: Value
+    width: int
+
+
+class StagedTile:
+    """One load or store."""
+
+    def __init__(self, tiles: GlobalTiles, op: Load | Store, access: Access, layout: Layout) -> None:
+        staging = choose_staging(op, access, layout, log2(tiles.emit.threads))
+        assert staging is not None
+        self.emit, self.tiles, self.op, self.access = tiles.emit, tiles, op, access
+        self.staging, self.layout = staging, layout
+        self.size, self.sizes = op.tile.dtype.size, op.sizes or op.shape
+        self._loaded: list[tuple[_Moves, Value]] = []
+
+    def start_load(self, fill: Value) -> None:
+        ends, spare = self._ends()
+        for moves in (self._vectors(), ends):
+            self._loaded.append(
+                (moves, self.tiles.elements.load(self.op.root, moves.places, moves.inside, moves.width, fill))
+            )
+        self._loaded.append((spare, fill))
+
+    def finish_load(self, scratch: Scratch) -> Value:
+        emit, base = self.emit, scratch.claim(self.staging.nbytes)
+        for moves, values in self._loaded:
+            emit.insert(StoreShared(emit.add(base, moves.addresses), moves.used, values, moves.width))
+        scratch.barrier()
+        layout, addresses, real, width = self._own(base)
+        loaded = emit.result(LoadShared(addresses, real, width), self.op.tile.dtype, vector(layout.count))
+        return emit.renamed(Held(loaded, layout), self.layout.registers)
+
+    def store(self, scratch: Scratch, registers: Value, mask: Value) -> None:
+        emit, op, base = self.emit, self.op, scratch.claim(self.staging.nbytes)
+        layout, addresses, real, width = self._own(base)
+        emit.insert(StoreShared(addresses, real, emit.renamed(Held(registers, self.layout), layout.registers), width))
+        scratch.barrier()
+        for places, addresses, _, inside, width in (self._vectors(), self._ends()[0]):
+            read = LoadShared(emit.add(base, addresses), inside, width)
+            values = emit.result(read, op.tile.dtype, vector(addresses.size * width))
+            self.tiles.elements.store(op.root, places, emit.and_(inside, mask), values, width)
+
+    def _own(self, base: Value) -> tuple[Layout, Value, Value, int]:
+        """Where a thread's elements lie in the buffer."""
+        emit, bits = self.emit, self.access.vector_bits(self.layout)
+        ordered = self.layout.leading(bits)
+        starts = ordered.lacking(bits)
+        rows = self._rows(starts)
+        first = emit.add(emit.add(base, rows.address), emit.mul(rows.shift, self.size))
+        own, registers = emit.coordinate_parts(starts, self.staging.columns)
+        addresses = emit.add(emit.add(first, emit.mul(own, self.size)), emit.table([x * self.size for x in registers]))
+        real = self._live(self._are_real(starts), starts, by_columns=True)
+        return ordered, emit.broadcast(addresses, vector(starts.count)), real, 1 << len(bits)
+
+    def _vectors(self) -> _Moves:
+        emit, staging = self.emit, self.staging
+        within = staging.columns[: log2(staging.width)]
+        block_bits = len(self.layout.threads) - len(staging.ranks)
+        local = dealt(by_short_rows(staging.columns, staging.numbers, staging.width)[len(within) :], 1, block_bits)
+        layout = Layout(local.registers, local.threads + staging.ranks)
+        rows, first = self._rows(layout), emit.coordinates(layout, staging.columns)
+        head, tail = (emit.and_(position, -staging.width) for position in (rows.begin, rows.end))
+        takes_part = emit.and_(emit.is_owner(local.copies), self._are_real(layout))
+        used = emit.and_(takes_part, emit.and_(emit.ne(first, head), emit.ne(first, tail)))
+        inside = emit.and_(takes_part, emit.and_(emit.lt(head, first), emit.lt(first, tail)))
+        return self._moves(layout, rows, first, used, inside, staging.width)
+
+    def _ends(self) -> tuple[_Moves, _Moves]:
+        """The vectors in which a row begins and ends, and then the buffer's spare one, if it is neither."""
+        emit, staging = self.emit, self.staging
+        *within, which = staging.columns[: log2(staging.width) + 1]
+        local = dealt([*within, which, *staging.numbers], 1, len(self.layout.threads) - len(staging.ranks))
+        layout = Layout(local.registers, local.threads + staging.ranks)
+        rows, is_tail = self._rows(layout), emit.ne(emit.coordinates(layout, [which]), 0)
+        head, tail = (emit.and_(position, -staging.width) for position in (rows.begin, rows.end))
+        position = emit.add(emit.where(is_tail, tail, head), emit.coordinates(layout, within))
+        takes_part = emit.and_(emit.is_owner(local.copies), self._are_real(layout, of_rows=True))
+        used = emit.and_(takes_part, emit.or_(is_tail, emit.ne(head, tail)))
+        inside = emit.and_(used, emit.and_(emit.le(rows.begin, position), emit.lt(position, rows.end)))
+        last = -(-staging.length // staging.width) * staging.width
+        is_spare = emit.and_(emit.and_(takes_part, is_tail), emit.ne(tail, last))
+        spare = emit.add(emit.coordinates(layout, within), last)
+        return self._moves(layout, rows, position, used, inside, 1), self._moves(
+            layout, rows, spare, is_spare, inside, 1
+        )
+
+    def _moves(self, layout: Layout, rows: _Rows, position: Value, used: Value, inside: Value, width: int) -> _Moves:
+        emit, shape = self.emit, vector(layout.count)
+        places = emit.broadcast(emit.add(rows.place, emit.cast(position, int64)), shape)
+        addresses = emit.broadcast(emit.add(rows.address, emit.mul(position, self.size)), shape)
+        is_whole_row = width > 1 and self.staging.columns == self.access.inner_bits
+        used, inside = (self._live(flags, layout, by_columns=is_whole_row) for flags in (used, inside))
+        return _Moves(places, addresses, used, inside, width)
+
+    def _are_real(self, layout: Layout, *, of_rows: bool = False) -> Value:
+        """Whether each element, or just its row, has a place in the buffer."""
+        emit, staging = self.emit, self.staging
+        real = emit.true()
+        if staging.rows < 1 << len(staging.numbers):
+            real = emit.lt(emit.coordinates(layout, staging.numbers), staging.rows)
+        if of_rows:
+            return real
+        if staging.length < 1 << len(staging.columns):
+            real = emit.and_(real, emit.lt(emit.coordinates(layout, staging.columns), staging.length))
+        return real
+
+    def _live(self, flags: Value, layout: Layout, *, by_columns: bool) -> Value:
+        """Without the registers that hold only padding."""
+        bits = tuple(bit if by_columns or bit not in self.staging.columns else 0 for bit in layout.registers)
+        return self.emit.without_padding(flags, Layout(bits, ()), self.op.shape, self.op.sizes)
+
+    def _rows(self, layout: Layout) -> _Rows:
+        emit, staging = self.emit, self.staging
+        assert self.access.inner is not None
+        rows = layout.lacking(staging.columns)
+        places, begin, end = self.tiles.runs(self.op, rows, self.access.inner, staging.length)
+        shift = misalignment(emit, self.op.root, places, staging.width)
+        address = emit.mul(emit.coordinates(rows, staging.numbers), staging.pitch * self.size)
+        found = emit.sub(places, emit.cast(shift, int64)), address, shift, emit.add(begin, shift), emit.add(end, shift)
+        return _Rows(*(_spread(emit, value, rows, layout) for value in found))
+
+
+def _spread(emit: ThreadBuilder, value: Value, rows: Layout, layout: Layout) -> Value:
+    return emit.renamed(Held(value, rows), layout.registers) if value.shape else value

@@ -1,0 +1,35 @@
+"""Decides among how many blocks of a cluster a piece's tiles are spread. Layouts treat those as one large block."""
+
+from __future__ import annotations
+
+from tilewright.backends.cuda.layout.assign import recomputed_tiles
+from tilewright.backends.cuda.remarks import Refusal
+from tilewright.backends.cuda.setting import Setting
+from tilewright.backends.cuda.target import REGISTER_FILE_BYTES
+from tilewright.ir.layout import log2, padded_shape
+from tilewright.ir.ops.faults import Faulted
+from tilewright.ir.ops.tiles import Combining, Dot, Permute, Reduce, Slice, Take
+from tilewright.ir.program import Program
+
+MAX_SPREAD_BYTES = 1 << 20
+_BLOCK_ELEMENTS = 16384  # with more, a block is alone on its multiprocessor, and nothing runs while it waits
+
+
+def choose_spread(program: Program, setting: Setting) -> int | Refusal:
+    """A tile that one block can hold is spread only for reductions, whose partial results are all that need cross."""
+    body, target = program.body, setting.target
+    tiles = [value for op in body.walk() for value in op.results if value.size > _BLOCK_ELEMENTS]
+    if not tiles or not (tiles := [tile for tile in tiles if tile not in recomputed_tiles(body)]):
+        return 1
+    if target.max_cluster == 1:
+        return Refusal(f"{target.name} has no clusters")
+    if body.find(Dot):
+        return Refusal("the kernel has a product")
+    if program.ordered or body.find(Faulted):
+        return Refusal("the kernel is ordered, or has a `while` loop and checks on the device")
+    (elements,) = padded_shape((max(map(program.real_size, tiles)),))
+    fewest = max(max(tile.nbytes for tile in tiles) // REGISTER_FILE_BYTES, 1)
+    crossing = [op for op in body.walk() if isinstance(op, Combining | Permute | Slice | Take)]
+    only_reduces = bool(crossing) and all(isinstance(op, Reduce) and op.commutative for op in crossing)
+    wanted = elements // _BLOCK_ELEMENTS if only_reduces or fewest > 1 else 1
+    return min(max(1 << log2(setting.hints.cluster or max(wanted, 1)), fewest), target.max_cluster)
