@@ -30,7 +30,7 @@ def main() -> bool:
     right = check("add, 1,000,003 float32", z, exact(x) + exact(y), 1e-7)
 
     x, y = tw.randn((300, 5000), seed=3), tw.zeros((300, 5000))
-    softmax(y.partition((1, tw.next_power_of_2(x.shape[1]))), x)
+    softmax(y.partition((1, x.shape[1])), x)
     right &= check("softmax, 300 x 5000 float32", y, numpy_softmax(exact(x)), 1e-6)
 
     a, b = tw.randn((1000, 520), tw.bfloat16, seed=4), tw.randn((520, 776), tw.bfloat16, seed=5)

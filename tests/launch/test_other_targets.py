@@ -104,7 +104,13 @@ def test_the_code_is_the_target_s_and_the_cubin_the_gpu_s(pretend, run_as, name)
     args = product_arguments()
     compiled, own = kernels.matmul.compile(*args), kernels.matmul.compile(*args, target=name)
     assert compiled.cuda == own.cuda and "for 'sm_90a'" in compiled.log and f"for '{name}" in own.log
-    assert tw.target_info() == {"name": name, "shared_bytes": 99 * 1024, "tma": name == "sm_120", "wgmma": False}
+    assert tw.target_info() == {
+        "name": name,
+        "shared_bytes": 99 * 1024,
+        "tile_bytes": 2**20 if name == "sm_120" else 2**18,
+        "tma": name == "sm_120",
+        "wgmma": False,
+    }
     assert f"this GPU, sm_90a, which TILEWRIGHT_TARGET runs as {name}" in kernels.matmul.explain(*args)
 
 
@@ -112,7 +118,7 @@ def test_the_code_is_the_target_s_and_the_cubin_the_gpu_s(pretend, run_as, name)
     ("own", "wanted", "words"),
     [
         ("sm_89", "sm_80", r"lacks 163 KiB of shared memory \(it has 99\).*choose from sm_86, sm_89$"),
-        ("sm_80", "sm_120", "lacks tma, wide_atomics"),
+        ("sm_80", "sm_120", "lacks tma, clusters of 8 blocks"),
         ("sm_100", "sm_90a", "lacks wgmma"),
     ],
 )

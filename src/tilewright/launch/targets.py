@@ -56,13 +56,19 @@ def destination_of(device: Device) -> Destination:
 def target_info(device: Any = None) -> dict[str, Any]:
     """What kernels on a device are compiled for, so that host code can choose their tiles.
 
-    It has the target's "name", the most "shared_bytes" of a block, and whether it has "tma" and "wgmma". It follows
-    TILEWRIGHT_TARGET, and for the simulator gives the default of `compile`.
+    It has the target's "name", the most "shared_bytes" of a block and "tile_bytes" of a tile, and whether it has
+    "tma" and "wgmma". It follows TILEWRIGHT_TARGET, and for the simulator gives the default of `compile`.
     """
     found = get_device("cpu" if pytorch.TRACING.get() else device)  # a traced tensor's device need not exist
     emulated = found.emulates if isinstance(found, HostDevice) else None
     target = Target.named(emulated) if emulated else destination_of(found).target
-    return {"name": target.name, "shared_bytes": target.shared_bytes, "tma": target.tma, "wgmma": target.wgmma}
+    return {
+        "name": target.name,
+        "shared_bytes": target.shared_bytes,
+        "tile_bytes": target.tile_bytes,
+        "tma": target.tma,
+        "wgmma": target.wgmma,
+    }
 
 
 def missing_from(own: Target, wanted: Target) -> list[str]:
@@ -70,5 +76,6 @@ def missing_from(own: Target, wanted: Target) -> list[str]:
     missing = []
     for field, has, needs in zip(Target._fields, own, wanted, strict=True):
         if isinstance(has, int) and isinstance(needs, int) and needs > has:
-            missing.append(f"{needs} KiB of shared memory (it has {has})" if field == "shared_kib" else field)
+            limits = {"shared_kib": f"{needs} KiB of shared memory", "max_cluster": f"clusters of {needs} blocks"}
+            missing.append(f"{limits[field]} (it has {has})" if field in limits else field)
     return missing

@@ -30,6 +30,11 @@ class Target(NamedTuple):
         return 1024 * self.shared_kib
 
     @property
+    def tile_bytes(self) -> int:
+        """The largest tile: a block's registers, or those of a few in a cluster."""
+        return REGISTER_FILE_BYTES * min(self.max_cluster, 4)
+
+    @property
     def architecture(self) -> str:
         """What NVRTC compiles for. Only an architecture's own instructions, named by an "a", include `setmaxnreg`."""
         return f"{self.name.removesuffix('a')}a" if self.setmaxnreg else self.name

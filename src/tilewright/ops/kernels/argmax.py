@@ -6,6 +6,7 @@ import tilewright as tw
 from tilewright.ops.arrays import Array, as_rows, empty, require, swapped
 from tilewright.ops.decorator import operation
 from tilewright.ops.kernels.order import least, less
+from tilewright.ops.kernels.sizes import rows_within, tile_size
 
 _SCAN_TILE = 2048  # what one block takes at a time
 _LONGEST_SCAN = 2**15  # and in all
@@ -39,11 +40,11 @@ def argmax(x: Array, axis: int = -1) -> Array:
     places = None
     require(rows.shape[1], "argmax of no elements has no value")
     while places is None or rows.shape[1] > 1:
-        block = min(tw.next_power_of_2(rows.shape[1]), _SCAN_TILE)
+        block = min(tile_size(rows.shape[1]), _SCAN_TILE)
         shape = rows.shape[0], tw.cdiv(rows.shape[1], _LONGEST_SCAN)
         best = empty(x, shape)
         at = empty(x, shape, tw.int64)
-        piece = (_SCAN_TILE // block, 1)
+        piece = (rows_within(_SCAN_TILE, block), 1)
         _argmax(tw.partition(best, piece), tw.partition(at, piece), rows, places, block)
         rows, places = best, at
     result_shape = [size for i, size in enumerate(x.shape) if i != axis % x.ndim]

@@ -15,7 +15,7 @@ class Tile(NamedTuple):
     warps: int
 
 
-# By the tile's width, for 16-bit floats without `wgmma`. Operands then take registers too, and larger tiles spill.
+# By the greatest width, for 16-bit floats without `wgmma`. Operands then take registers too, and larger tiles spill.
 _FORWARD = {64: Tile(128, 64, 8), 128: Tile(128, 64, 8), 256: Tile(64, 32, 8)}
 _QUERY_GRADIENT = {64: Tile(128, 64, 8), 128: Tile(64, 64, 8), 256: Tile(64, 32, 8)}
 _KEY_GRADIENTS = {64: Tile(64, 64, 8), 128: Tile(64, 32, 8), 256: Tile(32, 32, 4)}
@@ -24,8 +24,8 @@ _FORWARD_WITHOUT_TMA = _FORWARD | {128: Tile(128, 32, 4)}
 
 
 def tile_width(q: Array) -> int:
-    """The size of a head, padded to a tile's."""
-    return max(tw.next_power_of_2(q.shape[-1]), 16)
+    """The size of a head, in whole steps of a product."""
+    return tw.cdiv(int(q.shape[-1]), 16) * 16
 
 
 def for_forward(q: Array) -> list[Tile]:
@@ -51,5 +51,5 @@ def _row_counts(q: Array) -> list[int]:
 def _suited(q: Array, without_wgmma: dict[int, Tile], usual: list[Tile]) -> list[Tile]:
     if dtype_of(q).size != 2 or tw.target_info(q.device)["wgmma"]:
         return usual
-    best = without_wgmma[max(tile_width(q), 64)]
+    best = next(tile for width, tile in without_wgmma.items() if tile_width(q) <= width)
     return [best, *(tile for tile in usual if tile.rows < best.rows and tile.step <= best.step)]

@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 import math
-from typing import Any
 
 import tilewright as tw
 from tilewright.ops import arrays
 from tilewright.ops.arrays import Array, as_rows, dtype_of, empty, require, require_shape, reshaped, wide
 from tilewright.ops.decorator import operation
-from tilewright.ops.kernels.rows import CHUNK, row_piece, sum_over_chunks, widened
-from tilewright.ops.kernels.softmax import exp, top_and_total
+from tilewright.ops.kernels.rows import CHUNK, longest_row, row_piece
+from tilewright.ops.kernels.softmax import exp, padded, top_and_total
+
+_LONGEST_WHOLE, _STREAMED = 16384, 8192  # a longer row is read once anyway, in chunks
 
 
 @tw.kernel
-def _losses(losses: tw.Out, summary: tw.Out, logits: tw.In, targets: tw.In, ignored: int, WIDTH: tw.Const) -> None:
-    top, total = top_and_total(logits, losses.offset[0], (losses.shape[0], WIDTH))
+def _losses(
+    losses: tw.Out, summary: tw.Out, logits: tw.In, targets: tw.In, ignored: int, SIZE: tw.Const, IS_WHOLE: tw.Const
+) -> None:
+    top, total = top_and_total(logits, losses.offset, (losses.shape[0], SIZE), is_whole=IS_WHOLE)
     summary.store(tw.concatenate((top, total), axis=1))
     top = top[:, 0]
     log_total = tw.log(total[:, 0])
@@ -27,51 +30,64 @@ def _losses(losses: tw.Out, summary: tw.Out, logits: tw.In, targets: tw.In, igno
 
 @tw.kernel
 def _reduce(total: tw.Out, weight: tw.Out, losses: tw.In, targets: tw.In, ignored: int, MEAN: tw.Const) -> None:
-    """Sum or average the losses. `weight` gets the factor of each loss in the total: 1, or 1 / count."""
-    length = losses.shape[0]
-
-    def is_counted(start: int) -> Any:
-        counts = (targets.load(start, CHUNK) != ignored) & (start + tw.arange(CHUNK) < length)
-        return counts[None].astype(tw.int64)
-
-    added = sum_over_chunks(lambda start: losses.load(start, CHUNK)[None], length)
-    counted = sum_over_chunks(is_counted, length)
+    """Sum or average the losses, if there are any. `weight` gets each one's factor in the total: 1, or 1 / count."""
+    sums, counts = tw.zeros(CHUNK, weight.dtype), tw.zeros(CHUNK, tw.int32)
+    for start in range(0, targets.shape[0], CHUNK):
+        counts += (targets.load(start, CHUNK) != ignored) & (start + tw.arange(CHUNK) < targets.shape[0])
+        sums += 0 if losses is None else losses.load(start, CHUNK)
+    added, counted = sums.sum(), counts.astype(tw.int64).sum()
     share = 1 / counted.astype(added.dtype) if MEAN else 1
     total.store(added * share)
     weight.store(share)
+
+
+def _rows_and_targets(logits: Array, targets: Array, reduction: str) -> tuple[Array, Array]:
+    arrays.require_floats(logits=logits)
+    arrays.require_integers("targets", targets)
+    require(reduction in ("mean", "sum", "none"), f"`reduction` must be 'mean', 'sum' or 'none', not {reduction!r}")
+    require_shape("targets", targets, logits.shape[:-1])
+    return as_rows(logits), reshaped(targets, math.prod(targets.shape))
+
+
+def _total_and_weight(losses: Array, flat: Array, dtype: tw.DType, reduction: str, ignored: int) -> tuple[Array, Array]:
+    total, weight = empty(flat, (), dtype), empty(flat, (), dtype)
+    _reduce(tw.partition(total, ()), tw.partition(weight, ()), losses, flat, ignored, reduction == "mean")
+    return total, weight
 
 
 def cross_entropy_forward(
     logits: Array, targets: Array, reduction: str, ignore_index: int
 ) -> tuple[Array, Array, Array]:
     """Return the loss, and what the backward pass needs: each row's `top_and_total`, and a loss's weight."""
-    arrays.require_floats(logits=logits)
-    arrays.require_integers("targets", targets)
-    require(reduction in ("mean", "sum", "none"), f"`reduction` must be 'mean', 'sum' or 'none', not {reduction!r}")
-    require_shape("targets", targets, logits.shape[:-1])
-    rows = as_rows(logits)
-    flat = reshaped(targets, math.prod(targets.shape))
-    dtype = wide(dtype_of(logits))
-    count, width = row_piece(rows.shape[1], 2 * CHUNK)
+    rows, flat = _rows_and_targets(logits, targets, reduction)
+    dtype, is_whole = wide(dtype_of(logits)), rows.shape[1] <= _LONGEST_WHOLE
+    count, size = row_piece(rows.shape[1], _LONGEST_WHOLE) if is_whole else (1, _STREAMED)
     each = empty(targets, dtype=dtype)
     summary = empty(flat, (*flat.shape, 2), dtype)
     losses = each.reshape(flat.shape)
-    _losses(tw.partition(losses, count), tw.partition(summary, (count, 2)), rows, flat, ignore_index, width)
-    total, weight = empty(flat, (), dtype), empty(flat, (), dtype)
-    _reduce(tw.partition(total, ()), tw.partition(weight, ()), losses, flat, ignore_index, reduction == "mean")
-    loss = each if reduction == "none" else total
-    return loss, summary, weight
+    _losses(tw.partition(losses, count), tw.partition(summary, (count, 2)), rows, flat, ignore_index, size, is_whole)
+    total, weight = _total_and_weight(losses, flat, dtype, reduction, ignore_index)
+    return each if reduction == "none" else total, summary, weight
 
 
 @tw.kernel
 def _loss_backward(
     dx: tw.Out, grad: tw.In, logits: tw.In, targets: tw.In, summary: tw.In, weight: tw.In, ignored: int
 ) -> None:
-    rows, width = dx.shape
-    first, start = dx.offset
-    g, target, top, total = (x.load(first, rows)[:, None] for x in (grad, targets, summary[:, 0], summary[:, 1]))
+    """With no `summary`, a piece has whole rows, and makes its own."""
+    (rows, width), (first, start) = dx.shape, dx.offset
+    g, target = (x.load(first, rows)[:, None] for x in (grad, targets))
+    row = padded(logits, dx.offset, dx.shape)
+    if summary is None:
+        numbers = first + tw.arange(rows)[:, None]
+        logits.gather((numbers, target), mask=(numbers < logits.shape[0]) & (target != ignored))  # for its check
+        e = exp(row - row.max(axis=1, keepdims=True), logits.dtype)
+        total = e.sum(axis=1, keepdims=True)
+    else:
+        e = exp(row - summary.load((first, 0), (rows, 1)), logits.dtype)
+        total = summary.load((first, 1), (rows, 1))
     is_target = tw.arange(width, dtype=tw.int32) == (target - start).clip(-1, width).astype(tw.int32)
-    p = exp(widened(logits.load_like(dx)) - top, logits.dtype) * (1 / total)
+    p = e * (1 / total)
     dx.store(tw.where(target != ignored, (p - is_target) * (g * weight[()]), 0))
 
 
@@ -81,7 +97,8 @@ def cross_entropy_gradient(
     rows = as_rows(logits)
     dx = empty(rows)
     g, flat = (reshaped(x.broadcast_to(targets.shape), rows.shape[0]) for x in (grad, targets))
-    _loss_backward(tw.partition(dx, row_piece(rows.shape[1], CHUNK)), g, rows, flat, summary, weight, ignore_index)
+    piece = row_piece(rows.shape[1], longest_row(rows) if summary is None else CHUNK)
+    _loss_backward(tw.partition(dx, piece), g, rows, flat, summary, weight, ignore_index)
     return dx.reshape(logits.shape)
 
 
@@ -90,6 +107,10 @@ def cross_entropy_backward(
     grad: Array, logits: Array, targets: Array, *, reduction: str = "mean", ignore_index: int = -100
 ) -> Array:
     """The gradient of the logits, from that of the loss."""
-    loss, summary, weight = cross_entropy_forward(logits, targets, reduction, ignore_index)
-    require_shape("grad", grad, loss.shape)
+    rows, flat = _rows_and_targets(logits, targets, reduction)
+    require_shape("grad", grad, targets.shape if reduction == "none" else ())
+    if rows.shape[1] > longest_row(rows):
+        _, summary, weight = cross_entropy_forward(logits, targets, reduction, ignore_index)
+    else:
+        summary, (_, weight) = None, _total_and_weight(None, flat, wide(dtype_of(rows)), reduction, ignore_index)
     return cross_entropy_gradient(grad, logits, targets, summary, weight, ignore_index)

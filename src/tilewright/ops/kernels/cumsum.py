@@ -41,5 +41,5 @@ def cumsum(x: Array, axis: int = -1) -> Array:
         totals = empty(x, (count, tw.cdiv(width, CHUNK)), working)
         _chunk_totals(tw.partition(totals, (1, 1)), rows)
         running = cumsum(totals)
-    _scan(tw.partition(y, row_piece(width, 2 * CHUNK)), rows, running, working)
+    _scan(tw.partition(y, row_piece(width, 2 * CHUNK, CHUNK // 2)), rows, running, working)
     return swapped(y.reshape(moved.shape), axis)

@@ -9,9 +9,12 @@ import tilewright as tw
 from tilewright.ops import arrays
 from tilewright.ops.arrays import Array, as_rows, dtype_of, empty, require_shape, wide
 from tilewright.ops.decorator import operation
-from tilewright.ops.kernels.rows import CHUNK, LONGEST, row_piece, sum_of_rows, sum_over_chunks, widened
+from tilewright.ops.kernels.rows import CHUNK, longest_row, row_piece, sum_of_rows, sum_over_chunks, widened
+from tilewright.ops.kernels.sizes import rows_within
 
 _BACKWARD_BLOCKS = 528  # four for each of an H100's SMs
+_LONGEST_BACKWARD = 8192  # of a row that a block holds, beside its gradient and two partial sums
+_BACKWARD_ELEMENTS = 2048
 
 
 class Statistics(NamedTuple):
@@ -28,13 +31,16 @@ class Statistics(NamedTuple):
 
 
 def statistics(mean_of: Callable[..., Any], firsts: Any, width: Any, eps: Any, centre: bool) -> Statistics:
-    """Gather the statistics. `mean_of(term)` averages `term(x, g)` along each row; `firsts` are the first elements."""
+    """Gather the statistics. `mean_of(term)` averages `term(x, g)` along each row; `firsts` are the first elements.
+
+    Beyond a row's end x and g are zero, so only a term that is then something else need be `masked`.
+    """
     g_mean = mean_of(lambda x, g: g) if centre else 0  # first, or ptxas puts off loading g until after a barrier
     mean = snapped(mean_of(lambda x, g: x), firsts, width) if centre else 0
     # Far from zero, the mean's own rounding would show in a result that has as many bits.
-    residue = mean_of(lambda x, g: x - mean) if centre and firsts.dtype.size >= 4 else 0
-    scale = tw.rsqrt(tw.maximum(mean_of(lambda x, g: (x - mean) ** 2) - residue**2, 0) + eps)
-    slope = mean_of(lambda x, g: g * ((x - mean - residue) * scale))
+    residue = mean_of(lambda x, g: x - mean, masked=True) if centre and firsts.dtype.size >= 4 else 0
+    scale = tw.rsqrt(tw.maximum(mean_of(lambda x, g: (x - mean) ** 2, masked=centre) - residue**2, 0) + eps)
+    slope = mean_of(lambda x, g: g * ((x - mean - residue) * scale), masked=centre)
     return Statistics(mean, residue, scale, g_mean, slope)
 
 
@@ -60,8 +66,9 @@ def row_statistics(x: Any, row: Any, g: Any, summary: Any, first: Any, eps: Any,
     if summary is not None:
         return Statistics(*(summary.load((first, i), column) for i in range(len(Statistics._fields))))
 
-    def mean_of(term: Any) -> Any:
-        return tw.where(tw.arange(row.shape[1]) < width, term(row, g), 0).sum(axis=1, keepdims=True) * (1 / width)
+    def mean_of(term: Any, *, masked: bool = False) -> Any:
+        terms = tw.where(tw.arange(row.shape[1]) < width, term(row, g), 0) if masked else term(row, g)
+        return terms.sum(axis=1, keepdims=True) * (1 / width)
 
     return statistics(mean_of, x.load((first, 0), column), width, eps, centre)
 
@@ -71,10 +78,11 @@ def _summarise(summary: tw.Out, x: tw.In, grad: tw.In, weight: tw.In, eps: float
     row = summary.offset[0]
     width = x.shape[1]
 
-    def mean_of(term: Any) -> Any:
+    def mean_of(term: Any, *, masked: bool = False) -> Any:
         def chunk(start: int) -> Any:
             own, g = (widened(t.load((row, start), (1, CHUNK))) for t in (x, x if grad is None else grad))
-            return tw.where(start + tw.arange(CHUNK) < width, term(own, g * vector(weight, start, CHUNK, 1)), 0)
+            terms = term(own, g * vector(weight, start, CHUNK, 1))
+            return tw.where(start + tw.arange(CHUNK) < width, terms, 0) if masked else terms
 
         return sum_over_chunks(chunk, width) / width
 
@@ -106,8 +114,9 @@ def norm_forward(x: Array, weight: Array, bias: Array, eps: float, centre: bool)
     y = empty(x)
     require_shape("weight", weight, x.shape[-1:])
     require_shape("bias", bias, x.shape[-1:])
-    summary = _summary(rows, None, None, eps, centre, LONGEST)
-    _normalise(tw.partition(as_rows(y), row_piece(rows.shape[1])), rows, weight, bias, summary, eps, centre)
+    longest = longest_row(x)
+    summary = _summary(rows, None, None, eps, centre, longest)
+    _normalise(tw.partition(as_rows(y), row_piece(rows.shape[1], longest)), rows, weight, bias, summary, eps, centre)
     return y
 
 
@@ -139,12 +148,12 @@ def norm_gradients(grad: Array, x: Array, weight: Array, eps: float, centre: boo
     require_shape("weight", weight, x.shape[-1:])
     rows, g = as_rows(x), as_rows(grad)
     count, width = rows.shape
-    together, size = row_piece(width, LONGEST // 2)
+    together, size = row_piece(width, _LONGEST_BACKWARD, _BACKWARD_ELEMENTS)
     dx = empty(rows)
-    share = together * tw.next_power_of_2(tw.cdiv(count, together * _BACKWARD_BLOCKS))  # a block's rows
+    share = together * rows_within(2 * count * tw.cdiv(width, size) - 1, together * _BACKWARD_BLOCKS)  # a block's rows
     parts = [empty(x, (tw.cdiv(count, share), width), wide(dtype_of(x))) for _ in range(2)]
     pieces = tw.partition(dx, (share, size)), *(tw.partition(part, (1, size)) for part in parts)
-    summary = _summary(rows, g, weight, eps, centre, LONGEST // 2)
+    summary = _summary(rows, g, weight, eps, centre, _LONGEST_BACKWARD)
     _backward(*pieces, g, rows, weight, summary, eps, centre, together)
     dtype = dtype_of(x if weight is None else weight)
     dweight, dbias = (sum_of_rows(part, dtype) for part in parts)

@@ -9,6 +9,7 @@ from tilewright.ops import arrays
 from tilewright.ops.arrays import Array, dtype_of, empty, require, require_shape, reshaped, wide
 from tilewright.ops.decorator import operation
 from tilewright.ops.fallback import halvings, launch_first_that_fits
+from tilewright.ops.kernels.sizes import rows_within, tile_size
 
 _ENOUGH_BLOCKS = 256
 _MAX_PARTS = 32  # among which a sequence's pages are split
@@ -76,7 +77,7 @@ def paged_attention(
         require_shape(name, x, shape)
     group = heads // kv_heads
     parts = max(min(_ENOUGH_BLOCKS // max(batch * kv_heads, 1), pages.shape[1], _MAX_PARTS), 1)
-    G, D, BN = (max(tw.next_power_of_2(n), 16) for n in (group, size, min(keys.shape[1], 64)))
+    G, D, BN = (max(tile_size(n), 16) for n in (group, size, min(keys.shape[1], 64)))
     # One tensor for both, which takes one launch to zero.
     partial = empty(q, (batch, kv_heads, parts, group, size + 4), wide(dtype_of(q)))
     sums, weights = partial[..., :size], partial[..., size : size + 2]
@@ -90,7 +91,7 @@ def paged_attention(
         pieces = tw.partition(sums, (1, 1, 1, queries, D)), tw.partition(weights, (1, 1, 1, queries, 2))
         _attend_to_part(*pieces, *inputs, tokens)
 
-    tiles = [(min(G, most), min(BN, most)) for most in halvings(max(G, BN), 1)]
+    tiles = [(min(G, most), min(BN, most)) for most in [max(G, BN), *halvings(rows_within(max(G, BN) - 1, 1), 1)]]
     launch_first_that_fits(launch, tiles, _attend_to_part, q.device, dtype_of(q), D)
-    _combine(tw.partition(o, (1, 1, 1, D)), sums, weights, tw.next_power_of_2(parts))
+    _combine(tw.partition(o, (1, 1, 1, D)), sums, weights, tile_size(parts))
     return o.reshape(q.shape)

@@ -8,7 +8,8 @@ import tilewright as tw
 from tilewright.ops import arrays
 from tilewright.ops.arrays import Array, as_rows, empty, require, require_shape, reshaped
 from tilewright.ops.decorator import operation
-from tilewright.ops.kernels.rows import row_piece, widened
+from tilewright.ops.kernels.rows import widened
+from tilewright.ops.kernels.sizes import rows_within, tile_size
 
 _BLOCK = 2048
 
@@ -26,8 +27,8 @@ def swiglu(gate: Array, up: Array) -> Array:
     require_shape("up", up, gate.shape)
     rows = as_rows(gate)
     y = empty(rows)
-    width = min(tw.next_power_of_2(rows.shape[1]), _BLOCK // 4)
-    _swiglu(tw.partition(y, (_BLOCK // width, width)), rows, as_rows(up))
+    width = min(tile_size(rows.shape[1]), _BLOCK // 4)
+    _swiglu(tw.partition(y, (rows_within(_BLOCK, width), width)), rows, as_rows(up))
     return y.reshape(gate.shape)
 
 
@@ -57,9 +58,9 @@ def rope(x: Array, cos: Array, sin: Array) -> Array:
     require_shape("sin", sin, (length, half))
     pairs = reshaped(x, math.prod(x.shape[:-2]), length, 2, half)
     y = empty(pairs)
-    width = tw.next_power_of_2(half)
+    width = tile_size(half)
     require(width <= _BLOCK, f"a head's size may be {2 * _BLOCK} at most")
-    _rope(tw.partition(y, (1, _BLOCK // width, 2, width)), pairs, cos, sin)
+    _rope(tw.partition(y, (1, rows_within(_BLOCK, width), 2, width)), pairs, cos, sin)
     return y.reshape(x.shape)
 
 
@@ -75,7 +76,7 @@ def embedding(ids: Array, table: Array) -> Array:
     arrays.require_tensor(table)
     require(table.ndim == 2, f"`table` must be a matrix, not of shape {tuple(table.shape)}")
     y = empty(table, (math.prod(ids.shape), table.shape[1]))
-    _embed(tw.partition(y, (1, row_piece(table.shape[1], _BLOCK)[1])), reshaped(ids, y.shape[0]), table)
+    _embed(tw.partition(y, (1, min(tile_size(table.shape[1]), 2 * _BLOCK))), reshaped(ids, y.shape[0]), table)
     return y.reshape(*ids.shape, table.shape[1])
 
 

@@ -8,6 +8,7 @@ from typing import Any
 import tilewright as tw
 from tilewright.ops.arrays import Array, as_rows, dtype_of, empty, require, swapped
 from tilewright.ops.decorator import operation
+from tilewright.ops.fallback import halvings
 from tilewright.ops.kernels.order import greatest, least, less
 
 _THREADS = 512
@@ -91,12 +92,12 @@ def _select(keys: tw.Out, at: tw.Out, x: tw.In, places: tw.In, BLOCK: tw.Const, 
 def _sorted_runs(rows: Array, places: Array, keep: int, descending: bool) -> tuple[Array, Array]:
     """Sort each run of each row, and keep its first `keep` elements. Return those, and where they came from."""
     count, width = rows.shape
-    threads = min(max(tw.next_power_of_2(tw.cdiv(width, _ITEMS)), 32), _THREADS)
+    threads = next(n for n in halvings(_THREADS, 32)[::-1] if n * _ITEMS >= min(width, _RUN))
     shape = count, width // _RUN * keep + min(width % _RUN, keep)
     keys, at = empty(rows, shape), empty(rows, shape, tw.int64)
     if keep <= _FEW and shape[1] % keep == 0:
         runs = (count, shape[1] // keep, keep)
-        piece = (1, 1, tw.next_power_of_2(keep))
+        piece = (1, 1, _FEW)
         pieces = (tw.partition(t.reshape(runs), piece) for t in (keys, at))
         _select.using(warps=max(threads // 128, 1))(*pieces, rows, places, threads * _ITEMS, descending)
     else:

@@ -23,7 +23,7 @@ from tilewright.backends.cuda.mma.fragments import Staged
 from tilewright.backends.cuda.thread_builder import Held, vector
 from tilewright.dtypes import bool_, int32
 from tilewright.ir.core import AnyOp, Op, Region, Value
-from tilewright.ir.layout import Layout, axis_bits, source_bits
+from tilewright.ir.layout import Layout, axis_bits
 from tilewright.ir.ops import scheduled
 from tilewright.ir.ops.control import Control, Exit
 from tilewright.ir.ops.engines import (
@@ -40,6 +40,7 @@ from tilewright.ir.ops.threads import Barrier, BarrierAny, LaunchFaulted
 from tilewright.ir.ops.tiles import Arange, BlockIndex, Rearrangement, Reduce, Scan, Slice, Take
 from tilewright.ir.ops.values import Apply, Bitcast, Cast, Const, LaunchArgument
 from tilewright.ir.program import may_wait
+from tilewright.ir.projections import source_bits
 from tilewright.ir.resources import Buffer
 from tilewright.ir.scheduled import ScheduledProgram
 from tilewright.ir.threads import WARP, WARPGROUP
@@ -221,11 +222,13 @@ class TileEmitter:
         return None
 
     def on_finish_load(self, op: scheduled.FinishLoad) -> Value:
-        return self._unfinished.pop(op.tile).finish_load(self._required_scratch(op))
+        return self._unfinished.pop(op.tile).finish_load(self._address(self.kernel.scratch[op]))
 
     def on_store(self, op: Store) -> None:
         if op in self.kernel.staged:
-            self._staged_tile(op).store(self._required_scratch(op), self.values[op.tile], self.values[op.mask])
+            self._staged_tile(op).store(
+                self._address(self.kernel.scratch[op]), self.values[op.tile], self.values[op.mask]
+            )
         else:
             self.tiles.store(op, self.accesses.of(op), self._held(op.tile), self.values[op.mask])
 

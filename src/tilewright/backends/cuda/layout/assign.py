@@ -15,13 +15,14 @@ from tilewright.backends.cuda.memory.staging import is_misaligned, may_stage
 from tilewright.backends.cuda.mma.fragments import Sides, accumulator_layout
 from tilewright.backends.cuda.target import VECTOR_BYTES
 from tilewright.ir.core import Label, Op, Region, Value
-from tilewright.ir.layout import BitMap, Layout, axis_bits, dealt, inverted, projection, row_major, without
+from tilewright.ir.layout import BitMap, Layout, axis_bits, dealt, inverted, row_major, without
 from tilewright.ir.ops.control import AnyLoop, Control, Exit
 from tilewright.ir.ops.faults import Check
 from tilewright.ir.ops.memory import Atomic, Gather, Load, Store
 from tilewright.ir.ops.scheduled import InShared, Product, ReadShared
 from tilewright.ir.ops.tiles import Arange, Broadcast, Permute, Rearrangement, Reduce, Reshape, Scan, Slice, Take
 from tilewright.ir.ops.values import Asm, Pointwise
+from tilewright.ir.projections import projection
 from tilewright.ir.scheduled import ScheduledProgram
 
 _MAX_RECOMPUTED_DEPTH = 16

@@ -16,7 +16,7 @@ from tilewright.backends.cuda.memory.staging import Staging, choose_staging
 from tilewright.backends.cuda.mma.fragments import Sides, can_read_across_k
 from tilewright.ir.builder import Builder
 from tilewright.ir.core import Label, Op, Region, Value, users
-from tilewright.ir.layout import Layout, axis_bits, row_major, source_bits
+from tilewright.ir.layout import Layout, axis_bits, row_major
 from tilewright.ir.ops.control import AnyLoop, Control, Exit
 from tilewright.ir.ops.faults import Print
 from tilewright.ir.ops.memory import Atomic, Load, Store
@@ -31,6 +31,7 @@ from tilewright.ir.ops.scheduled import (
     WriteShared,
 )
 from tilewright.ir.ops.tiles import Broadcast, Rearrangement, Reduce, Scan, Slice, Take
+from tilewright.ir.projections import source_bits
 from tilewright.ir.resources import Buffer
 from tilewright.ir.scheduled import SWIZZLE_REPEAT, ScheduledProgram
 

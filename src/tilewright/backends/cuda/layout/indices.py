@@ -13,10 +13,11 @@ from tilewright.dtypes import bool_
 from tilewright.errors import InternalError
 from tilewright.ir.builder import Builder
 from tilewright.ir.core import Op, Region, Value
-from tilewright.ir.layout import Layout, source_bits
+from tilewright.ir.layout import Layout
 from tilewright.ir.ops.faults import Check
 from tilewright.ir.ops.scheduled import CopyRows, Role
 from tilewright.ir.ops.tiles import Rearrangement
+from tilewright.ir.projections import source_bits
 from tilewright.ir.rewrite import has_effect, prune
 from tilewright.ir.scheduled import ScheduledProgram
 

@@ -8,8 +8,9 @@ from tilewright.backends.cuda.layout.exchange import Exchange, Scratch, convert,
 from tilewright.backends.cuda.thread_builder import Held, ThreadBuilder
 from tilewright.dtypes import bool_
 from tilewright.ir.core import Value
-from tilewright.ir.layout import LANE_BITS, Layout, axis_bits, log2, projection, without
+from tilewright.ir.layout import LANE_BITS, Layout, axis_bits, log2, without
 from tilewright.ir.ops.tiles import Reduce, Scan
+from tilewright.ir.projections import projection
 
 Values = list[Value]  # a thread's registers of each of the tiles that are combined together
 

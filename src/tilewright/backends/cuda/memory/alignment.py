@@ -13,13 +13,14 @@ from typing import NamedTuple
 
 from tilewright.backends.cuda.setting import Setting
 from tilewright.ir.core import Label, Op, Region, Value
-from tilewright.ir.layout import inverted, log2, source_bits
+from tilewright.ir.layout import inverted, log2
 from tilewright.ir.ops.control import AnyLoop, Control, Exit, For
 from tilewright.ir.ops.faults import Check
 from tilewright.ir.ops.memory import Gather
 from tilewright.ir.ops.scheduled import ConvertLayout
 from tilewright.ir.ops.tiles import Arange, Rearrangement
 from tilewright.ir.ops.values import Apply, Cast, Const, LaunchArgument, Pointwise
+from tilewright.ir.projections import source_bits
 
 _MAX_FACTOR = 16
 _ALL_BITS = -1

@@ -9,7 +9,6 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from tilewright.backends.cuda.layout.exchange import Scratch
 from tilewright.backends.cuda.memory.access import Access, by_short_rows
 from tilewright.backends.cuda.memory.realign import misalignment
 from tilewright.backends.cuda.memory.tiles import GlobalTiles
@@ -97,7 +96,7 @@ class _Moves(NamedTuple):
 
 
 class StagedTile:
-    """One load or store."""
+    """One load or store. `base` is its buffer's address."""
 
     def __init__(self, tiles: GlobalTiles, op: Load | Store, access: Access, layout: Layout) -> None:
         staging = choose_staging(op, access, layout, log2(tiles.emit.threads))
@@ -115,20 +114,20 @@ class StagedTile:
             )
         self._loaded.append((spare, fill))
 
-    def finish_load(self, scratch: Scratch) -> Value:
-        emit, base = self.emit, scratch.claim(self.staging.nbytes)
+    def finish_load(self, base: Value) -> Value:
+        emit = self.emit
         for moves, values in self._loaded:
             emit.insert(StoreShared(emit.add(base, moves.addresses), moves.used, values, moves.width))
-        scratch.barrier()
+        emit.barrier()
         layout, addresses, real, width = self._own(base)
         loaded = emit.result(LoadShared(addresses, real, width), self.op.tile.dtype, vector(layout.count))
         return emit.renamed(Held(loaded, layout), self.layout.registers)
 
-    def store(self, scratch: Scratch, registers: Value, mask: Value) -> None:
-        emit, op, base = self.emit, self.op, scratch.claim(self.staging.nbytes)
+    def store(self, base: Value, registers: Value, mask: Value) -> None:
+        emit, op = self.emit, self.op
         layout, addresses, real, width = self._own(base)
         emit.insert(StoreShared(addresses, real, emit.renamed(Held(registers, self.layout), layout.registers), width))
-        scratch.barrier()
+        emit.barrier()
         for places, addresses, _, inside, width in (self._vectors(), self._ends()[0]):
             read = LoadShared(emit.add(base, addresses), inside, width)
             values = emit.result(read, op.tile.dtype, vector(addresses.size * width))

@@ -11,11 +11,11 @@ from tilewright.backends.cuda.remarks import Refusal
 from tilewright.backends.cuda.schedule.compaction import compact_stages
 from tilewright.backends.cuda.schedule.prefetch import NoRoom, Prefetch, choose_prefetch, result_bytes
 from tilewright.backends.cuda.schedule.repeatable import Reporting, choose_reporting
-from tilewright.backends.cuda.schedule.spreading import MAX_SPREAD_BYTES, choose_spread
+from tilewright.backends.cuda.schedule.spreading import choose_spread
 from tilewright.backends.cuda.schedule.transport import is_small
 from tilewright.backends.cuda.schedule.warps import SMALL_PIECE, choose_threads
 from tilewright.backends.cuda.setting import Setting
-from tilewright.backends.cuda.target import REGISTER_FILE_BYTES
+from tilewright.backends.cuda.target import REGISTER_FILE_BYTES, Target
 from tilewright.errors import CompileError
 from tilewright.ir.core import REGION_PARAMETER, Op, Value
 from tilewright.ir.ops.control import If
@@ -89,7 +89,9 @@ def choose(program: Program, setting: Setting, no_room: NoRoom) -> Choices:
     tiles = [
         value for op in program.body.walk() for value in op.results if value.shape and not prefetch.in_place(value)
     ]
-    _refuse_oversized(program, tiles, {dot for dot, choice in mma.items() if choice.engine != "fma"}, spreading)
+    _refuse_oversized(
+        program, tiles, {dot for dot, choice in mma.items() if choice.engine != "fma"}, spreading, setting.target
+    )
     wanted = choose_threads(program, tiles, mma, setting.hints.warps, prefetch, spread)
     threads = min(wanted, _MAX_CONSUMERS if prefetch.has_producer else BLOCK)
     is_small = threads == WARP and all(tile.size <= SMALL_PIECE for tile in tiles)
@@ -105,13 +107,13 @@ def _is_same_or_cast(tile: Value, source: Value) -> bool:
 
 
 def _refuse_oversized(
-    program: Program, tiles: list[Value], on_tensor_cores: Collection[Op], spread: int | Refusal
+    program: Program, tiles: list[Value], on_tensor_cores: Collection[Op], spread: int | Refusal, target: Target
 ) -> None:
     most, whose, advice = REGISTER_FILE_BYTES, "block", "Use smaller pieces, or loop over smaller tiles."
     if isinstance(spread, Refusal):
         advice = f"It cannot spread over a cluster, since {spread.reason}. {advice}"
     elif spread > 1:
-        most, whose = MAX_SPREAD_BYTES, "cluster"
+        most, whose = target.tile_bytes, "cluster"
     for tile in tiles:
         limit = MAX_RESULT_BYTES if tile.op in on_tensor_cores else most
         nbytes = max(program.real_size(tile) * tile.dtype.size, tile.nbytes // _MOST_PADDING)

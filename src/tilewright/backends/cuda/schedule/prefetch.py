@@ -24,13 +24,14 @@ from tilewright.backends.cuda.schedule.transport import (
 )
 from tilewright.backends.cuda.setting import Setting
 from tilewright.ir.core import Op, Region, Value, users
-from tilewright.ir.layout import axis_bits, source_bits
+from tilewright.ir.layout import axis_bits
 from tilewright.ir.ops.control import AnyLoop, For, escapes
 from tilewright.ir.ops.faults import Fallible
 from tilewright.ir.ops.memory import Gather, Load
 from tilewright.ir.ops.tiles import Broadcast, Dot, Permute, Reshape
 from tilewright.ir.ops.values import Pointwise
 from tilewright.ir.program import Program
+from tilewright.ir.projections import source_bits
 from tilewright.ir.resources import Ring, Trimming
 from tilewright.ir.rewrite import needed
 

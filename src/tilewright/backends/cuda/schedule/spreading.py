@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import itertools
+
 from tilewright.backends.cuda.layout.assign import recomputed_tiles
 from tilewright.backends.cuda.remarks import Refusal
 from tilewright.backends.cuda.setting import Setting
 from tilewright.backends.cuda.target import REGISTER_FILE_BYTES
 from tilewright.ir.layout import log2, padded_shape
 from tilewright.ir.ops.faults import Faulted
+from tilewright.ir.ops.memory import Load
 from tilewright.ir.ops.tiles import Combining, Dot, Permute, Reduce, Slice, Take
 from tilewright.ir.program import Program
 
-MAX_SPREAD_BYTES = 1 << 20
 _BLOCK_ELEMENTS = 16384  # with more, a block is alone on its multiprocessor, and nothing runs while it waits
 
 
@@ -31,5 +33,7 @@ def choose_spread(program: Program, setting: Setting) -> int | Refusal:
     fewest = max(max(tile.nbytes for tile in tiles) // REGISTER_FILE_BYTES, 1)
     crossing = [op for op in body.walk() if isinstance(op, Combining | Permute | Slice | Take)]
     only_reduces = bool(crossing) and all(isinstance(op, Reduce) and op.commutative for op in crossing)
-    wanted = elements // _BLOCK_ELEMENTS if only_reduces or fewest > 1 else 1
+    ahead = set(itertools.takewhile(lambda op: not isinstance(op, Reduce), body.walk()))
+    held = sum(isinstance(tile.op, Load) and tile.op in ahead for tile in tiles)  # across the first reduction
+    wanted = elements * max(held, 1) // _BLOCK_ELEMENTS if only_reduces or fewest > 1 else 1
     return min(max(1 << log2(setting.hints.cluster or max(wanted, 1)), fewest), target.max_cluster)
