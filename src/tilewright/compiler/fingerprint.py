@@ -21,6 +21,7 @@ from tilewright.ir.core import Label, Op, Region, Value
 from tilewright.ir.ops.values import Asm
 from tilewright.ir.program import Program
 from tilewright.ir.roots import Array, Root
+from tilewright.ir.tables import Table
 
 _LITERALS = frozenset({str, int, bool, type(None)})  # the classes whose repr says everything
 
@@ -66,6 +67,8 @@ class _Writer:
                 return f"{item.dtype.str}{item.shape}{item.tobytes().hex()}"
             case DType():
                 return self._record(item, [item.name, item.kind, item.size, item.align, item.count, item.fields])
+            case Table():
+                return self._record(item, [item.dtype, item.shape, item._digest])
             case Root(array=Array()):
                 return self._array_root(item)
             case Array():

@@ -13,6 +13,7 @@ from tilewright.ir.ops.faults import Fallible
 from tilewright.ir.ops.memory import Atomic, Load, Read
 from tilewright.ir.ops.threads import LoadGlobal, Update
 from tilewright.ir.roots import Root
+from tilewright.ir.tables import Table
 
 _POLLING = (Atomic, Update, Load, Read, LoadGlobal)  # the reads that can see another thread's atomic writes
 
@@ -48,6 +49,12 @@ class Program:
     def checks(self) -> frozenset[int]:
         """The sites that the body still has."""
         return frozenset(op.site for op in self.body.find(Fallible))
+
+    @property
+    def tables(self) -> dict[str, Table]:
+        """The constant tables that the body reads, by their roots' names."""
+        roots = (getattr(op, "root", None) for op in self.body.walk())
+        return {root.name: root.table for root in roots if isinstance(root, Root) and root.table is not None}
 
     @property
     def block_size(self) -> int:

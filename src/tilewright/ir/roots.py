@@ -8,6 +8,7 @@ from typing import Literal
 from tilewright.abi import Argument as Argument
 from tilewright.dtypes import DType
 from tilewright.errors import Location
+from tilewright.ir.tables import Table
 
 
 @dataclass(eq=False)
@@ -25,7 +26,7 @@ class Array:
 
 @dataclass(frozen=True, slots=True)
 class Root:
-    """A tensor parameter, as far as the frontend knows it, or a kernel's own `array`.
+    """A tensor parameter, as far as the frontend knows it, a kernel's own `array`, or a constant `table`.
 
     Memory holds real numbers of `dtype`. An `element` with parts is a run of unsigned words, along one more axis unless
     it is a single word.
@@ -40,6 +41,7 @@ class Root:
     scope: str = ""  # if every access is atomic, among which threads
     array: Array | None = None
     unchecked: bool = False  # the user vouches for bounds and races
+    table: Table | None = None
 
     @property
     def label(self) -> str:

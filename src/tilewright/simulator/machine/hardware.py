@@ -11,6 +11,7 @@ import numpy as np
 
 from tilewright.abi import Failure
 from tilewright.ir.roots import Argument
+from tilewright.ir.tables import bits_of
 from tilewright.ir.threads import WARP, ThreadProgram
 from tilewright.simulator.errors import MachineError
 from tilewright.simulator.machine.races import GlobalShadow, SharedShadow
@@ -28,6 +29,10 @@ class Launch:
     records: list[tuple[int, ...]] = field(default_factory=list)
     additions: list[Callable[[], object]] = field(default_factory=list)  # each lands one that TMA has read
     counter: int = 0  # what `draw_number` increments
+
+    def __post_init__(self) -> None:
+        self.tensors = self.tensors | {name: bits_of(table) for name, table in self.lowered.program.tables.items()}
+
     progress: int = 0  # if it stands still while every warp waits, that is a deadlock
 
 

@@ -17,6 +17,7 @@ from tilewright.ir.ops.tiles import BlockIndex, Dot
 from tilewright.ir.ops.values import Apply
 from tilewright.ir.program import Program
 from tilewright.ir.roots import Argument
+from tilewright.ir.tables import bits_of
 from tilewright.ir.threads import WARP
 from tilewright.simulator.collectives import Collectives
 from tilewright.simulator.control_flow import ControlFlowGraph
@@ -38,7 +39,7 @@ class Launch:
         self, program: Program, tensors: dict[str, np.ndarray], argument: Callable[[Argument], Any], grid: Sequence[int]
     ) -> None:
         self.program = program
-        self.tensors = tensors
+        self.tensors = tensors | {name: bits_of(table) for name, table in program.tables.items()}
         self.argument = argument
         self.grid = grid
         self.graph = ControlFlowGraph(program.body)
