@@ -14,6 +14,7 @@ from tilewright.backends.cuda.layout.convert import insert_conversions
 from tilewright.backends.cuda.layout.indices import lay_out_indices
 from tilewright.backends.cuda.memory.access import Accesses
 from tilewright.backends.cuda.memory.allocate import allocate
+from tilewright.backends.cuda.memory.tables import fold_table_arguments, with_tables
 from tilewright.backends.cuda.occupancy import min_blocks
 from tilewright.backends.cuda.remarks import Remarks
 from tilewright.backends.cuda.schedule.barriers import insert_barriers
@@ -54,6 +55,7 @@ _REORDERINGS = {"rotation": rotate_loops, "early_products": start_products_early
 
 
 def lower(program: Program, setting: Setting, observe: Observer = lambda name, ir: None) -> ThreadProgram:
+    setting = with_tables(setting, program)
     program = approximate_tanh(program)
     program = count_while_loops(program)
     program = unroll_short_loops(program)
@@ -78,6 +80,7 @@ def lower(program: Program, setting: Setting, observe: Observer = lambda name, i
         lowered.largest_tile = describe.largest_tile(kernel)
     _require_room(program, lowered.shared_bytes, setting)
     lowered.notes, lowered.limits = [*lowered.notes, *remarks.notes], remarks.limits
+    fold_table_arguments(lowered.program, program.tables)
     convert_small_integers(lowered)
     prune(lowered.program.body)
     lowered.min_blocks = min_blocks(lowered, setting.target)

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from tilewright.backends.cuda.codegen.parameters import ParameterStruct
+from tilewright.backends.cuda.codegen.tables import TableArrays
 from tilewright.backends.cuda.codegen.writer import Writer
 from tilewright.errors import InternalError
 from tilewright.ir.core import Op, Value
@@ -22,6 +23,7 @@ class Context:
     lowered: ThreadProgram
     out: Writer = field(default_factory=Writer)  # the body
     parameters: ParameterStruct = field(default_factory=ParameterStruct)
+    tables: TableArrays = field(default_factory=TableArrays)
     functions: list[str] = field(default_factory=list)  # go before the kernel
     declarations: list[str] = field(default_factory=list)  # go before the body
     handlers: dict[type[Op], Handler] = field(default_factory=dict)
@@ -54,5 +56,8 @@ class OpPrinter:
 
     def global_addresses(self, root: Root, offsets: Value) -> list[str]:
         """Spell offsets of a tensor's elements as operands of inline assembly."""
-        base = self.parameters.field(Argument("pointer", root.name))
+        if root.table is None:
+            base = self.parameters.field(Argument("pointer", root.name))
+        else:
+            base = self.context.tables.address(root.table)
         return [f'"l"({base} + (u64){offset} * {root.dtype.size})' for offset in self.out.elements[offsets]]

@@ -77,7 +77,7 @@ def print_cuda(lowered: ThreadProgram) -> CudaSource:
     context.handlers.clear()  # they refer back to the context, which would keep the IR until a collection
 
     entry = "tw_" + re.sub(r"\W", "_", program.name, flags=re.ASCII)
-    lines = [_prelude(), *context.functions, *context.parameters.definition()]
+    lines = [_prelude(), *context.tables.definitions(), *context.functions, *context.parameters.definition()]
     if program.location:
         lines.append(line_directive(program.location))
     lines += [

@@ -164,6 +164,8 @@ def _why_not_tma(read: TileRead, access: Access, setting: Setting, has_producer:
     target, window = setting.target, read.window
     if not target.tma:
         return Refusal(f"{target.name} has no TMA")
+    if read.root.table is not None:
+        return Refusal("TMA cannot reach a tw.constant")
     if not has_producer:
         return Refusal("TMA needs producer warps")
     if isinstance(read, Gather):
