@@ -129,6 +129,7 @@ from tilewright.runtime.graph import Graph, capture
 from tilewright.runtime.streams import Event, Stream
 from tilewright.runtime.timing import benchmark
 from tilewright.tensor_ops import methods as _tensor_methods
+from tilewright.tensor_ops.constants import constant
 from tilewright.tensor_ops.copying import tensor
 from tilewright.tensor_ops.creation import arange, empty, eye, full, linspace, ones, rand, randn, zeros
 from tilewright.tensors.deferred import Operation, defer, join
@@ -146,18 +147,19 @@ __all__ = [
     "Atomic", "BoundsError", "CompileError", "Const", "DType", "DeviceError", "DivergenceError", "Error", "Event",
     "Graph", "Group", "In", "Kernel", "Operation", "Out", "OutOfMemoryError", "OwnershipError", "Partition",
     "RaceError", "Stream", "Tensor", "Tile", "TunedKernel", "WarpGroup", "abs", "acos", "acosh", "all", "any",
-    "arange", "arccos", "arccosh", "arcsin", "arcsinh", "arctan", "arctan2", "arctanh", "argmax", "argmin", "asin",
-    "asinh", "astype", "atan", "atan2", "atanh", "autotune", "benchmark", "bfloat16", "block_index", "bool",
-    "broadcast_to", "capture", "cbrt", "cdiv", "ceil", "char", "clip", "clz", "complex128", "complex64",
-    "concatenate", "coop", "copysign", "cos", "cosh", "cumprod", "cumsum", "defer", "empty", "empty_cache", "erf",
-    "erfc", "exp", "exp2", "expm1", "eye", "float16", "float32", "float64", "float8_e4m3fn", "float8_e5m2", "floor",
-    "fma", "fmod", "from_dlpack", "full", "grid_shape", "hypot", "int128", "int16", "int32", "int64", "int8",
-    "isfinite", "isinf", "isnan", "join", "kernel", "linspace", "local", "log", "log10", "log1p", "log2", "matmul",
-    "max", "maximum", "mean", "memory_stats", "min", "minimum", "next_power_of_2", "ones", "partition", "permute",
-    "pinned", "popcount", "power", "prod", "rand", "randn", "random", "reduce", "reinterpret", "reshape", "rint",
-    "round", "rsqrt", "scan", "shared", "sigmoid", "sign", "sin", "sinh", "sqrt", "stack", "sum", "synchronize",
-    "tan", "tanh", "target_info", "tensor", "tfloat32", "this_block", "this_warp", "thread_index", "thread_kernel",
-    "trunc", "types", "uint128", "uint16", "uint32", "uint64", "uint8", "unsafe", "where", "zeros",
+    "arange", "arccos", "arccosh", "arcsin", "arcsinh", "arctan", "arctan2", "arctanh", "argmax", "argmin",
+    "asin", "asinh", "astype", "atan", "atan2", "atanh", "autotune", "benchmark", "bfloat16",
+    "block_index", "bool", "broadcast_to", "capture", "cbrt", "cdiv", "ceil", "char", "clip", "clz", "complex128",
+    "complex64", "concatenate", "constant", "coop", "copysign", "cos", "cosh", "cumprod", "cumsum", "defer", "empty",
+    "empty_cache", "erf", "erfc", "exp", "exp2", "expm1", "eye", "float16", "float32", "float64", "float8_e4m3fn",
+    "float8_e5m2", "floor", "fma", "fmod", "from_dlpack", "full", "grid_shape", "hypot", "int128", "int16", "int32",
+    "int64", "int8", "isfinite", "isinf", "isnan", "join", "kernel", "linspace", "local", "log", "log10", "log1p",
+    "log2", "matmul", "max", "maximum", "mean", "memory_stats", "min", "minimum", "next_power_of_2", "ones",
+    "partition", "permute", "pinned", "popcount", "power", "prod", "rand", "randn", "random", "reduce",
+    "reinterpret", "reshape", "rint", "round", "rsqrt", "scan", "shared", "sigmoid", "sign", "sin", "sinh",
+    "sqrt", "stack", "sum", "synchronize", "tan", "tanh", "target_info", "tensor", "tfloat32",
+    "this_block", "this_warp", "thread_index", "thread_kernel", "trunc", "types", "uint128", "uint16", "uint32",
+    "uint64", "uint8", "unsafe", "where", "zeros",
 ]  # fmt: skip
 
 _tensor_kernels: _TensorKernels[Tensor] = _tensor_methods

@@ -2,4 +2,4 @@
 
 from typing import Any
 
-TileOrTensor = TileOrView = KernelArray = Any
+TileOrTensor = TileOrView = KernelArray = ConstantTable = Any

@@ -19,3 +19,4 @@ class _KernelArray(In, Atomic):  # type: ignore[misc]
 TileOrTensor = Union[_TileOrTensor, Any]  # noqa: UP007
 TileOrView = Union[_TileOrView, Any]  # noqa: UP007
 KernelArray = Union[_KernelArray, Any]  # noqa: UP007
+ConstantTable = Union[In, Any]  # noqa: UP007

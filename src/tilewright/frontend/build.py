@@ -91,8 +91,8 @@ def _trace(compilation: Compilation, request: Request, tracing: trace.Trace) -> 
     location = tracing.program.location
     token = trace.ACTIVE.set(tracing)
     try:
-        closure = calls.closure_of(request.function, compilation.surroundings)
         variables = {name: _parameter(name, kind, tracing.builder) for name, kind in request.parameters.items()}
+        closure = calls.closure_of(request.function, compilation.surroundings)
         with compiling(location):
             try:
                 run_function(compilation, closure, variables)

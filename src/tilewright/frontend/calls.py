@@ -157,8 +157,9 @@ def _is_ours(function: Any) -> bool:
 
 
 def closure_of(function: FunctionType, surroundings: Surroundings) -> Closure:
-    surroundings.attribute(function, "__code__")
-    defaults = admit(surroundings.attribute(function, "__defaults__") or (), function.__name__)
+    code = surroundings.attribute(function, "__code__")
+    given, names = surroundings.attribute(function, "__defaults__") or (), code.co_varnames[: code.co_argcount]
+    defaults = tuple(map(admit, reversed(given), reversed(names)))[::-1]
     keyword_defaults = {}
     if function.__kwdefaults__:
         keyword_defaults = constants.admit_keywords(surroundings.attribute(function, "__kwdefaults__"))

@@ -17,7 +17,8 @@ import numpy as np
 
 from tilewright.dtypes import DType, host_data
 from tilewright.errors import CompileError
-from tilewright.language import conversions
+from tilewright.ir.tables import Table
+from tilewright.language import conversions, tables
 
 
 class _Missing:
@@ -49,7 +50,7 @@ class _Identity:
 def fingerprint(value: Any, depth: int = 0) -> Any:
     """Make a hashable key, equal for two constants only if they compile alike: 1, 1.0 and True all differ."""
     kind = type(value)
-    if kind in (int, str, DType) or value is None:
+    if kind in (int, str, DType, Table) or value is None:
         return value
     if kind in (bool, float, complex, range, bytes) or isinstance(value, np.dtype):
         return kind, repr(value)
@@ -122,7 +123,7 @@ def is_constant(value: Any) -> bool:
     """Whether `value` may be passed as a `tw.Const`."""
     if isinstance(value, tuple):
         return all(map(is_constant, value))
-    simple = int | float | complex | str | np.generic | np.dtype | enum.Enum | None
+    simple = int | float | complex | str | np.generic | np.dtype | enum.Enum | Table | None
     is_dtype = type(value).__name__ == "dtype"
     return isinstance(value, simple) or callable(value) or is_dtype or host_data.type_of_value(value) is not None
 
@@ -153,7 +154,9 @@ def admit_keywords(values: dict[Any, Any]) -> dict[Any, Any]:
 
 
 def admit(value: Any, name: str) -> Any:
-    """Bring a Python value into a kernel: lists become tuples, vectors become tiles, and tensors are refused."""
+    """Bring a Python value into a kernel: a list as a tuple, a vector as a tile, a table as a view, and no tensor."""
+    if type(value) is Table:
+        return tables.view_of(value, name)
     if dtype := host_data.type_of_value(value):
         return conversions.constant(value, dtype)
     if hasattr(type(value), "__dlpack__"):

@@ -20,9 +20,10 @@ from tilewright.dtypes import DType
 from tilewright.errors import Location
 from tilewright.frontend import constants
 from tilewright.frontend.constants import CONTAINERS, MISSING, attribute_or_missing, fingerprint
+from tilewright.ir.tables import Table
 from tilewright.language import trace
 
-_PLAIN = (bool, int, float, complex, str, bytes, range, slice, type(None), type(...), DType, *CONTAINERS)
+_PLAIN = (bool, int, float, complex, str, bytes, range, slice, type(None), type(...), DType, Table, *CONTAINERS)
 _NOT_THE_USERS = ("enum", "collections", "tilewright")
 _PROTOCOLS = (
     "__bool__", "__len__", "__iter__", "__getitem__", "__contains__", "__eq__", "__lt__", "__hash__", "__index__",

@@ -11,6 +11,7 @@ from tilewright.diagnostics import Message, Site
 from tilewright.dtypes import DType, float32
 from tilewright.errors import CompileError
 from tilewright.ir.program import Program
+from tilewright.ir.tables import Table
 from tilewright.ir.untyped import UntypedBuilder
 from tilewright.language.semantics import Semantics
 
@@ -37,6 +38,7 @@ class Trace:
     collective_floats: Iterator[int] = field(default_factory=itertools.count)  # numbers those in group operations
     loops: int = 0  # run-time loops around the current statement
     scratch: dict[int, Any] = field(default_factory=dict)  # for each size of group, the storage that no call named
+    tables: dict[Table, Any] = field(default_factory=dict)  # the view of each that the kernel has named
 
     @contextmanager
     def in_loop(self) -> Iterator[None]:

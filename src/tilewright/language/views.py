@@ -86,7 +86,13 @@ class In(View):
         else:
             self._write(value.reshape(sizes).broadcast_to(shape), offset, mask, forward=offset is None)
 
+    def _refuse_if_table(self) -> None:
+        if self._root.table is not None:
+            advice = "Results leave a kernel through a tw.Out."
+            raise CompileError(f"{self._name} is a tw.constant, which cannot be changed", advice)
+
     def _require_writable(self) -> None:
+        self._refuse_if_table()
         if not self._root.writable:
             advice = "Declare it tw.Out, and pass a partition."
             raise CompileError(f"{self._name} is a tw.In, which is read-only", advice)
@@ -98,6 +104,7 @@ class In(View):
         return self._view(entries)
 
     def __setitem__(self, key: Any, value: Any) -> None:
+        self._refuse_if_table()
         entries = expand_key(key, self.ndim)
         if any(map(operands.shape_of, entries)):
             if not self._root.unchecked:
@@ -111,7 +118,7 @@ class In(View):
         target.store(value)
 
     def __iter__(self) -> Any:
-        if self._root.space != "local" or not self.ndim:
+        if not self.ndim or (self._root.space != "local" and self._root.table is None):
             return super().__iter__()
         return (self[i] for i in range(operands.constant_int(self.shape[0], "the length of what is unrolled")))
 
@@ -217,10 +224,13 @@ class Tiles(Grid):
 
 
 def whole(root: Root) -> Any:
-    """Make the view that stands for a tensor parameter, or for a kernel's own array."""
+    """Make the view that stands for a tensor parameter, for a kernel's own array or for a constant table."""
     if root.piece is not None:
         return Out(root)
-    lengths = [root.array.sizes[i] if root.array else _length(root, i) for i in range(root.visible_ndim)]
+    if root.table is not None:
+        lengths: list[Any] = list(root.table.shape)
+    else:
+        lengths = [root.array.sizes[i] if root.array else _length(root, i) for i in range(root.visible_ndim)]
     axes = tuple(Axis(i, 1, length, length, root.single[i]) for i, length in enumerate(lengths))
     view_class = atomics.Atomic if root.scope else In
     return view_class(root, (0,) * len(axes), axes)

@@ -50,6 +50,8 @@ class View(trace.KernelObject):
         raise CompileError(f"cannot iterate over {self!r}", "Loop over range(x.shape[0]), and index it.")
 
     def __repr__(self) -> str:
+        if self._root.table is not None:
+            return f"the table {self._name}"
         return f"the {'array' if self._root.array else 'tensor'} {self._name}"
 
     @property
