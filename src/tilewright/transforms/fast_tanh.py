@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from tilewright.dtypes import float32
 from tilewright.ir.core import Op, Region, Value
 from tilewright.ir.ops.memory import Store, Write
-from tilewright.ir.ops.tiles import Dot, Rearrangement, Slice
+from tilewright.ir.ops.tiles import Dot, Rearrangement, Slice, Take
 from tilewright.ir.ops.values import Apply, Cast
 from tilewright.ir.program import Program
 from tilewright.ir.rewrite import Rewriter
@@ -52,7 +52,7 @@ def _keeps_relative_error(op: Op, inexact_operands: int) -> bool:
     if isinstance(op, Apply):
         # The errors of two factors add up, while a selection has only one of its operands'.
         return op.kind in ("neg", "abs", "where") or (op.kind in ("mul", "div") and inexact_operands == 1)
-    return isinstance(op, Rearrangement | Slice) or (isinstance(op, Cast) and op.result.dtype.is_float)
+    return isinstance(op, Rearrangement | Slice | Take) or (isinstance(op, Cast) and op.result.dtype.is_float)
 
 
 def _is_final(op: Op) -> bool:
