@@ -94,6 +94,7 @@ from tilewright.language.reductions import (
     sum,
 )
 from tilewright.language.shapes import broadcast_to, concatenate, permute, reshape, stack
+from tilewright.language.subscripts import take_along_axis
 from tilewright.language.tile import Tile
 from tilewright.language.views import In, Out, block_index, grid_shape
 from tilewright.launch.decorators import kernel, thread_kernel
@@ -157,7 +158,7 @@ __all__ = [
     "log2", "matmul", "max", "maximum", "mean", "memory_stats", "min", "minimum", "next_power_of_2", "ones",
     "partition", "permute", "pinned", "popcount", "power", "prod", "rand", "randn", "random", "reduce",
     "reinterpret", "reshape", "rint", "round", "rsqrt", "scan", "shared", "sigmoid", "sign", "sin", "sinh",
-    "sqrt", "stack", "sum", "synchronize", "tan", "tanh", "target_info", "tensor", "tfloat32",
+    "sqrt", "stack", "sum", "synchronize", "take_along_axis", "tan", "tanh", "target_info", "tensor", "tfloat32",
     "this_block", "this_warp", "thread_index", "thread_kernel", "trunc", "types", "uint128", "uint16", "uint32",
     "uint64", "uint8", "unsafe", "where", "zeros",
 ]  # fmt: skip

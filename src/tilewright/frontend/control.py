@@ -90,12 +90,13 @@ class Control:
         *,
         step: int = 1,
         surely_runs: bool = False,
+        may_unroll: bool = False,
     ) -> bool:
         """Emit a `for` over `bounds`, or without them an endless loop. `body` gets its `continue` and the index."""
         before = self.frame.variables
         location = self.builder.location
         forms = {name: merging.carried_form(before[name]) for name in assigned if name in before}
-        checkpoint = self.compilation.checkpoint()
+        checkpoint, counters = self.compilation.checkpoint(), self.compilation.counters
         for _ in range(_MAX_WIDENINGS):
             self.compilation.roll_back(checkpoint)
             with self.compilation.junction() as again, self._conditional() as region:
@@ -103,6 +104,10 @@ class Control:
                 region.params = [*index, *(Value(*kind) for kind in merging.slot_types(forms.values()))]
                 entering = merging.rebuild(forms, region.params[len(index) :])
                 self.frame.variables = before | entering
+                if may_unroll:
+                    counters.add(
+                        [*map(Tile, index), *(entering[name] for name in forms if counters.decide(before[name]))]
+                    )
                 with trace.current().in_loop():
                     if body(again, Tile(index[0]) if index else None):
                         self.jump(again)

@@ -21,7 +21,7 @@ from tilewright.frontend.frames import Closure, Frame, assigned_names
 from tilewright.frontend.guards import is_kernel_value, users_method
 from tilewright.frontend.merging import Variables
 from tilewright.frontend.source import FunctionNode, locate
-from tilewright.language import checks, composite, conversions, operands, printing
+from tilewright.language import checks, composite, conversions, operands, printing, tuples
 from tilewright.language.tile import Composite, Tile
 from tilewright.language.trace import KernelObject
 
@@ -118,8 +118,11 @@ class Expressions(Control):
         return Closure(source, self.frame.function, self._items(node.args.defaults), keyword_defaults, self.frame)
 
     def subscript(self, container: Any, key: Any) -> Any:
+        names_component = isinstance(container, Composite) and container._is_sequence and operands.is_number(key)
+        if isinstance(container, tuple | Tile) and not names_component:
+            self.compilation.counters.prefer_unrolling(key)
         if isinstance(container, tuple) and isinstance(operands.known(key), Tile):
-            raise CompileError("a tuple's index must be a constant", "Loop over the tuple itself, which unrolls.")
+            return tuples.item(library.in_python(tuple, container), key)
         is_container = isinstance(container, Tile | KernelObject | tuple | dict | str | range)
         if not is_container or not hasattr(container, "__getitem__"):
             raise CompileError(f"a kernel cannot index {operands.name_of(container)}")

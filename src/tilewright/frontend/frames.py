@@ -13,6 +13,7 @@ from typing import Any
 
 from tilewright.errors import CompileError, Location
 from tilewright.frontend.constants import MISSING, admit
+from tilewright.frontend.counters import Counters
 from tilewright.frontend.guards import Surroundings
 from tilewright.frontend.junction import Junction
 from tilewright.frontend.merging import Unusable, Variables
@@ -35,6 +36,7 @@ class Compilation:
     builder: Builder
     surroundings: Surroundings = field(default_factory=Surroundings)
     junctions: list[Junction] = field(default_factory=list)  # the open ones; the first is the kernel's end
+    counters: Counters = field(default_factory=Counters)
     depth: int = 0  # of inlined calls
     conditional: int = 0  # run-time branches and loops around the current statement
     steps: int = 0

@@ -9,6 +9,7 @@ from typing import Any
 from tilewright.dtypes import bool_, int64
 from tilewright.errors import CompileError
 from tilewright.frontend import library
+from tilewright.frontend.counters import UnrollingPreferredError
 from tilewright.frontend.expressions import OPERATORS, Expressions
 from tilewright.frontend.frames import (
     MAX_INLINE_DEPTH,
@@ -191,7 +192,14 @@ class Statements(Expressions):
         if not isinstance(iterable, range | library.Span) or not iterable:
             return self._breakable(node, lambda: self._unrolled(node, trips()))
         is_short = isinstance(iterable, range) and not iterable[MAX_UNROLLED_TRIPS:]  # `len` may overflow
-        return self._rolled_or_unrolled(node, lambda: self._counted(node, iterable), trips if is_short else None)
+        # Run-time bounds may become constants when a loop around this one unrolls.
+        bounds = iterable.start, iterable.stop, iterable.step
+        may_get_short = isinstance(iterable, library.Span) and self.compilation.counters.decide(bounds)
+
+        def rolled(may_unroll: bool) -> bool:
+            return self._counted(node, iterable, may_unroll=may_unroll or may_get_short)
+
+        return self._rolled_or_unrolled(node, rolled, trips if is_short else None)
 
     def While(self, node: ast.While) -> bool:
         def trips() -> Iterator[None]:
@@ -222,9 +230,9 @@ class Statements(Expressions):
             finished.abandoned.append(self.builder.region)
             return False
 
-        def rolled() -> bool:
+        def rolled(may_unroll: bool) -> bool:
             assigned = self._changed(node.test, *node.body)
-            return self.scope(lambda finished: self.loop(assigned, lambda again, _: trip(finished, again)))
+            return self.scope(lambda end: self.loop(assigned, lambda again, _: trip(end, again), may_unroll=may_unroll))
 
         return self._rolled_or_unrolled(node, rolled, trips)
 
@@ -237,29 +245,35 @@ class Statements(Expressions):
         return library.truth(self.visit(node))
 
     def _rolled_or_unrolled(
-        self, node: ast.For | ast.While, rolled: Callable[[], bool], trips: Callable[[], Iterable[None]] | None
+        self, node: ast.For | ast.While, rolled: Callable[[bool], bool], trips: Callable[[], Iterable[None]] | None
     ) -> bool:
         """A loop with constant control unrolls if its body needs constants, say to index a tuple or size a tile."""
         checkpoint = self.compilation.checkpoint()
         variables = dict(self.frame.variables)
+
+        def afresh(loop: Callable[[], bool]) -> bool:
+            self.compilation.roll_back(checkpoint)
+            self.frame.variables = dict(variables)
+            goes_on = self._breakable(node, loop)
+            self.compilation.failed_unrollings = 0
+            return goes_on
+
         try:
-            return self._breakable(node, rolled)
+            return self._breakable(node, lambda: rolled(trips is not None))
         except CompileError as error:
             # A mistake deep in a nest would otherwise be tried with every subset of its loops unrolled.
             self.compilation.failed_unrollings += 1
             is_hopeless = self.compilation.failed_unrollings > _MAX_FAILED_UNROLLINGS
             if trips is None or is_hopeless or isinstance(error, TooLongError):
                 raise
-            self.compilation.roll_back(checkpoint)
-            self.frame.variables = variables
             try:
-                goes_on = self._breakable(node, lambda: self._unrolled(node, trips()))
+                return afresh(lambda: self._unrolled(node, trips()))
             except _CannotUnrollError:
-                raise error from None
+                if not isinstance(error, UnrollingPreferredError):
+                    raise error from None
             except CompileError as second:
                 raise second from None
-            self.compilation.failed_unrollings = 0
-            return goes_on
+        return afresh(lambda: rolled(False))
 
     def _breakable(self, node: ast.For | ast.While, loop: Callable[[], bool]) -> bool:
         def whole(end: Junction) -> bool:
@@ -280,7 +294,7 @@ class Statements(Expressions):
     def _unrolled(self, node: ast.For | ast.While, trips: Iterable[None]) -> bool:
         return all(self.scope(lambda end: self._body(node, end)) for _ in trips)
 
-    def _counted(self, node: ast.For, span: range | library.Span) -> bool:
+    def _counted(self, node: ast.For, span: range | library.Span, *, may_unroll: bool) -> bool:
         start, stop, step = span.start, span.stop, span.step
         has_run_time_step = isinstance(step, Tile)
         if has_run_time_step or step == 0:
@@ -299,7 +313,7 @@ class Statements(Expressions):
 
         bounds = [operands.to_value(bound, int64) for bound in (start, stop)]
         assigned = self._changed(node.target, *node.body)
-        return self.loop(assigned, trip, bounds, step=step, surely_runs=isinstance(span, range))
+        return self.loop(assigned, trip, bounds, step=step, surely_runs=isinstance(span, range), may_unroll=may_unroll)
 
 
 class _CannotUnrollError(CompileError):

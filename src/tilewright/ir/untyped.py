@@ -18,11 +18,11 @@ from tilewright.ir.elementwise import ELEMENTWISE
 from tilewright.ir.evaluate import EVALUATORS
 from tilewright.ir.ops.control import AnyLoop, Control, Exit, Structured
 from tilewright.ir.ops.memory import MemoryAccess
-from tilewright.ir.ops.tiles import Broadcast, Combining, Dot, Rearrangement, Slice
+from tilewright.ir.ops.tiles import Broadcast, Combining, Dot, Rearrangement, Slice, Take
 from tilewright.ir.ops.values import Apply, Asm, Bitcast, Cast, Const, LaunchArgument
 from tilewright.ir.rewrite import needed
 
-_KEEPING_THE_TYPE = (Apply, Rearrangement, Slice, Dot)
+_KEEPING_THE_TYPE = (Apply, Rearrangement, Slice, Take, Dot)
 
 
 class UntypedBuilder(Builder):

@@ -20,6 +20,18 @@ def on_tensors(function: Function) -> Function:
     return cast(Function, dispatch)
 
 
+def only_on_tiles(function: Function) -> Function:
+    """Refuse a tensor by name, where any other function of the language would say that it needs a kernel."""
+
+    @functools.wraps(function)
+    def dispatch(*args: Any, **options: Any) -> Any:
+        if any(isinstance(x, OnHost) for x in (*args, *options.values())):
+            raise TypeError(f"tw.{function.__name__} works on tiles in a kernel, and not on tensors")
+        return function(*args, **options)
+
+    return cast(Function, dispatch)
+
+
 def elementwise_on_tensors(function: Function) -> Function:
     """Given any tensor, run the function on every element, in one kernel."""
     parameters = inspect.signature(function).parameters

@@ -11,6 +11,7 @@ from tilewright.language import (
     products,
     reductions,
     shapes,
+    subscripts,
 )
 from tilewright.language.semantics import Semantics
 from tilewright.language.tile import Tile
@@ -27,7 +28,7 @@ TILE_SEMANTICS: Semantics[Tile] = Semantics(
     reshape=shapes.reshape,
     permute=shapes.permute,
     broadcast_to=shapes.broadcast_to,
-    index=shapes.index,
+    index=subscripts.index,
     member=composite.member,
     component=members.component,
     sum=reductions.sum,

@@ -161,6 +161,16 @@ def all(x: Any, axis: Axes = None, *, keepdims: bool = False) -> TileOrTensor:
     return _reduce(_elementwise("and"), [conversions.astype(x, dtypes.bool_)], axis, keepdims)[0]
 
 
+def only_hit(x: Tile, hit: Tile, axes: tuple[int, ...]) -> Tile:
+    """Reduce `axes` to the one element along them where `hit` holds. It keeps its bits."""
+
+    def combine(a: Sequence[Tile], b: Sequence[Tile]) -> list[Tile]:
+        return [a[0] | b[0], *(arithmetic.where(a[0], *pair) for pair in zip(a[1:], b[1:], strict=True))]
+
+    hits, *leaves = _reduce(combine, [hit.broadcast_to(x.shape), *x._leaves], axes, keepdims=False)
+    return composite.assemble(x.dtype, hits.shape, leaves)
+
+
 def first_extreme(better: Callable[[Any, Any], Any], a: Sequence[Tile], b: Sequence[Tile]) -> tuple[Tile, Tile]:
     """Choose the better of two (value, position) pairs. A NaN is best, and the lower position breaks ties."""
     (x, i), (y, j) = a, b

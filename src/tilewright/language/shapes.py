@@ -3,18 +3,22 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, cast
 
 from tilewright import dtypes
 from tilewright.axes import expand_key
 from tilewright.errors import CompileError
-from tilewright.ir.ops.tiles import Arange, Permute, Slice
+from tilewright.ir.core import Shape
+from tilewright.ir.ops.tiles import Arange, Broadcast, Permute, Slice, Take
 from tilewright.language import arithmetic, conversions, operands, trace
 from tilewright.language.dispatch import on_tensors
 from tilewright.language.tile import Composite, Tile
 from tilewright.language.trace import Function
+
+_MAX_STACKED_SLICES = 8  # with more, one trip through shared memory for each part is cheaper
 
 
 def _leafwise(function: Function) -> Function:
@@ -95,7 +99,7 @@ def permute(x: Any, order: Any) -> Tile:
 
 
 @_leafwise
-def index(x: Tile, key: Any) -> Tile:
+def sliced(x: Tile, key: Any) -> Tile:
     """NumPy's basic indexing, with constants."""
     spans: list[range] = []
     shape = []
@@ -123,6 +127,36 @@ def index(x: Tile, key: Any) -> Tile:
     return reshape(Tile(value), shape)
 
 
+def with_size(shape: Shape, axis: int, size: int) -> Shape:
+    return (*shape[:axis], size, *shape[axis + 1 :])
+
+
+@_leafwise
+def taken(x: Tile, at: Tile, axis: int) -> Tile:
+    """The elements at positions along `axis`, which are not checked. Along the other axes, `x` and `at` broadcast."""
+    builder = trace.current().builder
+    shape = operands.common_shape(with_size(x.shape, axis, 1), at.shape)
+    value = operands.to_value(x)
+    if isinstance(value.op, Broadcast) and (not value.op.source.shape or value.op.source.shape[axis] == 1):
+        return broadcast_to(Tile(value.op.source), shape)
+    if x.shape[axis] == 1:
+        return broadcast_to(x, shape)
+    places = [at if each == axis else positions(x.shape, each) for each in range(x.ndim)]
+    indices = [builder.broadcast(operands.to_value(place, dtypes.int32), shape) for place in places]
+    return Tile(builder.shared(Take(value, indices), value.dtype, shape))
+
+
+def selected(parts: Sequence[Tile], number: Tile, where: Callable[[Tile, Tile, Tile], Tile]) -> Tile:
+    """The part that `number` names, by a tree of selects on its bits. A number out of range gives any part."""
+    level, bit = list(parts), 1
+    while len(level) > 1:
+        is_set = (number & bit) != 0
+        unpaired = level[-1:] if len(level) % 2 else []
+        level = [where(is_set, high, low) for low, high in zip(level[::2], level[1::2], strict=False)] + unpaired
+        bit *= 2
+    return level[0]
+
+
 def stack(tiles: Sequence[Any], axis: int = 0) -> Tile:
     """Tiles of one shape, joined along a new axis."""
     parts = [conversions.to_tile(tile) for tile in tiles]
@@ -132,18 +166,11 @@ def stack(tiles: Sequence[Any], axis: int = 0) -> Tile:
     before, after = parts[0].shape[:axis], parts[0].shape[axis:]
     shape = operands.tile_shape((*before, len(parts), *after))
     # As selects, this costs nothing where the new axis lies within a thread, and needs no exchange where not.
-    level = [reshape(part, (*before, 1, *after)) for part in parts]
-    position = positions(shape, axis)
-    bit = 1
-    while len(level) > 1:
-        pairs = zip(level[::2], level[1::2], strict=True)
-        level = [arithmetic.where((position & bit) != 0, high, low) for low, high in pairs]
-        bit *= 2
-    return level[0]
+    return selected([reshape(part, (*before, 1, *after)) for part in parts], positions(shape, axis), arithmetic.where)
 
 
 def concatenate(tiles: Sequence[Any], axis: int = 0) -> Tile:
-    """Tiles joined along an axis, whose total size must be a power of two."""
+    """Tiles joined along an axis."""
     parts = [conversions.to_tile(tile) for tile in tiles]
     if not parts:
         raise CompileError("concatenate needs at least one tile")
@@ -151,12 +178,19 @@ def concatenate(tiles: Sequence[Any], axis: int = 0) -> Tile:
     if len({(part.ndim, part.shape[:axis], part.shape[axis + 1 :]) for part in parts}) > 1:
         raise CompileError(f"tiles of shapes {[part.shape for part in parts]} do not join along axis {axis}")
     sizes = [part.shape[axis] for part in parts]
-    shape = operands.tile_shape((*parts[0].shape[:axis], sum(sizes), *parts[0].shape[axis + 1 :]))
-    unit = min(sizes)
-    leading = [slice(None)] * axis
-    equal = [
-        part[*leading, start : start + unit]
-        for part, size in zip(parts, sizes, strict=True)
-        for start in range(0, size, unit)
-    ]
-    return reshape(stack(equal, axis), shape)
+    shape = operands.tile_shape(with_size(parts[0].shape, axis, sum(sizes)))
+    unit = min(size & -size for size in sizes)  # the largest power of two that divides them all
+    are_powers_of_two = all(size.bit_count() == 1 for size in (*sizes, shape[axis]))
+    if are_powers_of_two or shape[axis] // unit <= max(len(parts), _MAX_STACKED_SLICES):
+        leading = [slice(None)] * axis
+        equal = [
+            sliced(part, (*leading, slice(start, start + unit)))
+            for part, size in zip(parts, sizes, strict=True)
+            for start in range(0, size, unit)
+        ]
+        return reshape(stack(equal, axis), shape)
+    position = positions(shape, axis)
+    joined = taken(parts[0], position, axis)
+    for part, start in zip(parts[1:], itertools.accumulate(sizes), strict=False):
+        joined = arithmetic.where(position >= start, taken(part, position - start, axis), joined)
+    return joined

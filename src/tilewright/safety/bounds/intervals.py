@@ -100,4 +100,5 @@ RULES: dict[str, Callable[..., Interval | None]] = {
     "eq": _equal,
     "ne": lambda a, b: opposite(_equal(a, b)),
     **dict.fromkeys(("cast", "broadcast", "reshape", "permute", "slice"), lambda a: a),
+    "take": lambda source, *indices: source,
 }

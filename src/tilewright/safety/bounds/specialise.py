@@ -9,7 +9,7 @@ from tilewright.ir.core import Op, Region, Value, types_of
 from tilewright.ir.ops.control import For
 from tilewright.ir.ops.faults import Check, Fallible, Faulted
 from tilewright.ir.ops.memory import Atomic, Gather, Load, Read, Store, View, Write
-from tilewright.ir.ops.tiles import Arange, Broadcast, Reshape, Stepped
+from tilewright.ir.ops.tiles import Arange, Broadcast, Reshape, Stepped, Take
 from tilewright.ir.ops.values import Apply
 from tilewright.ir.program import Program
 from tilewright.ir.rewrite import Rewriter
@@ -45,6 +45,8 @@ def _used_as_indices(op: Op, small: set[Value]) -> Sequence[Value]:
             return op.coordinates
         case Store():
             return op.offsets
+        case Take():
+            return op.indices
         case For():
             return op.start, op.stop, op.index
     return ()
