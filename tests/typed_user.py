@@ -27,6 +27,16 @@ def scaled_softmax(y: tw.Out, x: tw.In, bias: tw.In | None, scale: tw.float32, S
     y.store(tw.where(places == 0, total, e / e.sum(axis=1, keepdims=True)), mask=y.valid)
 
 
+LEVELS = tw.constant([0.0, 0.5, 1.0, 2.0])
+
+
+@tw.kernel
+def ranked(y: tw.Out, x: tw.In, row: int) -> None:
+    tile = x.load_like(y)
+    order = tw.argsort(tile, descending=True)
+    y.store(tw.take_along_axis(tile, order) * LEVELS[order % LEVELS.shape[0]] + tw.sort(tile, 0)[row])
+
+
 @tw.thread_kernel(threads=32)
 def weigh(totals: tw.Atomic, bodies: tw.In, origin: Body) -> None:
     block = tw.this_block()
@@ -41,6 +51,7 @@ def main() -> tuple[float, float]:
     x, y, totals = tw.randn((4, 8), seed=0), tw.zeros((4, 8), tw.float32), tw.zeros(1)
     with tw.Stream():
         scaled_softmax(y.partition((1, 8)), x, None, 2.0)
+    ranked(y.partition((4, 8)), x, 1)
     weigh.using(grid=1)(totals, tw.zeros(32, Body), Body([1, 0], tw.float32(0)))
     y = ops.softmax(y) + tw.ops.softmax(x)
     assert (y >= 0).all() and not (y == 3).any()

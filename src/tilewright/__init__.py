@@ -94,6 +94,7 @@ from tilewright.language.reductions import (
     sum,
 )
 from tilewright.language.shapes import broadcast_to, concatenate, permute, reshape, stack
+from tilewright.language.sorting import argsort, sort
 from tilewright.language.subscripts import take_along_axis
 from tilewright.language.tile import Tile
 from tilewright.language.views import In, Out, block_index, grid_shape
@@ -149,7 +150,7 @@ __all__ = [
     "Graph", "Group", "In", "Kernel", "Operation", "Out", "OutOfMemoryError", "OwnershipError", "Partition",
     "RaceError", "Stream", "Tensor", "Tile", "TunedKernel", "WarpGroup", "abs", "acos", "acosh", "all", "any",
     "arange", "arccos", "arccosh", "arcsin", "arcsinh", "arctan", "arctan2", "arctanh", "argmax", "argmin",
-    "asin", "asinh", "astype", "atan", "atan2", "atanh", "autotune", "benchmark", "bfloat16",
+    "argsort", "asin", "asinh", "astype", "atan", "atan2", "atanh", "autotune", "benchmark", "bfloat16",
     "block_index", "bool", "broadcast_to", "capture", "cbrt", "cdiv", "ceil", "char", "clip", "clz", "complex128",
     "complex64", "concatenate", "constant", "coop", "copysign", "cos", "cosh", "cumprod", "cumsum", "defer", "empty",
     "empty_cache", "erf", "erfc", "exp", "exp2", "expm1", "eye", "float16", "float32", "float64", "float8_e4m3fn",
@@ -157,7 +158,7 @@ __all__ = [
     "int64", "int8", "isfinite", "isinf", "isnan", "join", "kernel", "linspace", "local", "log", "log10", "log1p",
     "log2", "matmul", "max", "maximum", "mean", "memory_stats", "min", "minimum", "next_power_of_2", "ones",
     "partition", "permute", "pinned", "popcount", "power", "prod", "rand", "randn", "random", "reduce",
-    "reinterpret", "reshape", "rint", "round", "rsqrt", "scan", "shared", "sigmoid", "sign", "sin", "sinh",
+    "reinterpret", "reshape", "rint", "round", "rsqrt", "scan", "shared", "sigmoid", "sign", "sin", "sinh", "sort",
     "sqrt", "stack", "sum", "synchronize", "take_along_axis", "tan", "tanh", "target_info", "tensor", "tfloat32",
     "this_block", "this_warp", "thread_index", "thread_kernel", "trunc", "types", "uint128", "uint16", "uint32",
     "uint64", "uint8", "unsafe", "where", "zeros",
