@@ -41,12 +41,21 @@ class SplitPartition(Partition):
     __slots__ = ("_parts",)
 
     def __init__(self, plain: Partition, splits: Any) -> None:
-        self._tensor = tensor = plain._tensor
+        tensor = plain._tensor
         if not tensor.ndim:
             raise ValueError("a tensor with no axes cannot be split")
-        table = tensor._kernels.piece_table(splits, tensor.shape[0], plain.shape[0], tensor.device)
-        plain._cut = tensor._geometry.split(plain.shape, table.shape[0])
-        self._parts = plain, table
+        self._list(plain, tensor._kernels.piece_table(splits, tensor.shape[0], plain.shape[0], tensor.device))
+
+    @classmethod
+    def _with_table(cls, plain: Partition, table: Any) -> SplitPartition:
+        """Split `plain` as another partition of the same shapes is."""
+        split = cls.__new__(cls)
+        split._list(plain, table)
+        return split
+
+    def _list(self, plain: Partition, table: Any) -> None:
+        plain._cut = plain._tensor._geometry.split(plain.shape, table.shape[0])
+        self._tensor, self._parts = plain._tensor, (plain, table)
 
     @property
     def shape(self) -> tuple[int | None, ...]:
