@@ -87,3 +87,71 @@ def test_mistakes_are_explained(cpu):
     ):
         with pytest.raises(error, match=words):
             wrong()
+
+
+@tw.kernel
+def add_segment(out: tw.Out, BY: tw.Const):
+    out.store(out.load() + out.segment * BY)
+
+
+OFFSETS, SEGMENTS = [0, 3, 3, 10], [0] * 3 + [2] * 7
+
+
+@pytest.fixture
+def empty_cache(monkeypatch, tmp_path):
+    monkeypatch.setenv("TILEWRIGHT_CACHE", str(tmp_path))
+
+
+def test_a_tuned_kernel_takes_splits(real_device, empty_cache):
+    tuned, out = tw.autotune(out=[4, 8], BY=[1])(add_segment), tw.zeros(10, tw.int64)
+    assert tuned.best(out, splits=tw.tensor(OFFSETS))["out"] in (4, 8)
+    assert "tuned to" in tuned.explain(out, splits=tw.tensor(OFFSETS), target="sm_90a")
+    tuned(out, splits=tw.tensor(OFFSETS))
+    assert out.tolist() == SEGMENTS
+    tuned(out.partition(2), splits=tw.tensor([0, 9, 10, 10]))
+    assert out.tolist() == [*SEGMENTS[:-1], 3]
+
+
+def test_a_tuned_kernel_takes_a_partition_that_has_splits(real_device, empty_cache):
+    out = tw.zeros(10, tw.int64)
+    tw.autotune(BY=[1], warps=[1, 2])(add_segment)(out.partition(4, splits=tw.tensor(OFFSETS)))
+    assert out.tolist() == SEGMENTS
+
+
+def test_a_tuned_kernel_splits_foreign_arrays(cpu):
+    tuned, out, offsets = tw.autotune(out=[4], BY=[1])(add_segment), np.zeros(10, np.int64), np.array(OFFSETS)
+    tuned(out, splits=offsets)
+    tuned(tw.partition(out, 2, splits=offsets))
+    assert out.tolist() == [2 * segment for segment in SEGMENTS]
+
+
+def test_trials_with_splits_write_only_copies(cpu):
+    tuned, out = tw.autotune(out=[4, 8], BY=[1])(add_segment), tw.zeros(10, tw.int64)
+    for given in (
+        tuned._given((out,), {"splits": tw.tensor(OFFSETS)}),
+        {"out": out.partition(2, splits=tw.tensor(OFFSETS))},
+    ):
+        trials = tuned._trials(given)
+        assert trials._sampler(1)() >= 0 and trials._values["out"].tolist() == SEGMENTS
+        assert not out.numpy().any()
+
+
+def test_mistakes_with_a_tuned_kernel_s_splits(real_device, empty_cache):
+    tuned, out, offsets = tw.autotune(out=[4, 8], BY=[1])(add_segment), tw.zeros(10, tw.int64), tw.tensor(OFFSETS)
+    with pytest.raises(TypeError, match="a partition that has its own"):
+        tuned(out.partition(4, splits=offsets), splits=offsets)
+    with pytest.raises(TypeError, match="must be a tensor of integers"):
+        tuned(out, splits=OFFSETS)
+    with pytest.raises(tw.BoundsError, match="must ascend"):
+        tuned(out, splits=tw.tensor([0, 5, 4, 10]))
+        tw.synchronize()
+
+
+def test_a_parameter_named_splits_keeps_its_keyword(cpu):
+    @tw.autotune(out=[4])
+    @tw.kernel
+    def fill(out: tw.Out, splits: int):
+        out.store(splits)
+
+    fill(out := tw.zeros(2, tw.int64), splits=7)
+    assert out.tolist() == [7, 7]

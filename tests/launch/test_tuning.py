@@ -39,7 +39,7 @@ def test_an_atomic_sum_is_right_on_the_first_call(real_device, capsys):
 
 
 def test_configurations_that_do_not_fit_are_skipped(real_device, capsys):
-    tuned = tw.autotune([{"c": (3, 3)}, {"c": (64, 64)}], BK=[5, 32])(matmul)
+    tuned = tw.autotune([{"c": (4096, 4096)}, {"c": (64, 64)}], BK=[0, 32])(matmul)
     x, c = integers(100, 100, dtype=np.float16), tw.zeros((100, 100))
     assert tuned.best(c, tw.tensor(x), tw.tensor(x)) == {"c": (64, 64), "BK": 32} and not c.numpy().any()
     tuned(c, tw.tensor(x), b=tw.tensor(x))
@@ -49,8 +49,8 @@ def test_configurations_that_do_not_fit_are_skipped(real_device, capsys):
 
 def test_if_none_fits_the_first_error_is_raised(real_device):
     x = tw.ones(8)
-    with pytest.raises(tw.CompileError, match="(?s)powers of two.*No configuration fits"):
-        tw.autotune(x=[3, 5])(tw.kernel(double))(x)
+    with pytest.raises(tw.CompileError, match="(?s)too large.*No configuration fits"):
+        tw.autotune(x=[2**21, 2**22])(tw.kernel(double))(x)
     assert x.tolist() == [1] * 8
 
 

@@ -12,6 +12,7 @@ from typing import Any
 
 from tilewright.errors import BoundsError, CompileError
 from tilewright.launch.forms import compiled
+from tilewright.launch.tuning_splits import served
 from tilewright.runtime.devices import synchronize
 from tilewright.runtime.streams import Event
 from tilewright.tensors import transfer
@@ -111,9 +112,9 @@ class Trials:
 
         A kernel that reads what it writes runs once on fresh copies each time. Others run back to back.
         """
-        kernel, values = self._bind(i, self._values)
+        kernel, values = served(*self._bind(i, self._values))
         self._restore()
-        plan = kernel._launch(kernel._definition.bound((), values))
+        plan = kernel._launch(list(values.values()))
         has_state = any(access.reads and access.writes for access in plan.accesses)
 
         def sample(repeats: int) -> float:

@@ -13,7 +13,7 @@ from tilewright import disk_cache
 from tilewright.backends.cuda.setting import Hints
 from tilewright.frontend.constants import MISSING, constant_key
 from tilewright.frontend.source import find_source
-from tilewright.launch import pickling
+from tilewright.launch import pickling, tuning_splits
 from tilewright.launch.explain import explanation
 from tilewright.launch.forms import Compiled, compiled
 from tilewright.launch.kernel import Kernel
@@ -28,11 +28,12 @@ from tilewright.runtime.gpu import CudaDevice
 from tilewright.runtime.locks import new_lock
 from tilewright.runtime.recording import CaptureError, current_recording
 from tilewright.tensors import foreign, pytorch
-from tilewright.tensors.partitions import Partition, SplitPartition
+from tilewright.tensors.partitions import Partition
 from tilewright.tensors.tensor import Tensor
 
 Configuration = dict[str, Any]
 _OPTIONS = (*Hints._fields, "threads")
+_SPLITS = "splits="  # where a call's `splits` lies among its arguments, under a name that no parameter has
 _MAX_CONFIGURATIONS = 1024
 _MAX_CHOICES = 1024
 
@@ -56,7 +57,10 @@ def autotune(configurations: Sequence[Any] = ({},), /, **choices: Sequence[Any])
 
 
 class TunedKernel:
-    """A kernel that takes a plain tensor for each output whose partition is tuned. What a call gives is not tuned."""
+    """A kernel that takes a plain tensor for each output whose partition is tuned. What a call gives is not tuned.
+
+    A call may add `splits=offsets`, which splits every output as `Tensor.partition` does.
+    """
 
     def __init__(self, kernel: Kernel, configurations: list[Configuration], grid: Any) -> None:
         if not isinstance(kernel, Kernel):
@@ -141,14 +145,27 @@ class TunedKernel:
 
     def _given(self, args: tuple[Any, ...], options: dict[str, Any]) -> dict[str, Any]:
         given = dict(zip(self._kinds, args, strict=False))
+        options = dict(options)
+        splits = None if "splits" in self._kinds else options.pop("splits", None)
         if len(args) > len(given) or any(name in given or name not in self._kinds for name in options):
             raise self._definition.refuse_call("cannot take these arguments")
-        return given | options
+        given |= options
+        if splits is None:
+            return given
+        if "out" not in self._kinds.values():
+            raise self._definition.refuse_call("has no tw.Out to split")
+        if any(tuning_splits.has_splits(adapted(value)) for value in given.values()):
+            raise self._definition.refuse_call("got `splits`, and a partition that has its own")
+        return given | {_SPLITS: splits}
+
+    def _kind(self, name: str) -> str:
+        return "in" if name == _SPLITS else self._kinds[name]
 
     def _bind(self, number: int, given: dict[str, Any]) -> tuple[Kernel, dict[str, Any]]:
         """Return the kernel and the arguments that launch one configuration."""
         configuration = self._configurations[number]
         kernel = self._kernels[number]
+        splits = adapted(given.get(_SPLITS))
         values = {}
         for name, kind, _, default, _ in self._definition.parameters:
             if kind == "const":
@@ -156,10 +173,12 @@ class TunedKernel:
             value = given.get(name, default)
             if value is MISSING:
                 raise self._definition.refuse_call(f"is missing `{name}`")
-            if kind == "out" and name in configuration:
+            if kind == "out":
                 value = adapted(value)
-                if not _is_partition(value):
-                    value = foreign.partition(value, configuration[name])
+                if name in configuration and not _is_partition(value):
+                    value = foreign.partition(value, configuration[name], splits=splits)
+                elif splits is not None and _is_partition(value):
+                    value = foreign.partition(_whole(value), value.shape, splits=splits)
             values[name] = value
         grid = self._grid(configuration) if callable(self._grid) else self._grid
         if grid is not None:
@@ -178,16 +197,14 @@ class TunedKernel:
             return remember(self._by_arguments, key, self._look_up(tensors), _MAX_CHOICES)
 
     def _quick_key(self, name: str, value: Any) -> Any:
-        kind = self._kinds[name]
+        kind = self._kind(name)
         if kind == "const":
             return constant_key(value)
         if kind not in ("in", "out", "atomic"):
             return None
         value = adapted(value)
-        if isinstance(value, SplitPartition | foreign.ForeignSplits):
-            raise TypeError("a tuned kernel cannot take a partition with splits; launch its `.kernel`")
         if _is_partition(value):
-            return value.shape, self._quick_key(name, _whole(value))
+            return tuning_splits.cut_of(value), self._quick_key(name, _whole(value))
         if pytorch.is_tensor(value):
             return value.shape, value.stride(), value.dtype, value.device
         if isinstance(value, Tensor):
@@ -197,9 +214,10 @@ class TunedKernel:
     def _as_tensors(self, given: dict[str, Any]) -> dict[str, Any]:
         names = list(self._kinds)
         values = [given.get(name) if self._kinds[name] == "const" else adapted(given.get(name)) for name in names]
-        return {
-            name: value for name, value in zip(names, self._definition.borrowed(values), strict=True) if name in given
-        }
+        tensors = dict(zip(names, self._definition.borrowed([*map(tuning_splits.borrowed, values)]), strict=True))
+        splits = adapted(given.get(_SPLITS))
+        tensors[_SPLITS] = foreign.borrow(splits) if foreign.is_array(splits) else splits
+        return {name: value for name, value in tensors.items() if name in given}
 
     def _look_up(self, given: dict[str, Any]) -> int:
         """Find the choice in memory or on disk, or else make it by trials."""
@@ -221,7 +239,7 @@ class TunedKernel:
     def _keys(self, gpu: str, given: dict[str, Any]) -> tuple[str, str]:
         """Return the key for this class of shapes, and the one for these exact shapes, in case that choice is unfit."""
         classes = [
-            f"{name}={stable_text(value) if self._kinds[name] == 'const' else shape_class(value)}"
+            f"{name}={stable_text(value) if self._kind(name) == 'const' else shape_class(value)}"
             for name, value in given.items()
         ]
         settings = map(stable_text, (self._configurations, self._grid, self.kernel._options))
@@ -233,14 +251,15 @@ class TunedKernel:
         source = ast.unparse(find_source(self._definition.function).node)
         for number in range(len(self._configurations)):
             with contextlib.suppress(*UNFIT):
-                kernel, values = self._bind(number, given)
-                return source + kernel._form(self._definition.converted(list(values.values()))).description
+                kernel, values = tuning_splits.served(*self._bind(number, given))
+                form = kernel._form(list(values.values()))
+                return source + form.description + "".join(map(repr, form.analysis.program.tables.values()))
         return source
 
     def _why_unfit(self, number: int, given: dict[str, Any], *, by_trial: bool = True) -> Exception | None:
         try:
-            kernel, values = self._bind(number, given)
-            run: Any = kernel._runner(self._definition.converted(list(values.values())))
+            kernel, values = tuning_splits.served(*self._bind(number, given))
+            run: Any = kernel._runner(list(values.values()))
         except UNFIT as error:
             return error
         if not by_trial or _is_recording(run.plan.device) or not run.plan.may_fail_by_shape:
@@ -259,13 +278,14 @@ class TunedKernel:
         raise self._none_fits(errors[0])
 
     def _trials(self, given: dict[str, Any]) -> Trials:
-        pieces = {key: value.shape for key, value in given.items() if isinstance(value, Partition)}
+        pieces = {key: value for key, value in given.items() if isinstance(value, Partition)}
         whole = {key: _whole(value) for key, value in given.items()}
 
         def bind(number: int, values: dict[str, Any]) -> Any:
-            return self._bind(number, values | {key: values[key].partition(shape) for key, shape in pieces.items()})
+            cut = {key: tuning_splits.cut_like(model, values[key]) for key, model in pieces.items()}
+            return self._bind(number, values | cut)
 
-        written = [key for key, x in whole.items() if self._kinds[key] in ("out", "atomic") and isinstance(x, Tensor)]
+        written = [key for key, x in whole.items() if self._kind(key) in ("out", "atomic") and isinstance(x, Tensor)]
         return Trials(bind, whole, written)
 
     def _tune(self, given: dict[str, Any]) -> int:

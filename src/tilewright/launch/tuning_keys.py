@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from tilewright.backends.cuda.setting import Memory
-from tilewright.tensors.partitions import Partition
+from tilewright.tensors.partitions import Partition, SplitPartition
 from tilewright.tensors.tensor import Tensor
 
 
@@ -19,6 +19,8 @@ def shape_class(value: Any) -> str:
     memory = Memory.of(words.shape, words.strides, words.skew, words.dtype.size)
     lengths = [_rounded_up(length) for length in tensor.shape]
     piece = value.shape if is_partition else ""
+    if isinstance(value, SplitPartition):
+        piece = f"{piece} in {_rounded_up(value.grid[0])} slots"
     return f"{tensor.dtype} {lengths} {(memory.order, memory.contiguous, memory.alignment)} {piece}"
 
 
