@@ -28,7 +28,7 @@ def test_reductions(device, shape, piece, axis, blocks):
         tw.zeros(1, tw.int32),
     )
     args = y.partition(piece), places, tw.tensor(xs), axis, 2
-    launch_saying(centred, *args, says=[f"spread over a cluster of {blocks} blocks"])
+    launch_saying(centred.using(cluster=blocks), *args, says=[f"spread over a cluster of {blocks} blocks"])
     lowered = xs.astype(np.float32) - xs.max(axis, keepdims=True)
     np.testing.assert_array_equal(y.numpy(), lowered + lowered.sum(axis, keepdims=True) % 7)
     assert places.numpy()[0] == lowered.reshape(-1, piece[0] * piece[1]).argmin(axis=1).sum()

@@ -111,10 +111,11 @@ class Variant:
         lowered = self.lowered
         name, target = lowered.program.name, self.setting.target.name
         source, binary = self._compile(lowered)
-        if blocks := blocks_within_reach(lowered, binary.registers, self.setting.target):
+        for blocks in blocks_within_reach(lowered, binary.registers, self.setting.target):
             denser = self._compile(replace(lowered, min_blocks=blocks))
             if not denser[1].spills:
                 source, binary = denser
+                break
         return Artifact(
             name=name,
             target=target,

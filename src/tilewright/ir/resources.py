@@ -19,6 +19,7 @@ class Buffer:
     alignment: int = 128
     in_cluster: bool = False  # what any of a piece's blocks writes goes to the copies of all
     local_bytes: int = 0  # at the end of such a buffer, which each block keeps to itself
+    is_counted: bool = False  # whether it is used just once, so that an mbarrier can say when it is full
 
     def __str__(self) -> str:
         return f"{self.nbytes} bytes{' a warp' if self.per_warp else ''}{' in each block' if self.in_cluster else ''}"
@@ -61,6 +62,7 @@ class CopyPlan(NamedTuple):
     by_registers: bool  # if so the vectors may start anywhere, and if not `cp.async` copies them
     stores_fill: bool  # since `cp.async` fills only with zeros
     trimming: Trimming | None
+    is_shifted: bool  # its rows keep their misalignment, and only their ends pass through registers
 
     @property
     def index_layout(self) -> Layout:

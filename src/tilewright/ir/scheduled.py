@@ -52,6 +52,7 @@ class Allocation:
     warp_stride: int = 0
     stages: dict[Ring, int] = field(default_factory=dict)
     barriers: dict[Ring, int] = field(default_factory=dict)  # the start of the `full` ones, which `empty` ones follow
+    counters: dict[Buffer, int] = field(default_factory=dict)  # the mbarrier of each buffer that is counted
     store_boxes: int = 0  # how many each warp has for stores by TMA, at the start of shared memory
 
     def overlap(self, a: Buffer, b: Buffer) -> bool:

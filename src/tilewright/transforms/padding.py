@@ -30,8 +30,9 @@ def pad_tiles(program: Program) -> Program:
     shapes = {value.shape for op in program.body.walk() for value in op.results}
     if all(shape == padded_shape(shape) for shape in shapes):
         return program
-    largest = {padded_shape(shape): shape for shape in sorted(shapes, key=math.prod)}
-    return replace(_Padder().run(program), unpadded=largest)
+    padder = _Padder()
+    padded = padder.run(program)
+    return replace(padded, unpadded={padded_shape(x): x for x in sorted(shapes | padder.made, key=math.prod)})
 
 
 def _sizes(shape: Shape) -> Shape:
@@ -39,6 +40,10 @@ def _sizes(shape: Shape) -> Shape:
 
 
 class _Padder(Rewriter):
+    def __init__(self) -> None:
+        super().__init__()
+        self.made: set[Shape] = set()  # the real shapes of the tiles that masks are made of
+
     def type_of(self, value: Value) -> tuple[DType, Shape]:
         return value.dtype, padded_shape(value.shape)
 
@@ -68,9 +73,11 @@ class _Padder(Rewriter):
         return results
 
     def _positions(self, shape: Shape, axis: int) -> Value:
-        builder, padded = self.builder, padded_shape(shape)
-        along = tuple(size if i == axis else 1 for i, size in enumerate(padded))
-        return builder.reshape(builder.shared(Arange(), int32, (padded[axis],)), along)
+        along = tuple(size if i == axis else 1 for i, size in enumerate(shape))
+        self.made |= {along, (shape[axis],)}
+        return self.builder.reshape(
+            self.builder.shared(Arange(), int32, padded_shape((shape[axis],))), padded_shape(along)
+        )
 
     def _is_real(self, shape: Shape, axes: Sequence[int] | None = None) -> Value:
         builder, padded = self.builder, padded_shape(shape)

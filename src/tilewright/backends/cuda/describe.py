@@ -78,6 +78,8 @@ def _describe_transport(read: TileRead, transport: Transport, remarks: Remarks) 
         remarks.note(read, f"{what} TMA")
     elif transport.by_tma:
         remarks.note(read, f"{what} TMA, and at its slice's edge by cp.async")
+    elif transport.staging:
+        remarks.note(read, f"{what} cp.async, {VECTOR_BYTES} bytes at a time, and shifted as it is read")
     elif transport.why_not_cp_async:
         remarks.note(read, f"{what} threads, through their registers ({transport.why_not_cp_async.reason})")
         if fills_swizzle(transport.access):
@@ -235,7 +237,7 @@ def _describe_rings(kernel: ScheduledProgram, looped: set[Op], remarks: Remarks)
 def _means(copy: AsyncCopy | ThreadCopy) -> str:
     if isinstance(copy, AsyncCopy):
         return "TMA"
-    return "registers" if copy.plan.by_registers else "cp.async"
+    return "registers" if copy.plan.by_registers and not copy.plan.is_shifted else "cp.async"
 
 
 def _describe_common(body: Region, setting: Setting, remarks: Remarks) -> None:

@@ -15,7 +15,7 @@ from tilewright.backends.cuda.layout.indices import lay_out_indices
 from tilewright.backends.cuda.memory.access import Accesses
 from tilewright.backends.cuda.memory.allocate import allocate
 from tilewright.backends.cuda.memory.tables import fold_table_arguments, with_tables
-from tilewright.backends.cuda.occupancy import min_blocks
+from tilewright.backends.cuda.occupancy import enough_registers, min_blocks
 from tilewright.backends.cuda.remarks import Remarks
 from tilewright.backends.cuda.schedule.barriers import insert_barriers
 from tilewright.backends.cuda.schedule.choices import choose
@@ -48,6 +48,7 @@ from tilewright.transforms.guards import exits_to_guards
 from tilewright.transforms.hoisting import hoist_divisions
 from tilewright.transforms.inductions import expand_inductions
 from tilewright.transforms.padding import pad_tiles
+from tilewright.transforms.reductions import merge_reductions
 from tilewright.transforms.unrolling import unroll_short_loops
 
 Observer = Callable[[str, Program | ScheduledProgram], None]  # sees the IR after each pass, by the pass's name
@@ -68,6 +69,7 @@ def lower(program: Program, setting: Setting, observe: Observer = lambda name, i
     program = hoist_divisions(program)
     observe("hoisting", program)
     program = pad_tiles(program)
+    program = merge_reductions(program)
     observe("padding", program)
     if program.threads:
         lowered, remarks = emit_thread_kernel(program, setting), Remarks()
@@ -77,6 +79,7 @@ def lower(program: Program, setting: Setting, observe: Observer = lambda name, i
         _require_room(program, kernel.allocation.nbytes, setting)
         lowered = emit_tile_kernel(kernel, setting)
         describe.describe_schedule(kernel, setting, remarks)
+        lowered.enough_registers = enough_registers(kernel, program)
         lowered.largest_tile = describe.largest_tile(kernel)
     _require_room(program, lowered.shared_bytes, setting)
     lowered.notes, lowered.limits = [*lowered.notes, *remarks.notes], remarks.limits

@@ -113,7 +113,15 @@ class SetRegisters(Synchronization):
 class ClusterBarrier(Synchronization):
     """Of all the threads of all the cluster's blocks."""
 
-    orders_memory: bool = True
+
+@operation("cluster_arrive", Level.THREAD, Effect.SYNCHRONIZES)
+class ClusterArrive(Synchronization):
+    """Says that this thread has started, and has initialised its mbarriers. It orders nothing else."""
+
+
+@operation("cluster_wait", _ALSO_SCHEDULED, Effect.SYNCHRONIZES)
+class ClusterWait(Synchronization):
+    """Waits for every `cluster_arrive`, as a thread must before it touches another block."""
 
 
 @operation("await_earlier_launch", Level.THREAD, Effect.SYNCHRONIZES)

@@ -219,7 +219,7 @@ class StageTile(InShared):
     stage: Value
     offset: int
     inner: int
-    box_rows: int | None = None  # if its boxes have no room for padding
+    box_rows: int | None = None  # if it takes less room than its shape says
 
     def is_well_typed(self) -> bool:
         named, end = self.stage.op, self.offset + (0 if self.box_rows else self.result.nbytes)
@@ -242,6 +242,28 @@ class ReadShared(Op):
 
     def is_well_typed(self) -> bool:
         return isinstance(self.tile.op, InShared) and self.result.type == self.tile.type
+
+
+@operation("read_shifted", Level.SCHEDULED, Effect.READS)
+class ReadShifted(ViewAccess):
+    """Reads a tile whose rows lie in their stage as misaligned as they do in the view. The rest is as in `load`."""
+
+    stored: Value
+    view: Value
+    offsets: list[Value]
+    forward: bool
+    sizes: Shape
+
+    @property
+    def tile(self) -> Value:
+        return self.result
+
+    @property
+    def shape(self) -> Shape:
+        return self.result.shape
+
+    def is_well_typed(self) -> bool:
+        return isinstance(self.stored.op, StageTile) and self._places(self.result, self.offsets)
 
 
 @operation("convert_layout", Level.SCHEDULED)

@@ -184,11 +184,12 @@ class StoreShared(Op):
 
 @operation("store_cluster", Level.THREAD, Effect.WRITES)
 class StoreCluster(Op):
-    """A `store_shared` to every block of the cluster."""
+    """A `store_shared` to every block of the cluster. Each one's mbarrier may count the bytes."""
 
     addresses: Value
     mask: Value
     values: Value
+    counted_by: list[Value]  # one address, or none
     width: int
 
     def is_well_typed(self) -> bool:

@@ -31,7 +31,10 @@ def tile_width(q: Array) -> int:
 def for_forward(q: Array) -> list[Tile]:
     is_plainest = q.ndim == 4 and q.shape[-1] == 128 and not tw.target_info(q.device)["tma"]
     best = _FORWARD_WITHOUT_TMA if is_plainest else _FORWARD
-    return _suited(q, best, [Tile(rows, rows, max(rows // 16, 4)) for rows in _row_counts(q)])
+    usual = [Tile(rows, rows, max(rows // 16, 4)) for rows in _row_counts(q)]
+    if tile_width(q) > 128 and dtype_of(q).size == 2:  # the longest step that leaves registers to rotate the loop
+        usual.insert(0, Tile(128, 96 if tile_width(q) <= 192 else 64, 8))
+    return _suited(q, best, usual)
 
 
 def for_query_gradient(q: Array) -> list[Tile]:

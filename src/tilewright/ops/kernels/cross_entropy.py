@@ -12,29 +12,28 @@ from tilewright.ops.kernels.rows import CHUNK, longest_row, row_piece
 from tilewright.ops.kernels.softmax import exp, padded, top_and_total
 
 _LONGEST_WHOLE, _STREAMED = 16384, 8192  # a longer row is read once anyway, in chunks
+_LOSSES = 2048  # that are added at a time
 
 
 @tw.kernel
 def _losses(
     losses: tw.Out, summary: tw.Out, logits: tw.In, targets: tw.In, ignored: int, SIZE: tw.Const, IS_WHOLE: tw.Const
 ) -> None:
-    top, total = top_and_total(logits, losses.offset, (losses.shape[0], SIZE), is_whole=IS_WHOLE)
-    summary.store(tw.concatenate((top, total), axis=1))
-    top = top[:, 0]
-    log_total = tw.log(total[:, 0])
     target = targets.load_like(losses)
     counts = losses.valid & (target != ignored)
+    top, total = top_and_total(logits, losses.offset, (losses.shape[0], SIZE), is_whole=IS_WHOLE)
     chosen = logits.gather((losses.offset[0] + tw.arange(losses.shape[0]), target), mask=counts)
-    losses.store(tw.where(counts, top - chosen + log_total, 0))
+    summary.store(tw.concatenate((top, total), axis=1))
+    losses.store(tw.where(counts, top[:, 0] - chosen + tw.log(total[:, 0]), 0))
 
 
 @tw.kernel
 def _reduce(total: tw.Out, weight: tw.Out, losses: tw.In, targets: tw.In, ignored: int, MEAN: tw.Const) -> None:
     """Sum or average the losses, if there are any. `weight` gets each one's factor in the total: 1, or 1 / count."""
-    sums, counts = tw.zeros(CHUNK, weight.dtype), tw.zeros(CHUNK, tw.int32)
-    for start in range(0, targets.shape[0], CHUNK):
-        counts += (targets.load(start, CHUNK) != ignored) & (start + tw.arange(CHUNK) < targets.shape[0])
-        sums += 0 if losses is None else losses.load(start, CHUNK)
+    sums, counts = tw.zeros(_LOSSES, weight.dtype), tw.zeros(_LOSSES, tw.int32)
+    for start in range(0, targets.shape[0], _LOSSES):
+        counts += (targets.load(start, _LOSSES) != ignored) & (start + tw.arange(_LOSSES) < targets.shape[0])
+        sums += 0 if losses is None else losses.load(start, _LOSSES)
     added, counted = sums.sum(), counts.astype(tw.int64).sum()
     share = 1 / counted.astype(added.dtype) if MEAN else 1
     total.store(added * share)

@@ -10,7 +10,7 @@ from tilewright.ops import arrays
 from tilewright.ops.arrays import Array, as_rows, dtype_of, empty, require_shape, wide
 from tilewright.ops.decorator import operation
 from tilewright.ops.kernels.rows import CHUNK, longest_row, row_piece, sum_of_rows, sum_over_chunks, widened
-from tilewright.ops.kernels.sizes import rows_within
+from tilewright.ops.kernels.sizes import tile_size
 
 _BACKWARD_BLOCKS = 528  # four for each of an H100's SMs
 _LONGEST_BACKWARD = 8192  # of a row that a block holds, beside its gradient and two partial sums
@@ -35,12 +35,12 @@ def statistics(mean_of: Callable[..., Any], firsts: Any, width: Any, eps: Any, c
 
     Beyond a row's end x and g are zero, so only a term that is then something else need be `masked`.
     """
-    g_mean = mean_of(lambda x, g: g) if centre else 0  # first, or ptxas puts off loading g until after a barrier
+    g_mean = mean_of(lambda x, g: g) if centre else 0
     mean = snapped(mean_of(lambda x, g: x), firsts, width) if centre else 0
     # Far from zero, the mean's own rounding would show in a result that has as many bits.
     residue = mean_of(lambda x, g: x - mean, masked=True) if centre and firsts.dtype.size >= 4 else 0
     scale = tw.rsqrt(tw.maximum(mean_of(lambda x, g: (x - mean) ** 2, masked=centre) - residue**2, 0) + eps)
-    slope = mean_of(lambda x, g: g * ((x - mean - residue) * scale), masked=centre)
+    slope = mean_of(lambda x, g: g * (x - mean - residue), masked=centre) * scale
     return Statistics(mean, residue, scale, g_mean, slope)
 
 
@@ -139,7 +139,8 @@ def _backward(
         if CENTRE:
             dbias = dbias + g
     dweights.store(dweight.sum(axis=0))
-    dbiases.store(dbias.sum(axis=0))
+    if CENTRE:
+        dbiases.store(dbias.sum(axis=0))
 
 
 def norm_gradients(grad: Array, x: Array, weight: Array, eps: float, centre: bool) -> tuple[Array, Array, Array]:
@@ -150,13 +151,15 @@ def norm_gradients(grad: Array, x: Array, weight: Array, eps: float, centre: boo
     count, width = rows.shape
     together, size = row_piece(width, _LONGEST_BACKWARD, _BACKWARD_ELEMENTS)
     dx = empty(rows)
-    share = together * rows_within(2 * count * tw.cdiv(width, size) - 1, together * _BACKWARD_BLOCKS)  # a block's rows
-    parts = [empty(x, (tw.cdiv(count, share), width), wide(dtype_of(x))) for _ in range(2)]
-    pieces = tw.partition(dx, (share, size)), *(tw.partition(part, (1, size)) for part in parts)
+    share = together * tile_size(tw.cdiv(count * tw.cdiv(width, size), together * _BACKWARD_BLOCKS))  # a block's rows
+    sizes = [(width, size), (width, size) if centre else (tw.cdiv(width, size), 1)]  # the second is then not used
+    parts = [empty(x, (tw.cdiv(count, share), length), wide(dtype_of(x))) for length, _ in sizes]
+    pieces = tw.partition(dx, (share, size)), *(tw.partition(x, (1, n)) for x, (_, n) in zip(parts, sizes, strict=True))
     summary = _summary(rows, g, weight, eps, centre, _LONGEST_BACKWARD)
     _backward(*pieces, g, rows, weight, summary, eps, centre, together)
     dtype = dtype_of(x if weight is None else weight)
-    dweight, dbias = (sum_of_rows(part, dtype) for part in parts)
+    dweight = sum_of_rows(parts[0], dtype)
+    dbias = sum_of_rows(parts[1], dtype) if centre else empty(dweight, (0,))
     return dx.reshape(x.shape), dweight, dbias
 
 

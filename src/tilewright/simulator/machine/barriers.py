@@ -9,7 +9,9 @@ import numpy as np
 from tilewright.ir.core import Value
 from tilewright.ir.ops.engines import (
     AwaitEarlierLaunch,
+    ClusterArrive,
     ClusterBarrier,
+    ClusterWait,
     MbarrierArrive,
     MbarrierArriveIn,
     MbarrierExpect,
@@ -64,6 +66,14 @@ class Barriers(WarpCore):
     def on_cluster_barrier(self, op: ClusterBarrier, active: Mask) -> Waiting:
         require_converged(op, active)
         yield from self._arrive_and_wait(self.block.cluster[0].named_barrier("cluster", self.block.cluster_warps))
+
+    def on_cluster_arrive(self, op: ClusterArrive, active: Mask) -> None:
+        self._arrive(self.block.cluster[0].named_barrier("cluster", self.block.cluster_warps))
+
+    def on_cluster_wait(self, op: ClusterWait, active: Mask) -> Waiting:
+        while not self.block.cluster[0].named_barrier("cluster", self.block.cluster_warps).phase:
+            yield
+        self.launch.progress += 1
 
     def on_ping_pong_wait(self, op: PingPongWait, active: Mask) -> Waiting:
         yield from self._arrive_and_wait(self._ping_pong_barrier(op.warpgroup, active))

@@ -87,6 +87,10 @@ class Memory(WarpCore):
                 access.places, dtype, access.lanes, width=op.width, write=True, block=block
             )
             memory[index] = self._chosen_bits(op.values, access)
+            for address in op.counted_by if access.places.size else ():
+                nbytes = access.places.size * dtype.size
+                block.mbarriers[self.scalar(address, active)].update(self.clock.seen, arrivals=0, nbytes=-nbytes)
+        self.launch.progress += 1
 
     def on_update(self, op: Update, active: Mask) -> np.ndarray:
         dtype = op.result.dtype

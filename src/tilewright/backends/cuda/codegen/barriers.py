@@ -6,7 +6,9 @@ from tilewright.backends.cuda.codegen.base import OpPrinter
 from tilewright.ir.core import Value
 from tilewright.ir.ops.engines import (
     AwaitEarlierLaunch,
+    ClusterArrive,
     ClusterBarrier,
+    ClusterWait,
     MbarrierArrive,
     MbarrierArriveIn,
     MbarrierExpect,
@@ -54,7 +56,13 @@ class Barriers(OpPrinter):
         self.out.asm(f"{instruction} %0, {2 * WARPGROUP};", inputs=[barrier])
 
     def on_cluster_barrier(self, op: ClusterBarrier) -> None:
-        self.out.asm(f"barrier.cluster.arrive{'' if op.orders_memory else '.relaxed'}; barrier.cluster.wait;")
+        self.out.asm("barrier.cluster.arrive; barrier.cluster.wait;")
+
+    def on_cluster_arrive(self, op: ClusterArrive) -> None:
+        self.out.asm("fence.mbarrier_init.release.cluster; barrier.cluster.arrive.relaxed;")
+
+    def on_cluster_wait(self, op: ClusterWait) -> None:
+        self.out.asm("barrier.cluster.wait;")
 
     def on_proxy_fence(self, op: ProxyFence) -> None:
         space = "global" if op.of_global else "shared::cta"

@@ -63,7 +63,12 @@ class ClusterMemory(OpPrinter):
                 f"mapa.shared::cluster.u32 %0, %1, {rank};", [f'"=r"({base})'], ['"r"(shared)'], clobbers_memory=False
             )
             addresses = [f'"r"({base} + {address})' for address in out.elements[op.addresses]]
-            _store(out, op, f"st.shared::cluster.{vector.ptx_type}", addresses)
+            if op.counted_by:
+                kind = vector.ptx_type.replace("u", "b")
+                instruction = f"st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.{kind}"
+                _store(out, op, instruction, addresses, f'"r"({base} + {out.scalar(op.counted_by[0])})')
+            else:
+                _store(out, op, f"st.shared::cluster.{vector.ptx_type}", addresses)
 
 
 class GlobalMemory(OpPrinter):
@@ -173,14 +178,17 @@ def _load(
     return elements
 
 
-def _store(out: Writer, op: StoreGlobal | StoreShared | StoreCluster, instruction: str, addresses: list[str]) -> None:
+def _store(
+    out: Writer, op: StoreGlobal | StoreShared | StoreCluster, instruction: str, addresses: list[str], *barrier: str
+) -> None:
     vector = _Vector(op.values.dtype, op.width)
     source = register_list(1, vector.word_count) if vector.word_count > 1 else "%1"
+    counting = f", [%{1 + vector.word_count}]" if barrier else ""
     masks = out.broadcast(op.mask, len(addresses))
     groups = chunks(out.broadcast(op.values, len(addresses) * op.width), op.width)
     for address, mask, group in zip(addresses, masks, groups, strict=True):
         words = bind(vector.constraint, out.pack(group, vector.dtype))
-        out.asm(f"{instruction} [%0], {source};", inputs=[address, *words], when=mask)
+        out.asm(f"{instruction} [%0], {source}{counting};", inputs=[address, *words, *barrier], when=mask)
 
 
 def _reduction(space: str, vector: _Vector) -> str:

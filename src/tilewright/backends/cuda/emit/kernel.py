@@ -13,7 +13,7 @@ from tilewright.backends.cuda.setting import Setting
 from tilewright.backends.cuda.thread_builder import ThreadBuilder
 from tilewright.ir.ops.control import AnyLoop
 from tilewright.ir.ops.copies import CpAsyncCommit, CpAsyncWait
-from tilewright.ir.ops.engines import AwaitEarlierLaunch, ClusterBarrier, SetRegisters
+from tilewright.ir.ops.engines import AwaitEarlierLaunch, ClusterArrive, ClusterBarrier, MbarrierInit, SetRegisters
 from tilewright.ir.ops.memory import Gather, Load
 from tilewright.ir.ops.scheduled import Role, WaitFull
 from tilewright.ir.scheduled import ScheduledProgram
@@ -60,7 +60,8 @@ def emit_tile_kernel(kernel: ScheduledProgram, setting: Setting) -> ThreadProgra
             emit.insert(ClusterBarrier())  # a block must outlive its partners' arrivals
     else:
         if scheduler.spread > 1:
-            emit.insert(ClusterBarrier(orders_memory=False))  # a block must have started before others write to it
+            emit.branch(emit.eq(emit.hardware_thread, 0), lambda: _initialise_counters(emit, kernel))
+            emit.insert(ClusterArrive())
         TileEmitter(kernel, accesses, grid, tma, produces=False).run(body.ops)
     return ThreadProgram(
         replace(kernel.program, body=emit.region),
@@ -74,6 +75,11 @@ def emit_tile_kernel(kernel: ScheduledProgram, setting: Setting) -> ThreadProgra
         starts_early=starts_early(kernel),
         converts_float8=setting.target.float8_mma,
     )
+
+
+def _initialise_counters(emit: ThreadBuilder, kernel: ScheduledProgram) -> None:
+    for address in kernel.allocation.counters.values():
+        emit.insert(MbarrierInit(emit.const(address), 1))
 
 
 def starts_early(kernel: ScheduledProgram) -> bool:

@@ -14,7 +14,7 @@ from tilewright.backends.cuda.layout.reductions import Combiner
 from tilewright.backends.cuda.memory.access import Accesses
 from tilewright.backends.cuda.memory.copies import Copier
 from tilewright.backends.cuda.memory.elements import Elements
-from tilewright.backends.cuda.memory.shared import SharedTile, read_shared, swizzled, write_shared
+from tilewright.backends.cuda.memory.shared import SharedTile, read_shared, shared_store, swizzled
 from tilewright.backends.cuda.memory.staging import StagedTile
 from tilewright.backends.cuda.memory.tiles import GlobalTiles
 from tilewright.backends.cuda.memory.tma import Tma
@@ -90,6 +90,8 @@ class TileEmitter:
 
     on_exit = on_asm = on_proxy_fence = on_wgmma_wait = on_known_uniform = _copy
     on_cp_async_commit = on_cp_async_wait = _copy
+
+    on_cluster_wait = _copy
 
     def on_barrier(self, op: Barrier) -> None:
         self.emit.insert(ClusterBarrier() if op.threads > self.kernel.threads else Barrier(op.threads))
@@ -178,10 +180,14 @@ class TileEmitter:
         return self._required_scratch(op) if op in self.kernel.scratch else None
 
     def _required_scratch(self, op: Op) -> exchange.Scratch:
-        return exchange.Scratch(self.emit, self.kernel.scratch[op], self._address(self.kernel.scratch[op]))
+        buffer = self.kernel.scratch[op]
+        mbarrier = self.emit.const(self.kernel.allocation.counters[buffer]) if buffer.is_counted else None
+        return exchange.Scratch(self.emit, buffer, self._address(buffer), mbarrier)
 
     def on_convert_layout(self, op: scheduled.ConvertLayout) -> Value:
-        return exchange.convert(self.emit, self._held(op.tile), self._layout(op.result), self._scratch(op))
+        return exchange.convert(
+            self.emit, [self.values[op.tile]], self._layout(op.tile), self._layout(op.result), self._scratch(op)
+        )[0]
 
     def on_from_owners(self, op: scheduled.FromOwners) -> Value:
         return exchange.from_owners(self.emit, self._held(op.tile), self._required_scratch(op))
@@ -222,7 +228,7 @@ class TileEmitter:
         return None
 
     def on_finish_load(self, op: scheduled.FinishLoad) -> Value:
-        return self._unfinished.pop(op.tile).finish_load(self._address(self.kernel.scratch[op]))
+        return self._unfinished.pop(op.tile).finish_load(self._address(self.kernel.scratch[op]), op.result.dtype)
 
     def on_store(self, op: Store) -> None:
         if op in self.kernel.staged:
@@ -232,7 +238,10 @@ class TileEmitter:
         else:
             self.tiles.store(op, self.accesses.of(op), self._held(op.tile), self.values[op.mask])
 
-    def _staged_tile(self, op: Load | Store) -> StagedTile:
+    def on_read_shifted(self, op: scheduled.ReadShifted) -> Value:
+        return self._staged_tile(op).read(self.values[op.stored], op.result.dtype)
+
+    def _staged_tile(self, op: Load | Store | scheduled.ReadShifted) -> StagedTile:
         return StagedTile(self.tiles, op, self.accesses.of(op), self._layout(op.tile))
 
     def on_gather(self, op: Gather) -> Value:
@@ -294,8 +303,10 @@ class TileEmitter:
     def _thread_copy(self, op: scheduled.CopyTile | scheduled.CopyRows) -> None:
         plan, dtype = op.plan, op.fill.dtype
         tile = SharedTile(self._stage_address(op.stage, plan.offset), dtype, swizzled(op.shape, plan.inner, dtype))
-        takes_part = self.emit.is_owner(plan.starts.copies % self.kernel.copying_threads)
-        self.copier.start(op, tile, takes_part)
+        if isinstance(op, scheduled.CopyTile) and plan.is_shifted:
+            self.copier.start_shifted(op, self.accesses.of(op), tile.base)
+        else:
+            self.copier.start(op, tile, self.emit.is_owner(plan.starts.copies % self.kernel.copying_threads))
 
     on_copy_tile = on_copy_rows = _thread_copy
 
@@ -333,7 +344,7 @@ class TileEmitter:
 
     def on_write_shared(self, op: scheduled.WriteShared) -> None:
         self.values[op.result] = self._address(op.buffer)
-        write_shared(self.emit, self._staged(op.result).tile, self._held(op.tile))
+        self.emit.insert(shared_store(self.emit, self._staged(op.result).tile, self._held(op.tile)))
 
     def on_read_shared(self, op: scheduled.ReadShared) -> Value:
         return read_shared(self.emit, self._staged(op.tile).tile, self._layout(op.result))

@@ -15,11 +15,11 @@ from tilewright.backends.cuda.memory.staging import is_misaligned, may_stage
 from tilewright.backends.cuda.mma.fragments import Sides, accumulator_layout
 from tilewright.backends.cuda.target import VECTOR_BYTES
 from tilewright.ir.core import Label, Op, Region, Value
-from tilewright.ir.layout import BitMap, Layout, axis_bits, dealt, inverted, row_major, without
+from tilewright.ir.layout import BitMap, Layout, axis_bits, dealt, inverted, log2, row_major, without
 from tilewright.ir.ops.control import AnyLoop, Control, Exit
 from tilewright.ir.ops.faults import Check
 from tilewright.ir.ops.memory import Atomic, Gather, Load, Store
-from tilewright.ir.ops.scheduled import InShared, Product, ReadShared
+from tilewright.ir.ops.scheduled import InShared, Product, ReadShared, ReadShifted
 from tilewright.ir.ops.tiles import Arange, Broadcast, Permute, Rearrangement, Reduce, Reshape, Scan, Slice, Take
 from tilewright.ir.ops.values import Asm, Pointwise
 from tilewright.ir.projections import projection
@@ -27,6 +27,7 @@ from tilewright.ir.scheduled import ScheduledProgram
 
 _MAX_RECOMPUTED_DEPTH = 16
 _MANY_READS = 8
+_RUN_ELEMENTS = 8  # for each thread
 _SHARED_READ_ELEMENTS = 8  # at once; bytes that are widened then still fill just one vector
 
 
@@ -58,7 +59,7 @@ def assign_layouts(kernel: ScheduledProgram, accesses: Accesses) -> dict[Value, 
         if op.mma.engine != "fma" and _comes_from_ring(left):
             graph.spread([(left, Sides.of(op).left_fragment(graph.layouts[op.result], whole=True))])
 
-    anchors = _memory_anchors(body, graph, accesses, thread_bits)
+    anchors = _memory_anchors(body, graph, accesses, kernel.block_bits, thread_bits)
     anchors += [_Anchor(tile, row_major(tile.size, thread_bits)) for tile in graph.tiles]
     for anchor in sorted(anchors, key=lambda anchor: (-anchor.tile.size, not anchor.is_store)):
         graph.spread([(anchor.tile, anchor.layout)])
@@ -85,10 +86,12 @@ def _share_out_loads(body: Region, layouts: dict[Value, Layout], accesses: Acces
             layouts[load.result] = shared_out
 
 
-def _memory_anchors(body: Region, graph: _Graph, accesses: Accesses, thread_bits: int) -> list[_Anchor]:
+def _memory_anchors(
+    body: Region, graph: _Graph, accesses: Accesses, block_bits: int, thread_bits: int
+) -> list[_Anchor]:
     found: dict[Op, tuple[Value, Access]] = {}
     for op in body.walk():
-        if isinstance(op, Load | Store) and graph.holds(op.tile):
+        if isinstance(op, Load | Store | ReadShifted) and graph.holds(op.tile):
             found[op] = op.tile, accesses.of(op)
         elif (
             isinstance(op, Gather | Atomic) and graph.holds(op.result) and (access := accesses.of_indexed(op)).width > 1
@@ -103,11 +106,10 @@ def _memory_anchors(body: Region, graph: _Graph, accesses: Accesses, thread_bits
     anchors = []
     for op, (tile, access) in found.items():
         width, order = narrowest[group_of[op]], access.order
-        if isinstance(op, Load | Store) and (
-            op.sizes or (is_misaligned(access._replace(width=width)) and may_stage(op, access))
-        ):
+        is_narrow = is_misaligned(access._replace(width=width))
+        if isinstance(op, Load | Store | ReadShifted) and (op.sizes or (is_narrow and may_stage(op, access))):
             order = by_short_rows(access.inner_bits, without(order, access.inner_bits), width)
-        layout = dealt(order, width, thread_bits)
+        layout = _dealt_to_blocks(order, width, block_bits, thread_bits)
         anchors.append(_Anchor(tile, layout, isinstance(op, Store | Atomic), op if isinstance(op, Atomic) else None))
     for read in body.find(ReadShared):
         assert isinstance(read.tile.op, InShared)
@@ -116,6 +118,14 @@ def _memory_anchors(body: Region, graph: _Graph, accesses: Accesses, thread_bits
         width = min(_SHARED_READ_ELEMENTS, VECTOR_BYTES // read.result.dtype.size)
         anchors.append(_Anchor(read.result, dealt(order, width, thread_bits)))
     return anchors
+
+
+def _dealt_to_blocks(order: list[int], width: int, block_bits: int, thread_bits: int) -> Layout:
+    """A cluster's blocks take turns in runs of the same length, whatever the vectors' width."""
+    first = max(min(block_bits + log2(max(width, _RUN_ELEMENTS)), len(order) - (thread_bits - block_bits)), 0)
+    ranks = [*order[first:], *[0] * thread_bits][: thread_bits - block_bits]
+    local = dealt(without(order, ranks), width, block_bits)
+    return Layout(local.registers, (*local.threads, *ranks))
 
 
 def _comes_from_ring(tile: Value) -> bool:

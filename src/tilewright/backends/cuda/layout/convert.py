@@ -46,6 +46,7 @@ class _Converter:
         self.builder = Builder(Region())
         self.recomputed = recomputed_tiles(kernel.program.body)
         self.has_products = bool(kernel.program.body.find(Product))
+        self.repeated = set(kernel.program.body.walk()) if kernel.scheduler.persistent else kernel.program.body.looped()
         self.laid_out = set(kernel.layouts)
         self.used = set(users(kernel.program.body))
         self.moved: dict[Value, Value] = {}  # results that their operation does not leave as their users want them
@@ -183,8 +184,10 @@ class _Converter:
     def _reserve(self, op: Op, nbytes: int, *, per_warp: bool = False, within_block: bool = False) -> None:
         if nbytes and self.kernel.scheduler.spread > 1 and not within_block:
             nbytes = aligned(nbytes, Buffer.alignment)
-            local = nbytes if isinstance(op, Reduce) and op.commutative else 0  # for its first level
-            self.kernel.scratch[op] = Buffer(nbytes + local, in_cluster=True, local_bytes=local)
+            reduces = isinstance(op, Reduce) and op.commutative
+            local = nbytes if reduces else 0  # for its first level
+            is_counted = reduces and op not in self.repeated and all(tile.dtype.size >= 4 for tile in op.operands)
+            self.kernel.scratch[op] = Buffer(nbytes + local, in_cluster=True, local_bytes=local, is_counted=is_counted)
         elif nbytes:
             self.kernel.scratch[op] = Buffer(nbytes, per_warp or self.kernel.scheduler.pieces_per_block > 1)
 

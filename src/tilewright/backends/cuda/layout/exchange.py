@@ -6,12 +6,12 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from tilewright.backends.cuda.memory.shared import BANK_ROW_BYTES, Offset, SharedTile, read_shared, write_shared
+from tilewright.backends.cuda.memory.shared import BANK_ROW_BYTES, Offset, SharedTile, read_shared, shared_store
 from tilewright.backends.cuda.target import VECTOR_BYTES
 from tilewright.backends.cuda.thread_builder import Held, ThreadBuilder, vector
 from tilewright.ir.core import Shape, Value
 from tilewright.ir.layout import LANE_BITS, Layout, axis_bits, log2, span, without
-from tilewright.ir.ops.engines import ClusterBarrier
+from tilewright.ir.ops.engines import ClusterBarrier, MbarrierExpect, MbarrierWait
 from tilewright.ir.ops.groups import Shuffle
 from tilewright.ir.ops.threads import LoadShared, ShuffleXor, StoreCluster, StoreShared
 from tilewright.ir.ops.tiles import Slice
@@ -23,15 +23,18 @@ _WARP_BYTES, _BLOCK_BYTES = 2 * 1024, 16 * 1024
 
 
 class Scratch:
-    """One operation's buffer. The schedule has the barrier before its first use; those between rounds are here."""
+    """One operation's buffer. The schedule has the barrier before its first use; those between rounds are here.
 
-    def __init__(self, emit: ThreadBuilder, buffer: Buffer, address: Value) -> None:
+    If it has an `mbarrier`, that counts the bytes that a cluster's blocks first write, which spares them a fence.
+    """
+
+    def __init__(self, emit: ThreadBuilder, buffer: Buffer, address: Value, mbarrier: Value | None = None) -> None:
         self.emit, self._buffer, self._address, self._used = emit, buffer, address, False
+        self._mbarrier, self._expected = mbarrier, 0
         self.in_cluster, self.within_block = buffer.in_cluster, self
         if buffer.local_bytes:
-            self.within_block = Scratch(
-                emit, Buffer(buffer.local_bytes), emit.add(address, buffer.nbytes - buffer.local_bytes)
-            )
+            start = emit.add(address, buffer.nbytes - buffer.local_bytes)
+            self.within_block = Scratch(emit, Buffer(buffer.local_bytes), start)
 
     def claim(self, nbytes: int) -> Value:
         """The address, safe to write."""
@@ -42,13 +45,31 @@ class Scratch:
         return self._address
 
     def write(self, tile: SharedTile, held: Held, copies: int | None = None) -> None:
-        write_shared(self.emit, tile, held, copies, in_cluster=self.in_cluster)
+        store = shared_store(self.emit, tile, held, copies)
+        self._expected += bytes_of(held.layout, tile.dtype.size)
+        self.store(store)
+
+    def store(self, store: StoreShared) -> None:
+        if not self.in_cluster:
+            self.emit.insert(store)
+        else:
+            counted_by = [self._mbarrier] if self._mbarrier else []
+            self.emit.insert(StoreCluster(store.addresses, store.mask, store.values, counted_by, store.width))
 
     def barrier(self) -> None:
-        if self.in_cluster:
-            self.emit.insert(ClusterBarrier())
+        emit = self.emit
+        if mbarrier := self._mbarrier:
+
+            def expect() -> None:
+                emit.insert(MbarrierExpect(mbarrier, self._expected))
+
+            emit.branch(emit.eq(emit.hardware_thread, 0), expect)
+            emit.insert(MbarrierWait(mbarrier, emit.const(0)))
+            self._mbarrier = None
+        elif self.in_cluster:
+            emit.insert(ClusterBarrier())
         else:
-            self.emit.barrier(WARP if self._buffer.per_warp else None)
+            emit.barrier(WARP if self._buffer.per_warp else None)
 
 
 class Exchange(NamedTuple):
@@ -59,6 +80,13 @@ class Exchange(NamedTuple):
     within_warp: bool
     within_block: bool
     nbytes: int
+
+    @property
+    def stride(self) -> int:
+        return max(self.nbytes, VECTOR_BYTES)
+
+    def bytes_for(self, tiles: int) -> int:
+        return (tiles - 1) * self.stride + self.nbytes
 
     @staticmethod
     def between(source: Layout, target: Layout, itemsize: int, block_bits: int) -> Exchange | None:
@@ -78,27 +106,37 @@ class Exchange(NamedTuple):
         return Exchange(bits, rounds, within_warp, within_block, itemsize << len(bits))
 
 
-def convert(emit: ThreadBuilder, held: Held, layout: Layout, scratch: Scratch | None) -> Value:
-    """A tile's registers in another layout."""
-    source, size = held.layout, held.registers.dtype.size
-    exchange = Exchange.between(source, layout, size, log2(emit.threads))
+def convert(
+    emit: ThreadBuilder, tiles: Sequence[Value], source: Layout, layout: Layout, scratch: Scratch | None
+) -> list[Value]:
+    """The registers of some tiles, in another layout. They share their barriers."""
+    widest = max(tile.dtype.size for tile in tiles)
+    exchange = Exchange.between(source, layout, widest, log2(emit.threads))
     if exchange is None:
-        return emit.renamed(held, layout.registers)
+        return [emit.renamed(Held(tile, source), layout.registers) for tile in tiles]
     assert scratch is not None
-    rounds = exchange.rounds
+    rounds, copies = exchange.rounds, source.copies
     source_part, part = source.lacking(rounds), layout.lacking(rounds)
-    places = _places(exchange.bits, source_part, part, size)
-    copies = source.copies
     if exchange.within_block:
         scratch, copies = scratch.within_block, copies % (WARP if exchange.within_warp else emit.threads)
+    shares = [
+        emit.split(emit.renamed(Held(tile, source), [*source_part.registers, *rounds]), 1 << len(rounds))
+        for tile in tiles
+    ]
     results = []
-    for registers in emit.split(emit.renamed(held, [*source_part.registers, *rounds]), 1 << len(rounds)):
-        tile = SharedTile(scratch.claim(exchange.nbytes), registers.dtype, places)
-        scratch.write(tile, Held(registers, source_part), copies)
+    for values in zip(*shares, strict=True):
+        base = scratch.claim(exchange.bytes_for(len(tiles)))
+        places = (_places(exchange.bits, source_part, part, value.dtype.size) for value in values)
+        shared = [
+            SharedTile(emit.add(base, i * exchange.stride), value.dtype, own)
+            for i, (value, own) in enumerate(zip(values, places, strict=True))
+        ]
+        for tile, value in zip(shared, values, strict=True):
+            scratch.write(tile, Held(value, source_part), copies)
         scratch.barrier()
-        results.append(read_shared(emit, tile, part))
-    joined = Held(emit.join(results), Layout.of([*part.registers, *rounds], layout.threads))
-    return emit.renamed(joined, layout.registers)
+        results.append([read_shared(emit, tile, part) for tile in shared])
+    joined = Layout.of([*part.registers, *rounds], layout.threads)
+    return [emit.renamed(Held(emit.join(parts), joined), layout.registers) for parts in zip(*results, strict=True)]
 
 
 def _places(bits: list[int], source: Layout, target: Layout, size: int) -> dict[int, int]:
@@ -224,8 +262,7 @@ def take_slice(emit: ThreadBuilder, op: Slice, held: Held, layout: Layout, scrat
         chosen = emit.and_(chosen, emit.and_(on_step, inside))
         if own:
             place = emit.add(place, emit.mul(coordinate, own[0] * dtype.size))
-    store = StoreCluster if scratch.in_cluster else StoreShared
-    emit.insert(store(emit.broadcast(place, vector(held.layout.count)), chosen, held.registers, width=1))
+    scratch.store(StoreShared(emit.broadcast(place, vector(held.layout.count)), chosen, held.registers, width=1))
     scratch.barrier()
     return read_shared(emit, SharedTile(base, dtype, {bit: bit * dtype.size for axis in axes for bit in axis}), layout)
 

@@ -41,8 +41,8 @@ def scratch_bytes(op: Reduce | Scan, layout: Layout, block_bits: int) -> int:
     most = 0
     while not set(partial.warps).isdisjoint(bits):
         gathered = _gathered(partial, bits, block_bits)
-        exchanges = (Exchange.between(partial, gathered, size, block_bits) for size in sizes)
-        most = max(most, *(exchange.nbytes for exchange in exchanges if exchange))
+        if exchange := Exchange.between(partial, gathered, max(sizes), block_bits):
+            most = max(most, exchange.bytes_for(len(op.tiles)))
         partial = gathered.lacking(without(bits, gathered.warps))
     return most
 
@@ -123,7 +123,7 @@ class Combiner:
         if set(layout.warps).isdisjoint(bits):
             return values, layout
         gathered = _gathered(layout, bits, log2(self.emit.threads))
-        values = [convert(self.emit, Held(value, layout), gathered, self.scratch) for value in values]
+        values = convert(self.emit, values, layout, gathered, self.scratch)
         return self._fold_threads(values, gathered, bits)
 
     def _reduce_in_order(self, values: Values, layout: Layout, bits: Sequence[int]) -> tuple[Values, Layout]:

@@ -12,6 +12,7 @@ from tilewright.backends.cuda.target import VECTOR_BYTES
 from tilewright.ir.core import Region, Shape, Value, users
 from tilewright.ir.layout import LANE_BITS, Layout, axis_bits, dealt, log2, without
 from tilewright.ir.ops.memory import Atomic, Gather, Load, Read, Store, Write
+from tilewright.ir.ops.scheduled import CopyTile, ReadShifted
 from tilewright.ir.roots import Root
 from tilewright.lazy import cached_property
 
@@ -70,8 +71,8 @@ class Accesses:
     def _used(self) -> set[Value]:
         return set(users(self._body))
 
-    def of(self, op: Load | Store) -> Access:
-        window, shape, offsets = op.window, op.tile.shape, op.offsets
+    def of(self, op: Load | Store | CopyTile | ReadShifted) -> Access:
+        window, shape, offsets = op.window, op.shape, op.offsets
         memory, bits = self._setting.memory_of(op.root.name), axis_bits(shape)
         axes = [window.axes.index(axis) for axis in memory.order if axis in window.axes]
         added = [axis for axis, root_axis in enumerate(window.axes) if root_axis is None]

@@ -13,6 +13,7 @@ from tilewright.backends.cuda.setting import Setting
 from tilewright.ir.layout import without
 from tilewright.ir.ops.control import For
 from tilewright.ir.ops.scheduled import Acquire, AsyncStore, Release, WriteShared
+from tilewright.ir.ops.tiles import Reduce
 from tilewright.ir.resources import Buffer, Ring
 from tilewright.ir.scheduled import STORE_BOX_BYTES, SWIZZLE_REPEAT, Allocation, ScheduledProgram
 from tilewright.ir.threads import WARP
@@ -22,6 +23,7 @@ _DEFAULT_STAGES, _MAX_STAGES = 5, 8
 _DEFAULT_WITHOUT_PRODUCER = 3  # such a kernel hides its prologue only behind a second block, so it leaves room for one
 _QUEUE_STAGES = 2
 _MAX_STORE_BOXES = 4
+_SMALL_BYTES, _MOST_KEPT = 256, 4
 
 
 class Live(NamedTuple):
@@ -89,10 +91,17 @@ def _live_ranges(kernel: ScheduledProgram) -> dict[Buffer, Live]:
     """An operand's buffer dies with its product, since `schedule.waits` waits at once for a product that reads one."""
     ops = list(kernel.program.body.walk())
     ranges = {kernel.block_number: Live(0, len(ops))} if kernel.block_number else {}
-    # Another block may write to one of these long before this block gets to it.
-    ranges |= {buffer: Live(0, len(ops)) for buffer in kernel.scratch.values() if buffer.in_cluster}
+    # Another block may write to a cluster's buffer at any time. A small one that shares no bytes spares barriers.
+    small = [
+        x for op, x in kernel.scratch.items() if isinstance(op, Reduce) and x.nbytes <= _SMALL_BYTES and not x.per_warp
+    ]
+    kept = [
+        *(buffer for buffer in kernel.scratch.values() if buffer.in_cluster),
+        *([] if kernel.has_producer else small[:_MOST_KEPT]),
+    ]
+    ranges |= dict.fromkeys(kept, Live(0, len(ops)))
     for at, op in enumerate(ops):
-        if (buffer := op.buffer if isinstance(op, WriteShared) else kernel.scratch.get(op)) and not buffer.in_cluster:
+        if (buffer := op.buffer if isinstance(op, WriteShared) else kernel.scratch.get(op)) and buffer not in kept:
             ranges[buffer] = Live(at, at)
         for operand in op.operands:
             if isinstance(operand.op, WriteShared):
@@ -126,6 +135,10 @@ def _arrange(
     for ring, stages in result.stages.items():
         result.barriers[ring] = end
         end += 2 * stages * BARRIER_BYTES
+    for buffer in block:
+        if buffer.is_counted:
+            result.counters[buffer] = end
+            end += BARRIER_BYTES
     result.nbytes = end
     return result
 

@@ -5,8 +5,10 @@ from __future__ import annotations
 from collections import defaultdict, deque
 from typing import NamedTuple
 
+from tilewright.backends.cuda.memory.access import Access
 from tilewright.backends.cuda.memory.realign import Unshifted, read_unaligned, shifted
 from tilewright.backends.cuda.memory.shared import SharedTile, addresses, compacted
+from tilewright.backends.cuda.memory.staging import StagedTile
 from tilewright.backends.cuda.memory.tiles import GlobalTiles
 from tilewright.ir.core import Value
 from tilewright.ir.layout import axis_bits, is_padding, span
@@ -51,6 +53,10 @@ class Copier:
             self._by_registers(op, targets, takes_part)
         else:
             self._asynchronously(op, targets, takes_part)
+
+    def start_shifted(self, op: CopyTile, access: Access, base: Value) -> None:
+        ends = StagedTile(self.tiles, op, access).start_copy(base, self.tiles.own(op.fill))
+        self._unwritten[op.stage].append(_Part(ends.values, ends.values.size, ends.addresses, ends.mask))
 
     def finish(self, stage: Value) -> None:
         for part in self._unwritten.pop(stage, ()):

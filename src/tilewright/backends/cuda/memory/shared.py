@@ -13,7 +13,7 @@ from tilewright.backends.cuda.thread_builder import Held, ThreadBuilder, vector
 from tilewright.dtypes import DType
 from tilewright.ir.core import Shape, Value
 from tilewright.ir.layout import LANE_BITS, Layout, axis_bits, log2, span, without
-from tilewright.ir.ops.threads import LoadMatrices, LoadShared, StoreCluster, StoreMatrices, StoreShared
+from tilewright.ir.ops.threads import LoadMatrices, LoadShared, StoreMatrices, StoreShared
 
 BANK_ROW_BYTES = 128
 
@@ -87,19 +87,13 @@ def addresses(
     return emit.broadcast(emit.add(start, emit.table([offset & ~varying for offset in offsets])), vector(len(offsets)))
 
 
-def write_shared(
-    emit: ThreadBuilder, tile: SharedTile, held: Held, copies: int | None = None, *, in_cluster: bool = False
-) -> None:
+def shared_store(emit: ThreadBuilder, tile: SharedTile, held: Held, copies: int | None = None) -> StoreShared:
     """Of the threads whose numbers differ only in `copies`, one writes. By default those are the layout's copies."""
     bits = held.layout.run(tile.contiguous_bits)
     layout = held.layout.leading(bits)
     places = addresses(emit, tile, layout.threads, layout.registers[len(bits) :], None)
     owner = emit.is_owner(layout.copies if copies is None else copies)
-    emit.insert(
-        (StoreCluster if in_cluster else StoreShared)(
-            places, owner, emit.renamed(held, layout.registers), width=1 << len(bits)
-        )
-    )
+    return StoreShared(places, owner, emit.renamed(held, layout.registers), width=1 << len(bits))
 
 
 def write_matrices(emit: ThreadBuilder, tile: SharedTile, held: Held) -> None:
@@ -108,7 +102,7 @@ def write_matrices(emit: ThreadBuilder, tile: SharedTile, held: Held) -> None:
         values = emit.renamed(held, found.layout.registers)
         emit.insert(StoreMatrices(found.addresses, values, found.matrices, found.transposed))
     else:
-        write_shared(emit, tile, held, copies=0)
+        emit.insert(shared_store(emit, tile, held, copies=0))
 
 
 def read_shared(emit: ThreadBuilder, tile: SharedTile, layout: Layout, moved: Offset | None = None) -> Value:

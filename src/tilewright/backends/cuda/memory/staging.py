@@ -7,21 +7,24 @@ move an element at a time. Where a cluster's blocks share a row, each block's ru
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from tilewright.backends.cuda.memory.access import Access, by_short_rows
 from tilewright.backends.cuda.memory.realign import misalignment
-from tilewright.backends.cuda.memory.tiles import GlobalTiles
+from tilewright.backends.cuda.memory.tiles import GlobalTiles, Located
 from tilewright.backends.cuda.target import VECTOR_BYTES
 from tilewright.backends.cuda.thread_builder import Held, ThreadBuilder, vector
-from tilewright.dtypes import int64
+from tilewright.dtypes import DType, int64
 from tilewright.ir.core import Value
 from tilewright.ir.layout import Layout, dealt, is_padding, log2, span, without
+from tilewright.ir.ops.copies import CpAsync
 from tilewright.ir.ops.memory import Load, Store
 from tilewright.ir.ops.threads import LoadShared, StoreShared
 
-_MIN_DIRECT_BYTES = 4  # in each thread's access
+_MIN_DIRECT_BYTES = 8  # in each thread's access
 _MIN_ROW_VECTORS, _MIN_REGISTERS = 4, 4
+SKIP_1D = False
 _MAX_BUFFER_BYTES = 80 * 1024
 
 
@@ -41,11 +44,11 @@ class Staging(NamedTuple):
         return self.rows * self.pitch // self.width * VECTOR_BYTES
 
 
-def may_stage(op: Load | Store, access: Access) -> bool:
+def may_stage(op: Located, access: Access) -> bool:
     """Whether the access is one of plain rows, long enough for their ends not to be most of them."""
-    if access.inner is None or op.window.steps[access.inner] != 1 or op.root.scope or op.tile.dtype.kind == "bool":
+    if access.inner is None or op.window.steps[access.inner] != 1 or op.root.scope or op.root.dtype.kind == "bool":
         return False
-    is_long = op.shape[access.inner] * op.tile.dtype.size >= _MIN_ROW_VECTORS * VECTOR_BYTES
+    is_long = op.shape[access.inner] * op.root.dtype.size >= _MIN_ROW_VECTORS * VECTOR_BYTES
     return is_long and not (isinstance(op, Store) and op.mask.shape)
 
 
@@ -55,13 +58,16 @@ def is_misaligned(access: Access) -> bool:
 
 def choose_staging(op: Load | Store, access: Access, layout: Layout, block_bits: int) -> Staging | None:
     """An aligned matrix is staged too, if it shares the narrow layout of one that is not."""
-    size = op.tile.dtype.size
-    is_narrow = size << len(access.vector_bits(layout)) < _MIN_DIRECT_BYTES
+    is_narrow = op.tile.dtype.size << len(access.vector_bits(layout)) < _MIN_DIRECT_BYTES
     if not is_narrow or not may_stage(op, access) or layout.copies or layout.count < _MIN_REGISTERS:
         return None
-    if not is_misaligned(access) and op.root.ndim == 1:  # like a row of weights, which the cache holds
+    if SKIP_1D and not is_misaligned(access) and op.root.ndim == 1:
         return None
-    ranks, width, sizes = layout.threads[block_bits:], VECTOR_BYTES // size, op.sizes or op.shape
+    return plan_staging(op, access, layout.threads[block_bits:])
+
+
+def plan_staging(op: Located, access: Access, ranks: Sequence[int] = ()) -> Staging | None:
+    width, sizes = VECTOR_BYTES // op.root.dtype.size, op.sizes or op.shape
     columns = Layout.of(without(access.inner_bits, ranks), ()).run(access.inner_bits)
     numbers = without(access.order, columns, ranks)
     if 1 << len(columns) < _MIN_ROW_VECTORS * width or access.inner is None:
@@ -71,7 +77,7 @@ def choose_staging(op: Load | Store, access: Access, layout: Layout, block_bits:
     vectors = -(-length // width) + 1
     if rows > 1:  # a warp's rows then start in different banks
         vectors += (2 - vectors) % 4
-    staging = Staging(columns, numbers, ranks, length, vectors * width, rows, width)
+    staging = Staging(columns, numbers, tuple(ranks), length, vectors * width, rows, width)
     return staging if staging.nbytes <= _MAX_BUFFER_BYTES else None
 
 
@@ -96,14 +102,16 @@ class _Moves(NamedTuple):
 
 
 class StagedTile:
-    """One load or store. `base` is its buffer's address."""
+    """One load, store or copy. `base` is its buffer's address."""
 
-    def __init__(self, tiles: GlobalTiles, op: Load | Store, access: Access, layout: Layout) -> None:
-        staging = choose_staging(op, access, layout, log2(tiles.emit.threads))
-        assert staging is not None
+    def __init__(self, tiles: GlobalTiles, op: Located, access: Access, layout: Layout | None = None) -> None:
+        """A copy to a ring has no `layout`, since a later operation reads it."""
         self.emit, self.tiles, self.op, self.access = tiles.emit, tiles, op, access
-        self.staging, self.layout = staging, layout
-        self.size, self.sizes = op.tile.dtype.size, op.sizes or op.shape
+        self.block_bits, self.size = log2(tiles.emit.threads), op.root.dtype.size
+        self.layout = layout or Layout((), ())
+        staging = plan_staging(op, access, self.layout.threads[self.block_bits :])
+        assert staging is not None
+        self.staging = staging
         self._loaded: list[tuple[_Moves, Value]] = []
 
     def start_load(self, fill: Value) -> None:
@@ -114,14 +122,26 @@ class StagedTile:
             )
         self._loaded.append((spare, fill))
 
-    def finish_load(self, base: Value) -> Value:
-        emit = self.emit
+    def finish_load(self, base: Value, dtype: DType) -> Value:
         for moves, values in self._loaded:
-            emit.insert(StoreShared(emit.add(base, moves.addresses), moves.used, values, moves.width))
-        emit.barrier()
+            self.emit.insert(StoreShared(self.emit.add(base, moves.addresses), moves.used, values, moves.width))
+        self.emit.barrier()
+        return self.read(base, dtype)
+
+    def start_copy(self, base: Value, fill: Value) -> StoreShared:
+        """Copy the vectors by `cp.async`. Give the store that is left to do, of the rows' ends."""
+        emit, root, vectors, (ends, spare) = self.emit, self.op.root, self._vectors(), self._ends()
+        targets, is_outside = emit.add(base, vectors.addresses), emit.xor(vectors.used, vectors.inside)
+        emit.insert(CpAsync(targets, vectors.places, emit.true(), vectors.inside, root, vectors.width))
+        emit.insert(StoreShared(targets, is_outside, fill, vectors.width))
+        emit.insert(StoreShared(emit.add(base, spare.addresses), spare.used, fill, width=1))
+        loaded = self.tiles.elements.load(root, ends.places, ends.inside, 1, fill)
+        return StoreShared(emit.add(base, ends.addresses), ends.used, loaded, width=1)
+
+    def read(self, base: Value, dtype: DType) -> Value:
         layout, addresses, real, width = self._own(base)
-        loaded = emit.result(LoadShared(addresses, real, width), self.op.tile.dtype, vector(layout.count))
-        return emit.renamed(Held(loaded, layout), self.layout.registers)
+        loaded = self.emit.result(LoadShared(addresses, real, width), dtype, vector(layout.count))
+        return self.emit.renamed(Held(loaded, layout), self.layout.registers)
 
     def store(self, base: Value, registers: Value, mask: Value) -> None:
         emit, op = self.emit, self.op
@@ -130,7 +150,7 @@ class StagedTile:
         emit.barrier()
         for places, addresses, _, inside, width in (self._vectors(), self._ends()[0]):
             read = LoadShared(emit.add(base, addresses), inside, width)
-            values = emit.result(read, op.tile.dtype, vector(addresses.size * width))
+            values = emit.result(read, registers.dtype, vector(addresses.size * width))
             self.tiles.elements.store(op.root, places, emit.and_(inside, mask), values, width)
 
     def _own(self, base: Value) -> tuple[Layout, Value, Value, int]:
@@ -148,8 +168,7 @@ class StagedTile:
     def _vectors(self) -> _Moves:
         emit, staging = self.emit, self.staging
         within = staging.columns[: log2(staging.width)]
-        block_bits = len(self.layout.threads) - len(staging.ranks)
-        local = dealt(by_short_rows(staging.columns, staging.numbers, staging.width)[len(within) :], 1, block_bits)
+        local = dealt(by_short_rows(staging.columns, staging.numbers, staging.width)[len(within) :], 1, self.block_bits)
         layout = Layout(local.registers, local.threads + staging.ranks)
         rows, first = self._rows(layout), emit.coordinates(layout, staging.columns)
         head, tail = (emit.and_(position, -staging.width) for position in (rows.begin, rows.end))
@@ -162,7 +181,7 @@ class StagedTile:
         """The vectors in which a row begins and ends, and then the buffer's spare one, if it is neither."""
         emit, staging = self.emit, self.staging
         *within, which = staging.columns[: log2(staging.width) + 1]
-        local = dealt([*within, which, *staging.numbers], 1, len(self.layout.threads) - len(staging.ranks))
+        local = dealt([*within, which, *staging.numbers], 1, self.block_bits)
         layout = Layout(local.registers, local.threads + staging.ranks)
         rows, is_tail = self._rows(layout), emit.ne(emit.coordinates(layout, [which]), 0)
         head, tail = (emit.and_(position, -staging.width) for position in (rows.begin, rows.end))

@@ -12,10 +12,10 @@ from tilewright.dtypes import int32, int64, uint32
 from tilewright.ir.core import Value
 from tilewright.ir.layout import Layout, axis_bits, log2
 from tilewright.ir.ops.memory import Atomic, Gather, Load, Store, View
-from tilewright.ir.ops.scheduled import CopyRows, CopyTile
+from tilewright.ir.ops.scheduled import CopyRows, CopyTile, ReadShifted
 from tilewright.ir.ops.values import LaunchArgument
 
-Located = Load | Store | CopyTile
+Located = Load | Store | CopyTile | ReadShifted
 Move = Callable[[list[int]], list[Value]]  # takes the index bits that one instruction covers
 
 
@@ -130,7 +130,7 @@ class GlobalTiles:
         uncut = emit.or_(emit.eq(emit.and_(room, (1 << len(bits)) - 1), 0), emit.ne(emit.and_(room, shared), own))
         return emit.branch(uncut, lambda: move(bits), lambda: move([]))
 
-    def runs(self, op: Load | Store, layout: Layout, inner: int, length: int) -> tuple[Value, Value, Value]:
+    def runs(self, op: Located, layout: Layout, inner: int, length: int) -> tuple[Value, Value, Value]:
         """For a run of `length` from each element of `layout`: its offset, and where it enters and leaves the view."""
         emit, (places, inside) = self.emit, self._locate(op, layout, unchecked=inner)
         first = emit.coordinates(layout, axis_bits(op.shape)[inner])

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from tilewright.ir.builder import Builder
 from tilewright.ir.core import Op, Region, Shape, Value, users
 from tilewright.ir.ops.control import Control
-from tilewright.ir.ops.engines import ProxyFence
+from tilewright.ir.ops.engines import ClusterWait, ProxyFence
 from tilewright.ir.ops.memory import Atomic, Gather, Load, Store
 from tilewright.ir.ops.scheduled import (
     Acquire,
@@ -55,6 +55,20 @@ class Touch(NamedTuple):
 
 def insert_barriers(kernel: ScheduledProgram) -> None:
     _Barriers(kernel).visit(kernel.program.body)
+    if kernel.scheduler.spread > 1:
+        _wait_for_cluster(kernel)
+
+
+def _wait_for_cluster(kernel: ScheduledProgram) -> None:
+    """Once, and as late as may be, so that the first loads do not wait for the other blocks to start."""
+
+    def crosses(op: Op) -> bool:
+        is_wide = isinstance(op, Barrier) and op.threads > kernel.threads
+        return is_wide or (op in kernel.scratch and kernel.scratch[op].in_cluster)
+
+    region = kernel.program.body if kernel.scheduler.persistent else kernel.program.body.find(ForEachPiece)[0].body
+    at = next((at for at, op in enumerate(region.ops) if any(map(crosses, op.walk()))), 0)
+    region.ops.insert(at, ClusterWait())
 
 
 def has_block_barrier(kernel: ScheduledProgram, op: Op) -> bool:
@@ -139,8 +153,10 @@ class _Barriers:
                 self._barrier(self._sharers(touch))
 
     def _after(self, op: Op) -> None:
-        if has_block_barrier(self.kernel, op):
-            self._order(op.threads if isinstance(op, Barrier) else self.kernel.sharers(self.kernel.scratch[op]))
+        if isinstance(op, Barrier):
+            self._order(op.threads)
+        elif has_block_barrier(self.kernel, op) and not self.kernel.scratch[op].is_counted:
+            self._order(self.kernel.sharers(self.kernel.scratch[op]))
         self.unordered.update(self._touches(op))
         if (
             isinstance(op, WaitFull)

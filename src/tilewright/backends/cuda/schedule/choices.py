@@ -92,7 +92,11 @@ def choose(program: Program, setting: Setting, no_room: NoRoom) -> Choices:
     _refuse_oversized(
         program, tiles, {dot for dot, choice in mma.items() if choice.engine != "fma"}, spreading, setting.target
     )
-    wanted = choose_threads(program, tiles, mma, setting.hints.warps, prefetch, spread)
+    matrices = ((memory, program.roots[name]) for name, memory in setting.memory if len(memory.order) > 1)
+    is_uneven = bool(program.unpadded) or any(
+        x.contiguous and x.alignment * root.dtype.size < 8 for x, root in matrices
+    )
+    wanted = choose_threads(program, tiles, mma, setting.hints.warps, prefetch, spread, is_uneven)
     threads = min(wanted, _MAX_CONSUMERS if prefetch.has_producer else BLOCK)
     is_small = threads == WARP and all(tile.size <= SMALL_PIECE for tile in tiles)
     pieces = _WARPS_OF_SMALL_PIECES if is_small and not (dots or prefetch.rings or program.ordered) else 1

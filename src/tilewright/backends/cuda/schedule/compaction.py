@@ -1,4 +1,4 @@
-"""Takes a padded tile's padding out of its stage, where only `wgmma`s read it, and they skip that."""
+"""Gives each tile its room in a stage. A padded one gets none for its padding if only `wgmma`s read it."""
 
 from __future__ import annotations
 
@@ -12,8 +12,6 @@ from tilewright.ir.resources import MmaChoice
 
 def compact_stages(prefetch: Prefetch, mma: dict[Dot, MmaChoice], threads: int) -> None:
     padded: set[TileRead] = {read for read in prefetch.batch_of if isinstance(read, Load) and read.sizes}
-    if not padded:
-        return
     prefetch.compact = padded - prefetch.converted
     for dot, choice in mma.items():
         for is_left, factor in ((True, dot.left), (False, dot.right)):

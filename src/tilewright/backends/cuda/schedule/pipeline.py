@@ -26,6 +26,7 @@ from tilewright.ir.ops.scheduled import (
     CopyTile,
     FinishCopies,
     ReadShared,
+    ReadShifted,
     Release,
     StageTile,
     SyncDot,
@@ -54,7 +55,7 @@ def _delay_reads(region: Region) -> None:
     for op in ops:
         if isinstance(op, StageTile):
             stage_of[op] = op.stage
-        elif isinstance(op, ReadShared | Permute | Reshape) and op.operands[0].op in stage_of:
+        elif isinstance(op, ReadShared | ReadShifted | Permute | Reshape) and op.operands[0].op in stage_of:
             stage_of[op] = stage_of[op.operands[0].op]
         else:
             due = {operand.op for inner in op.walk() for operand in inner.operands}
@@ -94,7 +95,7 @@ class _Pipeliner(Rewriter):
         ring = self.prefetch.ring_of[batch]
         if load is batch.loads[0]:
             self.filling[batch] = builder.result(
-                Acquire(ring, sum(map(self.prefetch.copied_bytes, batch.loads))), int32
+                Acquire(ring, min(sum(map(self.prefetch.copied_bytes, batch.loads)), batch.nbytes)), int32
             )
             self.reading[batch] = builder.result(WaitFull(ring), int32)
         if isinstance(load, Load) and transport.by_tma:
@@ -106,6 +107,9 @@ class _Pipeliner(Rewriter):
                 builder.insert(FinishCopies(self.filling[batch]))
             builder.insert(Commit(ring))
         tile = self._stage_tile(load, transport.access.shape, transport.inner)
+        if isinstance(load, Load) and transport.staging:
+            view, offsets = self.mapped[load.view], [self.mapped[offset] for offset in load.offsets]
+            return builder.result(ReadShifted(tile, view, offsets, load.forward, load.sizes), *tile.type)
         return builder.reshape(builder.result(ReadShared(tile), *tile.type), load.result.shape)
 
     def _is_interior(self, load: Load) -> Value:
@@ -136,7 +140,7 @@ class _Pipeliner(Rewriter):
         batch, transport = self.prefetch.batch_of[load], self.prefetch.transports[load]
         access, stage, view = transport.access, self.filling[batch], self.mapped[load.view]
         starts, fill = copy_layout(access, self.copying_threads, self.threads), self.mapped[load.fill]
-        means = transport.by_registers, transport.stores_fill, self.prefetch.trimming(load)
+        means = transport.by_registers, transport.stores_fill, self.prefetch.trimming(load), bool(transport.staging)
         plan = CopyPlan(access.shape, transport.inner, batch.offsets[load], access.width, starts, *means)
         if isinstance(load, Load):
             offsets = [self.mapped[offset] for offset in load.offsets]
@@ -148,6 +152,8 @@ class _Pipeliner(Rewriter):
     def _stage_tile(self, load: TileRead, shape: Shape, inner: int) -> Value:
         batch = self.prefetch.batch_of[load]
         box_rows = trimming.box_rows if (trimming := self.prefetch.trimming(load)) else None
+        if staging := self.prefetch.transports[load].staging:
+            box_rows = staging.rows
         return self.builder.result(
             StageTile(self.reading[batch], batch.offsets[load], inner, box_rows), load.result.dtype, shape
         )

@@ -21,6 +21,7 @@ from tilewright.backends.cuda.schedule.transport import (
     copied_shape,
     has_long_rows,
     is_small,
+    shifted_transport,
 )
 from tilewright.backends.cuda.setting import Setting
 from tilewright.ir.core import Op, Region, Value, users
@@ -78,6 +79,8 @@ class Prefetch:
         return math.prod(copied_shape(read, self.transports[read].inner)) * read.result.dtype.size
 
     def stored_bytes(self, read: TileRead) -> int:
+        if staging := self.transports[read].staging:
+            return staging.nbytes
         return self.copied_bytes(read) if read in self.compact else read.result.nbytes
 
     def in_place(self, tile: Value) -> TileRead | None:
@@ -280,7 +283,8 @@ class _Chooser:
             return Refusal("the piece is spread over a cluster")
         if self.program.ordered:
             return Refusal("the kernel is ordered")
-        transport = choose_transport(read, self.accesses, self.setting, self.with_producer)
+        shifted = None if self.program.body.find(Dot) else shifted_transport(read, self.accesses)
+        transport = shifted or choose_transport(read, self.accesses, self.setting, self.with_producer)
         if isinstance(transport, Refusal):
             return transport
         if not has_long_rows(transport.access) and not all(_is_broadcast(read, dot) for dot in dots):

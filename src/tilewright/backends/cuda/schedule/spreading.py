@@ -9,6 +9,7 @@ from tilewright.backends.cuda.remarks import Refusal
 from tilewright.backends.cuda.setting import Setting
 from tilewright.backends.cuda.target import REGISTER_FILE_BYTES
 from tilewright.ir.layout import log2, padded_shape
+from tilewright.ir.ops.control import AnyLoop
 from tilewright.ir.ops.faults import Faulted
 from tilewright.ir.ops.memory import Load
 from tilewright.ir.ops.tiles import Combining, Dot, Permute, Reduce, Slice, Take
@@ -29,11 +30,19 @@ def choose_spread(program: Program, setting: Setting) -> int | Refusal:
         return Refusal("the kernel has a product")
     if program.ordered or body.find(Faulted):
         return Refusal("the kernel is ordered, or has a `while` loop and checks on the device")
-    (elements,) = padded_shape((max(map(program.real_size, tiles)),))
+    real = max(map(program.real_size, tiles))
     fewest = max(max(tile.nbytes for tile in tiles) // REGISTER_FILE_BYTES, 1)
     crossing = [op for op in body.walk() if isinstance(op, Combining | Permute | Slice | Take)]
     only_reduces = bool(crossing) and all(isinstance(op, Reduce) and op.commutative for op in crossing)
-    ahead = set(itertools.takewhile(lambda op: not isinstance(op, Reduce), body.walk()))
-    held = sum(isinstance(tile.op, Load) and tile.op in ahead for tile in tiles)  # across the first reduction
-    wanted = elements * max(held, 1) // _BLOCK_ELEMENTS if only_reduces or fewest > 1 else 1
+    wanted = (
+        padded_shape((real * held_tiles(program, real),))[0] // _BLOCK_ELEMENTS if only_reduces or fewest > 1 else 1
+    )
     return min(max(1 << log2(setting.hints.cluster or max(wanted, 1)), fewest), target.max_cluster)
+
+
+def held_tiles(program: Program, size: int) -> int:
+    """About how many tiles of this size are alive across the first reduction: those loaded before it, or carried."""
+    ahead = list(itertools.takewhile(lambda op: not isinstance(op, Reduce), program.body.walk()))
+    loaded = [op.result for op in ahead if isinstance(op, Load)]
+    carried = [tile for op in ahead if isinstance(op, AnyLoop) for tile in op.carried]
+    return max(sum(program.real_size(tile) >= size for tile in (*loaded, *carried)), 1)

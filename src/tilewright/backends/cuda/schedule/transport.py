@@ -8,6 +8,7 @@ from typing import NamedTuple
 from tilewright.backends.cuda.memory.access import LINE_BYTES, Access, Accesses
 from tilewright.backends.cuda.memory.allocate import aligned
 from tilewright.backends.cuda.memory.shared import swizzle_bytes
+from tilewright.backends.cuda.memory.staging import Staging, is_misaligned, may_stage, plan_staging
 from tilewright.backends.cuda.remarks import Refusal
 from tilewright.backends.cuda.setting import Setting
 from tilewright.backends.cuda.target import VECTOR_BYTES
@@ -34,6 +35,7 @@ class Transport(NamedTuple):
     why_not_only_tma: Refusal | None
     why_not_cp_async: Refusal | None = None  # threads then copy through their registers
     stores_fill: bool = False  # beside `cp.async`, which fills only with zeros
+    staging: Staging | None = None  # if misaligned rows stay so in the stage, which only threads can then read
 
     @property
     def by_registers(self) -> bool:
@@ -78,6 +80,16 @@ def choose_transport(read: TileRead, accesses: Accesses, setting: Setting, has_p
         too_narrow = Refusal(f"its elements lie apart, and cp.async takes {_MIN_COPY_BYTES} bytes or more")
         return Transport(_singly(access), False, by_threads, too_narrow)
     return Transport(_singly(access), False, by_threads, stores_fill=not _fills_with_zero(read))
+
+
+def shifted_transport(read: TileRead, accesses: Accesses) -> Transport | None:
+    """For a kernel with no product. `cp.async` copies whole vectors, and threads read at the rows' own offsets."""
+    if not isinstance(read, Load) or read.root.writable or is_small(read):
+        return None
+    access = accesses.of(read)
+    staging = plan_staging(read, access) if may_stage(read, access) and is_misaligned(access) else None
+    reason = Refusal("its rows start between multiples of 16 bytes")
+    return Transport(access, False, reason, reason, staging=staging) if staging else None
 
 
 def _why_not_in_vectors(read: TileRead, access: Access, setting: Setting) -> Refusal | None:

@@ -3,23 +3,35 @@
 from __future__ import annotations
 
 from tilewright.backends.cuda.schedule.prefetch import Prefetch, result_bytes
+from tilewright.backends.cuda.schedule.spreading import held_tiles
 from tilewright.ir.core import Value
 from tilewright.ir.layout import log2, padded_shape
 from tilewright.ir.ops.memory import Load
-from tilewright.ir.ops.tiles import Dot
+from tilewright.ir.ops.tiles import Dot, Reduce
 from tilewright.ir.program import Program
 from tilewright.ir.resources import MmaChoice
 from tilewright.ir.threads import WARP, WARPGROUP
 
 SMALL_PIECE = 512  # elements; one warp takes such a piece, and a block takes several
+_ELEMENTS_IF_UNEVEN, _ELEMENTS_IN_A_CLUSTER = 48, 64  # at most, in each thread
+_FEWEST_ELEMENTS = 24
 _MOST_IN_TWO_WARPGROUPS = 256 * 192  # elements
 _RESULTS_OF_A_WARPGROUP = 96 * 1024  # bytes, which take three quarters of its registers
 
 
 def choose_threads(
-    program: Program, tiles: list[Value], mma: dict[Dot, MmaChoice], warps: int | None, prefetch: Prefetch, blocks: int
+    program: Program,
+    tiles: list[Value],
+    mma: dict[Dot, MmaChoice],
+    warps: int | None,
+    prefetch: Prefetch,
+    blocks: int,
+    is_uneven: bool,
 ) -> int:
-    """How many in each of its `blocks` compute a piece that holds these tiles in registers."""
+    """How many in each of its `blocks` compute a piece that holds these tiles in registers.
+
+    It `is_uneven` if its tiles are padded, or its rows misaligned.
+    """
     real = max(map(program.real_size, tiles), default=1)
     (largest,) = padded_shape((max(real // blocks, 1),))
     if mma and real <= _MOST_IN_TWO_WARPGROUPS < largest:
@@ -37,6 +49,11 @@ def choose_threads(
         # A transposed product's warps share out the operand that they convert, in rows of 16. More would repeat that.
         useful = [max(dot.result.shape[-1] // 16, 2) * WARP for dot, choice in mma.items() if choice.swapped]
         return max(min(max(largest // 32, 64), most, *useful), largest // 128)
+    if blocks > 1 or (is_uneven and program.body.find(Reduce)):
+        # Such a thread has much to do besides its elements, so it takes many.
+        each = _ELEMENTS_IN_A_CLUSTER if blocks > 1 else _ELEMENTS_IF_UNEVEN
+        (threads,) = padded_shape((-(-real // (max(each // held_tiles(program, real), _FEWEST_ELEMENTS) * blocks)),))
+        return max(threads, WARP)
     # Every thread pays in full for a row of weights that is broadcast, so with several of those few threads are best.
     broadcast_rows = sum(isinstance(tile.op, Load) and 1 < tile.size <= largest // 16 for tile in tiles)
     most = 128 if broadcast_rows > 2 else 256
