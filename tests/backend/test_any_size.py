@@ -85,6 +85,7 @@ def test_print_shows_the_real_elements(device, capsys):
         ((128, 176, 32), tw.bfloat16, (False, True)),
         ((64, 96, 80), tw.float16, (False, False)),
         ((96, 64, 48), tw.float16, (True, False)),
+        ((192, 160, 16), tw.float16, (False, False)),
         ((48, 40, 24), tw.bfloat16, (False, False)),
         ((64, 72, 96), tw.int8, (False, True)),
         ((64, 160, 160), tw.float8_e4m3fn, (False, True)),
@@ -125,10 +126,22 @@ def attends(o: tw.Out, q: tw.In, k: tw.In, v: tw.In, length: int, BN: tw.Const):
     o.store(acc + total)
 
 
-@pytest.mark.parametrize(("rows", "size", "step"), [(128, 96, 80), (64, 80, 48), (64, 192, 32)])
+@pytest.mark.parametrize(("rows", "size", "step"), [(128, 96, 80), (64, 80, 48), (64, 192, 32), (192, 64, 32)])
 def test_attention_with_nan_beyond_its_keys(every_target, rows, size, step):
     (q, qs), (_, ks), (_, vs) = (whole_numbers(n, size, seed=seed) for seed, n in enumerate([rows + 9, 200, 200]))
     ks[170:] = vs[170:] = np.nan
     o, k, v = tw.zeros(q.shape), tw.tensor(ks, tw.float16), tw.tensor(vs, tw.float16)
     launch_saying(attends.using(stages=2), o.partition((rows, size)), q, k, v, 170, step, says=["is rotated"])
     np.testing.assert_array_equal(o.numpy(), (qs @ ks[:170].T).clip(0, 2) @ (vs[:170] + 1))
+
+
+@pytest.mark.parametrize(("axis", "threads"), [(1, 3 * 128 + 128), (0, 2 * 128 + 128)])
+def test_192_rows_take_three_warpgroups_unless_they_must_meet(device, axis, threads):
+    @tw.kernel
+    def lowered(c: tw.Out, a: tw.In, b: tw.In):
+        whole = a.load((0, 0), (192, 32)) @ b.load((0, 0), (32, 160))
+        c.store(whole - whole.max(axis, keepdims=True))
+
+    (a, xs), (b, ys), c = whole_numbers(192, 32), whole_numbers(32, 160), tw.zeros((192, 160))
+    launch_saying(lowered, c.partition((192, 160)), a, b, says=[f"a block has {threads} threads"])
+    np.testing.assert_array_equal(c.numpy(), xs @ ys - (xs @ ys).max(axis, keepdims=True))

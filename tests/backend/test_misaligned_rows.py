@@ -23,7 +23,8 @@ def shifted_sum(y: tw.Out, x: tw.In, w: tw.In, by: int):
         (np.float16, (21, 67), (16, 80)),
         (np.int16, (7, 333), (3, 128)),
         (np.int8, (5, 1203), (2, 1024)),
-        (np.int8, (9, 255), (1, 256)),
+        (np.int8, (9, 511), (1, 512)),
+        (np.float32, (2, 1001), (1, 1024)),
     ],
     ids=str,
 )
@@ -32,7 +33,7 @@ def test_loads_and_stores(device, dtype, shape, piece):
     for by in (0, 5, -11, shape[1] - 2):
         whole = tw.tensor(np.pad(ys, ((1, 1), (3, 1)), constant_values=77))
         args = whole[1:-1, 3:-1].partition(piece), tw.tensor(xs), tw.tensor(ws), by
-        launch_saying(shifted_sum, *args, says=[SHIFTED])
+        launch_saying(shifted_sum.using(warps=1 if dtype is np.float32 else None), *args, says=[SHIFTED])
         del args
         moved = np.pad(xs, ((0, 0), (11, shape[1])), constant_values=3)[:, 11 + by :][:, : shape[1]]
         np.testing.assert_array_equal(whole.numpy(), np.pad(ys + moved + ws, ((1, 1), (3, 1)), constant_values=77))

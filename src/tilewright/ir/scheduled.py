@@ -74,8 +74,13 @@ class ScheduledProgram:
     has_async_proxy: bool = True  # it came with TMA, as did early launches and waits that suspend a thread
     layouts: dict[Value, Layout] = field(default_factory=dict)
     scratch: dict[Op, Buffer] = field(default_factory=dict)  # for each operation that exchanges elements through memory
+    idle_threads: int = 0  # the last of `threads`, which would hold only padding, and so do not exist
     staged: set[Op] = field(default_factory=set)  # the loads and stores that shift their rows in shared memory
     allocation: Allocation = field(default_factory=Allocation)
+
+    @property
+    def computing_threads(self) -> int:
+        return self.threads - self.idle_threads
 
     @property
     def piece_threads(self) -> int:

@@ -28,6 +28,7 @@ from tilewright.backends.cuda.schedule.prefetch import NoRoom
 from tilewright.backends.cuda.schedule.roles import assign_roles
 from tilewright.backends.cuda.schedule.rotation import rotate_loops
 from tilewright.backends.cuda.schedule.stores import store_by_tma
+from tilewright.backends.cuda.schedule.three_warpgroups import needs_every_warpgroup
 from tilewright.backends.cuda.schedule.tile_scheduler import choose_tile_scheduler
 from tilewright.backends.cuda.schedule.waits import insert_waits
 from tilewright.backends.cuda.setting import Setting
@@ -118,6 +119,7 @@ def _schedule(
         choices.prefetch.has_producer,
         choices.copying_threads,
         choices.register_split,
+        idle_threads=choices.idle_threads,
         has_async_proxy=setting.target.tma,
     )
     observe("roles", kernel)
@@ -149,6 +151,8 @@ def _schedule(
     observe("barriers", kernel)
     insert_ping_pong(kernel, remarks)
     observe("ping_pong", kernel)
+    if kernel.idle_threads and needs_every_warpgroup(kernel):
+        return _schedule(program, setting, observe, no_room._replace(three_warpgroups=True))
     verify(kernel.program, Level.SCHEDULED)
     return kernel, remarks
 

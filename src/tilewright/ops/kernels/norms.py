@@ -9,7 +9,7 @@ import tilewright as tw
 from tilewright.ops import arrays
 from tilewright.ops.arrays import Array, as_rows, dtype_of, empty, require_shape, wide
 from tilewright.ops.decorator import operation
-from tilewright.ops.kernels.rows import CHUNK, longest_row, row_piece, sum_of_rows, sum_over_chunks, widened
+from tilewright.ops.kernels.rows import longest_row, row_piece, sum_of_rows, sum_over_chunks, widened
 from tilewright.ops.kernels.sizes import tile_size
 
 _BACKWARD_BLOCKS = 528  # four for each of an H100's SMs
@@ -74,17 +74,31 @@ def row_statistics(x: Any, row: Any, g: Any, summary: Any, first: Any, eps: Any,
 
 
 @tw.kernel
-def _summarise(summary: tw.Out, x: tw.In, grad: tw.In, weight: tw.In, eps: float, CENTRE: tw.Const) -> None:
+def _summarise(
+    summary: tw.Out,
+    x: tw.In,
+    grad: tw.In,
+    weight: tw.In,
+    eps: float,
+    CENTRE: tw.Const,
+    SIZE: tw.Const,
+    IS_WHOLE: tw.Const,
+) -> None:
     row = summary.offset[0]
     width = x.shape[1]
 
+    def operands(start: Any) -> tuple[Any, Any]:
+        own, g = (widened(t.load((row, start), (1, SIZE))) for t in (x, x if grad is None else grad))
+        return own, g * vector(weight, start, SIZE, 1)
+
+    whole = operands(0) if IS_WHOLE else None
+
     def mean_of(term: Any, *, masked: bool = False) -> Any:
         def chunk(start: int) -> Any:
-            own, g = (widened(t.load((row, start), (1, CHUNK))) for t in (x, x if grad is None else grad))
-            terms = term(own, g * vector(weight, start, CHUNK, 1))
-            return tw.where(start + tw.arange(CHUNK) < width, terms, 0) if masked else terms
+            terms = term(*(whole or operands(start)))
+            return tw.where(start + tw.arange(SIZE) < width, terms, 0) if masked else terms
 
-        return sum_over_chunks(chunk, width) / width
+        return (chunk(0).sum(axis=1, keepdims=True) if IS_WHOLE else sum_over_chunks(chunk, width)) / width
 
     found = statistics(mean_of, x.load((row, 0), (1, 1)), width, eps, CENTRE)
     for i, value in enumerate(found[:3] if grad is None else found):
@@ -95,7 +109,8 @@ def _summary(rows: Array, grad: Array, weight: Array, eps: float, centre: bool, 
     if rows.shape[1] <= longest:
         return None
     summary = empty(rows, (rows.shape[0], len(Statistics._fields)), wide(dtype_of(rows)))
-    _summarise(tw.partition(summary, (1, 8)), rows, grad, weight, eps, centre)
+    (_, size), is_whole = row_piece(rows.shape[1], longest_row(rows)), rows.shape[1] <= longest_row(rows)
+    _summarise(tw.partition(summary, (1, len(Statistics._fields))), rows, grad, weight, eps, centre, size, is_whole)
     return summary
 
 

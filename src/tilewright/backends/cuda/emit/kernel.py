@@ -27,18 +27,28 @@ def emit_tile_kernel(kernel: ScheduledProgram, setting: Setting) -> ThreadProgra
         kernel.program.body,
     )
     accesses, grid, tma = Accesses(setting, body), Grid(emit, scheduler), Tma(emit, setting, scheduler)
-    threads, copying, split = kernel.threads * scheduler.pieces_per_block, kernel.copying_threads, kernel.register_split
+    threads, copying, split = (
+        kernel.computing_threads * scheduler.pieces_per_block,
+        kernel.copying_threads,
+        kernel.register_split,
+    )
     if kernel.block_number:
         grid.number_in_order(emit.const(kernel.allocation.starts[kernel.block_number]), emit.barrier)
 
     def produce(role: Role) -> None:
+        numbering = emit.thread
+        if kernel.idle_threads:
+            emit.thread = emit.and_(emit.hardware_thread, WARPGROUP - 1)
         if split:
             emit.insert(SetRegisters(split.producer, grow=False))
-        takes_part = emit.lt(emit.hardware_thread, kernel.threads + copying) if copying < WARPGROUP else emit.true()
+        takes_part = (
+            emit.lt(emit.hardware_thread, kernel.computing_threads + copying) if copying < WARPGROUP else emit.true()
+        )
         emit.branch(takes_part, lambda: TileEmitter(kernel, accesses, grid, tma, produces=True).run(role.body.ops[:-1]))
         if copying > 1:  # a thread must outlive its copies
             emit.insert(CpAsyncCommit())
             emit.insert(CpAsyncWait(pending=0))
+        emit.thread = numbering
 
     def consume(role: Role) -> None:
         if split:
@@ -55,7 +65,9 @@ def emit_tile_kernel(kernel: ScheduledProgram, setting: Setting) -> ThreadProgra
         if kernel.has_async_proxy:
             emit.insert(AwaitEarlierLaunch())
         producer, consumer = body.find(Role)
-        emit.branch(emit.le(kernel.threads // WARP, emit.warp), lambda: produce(producer), lambda: consume(consumer))
+        emit.branch(
+            emit.le(kernel.computing_threads // WARP, emit.warp), lambda: produce(producer), lambda: consume(consumer)
+        )
         if scheduler.cluster:
             emit.insert(ClusterBarrier())  # a block must outlive its partners' arrivals
     else:

@@ -16,9 +16,9 @@ from tilewright.ir.threads import WARP
 
 def initialise_barriers(emit: ThreadBuilder, kernel: ScheduledProgram) -> None:
     for ring, stages in kernel.allocation.stages.items():
-        warps = kernel.threads // WARP
+        warps = kernel.computing_threads // WARP
         releases = warps * kernel.scheduler.cluster_size if ring.multicast else 0
-        releases = releases + kernel.threads if ring.threads_copy else max(releases, warps)
+        releases = releases + kernel.computing_threads if ring.threads_copy else max(releases, warps)
         if ring is kernel.scheduler.queue:
             releases += kernel.copying_threads // WARP
         filling = (kernel.copying_threads if ring.threads_store else 1) + kernel.copying_threads * ring.threads_copy

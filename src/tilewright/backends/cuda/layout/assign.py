@@ -11,7 +11,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from tilewright.backends.cuda.memory.access import Access, Accesses, by_short_rows
-from tilewright.backends.cuda.memory.staging import is_misaligned, may_stage
+from tilewright.backends.cuda.memory.staging import choose_staging
 from tilewright.backends.cuda.mma.fragments import Sides, accumulator_layout
 from tilewright.backends.cuda.target import VECTOR_BYTES
 from tilewright.ir.core import Label, Op, Region, Value
@@ -90,9 +90,15 @@ def _memory_anchors(
     body: Region, graph: _Graph, accesses: Accesses, block_bits: int, thread_bits: int
 ) -> list[_Anchor]:
     found: dict[Op, tuple[Value, Access]] = {}
+    may_stage = not body.find(Product)
     for op in body.walk():
         if isinstance(op, Load | Store | ReadShifted) and graph.holds(op.tile):
-            found[op] = op.tile, accesses.of(op)
+            access = accesses.of(op)
+            width = VECTOR_BYTES // op.root.dtype.size
+            ranks = _dealt_to_blocks(access.order, width, block_bits, thread_bits).threads[block_bits:]
+            if isinstance(op, ReadShifted) or (may_stage and choose_staging(op, access, thread_bits, ranks)):
+                access = access._replace(width=width)
+            found[op] = op.tile, access
         elif (
             isinstance(op, Gather | Atomic) and graph.holds(op.result) and (access := accesses.of_indexed(op)).width > 1
         ):
@@ -106,9 +112,8 @@ def _memory_anchors(
     anchors = []
     for op, (tile, access) in found.items():
         width, order = narrowest[group_of[op]], access.order
-        is_narrow = is_misaligned(access._replace(width=width))
-        if isinstance(op, Load | Store | ReadShifted) and (op.sizes or (is_narrow and may_stage(op, access))):
-            order = by_short_rows(access.inner_bits, without(order, access.inner_bits), width)
+        if isinstance(op, Load | Store | ReadShifted) and op.sizes:
+            order = by_short_rows(access.inner_bits, without(order, access.inner_bits), width, op.root.dtype.size)
         layout = _dealt_to_blocks(order, width, block_bits, thread_bits)
         anchors.append(_Anchor(tile, layout, isinstance(op, Store | Atomic), op if isinstance(op, Atomic) else None))
     for read in body.find(ReadShared):

@@ -193,9 +193,10 @@ class _Converter:
 
     def _stage(self, op: Load | Store, layout: Layout) -> Staging | None:
         """Not beside products, whose rings need the memory."""
-        staging = (
-            None if self.has_products else choose_staging(op, self.accesses.of(op), layout, self.kernel.block_bits)
-        )
+        if self.has_products or layout.copies:
+            return None
+        ranks = layout.threads[self.kernel.block_bits :]
+        staging = choose_staging(op, self.accesses.of(op), self.kernel.thread_bits, ranks)
         if staging:
             self.kernel.staged.add(op)
         return staging

@@ -17,7 +17,8 @@ from tilewright.ir.roots import Root
 from tilewright.lazy import cached_property
 
 _SECTOR_BYTES, LINE_BYTES = 32, 128
-_ROW_ELEMENTS, _FEWEST_LANES = 32, 8  # for each thread; for each row
+_ROW_ELEMENTS = 32  # for each thread
+_SHORTEST_RUN = 64  # bytes of a row that a warp touches at once
 _MIN_SHIFTED = 4  # elements in a vector that takes two loads
 
 
@@ -177,10 +178,10 @@ def _along(op: Gather | Atomic, run: tuple[int, ...]) -> Access:
     return Access(op.root, shape, [*axes[inner], *without(row_major, axes[inner])], inner, 1 << length, True)
 
 
-def by_short_rows(columns: Sequence[int], others: Sequence[int], width: int) -> list[int]:
+def by_short_rows(columns: Sequence[int], others: Sequence[int], width: int, itemsize: int) -> list[int]:
     """An order of index bits that gives a row to few lanes, with many elements each.
 
     Its reductions then take few shuffles, and its padding lies in whole registers.
     """
-    lanes = min(max(len(columns) - log2(_ROW_ELEMENTS), log2(_FEWEST_LANES)), LANE_BITS)
+    lanes = min(max(len(columns) - log2(_ROW_ELEMENTS), log2(_SHORTEST_RUN // (width * itemsize))), LANE_BITS)
     return [*columns[: log2(width) + lanes], *others, *columns[log2(width) + lanes :]]

@@ -119,7 +119,7 @@ def _arrange(
     kernel: ScheduledProgram, depths: _Depths, block: dict[Buffer, int], warp: dict[Buffer, int]
 ) -> Allocation:
     """The most strictly aligned come first: store boxes, rings, the block's buffers, the warps', and barriers."""
-    warps = kernel.threads // WARP * kernel.scheduler.pieces_per_block
+    warps = kernel.computing_threads // WARP * kernel.scheduler.pieces_per_block
     result = Allocation(store_boxes=depths.boxes, warp_stride=_extent(warp.items()))
     end = warps * depths.boxes * STORE_BOX_BYTES
     for ring in kernel.rings if kernel.has_producer else ():

@@ -1,8 +1,9 @@
 """Loads and stores of rows that start misaligned, in aligned vectors all the same, by way of shared memory.
 
-A row lies in its buffer as it does in the tensor, `shift` elements after the start of a vector. So whole vectors move
-between the two, and threads reach their own elements at a run-time offset. The first and the last vector of each row
-move an element at a time. Where a cluster's blocks share a row, each block's runs of it count as rows of their own.
+Whole aligned vectors move between the tensor and a buffer, and the first and the last of each row an element at a time.
+A row starts `shift` elements into its first vector, so whoever reads the buffer takes two neighbours and shifts them.
+Threads then hold rows just as they would aligned ones. Where a cluster's blocks share a row, each block's runs of it
+count as rows of their own.
 """
 
 from __future__ import annotations
@@ -11,11 +12,11 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from tilewright.backends.cuda.memory.access import Access, by_short_rows
-from tilewright.backends.cuda.memory.realign import misalignment
+from tilewright.backends.cuda.memory.realign import Unshifted, misalignment, shifted
 from tilewright.backends.cuda.memory.tiles import GlobalTiles, Located
 from tilewright.backends.cuda.target import VECTOR_BYTES
 from tilewright.backends.cuda.thread_builder import Held, ThreadBuilder, vector
-from tilewright.dtypes import DType, int64
+from tilewright.dtypes import DType, int64, uint32
 from tilewright.ir.core import Value
 from tilewright.ir.layout import Layout, dealt, is_padding, log2, span, without
 from tilewright.ir.ops.copies import CpAsync
@@ -23,8 +24,8 @@ from tilewright.ir.ops.memory import Load, Store
 from tilewright.ir.ops.threads import LoadShared, StoreShared
 
 _MIN_DIRECT_BYTES = 8  # in each thread's access
-_MIN_ROW_VECTORS, _MIN_REGISTERS = 4, 4
-SKIP_1D = False
+_MIN_ROW_VECTORS = 4
+_MIN_ELEMENTS, _MIN_WORDS = 16, 32  # in each thread, for which finding the rows' ends pays; words coalesce well anyway
 _MAX_BUFFER_BYTES = 80 * 1024
 
 
@@ -44,26 +45,20 @@ class Staging(NamedTuple):
         return self.rows * self.pitch // self.width * VECTOR_BYTES
 
 
-def may_stage(op: Located, access: Access) -> bool:
-    """Whether the access is one of plain rows, long enough for their ends not to be most of them."""
-    if access.inner is None or op.window.steps[access.inner] != 1 or op.root.scope or op.root.dtype.kind == "bool":
+def has_misaligned_rows(op: Located, access: Access) -> bool:
+    """Plain rows, long enough for their ends not to be most of them."""
+    root = op.root
+    if access.inner is None or op.window.steps[access.inner] != 1 or root.scope or root.dtype.kind == "bool":
         return False
-    is_long = op.shape[access.inner] * op.root.dtype.size >= _MIN_ROW_VECTORS * VECTOR_BYTES
-    return is_long and not (isinstance(op, Store) and op.mask.shape)
+    is_long = op.shape[access.inner] * root.dtype.size >= _MIN_ROW_VECTORS * VECTOR_BYTES
+    return is_long and access.width * root.dtype.size < _MIN_DIRECT_BYTES
 
 
-def is_misaligned(access: Access) -> bool:
-    return access.width * access.root.dtype.size < _MIN_DIRECT_BYTES
-
-
-def choose_staging(op: Load | Store, access: Access, layout: Layout, block_bits: int) -> Staging | None:
-    """An aligned matrix is staged too, if it shares the narrow layout of one that is not."""
-    is_narrow = op.tile.dtype.size << len(access.vector_bits(layout)) < _MIN_DIRECT_BYTES
-    if not is_narrow or not may_stage(op, access) or layout.copies or layout.count < _MIN_REGISTERS:
+def choose_staging(op: Load | Store, access: Access, thread_bits: int, ranks: Sequence[int] = ()) -> Staging | None:
+    fewest = _MIN_ELEMENTS if op.root.dtype.size < 4 else _MIN_WORDS
+    if not has_misaligned_rows(op, access) or op.tile.size >> thread_bits < fewest:
         return None
-    if SKIP_1D and not is_misaligned(access) and op.root.ndim == 1:
-        return None
-    return plan_staging(op, access, layout.threads[block_bits:])
+    return None if isinstance(op, Store) and op.mask.shape else plan_staging(op, access, ranks)
 
 
 def plan_staging(op: Located, access: Access, ranks: Sequence[int] = ()) -> Staging | None:
@@ -99,6 +94,7 @@ class _Moves(NamedTuple):
     used: Value
     inside: Value
     width: int
+    shift: Value
 
 
 class StagedTile:
@@ -139,36 +135,58 @@ class StagedTile:
         return StoreShared(emit.add(base, ends.addresses), ends.used, loaded, width=1)
 
     def read(self, base: Value, dtype: DType) -> Value:
-        layout, addresses, real, width = self._own(base)
-        loaded = self.emit.result(LoadShared(addresses, real, width), dtype, vector(layout.count))
-        return self.emit.renamed(Held(loaded, layout), self.layout.registers)
+        emit, bits = self.emit, self._run()
+        if self.size << len(bits) < 4:
+            bits = self.access.vector_bits(self.layout)
+        layout, starts = self.layout.leading(bits), self.layout.lacking(bits)
+        addresses, real = self._own(base, starts)
+        values = self._read_shifted(
+            addresses, emit.mul(self._rows(starts).shift, self.size), real, 1 << len(bits), dtype
+        )
+        return emit.renamed(Held(values, layout), self.layout.registers)
 
     def store(self, base: Value, registers: Value, mask: Value) -> None:
-        emit, op = self.emit, self.op
-        layout, addresses, real, width = self._own(base)
-        emit.insert(StoreShared(addresses, real, emit.renamed(Held(registers, self.layout), layout.registers), width))
+        """The buffer holds the rows unshifted."""
+        emit, bits = self.emit, self._run()
+        values = emit.renamed(Held(registers, self.layout), self.layout.leading(bits).registers)
+        emit.insert(StoreShared(*self._own(base, self.layout.lacking(bits)), values, 1 << len(bits)))
         emit.barrier()
-        for places, addresses, _, inside, width in (self._vectors(), self._ends()[0]):
-            read = LoadShared(emit.add(base, addresses), inside, width)
-            values = emit.result(read, registers.dtype, vector(addresses.size * width))
-            self.tiles.elements.store(op.root, places, emit.and_(inside, mask), values, width)
+        for moves in (self._vectors(), self._ends()[0]):
+            addresses, back = emit.add(base, moves.addresses), emit.mul(moves.shift, -self.size)
+            values = self._read_shifted(addresses, back, moves.inside, moves.width, registers.dtype)
+            self.tiles.elements.store(self.op.root, moves.places, emit.and_(moves.inside, mask), values, moves.width)
 
-    def _own(self, base: Value) -> tuple[Layout, Value, Value, int]:
-        """Where a thread's elements lie in the buffer."""
-        emit, bits = self.emit, self.access.vector_bits(self.layout)
-        ordered = self.layout.leading(bits)
-        starts = ordered.lacking(bits)
-        rows = self._rows(starts)
-        first = emit.add(emit.add(base, rows.address), emit.mul(rows.shift, self.size))
-        own, registers = emit.coordinate_parts(starts, self.staging.columns)
-        addresses = emit.add(emit.add(first, emit.mul(own, self.size)), emit.table([x * self.size for x in registers]))
-        real = self._live(self._are_real(starts), starts, by_columns=True)
-        return ordered, emit.broadcast(addresses, vector(starts.count)), real, 1 << len(bits)
+    def _run(self) -> list[int]:
+        """The index bits of each vector that a thread holds."""
+        return self.layout.run(self.staging.columns[: log2(self.staging.width)])
+
+    def _own(self, base: Value, starts: Layout) -> tuple[Value, Value]:
+        """Where a thread's vectors would lie in the buffer with no shift, and whether they have a place there."""
+        emit, staging = self.emit, self.staging
+        row = emit.mul(emit.coordinates(starts, staging.numbers), staging.pitch * self.size)
+        own, registers = emit.coordinate_parts(starts, staging.columns)
+        first = emit.add(emit.add(base, row), emit.mul(own, self.size))
+        addresses = emit.add(first, emit.table([column * self.size for column in registers]))
+        return addresses, self._live(self._are_real(starts), starts, by_columns=True)
+
+    def _read_shifted(self, addresses: Value, offsets: Value, mask: Value, width: int, dtype: DType) -> Value:
+        """The vectors that lie so many bytes from these aligned ones."""
+        emit, nbytes, count = self.emit, width * self.size, addresses.size
+        if width <= self.access.width:
+            return emit.result(LoadShared(emit.add(addresses, offsets), mask, width), dtype, vector(count * width))
+        firsts = emit.add(addresses, emit.and_(offsets, -nbytes))
+        pairs = emit.add(emit.repeated(firsts, 2), emit.table([0, nbytes] * count))
+        masks = emit.repeated(mask, 2) if mask.shape else mask
+        loaded = emit.result(LoadShared(pairs, masks, width), dtype, (2 * count * width,))
+        shifts = emit.broadcast(emit.and_(offsets, nbytes - 1), addresses.shape)
+        return shifted(emit, Unshifted(emit.repack(loaded, uint32), shifts, dtype))
 
     def _vectors(self) -> _Moves:
         emit, staging = self.emit, self.staging
         within = staging.columns[: log2(staging.width)]
-        local = dealt(by_short_rows(staging.columns, staging.numbers, staging.width)[len(within) :], 1, self.block_bits)
+        local = dealt(
+            by_short_rows(staging.columns, staging.numbers, staging.width, self.size)[len(within) :], 1, self.block_bits
+        )
         layout = Layout(local.registers, local.threads + staging.ranks)
         rows, first = self._rows(layout), emit.coordinates(layout, staging.columns)
         head, tail = (emit.and_(position, -staging.width) for position in (rows.begin, rows.end))
@@ -202,7 +220,7 @@ class StagedTile:
         addresses = emit.broadcast(emit.add(rows.address, emit.mul(position, self.size)), shape)
         is_whole_row = width > 1 and self.staging.columns == self.access.inner_bits
         used, inside = (self._live(flags, layout, by_columns=is_whole_row) for flags in (used, inside))
-        return _Moves(places, addresses, used, inside, width)
+        return _Moves(places, addresses, used, inside, width, rows.shift)
 
     def _are_real(self, layout: Layout, *, of_rows: bool = False) -> Value:
         """Whether each element, or just its row, has a place in the buffer."""

@@ -8,7 +8,7 @@ from tilewright.backends.cuda.memory.access import Access
 from tilewright.backends.cuda.memory.elements import Elements
 from tilewright.backends.cuda.memory.realign import Vectors
 from tilewright.backends.cuda.thread_builder import Held, is_narrow, vector
-from tilewright.dtypes import int32, int64, uint32
+from tilewright.dtypes import bool_, int32, int64, uint32
 from tilewright.ir.core import Value
 from tilewright.ir.layout import Layout, axis_bits, log2
 from tilewright.ir.ops.memory import Atomic, Gather, Load, Store, View
@@ -32,7 +32,37 @@ class GlobalTiles:
             loaded = self.elements.load(op.root, offsets, inside, 1 << len(bits), self.own(op.fill))
             return [self.emit.renamed(Held(loaded, ordered), layout.registers)]
 
-        return self._widest(op, access, layout, access.vector_bits(layout), move)[0]
+        bits = access.vector_bits(layout)
+        is_narrow_vector = (
+            op.result.dtype.size < 4 <= op.result.dtype.size << len(bits) and op.result.dtype is not bool_
+        )
+        has_long_rows = len(set(layout.registers) & set(access.inner_bits)) > len(bits)
+        if not access.whole and has_long_rows and is_narrow_vector:
+            return self._load_cut_rows(op, access, layout, bits)
+        return self._widest(op, access, layout, bits, move)[0]
+
+    def _load_cut_rows(self, op: Load, access: Access, layout: Layout, bits: list[int]) -> Value:
+        """Every thread loads a row's one cut vector an element at a time. A branch would cost many more registers."""
+        emit, width, fill, inner = self.emit, 1 << len(bits), self.own(op.fill), access.inner
+        assert inner is not None
+        starts, rows = layout.lacking(bits), layout.lacking(access.inner_bits)
+        room, columns = self._room(op, inner), emit.coordinates(starts, access.inner_bits)
+        cut = emit.and_(room, -width)
+        offsets, inside = self._locate(op, starts)
+        is_cut = emit.and_(inside, emit.eq(columns, cut))
+        whole = self.elements.load(op.root, offsets, emit.and_(inside, emit.ne(columns, cut)), width, fill)
+
+        places, begin, end = (
+            emit.repeated(emit.broadcast(x, vector(rows.count)), width)
+            for x in self.runs(op, rows, inner, op.shape[inner])
+        )
+        at = emit.add(cut, emit.table([*range(width)] * rows.count))
+        wanted = emit.and_(emit.le(begin, at), emit.lt(at, end))
+        tails = self.elements.load(op.root, emit.add(places, emit.cast(at, int64)), wanted, 1, fill)
+        spread = emit.renamed(Held(tails, Layout.of([*bits, *rows.registers], ())), [*bits, *starts.registers])
+        words = emit.repack(whole, uint32)
+        merged = emit.where(emit.repeated(is_cut, words.size // starts.count), emit.repack(spread, uint32), words)
+        return emit.renamed(Held(emit.repack(merged, fill.dtype), layout.leading(bits)), layout.registers)
 
     def store(self, op: Store, access: Access, held: Held, mask: Value) -> None:
         emit, layout = self.emit, held.layout

@@ -12,6 +12,7 @@ from tilewright.backends.cuda.schedule.compaction import compact_stages
 from tilewright.backends.cuda.schedule.prefetch import NoRoom, Prefetch, choose_prefetch, result_bytes
 from tilewright.backends.cuda.schedule.repeatable import Reporting, choose_reporting
 from tilewright.backends.cuda.schedule.spreading import choose_spread
+from tilewright.backends.cuda.schedule.three_warpgroups import suits_three_warpgroups
 from tilewright.backends.cuda.schedule.transport import is_small
 from tilewright.backends.cuda.schedule.warps import SMALL_PIECE, choose_threads
 from tilewright.backends.cuda.setting import Setting
@@ -31,8 +32,8 @@ _MAX_CONSUMERS = 512  # threads, beside a producer
 _MAX_REGISTERS = 255
 _MOST_PADDING = 4  # times a tile's real size, beyond which the padding counts against the limits
 # By the consumer's threads. A producer needs more if its threads copy, or if it reports faults.
-_REGISTER_SPLITS = {256: RegisterSplit(40, 232), 512: RegisterSplit(32, 112)}
-_SPLITS_FOR_BUSY_PRODUCER = {256: RegisterSplit(56, 224), 512: RegisterSplit(64, 104)}
+_REGISTER_SPLITS = {256: RegisterSplit(40, 232), 384: RegisterSplit(32, 160), 512: RegisterSplit(32, 112)}
+_SPLITS_FOR_BUSY_PRODUCER = {256: RegisterSplit(56, 224), 384: RegisterSplit(56, 152), 512: RegisterSplit(64, 104)}
 _SMALL_RESULTS, _SPLIT_FOR_LARGE_PRODUCER = 96 * 1024, RegisterSplit(104, 200)  # bytes of all products' results
 
 
@@ -43,6 +44,7 @@ class Choices(NamedTuple):
     slower_engines: dict[Dot, Refusal]  # why a product does not use a faster one
     threads: int
     pieces_per_block: int
+    idle_threads: int
     spread: int  # blocks for each piece
     moves_registers: bool  # from a producer to the consumer
 
@@ -64,7 +66,7 @@ class Choices(NamedTuple):
         holds_tiles = any(each.by_registers and not is_small(read) for read, each in self.prefetch.transports.items())
         if is_busy and self.threads == 2 * WARPGROUP and (holds_tiles or result_bytes(self.mma) <= _SMALL_RESULTS):
             return _SPLIT_FOR_LARGE_PRODUCER
-        return (_SPLITS_FOR_BUSY_PRODUCER if is_busy else _REGISTER_SPLITS).get(self.threads)
+        return (_SPLITS_FOR_BUSY_PRODUCER if is_busy else _REGISTER_SPLITS).get(self.threads - self.idle_threads)
 
     @property
     def registers(self) -> int:
@@ -93,17 +95,20 @@ def choose(program: Program, setting: Setting, no_room: NoRoom) -> Choices:
         program, tiles, {dot for dot, choice in mma.items() if choice.engine != "fma"}, spreading, setting.target
     )
     matrices = ((memory, program.roots[name]) for name, memory in setting.memory if len(memory.order) > 1)
-    is_uneven = bool(program.unpadded) or any(
-        x.contiguous and x.alignment * root.dtype.size < 8 for x, root in matrices
+    is_misaligned = any(
+        x.contiguous and x.alignment * root.dtype.size < 8 and root.dtype.size < 4 for x, root in matrices
     )
-    wanted = choose_threads(program, tiles, mma, setting.hints.warps, prefetch, spread, is_uneven)
+    wanted = choose_threads(program, tiles, mma, setting.hints.warps, prefetch, spread, is_misaligned)
     threads = min(wanted, _MAX_CONSUMERS if prefetch.has_producer else BLOCK)
+    idle = 0
+    if prefetch.has_producer and not no_room.three_warpgroups and suits_three_warpgroups(mma, setting.hints.warps):
+        threads, idle = 4 * WARPGROUP, WARPGROUP
     is_small = threads == WARP and all(tile.size <= SMALL_PIECE for tile in tiles)
     pieces = _WARPS_OF_SMALL_PIECES if is_small and not (dots or prefetch.rings or program.ordered) else 1
     compact_stages(prefetch, mma, threads)
     reporting = choose_reporting(program, prefetch.batch_of, prefetch.has_producer)
     moves_registers = prefetch.has_producer and setting.target.setmaxnreg
-    return Choices(prefetch, reporting, mma, slower_engines, threads, pieces, spread, moves_registers)
+    return Choices(prefetch, reporting, mma, slower_engines, threads, pieces, idle, spread, moves_registers)
 
 
 def _is_same_or_cast(tile: Value, source: Value) -> bool:

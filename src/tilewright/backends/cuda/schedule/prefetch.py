@@ -104,10 +104,11 @@ class Prefetch:
 
 
 class NoRoom(NamedTuple):
-    """What an earlier attempt to schedule the kernel found no shared memory for."""
+    """What an earlier attempt to schedule the kernel found no room for."""
 
     tensors: tuple[str, ...] = ()
     producer: bool = False
+    three_warpgroups: bool = False  # since some tile needs the fourth
     rings: bool = False  # since the tiles are spread over a cluster
 
 

@@ -35,7 +35,7 @@ def reads_an_output(ops: Collection[Op]) -> bool:
 
 
 def fit_in_registers(tile_bytes: int, choices: Choices, spare: int) -> bool:
-    return tile_bytes // 4 // choices.threads <= choices.registers - spare
+    return tile_bytes // 4 // (choices.threads - choices.idle_threads) <= choices.registers - spare
 
 
 def _has_product(op: Op) -> bool:

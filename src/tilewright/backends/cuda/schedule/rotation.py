@@ -38,6 +38,7 @@ from tilewright.ir.program import Program
 from tilewright.ir.rewrite import Rewriter, downstream, has_effect, prune, relabel, upstream
 
 _SPARE_REGISTERS = 48  # for addresses, counters and the element-wise work
+_SPARE_IN_THREE = 32  # with three warpgroups, which have few
 
 
 class Rotation(NamedTuple):
@@ -123,7 +124,7 @@ def _analyse(loop: For, guards: list[Guard], run: Region, choices: Choices) -> R
     if not firsts or late & set(firsts) or any(has_effect(inner) for op in late for inner in op.walk()):
         return Refusal("a trip needs the last one's result too soon")
     live_bytes = sum(dot.real_bytes for dot in dots) + sum(_left_bytes(dot) for dot in deferred)
-    if not fit_in_registers(live_bytes, choices, _SPARE_REGISTERS):
+    if not fit_in_registers(live_bytes, choices, _SPARE_IN_THREE if choices.idle_threads else _SPARE_REGISTERS):
         return Refusal("the tiles that are then alive together would not fit in registers")
 
     # A left operand is made last too, so that it can take the registers of the one that was in flight.

@@ -34,6 +34,7 @@ def choose_spread(program: Program, setting: Setting) -> int | Refusal:
     fewest = max(max(tile.nbytes for tile in tiles) // REGISTER_FILE_BYTES, 1)
     crossing = [op for op in body.walk() if isinstance(op, Combining | Permute | Slice | Take)]
     only_reduces = bool(crossing) and all(isinstance(op, Reduce) and op.commutative for op in crossing)
+    only_reduces &= body.looped().isdisjoint(crossing)  # each trip would wait at the cluster's barrier
     wanted = (
         padded_shape((real * held_tiles(program, real),))[0] // _BLOCK_ELEMENTS if only_reduces or fewest > 1 else 1
     )

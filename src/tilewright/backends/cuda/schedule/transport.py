@@ -8,7 +8,7 @@ from typing import NamedTuple
 from tilewright.backends.cuda.memory.access import LINE_BYTES, Access, Accesses
 from tilewright.backends.cuda.memory.allocate import aligned
 from tilewright.backends.cuda.memory.shared import swizzle_bytes
-from tilewright.backends.cuda.memory.staging import Staging, is_misaligned, may_stage, plan_staging
+from tilewright.backends.cuda.memory.staging import Staging, has_misaligned_rows, plan_staging
 from tilewright.backends.cuda.remarks import Refusal
 from tilewright.backends.cuda.setting import Setting
 from tilewright.backends.cuda.target import VECTOR_BYTES
@@ -87,7 +87,7 @@ def shifted_transport(read: TileRead, accesses: Accesses) -> Transport | None:
     if not isinstance(read, Load) or read.root.writable or is_small(read):
         return None
     access = accesses.of(read)
-    staging = plan_staging(read, access) if may_stage(read, access) and is_misaligned(access) else None
+    staging = plan_staging(read, access) if has_misaligned_rows(read, access) else None
     reason = Refusal("its rows start between multiples of 16 bytes")
     return Transport(access, False, reason, reason, staging=staging) if staging else None
 

@@ -26,11 +26,11 @@ def choose_threads(
     warps: int | None,
     prefetch: Prefetch,
     blocks: int,
-    is_uneven: bool,
+    is_misaligned: bool,
 ) -> int:
     """How many in each of its `blocks` compute a piece that holds these tiles in registers.
 
-    It `is_uneven` if its tiles are padded, or its rows misaligned.
+    It `is_misaligned` if some matrix of narrow elements is.
     """
     real = max(map(program.real_size, tiles), default=1)
     (largest,) = padded_shape((max(real // blocks, 1),))
@@ -49,7 +49,7 @@ def choose_threads(
         # A transposed product's warps share out the operand that they convert, in rows of 16. More would repeat that.
         useful = [max(dot.result.shape[-1] // 16, 2) * WARP for dot, choice in mma.items() if choice.swapped]
         return max(min(max(largest // 32, 64), most, *useful), largest // 128)
-    if blocks > 1 or (is_uneven and program.body.find(Reduce)):
+    if blocks > 1 or is_misaligned or (program.unpadded and program.body.find(Reduce)):
         # Such a thread has much to do besides its elements, so it takes many.
         each = _ELEMENTS_IN_A_CLUSTER if blocks > 1 else _ELEMENTS_IF_UNEVEN
         (threads,) = padded_shape((-(-real // (max(each // held_tiles(program, real), _FEWEST_ELEMENTS) * blocks)),))

@@ -1,0 +1,35 @@
+"""Gives 192 rows three warpgroups. Layouts count four, of which the last holds only padding, and is never started."""
+
+from __future__ import annotations
+
+from tilewright.ir.layout import is_padding, log2
+from tilewright.ir.ops.faults import Faulted
+from tilewright.ir.ops.scheduled import InShared, Role, WriteShared
+from tilewright.ir.ops.threads import Barrier
+from tilewright.ir.ops.tiles import Dot
+from tilewright.ir.resources import MmaChoice
+from tilewright.ir.scheduled import ScheduledProgram
+from tilewright.ir.threads import WARP, WARPGROUP
+
+_ROWS, _MOST_COLUMNS = range(129, 193), 256  # the latter in all products, for the registers that a thread then has
+
+
+def suits_three_warpgroups(mma: dict[Dot, MmaChoice], warps: int | None) -> bool:
+    sides = [dot.real_sizes[:2][:: -1 if choice.swapped else 1] for dot, choice in mma.items()]
+    are_plain = all(choice.is_asynchronous and len(dot.result.shape) == 2 for dot, choice in mma.items())
+    fit = all(rows in _ROWS for rows, _ in sides) and sum({columns for _, columns in sides}) <= _MOST_COLUMNS
+    return bool(mma) and are_plain and fit and warps in (None, 3 * WARPGROUP // WARP)
+
+
+def needs_every_warpgroup(kernel: ScheduledProgram) -> bool:
+    """Whether the last one would be waited for, or would be the only one to hold some real element."""
+    program, consumer = kernel.program, kernel.program.body.find(Role)[-1]
+    for op in consumer.walk():
+        has_buffer = isinstance(op, WriteShared) or (op in kernel.scratch and not kernel.scratch[op].per_warp)
+        if has_buffer or isinstance(op, Faulted) or (isinstance(op, Barrier) and op.threads > WARP):
+            return True
+        for tile in (result for result in op.results if result.shape and not isinstance(op, InShared)):
+            low, high = kernel.layouts[tile].threads[log2(WARPGROUP) :]
+            if low and high and not is_padding(low | high, tile.shape, program.real_shape(tile)):
+                return True
+    return False
