@@ -49,3 +49,15 @@ def test_columns_that_are_contiguous_and_a_constant(device):
     xs, y, z = integers(6, 301, dtype=np.float16), tw.zeros((6, 301), tw.float16), tw.zeros((6, 301), tw.float16)
     launch_saying(centred, y.T.partition((301, 4)), z.T.partition((301, 4)), tw.tensor(xs).T, says=[SHIFTED])
     assert (y.numpy() == xs - xs.max(axis=1, keepdims=True)).all() and (z.numpy() == 5).all()
+
+
+def test_a_stencil_shifts_its_few_elements_in_registers(device):
+    @tw.kernel
+    def differences(y: tw.Out, x: tw.In):
+        (i, j), shape = y.offset, y.shape
+        y.store(x.load((i, j + 1), shape, fill=2) - x.load((i, j - 3), shape))
+
+    xs, y = integers(20, 264, dtype=np.float16), tw.zeros((20, 264), tw.float16)
+    launch_saying(differences, y.partition((16, 128)), tw.tensor(xs), says=["16-byte accesses, shifted in registers"])
+    after, before = np.pad(xs, ((0, 0), (0, 1)), constant_values=2)[:, 1:], np.pad(xs, ((0, 0), (3, 0)))[:, :-3]
+    np.testing.assert_array_equal(y.numpy(), after - before)

@@ -4,7 +4,7 @@ import re
 
 import numpy as np
 import pytest
-from support import check_tiles, integers, on_tiles
+from support import check_tiles, integers, launch_saying, on_tiles
 
 import tilewright as tw
 from tilewright.dtypes.conversions import convert
@@ -155,3 +155,17 @@ def test_which_loads_start_before_an_earlier_store(cpu, second, size, is_early):
     args = *outputs, tw.zeros((2, size)), tw.zeros(1, tw.int32), second
     order = re.findall(r"\b(load|store) %", printed_ir(two_copies, *args, target="sm_90a")["layout"])
     assert order == (["load", "load", "store", "store"] if is_early else ["load", "store"] * 2)
+
+
+@pytest.mark.parametrize(
+    ("width", "turned", "pieces"), [(64, False, 16), (27, False, 32), (128, False, 16), (64, True, 4)]
+)
+def test_short_rows_share_a_warp_unless_they_need_shared_memory(device, width, turned, pieces):
+    @tw.kernel
+    def lowered(y: tw.Out, x: tw.In):
+        row = x.load_like(y)
+        y.store(row.cumsum(axis=1) - row.max() + (row[:, ::-1] if turned else 0))
+
+    x, y = integers(37, width), tw.zeros((37, width), tw.int32)
+    launch_saying(lowered, y.partition((1, width)), tw.tensor(x), says=[f"128 threads and {pieces} pieces"])
+    np.testing.assert_array_equal(y.numpy(), x.cumsum(axis=1) - x.max(axis=1, keepdims=True) + turned * x[:, ::-1])

@@ -30,7 +30,7 @@ class TileScheduler:
     rank: int
     huge: bool  # there are more pieces than a hardware grid holds
     persistent: bool  # a block takes many pieces
-    pieces_per_block: int = 1  # at one time, with a warp for each
+    pieces_per_block: int = 1  # at one time, with a warp or less for each
     band: tuple[int, int] | None = None  # two grid axes that are walked in bands of rows, for L2's sake
     band_height: int = 16
     backward: frozenset[int] = frozenset()  # the axes that are walked from their end
@@ -76,6 +76,7 @@ class ScheduledProgram:
     scratch: dict[Op, Buffer] = field(default_factory=dict)  # for each operation that exchanges elements through memory
     idle_threads: int = 0  # the last of `threads`, which would hold only padding, and so do not exist
     staged: set[Op] = field(default_factory=set)  # the loads and stores that shift their rows in shared memory
+    realigned: set[Op] = field(default_factory=set)  # the loads that shift theirs in registers
     allocation: Allocation = field(default_factory=Allocation)
 
     @property

@@ -183,8 +183,8 @@ def _describe_access(
     op: Load | Store, kernel: ScheduledProgram, accesses: Accesses, target: Target, remarks: Remarks
 ) -> None:
     access, layout, name = accesses.of(op), kernel.layouts[op.tile], op.root.name
-    if op in kernel.staged:
-        how = f"{VECTOR_BYTES}-byte accesses, shifted in shared memory"
+    if op in kernel.staged | kernel.realigned:
+        how = f"{VECTOR_BYTES}-byte accesses, shifted in {'shared memory' if op in kernel.staged else 'registers'}"
         remarks.note(op, f"{_kind(op)} of `{name}`, {_tile(op.tile, kernel)}; {how}")
         return
     is_masked = isinstance(op, Store) and bool(op.mask.shape)

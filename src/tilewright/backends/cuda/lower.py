@@ -35,11 +35,12 @@ from tilewright.backends.cuda.setting import Setting
 from tilewright.backends.cuda.target import VECTOR_BYTES
 from tilewright.errors import CompileError
 from tilewright.ir.core import Level
+from tilewright.ir.ops.threads import Barrier
 from tilewright.ir.program import Program
 from tilewright.ir.resources import Buffer
-from tilewright.ir.rewrite import prune
+from tilewright.ir.rewrite import prune, simplify
 from tilewright.ir.scheduled import ScheduledProgram
-from tilewright.ir.threads import ThreadProgram
+from tilewright.ir.threads import WARP, ThreadProgram
 from tilewright.ir.verify import verify
 from tilewright.transforms.accumulators import reshape_accumulators
 from tilewright.transforms.counters import count_while_loops
@@ -108,6 +109,8 @@ def _schedule(
     scheduler, multicast = choose_tile_scheduler(ordered, setting, choices, remarks)
     scheduler = replace(scheduler, spread=choices.spread)
     pipelined = insert_pipeline(ordered, choices, multicast)
+    if pipelined is program and choices.threads < WARP:  # later passes change it in place, and it may be needed again
+        pipelined = simplify(program)
     observe("pipeline", pipelined)
     block_number = Buffer(VECTOR_BYTES) if program.ordered else None
     kernel = ScheduledProgram(
@@ -153,6 +156,8 @@ def _schedule(
     observe("ping_pong", kernel)
     if kernel.idle_threads and needs_every_warpgroup(kernel):
         return _schedule(program, setting, observe, no_room._replace(three_warpgroups=True))
+    if kernel.threads < WARP and (kernel.scratch or kernel.program.body.find(Barrier)):
+        return _schedule(program, setting, observe, no_room._replace(part_of_a_warp=True))
     verify(kernel.program, Level.SCHEDULED)
     return kernel, remarks
 

@@ -14,6 +14,7 @@ from tilewright.ir.core import Region, Shape, Value
 from tilewright.ir.layout import Layout, axis_bits, is_padding, span
 from tilewright.ir.ops.threads import Barrier, Get, Hardware, Join, KnownUniform, Pick, Repack, Set, Variable
 from tilewright.ir.ops.values import Cast
+from tilewright.ir.threads import WARP
 
 
 class Held(NamedTuple):
@@ -46,7 +47,7 @@ def in_range(builder: Builder, index: Value, limit: Value) -> Value:
 
 
 class ThreadBuilder(Builder):
-    """`threads` work on one piece. A block may hold several such groups, each one warp, or a producer besides.
+    """`threads` work on one piece. A block may hold several such groups, each a warp or less, or a producer besides.
 
     If a piece is spread over several `blocks`, its threads are numbered across them.
     """
@@ -60,6 +61,11 @@ class ThreadBuilder(Builder):
         if blocks > 1:
             rank = self.and_(self.hardware("block"), blocks - 1)
             self.thread = self.or_(self.thread, self.mul(rank, threads))
+
+    @property
+    def group(self) -> Value:
+        """Which of the block's pieces this thread works on."""
+        return self.warp if self.threads == WARP else self.floordiv(self.hardware_thread, self.threads)
 
     def hardware(self, register: Literal["thread", "warp", "block", "blocks"], dtype: DType = int32) -> Value:
         return self.result(Hardware(register), dtype)

@@ -237,7 +237,7 @@ def attention_forward(
         kernel = _forward.using(warps=warps)
         kernel(*pieces, q, k, v, offsets, scale, round_scale, huge, causal, step)
 
-    _launch_fitted(_forward, launch, attention_tiles.for_forward(q), q, offsets)
+    _launch_fitted(_forward, launch, attention_tiles.for_forward(q, causal), q, offsets)
     return o, summary
 
 

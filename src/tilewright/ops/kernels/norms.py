@@ -9,11 +9,13 @@ import tilewright as tw
 from tilewright.ops import arrays
 from tilewright.ops.arrays import Array, as_rows, dtype_of, empty, require_shape, wide
 from tilewright.ops.decorator import operation
-from tilewright.ops.kernels.rows import longest_row, row_piece, sum_of_rows, sum_over_chunks, widened
-from tilewright.ops.kernels.sizes import tile_size
+from tilewright.ops.kernels.rows import CHUNK, longest_row, row_piece, sum_of_rows, widened
+from tilewright.ops.kernels.sizes import tile_size, within
 
 _BACKWARD_BLOCKS = 528  # four for each of an H100's SMs
 _LONGEST_BACKWARD = 8192  # of a row that a block holds, beside its gradient and two partial sums
+_LONGEST_SUMMARISED = 16384  # of one that it holds beside its gradient alone
+_LONGEST_MISALIGNED = 32768
 _BACKWARD_ELEMENTS = 2048
 
 
@@ -30,17 +32,24 @@ class Statistics(NamedTuple):
         return (x - self.mean - self.residue) * self.scale
 
 
-def statistics(mean_of: Callable[..., Any], firsts: Any, width: Any, eps: Any, centre: bool) -> Statistics:
-    """Gather the statistics. `mean_of(term)` averages `term(x, g)` along each row; `firsts` are the first elements.
+def statistics(means_of: Callable[..., Any], firsts: Any, width: Any, eps: Any, centre: bool) -> Statistics:
+    """Gather the statistics. `firsts` are the rows' first elements.
 
-    Beyond a row's end x and g are zero, so only a term that is then something else need be `masked`.
+    `means_of(terms)` averages each of `terms(x, g)` along each row. Beyond a row's end x and g are zero, so only terms
+    that are then something else need be `masked`.
     """
-    g_mean = mean_of(lambda x, g: g) if centre else 0
-    mean = snapped(mean_of(lambda x, g: x), firsts, width) if centre else 0
+    mean, g_mean = means_of(lambda x, g: (x, g)) if centre else (0, 0)
+    mean = snapped(mean, firsts, width) if centre else 0
+
+    def terms(x: Any, g: Any) -> tuple[Any, ...]:
+        return x - mean if centre else x * 0, (x - mean) ** 2, g * (x - mean)
+
+    first, square, product = means_of(terms, masked=centre)
     # Far from zero, the mean's own rounding would show in a result that has as many bits.
-    residue = mean_of(lambda x, g: x - mean, masked=True) if centre and firsts.dtype.size >= 4 else 0
-    scale = tw.rsqrt(tw.maximum(mean_of(lambda x, g: (x - mean) ** 2, masked=centre) - residue**2, 0) + eps)
-    slope = mean_of(lambda x, g: g * (x - mean - residue), masked=centre) * scale
+    residue = first if centre and firsts.dtype.size >= 4 else 0
+    scale = tw.rsqrt(tw.maximum(square - residue**2, 0) + eps)
+    # Both sums may have overflowed. The slope is then 0, or NaN if an element was itself infinite.
+    slope = tw.where(scale == 0, 0 if centre else first, (product - residue * g_mean) * scale)
     return Statistics(mean, residue, scale, g_mean, slope)
 
 
@@ -59,48 +68,49 @@ def vector(x: Any, start: Any, size: int, default: int) -> Any:
     return default if x is None else widened(x.load(start, size))
 
 
-def row_statistics(x: Any, row: Any, g: Any, summary: Any, first: Any, eps: Any, centre: bool) -> Statistics:
-    """Load the statistics from `summary` if there is one. Otherwise the tiles `row` and `g` hold whole rows of `x`."""
-    column = (row.shape[0], 1)
+def whole_row_statistics(x: Any, row: Any, g: Any, first: Any, eps: Any, centre: bool) -> Statistics:
+    """The tiles `row` and `g` hold whole rows of `x`, from the `first`."""
     width = x.shape[1]
-    if summary is not None:
-        return Statistics(*(summary.load((first, i), column) for i in range(len(Statistics._fields))))
 
-    def mean_of(term: Any, *, masked: bool = False) -> Any:
-        terms = tw.where(tw.arange(row.shape[1]) < width, term(row, g), 0) if masked else term(row, g)
-        return terms.sum(axis=1, keepdims=True) * (1 / width)
+    def means_of(terms: Any, *, masked: bool = False) -> Any:
+        inside = within(width, row.shape[1]) if masked else True
+        return tuple(tw.where(inside, term, 0).sum(axis=1, keepdims=True) * (1 / width) for term in terms(row, g))
 
-    return statistics(mean_of, x.load((first, 0), column), width, eps, centre)
+    return statistics(means_of, x.load((first, 0), (row.shape[0], 1)), width, eps, centre)
+
+
+def row_statistics(x: Any, row: Any, g: Any, summary: Any, first: Any, eps: Any, centre: bool) -> Statistics:
+    """Load the statistics from `summary`, if there is one."""
+    if summary is None:
+        return whole_row_statistics(x, row, g, first, eps, centre)
+    return Statistics(*(summary.load((first, i), (row.shape[0], 1)) for i in range(len(Statistics._fields))))
 
 
 @tw.kernel
 def _summarise(
-    summary: tw.Out,
-    x: tw.In,
-    grad: tw.In,
-    weight: tw.In,
-    eps: float,
-    CENTRE: tw.Const,
-    SIZE: tw.Const,
-    IS_WHOLE: tw.Const,
+    summary: tw.Out, x: tw.In, grad: tw.In, weight: tw.In, eps: float, CENTRE: tw.Const, WHOLE: tw.Const
 ) -> None:
-    row = summary.offset[0]
-    width = x.shape[1]
+    """`WHOLE` is the size of a tile that holds a row, or None to go over it in chunks."""
+    row, width, size = summary.offset[0], x.shape[1], WHOLE or CHUNK
 
     def operands(start: Any) -> tuple[Any, Any]:
-        own, g = (widened(t.load((row, start), (1, SIZE))) for t in (x, x if grad is None else grad))
-        return own, g * vector(weight, start, SIZE, 1)
+        own, g = (widened(t.load((row, start), (1, size))) for t in (x, x if grad is None else grad))
+        return own, g * vector(weight, start, size, 1)
 
-    whole = operands(0) if IS_WHOLE else None
+    def means_of(terms: Any, *, masked: bool = False) -> Any:
+        def chunk(start: Any) -> Any:
+            inside = tw.arange(size, dtype=tw.int32) < tw.int32(min(width - start, size)) if masked else True
+            return tuple(tw.where(inside, term, 0) for term in terms(*operands(start)))
 
-    def mean_of(term: Any, *, masked: bool = False) -> Any:
-        def chunk(start: int) -> Any:
-            terms = term(*(whole or operands(start)))
-            return tw.where(start + tw.arange(SIZE) < width, terms, 0) if masked else terms
+        totals = chunk(0)
+        for start in range(size, width, size):
+            totals = tuple(total + term for total, term in zip(totals, chunk(start), strict=True))
+        return tuple(total.sum(axis=1, keepdims=True) / width for total in totals)
 
-        return (chunk(0).sum(axis=1, keepdims=True) if IS_WHOLE else sum_over_chunks(chunk, width)) / width
-
-    found = statistics(mean_of, x.load((row, 0), (1, 1)), width, eps, CENTRE)
+    if WHOLE:
+        found = whole_row_statistics(x, *operands(0), row, eps, CENTRE)
+    else:
+        found = statistics(means_of, x.load((row, 0), (1, 1)), width, eps, CENTRE)
     for i, value in enumerate(found[:3] if grad is None else found):
         summary[0, i] = value
 
@@ -109,8 +119,8 @@ def _summary(rows: Array, grad: Array, weight: Array, eps: float, centre: bool, 
     if rows.shape[1] <= longest:
         return None
     summary = empty(rows, (rows.shape[0], len(Statistics._fields)), wide(dtype_of(rows)))
-    (_, size), is_whole = row_piece(rows.shape[1], longest_row(rows)), rows.shape[1] <= longest_row(rows)
-    _summarise(tw.partition(summary, (1, len(Statistics._fields))), rows, grad, weight, eps, centre, size, is_whole)
+    whole = tile_size(rows.shape[1]) if rows.shape[1] <= _LONGEST_SUMMARISED else None
+    _summarise(tw.partition(summary, (1, len(Statistics._fields))), rows, grad, weight, eps, centre, whole)
     return summary
 
 
@@ -130,6 +140,8 @@ def norm_forward(x: Array, weight: Array, bias: Array, eps: float, centre: bool)
     require_shape("weight", weight, x.shape[-1:])
     require_shape("bias", bias, x.shape[-1:])
     longest = longest_row(x)
+    if bias is not None and rows.shape[1] % 4:  # such a cluster's blocks would each need a whole multiprocessor
+        longest = min(longest, _LONGEST_MISALIGNED)
     summary = _summary(rows, None, None, eps, centre, longest)
     _normalise(tw.partition(as_rows(y), row_piece(rows.shape[1], longest)), rows, weight, bias, summary, eps, centre)
     return y

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import tilewright as tw
 
 _VECTOR = 16  # elements, so that rows of any type keep their alignment
@@ -18,3 +20,9 @@ def tile_size(length: int) -> int:
 def rows_within(elements: int, width: int) -> int:
     """How many rows of this width to take together: as many as fit in `elements`, in doublings."""
     return 1 << max(elements // width, 1).bit_length() - 1
+
+
+def within(length: Any, size: int) -> Any:
+    """In a kernel, which places lie within a `length` whose `tile_size` this is. Most surely do, and need no test."""
+    surely = max(size - max(size // 4, _VECTOR), 0)
+    return tw.arange(size, dtype=tw.int32) < max(tw.int32(length), surely)

@@ -77,7 +77,9 @@ class WarpCore(Collectives):
         """A simulated warp has all the registers that it wants."""
 
     def on_shuffle_xor(self, op: ShuffleXor, active: Mask) -> np.ndarray:
-        require_converged(op, active)
+        own = self.launch.lowered.threads // self.launch.lowered.pieces_per_block
+        if own >= WARP or (active != active[LANES // own * own]).any():  # lanes that have no piece have left
+            require_converged(op, active)
         return self.per_lane(op.value)[LANES ^ op.mask]
 
     def on_report(self, op: Report, active: Mask) -> None:

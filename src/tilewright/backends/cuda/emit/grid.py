@@ -86,7 +86,7 @@ class Grid:
         emit, count = self.emit, self.scheduler.pieces_per_block
         first = emit.mul(self.block, count)
         if count > 1:
-            first = emit.add(first, emit.cast(emit.warp, first.dtype))
+            first = emit.add(first, emit.cast(emit.group, first.dtype))
 
         def run_and_advance(number: Value) -> tuple[Value, list[Value]]:
             body(self._locate(number))

@@ -221,8 +221,12 @@ class TileEmitter:
         return op.result
 
     def on_load(self, op: Load) -> Value | None:
+        access, layout = self.accesses.of(op), self._layout(op.result)
+        if op in self.kernel.realigned:
+            assert access.inner is not None
+            return self.tiles.load_realigned(op, access.inner, layout)
         if op not in self.kernel.staged:
-            return self.tiles.load(op, self.accesses.of(op), self._layout(op.result))
+            return self.tiles.load(op, access, layout)
         self._unfinished[op.result] = self._staged_tile(op)
         self._unfinished[op.result].start_load(self.values[op.fill])
         return None

@@ -10,8 +10,9 @@ from collections import defaultdict, deque
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from tilewright.backends.cuda.memory.access import Access, Accesses, by_short_rows
-from tilewright.backends.cuda.memory.staging import choose_staging
+from tilewright.backends.cuda.layout.widths import Wish, suits_vectors
+from tilewright.backends.cuda.memory.access import SHORTEST_RUN, Accesses, by_short_rows
+from tilewright.backends.cuda.memory.staging import can_realign, choose_staging
 from tilewright.backends.cuda.mma.fragments import Sides, accumulator_layout
 from tilewright.backends.cuda.target import VECTOR_BYTES
 from tilewright.ir.core import Label, Op, Region, Value
@@ -89,31 +90,37 @@ def _share_out_loads(body: Region, layouts: dict[Value, Layout], accesses: Acces
 def _memory_anchors(
     body: Region, graph: _Graph, accesses: Accesses, block_bits: int, thread_bits: int
 ) -> list[_Anchor]:
-    found: dict[Op, tuple[Value, Access]] = {}
-    may_stage = not body.find(Product)
+    wishes: dict[Op, Wish] = {}
+    may_shift = not body.find(Product)
     for op in body.walk():
         if isinstance(op, Load | Store | ReadShifted) and graph.holds(op.tile):
-            access = accesses.of(op)
-            width = VECTOR_BYTES // op.root.dtype.size
+            access, width = accesses.of(op), VECTOR_BYTES // op.root.dtype.size
             ranks = _dealt_to_blocks(access.order, width, block_bits, thread_bits).threads[block_bits:]
-            if isinstance(op, ReadShifted) or (may_stage and choose_staging(op, access, thread_bits, ranks)):
-                access = access._replace(width=width)
-            found[op] = op.tile, access
+            if isinstance(op, ReadShifted) or (may_shift and choose_staging(op, access, thread_bits, ranks)):
+                wishes[op] = Wish(op.tile, access, width, is_staged=True)
+            else:
+                wishes[op] = Wish(op.tile, access, width if may_shift and can_realign(op, access) else None)
         elif (
             isinstance(op, Gather | Atomic) and graph.holds(op.result) and (access := accesses.of_indexed(op)).width > 1
         ):
-            found[op] = op.value if isinstance(op, Atomic) and graph.holds(op.value) else op.result, access
+            wishes[op] = Wish(op.value if isinstance(op, Atomic) and graph.holds(op.value) else op.result, access)
     # Neighbours of one order share a layout, so the one with the narrowest vectors sets it.
     component = graph.components()
-    group_of = {op: (component[tile], *access.order) for op, (tile, access) in found.items()}
+    neighbours: dict[Value, list[Wish]] = defaultdict(list)
+    for wish in wishes.values():
+        neighbours[component[wish.tile]].append(wish)
+    group_of = {op: (component[wish.tile], *wish.access.order) for op, wish in wishes.items()}
     narrowest: dict[object, int] = {}
-    for op, (_, access) in found.items():
-        narrowest[group_of[op]] = min(access.width, narrowest.get(group_of[op], access.width))
+    for op, wish in wishes.items():
+        width = (suits_vectors(wish, neighbours[component[wish.tile]]) and wish.shifted_width) or wish.access.width
+        narrowest[group_of[op]] = min(width, narrowest.get(group_of[op], width))
     anchors = []
-    for op, (tile, access) in found.items():
+    for op, (tile, access, _, is_staged) in wishes.items():
         width, order = narrowest[group_of[op]], access.order
-        if isinstance(op, Load | Store | ReadShifted) and op.sizes:
-            order = by_short_rows(access.inner_bits, without(order, access.inner_bits), width, op.root.dtype.size)
+        if is_staged or (isinstance(op, Load | Store) and op.sizes):
+            run_bytes = VECTOR_BYTES if is_staged and width == access.width else SHORTEST_RUN
+            lanes = max(run_bytes // (width * access.root.dtype.size), 1)
+            order = by_short_rows(access.inner_bits, without(order, access.inner_bits), width, lanes)
         layout = _dealt_to_blocks(order, width, block_bits, thread_bits)
         anchors.append(_Anchor(tile, layout, isinstance(op, Store | Atomic), op if isinstance(op, Atomic) else None))
     for read in body.find(ReadShared):

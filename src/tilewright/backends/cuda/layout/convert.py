@@ -12,8 +12,9 @@ from tilewright.backends.cuda.layout import exchange, reductions
 from tilewright.backends.cuda.layout.assign import recomputed_tiles
 from tilewright.backends.cuda.memory.access import Accesses
 from tilewright.backends.cuda.memory.allocate import aligned
-from tilewright.backends.cuda.memory.staging import Staging, choose_staging
+from tilewright.backends.cuda.memory.staging import Staging, can_realign, choose_staging
 from tilewright.backends.cuda.mma.fragments import Sides, can_read_across_k
+from tilewright.backends.cuda.target import VECTOR_BYTES
 from tilewright.ir.builder import Builder
 from tilewright.ir.core import Label, Op, Region, Value, users
 from tilewright.ir.layout import Layout, axis_bits, row_major
@@ -76,7 +77,11 @@ class _Converter:
             case Load():
                 wanted = self._wanted(op.result)
                 staging = self._stage(op, wanted)
-                made = wanted if wanted.copies or staging else self.accesses.of(op).nearest_layout(wanted)
+                made = (
+                    wanted
+                    if wanted.copies or staging or self._realign(op, wanted)
+                    else self.accesses.of(op).nearest_layout(wanted)
+                )
                 self._all_in(op, made)
             case Store():
                 held = self._first_assigned([op.tile, op.mask])
@@ -200,6 +205,13 @@ class _Converter:
         if staging:
             self.kernel.staged.add(op)
         return staging
+
+    def _realign(self, op: Load, layout: Layout) -> bool:
+        access = self.accesses.of(op)
+        has_vectors = op.root.dtype.size << len(layout.run(access.inner_bits)) >= VECTOR_BYTES
+        if has_vectors and can_realign(op, access) and not self.has_products:
+            self.kernel.realigned.add(op)
+        return op in self.kernel.realigned
 
     def _control(self, op: Control) -> None:
         self.slots[op.label] = op.slots

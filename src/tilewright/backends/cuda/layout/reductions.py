@@ -52,7 +52,7 @@ def _trades(layout: Layout, bits: Sequence[int]) -> list[tuple[int, int]]:
 
     That halves the work of all later steps, but the results must be shared again. So it is only for threads with many.
     """
-    lanes = [bit for bit in layout.lanes if bit in bits]
+    lanes = [bit for bit in layout.lanes if bit in bits and len(layout.lanes) == LANE_BITS]
     trades = list(zip(lanes, reversed(layout.registers), strict=False))
     across = sum(bit in bits for bit in layout.warps)
 

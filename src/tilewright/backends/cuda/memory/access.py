@@ -18,7 +18,7 @@ from tilewright.lazy import cached_property
 
 _SECTOR_BYTES, LINE_BYTES = 32, 128
 _ROW_ELEMENTS = 32  # for each thread
-_SHORTEST_RUN = 64  # bytes of a row that a warp touches at once
+SHORTEST_RUN = 64  # bytes of a row that a warp touches at once
 _MIN_SHIFTED = 4  # elements in a vector that takes two loads
 
 
@@ -178,10 +178,10 @@ def _along(op: Gather | Atomic, run: tuple[int, ...]) -> Access:
     return Access(op.root, shape, [*axes[inner], *without(row_major, axes[inner])], inner, 1 << length, True)
 
 
-def by_short_rows(columns: Sequence[int], others: Sequence[int], width: int, itemsize: int) -> list[int]:
+def by_short_rows(columns: Sequence[int], others: Sequence[int], width: int, fewest_lanes: int) -> list[int]:
     """An order of index bits that gives a row to few lanes, with many elements each.
 
     Its reductions then take few shuffles, and its padding lies in whole registers.
     """
-    lanes = min(max(len(columns) - log2(_ROW_ELEMENTS), log2(_SHORTEST_RUN // (width * itemsize))), LANE_BITS)
+    lanes = min(max(len(columns) - log2(_ROW_ELEMENTS), log2(fewest_lanes)), LANE_BITS)
     return [*columns[: log2(width) + lanes], *others, *columns[log2(width) + lanes :]]

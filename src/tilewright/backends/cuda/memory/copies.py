@@ -81,7 +81,7 @@ class Copier:
         for numbers in (real[first : first + count] for first in range(0, len(real), count)):
             while queue and len(numbers) * each + sum(part.registers for part in queue) > self.registers:
                 self._write(queue.popleft())
-            vectors = self.tiles.vectors(op, numbers)
+            vectors = self.tiles.vectors(op, plan.index_layout, width, numbers)
             read: Value | Unshifted
             if width == 1:
                 read = elements.load(op.root, vectors.places, vectors.inside(), 1, fill)

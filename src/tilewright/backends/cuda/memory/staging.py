@@ -1,9 +1,9 @@
 """Loads and stores of rows that start misaligned, in aligned vectors all the same, by way of shared memory.
 
 Whole aligned vectors move between the tensor and a buffer, and the first and the last of each row an element at a time.
-A row starts `shift` elements into its first vector, so whoever reads the buffer takes two neighbours and shifts them.
-Threads then hold rows just as they would aligned ones. Where a cluster's blocks share a row, each block's runs of it
-count as rows of their own.
+A row starts `shift` elements into its first vector. Threads that hold single elements reach theirs at that offset, and
+those that hold vectors read two neighbours and shift them. Where a cluster's blocks share a row, each block's runs of
+it count as rows of their own.
 """
 
 from __future__ import annotations
@@ -11,7 +11,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from tilewright.backends.cuda.memory.access import Access, by_short_rows
+from tilewright.backends.cuda.memory.access import SHORTEST_RUN, Access, by_short_rows
 from tilewright.backends.cuda.memory.realign import Unshifted, misalignment, shifted
 from tilewright.backends.cuda.memory.tiles import GlobalTiles, Located
 from tilewright.backends.cuda.target import VECTOR_BYTES
@@ -52,6 +52,12 @@ def has_misaligned_rows(op: Located, access: Access) -> bool:
         return False
     is_long = op.shape[access.inner] * root.dtype.size >= _MIN_ROW_VECTORS * VECTOR_BYTES
     return is_long and access.width * root.dtype.size < _MIN_DIRECT_BYTES
+
+
+def can_realign(op: Load | Store, access: Access) -> bool:
+    """Whether a thread may instead shift its vectors by itself, as a stencil's few elements of an input suit."""
+    is_input = isinstance(op, Load) and not op.root.writable
+    return is_input and has_misaligned_rows(op, access) and access.width * op.root.dtype.size < 4
 
 
 def choose_staging(op: Load | Store, access: Access, thread_bits: int, ranks: Sequence[int] = ()) -> Staging | None:
@@ -146,14 +152,20 @@ class StagedTile:
         return emit.renamed(Held(values, layout), self.layout.registers)
 
     def store(self, base: Value, registers: Value, mask: Value) -> None:
-        """The buffer holds the rows unshifted."""
+        """Single elements are shifted as they are written to the buffer, and vectors as they are read."""
         emit, bits = self.emit, self._run()
+        starts, is_shifted = self.layout.lacking(bits), 1 << len(bits) <= self.access.width
+        addresses, real = self._own(base, starts)
+        if is_shifted:
+            addresses = emit.add(addresses, emit.mul(self._rows(starts).shift, self.size))
         values = emit.renamed(Held(registers, self.layout), self.layout.leading(bits).registers)
-        emit.insert(StoreShared(*self._own(base, self.layout.lacking(bits)), values, 1 << len(bits)))
+        emit.insert(StoreShared(addresses, real, values, 1 << len(bits)))
         emit.barrier()
         for moves in (self._vectors(), self._ends()[0]):
-            addresses, back = emit.add(base, moves.addresses), emit.mul(moves.shift, -self.size)
-            values = self._read_shifted(addresses, back, moves.inside, moves.width, registers.dtype)
+            back = emit.const(0) if is_shifted else emit.mul(moves.shift, -self.size)
+            values = self._read_shifted(
+                emit.add(base, moves.addresses), back, moves.inside, moves.width, registers.dtype
+            )
             self.tiles.elements.store(self.op.root, moves.places, emit.and_(moves.inside, mask), values, moves.width)
 
     def _run(self) -> list[int]:
@@ -172,7 +184,7 @@ class StagedTile:
     def _read_shifted(self, addresses: Value, offsets: Value, mask: Value, width: int, dtype: DType) -> Value:
         """The vectors that lie so many bytes from these aligned ones."""
         emit, nbytes, count = self.emit, width * self.size, addresses.size
-        if width <= self.access.width:
+        if width <= self.access.width or offsets.constant == 0:
             return emit.result(LoadShared(emit.add(addresses, offsets), mask, width), dtype, vector(count * width))
         firsts = emit.add(addresses, emit.and_(offsets, -nbytes))
         pairs = emit.add(emit.repeated(firsts, 2), emit.table([0, nbytes] * count))
@@ -185,7 +197,9 @@ class StagedTile:
         emit, staging = self.emit, self.staging
         within = staging.columns[: log2(staging.width)]
         local = dealt(
-            by_short_rows(staging.columns, staging.numbers, staging.width, self.size)[len(within) :], 1, self.block_bits
+            by_short_rows(staging.columns, staging.numbers, staging.width, SHORTEST_RUN // VECTOR_BYTES)[len(within) :],
+            1,
+            self.block_bits,
         )
         layout = Layout(local.registers, local.threads + staging.ranks)
         rows, first = self._rows(layout), emit.coordinates(layout, staging.columns)

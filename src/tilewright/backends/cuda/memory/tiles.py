@@ -6,7 +6,8 @@ from collections.abc import Callable, Sequence
 
 from tilewright.backends.cuda.memory.access import Access
 from tilewright.backends.cuda.memory.elements import Elements
-from tilewright.backends.cuda.memory.realign import Vectors
+from tilewright.backends.cuda.memory.realign import Vectors, read_unaligned, shifted
+from tilewright.backends.cuda.target import VECTOR_BYTES
 from tilewright.backends.cuda.thread_builder import Held, is_narrow, vector
 from tilewright.dtypes import bool_, int32, int64, uint32
 from tilewright.ir.core import Value
@@ -106,38 +107,43 @@ class GlobalTiles:
             indices = list(map(self.own, op.indices))
             valid = emit.and_(self.own(op.mask), self.own(op.window.enabled))
         else:
-            indices, (_, valid) = self._indices(op), self._locate(op, plan.starts)
+            indices, (_, valid) = self._indices(op, plan.starts), self._locate(op, plan.starts)
             if not op.whole:
                 within = emit.coordinates(plan.starts, axis_bits(op.shape)[plan.inner])
                 valid = emit.where(valid, emit.minimum(emit.sub(self._room(op, plan.inner), within), plan.width), 0)
         return emit.broadcast(self._place(op.window, indices, plan.width), vector(plan.starts.count)), valid
 
-    def vectors(self, op: CopyTile | CopyRows, part: Sequence[int]) -> Vectors:
+    def load_realigned(self, op: Load, inner: int, layout: Layout) -> Value:
+        """Rows that start anywhere, for a layout in which threads hold whole vectors."""
+        bits = axis_bits(op.shape)[inner][: log2(VECTOR_BYTES // op.root.dtype.size)]
+        ordered = layout.leading(bits)
+        vectors = self.vectors(op, ordered, 1 << len(bits), range(layout.count >> len(bits)))
+        loaded = shifted(self.emit, read_unaligned(self.elements, op.root, vectors, self.own(op.fill)))
+        return self.emit.renamed(Held(loaded, ordered), layout.registers)
+
+    def vectors(self, op: Load | CopyTile | CopyRows, layout: Layout, width: int, part: Sequence[int]) -> Vectors:
         """Those of this thread's that have these numbers. They may start anywhere."""
-        emit, plan, layout = self.emit, op.plan, op.plan.index_layout
+        emit, within = self.emit, list(layout.registers[: log2(width)])
 
         def inside() -> Value:
-            if isinstance(op, CopyTile):
-                _, flags = self._locate(op, layout)
-            else:
+            if isinstance(op, CopyRows):
                 flags = emit.and_(self.own(op.mask), self.own(op.window.enabled))
-            return emit.pick(flags, [number * plan.width + i for number in part for i in range(plan.width)])
+            else:
+                _, flags = self._locate(op, layout)
+            return emit.pick(flags, [number * width + i for number in part for i in range(width)])
 
-        if isinstance(op, CopyTile):
-            ends = [plan.width - 1] if op.forward else [0, plan.width - 1]
-            indices, deciding = (
-                self._indices(op),
-                emit.pick(inside(), [i * plan.width + end for i in range(len(part)) for end in ends]),
-            )
+        if isinstance(op, CopyRows):
+            indices, deciding = self._at_vector_starts(op.indices, layout, within), inside()
         else:
-            indices = self._at_vector_starts(op.indices, layout, list(layout.registers[: log2(plan.width)]))
-            deciding = inside()
+            ends = [width - 1] if op.forward else [0, width - 1]
+            indices = self._indices(op, layout.lacking(within))
+            deciding = emit.pick(inside(), [i * width + end for i in range(len(part)) for end in ends])
         columns = self._coordinates(op.window, indices)[self.elements.setting.memory_of(op.root.name).order[0]]
         places, columns = (emit.pick(value, part) for value in (self._place(op.window, indices), columns))
-        return Vectors(places, columns, plan.width, emit.all(deciding), inside)
+        return Vectors(places, columns, width, emit.all(deciding), inside)
 
-    def _indices(self, op: CopyTile) -> list[Value]:
-        within = (self.emit.coordinates(op.plan.starts, bits) for bits in axis_bits(op.shape))
+    def _indices(self, op: Load | CopyTile, layout: Layout) -> list[Value]:
+        within = (self.emit.coordinates(layout, bits) for bits in axis_bits(op.shape))
         return [self.emit.add(self.own(at), self.emit.cast(x, int64)) for at, x in zip(op.offsets, within, strict=True)]
 
     def _place(self, window: View, indices: Sequence[Value], alignment: int = 1) -> Value:

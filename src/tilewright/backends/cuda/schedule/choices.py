@@ -14,7 +14,7 @@ from tilewright.backends.cuda.schedule.repeatable import Reporting, choose_repor
 from tilewright.backends.cuda.schedule.spreading import choose_spread
 from tilewright.backends.cuda.schedule.three_warpgroups import suits_three_warpgroups
 from tilewright.backends.cuda.schedule.transport import is_small
-from tilewright.backends.cuda.schedule.warps import SMALL_PIECE, choose_threads
+from tilewright.backends.cuda.schedule.warps import SMALL_PIECE, choose_threads, lanes_of_short_piece
 from tilewright.backends.cuda.setting import Setting
 from tilewright.backends.cuda.target import REGISTER_FILE_BYTES, Target
 from tilewright.errors import CompileError
@@ -27,7 +27,7 @@ from tilewright.ir.resources import MmaChoice
 from tilewright.ir.scheduled import RegisterSplit
 from tilewright.ir.threads import BLOCK, WARP, WARPGROUP
 
-_WARPS_OF_SMALL_PIECES = 4
+_THREADS_OF_SMALL_PIECES = 128
 _MAX_CONSUMERS = 512  # threads, beside a producer
 _MAX_REGISTERS = 255
 _MOST_PADDING = 4  # times a tile's real size, beyond which the padding counts against the limits
@@ -103,8 +103,11 @@ def choose(program: Program, setting: Setting, no_room: NoRoom) -> Choices:
     idle = 0
     if prefetch.has_producer and not no_room.three_warpgroups and suits_three_warpgroups(mma, setting.hints.warps):
         threads, idle = 4 * WARPGROUP, WARPGROUP
-    is_small = threads == WARP and all(tile.size <= SMALL_PIECE for tile in tiles)
-    pieces = _WARPS_OF_SMALL_PIECES if is_small and not (dots or prefetch.rings or program.ordered) else 1
+    largest, pieces = max((tile.size for tile in tiles), default=1), 1
+    if threads == WARP and largest <= SMALL_PIECE and not (dots or prefetch.rings or program.ordered):
+        if setting.hints.warps is None and not no_room.part_of_a_warp:
+            threads = lanes_of_short_piece(program, largest)
+        pieces = _THREADS_OF_SMALL_PIECES // threads
     compact_stages(prefetch, mma, threads)
     reporting = choose_reporting(program, prefetch.batch_of, prefetch.has_producer)
     moves_registers = prefetch.has_producer and setting.target.setmaxnreg

@@ -109,6 +109,7 @@ class NoRoom(NamedTuple):
     tensors: tuple[str, ...] = ()
     producer: bool = False
     three_warpgroups: bool = False  # since some tile needs the fourth
+    part_of_a_warp: bool = False  # since buffers and barriers are for whole warps
     rings: bool = False  # since the tiles are spread over a cluster
 
 

@@ -6,14 +6,17 @@ from tilewright.backends.cuda.schedule.prefetch import Prefetch, result_bytes
 from tilewright.backends.cuda.schedule.spreading import held_tiles
 from tilewright.ir.core import Value
 from tilewright.ir.layout import log2, padded_shape
+from tilewright.ir.ops.control import Control
 from tilewright.ir.ops.memory import Load
 from tilewright.ir.ops.tiles import Dot, Reduce
+from tilewright.ir.ops.values import Asm
 from tilewright.ir.program import Program
 from tilewright.ir.resources import MmaChoice
 from tilewright.ir.threads import WARP, WARPGROUP
 
 SMALL_PIECE = 512  # elements; one warp takes such a piece, and a block takes several
 _ELEMENTS_IF_UNEVEN, _ELEMENTS_IN_A_CLUSTER = 48, 64  # at most, in each thread
+_SHORT_PIECES, _LANE_ELEMENTS, _MOST_LANES = (32, 64, 128), 8, 8
 _FEWEST_ELEMENTS = 24
 _MOST_IN_TWO_WARPGROUPS = 256 * 192  # elements
 _RESULTS_OF_A_WARPGROUP = 96 * 1024  # bytes, which take three quarters of its registers
@@ -58,6 +61,12 @@ def choose_threads(
     broadcast_rows = sum(isinstance(tile.op, Load) and 1 < tile.size <= largest // 16 for tile in tiles)
     most = 128 if broadcast_rows > 2 else 256
     return WARP if largest <= SMALL_PIECE else max(min(largest // 8, most), largest // 32)
+
+
+def lanes_of_short_piece(program: Program, largest: int) -> int:
+    """Part of a warp, so that each lane still moves whole vectors, if all of a warp's pieces take one path."""
+    takes_one_path = not any(isinstance(op, Control | Asm) for op in program.body.walk())
+    return min(largest // _LANE_ELEMENTS, _MOST_LANES) if takes_one_path and largest in _SHORT_PIECES else WARP
 
 
 def _is_limited_by_fragments(mma: dict[Dot, MmaChoice], prefetch: Prefetch) -> bool:
