@@ -14,6 +14,7 @@ nav:
   - Coming from Triton or CUDA: switching.md
   - Kernels: kernels.md
   - Thread kernels: threads.md
+  - Tiles of any size: sizes.md
   - Fast products: products.md
   - Tensors: tensors.md
   - Streams and graphs: streams.md

@@ -42,8 +42,7 @@ def place(
         x = x * cos + tw.stack((-x[1], x[0])) * sin
     qkv.store(x)
     if filed >= 0:
-        across = tw.arange(shape[1])
-        cache.store((position, filed, tw.arange(2)[:, None] * HALF + across), x.astype(cache.dtype), mask=across < HALF)
+        cache.store((position, filed, tw.arange(2)[:, None] * HALF + tw.arange(HALF)), x.astype(cache.dtype))
 
 
 @tw.kernel

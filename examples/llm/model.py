@@ -115,8 +115,8 @@ class Model:
 
     def _project(self, x: tw.Tensor, w: tw.Tensor, y: tw.Tensor | None = None, **extras: tw.Tensor) -> tw.Tensor:
         y = tw.empty(w.shape[0], w.dtype) if y is None else y
-        # Every block normalises x for itself, which pays only if it has many rows. Without that, long reads are best.
-        rows, depth = (8, 512) if "gain" in extras else (2, min(tw.next_power_of_2(x.shape[0]), 4096))
+        # Every block normalises x for itself, which pays only if it has many rows. Without that, longer reads are best.
+        rows, depth = (8, 512) if "gain" in extras else (4, 1024)
         given = map(extras.get, ("gain", "gate", "residual"))
         fused.project.using(warps=4)(y.partition(rows), x, w, *given, self.config.eps, depth)
         return y
@@ -124,6 +124,6 @@ class Model:
     def _place(self, layer: Layer, qkv: tw.Tensor) -> tw.Tensor:
         """Gives the queries."""
         c, count, half = self.config, qkv.shape[0], self.config.head_size // 2
-        pieces = qkv.reshape(count, -1, 2, half).partition((1, 1, 2, tw.next_power_of_2(half)))
+        pieces = qkv.reshape(count, -1, 2, half).partition((1, 1, 2, half))
         fused.place(pieces, layer.cache, layer.head_gains, self.angles, self.length, c.eps, half)
         return qkv.reshape(count, -1, c.head_size)[:, : c.heads]
