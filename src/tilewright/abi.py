@@ -9,6 +9,9 @@ arguments in each replay, so it may also be given the address of an int64, which
 - records, in device memory: rows of `RECORD_ROW`. Row 0 starts with the count; each later row is one printed
   element: the ticket, the block, the block's print number, the message, the element's position among the message's,
   and its bits.
+
+A launch that splits a loop also gets a workspace, as the pointer named `WORKSPACE`. That starts with `COUNTERS`
+uint32s, one for each split piece, which are zero between launches. A slot for each part of each such piece follows.
 """
 
 from typing import Literal, NamedTuple
@@ -17,15 +20,18 @@ SLOTS = 4096
 TICKET_BITS = 32  # the host keeps that address above them, in one Python integer
 REPORT_ROW, RECORD_ROW = 21, 6
 MAX_RECORDS = 1 << 16
+WORKSPACE, COUNTERS = "<workspace>", 1 << 14
 
 
 class Argument(NamedTuple):
     """One number that the launch passes: `name` is a parameter's, and `axis` a tensor's or the grid's.
 
-    A scalar that has parts is sent as 64-bit words, numbered by `axis`.
+    A scalar that has parts is sent as 64-bit words, numbered by `axis`. A "split" is a field of `Dealing`.
     """
 
-    kind: Literal["map", "pointer", "scalar", "words", "ticket", "turns", "shape", "stride", "grid", "reporting"]
+    kind: Literal[
+        "map", "pointer", "scalar", "words", "ticket", "turns", "shape", "stride", "grid", "split", "reporting"
+    ]
     name: str = ""
     axis: int = 0
 
@@ -38,6 +44,23 @@ class TensorMap(NamedTuple):
     box: tuple[int, ...]
     swizzle: int  # bytes in one row of the box
     added_as: str = ""  # the driver's name for the element type, if TMA adds; a copy needs only its size
+
+
+class Split(NamedTuple):
+    """How a launch wants the pieces of its last wave split."""
+
+    parts: int  # at most
+    wave: int | None  # the blocks that keep the GPU busy, if those may be fewer than it holds
+    is_forced: bool  # by a hint, so the parts may take several waves
+
+
+class Dealing(NamedTuple):
+    """How one launch deals its pieces to blocks. The first `whole` pieces are not split, and the rest into `parts`."""
+
+    blocks: int
+    whole: int
+    parts: int = 1
+    workspace_bytes: int = 0
 
 
 class Failure(NamedTuple):

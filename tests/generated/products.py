@@ -1,12 +1,18 @@
 """Random loops of products, with branches, slices, gathers and atomic additions in and around them.
 
-For a long campaign: PYTHONPATH=src:tests python -m generated.products FIRST_SEED STOP_SEED DEVICE ...
+For a long campaign: PYTHONPATH=src:tests python -m generated.products [split] FIRST_SEED STOP_SEED DEVICE ...
 """
 
 import sys
 
 from generated.comparison import campaign, compare
 from generated.programs import Program, TileWriter
+
+_FIRST_SUMS = (
+    "tw.zeros(S), tw.zeros(S)",
+    "tw.full(S, 2.0), tw.float32(x.load_like(y))",
+    "tw.float32(y.load()), tw.zeros(S)",
+)
 
 
 class ProductWriter(TileWriter):
@@ -170,6 +176,31 @@ class ProductWriter(TileWriter):
         return self.pick("p % 2 == 0", "p == n", "p > i", "x[0, 0] > p", "u < 3", "acc.max() > 9")
 
 
+class SplitWriter(ProductWriter):
+    """Most of its loops only accumulate, and a hint splits those."""
+
+    def condition(self):
+        return self.pick("p % 2 == 0", "p == n", "p > i", "x[0, 0] > p", "u < 3")
+
+    def leave(self):
+        return "continue"
+
+    def hinted(self, streams):
+        program = self.program(streams=streams, unusual=not streams and self.chance(0.2))
+        source = program.source.replace("tw.zeros(S), tw.zeros(S)", self.pick(*_FIRST_SUMS))
+        return program._replace(source=f"{source}kernel = kernel.using(split={self.pick(2, 3, 3, 5)})\n")
+
+    def simple(self):
+        product = self.product().replace(" = ", " += ", 1)
+        term = self.operand("R", "C")
+        extreme = f"a = tw.{self.pick('maximum', 'minimum')}(a, {term}.astype(tw.int32))"
+        return self.pick(*[product] * 5, f"acc += {self.scale()}", extreme, f"if {self.condition()}:\n    {product}")
+
+
+def split(seed, folder, *names):
+    return compare(seed, folder, *names, write=lambda seed: SplitWriter(seed).hinted(streams=seed % 3 == 0))
+
+
 def multiply(seed, folder, *names):
     def write(seed):
         kinds = {"adds": seed % 4 == 0, "skips": seed % 8 == 6, "unusual": seed % 8 == 3, "streams": seed % 8 == 5}
@@ -179,4 +210,4 @@ def multiply(seed, folder, *names):
 
 
 if __name__ == "__main__":
-    sys.exit(campaign(multiply, *sys.argv[1:]))
+    sys.exit(campaign(split, *sys.argv[2:]) if sys.argv[1] == "split" else campaign(multiply, *sys.argv[1:]))

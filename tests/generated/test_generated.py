@@ -26,6 +26,11 @@ def test_generated_products_agree(real_device, tmp_path):
     assert [products.multiply(seed, tmp_path, *names) for seed in range(1, 9)].count("ran") >= 5
 
 
+def test_generated_split_loops_agree(real_device, tmp_path):
+    names = ["cuda"] if real_device == "cuda" else ["sm_90a", "sm_80"]
+    assert [products.split(seed, tmp_path, *names) for seed in range(1, 5)].count("ran") >= 3
+
+
 @pytest.mark.parametrize("fault", planted.FAULTS.values(), ids=list(planted.FAULTS))
 def test_a_planted_fault_is_exposed(cpu, tmp_path, fault):
     fault.trial(fault.seed, tmp_path, *planted.TARGETS)

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import tilewright as tw
+from tilewright.abi import Dealing
 from tilewright.backends.cuda.codegen.nvrtc import compile_source
 from tilewright.backends.cuda.codegen.printer import print_cuda
 from tilewright.ir.builder import Builder
@@ -45,7 +46,7 @@ def simulate(lowered):
     """Run one block on 512 aligned zeros, and return them."""
     memory = np.zeros(516, np.uint32)
     x = memory[-memory.ctypes.data % 16 // 4 :][:512]
-    run_launch(Launch(lowered, {"x": x}, {}.get, blocks=1))
+    run_launch(Launch(lowered, {"x": x}, {}.get, Dealing(blocks=1, whole=1)))
     return x.view(np.float32)
 
 

@@ -6,11 +6,13 @@ import json
 from dataclasses import dataclass, field
 from typing import Any
 
-from tilewright.abi import Argument, TensorMap
+from tilewright.abi import COUNTERS, Argument, Dealing, Split, TensorMap
 from tilewright.diagnostics import Message, Printed, Site
 from tilewright.dtypes import DType, as_dtype
 from tilewright.errors import Location
 from tilewright.runtime.faults import Access
+
+_MAX_WORKSPACE_BYTES = 64 << 20
 
 
 @dataclass(frozen=True)
@@ -35,11 +37,24 @@ class BlockShape:
     pieces_per_block: int
     resident: bool  # blocks loop over pieces, so any number of blocks will do
     blocks_per_piece: int = 1
+    slot_bytes: int = 0  # what each part of a split loop takes of the workspace
 
     def count(self, pieces: int, capacity: int) -> int:
         """How many blocks to launch on a GPU that holds `capacity` of them at once."""
         needed = -(-pieces // self.pieces_per_block) * self.blocks_per_piece
         return min(needed, capacity) if self.resident else needed
+
+    def deal(self, pieces: int, capacity: int, split: Split | None) -> Dealing:
+        if split is None:
+            return Dealing(self.count(pieces, capacity), pieces)
+        blocks = max(min(split.wave or capacity, capacity) // self.cluster, 1) * self.cluster
+        wave = min(blocks * self.pieces_per_block, COUNTERS)
+        remaining = (pieces - 1) % wave + 1
+        slots = (_MAX_WORKSPACE_BYTES - 4 * COUNTERS) // self.slot_bytes
+        parts = max(min(split.parts, (slots if split.is_forced else min(slots, wave)) // remaining), 1)
+        whole = pieces - remaining
+        nbytes = 4 * COUNTERS + remaining * parts * self.slot_bytes * (parts > 1)
+        return Dealing(self.count(whole + remaining * parts, capacity), whole, parts, nbytes)
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,8 @@ from tilewright.backends.cuda.codegen import nvrtc
 from tilewright.backends.cuda.codegen.printer import CudaSource, print_cuda
 from tilewright.backends.cuda.lower import lower
 from tilewright.backends.cuda.occupancy import blocks_within_reach
+from tilewright.backends.cuda.remarks import Refusal
+from tilewright.backends.cuda.schedule.split import Candidate, find_candidate
 from tilewright.backends.cuda.setting import Setting
 from tilewright.compiler import cache
 from tilewright.compiler.artifact import Artifact, BlockShape, Report, SideEffects
@@ -48,6 +50,7 @@ class Analysis:
             self._prove()
         self._specialised: dict[Verdict, Program] = {}
         self._effects: dict[Verdict, SideEffects] = {}
+        self._candidates: dict[Verdict, Candidate | Refusal] = {}
 
     def trace(self) -> Built:
         return build_program(self.request)
@@ -79,6 +82,12 @@ class Analysis:
         if verdict not in self._effects:
             self._effects[verdict] = side_effects(self.specialised(verdict), can_fail=bool(verdict.device_checks))
         return self._effects[verdict]
+
+    def splittable_loop(self, verdict: Verdict) -> Candidate | Refusal:
+        if verdict not in self._candidates:
+            with compiling(self.program.location):
+                self._candidates[verdict] = find_candidate(self.specialised(verdict))
+        return self._candidates[verdict]
 
     @cached_property
     def fingerprint(self) -> str:
@@ -152,4 +161,5 @@ def block_shape(lowered: ThreadProgram) -> BlockShape:
         lowered.pieces_per_block,
         lowered.resident,
         lowered.blocks_per_piece,
+        lowered.slot_bytes,
     )

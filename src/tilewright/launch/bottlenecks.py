@@ -13,8 +13,11 @@ _H100_MULTIPROCESSORS = 132
 _ENOUGH_OF_THEM = 0.8
 
 
-def bottlenecks(artifact: Artifact, kernel: Location, pieces: int, multiprocessors: int | None) -> list[str]:
-    """Each finding starts with a line number and ends with that line's text. `multiprocessors` is None off a GPU."""
+def bottlenecks(artifact: Artifact, kernel: Location, items: int, multiprocessors: int | None) -> list[str]:
+    """Each finding starts with a line number and ends with that line's text. `multiprocessors` is None off a GPU.
+
+    `items` counts the pieces, and one that is split once for each part.
+    """
     report = artifact.report
     findings = []
     if report.spills:
@@ -30,7 +33,7 @@ def bottlenecks(artifact: Artifact, kernel: Location, pieces: int, multiprocesso
         findings.append(kernel.remark("ptxas adds a wait for a product, so less overlaps than is said below"))
     whose = "the GPU's" if multiprocessors else "an H100's"
     multiprocessors = multiprocessors or _H100_MULTIPROCESSORS
-    blocks = artifact.block.count(pieces, capacity=multiprocessors)
+    blocks = artifact.block.count(items, capacity=multiprocessors)
     if blocks < _ENOUGH_OF_THEM * multiprocessors:
         findings.append(kernel.remark(f"too few pieces: they fill {blocks} of {whose} {multiprocessors} SMs"))
     return [*findings, *report.limits][:_MAX_LINES]

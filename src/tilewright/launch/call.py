@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from tilewright.abi import Argument
+from tilewright.abi import Argument, Split
 from tilewright.backends.cuda.setting import Memory, Setting
 from tilewright.dtypes.composites import atomic, scope_of
 from tilewright.errors import OwnershipError
@@ -66,6 +66,8 @@ class Call:
             raise ValueError(
                 f"an ordered kernel may have {MAX_HARDWARE_BLOCKS} blocks, and the grid {self.grid} has more"
             )
+        self.split: Split | None = None  # `Form.variant` decides these two
+        self.why_not_split: str | None = None
         self.device = _common_device(self.geometries)
         type_keys = (
             constant_key(kind) if parameter.name in constants else kind
@@ -128,11 +130,15 @@ class Call:
         memory = tuple(
             (name, Memory.of(g.shape, g.strides, g.skew, g.dtype.size)) for name, g in self.geometries.items()
         )
-        factors = tuple(math.gcd(size, 4) for size in self.grid) if has_products else ()
+        widest = 4 if (self.options.hints.cluster or 0) >= 4 else 2  # telling more apart would only compile more
+        factors = tuple(math.gcd(size, widest) for size in self.grid) if has_products else ()
         multiples = frozenset(name for name, value in self.scalars.items() if int(value) % 16 == 0)
         huge_grid = self.pieces > MAX_HARDWARE_BLOCKS
         target, architecture = destination
-        return Setting(target, memory, multiples, self.options.hints, huge_grid, factors, architecture)
+        setting = Setting(
+            target, memory, multiples, self.options.hints._replace(split=None), huge_grid, factors, architecture
+        )
+        return replace(setting, split="forced" if self.split.is_forced else "chosen") if self.split else setting
 
 
 def _common_device(geometries: dict[str, Geometry]) -> Device:

@@ -7,11 +7,15 @@ import textwrap
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from tilewright.abi import Dealing
+from tilewright.backends.cuda.remarks import counted
+from tilewright.backends.cuda.schedule.split import Candidate
 from tilewright.compiler.driver import Variant
 from tilewright.launch.bottlenecks import bottlenecks
 from tilewright.launch.call import Call
 from tilewright.launch.forms import Form, bounds_checks
 from tilewright.launch.pictures import Picture
+from tilewright.launch.targets import Destination, multiprocessors_of
 from tilewright.runtime.gpu import CudaDevice
 
 
@@ -37,7 +41,9 @@ def explanation(form: Form, variant: Variant, call: Call, remarks: Sequence[str]
     artifact, program = variant.artifact, form.analysis.program
     multiprocessors = call.device.multiprocessors if isinstance(call.device, CudaDevice) else None
     assert program.location is not None
-    limits = bottlenecks(artifact, program.location, call.pieces, multiprocessors)
+    dealing = _dealing(form, variant, call)
+    items = dealing.whole + (call.pieces - dealing.whole) * dealing.parts
+    limits = bottlenecks(artifact, program.location, items, multiprocessors)
     outputs = [root for root in program.roots.values() if root.piece is not None]
     checks = dict.fromkeys(f"line {check.line}: {check.where:6}  {check.text}" for check in bounds_checks(variant))
     log = [line.strip() for line in artifact.report.log.splitlines() if line.strip()]
@@ -47,7 +53,10 @@ def explanation(form: Form, variant: Variant, call: Call, remarks: Sequence[str]
         *(Picture(root, call.geometries[root.name].shape) for root in outputs),
         Section("checks", list(checks)),
         *(section for section in (_precisions(form), _retracing(form)) if section.lines),
-        Section("memory" if program.threads else "layouts and pipeline", artifact.report.notes),
+        Section(
+            "memory" if program.threads else "layouts and pipeline",
+            [*artifact.report.notes, *_splitting(variant, call, dealing)],
+        ),
         Section("ptxas", log, is_open=False),
     ]
     result = Explanation("\n".join(map(_as_text, parts)))
@@ -68,6 +77,33 @@ def _resources(variant: Variant, call: Call) -> list[str]:
     if architecture not in (None, target.architecture):
         lines.append(f"the cubin is for this GPU, {architecture}, which TILEWRIGHT_TARGET runs as {target.name}")
     return lines
+
+
+def _dealing(form: Form, variant: Variant, call: Call) -> Dealing:
+    """Without a GPU, a multiprocessor is taken to hold one block."""
+    if call.split and isinstance(call.device, CudaDevice) and variant.setting.architecture == _own(call.device):
+        return form.launcher(variant, call).load(call.device, call.grid, call.split)[1]
+    return variant.artifact.block.deal(call.pieces, multiprocessors_of(call.device), call.split)
+
+
+def _own(device: CudaDevice) -> str:
+    return Destination.named(device.target).architecture
+
+
+def _splitting(variant: Variant, call: Call, dealing: Dealing) -> list[str]:
+    if call.split is None:
+        return [f"no loop is split among blocks: {call.why_not_split}"] if call.why_not_split else []
+    if dealing.parts == 1:
+        return ["no loop is split among blocks: the GPU has no room for more parts"]
+    candidate = variant.analysis.splittable_loop(variant.verdict)
+    assert isinstance(candidate, Candidate) and candidate.found.loop.location
+    count = call.pieces - dealing.whole
+    which = f"each of the last {counted(count, 'piece')}" if dealing.whole else "each piece"
+    parts = f"{dealing.parts} blocks"
+    if candidate.counting is None and not call.split.is_forced:
+        parts = f"as many of {parts} as its trips pay for"
+    done = f"the loop of {which} is split among {parts}, whose sums one adds in order"
+    return [f"line {candidate.found.loop.location.line}: {done}"]
 
 
 def _precisions(form: Form) -> Section:

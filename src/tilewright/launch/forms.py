@@ -6,16 +6,21 @@ from dataclasses import dataclass, field
 from types import FunctionType
 from typing import Any, Literal, NamedTuple
 
+from tilewright.abi import Split
+from tilewright.backends.cuda.remarks import Refusal
+from tilewright.backends.cuda.schedule.split import choose_split, why_not_for_grid
 from tilewright.backends.cuda.setting import Setting
+from tilewright.backends.cuda.target import Target
 from tilewright.compiler.driver import Analysis, Variant
 from tilewright.compiler.fingerprint import is_same_program
 from tilewright.frontend.build import Request
 from tilewright.frontend.constants import constant_key
+from tilewright.ir.ops.control import AnyLoop
 from tilewright.ir.ops.tiles import Dot
 from tilewright.ir.printer import format_program
-from tilewright.launch.call import Call
+from tilewright.launch.call import MAX_HARDWARE_BLOCKS, Call
 from tilewright.launch.launcher import Launcher
-from tilewright.launch.targets import Destination
+from tilewright.launch.targets import Destination, multiprocessors_of
 from tilewright.lazy import cached_property
 from tilewright.safety.bounds.verdict import Verdict
 
@@ -53,6 +58,7 @@ class Form:
         self.run_makers: dict[bool, Any] = {}  # generated code, by whether it is for PyTorch's tensors
         self._constants = self._constants_now()
         self._has_products = bool(self.analysis.program.body.find(Dot))
+        self._has_loops = bool(self.analysis.program.body.find(AnyLoop))
         self._variants: dict[tuple[Verdict, Setting], Variant] = {}
         self._launchers: dict[Variant, Launcher] = {}
 
@@ -78,10 +84,28 @@ class Form:
         return f"{format_program(self.analysis.traced.program)}\n{read}"
 
     def variant(self, verdict: Verdict, call: Call, destination: Destination) -> Variant:
+        """This also notes in `call` how its launch is split, or why not."""
+        found = self._split(verdict, call, destination.target)
+        call.split, call.why_not_split = (None, found.reason) if isinstance(found, Refusal) else (found, None)
         key = verdict, call.setting(destination, has_products=self._has_products)
         if key not in self._variants:
             self._variants[key] = Variant(self.analysis, *key)
         return self._variants[key]
+
+    def _split(self, verdict: Verdict, call: Call, target: Target) -> Split | Refusal | None:
+        hint, multiprocessors = call.options.hints.split, multiprocessors_of(call.device)
+        if not self._has_loops or call.options.threads or not 0 < call.pieces <= MAX_HARDWARE_BLOCKS // 2:
+            return None
+        if hint == 1:
+            return Refusal("the hint is 1")
+        if not hint and (refusal := why_not_for_grid(call.pieces, multiprocessors, has_products=self._has_products)):
+            return refusal
+        candidate = self.analysis.splittable_loop(verdict)
+        if isinstance(candidate, Refusal):
+            return candidate
+        if hint:
+            return Split(hint, multiprocessors if self._has_products else None, is_forced=True)
+        return choose_split(candidate, target, call.argument, call.pieces, multiprocessors)
 
     def launcher(self, variant: Variant, call: Call) -> Launcher:
         if variant not in self._launchers:

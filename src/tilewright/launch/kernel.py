@@ -50,19 +50,20 @@ class Kernel:
         warps: int | None = None,
         stages: int | None = None,
         cluster: int | None = None,
+        split: int | None = None,
         threads: Any = None,
     ) -> Kernel:
         """Return this kernel with launch options.
 
-        `warps`, `stages` and `cluster` are a tile kernel's hints, which never change its meaning. `threads` is a thread
-        kernel's.
+        `warps`, `stages`, `cluster` and `split` are a tile kernel's hints, which never change its meaning, though
+        `split` changes the order in which floats are added. `threads` is a thread kernel's.
         """
         own = self._options
         if threads is not None and not own.threads:
             raise TypeError(f"`{self._definition.name}` is a tile kernel, so it has no `threads`; its hint is `warps`")
         options = own._replace(
             grid=own.grid if grid is None else as_shape(grid),
-            hints=with_hints(own.hints, warps=warps, stages=stages, cluster=cluster),
+            hints=with_hints(own.hints, warps=warps, stages=stages, cluster=cluster, split=split),
             threads=own.threads if threads is None else block_shape(threads),
         )
         return _version(self._definition, options)

@@ -9,7 +9,7 @@ import struct
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from tilewright.abi import TICKET_BITS, Argument, TensorMap
+from tilewright.abi import TICKET_BITS, WORKSPACE, Argument, Dealing, Split, TensorMap
 from tilewright.compiler.artifact import Artifact
 from tilewright.launch.generated import define, listed
 from tilewright.launch.work import Fire
@@ -29,7 +29,7 @@ _WORD_BYTES = 8
 _PROGRAMMATIC_STREAM_SERIALIZATION = 6  # the CUlaunchAttributeID that lets a launch start early
 _START_EARLY = ctypes.create_string_buffer(struct.pack("<I4xi60x", _PROGRAMMATIC_STREAM_SERIALIZATION, 1))
 
-_FIXED_KINDS = ("shape", "stride", "grid", "reporting")  # the same in each launch of a plan, and last in the struct
+_FIXED_KINDS = ("shape", "stride", "grid", "split", "reporting")  # the same throughout a plan, and last in the struct
 _SCALAR_FORMATS = {"int": "q", "float": "d", "bool": "?7x"}
 _MAPS_REMEMBERED = 64
 
@@ -47,10 +47,12 @@ class Launcher:
         self._variables = {name: f"a{i}" for i, name in enumerate([*tensors, *scalars])}
         self._make_fire = self._generate_fire()
 
-    def fire(self, device: CudaDevice, geometries: Mapping[str, Geometry], grid: Sequence[int]) -> Fire:
+    def fire(
+        self, device: CudaDevice, geometries: Mapping[str, Geometry], grid: Sequence[int], split: Split | None = None
+    ) -> Fire:
         """Return the function that launches the kernel on tensors of these geometries."""
-        function, blocks = self._load(device, grid)
-        buffer = self._buffer(device, geometries, grid, blocks)
+        function, dealing = self.load(device, grid, split)
+        buffer = self._buffer(device, geometries, grid, dealing)
         parameters = (ctypes.c_void_p * 1)(ctypes.addressof(buffer) + _ARGUMENTS_OFFSET)
         # Converted once, which spares ctypes doing it in every call.
         call_args = (ctypes.byref(buffer), ctypes.c_void_p.from_param(function), ctypes.byref(parameters), None)
@@ -64,44 +66,56 @@ class Launcher:
                 raise driver.error_for(status)
 
         encoders = self._map_encoders(device, geometries)
-        return self._make_fire(buffer, call_args, launch, retry, device.turns.counter, *encoders)
+        workspace = functools.partial(device.workspaces.address, dealing.workspace_bytes) if split else None
+        return self._make_fire(buffer, call_args, launch, retry, device.turns.counter, workspace, *encoders)
 
     def node(
-        self, device: CudaDevice, geometries: Mapping[str, Geometry], grid: Sequence[int], ticket: int, *sent: Any
+        self,
+        device: CudaDevice,
+        geometries: Mapping[str, Geometry],
+        grid: Sequence[int],
+        ticket: int,
+        *sent: Any,
+        split: Split | None = None,
+        workspace: int = 0,
     ) -> KernelNode:
         """Describe one launch as a node of a graph."""
-        function, blocks = self._load(device, grid)
-        buffer = self._buffer(device, geometries, grid, blocks)
+        function, dealing = self.load(device, grid, split)
+        buffer = self._buffer(device, geometries, grid, dealing)
         encoders = self._map_encoders(device, geometries)
         # With a stand-in for the driver's function, firing only packs the arguments.
-        pack = self._make_fire(buffer, (), lambda: 0, None, lambda stream: device.turns.fresh(), *encoders)
+        pack = self._make_fire(
+            buffer, (), lambda: 0, None, lambda stream: device.turns.fresh(), lambda stream: workspace, *encoders
+        )
         pack(0, ticket, *sent)
         block = self.artifact.block
         packed = ctypes.c_char.from_buffer(buffer, _ARGUMENTS_OFFSET)
-        sizes = (blocks, 1, 1, block.threads, 1, 1)
+        sizes = (dealing.blocks, 1, 1, block.threads, 1, 1)
         return KernelNode(function, sizes, block.shared_bytes, [packed], self.artifact.starts_early)
 
-    def _load(self, device: CudaDevice, grid: Sequence[int]) -> tuple[int, int]:
-        """Return the kernel's function on this device, and the number of blocks to launch."""
+    def load(self, device: CudaDevice, grid: Sequence[int], split: Split | None) -> tuple[int, Dealing]:
+        """Return the kernel's function on this device, and how its blocks share the grid."""
         artifact, block = self.artifact, self.artifact.block
         function, capacity = device.load(
             artifact.cubin, artifact.entry, block.threads, block.shared_bytes, block.cluster
         )
-        return function, block.count(math.prod(grid), capacity)
+        return function, block.deal(math.prod(grid), capacity, split)
 
     def _buffer(
-        self, device: CudaDevice, geometries: Mapping[str, Geometry], grid: Sequence[int], blocks: int
+        self, device: CudaDevice, geometries: Mapping[str, Geometry], grid: Sequence[int], dealing: Dealing
     ) -> ctypes.Array[ctypes.c_char]:
         """Make the launch buffer, and fill in everything that no launch changes."""
         arguments, block = self.artifact.arguments, self.artifact.block
-        fixed = [
-            device.reports.address(which.name) if which.kind == "reporting" else size_argument(which, geometries, grid)
-            for which in arguments
-            if which.kind in _FIXED_KINDS
-        ]
+
+        def value_of(which: Argument) -> int:
+            if which.kind == "reporting":
+                return device.reports.address(which.name)
+            return getattr(dealing, which.name) if which.kind == "split" else size_argument(which, geometries, grid)
+
+        fixed = [value_of(which) for which in arguments if which.kind in _FIXED_KINDS]
         end = _ARGUMENTS_OFFSET + sum(_MAP_BYTES if which.kind == "map" else _WORD_BYTES for which in arguments)
         buffer = ctypes.create_string_buffer(end + _SPARE_BYTES)
-        struct.pack_into("<7I", buffer, 0, blocks, 1, 1, block.threads, 1, 1, block.shared_bytes)
+        struct.pack_into("<7I", buffer, 0, dealing.blocks, 1, 1, block.threads, 1, 1, block.shared_bytes)
         struct.pack_into(f"<{len(fixed)}q", buffer, end - _WORD_BYTES * len(fixed), *fixed)
         return buffer
 
@@ -126,7 +140,7 @@ class Launcher:
                 values.append(value)
         encoders = listed(f"map{i}" for i in range(len(self.artifact.maps)))
         lines = [
-            f"def make(buffer, call_args, launch, retry, counter, {encoders}):",
+            f"def make(buffer, call_args, launch, retry, counter, workspace, {encoders}):",
             f"    def fire(stream, ticket, {listed(self._variables.values())}):",
             f"        pack(buffer, {_STREAM_OFFSET}, {listed(values)})",
             "        if launch(*call_args): retry()",
@@ -140,6 +154,8 @@ class Launcher:
         match which.kind:
             case "map":
                 return f"{_MAP_BYTES}s", f"map{which.axis}({variables[self.artifact.maps[which.axis].root]})"
+            case "pointer" if which.name == WORKSPACE:
+                return "Q", "workspace(stream)"
             case "pointer":
                 return "Q", variables[which.name]
             case "scalar" if self._scalars[which.name] == "typed":

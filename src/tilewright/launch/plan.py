@@ -66,8 +66,10 @@ class Plan(KernelWork):
             return SideEffects(accesses), _nothing, _nothing
         if isinstance(device, CudaDevice):
             launcher = form.launcher(form.variant(verdict, call, destination), call)
-            fire = launcher.fire(device, call.geometries, call.grid)
-            node = functools.partial(launcher.node, device, call.geometries, call.grid)
+            fire = launcher.fire(device, call.geometries, call.grid, call.split)
+            node = functools.partial(launcher.node, device, call.geometries, call.grid, split=call.split)
+            if call.split:
+                self.workspace_bytes = launcher.load(device, call.grid, call.split)[1].workspace_bytes
             return launcher.artifact.effects, fire, node
         if isinstance(device, HostDevice) and device.emulates is not None:
             fire = simulated.on_emulator(form.variant(verdict, call, Destination.named(device.emulates)), call)

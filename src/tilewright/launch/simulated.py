@@ -16,6 +16,7 @@ from tilewright.simulator.machine.run import run_launch
 from tilewright.simulator.reference.blocks import run_blocks
 
 _EMULATED_CAPACITY = 2  # few enough that resident blocks take several pieces each
+_CAPACITY_FOR_PARTS = 4
 
 
 def on_simulator(program: Program, call: Call) -> Fire:
@@ -25,10 +26,11 @@ def on_simulator(program: Program, call: Call) -> Fire:
 def on_emulator(variant: Variant, call: Call) -> Fire:
     lowered = variant.lowered
     effects = variant.analysis.effects(variant.verdict)
-    blocks = block_shape(lowered).count(call.pieces, _EMULATED_CAPACITY * lowered.cluster)
+    capacity = (_CAPACITY_FOR_PARTS if call.split else _EMULATED_CAPACITY) * lowered.cluster
+    dealing = block_shape(lowered).deal(call.pieces, capacity, call.split)
 
     def run(tensors: dict[str, Any], arguments: Arguments) -> Failure | None:
-        launch = Launch(lowered, tensors, arguments, blocks)
+        launch = Launch(lowered, tensors, arguments, dealing)
         run_launch(launch)
         print_records(effects, launch.records)
         return launch.failure

@@ -13,7 +13,7 @@ from tilewright.runtime.gpu import CudaDevice
 from tilewright.runtime.host import HostDevice
 from tilewright.tensors import pytorch
 
-_WITHOUT_A_GPU = "sm_90a"
+_WITHOUT_A_GPU, _H100_MULTIPROCESSORS = "sm_90a", 132
 
 
 class Destination(NamedTuple):
@@ -53,11 +53,17 @@ def destination_of(device: Device) -> Destination:
     return Destination(wanted, own.architecture)
 
 
+def multiprocessors_of(device: Device) -> int:
+    """Without a GPU, those of an H100."""
+    return device.multiprocessors if isinstance(device, CudaDevice) else _H100_MULTIPROCESSORS
+
+
 def target_info(device: Any = None) -> dict[str, Any]:
     """What kernels on a device are compiled for, so that host code can choose their tiles.
 
-    It has the target's "name", the most "shared_bytes" of a block and "tile_bytes" of a tile, and whether it has
-    "tma" and "wgmma". It follows TILEWRIGHT_TARGET, and for the simulator gives the default of `compile`.
+    It has the target's "name", the most "shared_bytes" of a block and "tile_bytes" of a tile, whether it has "tma"
+    and "wgmma", and the GPU's "multiprocessors". It follows TILEWRIGHT_TARGET, and for the simulator gives the default
+    of `compile`, an H100.
     """
     found = get_device("cpu" if pytorch.TRACING.get() else device)  # a traced tensor's device need not exist
     emulated = found.emulates if isinstance(found, HostDevice) else None
@@ -68,6 +74,7 @@ def target_info(device: Any = None) -> dict[str, Any]:
         "tile_bytes": target.tile_bytes,
         "tma": target.tma,
         "wgmma": target.wgmma,
+        "multiprocessors": multiprocessors_of(found),
     }
 
 

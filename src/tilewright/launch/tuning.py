@@ -41,8 +41,8 @@ _MAX_CHOICES = 1024
 def autotune(configurations: Sequence[Any] = ({},), /, **choices: Sequence[Any]) -> Callable[[Kernel], TunedKernel]:
     """Let a kernel find its fastest configuration, for each GPU and each class of shapes.
 
-    A configuration gives partition shapes to outputs, values to `tw.Const`s, and `warps`, `stages`, `cluster` or
-    `threads`, all by name. Each of `configurations` is tried with every combination of the `choices`.
+    A configuration gives partition shapes to outputs, values to `tw.Const`s, and `warps`, `stages`, `cluster`, `split`
+    or `threads`, all by name. Each of `configurations` is tried with every combination of the `choices`.
     """
     if not isinstance(configurations, list | tuple) or not all(isinstance(each, Mapping) for each in configurations):
         raise TypeError("autotune takes lists of choices by name, or a list of dicts, as in @tw.autotune(BK=[32, 64])")

@@ -19,6 +19,7 @@ from tilewright.runtime.driver import check
 from tilewright.runtime.recording import PyTorch
 from tilewright.runtime.reports import Reports
 from tilewright.runtime.turns import Turns
+from tilewright.runtime.workspaces import Workspaces
 
 _PORTABLE_CLUSTER = 8
 
@@ -44,6 +45,7 @@ class CudaDevice(Device):
         self.pinned = Allocator(self._obtain_pinned, self._give_back_pinned)
         self.reports = Reports(self)
         self.turns = Turns(self)
+        self.workspaces = Workspaces(self)
         self.is_forked = False
         self.has_streams = False
         self._context = check(api.cuDevicePrimaryCtxRetain(handle))
@@ -124,6 +126,8 @@ class CudaDevice(Device):
     def empty_cache(self) -> None:
         self.allocator.empty()
         self.pinned.empty()
+        with self.lock:
+            self.workspaces.release()
         self._destroy_dead_graphs()
 
     def new_queue(self) -> Queue:

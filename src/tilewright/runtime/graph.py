@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
@@ -83,9 +83,10 @@ class Graph:
             self._base = allocate_storage(device, 8)
             self._spans.append(_Span(self._base, True, self._base.address, self._base.address + 4))
         self._entries: list[Entry] = []
+        workspace = self._add_workspace()
         steps = []
         last_ticket = 0
-        for node, after in zip(self._nodes, _dependencies(self._nodes), strict=True):
+        for node, after in zip(self._nodes, _in_turns(self._nodes, _dependencies(self._nodes)), strict=True):
             ticket = tagged_ticket = 0
             if self._base and node.work.needs_ticket:
                 last_ticket += 1
@@ -94,9 +95,19 @@ class Graph:
             self._entries.append(node.work.entry(ticket, node.storages, node.sent))
             sent = (tagged_ticket, *node.sent)
             issue = functools.partial(_fire, node.work, sent)
-            steps.append(Step(issue, after, functools.partial(node.work.node, *sent)))
+            extra = {"workspace": workspace} if node.work.workspace_bytes else {}
+            steps.append(Step(issue, after, functools.partial(node.work.node, *sent, **extra)))
         with device.lock:
             self._issue = device.build_graph(steps)
+
+    def _add_workspace(self) -> int:
+        """Allocate the one that all the nodes share, and return its address."""
+        nbytes = max(node.work.workspace_bytes for node in self._nodes)
+        if not nbytes:
+            return 0
+        storage = allocate_storage(self._device, nbytes)
+        self._spans.append(_Span(storage, True, storage.address, storage.address + nbytes))
+        return storage.address
 
     def replay(self) -> None:
         """Queue all the recorded work on the current stream. Ownership is checked again each time."""
@@ -205,6 +216,21 @@ def _spans(nodes: Sequence[_Node]) -> list[_Span]:
             old_low, old_high = bounds.get((storage, writes), (low, high))
             bounds[storage, writes] = min(low, old_low), max(high, old_high)
     return [_Span(*key, *span) for key, span in bounds.items()]
+
+
+def _in_turns(nodes: Sequence[_Node], edges: Iterable[list[int]]) -> Iterator[list[int]]:
+    """Order the users of the workspace, which each fill the GPU anyway. A needless edge would cost an early start."""
+    latest: int | None = None
+    followers: set[int] = set()  # the latest user, and the nodes that follow it
+    for number, (node, after) in enumerate(zip(nodes, edges, strict=True)):
+        follows = not followers.isdisjoint(after)
+        if node.work.workspace_bytes:
+            yield after if follows or latest is None else sorted([*after, latest])
+            latest, followers = number, {number}
+            continue
+        if follows:
+            followers.add(number)
+        yield after
 
 
 def _dependencies(nodes: Sequence[_Node]) -> Iterator[list[int]]:

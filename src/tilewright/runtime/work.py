@@ -31,6 +31,7 @@ class Work:
     can_fail = False
     prints = False
     declares_writes = True  # or else `accesses` only says what it might write
+    workspace_bytes = 0  # if it needs any, `node` also takes the address of a `workspace`
 
     def __init__(
         self,

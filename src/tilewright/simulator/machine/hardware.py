@@ -9,12 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from tilewright.abi import Failure
+from tilewright.abi import WORKSPACE, Dealing, Failure
 from tilewright.ir.roots import Argument
 from tilewright.ir.tables import bits_of
 from tilewright.ir.threads import WARP, ThreadProgram
 from tilewright.simulator.errors import MachineError
 from tilewright.simulator.machine.races import GlobalShadow, SharedShadow
+from tilewright.simulator.machine.workspace import Workspace
 
 
 @dataclass
@@ -23,8 +24,8 @@ class Launch:
 
     lowered: ThreadProgram
     tensors: dict[str, np.ndarray]
-    argument: Callable[[Argument], Any]
-    blocks: int
+    given: Callable[[Argument], Any]
+    dealing: Dealing
     failure: Failure | None = None
     records: list[tuple[int, ...]] = field(default_factory=list)
     additions: list[Callable[[], object]] = field(default_factory=list)  # each lands one that TMA has read
@@ -34,6 +35,14 @@ class Launch:
         self.tensors = self.tensors | {name: bits_of(table) for name, table in self.lowered.program.tables.items()}
 
     progress: int = 0  # if it stands still while every warp waits, that is a deadlock
+
+    def __post_init__(self) -> None:
+        self.blocks = self.dealing.blocks
+        self.workspace = Workspace(self.dealing.workspace_bytes)
+        self.tensors = {**self.tensors, WORKSPACE: self.workspace.words}
+
+    def argument(self, which: Argument) -> Any:
+        return getattr(self.dealing, which.name) if which.kind == "split" else self.given(which)
 
 
 @dataclass

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.lib.array_utils import byte_bounds
 from numpy.lib.stride_tricks import as_strided
 
+from tilewright.abi import WORKSPACE
 from tilewright.dtypes import DType
 from tilewright.ir.core import Value
 from tilewright.ir.ops.memory import Allocate
@@ -99,6 +100,8 @@ class Memory(WarpCore):
             memory, index = self.locate_shared(access.places, dtype, access.lanes)
         else:
             memory, index = self._locate_global(op.root, access)
+        if op.root.name == WORKSPACE and index.size:
+            self.launch.workspace.synchronise(self.block.number, self.clock, int(index[0]), op.order)
         values = self._chosen_bits(op.values, access)
         expected = self._chosen_bits(op.expected, access)
         old = np.zeros(access.chosen.shape, memory.dtype)
@@ -178,6 +181,8 @@ class Memory(WarpCore):
         return memory, index
 
     def _check_for_races(self, root: Root, located: Located, access: Access, *, write: bool) -> None:
+        if root.name == WORKSPACE:
+            self.launch.workspace.access(self.block.number, self.clock, located[1], write=write)
         if not root.writable or root.scope:
             return
         memory, index = located

@@ -40,6 +40,7 @@ def run_launch(launch: Launch) -> None:
             land()
     if launch.counter:
         raise MachineError("the launch did not leave its counter at zero")
+    launch.workspace.require_reset()
 
 
 def _run_cluster(launch: Launch, graph: ControlFlowGraph, first_block: int) -> None:

@@ -16,11 +16,20 @@ from tilewright.ir.roots import Argument
 from tilewright.ir.scheduled import TileScheduler
 
 
+class Part(NamedTuple):
+    """Which of a piece's `parts` a block runs. `piece` counts only the pieces that are split."""
+
+    number: Value
+    parts: Value
+    piece: Value
+
+
 class Place(NamedTuple):
     """A piece's position in the grid, and its row-major number."""
 
     position: list[Value]
     number: Value
+    part: Part
 
 
 class _Divisor(NamedTuple):
@@ -29,7 +38,10 @@ class _Divisor(NamedTuple):
 
 
 class Grid:
-    """Made where all threads still run together. A cluster's pieces count as one."""
+    """Made where all threads still run together. A cluster's pieces count as one.
+
+    Blocks take items. Those are the pieces that are not split, and then all the others once for each of their parts.
+    """
 
     def __init__(self, emit: ThreadBuilder, scheduler: TileScheduler) -> None:
         self.emit, self.scheduler = emit, scheduler
@@ -39,6 +51,14 @@ class Grid:
         self.total = functools.reduce(emit.mul, self.sizes, emit.const(1, dtype))
         self.block = emit.cast(emit.shr(emit.hardware("block", uint32), log2(scheduler.cluster_size)), dtype)
         self.blocks = emit.cast(emit.shr(emit.hardware("blocks", uint32), log2(scheduler.cluster_size)), dtype)
+        if scheduler.splits:
+            whole, self._parts = (
+                emit.cast(emit.argument(Argument("split", name)), dtype) for name in ("whole", "parts")
+            )
+            self._whole = emit.shr(whole, len(cluster))
+            remaining = emit.sub(self.total, self._whole)
+            self._remaining = self._divisor(remaining)
+            self.total = emit.add(self._whole, emit.mul(remaining, self._parts))
         self._divisors = [self._divisor(size) for size in self.sizes]
         if scheduler.band is not None:
             rows, columns = scheduler.band
@@ -63,7 +83,7 @@ class Grid:
         return emit.where(is_short, emit.sub(rest, size), rest), emit.where(is_short, emit.add(guess, 1), guess)
 
     def _draw(self) -> Value:
-        """A number from the launch's counter, which returns to zero after one draw for each piece."""
+        """A number from the launch's counter, which returns to zero after one draw for each item."""
         return self.emit.result(DrawNumber(last=self.emit.sub(self.total, 1)), uint32)
 
     def number_in_order(self, address: Value, barrier: Callable[[], None]) -> None:
@@ -101,8 +121,23 @@ class Grid:
 
         emit.branch(emit.lt(first, self.total) if count > 1 else emit.true(), run)
 
-    def _locate(self, number: Value) -> Place:
+    def _part_of(self, item: Value) -> tuple[Value, Part]:
+        """Give the item's piece too. The owners' parts come last, so that the others have started before them."""
+        emit, zero = self.emit, self.emit.const(0, uint32)
+        if not self.scheduler.splits:
+            return item, Part(zero, emit.const(1, uint32), zero)
+        is_whole = emit.lt(item, self._whole)
+        piece, round_ = self._divide(emit.sub(emit.maximum(item, self._whole), self._whole), self._remaining)
+        count = emit.where(is_whole, 1, self._parts)
+        rank = emit.cast(cluster_rank(emit, self.scheduler), uint32) if self.scheduler.cluster else zero
+        own = emit.add(emit.shl(piece, len(self.scheduler.cluster)), rank)
+        return emit.where(is_whole, item, emit.add(self._whole, piece)), Part(
+            emit.sub(emit.sub(count, 1), round_), count, own
+        )
+
+    def _locate(self, item: Value) -> Place:
         emit, scheduler, sizes = self.emit, self.scheduler, self.sizes
+        number, part = self._part_of(item)
         index: dict[int, Value] = {}
         if scheduler.band is not None:
             within = number
@@ -122,7 +157,7 @@ class Grid:
         flat = emit.const(0, number.dtype)
         for axis, size in enumerate(sizes):
             flat = emit.add(emit.mul(flat, emit.shl(size, scheduler.cluster.count(axis))), index[axis])
-        return Place([emit.cast(index[axis], int64) for axis in range(scheduler.rank)], emit.cast(flat, int64))
+        return Place([emit.cast(index[axis], int64) for axis in range(scheduler.rank)], emit.cast(flat, int64), part)
 
     def _in_bands(self, number: Value, rows: int, columns: int) -> tuple[Value, Value]:
         """Bands of rows keep the blocks that run together on few rows and columns, which L2 then holds."""

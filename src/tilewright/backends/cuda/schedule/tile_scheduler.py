@@ -34,7 +34,9 @@ def choose_tile_scheduler(
 ) -> tuple[TileScheduler, Multicast]:
     """With a producer, blocks are persistent, so that the next piece's loads overlap this one's end."""
     huge, loads, has_producer = setting.huge_grid, choices.prefetch.batch_of, choices.prefetch.has_producer
-    scheduler = TileScheduler(program.rank, huge, has_producer or huge, choices.pieces_per_block)
+    scheduler = TileScheduler(
+        program.rank, huge, has_producer or huge, choices.pieces_per_block, splits=bool(setting.split)
+    )
     if not loads or not choices.mma:
         return scheduler, {}
 

@@ -1,0 +1,45 @@
+"""A split launch's workspace, which finds a block that reads a slot before a counter has handed it over."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from tilewright.abi import COUNTERS
+from tilewright.simulator.errors import MachineError
+from tilewright.simulator.machine.races import Clock
+
+_NOBODY = -1
+
+
+class Workspace:
+    """A release publishes the writes that its warp has seen. A warp may read them once it has seen an acquire."""
+
+    def __init__(self, nbytes: int) -> None:
+        self.words = np.full(nbytes // 4, 0xFFFFFFFF, np.uint32)
+        self.words[:COUNTERS] = 0
+        self._block, self._warp, self._time, self._counter = np.full((4, len(self.words)), _NOBODY, np.int32)
+        self._unpublished: dict[int, list[np.ndarray]] = {}  # the places that each block has written
+        self._acquired: dict[tuple[int, int], tuple[int, int]] = {}  # by block and counter, the warp and its time
+
+    def access(self, block: int, clock: Clock, places: np.ndarray, *, write: bool) -> None:
+        if write:
+            if (self._block[places] != _NOBODY).any():
+                raise MachineError("race: a slot of the workspace is written twice")
+            self._block[places], self._warp[places], self._time[places] = block, clock.warp, clock.now
+            self._unpublished.setdefault(block, []).append(places)
+            return
+        for counter in np.unique(self._counter[places]).tolist():
+            warp, time = self._acquired.get((block, counter), (0, np.inf))
+            if clock.times[warp] < time:
+                raise MachineError("race: a slot of the workspace is read before it has been handed over")
+
+    def synchronise(self, block: int, clock: Clock, counter: int, order: str) -> None:
+        if order in ("release", "acq_rel"):
+            for places in self._unpublished.pop(block, []):
+                self._counter[places[self._time[places] <= clock.times[self._warp[places]]]] = counter
+        if order in ("acquire", "acq_rel"):
+            self._acquired[block, counter] = clock.warp, clock.now
+
+    def require_reset(self) -> None:
+        if self.words[:COUNTERS].any():
+            raise MachineError("the launch did not leave its workspace's counters at zero")
