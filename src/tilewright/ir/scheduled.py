@@ -37,6 +37,7 @@ class TileScheduler:
     cluster: tuple[int, ...] = ()  # the grid axis of each bit of a block's rank in its cluster
     queue: Ring | None = None  # if blocks draw their pieces on demand, it carries the numbers to the consumer
     spread: int = 1  # the blocks of a cluster that share one piece, in which case `cluster` is empty
+    splits: bool = False  # whether the last pieces may each go to several blocks
 
     @property
     def cluster_size(self) -> int:

@@ -28,3 +28,4 @@ class ThreadProgram:
     min_blocks: int = 0  # that ptxas must leave registers for on each multiprocessor
     enough_registers: int = 0  # an estimate, for a kernel in which ptxas takes far more to start loads early
     converts_float8: bool = False  # the target has instructions for that, which came with its float8 products
+    slot_bytes: int = 0  # what each part of a split loop takes of the workspace

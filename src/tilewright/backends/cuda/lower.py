@@ -27,6 +27,7 @@ from tilewright.backends.cuda.schedule.pipeline import insert_pipeline
 from tilewright.backends.cuda.schedule.prefetch import NoRoom
 from tilewright.backends.cuda.schedule.roles import assign_roles
 from tilewright.backends.cuda.schedule.rotation import rotate_loops
+from tilewright.backends.cuda.schedule.split import apply_split
 from tilewright.backends.cuda.schedule.stores import store_by_tma
 from tilewright.backends.cuda.schedule.three_warpgroups import needs_every_warpgroup
 from tilewright.backends.cuda.schedule.tile_scheduler import choose_tile_scheduler
@@ -60,6 +61,8 @@ _REORDERINGS = {"rotation": rotate_loops, "early_products": start_products_early
 def lower(program: Program, setting: Setting, observe: Observer = lambda name, ir: None) -> ThreadProgram:
     setting = with_tables(setting, program)
     program = approximate_tanh(program)
+    program = apply_split(program, setting)
+    observe("split", program)
     program = count_while_loops(program)
     program = unroll_short_loops(program)
     program = exits_to_guards(program)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from tilewright.backends.cuda.target import TMA_MAX_LENGTH, VECTOR_BYTES, Target
 
@@ -50,6 +50,7 @@ class Hints(NamedTuple):
     warps: int | None = None
     stages: int | None = None
     cluster: int | None = None
+    split: int | None = None  # a `Setting` leaves it out, since the number of parts is an argument of the launch
 
 
 @dataclass(frozen=True)
@@ -63,6 +64,7 @@ class Setting:
     huge_grid: bool = False  # more pieces than a hardware grid holds
     grid_factors: tuple[int, ...] = ()  # for a kernel with products, how many of 1, 2 and 4 blocks divide each axis
     architecture: str | None = None  # of the cubin, by default the target's; no pass may depend on it
+    split: Literal["chosen", "forced"] | None = None  # whether a loop is split among blocks, and if a hint said so
 
     def memory_of(self, name: str) -> Memory:
         return dict(self.memory)[name]

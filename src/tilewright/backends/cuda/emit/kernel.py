@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from tilewright.backends.cuda.emit.grid import Grid
+from tilewright.backends.cuda.emit.parts import slot_bytes
 from tilewright.backends.cuda.emit.rings import initialise_barriers
 from tilewright.backends.cuda.emit.tiles import TileEmitter
 from tilewright.backends.cuda.memory.access import Accesses
@@ -86,6 +87,7 @@ def emit_tile_kernel(kernel: ScheduledProgram, setting: Setting) -> ThreadProgra
         blocks_per_piece=scheduler.spread,
         starts_early=starts_early(kernel),
         converts_float8=setting.target.float8_mma,
+        slot_bytes=slot_bytes(kernel),
     )
 
 

@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from tilewright.backends.cuda.emit.faults import Reporter
 from tilewright.backends.cuda.emit.grid import Grid, Place
+from tilewright.backends.cuda.emit.parts import PartCombiner
 from tilewright.backends.cuda.emit.rings import PipelineState, stage_address
 from tilewright.backends.cuda.layout import exchange
 from tilewright.backends.cuda.layout.reductions import Combiner
@@ -36,6 +37,7 @@ from tilewright.ir.ops.engines import (
 )
 from tilewright.ir.ops.faults import Check, Faulted, Print, Require
 from tilewright.ir.ops.memory import Atomic, Gather, Load, Store, View
+from tilewright.ir.ops.parts import CombineParts, PartCount, PartIndex
 from tilewright.ir.ops.threads import Barrier, BarrierAny, LaunchFaulted
 from tilewright.ir.ops.tiles import Arange, BlockIndex, Rearrangement, Reduce, Scan, Slice, Take
 from tilewright.ir.ops.values import Apply, Bitcast, Cast, Const, LaunchArgument
@@ -111,7 +113,7 @@ class TileEmitter:
 
     def on_for_each_piece(self, op: scheduled.ForEachPiece) -> None:
         def run_piece(place: Place) -> None:
-            self.position, self.reporter.number = place
+            self.position, self.reporter.number, self.part = place
             self.run(op.body.ops[:-1])
 
         queue = self.kernel.scheduler.queue
@@ -213,6 +215,19 @@ class TileEmitter:
         self.values.update(zip(op.results, results, strict=True))
 
     on_reduce = on_scan = _combine
+
+    # The parts of a split loop.
+
+    def on_part_index(self, op: PartIndex) -> Value:
+        return self.part.number
+
+    def on_part_count(self, op: PartCount) -> Value:
+        return self.part.parts
+
+    def on_combine_parts(self, op: CombineParts) -> None:
+        own = self._own(op)
+        results = PartCombiner(self.emit, self.kernel, op, self.part).run(own.parts, own.sums)
+        self.values.update(zip(op.results, results, strict=True))
 
     # Global memory.
 

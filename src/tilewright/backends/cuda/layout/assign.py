@@ -20,6 +20,7 @@ from tilewright.ir.layout import BitMap, Layout, axis_bits, dealt, inverted, log
 from tilewright.ir.ops.control import AnyLoop, Control, Exit
 from tilewright.ir.ops.faults import Check
 from tilewright.ir.ops.memory import Atomic, Gather, Load, Store
+from tilewright.ir.ops.parts import CombineParts
 from tilewright.ir.ops.scheduled import InShared, Product, ReadShared, ReadShifted
 from tilewright.ir.ops.tiles import Arange, Broadcast, Permute, Rearrangement, Reduce, Reshape, Scan, Slice, Take
 from tilewright.ir.ops.values import Asm, Pointwise
@@ -205,6 +206,9 @@ class _Graph:
                 self._alike([*op.operands, *op.results])
             case Take():
                 self._alike([*op.indices, op.result])
+            case CombineParts():
+                for pair in zip(op.sums, op.results, strict=False):
+                    self._alike(pair)
             case Product():
                 self._alike([op.accumulator, op.result])
             case Reshape() | Permute():

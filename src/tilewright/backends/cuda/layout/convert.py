@@ -21,6 +21,7 @@ from tilewright.ir.layout import Layout, axis_bits, row_major
 from tilewright.ir.ops.control import AnyLoop, Control, Exit
 from tilewright.ir.ops.faults import Print
 from tilewright.ir.ops.memory import Atomic, Load, Store
+from tilewright.ir.ops.parts import CombineParts
 from tilewright.ir.ops.scheduled import (
     AsyncStore,
     ConvertLayout,
@@ -114,6 +115,8 @@ class _Converter:
                 op.source = self._in(op.source, self._wanted(op.source))
                 op.indices = [self._in(index, self._wanted(op.result)) for index in op.indices]
                 self._reserve(op, op.source.nbytes)
+            case CombineParts():
+                op.sums = self._for_slots(op.sums, op.results[:-1])
             case Product():
                 self._product(op)
             case Print() | AsyncStore():
