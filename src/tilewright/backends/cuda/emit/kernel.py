@@ -60,7 +60,8 @@ def emit_tile_kernel(kernel: ScheduledProgram, setting: Setting) -> ThreadProgra
         threads += WARPGROUP if split else max(copying, WARP)  # registers change hands only between whole warpgroups
         emit.branch(emit.eq(emit.hardware_thread, 0), lambda: initialise_barriers(emit, kernel))
         if scheduler.cluster:
-            emit.insert(ClusterBarrier())
+            emit.insert(ClusterArrive())
+            emit.insert(ClusterWait())
         else:
             emit.barrier(threads)
         if kernel.has_async_proxy:
