@@ -26,6 +26,8 @@ def choose_spread(program: Program, setting: Setting) -> int | Refusal:
         return 1
     if target.max_cluster == 1:
         return Refusal(f"{target.name} has no clusters")
+    if setting.split:
+        return Refusal("its loop is split among blocks instead")
     if body.find(Dot):
         return Refusal("the kernel has a product")
     if program.ordered or body.find(Faulted):
