@@ -38,7 +38,7 @@ def test_a_split_product(every_target, shape, piece, parts):
 def statistics(y: tw.Out, x: tw.In, start: int, stop: int, STEP: tw.Const):
     if y.index[0] == 1:
         return
-    total, low, high = y.load()[0].astype(tw.float64), tw.full(32, 99, tw.int8), tw.full(32, -99.0, tw.float16)
+    total, low, high = y.load()[0].astype(tw.float64), tw.full(32, 99, tw.int8), tw.full(32, -99.0)
     count, mixed, seen, offsets = 5, tw.full(32, 6), tw.zeros(32, tw.bool), tw.arange(32)
     for _ in range(start, stop, STEP):
         row = x.gather(offsets)
@@ -48,7 +48,7 @@ def statistics(y: tw.Out, x: tw.In, start: int, stop: int, STEP: tw.Const):
             count += 1
         for scale in range(1, 3):
             total += row * scale
-        low, high = tw.minimum(low, row.astype(tw.int8)), tw.maximum(row.astype(tw.float16), high)
+        low, high = tw.minimum(low, row.astype(tw.int8)), tw.maximum(row.astype(tw.float32), high)
         mixed, seen = mixed ^ row, seen | (row == 9)
     parts = total, low, high, mixed, seen, tw.full(32, count), total * 2, total - total.max()
     y.store(tw.stack([part.astype(tw.int32) for part in parts]))
@@ -203,7 +203,7 @@ def stopping(y: tw.Out, x: tw.In):
         (loop_with(lambda a, b, t, y: (b + t, a + t)), "not just a sum"),
         (loop_with(lambda a, b, t, y: (a + t if t.max() > 0 else t, b + t)), "not just a sum"),
         (loop_with(lambda a, b, t, y: (t, b + t)), "not just a sum"),
-        (loop_with(lambda a, b, t, y: (a + t, b + t), tw.bfloat16), "rounds a sum to bfloat16"),
+        (loop_with(lambda a, b, t, y: (a + t, b + t), tw.bfloat16), "rounds a value to bfloat16"),
         (loop_with(lambda a, b, t, y: (y.store(t), a + t, b)[1:]), "writes or prints before"),
         (loop_with(lambda a, b, t, y: (a + t, b), after=lambda a, x: a @ x.load((0, 0), a.shape)), "a product follows"),
         (stopping, "may end early"),

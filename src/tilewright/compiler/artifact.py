@@ -6,7 +6,7 @@ import json
 from dataclasses import dataclass, field
 from typing import Any
 
-from tilewright.abi import COUNTERS, Argument, Dealing, Split, TensorMap
+from tilewright.abi import COUNTERS, MAX_PARTS, Argument, Dealing, Split, TensorMap
 from tilewright.diagnostics import Message, Printed, Site
 from tilewright.dtypes import DType, as_dtype
 from tilewright.errors import Location
@@ -51,7 +51,7 @@ class BlockShape:
         wave = min(blocks * self.pieces_per_block, COUNTERS)
         remaining = (pieces - 1) % wave + 1
         slots = (_MAX_WORKSPACE_BYTES - 4 * COUNTERS) // self.slot_bytes
-        parts = max(min(split.parts, (slots if split.is_forced else min(slots, wave)) // remaining), 1)
+        parts = max(min(split.parts, MAX_PARTS, (slots if split.is_forced else min(slots, wave)) // remaining), 1)
         whole = pieces - remaining
         nbytes = 4 * COUNTERS + remaining * parts * self.slot_bytes * (parts > 1)
         return Dealing(self.count(whole + remaining * parts, capacity), whole, parts, nbytes)

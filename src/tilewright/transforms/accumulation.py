@@ -86,14 +86,14 @@ class _Sums:
         self.controls: dict[Label, Control] = {op.label: op for op in loop.walk() if isinstance(op, Control)}
 
     def kind_of(self, carried: Value) -> str:
+        if carried.dtype.is_float and carried.dtype.size < 4:
+            raise Unsplittable(f"it rounds a value to {carried.dtype} in each trip")
         chain = self._chain(carried)
         steps = {value.op for value in chain if isinstance(value.op, Apply | Dot | Reshape)}
         steps &= {user for value in chain for user in self.users.get(value, [])}
         kinds = {kind for op in steps if (kind := _step_kind(op, chain))}
         if len(kinds) != 1 or not self._is_closed(chain, carried):
             raise Unsplittable("a value that it carries is not just a sum, a maximum or a minimum")
-        if kinds == {"add"} and carried.dtype.is_float and carried.dtype.size < 4:
-            raise Unsplittable(f"it rounds a sum to {carried.dtype} in each trip")
         return kinds.pop()
 
     def _chain(self, carried: Value) -> set[Value]:

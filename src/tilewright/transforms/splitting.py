@@ -27,6 +27,7 @@ class Costs(NamedTuple):
 
     handover: float  # for a part to write its sums, and for the owner to learn of that
     reading: float  # for the owner to add one other part's sums
+    stagger: float  # between one part's end and the next one's; 0 if the owner reads several at once
 
     @property
     def fewest_trips(self) -> float:
@@ -92,14 +93,22 @@ class _Splitter(Rewriter):
         return builder.where(builder.lt(count, self.costs.fewest_trips), 1, best)
 
     def _first_trip(self, part: Value, parts: Value, trips: Value) -> Value:
-        """The owner gets a few more trips than the others, which hide their handover."""
+        """Each part should arrive just as the owner wants it, so the owner and the later parts get more trips."""
         builder = self.builder
         part, parts = (builder.cast(each, trips.dtype) for each in (builder.minimum(part, parts), parts))
-        lead = builder.minimum(builder.shr(builder.floordiv(trips, parts), 1), round(self.costs.handover))
-        shared = builder.sub(trips, lead)
+
+        def steps_before(number: Value) -> Value:
+            """Part 1 has none, and each later part one more."""
+            return builder.shr(builder.mul(builder.sub(number, 1), builder.sub(number, 2)), 1)
+
+        spare = builder.shr(builder.floordiv(trips, parts), 1)
+        lead = builder.minimum(spare, round(self.costs.handover))
+        step = builder.minimum(builder.floordiv(builder.shl(spare, 1), parts), round(self.costs.stagger))
+        shared = builder.sub(builder.sub(trips, lead), builder.mul(step, steps_before(parts)))
         each = builder.floordiv(shared, parts)
         longer = builder.minimum(part, builder.sub(shared, builder.mul(each, parts)))
-        return builder.where(builder.eq(part, 0), 0, builder.add(builder.add(lead, builder.mul(part, each)), longer))
+        extra = builder.add(builder.add(lead, longer), builder.mul(step, steps_before(part)))
+        return builder.where(builder.eq(part, 0), 0, builder.add(builder.mul(part, each), extra))
 
     def _initial(self, value: Value, kind: str, part: Value) -> Value:
         """What only the owner starts from, unless counting it twice changes nothing."""

@@ -17,28 +17,31 @@ class Workspace:
     def __init__(self, nbytes: int) -> None:
         self.words = np.full(nbytes // 4, 0xFFFFFFFF, np.uint32)
         self.words[:COUNTERS] = 0
-        self._block, self._warp, self._time, self._counter = np.full((4, len(self.words)), _NOBODY, np.int32)
+        self._warp, self._time, self._counter = np.full((3, len(self.words)), _NOBODY, np.int32)
         self._unpublished: dict[int, list[np.ndarray]] = {}  # the places that each block has written
         self._acquired: dict[tuple[int, int], tuple[int, int]] = {}  # by block and counter, the warp and its time
 
     def access(self, block: int, clock: Clock, places: np.ndarray, *, write: bool) -> None:
         if write:
-            if (self._block[places] != _NOBODY).any():
-                raise MachineError("race: a slot of the workspace is written twice")
-            self._block[places], self._warp[places], self._time[places] = block, clock.warp, clock.now
+            self._require_handed_over(block, clock, places[self._warp[places] != _NOBODY])
+            self._warp[places], self._time[places], self._counter[places] = clock.warp, clock.now, _NOBODY
             self._unpublished.setdefault(block, []).append(places)
-            return
+        else:
+            self._require_handed_over(block, clock, places)
+
+    def _require_handed_over(self, block: int, clock: Clock, places: np.ndarray) -> None:
         for counter in np.unique(self._counter[places]).tolist():
             warp, time = self._acquired.get((block, counter), (0, np.inf))
             if clock.times[warp] < time:
-                raise MachineError("race: a slot of the workspace is read before it has been handed over")
+                raise MachineError("race: a slot of the workspace is touched before it has been handed over")
 
     def synchronise(self, block: int, clock: Clock, counter: int, order: str) -> None:
         if order in ("release", "acq_rel"):
             for places in self._unpublished.pop(block, []):
                 self._counter[places[self._time[places] <= clock.times[self._warp[places]]]] = counter
         if order in ("acquire", "acq_rel"):
-            self._acquired[block, counter] = clock.warp, clock.now
+            # Blocks run one after another, so a block's first acquire finds all that the others will release.
+            self._acquired.setdefault((block, counter), (clock.warp, clock.now))
 
     def require_reset(self) -> None:
         if self.words[:COUNTERS].any():

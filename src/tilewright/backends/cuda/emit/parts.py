@@ -1,8 +1,9 @@
 """Combines the parts of a split loop through the launch's workspace. No block waits for another without a bound.
 
-Each part but the owner's writes its registers to its slot, and increments the piece's counter. The owner polls that a
-few times. If all have arrived it finishes the piece, and otherwise it writes and increments too, and whoever
-increments last finishes. Either way the parts are added in the order of their numbers, so the bits are the same.
+Each part but the owner's writes its registers to its slot, and sets its bit in the piece's counter. The owner adds
+those to its own in order, as they arrive. If it polls for too long, it writes its total over the last slot that it
+has added, and sets its bit too, with that slot's number. Whoever sets the last bit then goes on from there. Either
+way the additions are the same, and so are the result's bits.
 """
 
 from __future__ import annotations
@@ -11,7 +12,7 @@ import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from tilewright.abi import COUNTERS, WORKSPACE
+from tilewright.abi import COUNTERS, MAX_PARTS, WORKSPACE
 from tilewright.backends.cuda.emit.grid import Part
 from tilewright.backends.cuda.thread_builder import ThreadBuilder, vector
 from tilewright.dtypes import DType, bool_, int64, uint32, uint64, unsigned
@@ -23,7 +24,7 @@ from tilewright.ir.roots import Root
 from tilewright.ir.scheduled import ScheduledProgram
 
 _ROOT = Root(WORKSPACE, uint32, uint32, single=(False,), scope="device")
-_POLLS = 32  # of about half a microsecond each; giving up costs only one more write
+_MOST_MISSES = 32  # polls, of about half a microsecond each; giving up costs only one more write
 _VECTOR = 4  # words
 _WORDS_IN_FLIGHT, _MOST_PARTS_IN_FLIGHT = 64, 8
 
@@ -66,27 +67,73 @@ class PartCombiner:
         self.emit, self.part, self.sums = emit, part, _sums_of(kernel, op)
         self.words = _words_of(self.sums)
         self.width = min(self.words, _VECTOR)
+        # Small sums are loaded for several parts at once, since a load takes far longer than its addition.
+        self.group = min(max(_WORDS_IN_FLIGHT // self.words, 1), _MOST_PARTS_IN_FLIGHT)
+        self.is_first = emit.eq(emit.thread, 0)
 
     def run(self, parts: Value, values: list[Value]) -> list[Value]:
         """Give the totals, and whether this block finishes."""
-        emit, part = self.emit, self.part.number
-        is_owner, false = emit.eq(part, 0), emit.const(False, bool_)
+        emit, number = self.emit, self.part.number
+        is_owner, is_split = emit.eq(number, 0), emit.lt(1, parts)
         own = [emit.pick(value, each.registers) for value, each in zip(values, self.sums, strict=True)]
-
-        def together() -> list[Value]:
-            (has_all,) = emit.branch(is_owner, lambda: [self._await_others(parts)], lambda: [false])
-            hands_over = emit.and_(emit.not_(has_all), emit.lt(part, parts))
-            (finishes,) = emit.branch(hands_over, lambda: [self._hand_over(own, parts)], lambda: [has_all])
-            return [has_all, finishes]
-
-        has_all, finishes = emit.branch(emit.lt(1, parts), together, lambda: [is_owner, is_owner])
-        self._counter("store", "relaxed", 0, when=emit.and_(finishes, emit.lt(1, parts)))
-        # A block that handed its sums over starts afresh, from the owner's slot.
-        initial = [
-            emit.where(has_all, x, identity(each.kind, each.dtype)) for x, each in zip(own, self.sums, strict=True)
-        ]
-        totals = self._add_up(initial, emit.cast(has_all, uint32), emit.where(finishes, parts, 0))
+        added, *totals = emit.branch(
+            emit.and_(is_owner, is_split), lambda: self._collect(own, parts), lambda: [emit.const(1, uint32), *own]
+        )
+        has_all = emit.and_(is_owner, emit.eq(added, parts))
+        slot = emit.where(is_owner, emit.sub(added, 1), number)
+        finishes, *totals = emit.branch(
+            emit.and_(emit.not_(has_all), emit.lt(number, parts)),
+            lambda: self._hand_over(totals, slot, parts),
+            lambda: [has_all, *totals],
+        )
+        self._counter(
+            "store", "relaxed", emit.const(0, uint32), emit.and_(self.is_first, emit.and_(finishes, is_split))
+        )
         return [*map(self._with_padding, totals, values, self.sums), finishes]
+
+    def _collect(self, own: list[Value], parts: Value) -> list[Value]:
+        """Give how many parts the totals hold, and the totals. Each poll overlaps the loads before it."""
+        emit = self.emit
+
+        def poll() -> Value:
+            return self._counter("load", "acquire", emit.const(0, uint32), self.is_first)
+
+        def step(added: Value, misses: Value, seen: Value, *totals: Value) -> tuple[Value, list[Value]]:
+            following = emit.minimum(emit.add(added, self.group), parts)
+            have_arrived = self._has_bits(seen, added, following)
+
+            def add_group() -> list[Value]:
+                others = [emit.add(added, i) for i in range(1, self.group)]
+                slots = [self._load(added, emit.true()), *(self._load(each, emit.lt(each, parts)) for each in others)]
+                return [following, misses, poll(), *functools.reduce(self._add, slots, list(totals))]
+
+            state = emit.branch(have_arrived, add_group, lambda: [added, emit.add(misses, 1), poll(), *totals])
+            return emit.and_(emit.lt(state[0], parts), emit.lt(state[1], _MOST_MISSES)), state
+
+        added, _, _, *totals = emit.repeat([emit.const(1, uint32), emit.const(0), poll(), *own], step)
+        return [added, *totals]
+
+    def _hand_over(self, totals: list[Value], slot: Value, parts: Value) -> list[Value]:
+        """Give whether this block was the last to arrive, and if so the whole totals."""
+        emit, number = self.emit, self.part.number
+        words = [word for value in totals for word in _to_words(emit, value)]
+        words += [emit.const(0, uint32)] * (self.words - self.sums[-1].stop)
+        emit.insert(StoreGlobal(self._offsets(slot), emit.true(), emit.join(words), _ROOT, self.width, adds=False))
+        emit.barrier()
+        mark = emit.or_(emit.shl(1, number), emit.where(emit.eq(number, 0), emit.shl(slot, MAX_PARTS), 0))
+        seen = emit.add(self._counter("add", "acq_rel", mark, self.is_first), mark)
+        is_last = self._has_bits(seen, emit.const(0, uint32), parts)
+        return [is_last, *emit.branch(is_last, lambda: self._take_over(parts), lambda: totals)]
+
+    def _take_over(self, parts: Value) -> list[Value]:
+        emit = self.emit
+        first = emit.shr(self._counter("load", "relaxed", emit.const(0, uint32), emit.true()), MAX_PARTS)
+        emit.barrier()  # before the counter is reset
+        nothing = [
+            emit.broadcast(emit.const(identity(each.kind, each.dtype), each.dtype), vector(len(each.registers)))
+            for each in self.sums
+        ]
+        return emit.count(first, parts, nothing, lambda slot, *totals: self._add(totals, self._load(slot, emit.true())))
 
     def _with_padding(self, total: Value, value: Value, each: _Sum) -> Value:
         places = {register: at for at, register in enumerate(each.registers)}
@@ -94,68 +141,33 @@ class PartCombiner:
 
     # The counter.
 
-    def _counter(self, operation: str, order: str, value: int, when: Value | None = None) -> Value:
-        """The first thread acts. A barrier extends the order of its access to the others."""
+    def _counter(self, operation: str, order: str, value: Value, mask: Value) -> Value:
+        place = self.emit.cast(self.part.piece, int64)
+        return self.emit.result(Update(place, mask, value, value, _ROOT, operation, order), uint32)
+
+    def _has_bits(self, seen: Value, start: Value, stop: Value) -> Value:
+        """Whether the first thread has seen these parts arrive. The barrier extends its acquire to the others."""
         emit = self.emit
-        mask = emit.and_(emit.eq(emit.thread, 0), when or emit.true())
-        number = emit.const(value, uint32)
-        return emit.result(
-            Update(emit.cast(self.part.piece, int64), mask, number, number, _ROOT, operation, order), uint32
-        )
-
-    def _tell_all(self, flag: Value) -> Value:
-        emit = self.emit
-        return emit.result(BarrierAny(emit.and_(emit.eq(emit.thread, 0), flag), emit.threads), bool_)
-
-    def _await_others(self, parts: Value) -> Value:
-        emit = self.emit
-
-        def poll(polls: Value, has_all: Value) -> tuple[Value, list[Value]]:
-            has_all = self._tell_all(emit.eq(self._counter("load", "acquire", 0), emit.sub(parts, 1)))
-            return emit.and_(emit.not_(has_all), emit.lt(polls, _POLLS)), [emit.add(polls, 1), has_all]
-
-        return emit.repeat([emit.const(1), emit.const(False, bool_)], poll)[1]
-
-    def _hand_over(self, own: list[Value], parts: Value) -> Value:
-        """Give whether this part was the last to arrive."""
-        emit = self.emit
-        words = [word for value in own for word in _to_words(emit, value)]
-        words += [emit.const(0, uint32)] * (self.words - self.sums[-1].stop)
-        offsets = self._offsets(self.part.number)
-        emit.insert(StoreGlobal(offsets, emit.true(), emit.join(words), _ROOT, self.width, adds=False))
-        emit.barrier()
-        return self._tell_all(emit.eq(self._counter("add", "acq_rel", 1), emit.sub(parts, 1)))
+        wanted = emit.sub(emit.shl(1, stop), emit.shl(1, start))
+        has_all = emit.and_(self.is_first, emit.eq(emit.and_(seen, wanted), wanted))
+        return emit.result(BarrierAny(has_all, emit.threads), bool_)
 
     # The slots.
 
-    def _offsets(self, part: Value) -> Value:
+    def _offsets(self, number: Value) -> Value:
         """Neighbouring threads have neighbouring vectors."""
         emit, row = self.emit, self.emit.threads * self.width
-        slot = emit.add(emit.mul(self.part.piece, self.part.parts), part)
+        slot = emit.add(emit.mul(self.part.piece, self.part.parts), number)
         within = emit.add(emit.mul(emit.cast(emit.thread, uint32), self.width), COUNTERS)
         first = emit.cast(emit.add(emit.mul(slot, emit.threads * self.words), within), int64)
         vectors = self.words // self.width
         return emit.broadcast(emit.add(first, emit.table(range(0, vectors * row, row), int64)), vector(vectors))
 
-    def _add_up(self, initial: list[Value], start: Value, stop: Value) -> list[Value]:
-        """Small sums are loaded for several parts at once, since each load takes far longer than its addition."""
-        emit = self.emit
-        group = min(max(_WORDS_IN_FLIGHT // self.words, 1), _MOST_PARTS_IN_FLIGHT)
+    def _load(self, slot: Value, exists: Value) -> tuple[Value, Value]:
+        load = LoadGlobal(self._offsets(slot), exists, self.emit.const(0, uint32), _ROOT, self.width)
+        return self.emit.result(load, uint32, vector(self.words)), exists
 
-        def add_group(number: Value, *totals: Value) -> list[Value]:
-            parts = [emit.add(emit.add(start, emit.mul(number, group)), i) for i in range(group)]
-            exist = [emit.true(), *(emit.lt(part, stop) for part in parts[1:])]
-            loaded = list(map(self._load, parts, exist))
-            return functools.reduce(self._add, zip(loaded, exist, strict=True), list(totals))
-
-        groups = emit.floordiv(emit.add(emit.sub(emit.maximum(stop, start), start), group - 1), group)
-        return emit.count(emit.const(0, uint32), groups, initial, add_group)
-
-    def _load(self, part: Value, exists: Value) -> Value:
-        load = LoadGlobal(self._offsets(part), exists, self.emit.const(0, uint32), _ROOT, self.width)
-        return self.emit.result(load, uint32, vector(self.words))
-
-    def _add(self, totals: list[Value], slot: tuple[Value, Value]) -> list[Value]:
+    def _add(self, totals: Sequence[Value], slot: tuple[Value, Value]) -> list[Value]:
         emit, (words, exists) = self.emit, slot
         terms = (_from_words(emit, emit.pick(words, range(each.start, each.stop)), each.dtype) for each in self.sums)
         return [

@@ -6,10 +6,10 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from tilewright.abi import Argument, Split
+from tilewright.abi import MAX_PARTS, Argument, Split
 from tilewright.backends.cuda.remarks import Refusal
 from tilewright.backends.cuda.setting import Setting
-from tilewright.backends.cuda.target import Target
+from tilewright.backends.cuda.target import REGISTER_FILE_BYTES, Target
 from tilewright.dtypes import DType, tfloat32
 from tilewright.ir.core import Op, Region
 from tilewright.ir.ops.control import AnyLoop, For
@@ -31,7 +31,6 @@ _SHORTEST_TRIP, _SHORTEST_READ, _SIGNAL = 200, 100, 1500
 _INNER_TRIPS = 8  # assumed of an inner loop whose length is not a constant
 _UNKNOWN_TRIPS = 256  # and of the loop itself, where only the device can count them
 _LEAST_GAIN = 0.08  # of the launch's time
-_MOST_PARTS = 64
 
 
 class Candidate(NamedTuple):
@@ -48,6 +47,8 @@ def find_candidate(program: Program) -> Candidate | Refusal:
         found = find_accumulation(program)
     except Unsplittable as reason:
         return Refusal(str(reason))
+    if any(value.nbytes > REGISTER_FILE_BYTES for op in program.body.walk() for value in op.results):
+        return Refusal("a tile needs a whole cluster")
     bounds = {found.loop.start.op, found.loop.stop.op}
     behind, _ = needed(program.body, bounds.__contains__)
     ops = [op for op in found.before if op in behind and op.results]
@@ -84,7 +85,7 @@ def choose_split(
     trips = _UNKNOWN_TRIPS if candidate.counting is None else _count_trips(candidate, argument)
     costs, (waves, remaining) = _costs(found, target), divmod(pieces, multiprocessors)
     wave = multiprocessors if found.loop.body.find(Dot) else None
-    parts = min(int(math.sqrt(trips / costs.reading)), wave // remaining if wave else _MOST_PARTS, _MOST_PARTS)
+    parts = min(int(math.sqrt(trips / costs.reading)), wave // remaining if wave else MAX_PARTS, MAX_PARTS)
     if parts > 1 and trips >= costs.fewest_trips:
         gain = trips - (trips + costs.handover) / parts - (parts - 1) * costs.reading
         if gain >= _LEAST_GAIN * (waves + 1) * trips:
@@ -115,7 +116,8 @@ def _count_trips(candidate: Candidate, argument: Callable[[Argument], Any]) -> i
 def _costs(found: Accumulation, target: Target) -> Costs:
     trip = max(_cycles(found.loop.body, target), _SHORTEST_TRIP)
     moving = sum(value.size * max(value.dtype.size, 4) for value in found.loop.carried) / _BYTES
-    return Costs(handover=(moving + _SIGNAL) / trip, reading=max(moving, _SHORTEST_READ) / trip)
+    reading = max(moving, _SHORTEST_READ) / trip
+    return Costs(handover=(moving + _SIGNAL) / trip, reading=reading, stagger=reading * (moving > _SIGNAL / 4))
 
 
 def _cycles(region: Region, target: Target) -> float:
