@@ -9,7 +9,9 @@ from kernels import attention, matmul
 from support import integers, normal
 
 import tilewright as tw
+from tilewright.backends.cuda.emit.rings import PipelineState
 from tilewright.backends.cuda.schedule import ping_pong
+from tilewright.simulator.errors import MachineError
 
 
 @pytest.fixture(autouse=True)
@@ -370,3 +372,12 @@ def test_a_tile_that_a_product_is_added_to_is_fetched_ahead_for_the_next(every_t
     launch(corrected, c.partition((64, 64)), u, w, says=["`u`, 64x64 bfloat16: fetched ahead"], target=every_target)
     inner = xu.reshape(3, 64, 64) + sign * xw[:64] @ xw.reshape(3, 64, 64)
     np.testing.assert_array_equal(c.numpy(), xw[:64] @ np.clip(inner, -2, 2).sum(axis=0))
+
+
+def test_a_block_outlives_the_arrivals_of_its_cluster(device, monkeypatch):
+    if not device.startswith("sm_"):
+        pytest.skip("only the emulator can tell")
+    a, c = tw.ones((128, 64), tw.float16), tw.zeros((128, 64))
+    monkeypatch.setattr(PipelineState, "wait_until_drained", lambda state: None)
+    with pytest.raises(MachineError, match="a block that has ended"):
+        tw.kernel(matmul.__wrapped__)(c.partition((64, 64)), a, a[:64], 16)

@@ -25,6 +25,7 @@ from tilewright.ir.ops.groups import Sync, Vote
 from tilewright.ir.ops.threads import Barrier, BarrierAny
 from tilewright.ir.threads import BLOCK, WARP, WARPGROUP
 from tilewright.simulator.control_flow import ControlFlowGraph
+from tilewright.simulator.errors import MachineError
 from tilewright.simulator.interpreter import Mask
 from tilewright.simulator.machine.hardware import BarrierState, Block
 from tilewright.simulator.machine.warp import LANES, Waiting, WarpCore, require_converged
@@ -110,6 +111,8 @@ class Barriers(WarpCore):
     def on_mbarrier_arrive_in(self, op: MbarrierArriveIn, active: Mask) -> None:
         address = self.scalar(op.address, active)
         for rank in self.per_lane(op.block)[active & self.values[op.mask]]:
+            if not self.block.cluster[rank].running_warps:
+                raise MachineError("an arrival at a barrier of a block that has ended")
             self._arrive(self.block.cluster[rank].mbarriers[address])
 
     def on_mbarrier_wait(self, op: MbarrierWait, active: Mask) -> Waiting:

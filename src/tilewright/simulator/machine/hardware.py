@@ -31,15 +31,13 @@ class Launch:
     additions: list[Callable[[], object]] = field(default_factory=list)  # each lands one that TMA has read
     counter: int = 0  # what `draw_number` increments
 
-    def __post_init__(self) -> None:
-        self.tensors = self.tensors | {name: bits_of(table) for name, table in self.lowered.program.tables.items()}
-
     progress: int = 0  # if it stands still while every warp waits, that is a deadlock
 
     def __post_init__(self) -> None:
         self.blocks = self.dealing.blocks
         self.workspace = Workspace(self.dealing.workspace_bytes)
-        self.tensors = {**self.tensors, WORKSPACE: self.workspace.words}
+        tables = {name: bits_of(table) for name, table in self.lowered.program.tables.items()}
+        self.tensors = self.tensors | tables | {WORKSPACE: self.workspace.words}
 
     def argument(self, which: Argument) -> Any:
         return getattr(self.dealing, which.name) if which.kind == "split" else self.given(which)
@@ -79,7 +77,7 @@ class Block:
         self.number = number
         self.cluster = cluster  # the blocks that run together, this one too
         self.rank = number % lowered.cluster
-        self.warps = math.ceil(lowered.threads / WARP)
+        self.warps = self.running_warps = math.ceil(lowered.threads / WARP)
         self.cluster_warps = self.warps * lowered.cluster  # each has a place in every vector clock
         self.shared = np.full(lowered.shared_bytes, 0xFF, np.uint8)
         self.shared_shadow = SharedShadow(len(self.shared), self.cluster_warps)

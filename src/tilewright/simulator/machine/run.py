@@ -25,6 +25,7 @@ class Warp(Barriers, Copies, TensorCores, Tma):
 
     def run(self) -> Iterator[None]:
         yield from super().run()
+        self.block.running_warps -= 1
         if self.pending_stores:
             raise MachineError("a warp ended while the copy engine was still reading its shared memory")
         if self.unlanded:

@@ -14,7 +14,7 @@ from tilewright.backends.cuda.setting import Setting
 from tilewright.backends.cuda.thread_builder import ThreadBuilder
 from tilewright.ir.ops.control import AnyLoop
 from tilewright.ir.ops.copies import CpAsyncCommit, CpAsyncWait
-from tilewright.ir.ops.engines import AwaitEarlierLaunch, ClusterArrive, ClusterBarrier, MbarrierInit, SetRegisters
+from tilewright.ir.ops.engines import AwaitEarlierLaunch, ClusterArrive, ClusterWait, MbarrierInit, SetRegisters
 from tilewright.ir.ops.memory import Gather, Load
 from tilewright.ir.ops.scheduled import Role, WaitFull
 from tilewright.ir.scheduled import ScheduledProgram
@@ -45,7 +45,15 @@ def emit_tile_kernel(kernel: ScheduledProgram, setting: Setting) -> ThreadProgra
         takes_part = (
             emit.lt(emit.hardware_thread, kernel.computing_threads + copying) if copying < WARPGROUP else emit.true()
         )
-        emit.branch(takes_part, lambda: TileEmitter(kernel, accesses, grid, tma, produces=True).run(role.body.ops[:-1]))
+
+        def fill_rings() -> None:
+            emitter = TileEmitter(kernel, accesses, grid, tma, produces=True)
+            emitter.run(role.body.ops[:-1])
+            for state in emitter.states.values():
+                if state.ring.multicast:  # a block must outlive its partners' arrivals
+                    emit.branch(emit.eq(emit.thread, 0) if copying > 1 else emit.true(), state.wait_until_drained)
+
+        emit.branch(takes_part, fill_rings)
         if copying > 1:  # a thread must outlive its copies
             emit.insert(CpAsyncCommit())
             emit.insert(CpAsyncWait(pending=0))
@@ -70,8 +78,6 @@ def emit_tile_kernel(kernel: ScheduledProgram, setting: Setting) -> ThreadProgra
         emit.branch(
             emit.le(kernel.computing_threads // WARP, emit.warp), lambda: produce(producer), lambda: consume(consumer)
         )
-        if scheduler.cluster:
-            emit.insert(ClusterBarrier())  # a block must outlive its partners' arrivals
     else:
         if scheduler.spread > 1:
             emit.branch(emit.eq(emit.hardware_thread, 0), lambda: _initialise_counters(emit, kernel))

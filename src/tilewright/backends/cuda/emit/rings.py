@@ -58,6 +58,11 @@ class PipelineState:
         emit = self.emit
         self._wait(self._empty_barrier(stage), emit.xor(emit.get(self._phase), 1))
 
+    def wait_until_drained(self) -> None:
+        for _ in range(self._stages):
+            self.wait_empty(self.next_stage())
+            self.advance()
+
     def wait_full(self) -> tuple[Value, MbarrierWait]:
         """Give the stage, and the wait itself."""
         stage, phase = self.emit.get(self._stage), self.emit.get(self._phase)
