@@ -136,7 +136,9 @@ def test_the_largest_tiles_of_exact_types(real_device, dtype):
 @pytest.mark.parametrize(("dtype", "target"), [(tw.float64, "sm_80"), (tw.float64, "sm_90a"), (tw.float32, "sm_90a")])
 def test_the_largest_tiles_of_exact_types_do_not_spill(nvrtc, monkeypatch, dtype, target):
     compiled, kernel = [], gemm._gemm
-    monkeypatch.setattr(gemm, "_gemm", lambda *args: compiled.append(kernel.compile(*args, target=target)))
+    monkeypatch.setattr(
+        gemm, "_hinted", lambda *hints: lambda *args: compiled.append(kernel.compile(*args, target=target))
+    )
     tw.zeros((2048, 64), dtype) @ tw.zeros((64, 1024), dtype)
     assert [each.spills for each in compiled] == [0]
 

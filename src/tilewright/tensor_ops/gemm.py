@@ -1,36 +1,35 @@
-"""The batched GEMM behind both `@` and `ops.matmul`. Each of those chooses its own tiles.
+"""The batched GEMM behind both `@` and `ops.matmul`.
 
 The host code only indexes its operands, so they may be our tensors or PyTorch's.
 """
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from tilewright.dtypes import DType
-from tilewright.language.functions import cdiv, next_power_of_2
+from tilewright.dtypes import DType, accumulator
+from tilewright.language.functions import cdiv
 from tilewright.language.views import In, Out
 from tilewright.launch.decorators import kernel
+from tilewright.launch.kernel import Kernel
 from tilewright.launch.signature import Const
+from tilewright.launch.targets import target_info
 from tilewright.tensor_ops.creation import zeros
+from tilewright.tensor_ops.gemm_costs import LINE_BYTES, Operand, Workload
+from tilewright.tensor_ops.gemm_tiles import Gpu, choose
 from tilewright.tensors.foreign import partition
 from tilewright.tensors.geometry import Shape
+from tilewright.tensors.tensor import Tensor
 
 Array = Any
+Allocate = Callable[[Array, Shape], Array]  # gives a new array of the first one's library, device and type
 
-MIN_SIDE = 16  # of a tile, along M, N or K
-DEPTH_BYTES = 128  # of a tile along K: the widest swizzle
-ENOUGH_PIECES = 96  # to keep most of a large GPU busy
-
-
-class TileShape(NamedTuple):
-    m: int
-    n: int
-    k: int
+_COPIED_PIECE = (16, 256)
 
 
 class Problem(NamedTuple):
@@ -69,18 +68,6 @@ def _with_rank(x: Array, rank: int) -> Array:
     return x if x.ndim == rank else x[(None,) * (rank - x.ndim)]
 
 
-def choose_tile(candidates: Sequence[tuple[int, int]], depth: int, batches: int, m: int, n: int) -> TileShape:
-    """Take the first candidate that makes enough pieces, or else the last, and shrink it to fit a small result."""
-    for bm, bn in candidates:
-        if batches * cdiv(m, bm) * cdiv(n, bn) >= ENOUGH_PIECES:
-            break
-    return TileShape(
-        m=min(bm, max(next_power_of_2(m), MIN_SIDE)),
-        n=min(bn, max(next_power_of_2(n), MIN_SIDE)),
-        k=depth,
-    )
-
-
 def mainloop(
     product: Callable[[Any], Any], first: Any, steps: Any, shape: Shape, dtype: DType, chunk: int | None
 ) -> Any:
@@ -104,43 +91,69 @@ def mainloop(
 
 
 @kernel
-def _gemm(c: Out, a: In, b: In, part_steps: int, BK: Const, ACCUMULATOR: Const, CHUNK: Const, SPLIT_K: Const) -> None:
-    BM, BN = c.shape[-2:]
-    if SPLIT_K:
-        part, *batch, i, j = c.index
-        first = part * part_steps
-    else:
-        *batch, i, j = c.index
-        first = 0
+def _gemm(c: Out, a: In, b: In, BK: Const, ACCUMULATOR: Const, CHUNK: Const) -> None:
+    (BM, BN), (*batch, i, j) = c.shape[-2:], c.index
 
     def matrix_of(x: In) -> Any:
         return x[tuple(min(place, length - 1) for place, length in zip(batch, x.shape, strict=False))]
 
-    left, right = matrix_of(a), matrix_of(b)
+    rows, columns = matrix_of(a).tiles((BM, BK)), matrix_of(b).tiles((BK, BN))
 
     def product(step: Any) -> Any:
-        if SPLIT_K:  # the last part may run past the end of K, which `load` allows, for a few more instructions
-            k = step * BK
-            return left.load((c.offset[-2], k), (BM, BK)) @ right.load((k, c.offset[-1]), (BK, BN))
-        return left.tiles((BM, BK))[i, step] @ right.tiles((BK, BN))[step, j]
+        return rows[i, step] @ columns[step, j]
 
-    steps = part_steps if SPLIT_K else left.tiles((BM, BK)).count[1]
-    c.store(mainloop(product, first, steps, (BM, BN), ACCUMULATOR, CHUNK))
+    c.store(mainloop(product, 0, rows.count[1], (BM, BN), ACCUMULATOR, CHUNK))
+
+
+@kernel
+def _copy(out: Out, x: In) -> None:
+    out.store(x.load(out.offset, out.shape))
 
 
 def launch_gemm(
-    c: Array,
-    problem: Problem,
-    tile: TileShape,
-    accumulator: DType,
-    *,
-    chunk: int | None = None,
-    k_per_part: int | None = None,
+    c: Array, problem: Problem, dtype: DType, allocate: Allocate, *, chunk: int | None = None, parts: int | None = None
 ) -> None:
-    """Write the product to `c`, of shape (*batch, m, n). See `mainloop` for `chunk`.
+    """Write the product, in `dtype`, to `c`, of shape (*batch, m, n). See `mainloop` for `chunk`.
 
-    With `k_per_part`, a multiple of the tile's depth, K is split: `c` has a leading axis, with a sum for each part.
+    `parts` blocks share each sum of the last wave; by default, as many as pay.
     """
-    pieces = partition(c, (1,) * (c.ndim - 2) + (tile.m, tile.n))
-    part_steps = 0 if k_per_part is None else k_per_part // tile.k
-    _gemm(pieces, problem.a, problem.b, part_steps, tile.k, accumulator, chunk, k_per_part is not None)
+    a, b, _, m, n, k, _ = problem
+    info = target_info(str(c.device))
+    work = Workload(problem.batches, m, n, k, dtype.size, _operand(a, -1), _operand(b, -2))
+    gpu = Gpu(info["multiprocessors"], info["shared_bytes"], info["wgmma"])
+    choice = choose(work, dtype, gpu, 2 if chunk else 1, parts)
+    if choice.copies[0]:
+        a = _with_aligned_rows(a, allocate, transposed=not work.a.along_k)
+    if choice.copies[1]:
+        b = _with_aligned_rows(b, allocate, transposed=work.b.along_k)
+    pieces = partition(c, (1,) * (c.ndim - 2) + choice.tile[:2])
+    _hinted(choice.parts, choice.stages, choice.cluster)(pieces, a, b, choice.tile.k, accumulator(dtype), chunk)
+
+
+@functools.lru_cache(256)
+def _hinted(parts: int | None, stages: int | None, cluster: int | None) -> Kernel:
+    return _gemm.using(split=parts, stages=stages, cluster=cluster)
+
+
+def _operand(x: Array, k_axis: int) -> Operand:
+    """The start of `x` is taken to be aligned. If it is not, the product is only slower."""
+    strides, itemsize = (x.strides, x.dtype.size) if isinstance(x, Tensor) else (x.stride(), x.element_size())
+    return _describe(tuple(x.shape), strides, itemsize, k_axis)
+
+
+@functools.lru_cache(4096)
+def _describe(shape: Shape, strides: Shape, itemsize: int, k_axis: int) -> Operand:
+    inner = min((-1, -2), key=lambda axis: (shape[axis] == 1, abs(strides[axis])))
+    others = (strides[axis] * itemsize for axis in range(-len(shape), 0) if axis != inner and shape[axis] > 1)
+    alignment = math.gcd(LINE_BYTES, *others) if strides[inner] == 1 else 0
+    return Operand(inner == k_axis, alignment, math.prod(shape) * itemsize)
+
+
+def _with_aligned_rows(x: Array, allocate: Allocate, *, transposed: bool) -> Array:
+    """A copy of `x` that TMA can read, which is about twice as fast as threads are."""
+    order = (*range(x.ndim - 2), *((x.ndim - 1, x.ndim - 2) if transposed else (x.ndim - 2, x.ndim - 1)))
+    rows = x.permute(*order)
+    *outer, length = rows.shape
+    padded = allocate(x, (*outer, cdiv(length, 64) * 64))
+    _copy(partition(padded, (1,) * (x.ndim - 2) + _COPIED_PIECE), rows)
+    return padded[..., :length].permute(*order)

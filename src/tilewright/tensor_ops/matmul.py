@@ -9,12 +9,10 @@ from tilewright import dtypes
 from tilewright.dtypes import DType
 from tilewright.runtime.device import Device
 from tilewright.tensor_ops import complex_matmul, gemm
-from tilewright.tensor_ops.gemm import Problem, TileShape
+from tilewright.tensor_ops.gemm import Problem
 from tilewright.tensor_ops.mapping import as_operand, common_device
 from tilewright.tensors.geometry import row_major_strides
 from tilewright.tensors.tensor import Tensor, allocate
-
-_MAX_DEPTH = 64  # of a tile along K
 
 
 def matmul(a: Any, b: Any) -> Any:
@@ -34,10 +32,9 @@ def matmul(a: Any, b: Any) -> Any:
 
 
 def _multiply(problem: Problem, dtype: DType, device: Device) -> Tensor:
-    accumulator = dtypes.accumulator(dtype)
-    result_type = dtype if dtype.is_float else accumulator
+    result_type = dtype if dtype.is_float else dtypes.accumulator(dtype)
     c = allocate((*problem.batch, problem.m, problem.n), result_type, device)
-    gemm.launch_gemm(c, problem, _choose_tile(dtype, problem), accumulator)
+    gemm.launch_gemm(c, problem, dtype, lambda like, shape: allocate(shape, like.dtype, device))
     return c._view(problem.result_shape, row_major_strides(problem.result_shape))
 
 
@@ -46,24 +43,6 @@ def _problem(a: Tensor, b: Tensor) -> Problem:
         with contextlib.suppress(ValueError):  # from batches that do not broadcast
             return Problem.of(a, b)
     raise ValueError(f"tensors of shapes {a.shape} and {b.shape} do not multiply")
-
-
-def _choose_tile(dtype: DType, problem: Problem) -> TileShape:
-    """Unlike `ops.matmul`, `@` never splits K, so a small product gets smaller tiles."""
-    if dtype.kind == "complex":
-        candidates = [(32, 32)]
-    elif dtype.size == 2:
-        candidates = [(128, 256), (128, 128), (64, 64)]
-    elif dtype.size <= 4 or dtype.is_float:
-        candidates = [(128, 128), (64, 64)]
-    else:
-        candidates = [(64, 64)]
-    depth = min(max(gemm.DEPTH_BYTES // dtype.size, gemm.MIN_SIDE), _MAX_DEPTH)
-    tile = gemm.choose_tile(candidates, depth, problem.batches, problem.m, problem.n)
-    if dtype is dtypes.float64 and (tile.m, tile.n) == candidates[0]:
-        # Such a block is alone on its multiprocessor, so it pays for the start of each trip.
-        return tile._replace(k=2 * depth)
-    return tile
 
 
 def matmul_in_place(target: Tensor, other: Any) -> Any:

@@ -9,11 +9,25 @@ from tilewright.ops import arrays
 from tilewright.ops.arrays import Array, dtype_of, empty, require, require_shape, wide
 from tilewright.ops.decorator import operation
 from tilewright.ops.fallback import halvings, launch_first_that_fits
-from tilewright.ops.kernels.matmul import choose_chunk, choose_tile
-from tilewright.tensor_ops.gemm import MIN_SIDE, mainloop
+from tilewright.ops.kernels.matmul import choose_chunk
+from tilewright.tensor_ops.gemm import mainloop
+from tilewright.tensor_ops.gemm_costs import LINE_BYTES, Tile
+from tilewright.tensor_ops.gemm_tiles import least_side
 
 _CLEARING_BLOCKS = 64
 _CLEARED = 1024  # elements at a time
+_ENOUGH_PIECES = 96  # to keep most of a large GPU busy
+_LEAST_DEPTH = 16
+_PIECES = {4: [(128, 128), (64, 64)], 8: [(64, 64)]}  # by the element's size
+_NARROW_PIECES = [(128, 256), (128, 128), (64, 128)]
+
+
+def _choose_tile(dtype: tw.DType, groups: int, m: int, n: int) -> Tile:
+    """The largest that makes enough pieces. Only the device knows the groups' lengths, so `m` is their mean."""
+    for rows, columns in _PIECES.get(dtype.size, _NARROW_PIECES):
+        if groups * tw.cdiv(m, rows) * tw.cdiv(n, columns) >= _ENOUGH_PIECES:
+            break
+    return Tile(least_side(m, rows), least_side(n, columns), LINE_BYTES // dtype.size)
 
 
 @tw.kernel
@@ -53,7 +67,7 @@ def grouped_matmul(a: Array, b: Array, offsets: Array) -> Array:
     require_shape("offsets", offsets, (b.shape[0] + 1,))
     c = empty(a, (a.shape[0], b.shape[2]))
     groups, _, n = b.shape
-    tile = choose_tile(dtype_of(a), groups, tw.cdiv(a.shape[0], max(groups, 1)), n)
+    tile = _choose_tile(dtype_of(a), groups, tw.cdiv(a.shape[0], max(groups, 1)), n)
     if arrays.is_pytorch(c):
         arrays.require_integers("offsets", offsets)
         _clear_unless_ascending.using(grid=_CLEARING_BLOCKS)(c.reshape(-1), offsets, a.shape[0])
@@ -62,5 +76,5 @@ def grouped_matmul(a: Array, b: Array, offsets: Array) -> Array:
     def launch(depth: int) -> None:
         _grouped(pieces, a, b, depth)
 
-    launch_first_that_fits(launch, halvings(tile.k, MIN_SIDE), _grouped, a.device, a.dtype, tile)
+    launch_first_that_fits(launch, halvings(tile.k, _LEAST_DEPTH), _grouped, a.device, a.dtype, tile)
     return c
