@@ -50,14 +50,17 @@ def require_close(name: str, result: Any, expected: Any, tolerance: float) -> No
         raise SystemExit(f"{name} is wrong: its relative error is {error:.1e}")
 
 
-def device_seconds(entrants: list[Run], rounds: int = 9, calls: int = 10) -> list[float]:
-    """Median seconds a call on the GPU. Entrants take turns, after a pause, so that heat and clocks treat all alike."""
+def device_seconds(entrants: list[Run], rounds: int = 9, calls: int = 10, pause: float = 1) -> list[float]:
+    """Median seconds a call on the GPU. Entrants take turns, after a pause, so that heat and clocks treat all alike.
+
+    `pause` scales that, and the host's head start.
+    """
     import torch
 
     def turn(run: Run) -> float:
-        time.sleep(0.03)
+        time.sleep(0.03 * pause)
         start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-        torch.cuda._sleep(_HEAD_START_CYCLES)
+        torch.cuda._sleep(int(_HEAD_START_CYCLES * pause))
         run(), run()
         start.record()
         for _ in range(calls):

@@ -13,19 +13,23 @@ LINE_BYTES, VECTOR_BYTES = 128, 16
 _UNIT_AREA = 128 * 256  # what is said of a piece is said of one of this many elements
 _BAND_HEIGHT = 16  # of the pieces that run together
 
-_LAUNCH, _CLUSTER_LAUNCH = 2.28, 0.6
-_MULTIPLY_ADD = 0.218 / (_UNIT_AREA * 64)
-_FULL_LOAD = 0.84  # how much slower that is when every multiprocessor draws power
-_SHARED_LINE = 0.000348  # to read or write a line of shared memory
-_REQUEST, _L2_LINE = 0.00033, 0.000769  # to ask for a line, and for L2 to serve one to each multiprocessor
-_STRADDLING = {16: 1.96, 32: 0.83, 64: 0.615}  # more of both, by the bytes to which rows are aligned
+_LAUNCH = 2.39
+_MULTIPLY_ADD = 1.01e-7
+_FULL_LOAD = 1.06  # how much slower that is when every multiprocessor is busy
+_SHARED_LINE = 0.000294  # to read or write a line of shared memory
+_REQUEST, _L2_LINE = 0.00029, 0.00105  # to ask for a line, and for L2 to serve one to each multiprocessor
+_STRADDLING = {16: 1.09, 32: 0.431, 64: 0.304}  # how many more of both, by the bytes to which rows are aligned
+_UNALIGNED = 5  # the same where threads must store
+_CLIPPED_LINE = 0.00136  # past the end of `a`, which TMA is slow to fill with zeros
+_LAST_ROW = 0.593  # how much the others wait for the blocks that have such lines
 _COPIED_LINE, _COPIED_TRIP = 0.005, 0.6  # by threads, where TMA cannot
-_MISS_LATENCY = 0.451
-_STORE, _STRADDLING_STORE = 1.43, 0.263
-_SIGNAL, _WRITE_PARTS, _READ_PART, _NEXT_PART = 1.38, 3.77, 1.33, 0.0274
-_MEMORY_BYTES, _COPY_BYTES = 3.18e6, 2.8e6  # in a microsecond
-_L2_BYTES, _L2_SPREAD = 18e6, 15e6  # at which half of the reads miss, and how gradually that changes
-_REREAD = 0.107
+_MISS_LATENCY = 0.421
+_STORE = 1.03
+_STRADDLING_STORE, _TRANSPOSED_STORE = 0.813, 0.542  # how much slower those are
+_SIGNAL, _WRITE_PARTS, _READ_PART, _NEXT_PART = 1.35, 2.52, 1.31, 0.0253
+_MEMORY_BYTES, _COPY_BYTES = 3.22e6, 2.8e6  # in a microsecond
+_L2_BYTES, _L2_SPREAD = 12.8e6, 15e6  # at which half of the reads miss, and how gradually that changes
+_REREAD = 0.0722  # how much of what is read again comes from memory
 
 
 class Tile(NamedTuple):
@@ -67,7 +71,7 @@ def copy_time(operand: Operand) -> float:
     return _LAUNCH + 2 * operand.nbytes / _COPY_BYTES
 
 
-def gemm_time(work: Workload, machine: Machine, tile: Tile, parts: int, cluster: int) -> float:
+def gemm_time(work: Workload, machine: Machine, tile: Tile, parts: int) -> float:
     """The pieces of the last wave are split into `parts`."""
     (rows, columns), blocks = count_pieces(work, tile), machine.multiprocessors
     pieces, trips, area = work.batches * rows * columns, -(-work.k // tile.k), tile.m * tile.n / _UNIT_AREA
@@ -78,8 +82,9 @@ def gemm_time(work: Workload, machine: Machine, tile: Tile, parts: int, cluster:
 
     nbytes = work.a.nbytes + work.b.nbytes + work.batches * work.m * work.n * work.itemsize
     misses = 1 / (1 + math.exp((_L2_BYTES - nbytes) / _L2_SPREAD))
-    full_trip, last_trip = (_trip_time(work, machine, tile, cluster, load, misses) for load in (1, last_load))
+    full_trip, last_trip = (_trip_time(work, machine, tile, load, misses) for load in (1, last_load))
     store = _STORE * area * (1 + _STRADDLING_STORE * _straddling(math.gcd(work.n * work.itemsize, LINE_BYTES)))
+    store *= 1 + _TRANSPOSED_STORE * _is_transposed(tile)
     busy = full_waves * (trips * full_trip + store) + last_waves * trips / parts * last_trip + store
     if parts > 1:
         busy += last_waves * (_SIGNAL + _WRITE_PARTS * area * last_load)
@@ -90,17 +95,18 @@ def gemm_time(work: Workload, machine: Machine, tile: Tile, parts: int, cluster:
     of_a = max(pieces / blocks * band_bytes * min(band_bytes / _L2_BYTES, 1) - work.a.nbytes, 0)
     of_b = (rows - 1) // _BAND_HEIGHT * work.b.nbytes
     memory = misses * (nbytes + _REREAD * (of_a + of_b)) / _MEMORY_BYTES
-    return _LAUNCH + _CLUSTER_LAUNCH * (cluster > 1) + math.hypot(busy, memory)
+    return _LAUNCH + math.hypot(busy, memory)
 
 
-def _trip_time(work: Workload, machine: Machine, tile: Tile, cluster: int, load: float, misses: float) -> float:
+def _trip_time(work: Workload, machine: Machine, tile: Tile, load: float, misses: float) -> float:
     """`load` is the fraction of the multiprocessors that are busy."""
     rows, columns = count_pieces(work, tile)
     depth = tile.k * work.itemsize / LINE_BYTES  # in lines
     box = LINE_BYTES // work.itemsize
     width = tile.n if work.b.along_k or tile.n < box else -(-tile.n // box) * box
-    shares_b = cluster > 1 and rows % 2 == 0 and (columns % 2 == 1 or tile.n > tile.m)
-    shares_a = cluster > 1 and not shares_b
+    # Two blocks share the larger tile that they can, and each asks for half of it.
+    shares_b = rows % 2 == 0 and (columns % 2 == 1 or tile.n > tile.m)
+    shares_a = columns % 2 == 0 and not shares_b
 
     requested = copied = 0.0
     for operand, lines, is_shared in ((work.a, work.m / rows * depth, shares_a), (work.b, width * depth, shares_b)):
@@ -108,19 +114,24 @@ def _trip_time(work: Workload, machine: Machine, tile: Tile, cluster: int, load:
             requested += lines * (1 + _straddling(operand.alignment)) / (1 + is_shared)
         else:
             copied += lines * (1 + misses) / (2 if operand.alignment >= 4 else 1)
+    clipped = (rows * tile.m - work.m) * depth * (1 / rows + _LAST_ROW / (1 + shares_a))
 
-    # The engine's rows come in powers of two, from 64, so they are the side that wastes less.
-    tall, wide = min(((_engine_rows(tile.m), tile.n), (_engine_rows(tile.n), tile.m)), key=math.prod)
+    tall, wide = (_engine_rows(tile.n), tile.m) if _is_transposed(tile) else (_engine_rows(tile.m), tile.n)
     multiplying = _MULTIPLY_ADD * tall * wide * tile.k * (1 + _FULL_LOAD * load)
     staging = _SHARED_LINE * (tall // 64 * (64 + wide) + tile.m + tile.n) * tile.k / 64
     stages = min(tile.stages, max(int(0.93 * machine.shared_bytes / ((tile.m + width) * depth * LINE_BYTES)), 2))
     return math.hypot(
         machine.slowness * math.hypot(multiplying, staging),
-        _REQUEST * requested,
+        _REQUEST * requested + _CLIPPED_LINE * clipped,
         _L2_LINE * requested * load,
         max(_COPIED_LINE * copied, _COPIED_TRIP) if copied else 0,
         _MISS_LATENCY * misses / (stages - 1),
     )
+
+
+def _is_transposed(tile: Tile) -> bool:
+    """The engine's rows come in powers of two, from 64, so they are the side that wastes less."""
+    return _engine_rows(tile.n) * tile.m < _engine_rows(tile.m) * tile.n
 
 
 def _engine_rows(size: int) -> int:
@@ -128,4 +139,4 @@ def _engine_rows(size: int) -> int:
 
 
 def _straddling(alignment: int) -> float:
-    return _STRADDLING.get(alignment, 0 if alignment == LINE_BYTES else 5 * _STRADDLING[VECTOR_BYTES])
+    return _STRADDLING.get(alignment, 0 if alignment == LINE_BYTES else _UNALIGNED)

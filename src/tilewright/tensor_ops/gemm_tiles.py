@@ -19,14 +19,12 @@ _LARGE_SHARED_BYTES = 200 * 1024
 # For 16-bit `wgmma`, which takes any width along one side.
 _WGMMA_TILES = (
     *(Tile(m, 64, 128, stages=8) for m in (8, 16, 32, 48)),
-    *(Tile(64, n, 64, stages=8) for n in (32, 64, 128)),
-    *(Tile(m, 128, 64) for m in (8, 16, 32, 80, 96, 144, 160, 192)),
-    *(Tile(m, 256, 64) for m in (64, 80, 96, 144, 160, 176, 192)),
-    *(Tile(128, n, 64) for n in (64, 96, 128, 160, 192, 224, 256)),
-    *(Tile(256, n, 64) for n in (128, 160, 192)),
-    Tile(64, 192, 64),
-    Tile(80, 64, 64, 8),
-    Tile(144, 64, 64, 8),
+    *(Tile(m, 64, 64, stages=8) for m in (80, 144)),
+    *(Tile(64, n, 64, stages=8) for n in (32, 64, 128, 192, 256)),
+    *(Tile(m, 128, 64) for m in (8, 16, 32, 80, 144, 160)),
+    *(Tile(m, 256, 64) for m in (80, 144, 160, 176)),
+    *(Tile(128, n, 64) for n in (96, 128, 160, 192, 224, 256)),
+    Tile(256, 192, 64),
 )
 _OTHER_PIECES = ((128, 256), (128, 128), (64, 128), (64, 64), (32, 32))
 
@@ -45,7 +43,6 @@ class Choice(NamedTuple):
     tile: Tile
     parts: int | None
     stages: int | None
-    cluster: int | None
     copies: tuple[bool, bool]  # whether `a` and `b` are first copied to where their rows are aligned
 
 
@@ -57,9 +54,9 @@ def choose(work: Workload, dtype: DType, gpu: Gpu, sums: int = 1, parts: int | N
     tiles = _wgmma_tiles(work.m) if is_fitted else _other_tiles(dtype, gpu, sums)
     candidates = dict.fromkeys(_shrunk(tile, work) for tile in tiles)
     if not work.batches * work.m * work.n * work.k:
-        return Choice(next(iter(candidates)), 1, None, None, (False, False))
+        return Choice(next(iter(candidates)), 1, None, (False, False))
     _, best = min(_timed_choices(work, machine, list(candidates), parts), key=lambda timed: timed[0])
-    return best._replace(stages=best.tile.stages) if is_fitted else best._replace(parts=parts, cluster=None)
+    return best._replace(stages=best.tile.stages) if is_fitted else best._replace(parts=parts)
 
 
 def least_side(length: int, most: int) -> int:
@@ -109,10 +106,9 @@ def _timed_choices(
         copying = copies_a * gemm_costs.copy_time(work.a) + copies_b * gemm_costs.copy_time(work.b)
         copied = work._replace(a=_aligned(work.a) if copies_a else work.a, b=_aligned(work.b) if copies_b else work.b)
         for tile in tiles:
-            all_parts = [given] if given else _parts_to_try(work, machine, tile)
-            for parts, cluster in itertools.product(all_parts, _clusters_to_try(copied, tile)):
-                time = copying + gemm_costs.gemm_time(copied, machine, tile, parts, cluster)
-                yield time, Choice(tile, parts, None, cluster, (copies_a, copies_b))
+            for parts in [given] if given else _parts_to_try(work, machine, tile):
+                time = copying + gemm_costs.gemm_time(copied, machine, tile, parts)
+                yield time, Choice(tile, parts, None, (copies_a, copies_b))
 
 
 def _may_copy(operand: Operand) -> tuple[bool, ...]:
@@ -132,9 +128,3 @@ def _parts_to_try(work: Workload, machine: Machine, tile: Tile) -> list[int]:
     if filling == 1 and work.batches * rows * columns < 2 * machine.multiprocessors:
         counts = [waves * machine.multiprocessors // remaining for waves in (2, 3)]
     return sorted({1, *(count for count in counts if 2 * count * tile.k <= work.k)})
-
-
-def _clusters_to_try(work: Workload, tile: Tile) -> tuple[int, ...]:
-    rows, columns = gemm_costs.count_pieces(work, tile)
-    by_tma = min(work.a.alignment, work.b.alignment) >= VECTOR_BYTES
-    return (1, 2) if by_tma and (rows % 2 == 0 or columns % 2 == 0) else (1,)

@@ -9,6 +9,7 @@ from tilewright.ops.decorator import operation
 from tilewright.ops.kernels.sizes import rows_within, tile_size
 from tilewright.tensor_ops import gemm
 from tilewright.tensor_ops.gemm import Problem
+from tilewright.tensor_ops.gemm_costs import VECTOR_BYTES
 
 _CHUNK_STEPS = 8
 _GEMV_ELEMENTS = 2048  # of a tile
@@ -29,13 +30,19 @@ def _gemv(y: tw.Out, w: tw.In, x: tw.In, BK: tw.Const) -> None:
     y.store(total.sum(axis=1))
 
 
+def _streams_faster_by_tma(matrix: Array) -> bool:
+    """Then the GEMM's thinnest tiles are at least as fast."""
+    is_aligned = dtype_of(matrix).size == 2 and strides_of(matrix)[-2] * 2 % VECTOR_BYTES == 0
+    return is_aligned and tw.target_info(str(matrix.device))["wgmma"]
+
+
 def _try_gemv(problem: Problem) -> Array | None:
     """Multiply one matrix by one vector, if that is the problem and the matrix is contiguous along K."""
     a, b, _, m, n, k, _ = problem
     if 1 not in (m, n) or problem.batches != 1:
         return None
     matrix, vector = (swapped(b, -2), a) if m == 1 else (a, b)
-    if strides_of(matrix)[-1] != 1:
+    if strides_of(matrix)[-1] != 1 or (m == 1 and _streams_faster_by_tma(matrix)):
         return None
     y = empty(a, (m * n,))
     depth = min(tile_size(k), _GEMV_DEPTH)

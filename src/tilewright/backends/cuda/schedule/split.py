@@ -26,7 +26,7 @@ from tilewright.transforms.splitting import Costs, split_loop
 
 # What one multiprocessor does in a cycle, and some times in cycles.
 _BYTES, _ELEMENTS, _WGMMA_PRODUCTS = 48, 128, 2048
-_SHORTEST_TRIP, _SHORTEST_READ, _SIGNAL = 200, 100, 1500
+_SHORTEST_TRIP, _SHORTEST_READ, _LATENCY, _SIGNAL = 200, 100, 1000, 2000
 
 _INNER_TRIPS = 8  # assumed of an inner loop whose length is not a constant
 _UNKNOWN_TRIPS = 256  # and of the loop itself, where only the device can count them
@@ -117,7 +117,8 @@ def _costs(found: Accumulation, target: Target) -> Costs:
     trip = max(_cycles(found.loop.body, target), _SHORTEST_TRIP)
     moving = sum(value.size * max(value.dtype.size, 4) for value in found.loop.carried) / _BYTES
     reading = max(moving, _SHORTEST_READ) / trip
-    return Costs(handover=(moving + _SIGNAL) / trip, reading=reading, stagger=reading * (moving > _SIGNAL / 4))
+    stagger = (moving + _LATENCY) / trip if moving > _LATENCY / 2 else 0
+    return Costs(handover=(moving + _SIGNAL) / trip, reading=reading, stagger=stagger)
 
 
 def _cycles(region: Region, target: Target) -> float:
