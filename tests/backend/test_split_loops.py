@@ -23,6 +23,7 @@ SPLIT = "is split among"
     [
         ((64, 32, 300), (64, 32), 3),
         ((128, 40, 200), (64, 24), 2),  # clusters, and padding
+        ((192, 40, 100), (192, 40), 2),  # three warpgroups
         ((80, 16, 100), (16, 16), 7),  # a whole wave first, and more parts than trips
     ],
 )
@@ -160,7 +161,7 @@ def test_the_emulator_finds_a_broken_handover(emulated_sum, monkeypatch, lost):
 
     def with_no_barrier(*args):
         with monkeypatch.context() as patch:
-            patch.setattr(ThreadBuilder, "barrier", lambda self: None)
+            patch.setattr(ThreadBuilder, "barrier", lambda *args: None)
             return hand_over(*args)
 
     monkeypatch.setattr(

@@ -106,6 +106,7 @@ def test_the_code_is_the_target_s_and_the_cubin_the_gpu_s(pretend, run_as, name)
     assert compiled.cuda == own.cuda and "for 'sm_90a'" in compiled.log and f"for '{name}" in own.log
     assert tw.target_info() == {
         "name": name,
+        "multiprocessors": 8,
         "shared_bytes": 99 * 1024,
         "tile_bytes": 2**20 if name == "sm_120" else 2**18,
         "tma": name == "sm_120",

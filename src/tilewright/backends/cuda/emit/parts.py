@@ -59,12 +59,15 @@ def _words_of(sums: Sequence[_Sum]) -> int:
 
 def slot_bytes(kernel: ScheduledProgram) -> int:
     """What one part takes of the workspace, or 0 if the kernel is not split."""
-    return sum(4 * kernel.threads * _words_of(_sums_of(kernel, op)) for op in kernel.program.body.find(CombineParts))
+    return sum(
+        4 * kernel.computing_threads * _words_of(_sums_of(kernel, op)) for op in kernel.program.body.find(CombineParts)
+    )
 
 
 class PartCombiner:
     def __init__(self, emit: ThreadBuilder, kernel: ScheduledProgram, op: CombineParts, part: Part) -> None:
         self.emit, self.part, self.sums = emit, part, _sums_of(kernel, op)
+        self.threads = kernel.computing_threads
         self.words = _words_of(self.sums)
         self.width = min(self.words, _VECTOR)
         # Small sums are loaded for several parts at once, since a load takes far longer than its addition.
@@ -119,7 +122,7 @@ class PartCombiner:
         words = [word for value in totals for word in _to_words(emit, value)]
         words += [emit.const(0, uint32)] * (self.words - self.sums[-1].stop)
         emit.insert(StoreGlobal(self._offsets(slot), emit.true(), emit.join(words), _ROOT, self.width, adds=False))
-        emit.barrier()
+        emit.barrier(self.threads)
         mark = emit.or_(emit.shl(1, number), emit.where(emit.eq(number, 0), emit.shl(slot, MAX_PARTS), 0))
         seen = emit.add(self._counter("add", "acq_rel", mark, self.is_first), mark)
         is_last = self._has_bits(seen, emit.const(0, uint32), parts)
@@ -128,7 +131,7 @@ class PartCombiner:
     def _take_over(self, parts: Value) -> list[Value]:
         emit = self.emit
         first = emit.shr(self._counter("load", "relaxed", emit.const(0, uint32), emit.true()), MAX_PARTS)
-        emit.barrier()  # before the counter is reset
+        emit.barrier(self.threads)  # before the counter is reset
         nothing = [
             emit.broadcast(emit.const(identity(each.kind, each.dtype), each.dtype), vector(len(each.registers)))
             for each in self.sums
@@ -150,16 +153,16 @@ class PartCombiner:
         emit = self.emit
         wanted = emit.sub(emit.shl(1, stop), emit.shl(1, start))
         has_all = emit.and_(self.is_first, emit.eq(emit.and_(seen, wanted), wanted))
-        return emit.result(BarrierAny(has_all, emit.threads), bool_)
+        return emit.result(BarrierAny(has_all, self.threads), bool_)
 
     # The slots.
 
     def _offsets(self, number: Value) -> Value:
         """Neighbouring threads have neighbouring vectors."""
-        emit, row = self.emit, self.emit.threads * self.width
+        emit, row = self.emit, self.threads * self.width
         slot = emit.add(emit.mul(self.part.piece, self.part.parts), number)
         within = emit.add(emit.mul(emit.cast(emit.thread, uint32), self.width), COUNTERS)
-        first = emit.cast(emit.add(emit.mul(slot, emit.threads * self.words), within), int64)
+        first = emit.cast(emit.add(emit.mul(slot, self.threads * self.words), within), int64)
         vectors = self.words // self.width
         return emit.broadcast(emit.add(first, emit.table(range(0, vectors * row, row), int64)), vector(vectors))
 
