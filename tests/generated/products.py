@@ -17,12 +17,13 @@ _FIRST_SUMS = (
 
 class ProductWriter(TileWriter):
     def program(self, adds=False, skips=False, unusual=False, streams=False):
-        self.piece = rows, columns = self.pick((16, 16), (32, 32), (64, 16), (64, 32), (64, 32), (64, 64), (128, 32))
+        usual = self.pick((16, 16), (32, 32), (64, 16), (64, 32), (64, 32), (64, 64), (128, 32))
         if unusual and self.chance(0.5):
-            self.piece = rows, columns = self.pick((2, 32), (4, 16), (8, 32), (8, 64))
+            usual = self.pick((2, 32), (4, 16), (8, 32), (8, 64))
+        self.piece = rows, columns = tuple(map(self.size, usual))
         self.unusual = unusual  # few rows, batches, and operands that threads convert or look up
         self.streams = streams  # the loops have no products at all
-        self.inner = self.pick(16, 32, 32, 64)
+        self.inner = self.size(self.pick(16, 32, 32, 64))
         self.is_regular = self.chance(0.5)  # every operand can then be fetched ahead, so products can overlap
         opening = [
             f"(i, j), (R, C), S, K, u = y.index, {self.piece}, {self.piece}, {self.inner}, n",
@@ -110,20 +111,26 @@ class ProductWriter(TileWriter):
         if self.is_regular and self.chance(0.7):
             return f"{self.view()}.load(({corner[0]}, {corner[1]}), ({rows}, {columns}))"
         pages = f"x[0].gather(tw.arange({rows}) // 8 % 4)[:, None] * {self.pick(14, 14, 14, 17)}"
+        halved = [
+            f"w.load(({corner[0]}, {corner[1]}), ({rows} // 2, 2 * {columns})).reshape({rows}, {columns})",
+            f"w.load((p, 8), ({rows} // 2, {columns}))[:, None].broadcast_to(({rows} // 2, 2, {columns}))"
+            f".reshape({rows}, {columns})",
+        ]
         return self.pick(
             f"w.gather((({picks})[:, None], {run}), mask={inside})",
             f"w.gather(({pages} + tw.arange({rows})[:, None] % 8, {run}), mask={inside} & ({picks} > 9)[:, None])",
             "w.gather((rows, columns + p * 8 % 16))" if (rows, columns) == ("R", "K") else
             f"(w.load(({corner[0]}, {corner[1]}), ({rows}, {columns})) * w.load((p, 8), (1, {columns})))",
-            f"w.load(({corner[0]}, {corner[1]}), ({rows} // 2, 2 * {columns})).reshape({rows}, {columns})",
-            f"w.load((p, 8), ({rows} // 2, {columns}))[:, None].broadcast_to(({rows} // 2, 2, {columns}))"
-            f".reshape({rows}, {columns})",
+            *halved * self.is_even(rows),
             *[f"{self.view()}.load(({corner[0]}, {corner[1]}), ({rows}, {columns}), fill={fill})"] * 5,
             *[f"{self.view()}.load(({corner[1]}, {corner[0]}), ({columns}, {rows})).T"] * 2,
             f"w.gather(({picks}, slice(0, {columns})))",
             f"w.gather((({picks})[:, None], tw.arange({columns}) + p), mask=tw.arange({columns}) < 9 + u % 50)",
             f"w.load(({corner[0]}, {corner[1]}), ({rows}, 2 * {columns}))[:, {self.pick(f'{columns}:', '::2')}]",
         )  # fmt: skip
+
+    def is_even(self, size):
+        return {"R": self.piece[0], "C": self.piece[1], "K": self.inner}.get(size, 2) % 2 == 0
 
     def product(self):
         if self.streams:
@@ -141,7 +148,8 @@ class ProductWriter(TileWriter):
     def unusual_product(self, left, right):
         batches = f"{left}.reshape(2, R // 2, K) @ {self.operand('(2 * K)', 'C')}.reshape(2, K, C)"
         return self.pick(
-            f"acc += ({batches}).reshape(S)", f"acc -= ({batches}).reshape(S)", f"other += {left} @ ({right} * 2 - 1)",
+            *[f"acc += ({batches}).reshape(S)", f"acc -= ({batches}).reshape(S)"] * self.is_even("R"),
+            f"other += {left} @ ({right} * 2 - 1)",
             f"acc += {left} @ w[3].gather({right}.astype(tw.int32) + {self.pick(9, 9, 9, 1)})",
         )  # fmt: skip
 

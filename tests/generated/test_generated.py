@@ -21,9 +21,10 @@ def test_float64_formulas_agree_with_python(device, tmp_path):
         formulas.evaluate(seed, tmp_path, device)
 
 
-def test_generated_products_agree(real_device, tmp_path):
+@pytest.mark.parametrize("seeds", [range(1, 9), range(1000, 1004)], ids=["powers of two", "any sizes"])
+def test_generated_products_agree(real_device, tmp_path, seeds):
     names = ["cuda"] if real_device == "cuda" else ["sm_90a", "sm_80"]
-    assert [products.multiply(seed, tmp_path, *names) for seed in range(1, 9)].count("ran") >= 5
+    assert [products.multiply(seed, tmp_path, *names) for seed in seeds].count("ran") > len(seeds) / 2
 
 
 def test_generated_split_loops_agree(real_device, tmp_path):

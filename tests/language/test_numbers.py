@@ -223,3 +223,15 @@ def test_random_numbers_follow_their_distributions(real_device):
     )
     np.testing.assert_array_equal(uniform, tw.rand(1 << 16, seed=1, device="cpu").numpy())
     assert (uniform != tw.rand(1 << 16, seed=2).numpy()).mean() > 0.99
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.int16, np.int32])
+def test_the_greatest_of_several_negated_integers(device, dtype):
+    """Some releases of ptxas lose one of these negations."""
+    a, b, c = np.random.default_rng(0).integers(-100, 100, (3, 64)).astype(dtype)
+
+    def extremes(a, b, c, xp):
+        negated = xp.maximum(xp.maximum(-a, -b), -c) ^ xp.minimum(xp.minimum(0 - a, 0 - b), 0 - c)
+        return negated ^ xp.maximum(xp.maximum(abs(a), b * -1), abs(c))
+
+    check_tiles(lambda *tiles: extremes(*tiles, tw), a, b, c, expected=extremes(a, b, c, np))

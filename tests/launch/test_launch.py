@@ -38,7 +38,6 @@ def test_defaults_and_keywords(real_device):
         (lambda z, x: affine(z.partition(4), x, shift=2**63), ValueError, "does not fit"),
         (lambda z, x: affine(z.partition(4), x, NEGATE=[1]), TypeError, "tw.Const"),
         (lambda z, x: affine(z.partition(4), x, NEGATE=x), TypeError, "tw.Const"),
-        (lambda z, x: affine(z.partition(3), x), tw.CompileError, "Use 2 or 4"),
         (lambda z, x: affine(z.partition(None), x), tw.CompileError, "run time"),
         (lambda z, x: z.partition(0), ValueError, "positive"),
         (lambda z, x: z.partition(1.5), TypeError, "integer"),

@@ -50,7 +50,9 @@ def _rows_and_targets(logits: Array, targets: Array, reduction: str) -> tuple[Ar
 
 def _total_and_weight(losses: Array, flat: Array, dtype: tw.DType, reduction: str, ignored: int) -> tuple[Array, Array]:
     total, weight = empty(flat, (), dtype), empty(flat, (), dtype)
-    _reduce(tw.partition(total, ()), tw.partition(weight, ()), losses, flat, ignored, reduction == "mean")
+    needed = reduction == "mean" or (reduction == "sum" and losses is not None)
+    pieces = tw.partition(total, ()), tw.partition(weight, ())
+    _reduce(*pieces, losses, flat if needed else flat[:0], ignored, reduction == "mean")
     return total, weight
 
 

@@ -45,6 +45,8 @@ class Arithmetic(OpPrinter):
             self._wide_sums += len(set(rows))
             if self._wide_sums > _MAX_VISIBLE_SUMS:
                 return "opaque_sum({0}, {1})"
+        if dtype.is_integer and dtype.size <= 4 and (negation := _opaque_negation(op)):
+            return negation
         spelling = ELEMENTWISE[op.kind].spelling(dtype)
         assert spelling is not None, "the verifier has checked the type"
         return spelling
@@ -126,6 +128,16 @@ class Arithmetic(OpPrinter):
             out.asm(text, outputs, inputs)
             for result, name in zip(op.results, names, strict=True):
                 out.elements[result].append(out.declare(c_type(result.dtype), name))
+
+
+def _opaque_negation(op: Apply) -> str | None:
+    """ptxas 13.0 drops the negation of an operand when it fuses two integer minima or maxima, so it must see none."""
+    constants = [value.constant for value in op.inputs]
+    if op.kind == "abs" and op.result.dtype.kind == "int":
+        return "({T})opaque_abs({0})"
+    if op.kind == "neg" or (op.kind == "mul" and constants[1] == -1):
+        return "({T})opaque_negation({0})"
+    return "({T})opaque_negation({1})" if op.kind == "sub" and constants[0] == 0 else None
 
 
 def _shares_divisors(rows: list[tuple[str, ...]]) -> bool:

@@ -32,6 +32,8 @@ template <class T, class U> DEVICE T integer_power(T base, T exponent) {
   return result;
 }
 DEVICE u64 opaque_sum(u64 a, u64 b) { asm("add.u64 %0, %0, %1;" : "+l"(a) : "l"(b)); return a; }
+DEVICE u32 opaque_negation(u32 a) { asm("not.b32 %0, %0; add.s32 %0, %0, 1;" : "+r"(a)); return a; }
+DEVICE i32 opaque_abs(i32 a) { asm("abs.s32 %0, %0;" : "+r"(a)); return a; }
 DEVICE u32 and_xor(u32 a, u32 b, u32 c) { asm("lop3.b32 %0, %0, %1, %2, 0x6a;" : "+r"(a) : "r"(b), "r"(c)); return a; }
 DEVICE int count_ones(u32 x) { return __popc(x); }
 DEVICE int count_ones(u64 x) { return __popcll(x); }

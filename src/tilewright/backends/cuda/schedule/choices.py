@@ -94,9 +94,10 @@ def choose(program: Program, setting: Setting, no_room: NoRoom) -> Choices:
     _refuse_oversized(
         program, tiles, {dot for dot, choice in mma.items() if choice.engine != "fma"}, spreading, setting.target
     )
-    matrices = ((memory, program.roots[name]) for name, memory in setting.memory if len(memory.order) > 1)
+    matrices = ((memory, program.roots[name]) for name, memory in setting.memory if name in program.roots)
     is_misaligned = any(
-        x.contiguous and x.alignment * root.dtype.size < 8 and root.dtype.size < 4 for x, root in matrices
+        len(x.order) > 1 and x.contiguous and x.alignment * root.dtype.size < 8 and root.dtype.size < 4
+        for x, root in matrices
     )
     wanted = choose_threads(program, tiles, mma, setting.hints.warps, prefetch, spread, is_misaligned)
     threads = min(wanted, _MAX_CONSUMERS if prefetch.has_producer else BLOCK)
