@@ -145,3 +145,28 @@ def test_192_rows_take_three_warpgroups_unless_they_must_meet(device, axis, thre
     (a, xs), (b, ys), c = whole_numbers(192, 32), whole_numbers(32, 160), tw.zeros((192, 160))
     launch_saying(lowered, c.partition((192, 160)), a, b, says=[f"a block has {threads} threads"])
     np.testing.assert_array_equal(c.numpy(), xs @ ys - (xs @ ys).max(axis, keepdims=True))
+
+
+def test_the_fourth_warpgroup_starts_if_only_it_holds_some_rows(device):
+    @tw.kernel
+    def beside(c: tw.Out, p: tw.Out, q: tw.Out, a: tw.In, u: tw.In):
+        c.store(a.load((0, 0), (192, 32)) @ a.load((0, 0), (32, 160)))
+        p.store(u.load((0, 0), p.shape))
+        q.store(u.load((0, 0), q.shape))
+
+    outputs = [tw.zeros(shape) for shape in ((192, 160), (96, 16), (120, 12))]
+    beside(*(out.partition(out.shape) for out in outputs), tw.ones((192, 160), tw.float16), tw.ones((128, 16)))
+    assert [np.unique(out.numpy()).tolist() for out in outputs] == [[32], [1], [1]]
+
+
+@pytest.mark.parametrize("dtype", [tw.int32, tw.int64])
+@pytest.mark.parametrize("limit", [-(2**31), -1, 0, 700, 1535, 2047, 2**31 - 1])
+def test_positions_are_compared_with_any_limit(device, dtype, limit):
+    @tw.kernel
+    def below(y: tw.Out, limit: int):
+        positions, bound = tw.arange(2000, dtype=dtype), dtype(limit)
+        y.store((positions < bound) + 2 * (positions[None] < max(bound, 1500)))
+
+    y = tw.zeros((2, 2000), tw.int32)
+    below.using(warps=1)(y.partition(y.shape), limit)
+    assert (y.numpy() == (np.arange(2000) < limit) + 2 * (np.arange(2000) < max(limit, 1500))).all()

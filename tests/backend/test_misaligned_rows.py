@@ -61,3 +61,16 @@ def test_a_stencil_shifts_its_few_elements_in_registers(device):
     launch_saying(differences, y.partition((16, 128)), tw.tensor(xs), says=["16-byte accesses, shifted in registers"])
     after, before = np.pad(xs, ((0, 0), (0, 1)), constant_values=2)[:, 1:], np.pad(xs, ((0, 0), (3, 0)))[:, :-3]
     np.testing.assert_array_equal(y.numpy(), after - before)
+
+
+@tw.kernel
+def incremented(y: tw.Out):
+    y.store(y.load() + 1)
+
+
+@pytest.mark.parametrize(("shape", "piece"), [((1, 1001), (4, 1002)), ((4093,), (4096,))], ids=str)
+def test_a_lone_row_with_a_cut_vector_is_updated_in_place(device, shape, piece):
+    ys = integers(*shape, dtype=np.float16)
+    y = tw.tensor(ys)
+    incremented(y.partition(piece))
+    np.testing.assert_array_equal(y.numpy(), ys + 1)

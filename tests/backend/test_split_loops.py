@@ -204,7 +204,7 @@ def stopping(y: tw.Out, x: tw.In):
         (loop_with(lambda a, b, t, y: (b + t, a + t)), "not just a sum"),
         (loop_with(lambda a, b, t, y: (a + t if t.max() > 0 else t, b + t)), "not just a sum"),
         (loop_with(lambda a, b, t, y: (t, b + t)), "not just a sum"),
-        (loop_with(lambda a, b, t, y: (a + t, b + t), tw.bfloat16), "rounds a value to bfloat16"),
+        (loop_with(lambda a, b, t, y: (a + t, b + t), tw.bfloat16), "carries a bfloat16 value"),
         (loop_with(lambda a, b, t, y: (y.store(t), a + t, b)[1:]), "writes or prints before"),
         (loop_with(lambda a, b, t, y: (a + t, b), after=lambda a, x: a @ x.load((0, 0), a.shape)), "a product follows"),
         (stopping, "may end early"),
@@ -250,3 +250,22 @@ def test_the_workspace_is_bounded():
     block = BlockShape(384, 0, cluster=2, pieces_per_block=1, resident=True, slot_bytes=128 << 10)
     assert block.deal(164, 132, Split(9, 132, is_forced=False)) == (132, 132, 4, 4 * COUNTERS + (16 << 20))
     assert block.deal(100, 132, Split(999, 132, is_forced=True)).parts == 5
+
+
+@tw.kernel
+def centred_column_sums(y: tw.Out, x: tw.In):
+    total = tw.zeros(y.shape)
+    for i in range(x.shape[0]):
+        total += x[i].load(y.offset[0], y.shape)
+    y.store(total - total.max())
+
+
+def test_the_parts_of_small_pieces_share_a_block(device):
+    xs, y = integers(300, 32, dtype=np.float32), tw.zeros(32)
+    launch_saying(centred_column_sums, y.partition(32), tw.tensor(xs), says=[SPLIT])
+    np.testing.assert_array_equal(y.numpy(), xs.sum(0) - xs.sum(0).max())
+
+
+def test_a_large_sum_spreads_over_a_cluster_instead(nvrtc):
+    args = tw.zeros(65536).partition(65536), tw.zeros((1, 65536)).broadcast_to((4096, 65536))
+    assert "its tiles spread over a cluster instead" in centred_column_sums.explain(*args, target="sm_90a")

@@ -5,6 +5,7 @@ import pytest
 from support import integers, launch_saying
 
 import tilewright as tw
+from tilewright.launch.dump import printed_ir
 
 
 @tw.kernel
@@ -64,3 +65,24 @@ def test_a_size_past_the_limit_is_refused_by_name(nvrtc, width, target, words):
     y = tw.zeros((1, width))
     with pytest.raises(tw.CompileError, match=words):
         centred.compile(tw.zeros(y.shape).partition(y.shape), tw.zeros(1, tw.int32), y, 1, 0, target=target)
+
+
+@tw.kernel
+def statistics(y: tw.Out, x: tw.In, shape: tw.Const, axis: tw.Const):
+    t = x.load((0, 0), shape)
+    sums = sum(term.sum(axis) for term in (t, t * t, abs(t), t * t * t))
+    y.store(sums + t.max(axis) + t.min(axis))
+
+
+def test_independent_reductions_of_several_long_rows_meet_together(device):
+    xs, y = integers(3, 11000), tw.zeros(3, tw.int64)
+    args = y.partition(3), tw.tensor(xs), xs.shape, 1
+    launch_saying(statistics, *args, says=["spread over a cluster of 4 blocks"])
+    assert printed_ir(statistics, *args, target="sm_90a")["padding"].count(" = reduce ") == 2
+    np.testing.assert_array_equal(y.numpy(), (xs + xs**2 + abs(xs) + xs**3).sum(1) + xs.max(1) + xs.min(1))
+
+
+@pytest.mark.parametrize(("shape", "cluster"), [((16, 2048), None), ((64, 512), None), ((16, 4096), 8)], ids=str)
+def test_many_wide_reductions_fit_in_little_shared_memory(nvrtc, shape, cluster):
+    args = tw.zeros(shape[1]).partition(shape[1]), tw.zeros(shape), shape, 0
+    assert statistics.using(cluster=cluster).compile(*args, target="sm_120").cubin

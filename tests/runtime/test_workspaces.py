@@ -1,7 +1,9 @@
 """Launches that split a loop share a workspace only where they cannot overlap."""
 
+import contextlib
 import gc
 from types import SimpleNamespace
+from unittest import mock
 
 import kernels
 import numpy as np
@@ -9,8 +11,9 @@ import pytest
 from support import foreign_graph, hold_back, normal, whole_numbers
 
 import tilewright as tw
-from tilewright.runtime import graph
+from tilewright.runtime import driver, graph
 from tilewright.runtime.devices import get_device
+from tilewright.runtime.workspaces import Workspaces
 
 
 def test_a_graph_orders_the_users_of_its_workspace_with_no_needless_edge():
@@ -91,3 +94,17 @@ def test_the_bits_are_the_same_each_time(gpu, parts):
             kernels.matmul.using(split=parts)(c.partition((128, 256)), a, b)
     assert len({c.numpy().tobytes() for c in results}) == 1
     np.testing.assert_allclose(results[0].numpy(), x @ y, atol=0.02)
+
+
+def test_a_workspace_that_grows_while_the_gpu_is_full_is_freed_once():
+    addresses, statuses, freed = iter([1, 0, 2]), iter([0, driver.OUT_OF_MEMORY, 0]), []
+    api = SimpleNamespace(
+        cuMemAlloc=lambda size: (next(statuses), next(addresses)), cuMemFree=lambda at: freed.append(at) or (0,)
+    )
+    device = mock.Mock(despite_capture=lambda: contextlib.nullcontext(api))
+    workspaces = Workspaces(device)
+    device.empty_cache = workspaces.release
+    assert [workspaces.address(nbytes, 0) for nbytes in (1 << 20, 8 << 20, 100)] == [1, 2, 2]
+    assert workspaces.stats() == {"allocated": 0, "cached": 8 << 20, "reserved": 8 << 20}
+    workspaces.release()
+    assert freed == [1, 2]

@@ -36,10 +36,10 @@ class Program:
     location: Location | None = None
     threads: tuple[int, ...] = ()  # a thread kernel's block; its body then describes one thread, and has no tiles
     ordered: bool = False  # whether a block may wait for a lower-numbered one
-    unpadded: dict[Shape, Shape] = field(default_factory=dict)  # the largest real shape that was padded to each
+    unpadded: dict[Shape, Shape] = field(default_factory=dict)  # for each padded shape, the largest real sizes
 
     def real_shape(self, tile: Value) -> Shape:
-        """For estimates and messages, since it may be that of a larger tile."""
+        """An upper bound, since a size may be that of another tile with the same padded shape."""
         return self.unpadded.get(tile.shape, tile.shape)
 
     def real_size(self, tile: Value) -> int:

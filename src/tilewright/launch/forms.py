@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 
 from tilewright.abi import Split
 from tilewright.backends.cuda.remarks import Refusal
-from tilewright.backends.cuda.schedule.split import choose_split, why_not_for_grid
+from tilewright.backends.cuda.schedule.split import choose_split, spreads_instead, why_not_for_grid
 from tilewright.backends.cuda.setting import Setting
 from tilewright.backends.cuda.target import Target
 from tilewright.compiler.driver import Analysis, Variant
@@ -93,7 +93,8 @@ class Form:
         return self._variants[key]
 
     def _split(self, verdict: Verdict, call: Call, target: Target) -> Split | Refusal | None:
-        hint, multiprocessors = call.options.hints.split, multiprocessors_of(call.device)
+        hints = call.options.hints
+        hint, multiprocessors = hints.split, multiprocessors_of(call.device)
         if not self._has_loops or call.options.threads or not 0 < call.pieces <= MAX_HARDWARE_BLOCKS // 2:
             return None
         if hint == 1:
@@ -105,7 +106,10 @@ class Form:
             return candidate
         if hint:
             return Split(hint, multiprocessors if self._has_products else None, is_forced=True)
-        return choose_split(candidate, target, call.argument, call.pieces, multiprocessors)
+        split = choose_split(candidate, target, call.argument, call.pieces, multiprocessors)
+        if isinstance(split, Split) and not self._has_products and spreads_instead(candidate, target, hints.cluster):
+            return Refusal("its tiles spread over a cluster instead")
+        return split
 
     def launcher(self, variant: Variant, call: Call) -> Launcher:
         if variant not in self._launchers:

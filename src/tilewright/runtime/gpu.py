@@ -100,6 +100,10 @@ class CudaDevice(Device):
 
     def allocate(self, nbytes: int) -> Block:
         block = self.allocator.allocate(nbytes, self.queue.get()) if nbytes <= self.total_bytes else None
+        if block is None and nbytes <= self.total_bytes:
+            with self.lock:
+                self.workspaces.release()
+            block = self.allocator.allocate(nbytes, self.queue.get())
         if block is None:
             raise OutOfMemoryError(f"{self.name} has no room for {nbytes} bytes; it has {self.total_bytes} in all")
         return block
@@ -121,7 +125,9 @@ class CudaDevice(Device):
             check(api.cuMemFreeHost(address))
 
     def memory_stats(self) -> dict[str, int]:
-        return self.allocator.stats()
+        with self.lock:
+            workspaces = self.workspaces.stats()
+        return {kind: nbytes + workspaces[kind] for kind, nbytes in self.allocator.stats().items()}
 
     def empty_cache(self) -> None:
         self.allocator.empty()

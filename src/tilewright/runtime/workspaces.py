@@ -55,13 +55,19 @@ class Workspaces:
         owner = self._owner(stream) if stream else _DEFAULT_STREAM
         workspace = self._current.get(owner)
         if workspace is None or workspace.nbytes < nbytes:
-            outgrown, workspace = workspace, self._obtain(nbytes)
+            if workspace and owner.capture is None:  # first, since obtaining another may release it
+                self._outgrown.append(self._current.pop(owner))
+            workspace = self._obtain(nbytes)
             if owner.capture is not None:
                 self._lend(owner, workspace, stream)
-            elif outgrown:
-                self._outgrown.append(outgrown)
             self._current[owner] = workspace
         return workspace.address
+
+    def stats(self) -> dict[str, int]:
+        of_streams = [workspace for owner, workspace in self._current.items() if owner.capture is None]
+        cached = sum(workspace.nbytes for workspace in (*of_streams, *self._outgrown, *self._spare))
+        lent = sum(loan.workspace.nbytes for loan in self._loans)
+        return {"allocated": lent, "cached": cached, "reserved": lent + cached}
 
     def release(self) -> None:
         """Free all that no graph holds. Freeing waits for the launches in flight."""

@@ -68,10 +68,8 @@ def _with_rank(x: Array, rank: int) -> Array:
     return x if x.ndim == rank else x[(None,) * (rank - x.ndim)]
 
 
-def mainloop(
-    product: Callable[[Any], Any], first: Any, steps: Any, shape: Shape, dtype: DType, chunk: int | None
-) -> Any:
-    """In a kernel, add up `product(step)` for `steps` steps along K from the `first`, in a tile of `shape` and `dtype`.
+def mainloop(product: Callable[[Any], Any], steps: Any, shape: Shape, dtype: DType, chunk: int | None) -> Any:
+    """In a kernel, add up `product(step)` for `steps` steps along K, in a tile of `shape` and `dtype`.
 
     With `chunk`, each so many steps are summed on their own, which rounds less than one long chain of additions.
     """
@@ -83,10 +81,10 @@ def mainloop(
         return total
 
     if chunk is None:
-        return partial_sum(first, steps)
+        return partial_sum(0, steps)
     total = zeros(shape, dtype)
     for done in range(0, steps, chunk):
-        total += partial_sum(first + done, min(steps - done, chunk))
+        total += partial_sum(done, min(steps - done, chunk))
     return total
 
 
@@ -102,7 +100,7 @@ def _gemm(c: Out, a: In, b: In, BK: Const, ACCUMULATOR: Const, CHUNK: Const) -> 
     def product(step: Any) -> Any:
         return rows[i, step] @ columns[step, j]
 
-    c.store(mainloop(product, 0, rows.count[1], (BM, BN), ACCUMULATOR, CHUNK))
+    c.store(mainloop(product, rows.count[1], (BM, BN), ACCUMULATOR, CHUNK))
 
 
 @kernel

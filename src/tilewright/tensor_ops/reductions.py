@@ -57,6 +57,9 @@ def _fold(out: Out, x: In, trips: int, divisor: float, LENGTH: Const, RULE: Cons
     out.store((result / divisor if MEAN else result).astype(out.dtype))
 
 
+_fold_unsplit = _fold.using(split=1)  # each pass has already shared out the rows
+
+
 @kernel
 def _locate(best: Out, at: Out, x: In, places: In, trips: int, LENGTH: Const, BETTER: Const, WORST: Const) -> None:
     """Find each row's extreme and its position. `places` has the positions that an earlier pass found, if any."""
@@ -147,7 +150,8 @@ def _total(name: str, x: Tensor, axes: int, working: DType, final: DType, count:
         if is_axis_done:
             axes -= 1
         out = allocate(step.shape, working if axes else final, x._geometry.device)
-        _fold(out.partition(step.piece), x, step.trips, count, step.length, rule, working, name == "mean" and not axes)
+        is_mean = name == "mean" and not axes
+        _fold_unsplit(out.partition(step.piece), x, step.trips, count, step.length, rule, working, is_mean)
         if not axes:
             return out
         x = out.reshape(step.shape[:-1]) if is_axis_done else out

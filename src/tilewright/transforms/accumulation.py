@@ -87,7 +87,7 @@ class _Sums:
 
     def kind_of(self, carried: Value) -> str:
         if carried.dtype.is_float and carried.dtype.size < 4:
-            raise Unsplittable(f"it rounds a value to {carried.dtype} in each trip")
+            raise Unsplittable(f"it carries a {carried.dtype} value, where float32 is needed")
         chain = self._chain(carried)
         steps = {value.op for value in chain if isinstance(value.op, Apply | Dot | Reshape)}
         steps &= {user for value in chain for user in self.users.get(value, [])}

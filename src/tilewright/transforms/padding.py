@@ -32,7 +32,10 @@ def pad_tiles(program: Program) -> Program:
         return program
     padder = _Padder()
     padded = padder.run(program)
-    return replace(padded, unpadded={padded_shape(x): x for x in sorted(shapes | padder.made, key=math.prod)})
+    unpadded: dict[Shape, Shape] = {}
+    for shape in shapes | padder.made:
+        unpadded[padded_shape(shape)] = tuple(map(max, shape, unpadded.get(padded_shape(shape), shape)))
+    return replace(padded, unpadded=unpadded)
 
 
 def _sizes(shape: Shape) -> Shape:

@@ -10,6 +10,7 @@ from tilewright.ir.ops.tiles import Dot, Reduce
 from tilewright.ir.program import Program
 from tilewright.ir.rewrite import Rewriter
 
+SMALL_RESULT = 512  # elements, up to which a reduction waits for longer than it takes to exchange them
 _MOST_TILES = 4  # in one reduction, since all are then alive together
 
 
@@ -27,7 +28,7 @@ def merge_reductions(program: Program) -> Program:
 def _merge_with_later(region: Region, at: int) -> bool:
     """What needs the first one's result moves down with it."""
     first, moved = region.ops[at], list[Op]()
-    if not isinstance(first, Reduce) or not first.commutative:
+    if not isinstance(first, Reduce) or not first.commutative or first.results[0].size > SMALL_RESULT:
         return False
     waiting = set(first.results)
     for end, op in enumerate(region.ops[at + 1 :], at + 1):

@@ -147,6 +147,8 @@ def _schedule(
         # Not even one stage of each ring fits. Threads must load the largest tile, which changes the other choices.
         largest = max(choices.prefetch.batch_of, key=lambda load: load.result.nbytes)
         return _schedule(program, setting, observe, no_room._replace(tensors=(*no_room.tensors, largest.root.name)))
+    if kernel.allocation.nbytes > setting.target.shared_bytes and choices.spread > 1 and not no_room.cluster_buffers:
+        return _schedule(program, setting, observe, no_room._replace(cluster_buffers=True))
     observe("allocate", kernel)
 
     insert_multistage(kernel, choices.reporting.moved)

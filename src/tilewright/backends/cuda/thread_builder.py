@@ -9,11 +9,11 @@ from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 from tilewright.dtypes import DType, bool_, int32, int64, uint32, uint64, unsigned
-from tilewright.ir.builder import Builder
+from tilewright.ir.builder import Builder, Operand
 from tilewright.ir.core import Region, Shape, Value
 from tilewright.ir.layout import Layout, axis_bits, is_padding, span
 from tilewright.ir.ops.threads import Barrier, Get, Hardware, Join, KnownUniform, Pick, Repack, Set, Variable
-from tilewright.ir.ops.values import Cast
+from tilewright.ir.ops.values import Apply, Cast
 from tilewright.ir.threads import WARP
 
 
@@ -22,6 +22,14 @@ class Held(NamedTuple):
 
     registers: Value
     layout: Layout
+
+
+class _Coordinates(NamedTuple):
+    """A thread's `own` part of them, which is at most `most`, and each register's."""
+
+    own: Value
+    most: int
+    registers: list[int]
 
 
 def vector(count: int) -> Shape:
@@ -46,6 +54,16 @@ def in_range(builder: Builder, index: Value, limit: Value) -> Value:
     return builder.lt(builder.cast(index, dtype), builder.cast(limit, dtype))
 
 
+def _known_floor(value: Value) -> int:
+    """What a signed integer is at least, once it is clamped to 0."""
+    op = value.op
+    if isinstance(op, Cast) and op.source.dtype is int32 and value.dtype is int64:
+        return _known_floor(op.source)
+    if isinstance(op, Apply) and op.kind == "maximum":
+        return max(map(_known_floor, op.inputs))
+    return max(int(value.constant or 0), 0)
+
+
 class ThreadBuilder(Builder):
     """`threads` work on one piece. A block may hold several such groups, each a warp or less, or a producer besides.
 
@@ -55,6 +73,7 @@ class ThreadBuilder(Builder):
     def __init__(self, threads: int, blocks: int = 1) -> None:
         super().__init__(Region())
         self.threads = threads
+        self._coordinates: dict[Value, _Coordinates] = {}
         self.hardware_thread = self.hardware("thread")
         self.warp = self.hardware("warp")
         self.thread = self.and_(self.hardware_thread, threads - 1)
@@ -139,7 +158,39 @@ class ThreadBuilder(Builder):
 
     def coordinates(self, layout: Layout, bits: Sequence[int]) -> Value:
         own, registers = self.coordinate_parts(layout, bits)
-        return self.broadcast(self.add(own, self.table(registers)), vector(layout.count))
+        found = self.broadcast(self.add(own, self.table(registers)), vector(layout.count))
+        if any(registers):
+            most = sum(1 << i for i, bit in enumerate(bits) if bit in layout.threads)
+            self._coordinates[found] = _Coordinates(own, most, registers)
+        return found
+
+    def apply(self, kind: str, *operands: Operand) -> Value:
+        if kind == "lt" and isinstance(operands[0], Value) and (left := self._as_coordinates(operands[0])):
+            limit = operands[1] if isinstance(operands[1], Value) else self.const(operands[1], operands[0].dtype)
+            if not (limit := limit.op.source if isinstance(limit.op, Pick) else limit).shape:
+                return self._are_below(left, limit)
+        return super().apply(kind, *operands)
+
+    def _as_coordinates(self, value: Value) -> _Coordinates | None:
+        op = value.op
+        if isinstance(op, Pick) and (found := self._as_coordinates(op.source)):
+            return found._replace(registers=[found.registers[i] for i in op.registers])
+        if isinstance(op, Cast) and value.dtype is int64:
+            return self._as_coordinates(op.source)
+        return self._coordinates.get(value)
+
+    def _are_below(self, coordinates: _Coordinates, limit: Value) -> Value:
+        """One 32-bit comparison with a constant for each register, or none where the limit is surely larger."""
+        (own, most, registers), floor = coordinates, _known_floor(limit)
+        clamped = self.cast(self.minimum(self.maximum(limit, 0), most + max(registers) + 1), int32)
+        flags = super().apply("lt", self.table(registers), self.sub(clamped, own))
+        return self._overridden(flags, [register + most < floor for register in registers], constant=True)
+
+    def _overridden(self, flags: Value, chosen: list[bool], *, constant: bool) -> Value:
+        if not any(chosen):
+            return flags
+        choices = self.join([self.broadcast(flags, vector(len(chosen))), self.const(constant, bool_)])
+        return self.pick(choices, [len(chosen) if is_chosen else i for i, is_chosen in enumerate(chosen)])
 
     def lies_within(self, layout: Layout, shape: Shape, sizes: Shape) -> Value:
         """Whether each of a thread's elements of a tile lies within these sizes, if there are any."""
@@ -152,10 +203,7 @@ class ThreadBuilder(Builder):
     def without_padding(self, flags: Value, layout: Layout, shape: Shape, sizes: Shape) -> Value:
         """The flags, with a constant false for each register that holds padding in every thread."""
         dead = [is_padding(index, shape, sizes) for index in span(layout.registers)] if sizes else []
-        if not any(dead):
-            return flags
-        choices = self.join([self.broadcast(flags, (len(dead),)), self.const(False, bool_)])
-        return self.pick(choices, [len(dead) if is_dead else i for i, is_dead in enumerate(dead)])
+        return self._overridden(flags, dead, constant=False)
 
     def raw_bits(self, value: Value) -> Value:
         return self.cast(value if value.dtype is bool_ else self.bitcast(value, unsigned(value.dtype.size)), uint64)

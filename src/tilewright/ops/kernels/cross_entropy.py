@@ -8,10 +8,10 @@ import tilewright as tw
 from tilewright.ops import arrays
 from tilewright.ops.arrays import Array, as_rows, dtype_of, empty, require, require_shape, reshaped, wide
 from tilewright.ops.decorator import operation
-from tilewright.ops.kernels.rows import CHUNK, longest_row, row_piece
+from tilewright.ops.kernels.rows import BLOCK_ELEMENTS, CHUNK, longest_row, row_piece
 from tilewright.ops.kernels.softmax import exp, padded, top_and_total
 
-_LONGEST_WHOLE, _STREAMED = 16384, 8192  # a longer row is read once anyway, in chunks
+_STREAMED = 8192  # a row that one block cannot hold is read once anyway, in such chunks
 _LOSSES = 2048  # that are added at a time
 
 
@@ -61,8 +61,8 @@ def cross_entropy_forward(
 ) -> tuple[Array, Array, Array]:
     """Return the loss, and what the backward pass needs: each row's `top_and_total`, and a loss's weight."""
     rows, flat = _rows_and_targets(logits, targets, reduction)
-    dtype, is_whole = wide(dtype_of(logits)), rows.shape[1] <= _LONGEST_WHOLE
-    count, size = row_piece(rows.shape[1], _LONGEST_WHOLE) if is_whole else (1, _STREAMED)
+    dtype, is_whole = wide(dtype_of(logits)), rows.shape[1] <= BLOCK_ELEMENTS
+    count, size = row_piece(rows.shape[1], BLOCK_ELEMENTS) if is_whole else (1, _STREAMED)
     each = empty(targets, dtype=dtype)
     summary = empty(flat, (*flat.shape, 2), dtype)
     losses = each.reshape(flat.shape)

@@ -39,7 +39,7 @@ def _grouped(c: tw.Out, a: tw.In, b: tw.In, BK: tw.Const) -> None:
     def product(step: Any) -> Any:
         return a.load((top, step * BK), (BM, BK)) @ weights.load((step * BK, left), (BK, BN))
 
-    c.store(mainloop(product, 0, tw.cdiv(a.shape[1], BK), c.shape, wide(a.dtype), choose_chunk(a.dtype)))
+    c.store(mainloop(product, tw.cdiv(a.shape[1], BK), c.shape, wide(a.dtype), choose_chunk(a.dtype)))
 
 
 @tw.kernel

@@ -139,7 +139,7 @@ def norm_forward(x: Array, weight: Array, bias: Array, eps: float, centre: bool)
     y = empty(x)
     require_shape("weight", weight, x.shape[-1:])
     require_shape("bias", bias, x.shape[-1:])
-    longest = longest_row(x)
+    longest = longest_row(x, weight, bias)
     if bias is not None and rows.shape[1] % 4:  # such a cluster's blocks would each need a whole multiprocessor
         longest = min(longest, _LONGEST_MISALIGNED)
     summary = _summary(rows, None, None, eps, centre, longest)

@@ -10,16 +10,17 @@ from tilewright.ops.arrays import Array, as_rows, dtype_of, empty, require, stri
 from tilewright.ops.kernels.sizes import rows_within, tile_size
 
 CHUNK = 4096  # of a row that is too long to be held whole
-_BLOCK_ELEMENTS = 16384  # that one block holds, with room for another beside it
+BLOCK_ELEMENTS = 16384  # that one block holds, with room for another beside it
 _TILE_ELEMENTS = 4096  # enough to fill a block
 _SIDE_BY_SIDE = 64  # bytes of rows that lie across memory
 _MAX_SUMMED_ROWS = 64  # at a time
 
 
-def longest_row(x: Array) -> int:
-    """The most elements of `x` that a piece should hold in registers, which with clusters is many blocks'."""
-    tile_bytes = tw.target_info(x.device)["tile_bytes"]
-    return tile_bytes // wide(dtype_of(x)).size if tile_bytes > 16 * _BLOCK_ELEMENTS else _BLOCK_ELEMENTS
+def longest_row(*operands: Array) -> int:
+    """The most elements of a row that a piece should hold in registers, which with clusters is many blocks'."""
+    tile_bytes = tw.target_info(operands[0].device)["tile_bytes"]
+    size = max(wide(dtype_of(x)).size for x in operands if x is not None)
+    return tile_bytes // size if tile_bytes > 16 * BLOCK_ELEMENTS else BLOCK_ELEMENTS
 
 
 def row_piece(width: int, longest: int, elements: int | None = None) -> tuple[int, int]:
@@ -39,7 +40,9 @@ class Rows(NamedTuple):
     def of(*tensors: Array) -> Rows:
         """If the first one's rows lie across memory, a piece takes several that lie side by side."""
         x = tensors[0]
-        longest, across = longest_row(x), _axis_across(x)
+        across = _axis_across(x)
+        lie_alike = all(_axis_across(other) == across for other in tensors[1:])  # or else one block must transpose
+        longest = longest_row(*tensors) if lie_alike else BLOCK_ELEMENTS
         if across is None:
             rows = [as_rows(tensor) for tensor in tensors]
             return Rows(rows, row_piece(x.shape[-1], longest), x.shape[-1] > longest)

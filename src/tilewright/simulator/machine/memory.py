@@ -91,6 +91,8 @@ class Memory(WarpCore):
             for address in op.counted_by if access.places.size else ():
                 nbytes = access.places.size * dtype.size
                 block.mbarriers[self.scalar(address, active)].update(self.clock.seen, arrivals=0, nbytes=-nbytes)
+        if op.counted_by:
+            self.clock.tick()
         self.launch.progress += 1
 
     def on_update(self, op: Update, active: Mask) -> np.ndarray:

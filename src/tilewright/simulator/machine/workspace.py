@@ -19,7 +19,7 @@ class Workspace:
         self.words[:COUNTERS] = 0
         self._warp, self._time, self._counter = np.full((3, len(self.words)), _NOBODY, np.int32)
         self._unpublished: dict[int, list[np.ndarray]] = {}  # the places that each block has written
-        self._acquired: dict[tuple[int, int], tuple[int, int]] = {}  # by block and counter, the warp and its time
+        self._acquired: dict[tuple[int, int], dict[int, int]] = {}  # by block and counter, each warp's time
 
     def access(self, block: int, clock: Clock, places: np.ndarray, *, write: bool) -> None:
         if write:
@@ -31,17 +31,19 @@ class Workspace:
 
     def _require_handed_over(self, block: int, clock: Clock, places: np.ndarray) -> None:
         for counter in np.unique(self._counter[places]).tolist():
-            warp, time = self._acquired.get((block, counter), (0, np.inf))
-            if clock.times[warp] < time:
+            if not any(time <= clock.times[warp] for warp, time in self._acquired.get((block, counter), {}).items()):
                 raise MachineError("race: a slot of the workspace is touched before it has been handed over")
 
     def synchronise(self, block: int, clock: Clock, counter: int, order: str) -> None:
         if order in ("release", "acq_rel"):
             for places in self._unpublished.pop(block, []):
-                self._counter[places[self._time[places] <= clock.times[self._warp[places]]]] = counter
+                are_seen = self._time[places] <= clock.times[self._warp[places]]
+                self._counter[places[are_seen]] = counter
+                if not are_seen.all():  # they may be another piece's
+                    self._unpublished.setdefault(block, []).append(places[~are_seen])
         if order in ("acquire", "acq_rel"):
-            # Blocks run one after another, so a block's first acquire finds all that the others will release.
-            self._acquired.setdefault((block, counter), (clock.warp, clock.now))
+            # Blocks run one after another, so a warp's first acquire finds all that the others will release.
+            self._acquired.setdefault((block, counter), {}).setdefault(clock.warp, clock.now)
 
     def require_reset(self) -> None:
         if self.words[:COUNTERS].any():

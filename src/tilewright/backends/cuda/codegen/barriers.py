@@ -39,6 +39,7 @@ class Barriers(OpPrinter):
         out = self.out
         flag = out.scalar(op.flag)
         if op.threads == WARP:
+            out.line("__syncwarp();")  # a vote orders no memory
             return [out.declare("bool", f"__any_sync(~0u, {flag})")]
         count = out.declare("u32")
         text = f"{{.reg .pred p; setp.ne.b32 p, %1, 0; bar.red.popc.u32 %0, {_PARTIAL_BARRIER}, {op.threads}, p;}}"

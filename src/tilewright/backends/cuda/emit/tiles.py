@@ -91,9 +91,7 @@ class TileEmitter:
         self.values.update(zip(op.results, self.emit.insert(self._own(op, regions), types).results, strict=True))
 
     on_exit = on_asm = on_proxy_fence = on_wgmma_wait = on_known_uniform = _copy
-    on_cp_async_commit = on_cp_async_wait = _copy
-
-    on_cluster_wait = _copy
+    on_cp_async_commit = on_cp_async_wait = on_cluster_wait = _copy
 
     def on_barrier(self, op: Barrier) -> None:
         self.emit.insert(ClusterBarrier() if op.threads > self.kernel.threads else Barrier(op.threads))

@@ -23,7 +23,7 @@ from tilewright.ir.ops.copies import CpAsync
 from tilewright.ir.ops.memory import Load, Store
 from tilewright.ir.ops.threads import LoadShared, StoreShared
 
-_MIN_DIRECT_BYTES = 8  # in each thread's access
+MIN_DIRECT_BYTES = 8  # in each thread's access
 _MIN_ROW_VECTORS = 4
 _MIN_ELEMENTS, _MIN_WORDS = 16, 32  # in each thread, for which finding the rows' ends pays; words coalesce well anyway
 _MAX_BUFFER_BYTES = 80 * 1024
@@ -51,7 +51,7 @@ def has_misaligned_rows(op: Located, access: Access) -> bool:
     if access.inner is None or op.window.steps[access.inner] != 1 or root.scope or root.dtype.kind == "bool":
         return False
     is_long = op.shape[access.inner] * root.dtype.size >= _MIN_ROW_VECTORS * VECTOR_BYTES
-    return is_long and access.width * root.dtype.size < _MIN_DIRECT_BYTES
+    return is_long and access.width * root.dtype.size < MIN_DIRECT_BYTES
 
 
 def can_realign(op: Load | Store, access: Access) -> bool:
@@ -258,7 +258,8 @@ class StagedTile:
         assert self.access.inner is not None
         rows = layout.lacking(staging.columns)
         places, begin, end = self.tiles.runs(self.op, rows, self.access.inner, staging.length)
-        shift = misalignment(emit, self.op.root, places, staging.width)
+        # A row outside the view may lie anywhere, since an axis of length 1 may have any stride.
+        shift = emit.and_(misalignment(emit, self.op.root, places, staging.width), -self.access.width)
         address = emit.mul(emit.coordinates(rows, staging.numbers), staging.pitch * self.size)
         found = emit.sub(places, emit.cast(shift, int64)), address, shift, emit.add(begin, shift), emit.add(end, shift)
         return _Rows(*(_spread(emit, value, rows, layout) for value in found))

@@ -38,12 +38,12 @@ class GlobalTiles:
             op.result.dtype.size < 4 <= op.result.dtype.size << len(bits) and op.result.dtype is not bool_
         )
         has_long_rows = len(set(layout.registers) & set(access.inner_bits)) > len(bits)
-        if not access.whole and has_long_rows and is_narrow_vector:
+        if not access.whole and has_long_rows and is_narrow_vector and not op.root.writable:
             return self._load_cut_rows(op, access, layout, bits)
         return self._widest(op, access, layout, bits, move)[0]
 
     def _load_cut_rows(self, op: Load, access: Access, layout: Layout, bits: list[int]) -> Value:
-        """Every thread loads a row's one cut vector an element at a time. A branch would cost many more registers."""
+        """Every thread loads the one cut vector of an input's row singly. A branch would cost many more registers."""
         emit, width, fill, inner = self.emit, 1 << len(bits), self.own(op.fill), access.inner
         assert inner is not None
         starts, rows = layout.lacking(bits), layout.lacking(access.inner_bits)
@@ -53,12 +53,14 @@ class GlobalTiles:
         is_cut = emit.and_(inside, emit.eq(columns, cut))
         whole = self.elements.load(op.root, offsets, emit.and_(inside, emit.ne(columns, cut)), width, fill)
 
+        # Only the offsets and the limits vary, so that each element's address and test have a constant.
+        places, begin, end = self.runs(op, rows, inner, op.shape[inner])
         places, begin, end = (
             emit.repeated(emit.broadcast(x, vector(rows.count)), width)
-            for x in self.runs(op, rows, inner, op.shape[inner])
+            for x in (emit.add(places, emit.cast(cut, int64)), emit.sub(begin, cut), emit.sub(end, cut))
         )
-        at = emit.add(cut, emit.table([*range(width)] * rows.count))
-        wanted = emit.and_(emit.le(begin, at), emit.lt(at, end))
+        at = emit.table([*range(width)] * rows.count)
+        wanted = emit.and_(emit.lt(at, end), True if self._is_forward(op, inner) else emit.le(begin, at))
         tails = self.elements.load(op.root, emit.add(places, emit.cast(at, int64)), wanted, 1, fill)
         spread = emit.renamed(Held(tails, Layout.of([*bits, *rows.registers], ())), [*bits, *starts.registers])
         words = emit.repack(whole, uint32)

@@ -6,6 +6,7 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 from tilewright.backends.cuda.layout.assign import recomputed_tiles
+from tilewright.backends.cuda.memory.staging import MIN_DIRECT_BYTES
 from tilewright.backends.cuda.mma.choice import MAX_RESULT_BYTES, choose_mma
 from tilewright.backends.cuda.remarks import Refusal
 from tilewright.backends.cuda.schedule.compaction import compact_stages
@@ -24,6 +25,7 @@ from tilewright.ir.ops.tiles import Dot
 from tilewright.ir.ops.values import Cast, Pointwise
 from tilewright.ir.program import Program
 from tilewright.ir.resources import MmaChoice
+from tilewright.ir.roots import Root
 from tilewright.ir.scheduled import RegisterSplit
 from tilewright.ir.threads import BLOCK, WARP, WARPGROUP
 
@@ -76,7 +78,10 @@ class Choices(NamedTuple):
 
 
 def choose(program: Program, setting: Setting, no_room: NoRoom) -> Choices:
-    spreading, dots = choose_spread(program, setting), program.body.find(Dot)
+    dots = program.body.find(Dot)
+    spreading: int | Refusal = Refusal("its loop is split among blocks instead")
+    if not setting.split:
+        spreading = choose_spread(program, setting.target, 1 if no_room.cluster_buffers else setting.hints.cluster)
     spread = 1 if isinstance(spreading, Refusal) else spreading
     prefetch = choose_prefetch(program, setting, no_room._replace(rings=spread > 1))
     chained = any(map(is_chained, dots))
@@ -94,11 +99,7 @@ def choose(program: Program, setting: Setting, no_room: NoRoom) -> Choices:
     _refuse_oversized(
         program, tiles, {dot for dot, choice in mma.items() if choice.engine != "fma"}, spreading, setting.target
     )
-    matrices = ((memory, program.roots[name]) for name, memory in setting.memory if name in program.roots)
-    is_misaligned = any(
-        len(x.order) > 1 and x.contiguous and x.alignment * root.dtype.size < 8 and root.dtype.size < 4
-        for x, root in matrices
-    )
+    is_misaligned = any(_has_misaligned_rows(root, setting) for root in program.roots.values())
     wanted = choose_threads(program, tiles, mma, setting.hints.warps, prefetch, spread, is_misaligned)
     threads = min(wanted, _MAX_CONSUMERS if prefetch.has_producer else BLOCK)
     idle = 0
@@ -113,6 +114,12 @@ def choose(program: Program, setting: Setting, no_room: NoRoom) -> Choices:
     reporting = choose_reporting(program, prefetch.batch_of, prefetch.has_producer)
     moves_registers = prefetch.has_producer and setting.target.setmaxnreg
     return Choices(prefetch, reporting, mma, slower_engines, threads, pieces, idle, spread, moves_registers)
+
+
+def _has_misaligned_rows(root: Root, setting: Setting) -> bool:
+    """A matrix of narrow elements whose rows would be shifted."""
+    memory, size = setting.memory_of(root.name), root.dtype.size
+    return len(memory.order) > 1 and memory.contiguous and size < 4 and memory.alignment * size < MIN_DIRECT_BYTES
 
 
 def _is_same_or_cast(tile: Value, source: Value) -> bool:

@@ -111,6 +111,7 @@ class NoRoom(NamedTuple):
     three_warpgroups: bool = False  # since some tile needs the fourth
     part_of_a_warp: bool = False  # since buffers and barriers are for whole warps
     rings: bool = False  # since the tiles are spread over a cluster
+    cluster_buffers: bool = False  # of as many blocks as were wanted
 
 
 def choose_prefetch(program: Program, setting: Setting, no_room: NoRoom) -> Prefetch:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from tilewright.abi import MAX_PARTS, Argument, Split
 from tilewright.backends.cuda.remarks import Refusal
+from tilewright.backends.cuda.schedule.spreading import choose_spread
 from tilewright.backends.cuda.setting import Setting
 from tilewright.backends.cuda.target import REGISTER_FILE_BYTES, Target
 from tilewright.dtypes import DType, tfloat32
@@ -22,6 +23,7 @@ from tilewright.transforms.accumulation import Accumulation, Unsplittable, find_
 from tilewright.transforms.counters import count_while_loops
 from tilewright.transforms.guards import exits_to_guards
 from tilewright.transforms.inductions import expand_inductions
+from tilewright.transforms.padding import pad_tiles
 from tilewright.transforms.splitting import Costs, split_loop
 
 # What one multiprocessor does in a cycle, and some times in cycles.
@@ -60,6 +62,12 @@ def _follows_from_shapes(op: Op) -> bool:
     if isinstance(op, LaunchArgument):
         return op.which.kind in ("shape", "stride", "grid")
     return isinstance(op, Const | Pointwise)
+
+
+def spreads_instead(candidate: Candidate, target: Target, cluster: int | None) -> bool:
+    """Whether the unsplit kernel would share its tiles among a cluster's blocks, each of which then holds less."""
+    spread = choose_spread(pad_tiles(candidate.program), target, cluster)
+    return not isinstance(spread, Refusal) and spread > 1
 
 
 def why_not_for_grid(pieces: int, multiprocessors: int, *, has_products: bool) -> Refusal | None:
