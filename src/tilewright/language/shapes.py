@@ -11,8 +11,9 @@ from typing import Any, cast
 from tilewright import dtypes
 from tilewright.axes import expand_key
 from tilewright.errors import CompileError
-from tilewright.ir.core import Shape
+from tilewright.ir.core import Shape, Value
 from tilewright.ir.ops.tiles import Arange, Broadcast, Permute, Slice, Take
+from tilewright.ir.ops.values import Cast
 from tilewright.language import arithmetic, conversions, operands, trace
 from tilewright.language.dispatch import on_tensors
 from tilewright.language.tile import Composite, Tile
@@ -118,13 +119,26 @@ def sliced(x: Tile, key: Any) -> Tile:
             if not -len(whole) <= at < len(whole):
                 raise CompileError(f"index {at} is out of range for a tile's axis of size {len(whole)}")
             spans.append(range(whole[at], whole[at] + 1))
-    value = operands.to_value(x)
     sizes = operands.tile_shape([len(span) for span in spans])
+    value = _enough_of(operands.to_value(x), spans)
     starts = tuple(span.start for span in spans)
     steps = tuple(span.step if len(span) > 1 else 1 for span in spans)
-    if sizes != x.shape or any(starts):
+    if sizes != value.shape or any(starts):
         value = trace.current().builder.shared(Slice(value, starts, steps), value.dtype, sizes)
     return reshape(Tile(value), shape)
+
+
+def _enough_of(value: Value, spans: Sequence[range]) -> Value:
+    """The tile, or a cheaper one that ends sooner, and has the same elements at these positions."""
+    tracing = trace.current()
+    if value in tracing.prefixes:
+        axis, first = tracing.prefixes[value]
+        if (prefix := first(max(spans[axis][0], spans[axis][-1]) + 1)) is not None:
+            return operands.to_value(prefix)
+    elif isinstance(value.op, Cast) and value.dtype.is_integer:
+        source = _enough_of(value.op.source, spans)
+        return value if source is value.op.source else tracing.builder.cast(source, value.dtype)
+    return value
 
 
 def with_size(shape: Shape, axis: int, size: int) -> Shape:

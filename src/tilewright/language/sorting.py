@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 from tilewright import dtypes
-from tilewright.dtypes import DType, int32, int64, uint32, uint64
+from tilewright.dtypes import DType, bfloat16, float16, float32, float64, int32, int64, uint32, uint64
 from tilewright.errors import CompileError
-from tilewright.language import conversions, functions, operands, shapes
+from tilewright.ir.ops.values import Cast
+from tilewright.language import conversions, functions, operands, selection, shapes, trace
 from tilewright.language.arithmetic import where
 from tilewright.language.dispatch import only_on_tiles
 from tilewright.language.tile import Tile
@@ -15,22 +17,39 @@ from tilewright.language.tile import Tile
 
 @only_on_tiles
 def sort(x: Any, axis: int | None = -1, *, descending: bool = False) -> Tile:
-    """A tile's elements in order along `axis`. Equal ones keep their order, and NaN is last in either direction."""
-    tile, axis = _operands(x, axis, descending)
-    keys = _keys(tile, descending)
-    if tile.dtype.is_float:  # a key has lost the sign of a zero and the bits of a NaN
-        return shapes.taken(tile, _order(keys, axis), axis)
-    wide = _padded(keys, axis).astype(uint64 if keys.dtype is uint64 else uint32)
-    (ordered,) = _network([wide], axis)
-    bits = _first(ordered, tile.shape[axis], axis) ^ _flipped_bits(tile.dtype, descending)
-    return bits.astype(tile.dtype)
+    """A tile's elements in order along `axis`. Equal ones keep their order, and NaN is last in either direction.
+
+    A short slice of the start, as in `tw.sort(x)[..., :k]`, finds just those elements.
+    """
+    tile, along = _operands(x, axis, descending)
+    narrow = _unwidened(tile)
+    keys = _keys(narrow, descending)
+
+    def first(count: int) -> Tile:
+        if tile.dtype.is_float:  # a key has lost the sign of a zero and the bits of a NaN
+            return shapes.taken(narrow, _order(keys, along, count), along).astype(tile.dtype)
+        return (_least_keys(keys, along, count) ^ _flipped_bits(tile.dtype, descending)).astype(tile.dtype)
+
+    return _with_prefixes(first, along, tile.shape[along])
 
 
 @only_on_tiles
 def argsort(x: Any, axis: int | None = -1, *, descending: bool = False) -> Tile:
-    """The int64 positions along `axis` from which `tw.sort` takes a tile's elements."""
-    tile, axis = _operands(x, axis, descending)
-    return _order(_keys(tile, descending), axis).astype(int64)
+    """The int64 positions along `axis` from which `tw.sort` takes a tile's elements. A short slice is as cheap."""
+    tile, along = _operands(x, axis, descending)
+    keys = _keys(_unwidened(tile), descending)
+    return _with_prefixes(lambda count: _order(keys, along, count), along, tile.shape[along]).astype(int64)
+
+
+def _with_prefixes(first: Callable[[int], Tile], axis: int, length: int) -> Tile:
+    """Give the whole, which is dead code if only short slices of it are used."""
+
+    def prefix(count: int) -> Tile | None:
+        return first(count) if selection.is_cheaper(count, length) else None
+
+    whole = first(length)
+    trace.current().prefixes[operands.to_value(whole)] = axis, prefix
+    return whole
 
 
 def _operands(x: Any, axis: int | None, descending: Any) -> tuple[Tile, int]:
@@ -41,6 +60,13 @@ def _operands(x: Any, axis: int | None, descending: Any) -> tuple[Tile, int]:
         raise CompileError("`descending` must be a compile-time constant", "Make it a tw.Const parameter.")
     tile = conversions.astype(x, dtype)  # an untyped float must not grow more exact than its key
     return (tile.reshape(-1), 0) if axis is None else (tile, operands.axis_number(axis, tile.ndim))
+
+
+def _unwidened(tile: Tile) -> Tile:
+    """Give the narrow floats that these were converted from. They have the same order, and shorter keys."""
+    op = operands.to_value(tile).op
+    is_exact = isinstance(op, Cast) and op.source.dtype in (float16, bfloat16) and tile.dtype in (float32, float64)
+    return Tile(op.operands[0]) if is_exact else tile
 
 
 def _keys(tile: Tile, descending: bool) -> Tile:
@@ -61,20 +87,32 @@ def _flipped_bits(dtype: DType, descending: bool) -> int:
     return sign ^ ((1 << count) - 1) if descending else sign
 
 
-def _order(keys: Tile, axis: int) -> Tile:
-    """Give the int32 positions that sort `keys`. Positions break ties, which makes the network stable."""
+def _least_keys(keys: Tile, axis: int, count: int) -> Tile:
+    """Give the first `count` of the sorted keys."""
+    if count < keys.shape[axis]:
+        return selection.least(keys, axis, count)[0]
+    (ordered,) = _network([_padded(keys, axis).astype(uint64 if keys.dtype is uint64 else uint32)], axis)
+    return _first(ordered, count, axis)
+
+
+def _order(keys: Tile, axis: int, count: int) -> Tile:
+    """Give the first `count` of the int32 positions that sort `keys`."""
     length = keys.shape[axis]
+    order = selection.least(keys, axis, count)[1] if count < length else _first(_sorted_places(keys, axis), count, axis)
+    # The minimum changes nothing, and tells the proofs that no position is the padding's.
+    return functions.minimum(order, length - 1)
+
+
+def _sorted_places(keys: Tile, axis: int) -> Tile:
+    """Positions break ties, which makes the network stable. Those of the padding come last."""
     keys = _padded(keys, axis)
     places = shapes.positions(keys.shape, axis).broadcast_to(keys.shape)
-    place_bits = (length - 1).bit_length()
     if keys.dtype is uint64:
-        _, order = _network([keys, places.astype(int32)], axis)
-    else:
-        word = uint32 if keys.dtype.bits + place_bits <= 32 else uint64
-        (packed,) = _network([keys.astype(word) << place_bits | places.astype(word)], axis)
-        order = (packed & (1 << place_bits) - 1).astype(int32)
-    # The minimum changes nothing, and tells the proofs that no position is the padding's.
-    return functions.minimum(_first(order, length, axis), length - 1)
+        return _network([keys, places.astype(int32)], axis)[1]
+    place_bits = (keys.shape[axis] - 1).bit_length()
+    word = uint32 if keys.dtype.bits + place_bits <= 32 else uint64
+    (packed,) = _network([keys.astype(word) << place_bits | places.astype(word)], axis)
+    return (packed & (1 << place_bits) - 1).astype(int32)
 
 
 def _padded(keys: Tile, axis: int) -> Tile:

@@ -10,6 +10,7 @@ from typing import Any, Literal, TypeVar
 from tilewright.diagnostics import Message, Site
 from tilewright.dtypes import DType, float32
 from tilewright.errors import CompileError
+from tilewright.ir.core import Value
 from tilewright.ir.program import Program
 from tilewright.ir.tables import Table
 from tilewright.ir.untyped import UntypedBuilder
@@ -39,6 +40,8 @@ class Trace:
     loops: int = 0  # run-time loops around the current statement
     scratch: dict[int, Any] = field(default_factory=dict)  # for each size of group, the storage that no call named
     tables: dict[Table, Any] = field(default_factory=dict)  # the view of each that the kernel has named
+    # For a sorted tile, its axis, and what gives so many of its first elements, or None if all would cost less.
+    prefixes: dict[Value, tuple[int, Callable[[int], Any]]] = field(default_factory=dict)
 
     @contextmanager
     def in_loop(self) -> Iterator[None]:
