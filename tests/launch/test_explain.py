@@ -64,10 +64,16 @@ def test_spills_come_first_and_then_an_idle_gpu():
     assert idle.startswith(f"line {kernel.line}: too few pieces: they fill 3 of the GPU's 108 SMs: `def fill(")
     assert others == ["a", "b"]
     assert findings(2000, None, spills=8)[0].startswith(f"line {kernel.line}: 8 bytes spill from registers: `def fill(")
+    assert [line[:4] for line in findings(2000, None, spills=8, limits=("most",))] == ["most", "line"]
     assert "they fill 3 of an H100's 132 SMs" in findings(12, None)[0]
     log = "(C7512) wgmma.mma_async instructions are serialized due to too few registers for the function 'tw_fill'"
     assert "one at a time, due to too few registers: `def fill(" in findings(10_000, 132, log=log)[0]
     assert findings(10_000, 132) == findings(4 * 128, None) == []
+
+
+def test_another_target_is_not_taken_for_an_h100():
+    text = fill.explain(tw.zeros(8, device="cpu").partition(8), tw.zeros(1, device="cpu"), target="sm_89")
+    assert "they fill 1 SM, and" in text and "H100" not in text
 
 
 def test_a_gpu_with_too_few_pieces_is_named(gpu):

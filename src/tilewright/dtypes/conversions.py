@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from tilewright import wording
 from tilewright.dtypes.element import DType
 from tilewright.dtypes.promotion import is_numeric
 from tilewright.dtypes.scalars import as_dtype, bool_, float8_e4m3fn, float32, float64, tfloat32
@@ -55,7 +56,7 @@ def literal(value: Any, dtype: DType) -> Any:
     if isinstance(value, complex):
         return convert(np.complex128(value), dtype)[()]
     if not isinstance(value, numbers.Real):
-        raise TypeError(f"expected a number to make a {dtype}, not {type(value).__name__}")
+        raise TypeError(f"expected a number to make {wording.a(dtype)}, not {type(value).__name__}")
     if isinstance(value, int) and dtype.is_integer:
         low, high = dtype.limits
         if not low <= value <= high:

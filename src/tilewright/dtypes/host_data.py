@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from tilewright import wording
 from tilewright.dtypes.conversions import convert, literal
 from tilewright.dtypes.element import DType
 from tilewright.dtypes.scalars import as_dtype, bool_, complex64, float32, int64
@@ -76,7 +77,7 @@ def bind(dtype: DType, values: tuple[Any, ...], named: dict[str, Any]) -> tuple[
     names = [part.name for part in dtype.parts]
     if len(values) + len(named) != len(names) or set(named) != set(names[len(values) :]):
         listed = ", ".join(names) if dtype.kind == "struct" else f"{len(names)} values"
-        raise TypeError(f"a {dtype} is made of {listed or 'nothing'}")
+        raise TypeError(f"{wording.a(dtype)} is made of {listed or 'nothing'}")
     return (*values, *(named[name] for name in names[len(values) :]))
 
 
@@ -164,13 +165,13 @@ def _assign(target: Any, value: Any, dtype: DType) -> None:
         _copy(target, np.array(clamped), dtype)
     elif dtype.kind == "int128":
         if not isinstance(value, int | np.integer):
-            raise TypeError(f"expected an integer to make a {dtype}, not {type(value).__name__}")
+            raise TypeError(f"expected an integer to make {wording.a(dtype)}, not {type(value).__name__}")
         if not dtype.limits[0] <= int(value) <= dtype.limits[1]:
             raise ValueError(f"{value} does not fit in {dtype}")
         target["high"], target["low"] = divmod(int(value), 1 << 64)
     else:
         if not isinstance(value, tuple | list | dict | np.ndarray):
-            raise TypeError(f"expected the parts of a {dtype}, not {type(value).__name__}")
+            raise TypeError(f"expected the parts of {wording.a(dtype)}, not {type(value).__name__}")
         parts = bind(dtype, (), value) if isinstance(value, dict) else bind(dtype, tuple(value), {})
         for i, (field, part) in enumerate(zip(dtype.parts, parts, strict=True)):
             _assign(target[i, ...] if dtype.kind in _SEQUENCES else target[field.name], part, field.dtype)

@@ -40,6 +40,7 @@ _UNSUPPORTED = {
     "Set": "a set", "SetComp": "a set", "DictComp": "a dict comprehension", "AsyncFunctionDef": "`async`",
 }  # fmt: skip
 _ADVICE = {"Raise": "Use `assert`.", "Match": "Use `if` and `elif`.", "Nonlocal": "Return the new value instead."}
+_ONLY_FUNCTIONS = ("sort", "argsort", "take_along_axis")
 _PLAIN = (DType, tuple, str, int, float, complex, bool, dict, range)  # whose attributes follow from their value
 _REFLECTED = {"lt": "gt", "gt": "lt", "le": "ge", "ge": "le", "eq": "eq", "ne": "ne"}
 
@@ -170,6 +171,8 @@ class Expressions(Control):
         value = self.attribute(holder, name)
         if value is MISSING and default is MISSING:
             advice = "In a kernel a list cannot change; build a new one." if isinstance(holder, tuple) else ""
+            if isinstance(holder, Tile) and name in _ONLY_FUNCTIONS:
+                advice = f"Use the function `tw.{name}`."
             shown = holder.__name__ if isinstance(holder, ModuleType) else operands.name_of(holder)
             raise CompileError(f"{shown} has no attribute `{name}`", advice)
         return default if value is MISSING else admit(value, name)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Iterator, Sequence
 
+from tilewright import wording
 from tilewright.dtypes import DType
 from tilewright.ir.core import Shape, Value
 from tilewright.language.tile import Composite, Tile
@@ -27,7 +28,7 @@ def leaf_layout(dtype: DType) -> tuple[tuple[DType, int], ...]:
         leaves += [(leaf, part.offset + offset) for leaf, offset in leaf_layout(part.dtype)]
         if len(leaves) > _MAX_LEAVES:
             raise TypeError(
-                f"a {dtype} has more than {_MAX_LEAVES} numbers, which is too many for a kernel's registers"
+                f"{wording.a(dtype)} has more than {_MAX_LEAVES} numbers, which is too many for a kernel's registers"
             )
     return tuple(leaves)
 

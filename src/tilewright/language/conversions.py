@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from tilewright import dtypes
+from tilewright import dtypes, wording
 from tilewright.dtypes import DType, bool_, float32, host_data
 from tilewright.errors import CompileError
 from tilewright.hints import TileOrTensor
@@ -56,7 +56,7 @@ def construct(dtype: DType, *values: Any, **named: Any) -> Tile:
             return constant(dtype(value), dtype)
         return astype(value, dtype)
     if takes_one_value and dtype.kind != "complex":
-        raise TypeError(f"a {dtype} is made from one value")
+        raise TypeError(f"{wording.a(dtype)} is made from one value")
     return _typed(from_parts(dtype, host_data.bind(dtype, values, named)))
 
 

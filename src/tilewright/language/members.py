@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from tilewright import wording
 from tilewright.language import arithmetic, checks, composite, conversions, operands, shapes
 from tilewright.language.tile import Composite, Tile
 
@@ -50,4 +51,4 @@ def _constant_position(tile: Tile, index: Any, count: int) -> int | None:
 
 
 def _check_position(tile: Tile, index: Tile, count: int) -> None:
-    checks.in_range(index, count, f"index {{0}} is out of range for a {tile.dtype}")
+    checks.in_range(index, count, f"index {{0}} is out of range for {wording.a(tile.dtype)}")

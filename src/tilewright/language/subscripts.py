@@ -23,6 +23,8 @@ def index(x: Tile, key: Any) -> Tile:
         entry = operands.known(entries[place])
         if operands.shape_of(entry):
             raise CompileError(f"an index into a tile must be a scalar, not {entry!r}", "Use tw.take_along_axis.")
+        if isinstance(entry, slice):
+            _refuse_run_time_bounds(entry, axis)
         if isinstance(entry, Tile):
             chosen[axis] = _checked(entry, x, axis)
             entries[place] = slice(None)
@@ -47,6 +49,14 @@ def take_along_axis(x: Any, indices: Any, axis: int | None = -1) -> Tile:
     if at.ndim != tile.ndim:
         raise CompileError(f"the tile has {tile.ndim} axes, so its indices need as many, not the shape {at.shape}")
     return shapes.taken(tile, _checked(at, tile, axis), axis)
+
+
+def _refuse_run_time_bounds(entry: slice, axis: int) -> None:
+    for bound in map(operands.known, (entry.start, entry.stop)):
+        if isinstance(bound, Tile):
+            one = f"tile[{':, ' * axis}j]"
+            advice = f"For one position, write `{one}`, and for several use tw.take_along_axis, or load just that part."
+            raise CompileError(f"a tile's slice must be a compile-time constant, not {bound!r}", advice)
 
 
 def _checked(given: Tile, tile: Tile, axis: int) -> Tile:

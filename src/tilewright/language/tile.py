@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from tilewright import dtypes
+from tilewright import dtypes, wording
 from tilewright.axes import Axes
 from tilewright.dtypes import DType
 from tilewright.errors import CompileError
@@ -216,7 +216,7 @@ class Tile(_Lenient):
         return bool(self._value.constant)
 
     def __repr__(self) -> str:
-        return f"a {self.dtype} tile of shape {self.shape}" if self.shape else f"a run-time {self.dtype}"
+        return f"{wording.a(self.dtype)} tile of shape {self.shape}" if self.shape else f"a run-time {self.dtype}"
 
 
 class Composite(Tile):

@@ -7,7 +7,10 @@ from __future__ import annotations
 
 import math
 
+from tilewright import wording
 from tilewright.backends.cuda.emit.kernel import starts_early
+from tilewright.backends.cuda.layout.assign import recomputed_tiles
+from tilewright.backends.cuda.layout.exchange import flipped_bit
 from tilewright.backends.cuda.memory import atomics
 from tilewright.backends.cuda.memory.access import Accesses
 from tilewright.backends.cuda.memory.coalescing import uncoalesced
@@ -17,7 +20,10 @@ from tilewright.backends.cuda.schedule.prefetch import loads_behind
 from tilewright.backends.cuda.schedule.transport import TileRead, Transport, fills_swizzle
 from tilewright.backends.cuda.setting import Setting
 from tilewright.backends.cuda.target import VECTOR_BYTES, Target
-from tilewright.ir.core import Op, Region, Value
+from tilewright.backends.cuda.unpadded import describe_layout, extents, real_shape
+from tilewright.errors import Location
+from tilewright.ir.core import Effect, Op, Region, Shape, Value
+from tilewright.ir.ops.control import For
 from tilewright.ir.ops.faults import Check
 from tilewright.ir.ops.memory import Atomic, Gather, Load, MemoryAccess, Read, Store, Write
 from tilewright.ir.ops.scheduled import (
@@ -30,7 +36,7 @@ from tilewright.ir.ops.scheduled import (
     ThreadCopy,
     WriteShared,
 )
-from tilewright.ir.ops.tiles import Dot
+from tilewright.ir.ops.tiles import Dot, Reduce, Slice
 from tilewright.ir.program import Program
 from tilewright.ir.resources import MmaChoice
 from tilewright.ir.scheduled import ScheduledProgram
@@ -38,6 +44,8 @@ from tilewright.ir.scheduled import ScheduledProgram
 _WIDE_ENOUGH = 8  # bytes in one thread's access, with which a kernel can reach the memory's bandwidth
 _FEW_ROWS = 16  # with which a product waits for memory, whatever its engine
 _ENOUGH_REUSE = 64  # that of 128x128 tiles, with which L2 can keep the tensor cores busy
+_MUCH_PADDING = 1.1  # times the real rows
+_MANY_EXCHANGES = 16
 
 
 def describe_choices(program: Program, setting: Setting, choices: Choices, remarks: Remarks) -> None:
@@ -68,12 +76,13 @@ def describe_choices(program: Program, setting: Setting, choices: Choices, remar
         else:
             remarks.limit(dot, Cost.NONE, "the tensor cores' own rate, or memory's if the matrices are thin")
     for read, transport in choices.prefetch.transports.items():
-        _describe_transport(read, transport, remarks)
+        _describe_transport(read, transport, program, remarks)
 
 
-def _describe_transport(read: TileRead, transport: Transport, remarks: Remarks) -> None:
+def _describe_transport(read: TileRead, transport: Transport, program: Program, remarks: Remarks) -> None:
     parts = f" (parts of {read.root.element})" if read.root.has_word_axis else ""
-    what = f"{read.kind} of `{read.root.name}`, {_type(read.result)}{parts}: fetched ahead by"
+    tile = _type(read.result, real_shape(read.result, program))
+    what = f"{read.kind} of `{read.root.name}`, {tile}{parts}: fetched ahead by"
     if transport.why_not_only_tma is None:
         remarks.note(read, f"{what} TMA")
     elif transport.by_tma:
@@ -111,6 +120,17 @@ def _details(dot: Dot, mma: MmaChoice) -> list[str]:
     return details
 
 
+def describe_depths(unpadded: Program, padded: Program, remarks: Remarks) -> None:
+    """The products whose operands `transforms.padding` masked."""
+    looped = padded.body.looped()
+    for written, dot in zip(unpadded.body.find(Dot), padded.body.find(Dot), strict=False):
+        depth, whole = written.left.shape[-1], dot.real_sizes[-1]
+        if depth != whole:
+            text = f"K is {depth}, and not {whole}, so both operands pass through registers, to be masked"
+            remarks.note(dot, text)
+            remarks.limit(dot, Cost.TENTHS if dot in looped else Cost.PERCENTS, text)
+
+
 def describe_schedule(kernel: ScheduledProgram, setting: Setting, remarks: Remarks) -> None:
     body = kernel.program.body
     accesses, looped = Accesses(setting, body), body.looped()
@@ -122,17 +142,18 @@ def describe_schedule(kernel: ScheduledProgram, setting: Setting, remarks: Remar
                 _describe_indexed(op, kernel, accesses, remarks)
             case AsyncStore():
                 beside = "the work that follows" if op.adds else "the next piece's work"
-                remarks.note(op, f"{_kind(op)} of `{op.root.name}`, {_tile(op.tile, kernel)}; by TMA, beside {beside}")
+                remarks.note(op, f"{_access(op, kernel)}; by TMA, beside {beside}")
             case Product():
-                remarks.note(op, f"product, {_tile(op.result, kernel)}")
+                _describe_product(op, kernel, remarks)
             case WriteShared() if op in looped:
-                operand = f"a {_type(op.result)} operand"
+                operand = f"{_a(op.result, kernel)} operand"
                 remarks.limit(op, Cost.TENTHS, f"each trip moves {operand} from registers to shared memory, and waits")
             case ConvertLayout() if op in kernel.scratch:
-                remarks.note(op, f"a {_type(op.tile)} tile changes its layout, through shared memory")
+                remarks.note(op, f"{_a(op.tile, kernel)} tile changes its layout, through shared memory")
                 if op in looped and not kernel.scratch[op].per_warp:
-                    remarks.limit(op, Cost.TENTHS, f"each trip passes a {_type(op.tile)} tile between the warps")
+                    remarks.limit(op, Cost.TENTHS, f"each trip passes {_a(op.tile, kernel)} tile between the warps")
     _describe_rings(kernel, looped, remarks)
+    _describe_arithmetic(kernel, remarks)
     _describe_common(body, setting, remarks)
     if kernel.scheduler.spread > 1:
         remarks.note(None, f"each piece's tiles are spread over a cluster of {kernel.scheduler.spread} blocks")
@@ -158,10 +179,11 @@ def describe_thread_kernel(program: Program, setting: Setting, remarks: Remarks)
 
 
 def largest_tile(kernel: ScheduledProgram) -> str:
-    """The tile that takes the most registers, which is the first to blame for a spill."""
-    placed = [tile for tile in kernel.layouts if tile.op.location]
+    """The tile that takes the most registers, which is the first to blame for a spill. Ranges and masks take none."""
+    cheap = recomputed_tiles(kernel.program.body)
+    placed = [tile for tile in kernel.layouts if tile.op.location and tile not in cheap]
     tile = max(placed, key=lambda tile: kernel.layouts[tile].count * max(tile.dtype.size, 4), default=None)
-    return tile.op.location.remark(f"a {_type(tile)} tile") if tile and tile.op.location else ""
+    return tile.op.location.remark(f"{_a(tile, kernel)} tile") if tile and tile.op.location else ""
 
 
 def _kind(op: Load | Store | AsyncStore) -> str:
@@ -170,13 +192,47 @@ def _kind(op: Load | Store | AsyncStore) -> str:
     return "atomic add" if op.adds else "store"
 
 
-def _type(tile: Value) -> str:
-    sizes = tile.op.sizes if isinstance(tile.op, Load) else ()
-    return f"{dimensions(*sizes or tile.shape) or 'one'} {tile.dtype}"
+def _type(tile: Value, sizes: Shape) -> str:
+    return f"{dimensions(*sizes) or 'one'} {tile.dtype}"
 
 
-def _tile(tile: Value, kernel: ScheduledProgram) -> str:
-    return f"{_type(tile)}: layout {kernel.layouts[tile].describe(tile.shape)}"
+def _a(tile: Value, kernel: ScheduledProgram) -> str:
+    return wording.a(_type(tile, real_shape(tile, kernel.program)))
+
+
+def _tile(tile: Value, sizes: Shape, kernel: ScheduledProgram) -> str:
+    return f"{_type(tile, sizes)}: layout {describe_layout(tile, sizes, kernel)}"
+
+
+def _access(op: Load | Store | AsyncStore, kernel: ScheduledProgram) -> str:
+    return f"{_kind(op)} of `{op.root.name}`, {_tile(op.tile, op.sizes or op.tile.shape, kernel)}"
+
+
+def _describe_product(op: Product, kernel: ScheduledProgram, remarks: Remarks) -> None:
+    sizes, axis = op.real_sizes[:-1], -1 if op.mma.swapped else -2
+    remarks.note(op, f"product, {_tile(op.result, sizes, kernel)}")
+    computed = math.prod(counts[axis] for counts in extents(op.result, sizes, kernel).values())
+    if op.mma.engine == "wgmma" and computed > sizes[axis]:
+        text = f"the product computes {computed} {'columns' if op.mma.swapped else 'rows'} for its {sizes[axis]}"
+        text += ", since wgmma's warps cannot skip their padding"
+        remarks.note(op, text)
+        remarks.limit(op, Cost.TENTHS if computed > _MUCH_PADDING * sizes[axis] else Cost.PERCENTS, text)
+
+
+def _describe_arithmetic(kernel: ScheduledProgram, remarks: Remarks) -> None:
+    """Much work on what is in registers already, as in a sort or a top-k."""
+    body = kernel.program.body
+    for loop in body.find(For):
+        reductions = loop.body.find(Reduce)
+        if reductions and all(op.effects in (Effect.NONE, Effect.CONTROL, Effect.SYNCHRONIZES) for op in loop.walk()):
+            tile = _a(reductions[0].tiles[0], kernel)
+            remarks.limit(loop, Cost.TENTHS, f"a loop that loads nothing, as in a top-k, reduces {tile} tile each trip")
+    exchanges: dict[Location | None, list[Slice]] = {}
+    for op in filter(flipped_bit, body.find(Slice)):
+        exchanges.setdefault(op.location, []).append(op)
+    for first, *others in exchanges.values():
+        if len(others) >= _MANY_EXCHANGES:
+            remarks.limit(first, Cost.HALF, f"a whole tile is exchanged {len(others) + 1} times, as in a sort")
 
 
 def _describe_access(
@@ -185,11 +241,11 @@ def _describe_access(
     access, layout, name = accesses.of(op), kernel.layouts[op.tile], op.root.name
     if op in kernel.staged | kernel.realigned:
         how = f"{VECTOR_BYTES}-byte accesses, shifted in {'shared memory' if op in kernel.staged else 'registers'}"
-        remarks.note(op, f"{_kind(op)} of `{name}`, {_tile(op.tile, kernel)}; {how}")
+        remarks.note(op, f"{_access(op, kernel)}; {how}")
         return
     is_masked = isinstance(op, Store) and bool(op.mask.shape)
     nbytes = op.tile.dtype.size << (0 if is_masked else len(access.vector_bits(layout)))
-    what = f"{_kind(op)} of `{name}`, {_tile(op.tile, kernel)}; {nbytes}-byte accesses"
+    what = f"{_access(op, kernel)}; {nbytes}-byte accesses"
     if nbytes >= _WIDE_ENOUGH or layout.count * op.tile.dtype.size < 2 * _WIDE_ENOUGH or layout.copies:
         remarks.note(op, what)
         return
@@ -209,7 +265,8 @@ def _describe_access(
 
 def _describe_indexed(op: Gather | Atomic, kernel: ScheduledProgram, accesses: Accesses, remarks: Remarks) -> None:
     layout, name = kernel.layouts[op.result], op.root.name
-    what = f"{'gather' if isinstance(op, Gather) else f'atomic {op.operation}'} of `{name}`, {_tile(op.result, kernel)}"
+    tile = _tile(op.result, kernel.program.real_shape(op.result), kernel)
+    what = f"{'gather' if isinstance(op, Gather) else f'atomic {op.operation}'} of `{name}`, {tile}"
     if bits := accesses.of_indexed(op).vector_bits(layout):
         remarks.note(op, f"{what}; {op.result.dtype.size << len(bits)}-byte accesses")
         return

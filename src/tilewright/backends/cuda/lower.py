@@ -14,6 +14,7 @@ from tilewright.backends.cuda.layout.convert import insert_conversions
 from tilewright.backends.cuda.layout.indices import lay_out_indices
 from tilewright.backends.cuda.memory.access import Accesses
 from tilewright.backends.cuda.memory.allocate import allocate
+from tilewright.backends.cuda.memory.room import require_room, require_room_for_buffers
 from tilewright.backends.cuda.memory.tables import fold_table_arguments, with_tables
 from tilewright.backends.cuda.occupancy import enough_registers, min_blocks
 from tilewright.backends.cuda.remarks import Remarks
@@ -34,7 +35,6 @@ from tilewright.backends.cuda.schedule.tile_scheduler import choose_tile_schedul
 from tilewright.backends.cuda.schedule.waits import insert_waits
 from tilewright.backends.cuda.setting import Setting
 from tilewright.backends.cuda.target import VECTOR_BYTES
-from tilewright.errors import CompileError
 from tilewright.ir.core import Level
 from tilewright.ir.ops.threads import Barrier
 from tilewright.ir.program import Program
@@ -73,7 +73,7 @@ def lower(program: Program, setting: Setting, observe: Observer = lambda name, i
     observe("inductions", program)
     program = hoist_divisions(program)
     observe("hoisting", program)
-    program = pad_tiles(program)
+    unpadded, program = program, pad_tiles(program)
     program = merge_reductions(program)
     observe("padding", program)
     if program.threads:
@@ -81,12 +81,13 @@ def lower(program: Program, setting: Setting, observe: Observer = lambda name, i
         describe.describe_thread_kernel(program, setting, remarks)
     else:
         kernel, remarks = _schedule(program, setting, observe, NoRoom())
-        _require_room(program, kernel.allocation.nbytes, setting)
+        require_room_for_buffers(kernel, setting.target)
         lowered = emit_tile_kernel(kernel, setting)
+        describe.describe_depths(unpadded, program, remarks)
         describe.describe_schedule(kernel, setting, remarks)
         lowered.enough_registers = enough_registers(kernel, program)
         lowered.largest_tile = describe.largest_tile(kernel)
-    _require_room(program, lowered.shared_bytes, setting)
+    require_room(program, lowered.shared_bytes, setting.target)
     lowered.notes, lowered.limits = [*lowered.notes, *remarks.notes], remarks.limits
     fold_table_arguments(lowered.program, program.tables)
     convert_small_integers(lowered)
@@ -173,12 +174,3 @@ def _starves_producer(kernel: ScheduledProgram, setting: Setting, is_needed: boo
         return False
     is_shallow = any(ring.deep and kernel.allocation.stages[ring] == 1 for ring in kernel.rings)
     return (is_shallow and not is_needed) or kernel.allocation.nbytes > setting.target.shared_bytes
-
-
-def _require_room(program: Program, nbytes: int, setting: Setting) -> None:
-    target = setting.target
-    if nbytes > target.shared_bytes:
-        message = (
-            f"this kernel needs {nbytes // 1024} KiB of shared memory, and {target.name} has {target.shared_kib} KiB"
-        )
-        raise CompileError(message, f"Use smaller {'arrays' if program.threads else 'tiles'}.", program.location)

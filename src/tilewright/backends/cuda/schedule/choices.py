@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection
 from typing import NamedTuple
 
+from tilewright import wording
 from tilewright.backends.cuda.layout.assign import recomputed_tiles
 from tilewright.backends.cuda.memory.staging import MIN_DIRECT_BYTES
 from tilewright.backends.cuda.mma.choice import MAX_RESULT_BYTES, choose_mma
@@ -138,8 +139,12 @@ def _refuse_oversized(
         limit = MAX_RESULT_BYTES if tile.op in on_tensor_cores else most
         nbytes = max(program.real_size(tile) * tile.dtype.size, tile.nbytes // _MOST_PADDING)
         if nbytes > limit and tile not in recomputed_tiles(program.body):
-            size = f"{nbytes // 1024} KiB, and the limit here is {limit // 1024} KiB"
-            what = f"a {tile.dtype} tile of shape {program.real_shape(tile)}"
+            needed, allowed = wording.amounts(nbytes, limit)
+            padding = (
+                f" counting its padding to {tile.shape}" if nbytes > program.real_size(tile) * tile.dtype.size else ""
+            )
+            size = f"{needed}{padding}, and the limit here is {allowed}"
+            what = f"{wording.a(tile.dtype)} tile of shape {program.real_shape(tile)}"
             message = f"{what} cannot fit in a {whose}'s registers: it is {size}"
             raise CompileError(message, advice, tile.op.location)
 
