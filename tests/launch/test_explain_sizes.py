@@ -26,9 +26,9 @@ def of_row(y: tw.Out, x: tw.In, j: int, FUNCTION: tw.Const):
     y.store(FUNCTION(x.load((y.offset[0], 0), y.shape).astype(tw.float32), j))
 
 
-def row(length, function):
+def row(length, function, target="sm_90a"):
     x, y = (tw.empty((256, length), tw.bfloat16) for _ in range(2))
-    return of_row.explain(y.partition((1, length)), x, 0, function, target="sm_90a")
+    return of_row.explain(y.partition((1, length)), x, 0, function, target=target)
 
 
 def centred(v, j):
@@ -59,6 +59,7 @@ def test_a_masked_depth_is_named():
     assert (
         "K is 72, and not 80, so both operands pass through registers" in product(128, 128, 72).split("matmul for")[0]
     )
+    assert "x128 bfloat16 operand" not in product(128, 96, 72)
     assert "K is" not in product(128, 128, 80)
 
 
@@ -80,9 +81,9 @@ def test_a_lack_of_shared_memory_points_at_the_largest_buffer():
     def picked(v, j):
         return v - tw.take_along_axis(v, v.argmax(1, keepdims=True))
 
-    blame = r"512 KiB are for a float32 tile of shape \(1, 70000\), padded to \(1, 131072\)"
+    blame = r"128 KiB are for a float32 tile of shape \(1, 20000\), padded to \(1, 32768\)"
     with pytest.raises(tw.CompileError, match=blame) as caught:
-        row(70000, picked)
+        row(20000, picked, "sm_89")
     assert "take_along_axis" in caught.value.location.text
 
 

@@ -20,7 +20,7 @@ from tilewright.backends.cuda.schedule.prefetch import loads_behind
 from tilewright.backends.cuda.schedule.transport import TileRead, Transport, fills_swizzle
 from tilewright.backends.cuda.setting import Setting
 from tilewright.backends.cuda.target import VECTOR_BYTES, Target
-from tilewright.backends.cuda.unpadded import describe_layout, extents, real_shape
+from tilewright.backends.cuda.unpadded import describe_layout, extents, operand_shape, real_shape
 from tilewright.errors import Location
 from tilewright.ir.core import Effect, Op, Region, Shape, Value
 from tilewright.ir.ops.control import For
@@ -146,7 +146,7 @@ def describe_schedule(kernel: ScheduledProgram, setting: Setting, remarks: Remar
             case Product():
                 _describe_product(op, kernel, remarks)
             case WriteShared() if op in looped:
-                operand = f"{_a(op.result, kernel)} operand"
+                operand = f"{wording.a(_type(op.result, operand_shape(op.result, kernel.program)))} operand"
                 remarks.limit(op, Cost.TENTHS, f"each trip moves {operand} from registers to shared memory, and waits")
             case ConvertLayout() if op in kernel.scratch:
                 remarks.note(op, f"{_a(op.tile, kernel)} tile changes its layout, through shared memory")

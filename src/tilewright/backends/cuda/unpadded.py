@@ -35,6 +35,17 @@ def real_shape(tile: Value, program: Program) -> Shape:
     return program.real_shape(tile)
 
 
+def operand_shape(tile: Value, program: Program) -> Shape:
+    """No more than its product reads."""
+    shape = real_shape(tile, program)
+    for op in program.body.find(Product):
+        *batch, rows, columns, depth = op.real_sizes
+        if tile is op.left or tile is op.right:
+            read = (*batch, rows, depth) if tile is op.left else (*batch, depth, columns)
+            return tuple(map(min, shape, read))
+    return shape
+
+
 def extents(tile: Value, sizes: Shape, kernel: ScheduledProgram) -> dict[str, list[int]]:
     """How many of each unit lie along each axis. Registers that hold only padding, and idle warps, do not exist."""
     layout, axes = kernel.layouts[tile], axis_bits(tile.shape)
