@@ -86,3 +86,8 @@ def test_independent_reductions_of_several_long_rows_meet_together(device):
 def test_many_wide_reductions_fit_in_little_shared_memory(nvrtc, shape, cluster):
     args = tw.zeros(shape[1]).partition(shape[1]), tw.zeros(shape), shape, 0
     assert statistics.using(cluster=cluster).compile(*args, target="sm_120").cubin
+
+
+def test_a_cluster_shrinks_until_its_buffers_fit(nvrtc):
+    args = tw.zeros(512).partition(512), tw.zeros((128, 512)), (128, 512), 0
+    assert "over a cluster" not in statistics.using(cluster=8).explain(*args, target="sm_120")

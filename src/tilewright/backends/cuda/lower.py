@@ -113,8 +113,8 @@ def _schedule(
     scheduler, multicast = choose_tile_scheduler(ordered, setting, choices, remarks)
     scheduler = replace(scheduler, spread=choices.spread)
     pipelined = insert_pipeline(ordered, choices, multicast)
-    if pipelined is program and choices.threads < WARP:  # later passes change it in place, and it may be needed again
-        pipelined = simplify(program)
+    if pipelined is program and (choices.threads < WARP or choices.spread > 1):
+        pipelined = simplify(program)  # later passes change it in place, and it may be needed again
     observe("pipeline", pipelined)
     block_number = Buffer(VECTOR_BYTES) if program.ordered else None
     kernel = ScheduledProgram(

@@ -9,7 +9,7 @@ import tilewright as tw
 from tilewright.ops import arrays
 from tilewright.ops.arrays import Array, as_rows, dtype_of, empty, require_shape, wide
 from tilewright.ops.decorator import operation
-from tilewright.ops.kernels.rows import CHUNK, longest_row, row_piece, sum_of_rows, widened
+from tilewright.ops.kernels.rows import CHUNK, longest_row, row_piece, sum_of_rows, sum_over_chunks, widened
 from tilewright.ops.kernels.sizes import tile_size, within
 
 _BACKWARD_BLOCKS = 528  # four for each of an H100's SMs
@@ -23,30 +23,26 @@ class Statistics(NamedTuple):
     """Per-row statistics. `g` is the output's gradient times the weight, and only the backward pass uses it."""
 
     mean: Any
-    residue: Any  # the rounding error of `mean`
+    residue: Any  # how far `mean` is from the true one
     scale: Any  # 1 / sqrt(variance + eps)
     g_mean: Any  # the mean of g
-    slope: Any  # the mean of g * normalised(x)
-
-    def normalised(self, x: Any) -> Any:
-        return (x - self.mean - self.residue) * self.scale
+    slope: Any  # the mean of g times the normalised x
 
 
-def statistics(means_of: Callable[..., Any], firsts: Any, width: Any, eps: Any, centre: bool) -> Statistics:
-    """Gather the statistics. `firsts` are the rows' first elements.
+def statistics(means_of: Callable[..., Any], mean: Any, eps: Any, centre: bool, *, has_residue: bool) -> Statistics:
+    """Gather the statistics about a `mean`, which need only be near the true one if it `has_residue`.
 
-    `means_of(terms)` averages each of `terms(x, g)` along each row. Beyond a row's end x and g are zero, so only terms
-    that are then something else need be `masked`.
+    `means_of(terms)` averages each of `terms(x, g, inside)` along each row. Beyond a row's end x and g are zero.
     """
-    mean, g_mean = means_of(lambda x, g: (x, g)) if centre else (0, 0)
-    mean = snapped(mean, firsts, width) if centre else 0
 
-    def terms(x: Any, g: Any) -> tuple[Any, ...]:
-        return x - mean if centre else x * 0, (x - mean) ** 2, g * (x - mean)
+    def terms(x: Any, g: Any, inside: Any) -> tuple[Any, ...]:
+        if not centre:
+            return x * 0, x**2, g * x, 0 * g
+        moved = tw.where(inside, x - mean, 0)
+        return moved, moved**2, g * moved, g
 
-    first, square, product = means_of(terms, masked=centre)
-    # Far from zero, the mean's own rounding would show in a result that has as many bits.
-    residue = first if centre and firsts.dtype.size >= 4 else 0
+    first, square, product, g_mean = means_of(terms)
+    residue, g_mean = first if centre and has_residue else 0, g_mean if centre else 0
     scale = tw.rsqrt(tw.maximum(square - residue**2, 0) + eps)
     # Both sums may have overflowed. The slope is then 0, or NaN if an element was itself infinite.
     slope = tw.where(scale == 0, 0 if centre else first, (product - residue * g_mean) * scale)
@@ -72,18 +68,31 @@ def whole_row_statistics(x: Any, row: Any, g: Any, first: Any, eps: Any, centre:
     """The tiles `row` and `g` hold whole rows of `x`, from the `first`."""
     width = x.shape[1]
 
-    def means_of(terms: Any, *, masked: bool = False) -> Any:
-        inside = within(width, row.shape[1]) if masked else True
-        return tuple(tw.where(inside, term, 0).sum(axis=1, keepdims=True) * (1 / width) for term in terms(row, g))
+    def means_of(terms: Any) -> Any:
+        inside = within(width, row.shape[1])
+        return tuple(term.sum(axis=1, keepdims=True) * (1 / width) for term in terms(row, g, inside))
 
-    return statistics(means_of, x.load((first, 0), (row.shape[0], 1)), width, eps, centre)
+    mean = 0
+    if centre:
+        mean = snapped(row.sum(axis=1, keepdims=True) * (1 / width), x.load((first, 0), (row.shape[0], 1)), width)
+    return statistics(means_of, mean, eps, centre, has_residue=shows_rounding(x))
+
+
+def shows_rounding(x: Any) -> bool:
+    """Far from zero, a mean's own rounding would show in a result that has as many bits."""
+    return bool(x.dtype.size >= 4)
 
 
 def row_statistics(x: Any, row: Any, g: Any, summary: Any, first: Any, eps: Any, centre: bool) -> Statistics:
     """Load the statistics from `summary`, if there is one."""
     if summary is None:
         return whole_row_statistics(x, row, g, first, eps, centre)
-    return Statistics(*(summary.load((first, i), (row.shape[0], 1)) for i in range(len(Statistics._fields))))
+    mean, residue, scale, g_mean, slope = (summary.load((first, i), (row.shape[0], 1)) for i in range(5))
+    if not centre:
+        return Statistics(0, 0, scale, 0, slope)
+    if not shows_rounding(x):
+        mean, residue = mean + residue, 0
+    return Statistics(mean, residue, scale, g_mean, slope)
 
 
 @tw.kernel
@@ -97,20 +106,24 @@ def _summarise(
         own, g = (widened(t.load((row, start), (1, size))) for t in (x, x if grad is None else grad))
         return own, g * vector(weight, start, size, 1)
 
-    def means_of(terms: Any, *, masked: bool = False) -> Any:
+    def means_of(terms: Any) -> Any:
         def chunk(start: Any) -> Any:
-            inside = tw.arange(size, dtype=tw.int32) < tw.int32(min(width - start, size)) if masked else True
-            return tuple(tw.where(inside, term, 0) for term in terms(*operands(start)))
+            return terms(*operands(start), tw.arange(size) < width - start)
 
-        totals = chunk(0)
-        for start in range(size, width, size):
+        totals = tuple(tw.zeros(term.shape, term.dtype) for term in chunk(0))
+        for start in range(0, width, size):
             totals = tuple(total + term for total, term in zip(totals, chunk(start), strict=True))
         return tuple(total.sum(axis=1, keepdims=True) / width for total in totals)
 
     if WHOLE:
         found = whole_row_statistics(x, *operands(0), row, eps, CENTRE)
     else:
-        found = statistics(means_of, x.load((row, 0), (1, 1)), width, eps, CENTRE)
+        mean = 0
+        if CENTRE:  # for narrow types, that of the first chunk is near enough, and saves a pass
+            sampled = width if shows_rounding(x) else size
+            total = sum_over_chunks(lambda start: operands(start)[0], sampled)
+            mean = snapped(total / sampled, x.load((row, 0), (1, 1)), sampled)
+        found = statistics(means_of, mean, eps, CENTRE, has_residue=True)
     for i, value in enumerate(found[:3] if grad is None else found):
         summary[0, i] = value
 
@@ -129,7 +142,8 @@ def _normalise(y: tw.Out, x: tw.In, weight: tw.In, bias: tw.In, summary: tw.In, 
     first, start = y.offset
     size = y.shape[1]
     row = widened(x.load_like(y))
-    normal = row_statistics(x, row, row, summary, first, eps, CENTRE).normalised(row)
+    found = row_statistics(x, row, row, summary, first, eps, CENTRE)
+    normal = (row - found.mean - found.residue) * found.scale
     y.store(normal * vector(weight, start, size, 1) + vector(bias, start, size, 0))
 
 
@@ -160,8 +174,10 @@ def _backward(
     for i in range(dx.tiles(shape).count[0]):
         row, g = (widened(t.load((first + i * ROWS, start), shape)) for t in (x, grad))
         found = row_statistics(x, row, g * w, summary, first + i * ROWS, eps, CENTRE)
-        normal = tw.where(i * ROWS + tw.arange(ROWS)[:, None] < dx.extent[0], found.normalised(row), 0)
-        dx.tiles(shape)[i, 0] = (g * w - found.g_mean - normal * found.slope) * found.scale
+        # With no eps, a row past the end has an infinite scale.
+        scale = tw.where(i * ROWS + tw.arange(ROWS)[:, None] < dx.extent[0], found.scale, 0)
+        normal = (row - found.mean - found.residue) * scale
+        dx.tiles(shape)[i, 0] = (g * w - found.g_mean - normal * found.slope) * scale
         dweight = dweight + g * normal
         if CENTRE:
             dbias = dbias + g
