@@ -44,6 +44,11 @@ def test_a_misaligned_operand_is_copied_only_if_it_is_reused():
     assert choice(8, 16385, 8192).copies == (False, False)
 
 
+def test_rows_that_straddle_lines_are_shared_by_a_square_cluster():
+    assert (choice(4267, 488, 3208).cluster, choice(4267, 512, 3200).cluster) == (4, None)
+    assert choice(16384, 4104, 3208).cluster is None  # it would leave some multiprocessors idle
+
+
 def test_new_shapes_soon_stop_compiling(monkeypatch):
     monkeypatch.setitem(devices.OPEN, "cpu", HostDevice(emulates="sm_90a"))
     variants = []
@@ -73,7 +78,7 @@ def test_every_tile(gpu, monkeypatch, tile):
     m, n, k = 2 * tile.m + 8, 2 * tile.n - 8, 1000
     (a, x), (b, y), (transposed, z) = whole_numbers(m, k), whole_numbers(k, n), whole_numbers(n, k)
     for right, expected, parts in ((b, x @ y, 3), (transposed.T, x @ z.T, 1)):
-        chosen = gemm_tiles.Choice(tile, parts, tile.stages, (False, False))
+        chosen = gemm_tiles.Choice(tile, parts, tile.stages, None, (False, False))
         monkeypatch.setattr(gemm, "choose", lambda *args, chosen=chosen: chosen)
         np.testing.assert_array_equal((a @ right).numpy(), expected)
 

@@ -125,12 +125,12 @@ def launch_gemm(
     if choice.copies[1]:
         b = _with_aligned_rows(b, allocate, transposed=work.b.along_k)
     pieces = partition(c, (1,) * (c.ndim - 2) + choice.tile[:2])
-    _hinted(choice.parts, choice.stages)(pieces, a, b, choice.tile.k, accumulator(dtype), chunk)
+    _hinted(choice.parts, choice.stages, choice.cluster)(pieces, a, b, choice.tile.k, accumulator(dtype), chunk)
 
 
 @functools.lru_cache(256)
-def _hinted(parts: int | None, stages: int | None) -> Kernel:
-    return _gemm.using(split=parts, stages=stages)
+def _hinted(parts: int | None, stages: int | None, cluster: int | None) -> Kernel:
+    return _gemm.using(split=parts, stages=stages, cluster=cluster)
 
 
 def _operand(x: Array, k_axis: int) -> Operand:

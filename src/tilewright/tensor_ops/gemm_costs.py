@@ -39,6 +39,13 @@ class Tile(NamedTuple):
     stages: int = 5  # at most
 
 
+class Sharing(NamedTuple):
+    """The pieces of the last wave are split into `parts`. A `cluster` of 4 is a square, which shares both operands."""
+
+    parts: int
+    cluster: int = 2
+
+
 class Operand(NamedTuple):
     """How a matrix lies in memory."""
 
@@ -71,9 +78,8 @@ def copy_time(operand: Operand) -> float:
     return _LAUNCH + 2 * operand.nbytes / _COPY_BYTES
 
 
-def gemm_time(work: Workload, machine: Machine, tile: Tile, parts: int) -> float:
-    """The pieces of the last wave are split into `parts`."""
-    (rows, columns), blocks = count_pieces(work, tile), machine.multiprocessors
+def gemm_time(work: Workload, machine: Machine, tile: Tile, sharing: Sharing) -> float:
+    (rows, columns), blocks, parts = count_pieces(work, tile), machine.multiprocessors, sharing.parts
     pieces, trips, area = work.batches * rows * columns, -(-work.k // tile.k), tile.m * tile.n / _UNIT_AREA
     full_waves = (pieces - 1) // blocks
     last_items = (pieces - full_waves * blocks) * parts
@@ -82,7 +88,7 @@ def gemm_time(work: Workload, machine: Machine, tile: Tile, parts: int) -> float
 
     nbytes = work.a.nbytes + work.b.nbytes + work.batches * work.m * work.n * work.itemsize
     misses = 1 / (1 + math.exp((_L2_BYTES - nbytes) / _L2_SPREAD))
-    full_trip, last_trip = (_trip_time(work, machine, tile, load, misses) for load in (1, last_load))
+    full_trip, last_trip = (_trip_time(work, machine, tile, sharing, load, misses) for load in (1, last_load))
     store = _STORE * area * (1 + _STRADDLING_STORE * _straddling(math.gcd(work.n * work.itemsize, LINE_BYTES)))
     store *= 1 + _TRANSPOSED_STORE * _is_transposed(tile)
     busy = full_waves * (trips * full_trip + store) + last_waves * trips / parts * last_trip + store
@@ -98,15 +104,15 @@ def gemm_time(work: Workload, machine: Machine, tile: Tile, parts: int) -> float
     return _LAUNCH + math.hypot(busy, memory)
 
 
-def _trip_time(work: Workload, machine: Machine, tile: Tile, load: float, misses: float) -> float:
+def _trip_time(work: Workload, machine: Machine, tile: Tile, sharing: Sharing, load: float, misses: float) -> float:
     """`load` is the fraction of the multiprocessors that are busy."""
     rows, columns = count_pieces(work, tile)
     depth = tile.k * work.itemsize / LINE_BYTES  # in lines
     box = LINE_BYTES // work.itemsize
     width = tile.n if work.b.along_k or tile.n < box else -(-tile.n // box) * box
     # Two blocks share the larger tile that they can, and each asks for half of it.
-    shares_b = rows % 2 == 0 and (columns % 2 == 1 or tile.n > tile.m)
-    shares_a = columns % 2 == 0 and not shares_b
+    shares_b = rows % 2 == 0 and (columns % 2 == 1 or tile.n > tile.m or sharing.cluster == 4)
+    shares_a = columns % 2 == 0 and (not shares_b or sharing.cluster == 4)
 
     requested = copied = 0.0
     for operand, lines, is_shared in ((work.a, work.m / rows * depth, shares_a), (work.b, width * depth, shares_b)):

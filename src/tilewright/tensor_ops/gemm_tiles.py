@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from tilewright.dtypes import DType, accumulator, tfloat32
 from tilewright.tensor_ops import gemm_costs
-from tilewright.tensor_ops.gemm_costs import LINE_BYTES, VECTOR_BYTES, Machine, Operand, Tile, Workload
+from tilewright.tensor_ops.gemm_costs import LINE_BYTES, VECTOR_BYTES, Machine, Operand, Sharing, Tile, Workload
 
 _SIDES = (16, 32, 64, 128, 256)  # to which a tile shrinks for a small result
 _MOST_PARTS = 24
@@ -43,6 +43,7 @@ class Choice(NamedTuple):
     tile: Tile
     parts: int | None
     stages: int | None
+    cluster: int | None
     copies: tuple[bool, bool]  # whether `a` and `b` are first copied to where their rows are aligned
 
 
@@ -54,7 +55,7 @@ def choose(work: Workload, dtype: DType, gpu: Gpu, sums: int = 1, parts: int | N
     tiles = _wgmma_tiles(work.m) if is_fitted else _other_tiles(dtype, gpu, sums)
     candidates = dict.fromkeys(_shrunk(tile, work) for tile in tiles)
     if not work.batches * work.m * work.n * work.k:
-        return Choice(next(iter(candidates)), 1, None, (False, False))
+        return Choice(next(iter(candidates)), 1, None, None, (False, False))
     _, best = min(_timed_choices(work, machine, list(candidates), parts), key=lambda timed: timed[0])
     return best._replace(stages=best.tile.stages) if is_fitted else best._replace(parts=parts)
 
@@ -105,10 +106,21 @@ def _timed_choices(
     for copies_a, copies_b in itertools.product(_may_copy(work.a), _may_copy(work.b)):
         copying = copies_a * gemm_costs.copy_time(work.a) + copies_b * gemm_costs.copy_time(work.b)
         copied = work._replace(a=_aligned(work.a) if copies_a else work.a, b=_aligned(work.b) if copies_b else work.b)
-        for tile in tiles:
+        is_shifted = min(copied.a.alignment, copied.b.alignment) < 4  # in registers, which suits short trips
+        for tile in [tile for tile in tiles if tile.k * work.itemsize <= LINE_BYTES or not is_shifted] or tiles:
             for parts in [given] if given else _parts_to_try(work, machine, tile):
-                time = copying + gemm_costs.gemm_time(copied, machine, tile, parts)
-                yield time, Choice(tile, parts, None, (copies_a, copies_b))
+                for cluster in (None, 4) if _suits_square_clusters(copied, machine, tile, parts) else (None,):
+                    time = copying + gemm_costs.gemm_time(copied, machine, tile, Sharing(parts, cluster or 2))
+                    yield time, Choice(tile, parts, None, cluster, (copies_a, copies_b))
+
+
+def _suits_square_clusters(work: Workload, machine: Machine, tile: Tile, parts: int) -> bool:
+    """They pay where rows straddle lines, if all run at once. Some multiprocessors are in no such cluster."""
+    rows, columns = gemm_costs.count_pieces(work, tile)
+    straddle = all(VECTOR_BYTES <= operand.alignment < LINE_BYTES for operand in (work.a, work.b))
+    is_square = rows % 2 == columns % 2 == 0 and max(tile.m, tile.n) < 2 * min(tile.m, tile.n)
+    fit = work.batches * rows * columns * parts <= machine.multiprocessors * 10 // 11
+    return machine.slowness == 1 and straddle and is_square and fit
 
 
 def _may_copy(operand: Operand) -> tuple[bool, ...]:

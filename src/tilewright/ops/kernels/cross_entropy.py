@@ -11,7 +11,7 @@ from tilewright.ops.decorator import operation
 from tilewright.ops.kernels.rows import BLOCK_ELEMENTS, CHUNK, longest_row, row_piece
 from tilewright.ops.kernels.softmax import exp, padded, top_and_total
 
-_STREAMED = 8192  # a row that one block cannot hold is read once anyway, in such chunks
+_MANY_CHUNKS = 12  # of a row, beyond which they are doubled, since the last one then wastes little
 _LOSSES = 2048  # that are added at a time
 
 
@@ -62,7 +62,8 @@ def cross_entropy_forward(
     """Return the loss, and what the backward pass needs: each row's `top_and_total`, and a loss's weight."""
     rows, flat = _rows_and_targets(logits, targets, reduction)
     dtype, is_whole = wide(dtype_of(logits)), rows.shape[1] <= BLOCK_ELEMENTS
-    count, size = row_piece(rows.shape[1], BLOCK_ELEMENTS) if is_whole else (1, _STREAMED)
+    count, size = row_piece(rows.shape[1], BLOCK_ELEMENTS)  # a longer row is read once anyway, in chunks
+    size *= 1 + (rows.shape[1] > _MANY_CHUNKS * CHUNK)
     each = empty(targets, dtype=dtype)
     summary = empty(flat, (*flat.shape, 2), dtype)
     losses = each.reshape(flat.shape)

@@ -9,14 +9,20 @@ import tilewright as tw
 from tilewright.ops import arrays
 from tilewright.ops.arrays import Array, as_rows, dtype_of, empty, require_shape, wide
 from tilewright.ops.decorator import operation
-from tilewright.ops.kernels.rows import CHUNK, longest_row, row_piece, sum_of_rows, sum_over_chunks, widened
+from tilewright.ops.kernels.rows import (
+    BLOCK_ELEMENTS,
+    CHUNK,
+    longest_row,
+    row_piece,
+    sum_of_rows,
+    sum_over_chunks,
+    widened,
+)
 from tilewright.ops.kernels.sizes import tile_size, within
 
 _BACKWARD_BLOCKS = 528  # four for each of an H100's SMs
 _LONGEST_BACKWARD = 8192  # of a row that a block holds, beside its gradient and two partial sums
-_LONGEST_SUMMARISED = 16384  # of one that it holds beside its gradient alone
-_LONGEST_MISALIGNED = 32768
-_BACKWARD_ELEMENTS = 2048
+_PIECE_ELEMENTS = 2048  # of several short rows
 
 
 class Statistics(NamedTuple):
@@ -132,7 +138,7 @@ def _summary(rows: Array, grad: Array, weight: Array, eps: float, centre: bool, 
     if rows.shape[1] <= longest:
         return None
     summary = empty(rows, (rows.shape[0], len(Statistics._fields)), wide(dtype_of(rows)))
-    whole = tile_size(rows.shape[1]) if rows.shape[1] <= _LONGEST_SUMMARISED else None
+    whole = tile_size(rows.shape[1]) if rows.shape[1] <= BLOCK_ELEMENTS else None
     _summarise(tw.partition(summary, (1, len(Statistics._fields))), rows, grad, weight, eps, centre, whole)
     return summary
 
@@ -154,10 +160,11 @@ def norm_forward(x: Array, weight: Array, bias: Array, eps: float, centre: bool)
     require_shape("weight", weight, x.shape[-1:])
     require_shape("bias", bias, x.shape[-1:])
     longest = longest_row(x, weight, bias)
-    if bias is not None and rows.shape[1] % 4:  # such a cluster's blocks would each need a whole multiprocessor
-        longest = min(longest, _LONGEST_MISALIGNED)
+    if bias is not None and rows.shape[1] % 8:  # a cluster would need so many registers that two passes are faster
+        longest = min(longest, 2 * BLOCK_ELEMENTS)
     summary = _summary(rows, None, None, eps, centre, longest)
-    _normalise(tw.partition(as_rows(y), row_piece(rows.shape[1], longest)), rows, weight, bias, summary, eps, centre)
+    piece = row_piece(rows.shape[1], longest, _PIECE_ELEMENTS)
+    _normalise(tw.partition(as_rows(y), piece), rows, weight, bias, summary, eps, centre)
     return y
 
 
@@ -192,7 +199,7 @@ def norm_gradients(grad: Array, x: Array, weight: Array, eps: float, centre: boo
     require_shape("weight", weight, x.shape[-1:])
     rows, g = as_rows(x), as_rows(grad)
     count, width = rows.shape
-    together, size = row_piece(width, _LONGEST_BACKWARD, _BACKWARD_ELEMENTS)
+    together, size = row_piece(width, _LONGEST_BACKWARD, _PIECE_ELEMENTS)
     dx = empty(rows)
     share = together * tile_size(tw.cdiv(count * tw.cdiv(width, size), together * _BACKWARD_BLOCKS))  # a block's rows
     sizes = [(width, size), (width, size) if centre else (tw.cdiv(width, size), 1)]  # the second is then not used
