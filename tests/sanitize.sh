@@ -25,7 +25,7 @@ export -f check
 files=("${@:2}")
 [ "${#files[@]}" != 0 ] || files=(
   tests/{ops,backend,tensor_ops,dtypes,generated}/test_*.py tests/test_{examples,thread_examples,limits}.py
-  tests/language/test_{arrays,atomics,coop,groups,numbers,tiles,views}.py tests/frontend/test_python.py
+  tests/language/test_{arrays,atomics,coop,groups,numbers,sorting,subscripts,tables,tiles,views}.py tests/frontend/test_python.py
   tests/safety/test_{bounds,races,divergence}.py tests/runtime/test_graphs.py tests/launch/test_splits.py
 )
 for file in "${files[@]}"; do

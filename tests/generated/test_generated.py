@@ -1,6 +1,10 @@
+from unittest import mock
+
 import pytest
 from generated import elements, formulas, mutants, planted, products
 from generated.comparison import compare
+
+from tilewright.backends.cuda.schedule import split
 
 
 @pytest.mark.parametrize("first", [0, 1000])
@@ -29,7 +33,9 @@ def test_generated_products_agree(real_device, tmp_path, seeds):
 
 def test_generated_split_loops_agree(real_device, tmp_path):
     names = ["cuda"] if real_device == "cuda" else ["sm_90a", "sm_80"]
-    assert [products.split(seed, tmp_path, *names) for seed in range(1, 5)].count("ran") >= 3
+    with mock.patch.object(split, "split_loop", wraps=split.split_loop) as split_loop:
+        assert [products.split(seed, tmp_path, *names) for seed in range(1, 5)].count("ran") >= 3
+    assert split_loop.call_count >= 3
 
 
 @pytest.mark.parametrize("fault", planted.FAULTS.values(), ids=list(planted.FAULTS))

@@ -73,3 +73,10 @@ def test_attention_and_its_gradients_are_right_in_each_target_s_tiles(every_targ
     results = ops.attention(*tensors[1:], causal=True), *ops.attention_backward(*tensors, causal=True)
     for result, exact in zip(results, (p @ v, ds @ k, ds.mT @ q, p.mT @ g), strict=True):
         assert np.linalg.norm(result.numpy().astype(np.float64) - exact) < 1e-2 * np.linalg.norm(exact)
+
+
+def test_rows_that_a_cluster_cannot_hold_go_in_chunks(real_device):
+    """One gradient lies across its rows, and one weight is wider than its rows."""
+    y = tw.full((8, 20000), 0.5, tw.float16)
+    assert (ops.softmax_backward(tw.zeros((20000, 8), tw.float16).T, y) == 0).all()
+    assert (ops.rms_norm(tw.ones((1, 140000)), tw.full(140000, 3, tw.float64), eps=0) == 3).all()

@@ -10,7 +10,8 @@ from tilewright.errors import Location
 
 _MAX_LINES = 4
 _SERIALISED = re.compile(r"wgmma.* are serialized (.*?) (?:for|in) (?:the )?function")
-_H100_MULTIPROCESSORS = 132
+from tilewright.launch.targets import H100_MULTIPROCESSORS
+
 _ENOUGH_OF_THEM = 0.8
 _FEW_BYTES = 64  # of spills, which stay in L1 and cost next to nothing
 
@@ -26,7 +27,7 @@ def bottlenecks(artifact: Artifact, kernel: Location, items: int, multiprocessor
         findings.append(kernel.remark(f"ptxas runs the products one at a time, {serialised[1]}"))
     elif "wgmma.wait_group is injected" in report.log:
         findings.append(kernel.remark("ptxas adds a wait for a product, so less overlaps than is said below"))
-    count = multiprocessors or _H100_MULTIPROCESSORS
+    count = multiprocessors or H100_MULTIPROCESSORS
     blocks = artifact.block.count(items, capacity=count)
     if blocks < _ENOUGH_OF_THEM * count:
         whose = "the GPU's" if multiprocessors else "an H100's"

@@ -13,7 +13,7 @@ from tilewright.runtime.gpu import CudaDevice
 from tilewright.runtime.host import HostDevice
 from tilewright.tensors import pytorch
 
-_WITHOUT_A_GPU, _H100_MULTIPROCESSORS = "sm_90a", 132
+_WITHOUT_A_GPU, H100_MULTIPROCESSORS = "sm_90a", 132
 
 
 class Destination(NamedTuple):
@@ -55,7 +55,7 @@ def destination_of(device: Device) -> Destination:
 
 def multiprocessors_of(device: Device) -> int:
     """Without a GPU, those of an H100."""
-    return device.multiprocessors if isinstance(device, CudaDevice) else _H100_MULTIPROCESSORS
+    return device.multiprocessors if isinstance(device, CudaDevice) else H100_MULTIPROCESSORS
 
 
 def target_info(device: Any = None) -> dict[str, Any]:

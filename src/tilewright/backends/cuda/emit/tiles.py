@@ -16,7 +16,7 @@ from tilewright.backends.cuda.memory.access import Accesses
 from tilewright.backends.cuda.memory.copies import Copier
 from tilewright.backends.cuda.memory.elements import Elements
 from tilewright.backends.cuda.memory.shared import SharedTile, read_shared, shared_store, swizzled
-from tilewright.backends.cuda.memory.staging import StagedTile
+from tilewright.backends.cuda.memory.staged_tiles import StagedTile
 from tilewright.backends.cuda.memory.tiles import GlobalTiles
 from tilewright.backends.cuda.memory.tma import Tma
 from tilewright.backends.cuda.mma import fma, mma_sync, wgmma

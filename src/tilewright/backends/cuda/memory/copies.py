@@ -8,7 +8,7 @@ from typing import NamedTuple
 from tilewright.backends.cuda.memory.access import Access
 from tilewright.backends.cuda.memory.realign import Unshifted, read_unaligned, shifted
 from tilewright.backends.cuda.memory.shared import SharedTile, addresses, compacted
-from tilewright.backends.cuda.memory.staging import StagedTile
+from tilewright.backends.cuda.memory.staged_tiles import StagedTile
 from tilewright.backends.cuda.memory.tiles import GlobalTiles
 from tilewright.ir.core import Value
 from tilewright.ir.layout import axis_bits, is_padding, span
