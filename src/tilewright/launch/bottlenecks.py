@@ -7,11 +7,10 @@ import re
 from tilewright.backends.cuda.remarks import counted
 from tilewright.compiler.artifact import Artifact, Report
 from tilewright.errors import Location
+from tilewright.launch.targets import H100_MULTIPROCESSORS
 
 _MAX_LINES = 4
 _SERIALISED = re.compile(r"wgmma.* are serialized (.*?) (?:for|in) (?:the )?function")
-from tilewright.launch.targets import H100_MULTIPROCESSORS
-
 _ENOUGH_OF_THEM = 0.8
 _FEW_BYTES = 64  # of spills, which stay in L1 and cost next to nothing
 
