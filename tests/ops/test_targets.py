@@ -52,7 +52,7 @@ def sm_89(monkeypatch):
 
 
 def test_the_smaller_tiles_are_right(sm_89, monkeypatch):
-    monkeypatch.setattr("tilewright.launch.targets._H100_MULTIPROCESSORS", 1)  # the tiles of a large product
+    monkeypatch.setattr("tilewright.launch.targets.H100_MULTIPROCESSORS", 1)  # the tiles of a large product
     a, b = integers(128, 256, low=-1, high=2), integers(256, 256, low=0, high=2) * np.eye(256, dtype=np.int32)
     product = ops.matmul(*(tw.tensor(x, tw.float8_e4m3fn) for x in (a, b)))
     np.testing.assert_array_equal(product.numpy().astype(np.int32), a @ b)
