@@ -20,10 +20,11 @@ def running_top(y: tw.Out, x: tw.In, w: tw.In, shape: tw.Const, fill: int, first
     ("dtype", "width", "shape", "first", "stages", "says"),
     [
         (np.float16, 1096, (2, 256), 0, None, "by cp.async, 16 bytes"),
-        (np.float16, 1096, (1, 512), -16, 1, "by cp.async, 16 bytes"),
+        (np.float16, 1096, (1, 512), -16, 2, "by cp.async, 16 bytes"),
+        (np.float16, 1096, (1, 512), 0, 1, "the hint is one stage"),
         (np.float16, 1097, (2, 256), 0, None, "shifted as it is read"),
         (np.float16, 1097, (8, 256), -3, 2, "shifted as it is read"),
-        (np.int8, 1001, (4, 128), 0, 1, "shifted as it is read"),
+        (np.int8, 1001, (4, 128), 0, 2, "shifted as it is read"),
         (np.float32, 501, (2, 128), 0, None, "by cp.async, 4 bytes"),
         (np.float32, 501, (3, 100), 0, None, "shifted as it is read"),
         (np.float16, 501, (1, 256), 0, None, "through their registers"),

@@ -45,7 +45,8 @@ def argmax(x: Array, axis: int = -1) -> Array:
         best = empty(x, shape)
         at = empty(x, shape, tw.int64)
         piece = (rows_within(_SCAN_TILE, block), 1)
-        _argmax(tw.partition(best, piece), tw.partition(at, piece), rows, places, block)
+        pieces = tw.partition(best, piece), tw.partition(at, piece)
+        _argmax.using(stages=1)(*pieces, rows, places, block)  # comparing limits it, so a ring only adds work
         rows, places = best, at
     result_shape = [size for i, size in enumerate(x.shape) if i != axis % x.ndim]
     return swapped(places.reshape(*moved.shape[:-1], 1), axis).reshape(result_shape)

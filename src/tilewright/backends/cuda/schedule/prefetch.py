@@ -276,7 +276,8 @@ class _Chooser:
         dots = self.feeds.get(read, [])
         if not dots and read.result in self.steering:
             return Refusal("an index, a check or another load depends on it")
-        if not dots and not loops[-1].body.find(Dot) and (refusal := why_not_streamed(read, loops[-1])):
+        has_products = dots or loops[-1].body.find(Dot)
+        if not has_products and (refusal := why_not_streamed(read, loops[-1], self.setting.hints.stages)):
             return refusal
         if self.chosen.is_lookup(read):
             return Refusal("it is a lookup, whose indices are fetched ahead instead")

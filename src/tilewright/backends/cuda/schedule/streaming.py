@@ -10,7 +10,9 @@ from tilewright.ir.ops.control import AnyLoop
 _MIN_TRIP_BYTES, _MAX_TRIP_BYTES = 512, 64 * 1024
 
 
-def why_not_streamed(read: TileRead, loop: AnyLoop) -> Refusal | None:
+def why_not_streamed(read: TileRead, loop: AnyLoop, stages: int | None) -> Refusal | None:
+    if stages == 1:
+        return Refusal("its loop has no product, and the hint is one stage")
     moving = _varying(loop) - loop.body.looped()
     if read not in moving:
         return Refusal("each trip reads the same tile, which the cache then holds")
