@@ -336,3 +336,9 @@ def test_a_histogram_spans_more_than_the_greatest_float(real_device):
     x = tw.tensor([-1e308, -1, 0, 4e307, 6e307, 1e308, 1.5e308], tw.float64)
     assert ops.histogram(x, 4, -1e308, 1e308).tolist() == [1, 1, 2, 2]
     assert ops.histogram(tw.arange(-4, 4), 2, np.int8(-100), np.int8(100)).tolist() == [4, 4]
+
+
+def test_a_long_row_whose_variance_overflows_is_normalised_like_a_short_one(real_device):
+    for width in (1001, 40001):
+        x = tw.tensor(np.linspace(-1e30, 1e30, width)[None], tw.bfloat16)
+        assert (ops.layer_norm(x, bias=tw.ones(width, tw.bfloat16)) == 1).all()

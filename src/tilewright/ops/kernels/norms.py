@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -49,7 +50,8 @@ def statistics(means_of: Callable[..., Any], mean: Any, eps: Any, centre: bool, 
 
     first, square, product, g_mean = means_of(terms)
     residue, g_mean = first if centre and has_residue else 0, g_mean if centre else 0
-    scale = tw.rsqrt(tw.maximum(square - residue**2, 0) + eps)
+    variance = tw.where(square == math.inf, square, tw.maximum(square - residue**2, 0))
+    scale = tw.rsqrt(variance + eps)
     # Both sums may have overflowed. The slope is then 0, or NaN if an element was itself infinite.
     slope = tw.where(scale == 0, 0 if centre else first, (product - residue * g_mean) * scale)
     return Statistics(mean, residue, scale, g_mean, slope)
