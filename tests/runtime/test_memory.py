@@ -54,7 +54,7 @@ def test_the_allocator_reuses_blocks_and_gives_them_back_when_memory_runs_out():
 
 
 def test_memory_stats_follow_tensors(real_device):
-    gc.collect()
+    gc.collect(), tw.empty_cache()
     before = tw.memory_stats()["allocated"]
     tensor = tw.ones(1 << 20)
     assert tw.memory_stats()["allocated"] >= before + (4 << 20)
