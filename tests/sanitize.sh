@@ -12,6 +12,8 @@ check() {
   local skipped="demo or nobody_waited or above_2 or larger_than or report_slots or in_flight or every_pair or cub or ordered"
   # racecheck takes two atomic stores to one place for a race, as it does the repeated rank that a kernel refuses.
   [ "$1" != racecheck ] || skipped+=" or scatter_to_atomic or must_be_a_permutation"
+  # initcheck sees no store by TMA, and an output that PyTorch allocates is not zeroed first.
+  [ "$1" != initcheck ] || skipped+=" or differentiates_through"
   # API errors are off because cuda-bindings, as it loads, asks the driver for functions that may be newer than it.
   log=$(compute-sanitizer --tool "$1" --report-api-errors no --error-exitcode 1 \
     python -m pytest -q -m gpu "${options[@]}" -k "not ($skipped)" "$2" 2>&1)
