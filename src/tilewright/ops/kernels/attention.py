@@ -200,7 +200,7 @@ def _pieces(x: Array, count: int, size: int | None, offsets: Array) -> Any:
     return tw.partition(x, shape if size is None else (*shape, size), splits=offsets)
 
 
-def _checked_scale(q: Array, k: Array, v: Array, offsets: Array, scale: float | None) -> float:
+def check_attention(q: Array, k: Array, v: Array, offsets: Array, scale: float | None) -> None:
     arrays.require_floats(q=q, k=k, v=v)
     form = "(batch, heads, length, size)" if offsets is None else "(tokens, heads, size), with `offsets`"
     fits = q.ndim == k.ndim == (4 if offsets is None else 3) and (q.shape[0], q.shape[-1]) == (k.shape[0], k.shape[-1])
@@ -212,6 +212,10 @@ def _checked_scale(q: Array, k: Array, v: Array, offsets: Array, scale: float | 
     require(0 < q.shape[-1] <= 256, f"a head's size must be from 1 to 256, not {q.shape[-1]}")
     require(offsets is not None or k.shape[2] or not q.shape[2], "there must be at least one key")
     require(scale is None or scale > 0, f"`scale` must be positive, not {scale}")
+
+
+def _checked_scale(q: Array, k: Array, v: Array, offsets: Array, scale: float | None) -> float:
+    check_attention(q, k, v, offsets, scale)
     return q.shape[-1] ** -0.5 if scale is None else scale
 
 
@@ -251,11 +255,12 @@ def attention_gradients(
     offsets: Array,
     causal: bool,
     scale: float | None,
+    of_keys: bool = True,
 ) -> tuple[Array, Array, Array]:
     scale = _checked_scale(q, k, v, offsets, scale)
     size = tile_width(q)
     shifts, logsums = summary[0], summary[1]
-    dq, dk, dv = (empty(x, zeroed=offsets is not None) for x in (q, k, v))
+    dq = empty(q, zeroed=offsets is not None)
     deltas = empty(shifts)
     any_far = empty(q, (1,), tw.int32, zeroed=True)
 
@@ -275,6 +280,9 @@ def attention_gradients(
             kernel(*pieces, condition, grad, q, k, v, shift, logsums, deltas, offsets, scale, causal, step)
 
     _launch_fitted(_query_gradient, for_queries, attention_tiles.for_query_gradient(q), q, offsets)
+    if not of_keys:
+        return dq, None, None
+    dk, dv = (empty(x, zeroed=offsets is not None) for x in (k, v))
     _launch_fitted(_key_gradients, for_keys, attention_tiles.for_key_gradients(q), q, offsets)
     return dq, dk, dv
 

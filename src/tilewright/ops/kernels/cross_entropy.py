@@ -40,11 +40,15 @@ def _reduce(total: tw.Out, weight: tw.Out, losses: tw.In, targets: tw.In, ignore
     weight.store(share)
 
 
-def _rows_and_targets(logits: Array, targets: Array, reduction: str) -> tuple[Array, Array]:
+def check_cross_entropy(logits: Array, targets: Array, reduction: str) -> None:
     arrays.require_floats(logits=logits)
     arrays.require_integers("targets", targets)
     require(reduction in ("mean", "sum", "none"), f"`reduction` must be 'mean', 'sum' or 'none', not {reduction!r}")
     require_shape("targets", targets, logits.shape[:-1])
+
+
+def _rows_and_targets(logits: Array, targets: Array, reduction: str) -> tuple[Array, Array]:
+    check_cross_entropy(logits, targets, reduction)
     return as_rows(logits), reshaped(targets, math.prod(targets.shape))
 
 

@@ -50,14 +50,17 @@ def _try_gemv(problem: Problem) -> Array | None:
     return y
 
 
-@operation
-def matmul(a: Array, b: Array, *, split_k: int | None = None) -> Array:
-    """`a @ b`, with NumPy's rules for vectors and batches. `split_k` blocks share each sum of the last wave."""
+def check_matmul(a: Array, b: Array, split_k: int | None) -> None:
     arrays.require_floats(a=a, b=b)
     mismatch = f"tensors of shapes {tuple(a.shape)} and {tuple(b.shape)} do not multiply"
     require(a.ndim and b.ndim, mismatch)
     require(a.shape[-1] == b.shape[0 if b.ndim == 1 else -2], mismatch)
     require(split_k is None or split_k >= 1, f"`split_k` must be positive, not {split_k}")
+
+
+@operation
+def matmul(a: Array, b: Array, split_k: int | None = None) -> Array:
+    check_matmul(a, b, split_k)
     problem = Problem.of(a, b)
     c = _try_gemv(problem) if split_k is None else None
     if c is None:

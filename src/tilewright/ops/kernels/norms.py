@@ -195,7 +195,9 @@ def _backward(
         dbiases.store(dbias.sum(axis=0))
 
 
-def norm_gradients(grad: Array, x: Array, weight: Array, eps: float, centre: bool) -> tuple[Array, Array, Array]:
+def norm_gradients(
+    grad: Array, x: Array, weight: Array, eps: float, centre: bool, of_weight: bool = True, of_bias: bool = True
+) -> tuple[Array, Array, Array]:
     arrays.require_floats(grad=grad, x=x)
     require_shape("grad", grad, x.shape)
     require_shape("weight", weight, x.shape[-1:])
@@ -210,8 +212,9 @@ def norm_gradients(grad: Array, x: Array, weight: Array, eps: float, centre: boo
     summary = _summary(rows, g, weight, eps, centre, _LONGEST_BACKWARD)
     _backward(*pieces, g, rows, weight, summary, eps, centre, together)
     dtype = dtype_of(x if weight is None else weight)
-    dweight = sum_of_rows(parts[0], dtype)
-    dbias = sum_of_rows(parts[1], dtype) if centre else empty(dweight, (0,))
+    dweight, dbias = sum_of_rows(parts[0], dtype) if of_weight else None, None
+    if of_bias:
+        dbias = sum_of_rows(parts[1], dtype) if centre else empty(x, (0,), dtype)
     return dx.reshape(x.shape), dweight, dbias
 
 
