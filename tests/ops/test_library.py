@@ -255,8 +255,6 @@ def test_pytorch_tensors_give_pytorch_tensors(real_device):
         ops.argmax(a, 0),
     )
     torch.testing.assert_close(results, (torch.cat([a[:2] @ b[0], a[2:] @ b[1]]), a @ b, *a.topk(2), a.argmax(0)))
-    with pytest.raises(TypeError, match="no backward pass"):
-        ops.swiglu(a.requires_grad_(), a)
 
 
 @pytest.mark.parametrize(

@@ -2,19 +2,14 @@
 
 import sys as _sys
 
-from tilewright.ops.differentiable import attention, cross_entropy, layer_norm, rms_norm, softmax
-from tilewright.ops.kernels.argmax import argmax
-from tilewright.ops.kernels.attention import attention_backward
-from tilewright.ops.kernels.cross_entropy import cross_entropy_backward
-from tilewright.ops.kernels.cumsum import cumsum
-from tilewright.ops.kernels.grouped_matmul import grouped_matmul
-from tilewright.ops.kernels.histogram import histogram
-from tilewright.ops.kernels.matmul import matmul
-from tilewright.ops.kernels.norms import layer_norm_backward, rms_norm_backward
-from tilewright.ops.kernels.paged_attention import paged_attention
-from tilewright.ops.kernels.pointwise import dropout, embedding, rope, swiglu
-from tilewright.ops.kernels.softmax import softmax_backward
-from tilewright.ops.kernels.sort import sort, topk
+from tilewright.ops.declaration import OPERATORS as _OPERATORS
+from tilewright.ops.operators.attention import attention, attention_backward, paged_attention
+from tilewright.ops.operators.norms import layer_norm, layer_norm_backward, rms_norm, rms_norm_backward
+from tilewright.ops.operators.ordering import argmax, cumsum, histogram, sort, topk
+from tilewright.ops.operators.pointwise import dropout, embedding, rope, swiglu
+from tilewright.ops.operators.probabilities import cross_entropy, cross_entropy_backward, softmax, softmax_backward
+from tilewright.ops.operators.products import grouped_matmul, matmul
+from tilewright.tensors.hooks import when_imported as _when_imported
 
 __all__ = [
     "argmax", "attention", "attention_backward", "cross_entropy", "cross_entropy_backward", "cumsum", "dropout",
@@ -25,3 +20,13 @@ __all__ = [
 # A saved pickle may name an operation under one of these modules.
 for _name in ("attending", "counting", "decoding", "norms", "ordering", "pointwise", "probabilities", "products"):
     _sys.modules[f"{__name__}.{_name}"] = _sys.modules[__name__]
+
+
+def _connect(torch: object) -> None:
+    from tilewright.ops.routing import connect  # only now, since it imports PyTorch
+
+    for operator in _OPERATORS:
+        connect(operator)
+
+
+_when_imported("torch", _connect)  # not at the first call, since an exported program may name an operator before it

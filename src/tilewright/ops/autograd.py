@@ -1,110 +1,81 @@
-"""The operations that have a backward pass, as PyTorch operators. Importing this imports PyTorch."""
+"""An operator's node in PyTorch's autograd. Importing this imports PyTorch."""
 
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
 from typing import Any
 
-from torch import Tensor
+import torch
+from torch._C._functorch import unwrap_if_dead
 
-from tilewright.ops.kernels.attention import attention_forward, attention_gradients
-from tilewright.ops.kernels.cross_entropy import cross_entropy_forward, cross_entropy_gradient
-from tilewright.ops.kernels.norms import norm_forward, norm_gradients
-from tilewright.ops.kernels.softmax import softmax_backward, softmax_forward
-from tilewright.torch import custom_op
+from tilewright.ops.declaration import Operator
 
 
-def _untracked(*values: Any) -> list[Any]:
-    return [x.detach() if isinstance(x, Tensor) else x for x in values]
+def owned(result: Any) -> Any:
+    """Make autograd forget that a result is a view of a temporary, or it would forbid changing it in place."""
+    if type(result) is tuple:
+        return tuple([x.detach() if x is not None and x._is_view() else x for x in result])
+    return result.detach() if result._is_view() else result
 
 
-def _save(ctx: Any, *values: Any) -> None:
-    """Save tensors and constants alike. A saved result cannot be changed in place, so save only what is needed."""
-    ctx.save_for_backward(*(x if isinstance(x, Tensor) else None for x in values))
-    ctx.others = [None if isinstance(x, Tensor) else x for x in values]
+def differentiable(operator: Operator, *, in_dispatcher: bool) -> Callable[..., Any]:
+    """Return the `apply` of an `autograd.Function` for the operator.
+
+    In the dispatcher it takes one more argument, a function that goes on below autograd. It then acts on one level of
+    `torch.func`, as the autograd kernel of a built-in operator does.
+    """
+    run, keep, gradients, count = operator.run, operator.keep, operator.backward, operator.tensor_count
+    has_extras = operator.result_count > 1 and gradients is not None
+    nothing = (None,) * (len(operator.parameters) + 1)  # PyTorch ignores a None too many
+
+    def forward(ctx: Any, *args: Any) -> Any:
+        if in_dispatcher:
+            args, below = args[:-1], args[-1]
+            result = owned(below(*args))
+            ctx.set_materialize_grads(False)  # so that `jvp` sees which arguments have no tangent
+            if operator.linear_in:
+                ctx.save_for_forward(*args[:count])
+        else:
+            result = owned(run(*args))
+        ctx.options = args[count:]
+        if gradients is not None:
+            ctx.save_for_backward(*(args[:count] if keep is None else keep(ctx, result, *args)))
+        if has_extras:
+            ctx.mark_non_differentiable(*result[1:])
+            ctx.set_materialize_grads(False)
+        return result
+
+    def backward(ctx: Any, grad: Any, *unused: Any) -> Any:
+        if gradients is None:
+            operator.refuse_gradient()
+        if grad is None:
+            return nothing
+        saved = ctx.saved_tensors
+        if in_dispatcher:  # `torch.func.vjp` has left its level by now
+            grad, *saved = (x if x is None else unwrap_if_dead(x) for x in (grad, *saved))
+        return gradients(ctx, grad, *saved, *ctx.options) + nothing
+
+    def jvp(ctx: Any, *tangents: Any) -> Any:
+        return _tangent(operator, ctx, tangents)
+
+    methods = {method.__name__: staticmethod(method) for method in (forward, backward, jvp)}
+    function = type(f"Tilewright{operator.name.title().replace('_', '')}", (torch.autograd.Function,), methods)
+    return super(torch.autograd.Function, function).apply  # `Function.apply` adds only what our callers have done
 
 
-def _saved(ctx: Any) -> list[Any]:
-    return [other if tensor is None else tensor for tensor, other in zip(ctx.saved_tensors, ctx.others, strict=True)]
-
-
-@custom_op("tilewright::softmax_backward")
-def _softmax_backward(grad: Tensor, y: Tensor) -> Tensor:
-    return softmax_backward(*_untracked(grad, y))
-
-
-def _keep_result(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.save_for_backward(output)
-
-
-@custom_op(
-    "tilewright::softmax",
-    backward=lambda ctx, grad: _softmax_backward(grad, *ctx.saved_tensors),
-    setup_context=_keep_result,
-)
-def softmax(x: Tensor) -> Tensor:
-    return softmax_forward(x)
-
-
-@custom_op("tilewright::cross_entropy_backward")
-def _loss_gradient(
-    grad: Tensor, logits: Tensor, targets: Tensor, summary: Tensor, weight: Tensor, ignored: int
-) -> Tensor:
-    return cross_entropy_gradient(grad, logits, targets, summary, weight, ignored)
-
-
-def _loss_backward(ctx: Any, grad: Tensor, *unused: Tensor) -> tuple[Any, ...]:
-    logits, targets, _, ignored, summary, weight = _saved(ctx)
-    return _loss_gradient(grad, logits, targets, summary, weight, ignored), None, None, None
-
-
-@custom_op(
-    "tilewright::cross_entropy",
-    backward=_loss_backward,
-    setup_context=lambda ctx, inputs, output: _save(ctx, *inputs, *output[1:]),
-)
-def cross_entropy(logits: Tensor, targets: Tensor, reduction: str, ignored: int) -> tuple[Tensor, Tensor, Tensor]:
-    return cross_entropy_forward(logits, targets, reduction, ignored)
-
-
-@custom_op("tilewright::normalise_backward")
-def _norm_gradients(
-    grad: Tensor, x: Tensor, weight: Tensor | None, eps: float, centre: bool
-) -> tuple[Tensor, Tensor, Tensor]:
-    return norm_gradients(grad, x, weight, eps, centre)
-
-
-def _norm_backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
-    x, weight, bias, eps, centre = _saved(ctx)
-    dx, dweight, dbias = _norm_gradients(grad, x, weight, eps, centre)
-    return dx, None if weight is None else dweight, None if bias is None else dbias, None, None
-
-
-@custom_op(
-    "tilewright::normalise",
-    backward=_norm_backward,
-    setup_context=lambda ctx, inputs, output: _save(ctx, *inputs),
-)
-def normalise(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, centre: bool) -> Tensor:
-    return norm_forward(x, weight, bias, eps, centre)
-
-
-@custom_op("tilewright::attention_backward")
-def _attention_gradients(
-    grad: Tensor, q: Tensor, k: Tensor, v: Tensor, o: Tensor, summary: Tensor, offsets: Tensor | None, causal: bool,
-    scale: float | None,
-) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
-    return attention_gradients(grad, q, k, v, o, summary, offsets, causal, scale)
-
-
-def _attention_backward(ctx: Any, grad: Tensor, unused: Tensor) -> tuple[Any, ...]:
-    q, k, v, offsets, causal, scale, o, summary = _saved(ctx)
-    return *_attention_gradients(grad, q, k, v, o, summary, offsets, causal, scale), None, None, None
-
-
-@custom_op(
-    "tilewright::attention",
-    backward=_attention_backward,
-    setup_context=lambda ctx, inputs, output: _save(ctx, *inputs, *output),
-)
-def attention(
-    q: Tensor, k: Tensor, v: Tensor, offsets: Tensor | None, causal: bool, scale: float | None
-) -> tuple[Tensor, Tensor]:
-    return attention_forward(q, k, v, offsets, causal, scale)
+def _tangent(operator: Operator, ctx: Any, tangents: tuple[Any, ...]) -> Any:
+    """Where an operator is linear in an argument, it maps that argument's tangent as it does the argument."""
+    if operator.is_constant:
+        return None
+    terms = []
+    for i, tangent in enumerate(tangents):
+        if tangent is None:
+            continue
+        if i not in operator.linear_in:
+            name = operator.parameters[i]
+            raise TypeError(f"ops.{operator.name} has no forward-mode derivative, and `{name}` has a tangent")
+        args = [*ctx.saved_tensors, *ctx.options]
+        args[i] = tangent
+        terms.append(operator.call(*args))
+    return functools.reduce(torch.add, terms)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import tilewright as tw
 from tilewright.ops.arrays import Array, as_rows, empty, require, swapped
-from tilewright.ops.decorator import operation
 from tilewright.ops.kernels.order import least, less
 from tilewright.ops.kernels.sizes import rows_within, tile_size
 
@@ -32,13 +31,15 @@ def _argmax(best: tw.Out, at: tw.Out, x: tw.In, places: tw.In, BLOCK: tw.Const) 
     at.store(place if places is None else places.gather((first + tw.arange(shape[0])[:, None], place), mask=at.valid))
 
 
-@operation
-def argmax(x: Array, axis: int = -1) -> Array:
-    """The position of the first greatest element along `axis`."""
+def check_argmax(x: Array, axis: int) -> None:
+    require(swapped(x, axis).shape[-1] > 0, "argmax of no elements has no value")
+
+
+def argmax(x: Array, axis: int) -> Array:
+    check_argmax(x, axis)
     moved = swapped(x, axis)
     rows = as_rows(moved)
     places = None
-    require(rows.shape[1], "argmax of no elements has no value")
     while places is None or rows.shape[1] > 1:
         block = min(tile_size(rows.shape[1]), _SCAN_TILE)
         shape = rows.shape[0], tw.cdiv(rows.shape[1], _LONGEST_SCAN)

@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 import tilewright as tw
 from tilewright.ops import arrays
 from tilewright.ops.arrays import Array, dtype_of, empty, require, require_shape, wide
-from tilewright.ops.decorator import operation
 from tilewright.ops.fallback import launch_first_that_fits
 from tilewright.ops.kernels import attention_tiles
 from tilewright.ops.kernels.attention_tiles import Tile, tile_width
@@ -287,7 +286,6 @@ def attention_gradients(
     return dq, dk, dv
 
 
-@operation
 def attention_backward(
     grad: Array,
     q: Array,

@@ -7,7 +7,6 @@ import math
 import tilewright as tw
 from tilewright.ops import arrays
 from tilewright.ops.arrays import Array, as_rows, dtype_of, empty, require, require_shape, reshaped, wide
-from tilewright.ops.decorator import operation
 from tilewright.ops.kernels.rows import BLOCK_ELEMENTS, CHUNK, longest_row, row_piece
 from tilewright.ops.kernels.softmax import exp, padded, top_and_total
 
@@ -108,7 +107,6 @@ def cross_entropy_gradient(
     return dx.reshape(logits.shape)
 
 
-@operation
 def cross_entropy_backward(
     grad: Array, logits: Array, targets: Array, *, reduction: str = "mean", ignore_index: int = -100
 ) -> Array:

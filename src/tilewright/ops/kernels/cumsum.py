@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import tilewright as tw
 from tilewright.ops.arrays import Array, as_rows, dtype_of, empty, require, swapped
-from tilewright.ops.decorator import operation
 from tilewright.ops.kernels.rows import CHUNK, row_piece
 
 
@@ -14,21 +13,25 @@ def _chunk_totals(totals: tw.Out, x: tw.In) -> None:
 
 
 @tw.kernel
-def _scan(y: tw.Out, x: tw.In, running: tw.In, WORKING: tw.Const) -> None:
-    """`running` has the sum up to the end of each chunk."""
-    before = 0 if running is None else running.load((y.index[0], y.index[1] - 1), (1, 1))
-    y.store(x.load_like(y).astype(WORKING).cumsum(axis=1) + before)
+def _scan(y: tw.Out, x: tw.In, running: tw.In, WORKING: tw.Const, REVERSE: tw.Const) -> None:
+    """`running` has the sum up to and including each chunk."""
+    before = 0 if running is None else running.load((y.index[0], y.index[1] + (1 if REVERSE else -1)), (1, 1))
+    terms = x.load_like(y).astype(WORKING)
+    y.store((terms[:, ::-1].cumsum(axis=1)[:, ::-1] if REVERSE else terms.cumsum(axis=1)) + before)
 
 
-@operation
-def cumsum(x: Array, axis: int = -1) -> Array:
-    """Running sums along `axis`, which have the same bits each time. Integers and bools give int64.
+def check_cumsum(x: Array, axis: int, reverse: bool) -> None:
+    require(dtype_of(swapped(x, axis)).is_real, f"cumsum takes real numbers, not {dtype_of(x)}")
 
-    Floats are summed in twice their bits where there is such a type, since each sum inherits all earlier errors.
+
+def cumsum(x: Array, axis: int, reverse: bool) -> Array:
+    """Floats are summed in twice their bits where there is such a type, since each sum inherits all earlier errors.
+
+    With `reverse` the sums start from the far end, which is the backward pass.
     """
+    check_cumsum(x, axis, reverse)
     moved = swapped(x, axis)
     dtype = dtype_of(x)
-    require(dtype.is_real, f"cumsum takes real numbers, not {dtype}")
     if dtype.is_float:
         working = tw.float64 if dtype.size >= 4 else tw.float32
     else:
@@ -40,6 +43,6 @@ def cumsum(x: Array, axis: int = -1) -> Array:
     if width > 2 * CHUNK:
         totals = empty(x, (count, tw.cdiv(width, CHUNK)), working)
         _chunk_totals(tw.partition(totals, (1, 1)), rows)
-        running = cumsum(totals)
-    _scan(tw.partition(y, row_piece(width, 2 * CHUNK, CHUNK // 2)), rows, running, working)
+        running = cumsum(totals, -1, reverse)
+    _scan(tw.partition(y, row_piece(width, 2 * CHUNK, CHUNK // 2)), rows, running, working, reverse)
     return swapped(y.reshape(moved.shape), axis)

@@ -6,8 +6,7 @@ from typing import Any
 
 import tilewright as tw
 from tilewright.ops import arrays
-from tilewright.ops.arrays import Array, dtype_of, empty, require, require_shape, wide
-from tilewright.ops.decorator import operation
+from tilewright.ops.arrays import Array, dtype_of, empty, require_shape, wide
 from tilewright.ops.fallback import halvings, launch_first_that_fits
 from tilewright.ops.kernels.matmul import choose_chunk
 from tilewright.tensor_ops.gemm import mainloop
@@ -56,20 +55,20 @@ def _clear_unless_ascending(c: tw.Atomic, offsets: tw.In, rows: int) -> None:
             tiles.store(i, 0)
 
 
-@operation
-def grouped_matmul(a: Array, b: Array, offsets: Array) -> Array:
-    """Rows `offsets[g]` to `offsets[g + 1]` of `a`, times the matrix `b[g]`. The offsets run from 0 to all the rows."""
+def check_grouped_matmul(a: Array, b: Array, offsets: Array) -> None:
     arrays.require_floats(a=a, b=b)
-    require(
-        a.ndim == 2 and b.ndim == 3 and a.shape[1] == b.shape[1],
-        f"`a` must be (M, K) and `b` (groups, K, N), not {tuple(a.shape)} and {tuple(b.shape)}",
-    )
+    if a.ndim != 2 or b.ndim != 3 or a.shape[1] != b.shape[1]:
+        raise ValueError(f"`a` must be (M, K) and `b` (groups, K, N), not {tuple(a.shape)} and {tuple(b.shape)}")
+    arrays.require_integers("offsets", offsets)
     require_shape("offsets", offsets, (b.shape[0] + 1,))
+
+
+def grouped_matmul(a: Array, b: Array, offsets: Array) -> Array:
+    check_grouped_matmul(a, b, offsets)
     c = empty(a, (a.shape[0], b.shape[2]))
     groups, _, n = b.shape
     tile = _choose_tile(dtype_of(a), groups, tw.cdiv(a.shape[0], max(groups, 1)), n)
     if arrays.is_pytorch(c):
-        arrays.require_integers("offsets", offsets)
         _clear_unless_ascending.using(grid=_CLEARING_BLOCKS)(c.reshape(-1), offsets, a.shape[0])
     pieces = tw.partition(c, (tile.m, tile.n), splits=offsets)
 
@@ -77,4 +76,33 @@ def grouped_matmul(a: Array, b: Array, offsets: Array) -> Array:
         _grouped(pieces, a, b, depth)
 
     launch_first_that_fits(launch, halvings(tile.k, _LEAST_DEPTH), _grouped, a.device, a.dtype, tile)
+    return c
+
+
+@tw.kernel
+def _sum_over_group(c: tw.Out, a: tw.In, b: tw.In, offsets: tw.In, BK: tw.Const) -> None:
+    """Loads clip to the group's rows, so that not even a NaN of the next group counts. An empty group gives zeros."""
+    _, BM, BN = c.shape
+    group, top, left = c.offset
+    start, stop = tw.int64(offsets[group]), tw.int64(offsets[group + 1])
+    own_a, own_b = a[start:stop], b[start:stop]
+
+    def product(step: Any) -> Any:
+        return own_a.load((step * BK, top), (BK, BM)).T @ own_b.load((step * BK, left), (BK, BN))
+
+    c.store(mainloop(product, tw.cdiv(own_a.shape[0], BK), (BM, BN), wide(a.dtype), choose_chunk(a.dtype)))
+
+
+def grouped_outer(a: Array, b: Array, offsets: Array) -> Array:
+    """For each group, its rows of `a`, transposed, times its rows of `b`. That is the gradient of the weights."""
+    arrays.require_floats(a=a, b=b)
+    require_shape("b", b, (a.shape[0], b.shape[-1]))
+    c = empty(a, (offsets.shape[0] - 1, a.shape[1], b.shape[1]))
+    tile = _choose_tile(dtype_of(a), *c.shape)
+    pieces = tw.partition(c, (1, tile.m, tile.n))
+
+    def launch(depth: int) -> None:
+        _sum_over_group(pieces, a, b, offsets, depth)
+
+    launch_first_that_fits(launch, halvings(tile.k, _LEAST_DEPTH), _sum_over_group, a.device, a.dtype, tile)
     return c

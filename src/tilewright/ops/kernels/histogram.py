@@ -9,7 +9,6 @@ from typing import Any
 
 import tilewright as tw
 from tilewright.ops.arrays import Array, dtype_of, empty, require, reshaped
-from tilewright.ops.decorator import operation
 
 _SHARED_BINS = 8192
 _BLOCKS = 528  # four for each of an H100's SMs
@@ -84,20 +83,22 @@ def _count(
             counts.add(i, own.load(i), mask=own.load(i) != 0)
 
 
-@operation
-def histogram(x: Array, bins: int, low: float, high: float) -> Array:
-    """How many elements lie in each of `bins` equal steps from `low` to `high`. The last step includes `high`."""
+def check_histogram(x: Array, bins: int, low: float, high: float) -> None:
     dtype = dtype_of(x)
-    size = math.prod(x.shape)
     require(dtype.is_real, f"histogram takes real numbers, not {dtype}")
-    low, high = float(low), float(high)
     require(0 < bins < 2**31 and -math.inf < low < high < math.inf, f"there cannot be {bins} bins from {low} to {high}")
+
+
+def histogram(x: Array, bins: int, low: float, high: float) -> Array:
+    low, high = float(low), float(high)
+    check_histogram(x, bins, low, high)
+    size = math.prod(x.shape)
     counts = empty(x, (bins,), tw.int64, zeroed=True)
     step = (high - low) / bins
     reach = max(abs(low), abs(high))
     # A bound on float32's error, in bins. Near the ends of its range, every element is doubtful.
     doubt = 2**-21 * (bins + reach / step) if step > 2**-100 and reach < 2**100 else 1.0
-    is_round = dtype != tw.float64 and has_round_edges(bins, low, high)
+    is_round = dtype_of(x) != tw.float64 and has_round_edges(bins, low, high)
     grid = min(tw.cdiv(size, _THREADS * _ITEMS), _BLOCKS)
     _count.using(grid=grid)(counts, reshaped(x, size), low, high, step, bins / (high - low), doubt, bins, is_round)
     return counts

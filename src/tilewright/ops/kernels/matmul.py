@@ -5,7 +5,6 @@ from __future__ import annotations
 import tilewright as tw
 from tilewright.ops import arrays
 from tilewright.ops.arrays import Array, dtype_of, empty, require, reshaped, strides_of, swapped, wide
-from tilewright.ops.decorator import operation
 from tilewright.ops.kernels.sizes import rows_within, tile_size
 from tilewright.tensor_ops import gemm
 from tilewright.tensor_ops.gemm import Problem
@@ -58,7 +57,6 @@ def check_matmul(a: Array, b: Array, split_k: int | None) -> None:
     require(split_k is None or split_k >= 1, f"`split_k` must be positive, not {split_k}")
 
 
-@operation
 def matmul(a: Array, b: Array, split_k: int | None = None) -> Array:
     check_matmul(a, b, split_k)
     problem = Problem.of(a, b)

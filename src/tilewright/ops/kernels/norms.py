@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 import tilewright as tw
 from tilewright.ops import arrays
 from tilewright.ops.arrays import Array, as_rows, dtype_of, empty, require_shape, wide
-from tilewright.ops.decorator import operation
 from tilewright.ops.kernels.rows import (
     BLOCK_ELEMENTS,
     CHUNK,
@@ -216,15 +215,3 @@ def norm_gradients(
     if of_bias:
         dbias = sum_of_rows(parts[1], dtype) if centre else empty(x, (0,), dtype)
     return dx.reshape(x.shape), dweight, dbias
-
-
-@operation
-def layer_norm_backward(grad: Array, x: Array, weight: Array = None, eps: float = 1e-5) -> tuple[Array, Array, Array]:
-    """The gradients of `x`, the weight and the bias."""
-    return norm_gradients(grad, x, weight, eps, centre=True)
-
-
-@operation
-def rms_norm_backward(grad: Array, x: Array, weight: Array = None, eps: float = 1e-6) -> tuple[Array, Array]:
-    """The gradients of `x` and the weight."""
-    return norm_gradients(grad, x, weight, eps, centre=False)[:2]

@@ -6,8 +6,7 @@ import math
 
 import tilewright as tw
 from tilewright.ops import arrays
-from tilewright.ops.arrays import Array, dtype_of, empty, require, require_shape, reshaped, wide
-from tilewright.ops.decorator import operation
+from tilewright.ops.arrays import Array, dtype_of, empty, require_shape, reshaped, wide
 from tilewright.ops.fallback import halvings, launch_first_that_fits
 from tilewright.ops.kernels.sizes import rows_within, tile_size
 
@@ -57,24 +56,25 @@ def _combine(o: tw.Out, sums: tw.In, weights: tw.In, PARTS: tw.Const) -> None:
     o.store((share * sums[b, head, :, member].load((0, 0), (PARTS, D))).sum(axis=0) / (total if total != 0 else 1))
 
 
-@operation
-def paged_attention(
-    q: Array, keys: Array, values: Array, pages: Array, lengths: Array, *, scale: float | None = None
-) -> Array:
-    """`q` is (batch, heads, size), and the caches are (pages, page size, heads, size), perhaps with fewer heads.
-
-    Sequence b has `lengths[b]` tokens, in the pages that `pages[b]` lists. One with none gives zeros.
-    """
+def check_paged_attention(
+    q: Array, keys: Array, values: Array, pages: Array, lengths: Array, scale: float | None
+) -> None:
     arrays.require_floats(q=q, keys=keys, values=values)
     fits = (q.ndim, keys.ndim) == (3, 4) and all(keys.shape[1:]) and q.shape[2] == keys.shape[3]
     fits = fits and q.shape[1] % keys.shape[2] == 0
-    require(fits, f"queries of shape {tuple(q.shape)} do not fit a cache of shape {tuple(keys.shape)}")
+    if not fits:
+        raise ValueError(f"queries of shape {tuple(q.shape)} do not fit a cache of shape {tuple(keys.shape)}")
+    require_shape("values", values, keys.shape)
+    arrays.require_integers("pages", pages)
+    require_shape("pages", pages, (q.shape[0], *pages.shape[-1:]))
+    arrays.require_integers("lengths", lengths)
+    require_shape("lengths", lengths, q.shape[:1])
+
+
+def paged_attention(q: Array, keys: Array, values: Array, pages: Array, lengths: Array, scale: float | None) -> Array:
+    check_paged_attention(q, keys, values, pages, lengths, scale)
     batch, heads, size = q.shape
     kv_heads = keys.shape[2]
-    require_shape("values", values, keys.shape)
-    for name, x, shape in (("pages", pages, (batch, *pages.shape[-1:])), ("lengths", lengths, (batch,))):
-        arrays.require_integers(name, x)
-        require_shape(name, x, shape)
     group = heads // kv_heads
     parts = max(min(_ENOUGH_BLOCKS // max(batch * kv_heads, 1), pages.shape[1], _MAX_PARTS), 1)
     G, D, BN = (max(tile_size(n), 16) for n in (group, size, min(keys.shape[1], 64)))

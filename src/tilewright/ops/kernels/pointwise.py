@@ -3,15 +3,20 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
 import tilewright as tw
 from tilewright.ops import arrays
 from tilewright.ops.arrays import Array, as_rows, empty, require, require_shape, reshaped
-from tilewright.ops.decorator import operation
 from tilewright.ops.kernels.rows import widened
 from tilewright.ops.kernels.sizes import rows_within, tile_size
 
 _BLOCK = 2048
+
+
+def _in_pieces(x: Array) -> Any:
+    width = min(tile_size(x.shape[-1]), _BLOCK // 4)
+    return tw.partition(as_rows(x), (rows_within(_BLOCK, width), width))
 
 
 @tw.kernel
@@ -20,64 +25,46 @@ def _swiglu(y: tw.Out, gate: tw.In, up: tw.In) -> None:
     y.store(g / (1 + tw.exp(-g)) * up.load_like(y))
 
 
-@operation
-def swiglu(gate: Array, up: Array) -> Array:
-    """silu(gate) * up."""
+def check_swiglu(gate: Array, up: Array) -> None:
     arrays.require_floats(gate=gate, up=up)
     require_shape("up", up, gate.shape)
-    rows = as_rows(gate)
-    y = empty(rows)
-    width = min(tile_size(rows.shape[1]), _BLOCK // 4)
-    _swiglu(tw.partition(y, (rows_within(_BLOCK, width), width)), rows, as_rows(up))
-    return y.reshape(gate.shape)
+    require(gate.ndim, "this needs a tensor with at least one axis")
+
+
+def swiglu(gate: Array, up: Array) -> Array:
+    check_swiglu(gate, up)
+    y = empty(gate)
+    _swiglu(_in_pieces(y), as_rows(gate), as_rows(up))
+    return y
+
+
+def _swiglu_slopes(piece: Any, grad: Any, gate: Any, up: Any) -> tuple[Any, Any]:
+    g = widened(gate.load_like(piece))
+    sigmoid = 1 / (1 + tw.exp(-g))
+    scaled = sigmoid * grad.load_like(piece)
+    return scaled * up.load_like(piece) * (1 + g * (1 - sigmoid)), scaled * g
 
 
 @tw.kernel
-def _rope(y: tw.Out, x: tw.In, cos: tw.In, sin: tw.In) -> None:
-    """The last two axes are a head's halves."""
-    c, s = (widened(table.load((y.offset[1], 0), (y.shape[1], y.shape[3])))[:, None] for table in (cos, sin))
-    direct = x.load_like(y) * c
-    partner = x[:, :, ::-1].load_like(y)
-    sign = 2 * tw.arange(2)[:, None] - 1
-    y.store(direct + partner * (s * sign))
-
-
-@operation
-def rope(x: Array, cos: Array, sin: Array) -> Array:
-    """Rotary positions for `x` of shape (..., length, size): element i pairs with i + size / 2.
-
-    `cos` and `sin` have the shape (length, size / 2).
-    """
-    arrays.require_floats(x=x)
-    require(
-        x.ndim >= 2 and x.shape[-1] % 2 == 0,
-        f"`x` must be (..., length, size), with an even size, not {tuple(x.shape)}",
-    )
-    length, half = x.shape[-2], x.shape[-1] // 2
-    require_shape("cos", cos, (length, half))
-    require_shape("sin", sin, (length, half))
-    pairs = reshaped(x, math.prod(x.shape[:-2]), length, 2, half)
-    y = empty(pairs)
-    width = tile_size(half)
-    require(width <= _BLOCK, f"a head's size may be {2 * _BLOCK} at most")
-    _rope(tw.partition(y, (1, rows_within(_BLOCK, width), 2, width)), pairs, cos, sin)
-    return y.reshape(x.shape)
+def _swiglu_backward(dgate: tw.Out, dup: tw.Out, grad: tw.In, gate: tw.In, up: tw.In) -> None:
+    of_gate, of_up = _swiglu_slopes(dgate, grad, gate, up)
+    dgate.store(of_gate)
+    dup.store(of_up)
 
 
 @tw.kernel
-def _embed(y: tw.Out, ids: tw.In, table: tw.In) -> None:
-    y.store(table[ids[y.index[0]]].load(y.offset[1], y.shape[1]))
+def _gate_backward(dgate: tw.Out, grad: tw.In, gate: tw.In, up: tw.In) -> None:
+    dgate.store(_swiglu_slopes(dgate, grad, gate, up)[0])
 
 
-@operation
-def embedding(ids: Array, table: Array) -> Array:
-    """The rows of `table` that `ids` number. One that is out of range is a BoundsError."""
-    arrays.require_integers("ids", ids)
-    arrays.require_tensor(table)
-    require(table.ndim == 2, f"`table` must be a matrix, not of shape {tuple(table.shape)}")
-    y = empty(table, (math.prod(ids.shape), table.shape[1]))
-    _embed(tw.partition(y, (1, min(tile_size(table.shape[1]), 2 * _BLOCK))), reshaped(ids, y.shape[0]), table)
-    return y.reshape(*ids.shape, table.shape[1])
+def swiglu_gradients(grad: Array, gate: Array, up: Array, of_up: bool) -> tuple[Array, Array]:
+    dgate, dup = empty(gate), empty(up) if of_up else None
+    inputs = as_rows(grad), as_rows(gate), as_rows(up)
+    if of_up:
+        _swiglu_backward(_in_pieces(dgate), _in_pieces(dup), *inputs)
+    else:
+        _gate_backward(_in_pieces(dgate), *inputs)
+    return dgate, dup
 
 
 @tw.kernel
@@ -90,15 +77,16 @@ def _drop(y: tw.Out, x: tw.In, seed: int, threshold: int, scale: float) -> None:
     y.store(tw.where(chances >= tw.uint32(threshold), widened(x.load_like(y)) * scale, 0))
 
 
-@operation
-def dropout(x: Array, p: float, seed: int) -> Array:
-    """Zeroes each element with chance `p`, in steps of 2**-16, and divides the rest by 1 - p.
-
-    One seed always drops the same places, so the same call on a gradient is the backward pass.
-    """
+def check_dropout(x: Array, p: float, seed: int) -> None:
     arrays.require_floats(x=x)
-    require(0 <= p <= 1, f"`p` must be from 0 to 1, not {p}")
-    flat = reshaped(x, math.prod(x.shape))
-    y = empty(flat)
-    _drop(tw.partition(y, _BLOCK), flat, seed, round(p * 2**16), 1 / (1 - p) if p < 1 else 0.0)
-    return y.reshape(x.shape)
+    if not 0 <= p <= 1:
+        raise ValueError(f"`p` must be from 0 to 1, not {p}")
+
+
+def dropout(x: Array, p: float, seed: int) -> Array:
+    check_dropout(x, p, seed)
+    y, size = empty(x), math.prod(x.shape)
+    _drop(
+        tw.partition(y.reshape(size), _BLOCK), reshaped(x, size), seed, round(p * 2**16), 1 / (1 - p) if p < 1 else 0.0
+    )
+    return y

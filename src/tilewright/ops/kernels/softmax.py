@@ -8,7 +8,6 @@ from typing import Any
 import tilewright as tw
 from tilewright.ops import arrays
 from tilewright.ops.arrays import Array, require_shape, swapped, wide
-from tilewright.ops.decorator import operation
 from tilewright.ops.kernels.rows import Rows, sum_over_chunks, widened
 
 
@@ -91,7 +90,6 @@ def _softmax_backward(dx: tw.Out, y: tw.In, grad: tw.In, dots: tw.In) -> None:
     dx.store(p * (g - dot))
 
 
-@operation
 def softmax_backward(grad: Array, y: Array, axis: int = -1) -> Array:
     """The gradient of softmax's input, from that of its result `y`."""
     arrays.require_floats(grad=grad, y=y)

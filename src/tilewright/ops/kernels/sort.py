@@ -6,15 +6,16 @@ import math
 from typing import Any
 
 import tilewright as tw
-from tilewright.ops.arrays import Array, as_rows, dtype_of, empty, require, swapped
-from tilewright.ops.decorator import operation
+from tilewright.ops.arrays import Array, as_rows, dtype_of, empty, require, require_shape, swapped
 from tilewright.ops.fallback import halvings
 from tilewright.ops.kernels.order import greatest, least, less
+from tilewright.ops.kernels.rows import row_piece
 
 _THREADS = 512
 _ITEMS = 8  # for each thread
 _RUN = _THREADS * _ITEMS  # what one block sorts
 _FEW = 16  # the largest k that is found by repeated selection, not by sorting
+_SCATTERED = 1024  # by one block
 
 
 @tw.thread_kernel(threads=_THREADS)
@@ -41,7 +42,10 @@ def _numbered(rank: Any) -> Any:
 
 @tw.thread_kernel(threads=_THREADS)
 def _merge(keys: tw.Atomic, at: tw.Atomic, x: tw.In, places: tw.In, run: int, DESCENDING: tw.Const) -> None:
-    """Each element finds its rank in the neighbouring run, and so its place in the two together."""
+    """Each element finds its rank in the neighbouring run, and so its place in the two together.
+
+    `keys` may be shorter than `x`, and then gets only the first elements.
+    """
     row, b = tw.block_index()
     width = x.shape[1]
     i = b * _THREADS + tw.this_block().rank
@@ -62,8 +66,9 @@ def _merge(keys: tw.Atomic, at: tw.Atomic, x: tw.In, places: tw.In, run: int, DE
         low = middle + 1 if probe_is_first else low
         high = high if probe_is_first else middle
     place = i - own % 2 * run + low - other
-    keys.store((row, place), key)
-    at.store((row, place), places[row, i])
+    if place < keys.shape[1]:
+        keys.store((row, place), key)
+        at.store((row, place), places[row, i])
 
 
 @tw.kernel
@@ -97,46 +102,65 @@ def _sorted_runs(rows: Array, places: Array, keep: int, descending: bool) -> tup
     keys, at = empty(rows, shape), empty(rows, shape, tw.int64)
     if keep <= _FEW and shape[1] % keep == 0:
         runs = (count, shape[1] // keep, keep)
-        piece = (1, 1, _FEW)
-        pieces = (tw.partition(t.reshape(runs), piece) for t in (keys, at))
+        pieces = (tw.partition(t.reshape(runs), (1, 1, _FEW)) for t in (keys, at))
         _select.using(warps=max(threads // 128, 1))(*pieces, rows, places, threads * _ITEMS, descending)
     else:
-        pieces = (tw.partition(t, (1, keep)) for t in (keys, at))
+        piece = (1, keep if width > _RUN else _RUN)  # each size is a compilation, and a lone piece may be ragged
+        pieces = (tw.partition(t, piece) for t in (keys, at))
         _sort_runs.using(threads=threads)(*pieces, rows, places, descending)
     return keys, at
 
 
-def _first(x: Array, k: int, axis: int, descending: bool) -> tuple[Array, Array]:
-    """Return the first `k` elements in sorted order, and their positions.
-
-    For a small `k`, long rows are first cut down to the best `k` of each run, until one run holds them all.
-    """
-    moved = swapped(x, axis)
-    keys = as_rows(moved)
-    at = None
+def check_topk(x: Array, k: int | None, axis: int, descending: bool) -> None:
+    length = swapped(x, axis).shape[-1]
+    if k is not None and not 0 <= k <= length:
+        raise ValueError(f"`k` must be from 0 to {length}, not {k}")
     require(dtype_of(x).is_real, f"{dtype_of(x)} has no order")
-    while 0 < k <= _RUN // 4 and keys.shape[1] > _RUN:
+
+
+def topk(x: Array, k: int | None, axis: int, descending: bool) -> tuple[Array, Array]:
+    """Return the first `k` elements in sorted order, or with None all of them, and their positions."""
+    check_topk(x, k, axis, descending)
+    moved = swapped(x, axis)
+    if k is None:
+        k = moved.shape[-1]
+    shape = (*moved.shape[:-1], k)
+    keys, at = _first(as_rows(moved), k, descending) if k else (empty(x, shape), empty(x, shape, tw.int64))
+    return swapped(keys.reshape(shape), axis), swapped(at.reshape(shape), axis)
+
+
+def _first(keys: Array, k: int, descending: bool) -> tuple[Array, Array]:
+    """For a small `k`, long rows are first cut down to the best `k` of each run, until one run holds them all."""
+    at = None
+    while k <= _RUN // 4 and keys.shape[1] > _RUN:
         keys, at = _sorted_runs(keys, at, k, descending)
-    keys, at = _sorted_runs(keys, at, k if 0 < k <= _FEW else _RUN, descending)
+    count, width = keys.shape
+    keys, at = _sorted_runs(keys, at, k if width <= _RUN else _RUN, descending)
     run = _RUN
-    while run < keys.shape[1]:
-        merged = empty(keys), empty(at)
-        _merge.using(grid=(keys.shape[0], tw.cdiv(keys.shape[1], _THREADS)))(*merged, keys, at, run, descending)
+    while run < width:
+        shape = count, width if 2 * run < width else k
+        merged = empty(keys, shape), empty(at, shape)
+        _merge.using(grid=(count, tw.cdiv(width, _THREADS)))(*merged, keys, at, run, descending)
         keys, at = merged
         run *= 2
-    values, places = (swapped(t[:, :k].reshape(*moved.shape[:-1], k), axis) for t in (keys, at))
-    return values, places
+    return keys, at
 
 
-@operation
-def sort(x: Array, axis: int = -1, *, descending: bool = False) -> tuple[Array, Array]:
-    """The elements in order along `axis`, and where each came from."""
-    return _first(x, swapped(x, axis).shape[-1], axis, bool(descending))
+@tw.kernel
+def _scatter(dx: tw.Atomic, grad: tw.In, places: tw.In, PIECE: tw.Const) -> None:
+    first, start = (index * size for index, size in zip(tw.block_index(), PIECE, strict=True))
+    rows = first + tw.arange(PIECE[0])[:, None]
+    exists = (rows < grad.shape[0]) & (start + tw.arange(PIECE[1]) < grad.shape[1])
+    dx.store((rows, places.load((first, start), PIECE)), grad.load((first, start), PIECE), mask=exists)
 
 
-@operation
-def topk(x: Array, k: int, axis: int = -1, *, largest: bool = True) -> tuple[Array, Array]:
-    """The `k` greatest or least elements along `axis`, in order, and where each came from."""
-    length = swapped(x, axis).shape[-1]
-    require(0 <= k <= length, f"`k` must be from 0 to {length}, not {k}")
-    return _first(x, k, axis, bool(largest))
+def topk_gradient(grad: Array, places: Array, length: int, axis: int) -> Array:
+    """Put each value's gradient where the value came from, along an `axis` of this `length`."""
+    require_shape("places", places, grad.shape)
+    moved = swapped(grad, axis)
+    dx = empty(grad, (*moved.shape[:-1], length), zeroed=True)
+    rows = as_rows(moved)
+    piece = row_piece(rows.shape[1], _SCATTERED, _SCATTERED)
+    grid = tw.cdiv(rows.shape[0], piece[0]), tw.cdiv(rows.shape[1], piece[1])
+    _scatter.using(grid=grid)(as_rows(dx), rows, as_rows(swapped(places, axis)), piece)
+    return swapped(dx, axis)

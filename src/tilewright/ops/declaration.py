@@ -1,0 +1,85 @@
+"""`Operator`: all that there is to say about one operation. Every way of calling it is made from that."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple, NoReturn, TypeVar
+
+import tilewright as tw
+from tilewright.ops.arrays import is_pytorch
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+class Autocast(NamedTuple):
+    """What autocast does to the first `count` arguments, on the devices where it acts on PyTorch's operator `like`."""
+
+    to: Literal["narrow", "float32", "widest", "second"]  # the last is the type of the second argument
+    count: int
+    like: str = "matmul"
+
+
+@dataclass(eq=False)
+class Operator:
+    """The functions here take the arguments of the `schema`, by position. The tensors come first."""
+
+    schema: str  # in PyTorch's syntax. Exported programs name it, so it may only gain arguments with defaults.
+    run: Callable[..., Any]  # launches the kernels, on our tensors or PyTorch's
+    allocate: Callable[..., Any]  # results with the shapes, types and strides of `run`'s. It compares no sizes.
+    check: Callable[..., None] | None = None  # raises what `run` would, for a tracer that runs only `allocate`
+    run_as_allocated: Callable[..., Any] | None = None  # for a `run` whose strides depend on the sizes
+
+    # `keep(ctx, result, *arguments)` gives the tensors to save, by default those among the arguments.
+    # `backward(ctx, grad, *saved, *other_arguments)` gives their gradients, from that of the first result.
+    keep: Callable[..., tuple[Any, ...]] | None = None
+    backward: Callable[..., Any] | None = None
+    is_gradient: bool = False  # it may be part of a graph, which refuses only when it is differentiated again
+    is_constant: bool = False  # its results are integers
+    linear_in: tuple[int, ...] = ()  # the arguments that may have a forward-mode tangent
+
+    # `batch(operator, size, is_batched, *arguments)` serves `vmap` in one call, or gives None. See `batching`.
+    batch: Callable[..., Any] | None = None
+    autocast: Autocast | None = None
+
+    def __post_init__(self) -> None:
+        head, results = self.schema.split(" -> ")
+        self.name, parameters = head.removesuffix(")").split("(")
+        self.parameters = [each.split()[1].split("=")[0] for each in parameters.split(", ")]
+        self.tensor_count = parameters.count("Tensor")
+        self.result_count = results.count("Tensor")
+        self.refuses_gradients = self.backward is None and not self.is_gradient and not self.is_constant
+        self.call: Callable[..., Any] = self.call_on_arrays  # `routing` replaces it once there is PyTorch
+
+    def call_on_arrays(self, *args: Any) -> Any:
+        """Run on arrays that are not all PyTorch's. Other libraries' are imported."""
+        for x in args[: self.tensor_count]:
+            if type(x) is not tw.Tensor and x is not None:
+                return self.run(*map(self._admit, args))
+        return self.run(*args)
+
+    def _admit(self, x: Any) -> Any:
+        if not is_pytorch(x):
+            return tw.from_dlpack(x) if hasattr(type(x), "__dlpack__") and not isinstance(x, tw.Tensor) else x
+        if x.requires_grad and sys.modules["torch"].is_grad_enabled() and not self.is_constant:
+            raise TypeError(f"an input of ops.{self.name} needs a gradient, so all its arrays must be PyTorch tensors")
+        return x
+
+    def refuse_gradient(self) -> NoReturn:
+        if self.is_gradient:
+            raise TypeError(f"ops.{self.name} has no backward pass, so there is no second derivative")
+        raise TypeError(f"ops.{self.name} has no backward pass; detach its inputs, or use torch.no_grad()")
+
+
+OPERATORS: list[Operator] = []
+
+
+def declare(*args: Any, **fields: Any) -> Operator:
+    OPERATORS.append(operator := Operator(*args, **fields))
+    return operator
+
+
+def public(function: Function) -> Function:
+    function.__module__ = "tilewright.ops"  # so that pickles name nothing internal
+    return function

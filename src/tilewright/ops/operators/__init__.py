@@ -1,0 +1,1 @@
+"""The public functions, and the declarations of their operators. See `declaration.Operator`."""

@@ -1,0 +1,149 @@
+"""`softmax` and `cross_entropy`."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from tilewright.ops.arrays import Array, require, require_floats, require_shape, swapped
+from tilewright.ops.batching import leading
+from tilewright.ops.declaration import Autocast, declare, public
+from tilewright.ops.kernels import cross_entropy as loss_kernels
+from tilewright.ops.kernels import softmax as softmax_kernels
+from tilewright.ops.kernels.copy import copy
+from tilewright.ops.operators.results import along, like, wide
+
+
+def _softmax(x: Array, axis: int) -> Array:
+    if axis == -1:
+        return softmax_kernels.softmax_forward(x)
+    return swapped(softmax_kernels.softmax_forward(swapped(x, axis)), axis)
+
+
+def _check_softmax(x: Array, axis: int) -> None:
+    require_floats(x=swapped(x, axis))
+
+
+def _check_softmax_backward(grad: Array, y: Array, axis: int) -> None:
+    require_floats(grad=grad, y=y)
+    require_shape("grad", grad, y.shape)
+    swapped(y, axis)
+
+
+def _contiguous_axis(rows: Array) -> int:
+    """The last axis, unless the rows lie across memory."""
+    across = (axis for axis in range(rows.ndim - 1) if rows.stride(axis) == 1 and rows.shape[axis] != 1)
+    return -1 if rows.stride(-1) == 1 else next(across, -1)
+
+
+def _allocate_rows(x: Array, axis: int) -> Array:
+    rows = x.transpose(axis, -1)
+    return along(rows, _contiguous_axis(rows)).transpose(axis, -1)
+
+
+def _as_allocated(result: Array, x: Array, axis: int) -> Array:
+    """The kernels give up the contiguous axis of `x` if it is short, which a tracer cannot know without a guard."""
+    if axis == -1 and x.stride(-1) == 1:
+        return result
+    rows = x.transpose(axis, -1)
+    if result.transpose(axis, -1).transpose(_contiguous_axis(rows), -1).is_contiguous():
+        return result
+    return copy(_allocate_rows(x, axis), result)
+
+
+_SOFTMAX = declare(
+    "softmax(Tensor x, int axis=-1) -> Tensor",
+    _softmax,
+    _allocate_rows,
+    _check_softmax,
+    run_as_allocated=lambda x, axis: _as_allocated(_softmax(x, axis), x, axis),
+    keep=lambda ctx, y, x, axis: (y,),
+    backward=lambda ctx, grad, y, axis: (_SOFTMAX_BACKWARD.call(grad, y, axis),),
+    batch=leading(1),
+    autocast=Autocast("float32", 1, like="softmax.int"),
+)
+_SOFTMAX_BACKWARD = declare(
+    "softmax_backward(Tensor grad, Tensor y, int axis=-1) -> Tensor",
+    softmax_kernels.softmax_backward,
+    lambda grad, y, axis: _allocate_rows(y, axis),
+    _check_softmax_backward,
+    run_as_allocated=lambda grad, y, axis: _as_allocated(softmax_kernels.softmax_backward(grad, y, axis), y, axis),
+    is_gradient=True,
+    batch=leading(2),
+    autocast=Autocast("widest", 2),
+)
+
+
+@public
+def softmax(x: Array, axis: int = -1) -> Array:
+    """exp(x), scaled to sum to 1 along `axis`."""
+    return _SOFTMAX.call(x, axis)
+
+
+@public
+def softmax_backward(grad: Array, y: Array, axis: int = -1) -> Array:
+    """The gradient of softmax's input, from that of its result `y`."""
+    return _SOFTMAX_BACKWARD.call(grad, y, axis)
+
+
+def _check_loss(logits: Array, targets: Array, reduction: str, ignored: int) -> None:
+    loss_kernels.check_cross_entropy(logits, targets, reduction)
+    require(logits.ndim, "this needs a tensor with at least one axis")
+
+
+def _check_loss_gradient(grad: Array, logits: Array, targets: Array, reduction: str, ignored: int) -> None:
+    _check_loss(logits, targets, reduction, ignored)
+    require_shape("grad", grad, targets.shape if reduction == "none" else ())
+
+
+def _allocate_loss(logits: Array, targets: Array, reduction: str, ignored: int) -> tuple[Array, ...]:
+    shapes = targets.shape if reduction == "none" else (), (math.prod(targets.shape), 2), ()
+    return tuple(logits.new_empty(shape, dtype=wide(logits)) for shape in shapes)
+
+
+def _loss_backward(
+    ctx: Any, grad: Array, logits: Array, targets: Array, summary: Array, weight: Array, reduction: str, ignored: int
+) -> tuple[Array, ...]:
+    return (_LOSS_BACKWARD.call(grad, logits, targets, summary, weight, ignored),)
+
+
+# Autocast has nothing to do: the loss of narrow logits is already computed and returned in float32.
+_LOSS = declare(
+    "cross_entropy(Tensor logits, Tensor targets, str reduction, SymInt ignored) -> (Tensor, Tensor, Tensor)",
+    loss_kernels.cross_entropy_forward,
+    _allocate_loss,
+    _check_loss,
+    keep=lambda ctx, result, logits, targets, *unused: (logits, targets, *result[1:]),
+    backward=_loss_backward,
+)
+_LOSS_BACKWARD = declare(
+    "cross_entropy_backward(Tensor grad, Tensor logits, Tensor targets, Tensor summary, Tensor weight, "
+    "SymInt ignored) -> Tensor",
+    loss_kernels.cross_entropy_gradient,
+    lambda grad, logits, *unused: like(logits),
+    is_gradient=True,
+)
+_LOSS_BACKWARD_FROM_INPUTS = declare(
+    "cross_entropy_backward_from_inputs(Tensor grad, Tensor logits, Tensor targets, str reduction, SymInt ignored) "
+    "-> Tensor",
+    lambda grad, logits, targets, reduction, ignored: loss_kernels.cross_entropy_backward(
+        grad, logits, targets, reduction=reduction, ignore_index=ignored
+    ),
+    lambda grad, logits, *unused: like(logits),
+    _check_loss_gradient,
+    is_gradient=True,
+)
+
+
+@public
+def cross_entropy(logits: Array, targets: Array, *, reduction: str = "mean", ignore_index: int = -100) -> Array:
+    """-log(softmax(logits)[target]), in float32 at least. Classes lie along the last axis."""
+    return _LOSS.call(logits, targets, reduction, ignore_index)[0]
+
+
+@public
+def cross_entropy_backward(
+    grad: Array, logits: Array, targets: Array, *, reduction: str = "mean", ignore_index: int = -100
+) -> Array:
+    """The gradient of the logits, from that of the loss."""
+    return _LOSS_BACKWARD_FROM_INPUTS.call(grad, logits, targets, reduction, ignore_index)
