@@ -30,6 +30,7 @@ class Operator:
     allocate: Callable[..., Any]  # results with the shapes, types and strides of `run`'s. It compares no sizes.
     check: Callable[..., None] | None = None  # raises what `run` would, for a tracer that runs only `allocate`
     run_as_allocated: Callable[..., Any] | None = None  # for a `run` whose strides depend on the sizes
+    wanted_if: tuple[str | None, ...] = ()  # for each result, the flag without which it is None, or in a graph empty
 
     # `keep(ctx, result, *arguments)` gives the tensors to save, by default those among the arguments.
     # `backward(ctx, grad, *saved, *other_arguments)` gives their gradients, from that of the first result.

@@ -22,7 +22,8 @@ _TAGS = (torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides)
 Kernel = Callable[..., Any]
 
 
-def register(operator: Operator) -> Any:
+def register(operator: Operator) -> Kernel:
+    """Return a function that calls the operator through the dispatcher."""
     _LIBRARY.define(operator.schema, tags=_TAGS)
     overload = getattr(torch.ops.tilewright, operator.name).default
     defaults = tuple(parameter.default_value for parameter in overload._schema.arguments)
@@ -34,7 +35,7 @@ def register(operator: Operator) -> Any:
         return lambda *args: kernel(*args, *defaults[len(args) :])
 
     run = completed(operator.run_as_allocated or operator.run)
-    _LIBRARY.impl(overload, _unseen_by_dynamo(lambda *args: owned(run(*args))), "CompositeExplicitAutograd")
+    _LIBRARY.impl(overload, _unseen_by_dynamo(lambda *args: _padded(owned(run(*args)))), "CompositeExplicitAutograd")
     _LIBRARY.impl(overload, _autograd_kernel(operator, overload, run, defaults), "Autograd", with_keyset=True)
     torch.library.register_fake(overload, completed(functools.partial(_fake, operator)), lib=_LIBRARY)
     torch.library.register_vmap(overload, functools.partial(_batched, operator, defaults), lib=_LIBRARY)
@@ -42,7 +43,17 @@ def register(operator: Operator) -> Any:
         for device in autocast.devices_of(rule):
             key = autocast.KEYS[device]
             _LIBRARY.impl(overload, _autocast_kernel(rule, overload, key), key)
-    return overload
+    if not operator.wanted_if:
+        return overload
+    flags = [name and operator.parameters.index(name) for name in operator.wanted_if]
+    return lambda *args: tuple(y if i is None or args[i] else None for y, i in zip(overload(*args), flags, strict=True))
+
+
+def _padded(result: Any) -> Any:
+    """Put an empty tensor for each None, since some of PyTorch's fallbacks take no optional result."""
+    if type(result) is not tuple:
+        return result
+    return tuple([result[0].new_empty(0) if x is None else x for x in result])
 
 
 def _unseen_by_dynamo(kernel: Kernel) -> Kernel:
@@ -69,7 +80,7 @@ def _autograd_kernel(operator: Operator, overload: Any, run: Kernel, defaults: t
     def kernel(keys: Any, *args: Any) -> Any:
         has_grad = is_grad_enabled()
         if not has_grad and forward_ad._current_level < 0 and keys.raw_repr() in plain:
-            return owned(run(*args))  # the path of compiled code
+            return _padded(owned(run(*args)))  # the path of compiled code
         if operator.refuses_gradients and has_grad and torch._C._any_requires_grad(*args):
             operator.refuse_gradient()
         has_tangents = torch._C._is_fwd_grad_enabled()
@@ -115,7 +126,7 @@ def _check(operator: Operator, args: Sequence[Any]) -> None:
 
 def _fake(operator: Operator, *args: Any) -> Any:
     _check(operator, args)
-    return owned(operator.allocate(*args))
+    return _padded(owned(operator.allocate(*args)))
 
 
 def _batched(operator: Operator, defaults: tuple[Any, ...], info: Any, axes: Sequence[int | None], *args: Any) -> Any:
@@ -135,4 +146,4 @@ def _batched(operator: Operator, defaults: tuple[Any, ...], info: Any, axes: Seq
     elif result is None:
         results = [operator.call(*sample(lambda x, i=i: x[i])) for i in range(size)]  # type: ignore[misc]
         result = each_result(lambda *alike: torch.stack(alike), *results)
-    return result, each_result(lambda _: 0, result)
+    return _padded(result), each_result(lambda _: 0, result)

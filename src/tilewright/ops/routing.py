@@ -28,7 +28,7 @@ def connect(operator: Operator) -> None:
     operator.call = _router(operator, register(operator))
 
 
-def _router(operator: Operator, overload: Any) -> Callable[..., Any]:
+def _router(operator: Operator, dispatch: Callable[..., Any]) -> Callable[..., Any]:
     run, count = operator.run, operator.tensor_count
     rule = operator.autocast if operator.autocast and devices_of(operator.autocast) else None
     apply = run if operator.is_constant else differentiable(operator, in_dispatcher=False)
@@ -46,7 +46,7 @@ def _router(operator: Operator, overload: Any) -> Callable[..., Any]:
     def call(*args: Any) -> Any:
         if is_dynamo_compiling():
             if are_pytorchs(args):
-                return overload(*args)
+                return dispatch(*args)
             from tilewright.ops.graph_break import outside_the_graph  # only now, since it imports Dynamo
 
             return outside_the_graph(operator.call_on_arrays, *args)
@@ -57,25 +57,25 @@ def _router(operator: Operator, overload: Any) -> Callable[..., Any]:
                     wants_grad = True
             elif x is not None:
                 is_subclass = isinstance(x, torch.Tensor) and are_pytorchs(args)
-                return overload(*args) if is_subclass else operator.call_on_arrays(*args)
+                return dispatch(*args) if is_subclass else operator.call_on_arrays(*args)
         if (
             _python_dispatch._is_in_torch_dispatch_mode
             or forward_ad._current_level >= 0
             or _are_functorch_transforms_active()
             or _is_tracing()
         ):
-            return overload(*args)
+            return dispatch(*args)
         if rule is not None and _is_any_autocast_enabled():
             args = cast(rule, args)
         if wants_grad and is_grad_enabled():
             if operator.refuses_gradients:
                 operator.refuse_gradient()
-            return overload(*args) if lack_storage(args) else apply(*args)
+            return dispatch(*args) if lack_storage(args) else apply(*args)
         try:
             return run(*args)
         except (TypeError, ValueError, RuntimeError):  # rare, so not worth asking beforehand
             if not lack_storage(args):
                 raise
-        return overload(*args)
+        return dispatch(*args)
 
     return call

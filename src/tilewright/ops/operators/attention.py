@@ -64,9 +64,10 @@ _ATTENTION = declare(
 )
 _BACKWARD = declare(
     "attention_backward(Tensor grad, Tensor q, Tensor k, Tensor v, Tensor o, Tensor summary, Tensor? offsets, "
-    "bool causal, float? scale, bool of_keys=True) -> (Tensor, Tensor?, Tensor?)",
+    "bool causal, float? scale, bool of_keys=True) -> (Tensor, Tensor, Tensor)",
     kernels.attention_gradients,
     _allocate_gradients,
+    wanted_if=(None, "of_keys", "of_keys"),
     is_gradient=True,
     batch=_fold_into_batch,
 )

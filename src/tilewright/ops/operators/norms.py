@@ -66,10 +66,11 @@ _RMS_NORM = declare(  # apart from `normalise`, since autocast may treat them di
 )
 _GRADIENTS = declare(
     "normalise_backward(Tensor grad, Tensor x, Tensor? weight, float eps, bool centre, bool of_weight=True, "
-    "bool of_bias=True) -> (Tensor, Tensor?, Tensor?)",
+    "bool of_bias=True) -> (Tensor, Tensor, Tensor)",
     norm_gradients,
     _allocate_gradients,
     _check_gradients,
+    wanted_if=(None, "of_weight", "of_bias"),
     is_gradient=True,
     batch=_batch_gradients,
     autocast=Autocast("widest", 2),

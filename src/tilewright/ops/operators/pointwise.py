@@ -30,9 +30,10 @@ _SWIGLU = declare(
     autocast=Autocast("widest", 2),
 )
 _SWIGLU_BACKWARD = declare(
-    "swiglu_backward(Tensor grad, Tensor gate, Tensor up, bool of_up) -> (Tensor, Tensor?)",
+    "swiglu_backward(Tensor grad, Tensor gate, Tensor up, bool of_up) -> (Tensor, Tensor)",
     kernels.swiglu_gradients,
     lambda grad, gate, up, of_up: (like(gate), like(up) if of_up else None),
+    wanted_if=(None, "of_up"),
     is_gradient=True,
     batch=leading(3),
 )

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from itertools import zip_longest
 from typing import Any
 
-from tilewright.ops.arrays import Array, reshaped
+from tilewright.ops.arrays import Array
 from tilewright.ops.declaration import Autocast, Operator, declare, public
 from tilewright.ops.kernels import grouped_matmul as grouped_kernels
 from tilewright.ops.kernels import matmul as kernels
@@ -70,7 +70,7 @@ def _summed_product(left: Array, right: Array, shape: Sequence[int], transposed:
         kept = [axis for axis in range(rank - 2) if axis not in summed]
         depth = math.prod([left.shape[axis] for axis in summed]) * left.shape[-1]
         left, right = (
-            reshaped(x.permute(*kept, *summed, -2, -1), *[x.shape[axis] for axis in kept], depth, x.shape[-1])
+            x.permute(*kept, *summed, -2, -1).reshape(*[x.shape[axis] for axis in kept], depth, x.shape[-1])
             for x in (left.mT, right)
         )
         return _MATMUL.call(left.mT, right, None).view(shape)
