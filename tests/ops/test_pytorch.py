@@ -222,6 +222,31 @@ def test_a_narrow_embedding_s_gradient_is_summed_in_float32(real_device, rows):
     with pytest.raises(tw.BoundsError):
         torch.ops.tilewright.embedding_backward(table[:1].detach(), tokens[:1] + rows, rows)
         tw.synchronize()
+    with contextlib.suppress(tw.BoundsError):  # two launches read the id
+        tw.synchronize()
+
+
+LARGE = {
+    "cumsum": [(20000, 3)],
+    "embedding": [[i * i % 701 for i in range(600)], (1000, 2100)],
+    "grouped_matmul": [(700, 256), (4, 256, 264), [0, 0, 333, 334, 700]],
+    "matmul": [(3, 1, 130, 256), (2, 256, 264)],
+    "rope": [(2, 3, 100, 128), (100, 64), (100, 64)],
+    "swiglu": [(3, 50, 1100)] * 2,
+}
+
+
+@pytest.mark.parametrize("name", LARGE)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+def test_gradients_over_many_tiles(gpu, name, dtype):
+    inputs = make(LARGE[name], gpu, dtype, grad=True)
+    exact = [x.detach().double().requires_grad_() if x.requires_grad else x for x in inputs]
+    y, expected = CASES[name].ours(*inputs), CASES[name].plain(*exact)
+    grad = torch.randn_like(y)
+    found = y, *torch.autograd.grad(y, [x for x in inputs if x.requires_grad], grad)
+    wanted = expected, *torch.autograd.grad(expected, [x for x in exact if x.requires_grad], grad.double())
+    for result, reference in zip(found, wanted, strict=True):
+        assert (result - reference).norm() < 4 * torch.finfo(dtype).eps * reference.norm()
 
 
 def test_a_long_cumsum_s_gradient(real_device):

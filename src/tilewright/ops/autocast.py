@@ -23,7 +23,7 @@ def cast(rule: Autocast, args: tuple[Any, ...]) -> tuple[Any, ...]:
     device = "cuda" if args[0] is not None and args[0].is_cuda else "cpu"
     if device not in devices_of(rule) or not torch.is_autocast_enabled(device):
         return args
-    types = {x.dtype for x in args[: rule.count] if _is_eligible(x)}
+    types = {x.dtype for x in args[: rule.first] if _is_eligible(x)}
     if rule.to == "narrow":
         dtype = torch.get_autocast_dtype(device)
     elif rule.to == "second" and _is_eligible(args[1]):
@@ -34,7 +34,7 @@ def cast(rule: Autocast, args: tuple[Any, ...]) -> tuple[Any, ...]:
         return args
     if types == {dtype}:
         return args
-    return *(x.to(dtype) if _is_eligible(x) else x for x in args[: rule.count]), *args[rule.count :]
+    return *(x.to(dtype) if _is_eligible(x) else x for x in args[: rule.first]), *args[rule.first :]
 
 
 def _is_eligible(x: Any) -> bool:

@@ -14,10 +14,10 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 class Autocast(NamedTuple):
-    """What autocast does to the first `count` arguments, on the devices where it acts on PyTorch's operator `like`."""
+    """What autocast does to the `first` arguments, on the devices where it acts on PyTorch's operator `like`."""
 
     to: Literal["narrow", "float32", "widest", "second"]  # the last is the type of the second argument
-    count: int
+    first: int
     like: str = "matmul"
 
 

@@ -45,7 +45,7 @@ def register(operator: Operator) -> Kernel:
             _LIBRARY.impl(overload, _autocast_kernel(rule, overload, key), key)
     if not operator.wanted_if:
         return overload
-    flags = [name and operator.parameters.index(name) for name in operator.wanted_if]
+    flags = [None if name is None else operator.parameters.index(name) for name in operator.wanted_if]
     return lambda *args: tuple(y if i is None or args[i] else None for y, i in zip(overload(*args), flags, strict=True))
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from tilewright.ops.arrays import Array
 from tilewright.ops.batching import leading
-from tilewright.ops.declaration import Autocast, declare, public
+from tilewright.ops.declaration import Autocast, Operator, declare, public
 from tilewright.ops.kernels import argmax as argmax_kernels
 from tilewright.ops.kernels import cumsum as cumsum_kernels
 from tilewright.ops.kernels import histogram as histogram_kernels
@@ -43,7 +43,7 @@ _TOPK = declare(
     backward=lambda ctx, grad, places, k, axis, descending: (_TOPK_BACKWARD.call(grad, places, ctx.length, axis),),
     batch=leading(1),
 )
-_TOPK_BACKWARD = declare(
+_TOPK_BACKWARD: Operator = declare(
     "topk_backward(Tensor grad, Tensor places, SymInt length, int axis) -> Tensor",
     sort_kernels.topk_gradient,
     lambda grad, places, length, axis: along(grad, axis, length),
@@ -66,7 +66,7 @@ def topk(x: Array, k: int, axis: int = -1, *, largest: bool = True) -> tuple[Arr
     return _TOPK.call(x, k, axis, bool(largest))
 
 
-_CUMSUM = declare(
+_CUMSUM: Operator = declare(
     "cumsum(Tensor x, int axis, bool reverse) -> Tensor",
     cumsum_kernels.cumsum,
     lambda x, axis, reverse: along(x, axis, dtype=x.dtype if x.is_floating_point() else int64()),

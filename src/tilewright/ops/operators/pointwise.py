@@ -6,7 +6,7 @@ from typing import Any
 
 from tilewright.ops.arrays import Array
 from tilewright.ops.batching import leading
-from tilewright.ops.declaration import Autocast, declare, public
+from tilewright.ops.declaration import Autocast, Operator, declare, public
 from tilewright.ops.kernels import embedding as embedding_kernels
 from tilewright.ops.kernels import pointwise as kernels
 from tilewright.ops.kernels import rope as rope_kernels
@@ -99,7 +99,7 @@ _EMBEDDING = declare(
     linear_in=(1,),
     batch=leading(1),
 )
-_EMBEDDING_BACKWARD = declare(
+_EMBEDDING_BACKWARD: Operator = declare(
     "embedding_backward(Tensor grad, Tensor ids, SymInt rows) -> Tensor",
     embedding_kernels.embedding_gradient,
     lambda grad, ids, rows: grad.new_empty((rows, grad.shape[-1])),
@@ -115,7 +115,7 @@ def embedding(ids: Array, table: Array) -> Array:
     return _EMBEDDING.call(ids, table)
 
 
-_DROPOUT = declare(
+_DROPOUT: Operator = declare(
     "dropout(Tensor x, float p, SymInt seed) -> Tensor",
     kernels.dropout,
     like,

@@ -7,7 +7,7 @@ from typing import Any
 
 from tilewright.ops.arrays import Array, require, require_floats, require_shape, swapped
 from tilewright.ops.batching import leading
-from tilewright.ops.declaration import Autocast, declare, public
+from tilewright.ops.declaration import Autocast, Operator, declare, public
 from tilewright.ops.kernels import cross_entropy as loss_kernels
 from tilewright.ops.kernels import softmax as softmax_kernels
 from tilewright.ops.kernels.copy import copy
@@ -62,7 +62,7 @@ _SOFTMAX = declare(
     batch=leading(1),
     autocast=Autocast("float32", 1, like="softmax.int"),
 )
-_SOFTMAX_BACKWARD = declare(
+_SOFTMAX_BACKWARD: Operator = declare(
     "softmax_backward(Tensor grad, Tensor y, int axis=-1) -> Tensor",
     softmax_kernels.softmax_backward,
     lambda grad, y, axis: _allocate_rows(y, axis),
