@@ -167,7 +167,7 @@ class ThreadBuilder(Builder):
     def apply(self, kind: str, *operands: Operand) -> Value:
         if kind == "lt" and isinstance(operands[0], Value) and (left := self._as_coordinates(operands[0])):
             limit = operands[1] if isinstance(operands[1], Value) else self.const(operands[1], operands[0].dtype)
-            if not (limit := limit.op.source if isinstance(limit.op, Pick) else limit).shape:
+            if not (limit := limit.op.source if isinstance(limit.op, Pick) else limit).shape and limit.constant is None:
                 return self._are_below(left, limit)
         return super().apply(kind, *operands)
 
