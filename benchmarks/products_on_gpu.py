@@ -4,6 +4,7 @@ import contextlib
 import functools
 import itertools
 import statistics
+import struct
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -21,6 +22,7 @@ from torch.nn.functional import gelu, scaled_dot_product_attention, silu
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 import tilewright as tw
+from tilewright.abi import TensorMap
 from tilewright.runtime.devices import get_device
 
 TUNED_SHAPES = [
@@ -51,10 +53,10 @@ def reference_gemm(c: torch.Tensor, a: torch.Tensor, b: torch.Tensor) -> Run:
         f'%128, %129, p, 1, 1, 0, 1;}}" : {outputs} : "l"(a), "l"(b), "r"(keep)); }}\n'
     )
     source = "#define CLUSTER 2\n" + (folder / "hopper.cuh").read_text() + product + (folder / "gemm.cu").read_text()
-    maps = [
-        np.void(device.tensor_map(t.data_ptr(), 2, t.shape[::-1], t.stride()[::-1], (64, rows), 128))
-        for t, rows in ((a, 128), (b, 64), (c, 64))
-    ]
+    maps = []
+    for t, rows in ((a, 128), (b, 64), (c, 64)):
+        encode = device.map_encoder(2, TensorMap("", (1, 0), (64, rows), 128))
+        maps.append(np.void(encode(t.data_ptr(), struct.pack("2Q", *t.shape[::-1]), struct.pack("Q", 2 * t.stride(0)))))
     kernel = tw.unsafe.load_cuda(source, "gemm").using(
         grid=device.multiprocessors, threads=384, shared_bytes=224 * 1024 + 64
     )

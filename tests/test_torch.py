@@ -76,7 +76,7 @@ def test_the_quick_path_for_pytorch_checks_what_the_first_launch_did(gpu):
         version = z._version
         kernel(tw.partition(z[start:][:1024], 256), x[:1024], x[:1024])
         assert z._version > version
-    assert kernel._pytorch_plans and (z == 2).all()
+    assert (z == 2).all()
     with pytest.raises(tw.OwnershipError):
         kernel(tw.partition(z[:1024], 256), z[:1024], x[:1024])
     with pytest.raises(ValueError, match="negation"):

@@ -235,7 +235,10 @@ def test_the_choice(nvrtc, m, k, hint, says):
 
 def test_the_number_of_parts_compiles_nothing_new(nvrtc):
     kernel, args = tw.kernel(row_sums.__wrapped__), (tw.zeros(1).partition(1), tw.zeros((1, 9)), None)
-    assert kernel.using(split=2)._variant(args, {}, None)[1] is kernel.using(split=9)._variant(args, {}, None)[1]
+    assert (
+        kernel.using(split=2)._choice(args, {}, None)[1].variant
+        is kernel.using(split=9)._choice(args, {}, None)[1].variant
+    )
 
 
 def test_the_hint_is_checked_pickled_and_tuned(cpu):

@@ -1,6 +1,7 @@
 """Launching an artifact that has been through bytes, with nothing else that the compiler made."""
 
 import ctypes
+import functools
 import struct
 from unittest import mock
 
@@ -28,7 +29,7 @@ LOOKUP_SCALARS = {"scale": "float", "shift": "typed"}
 
 
 def reloaded(kernel, *args):
-    _, variant, _ = kernel._variant(args, {}, None)
+    _, (variant, *_), _ = kernel._choice(args, {}, None)
     return Artifact.from_bytes(variant.artifact.to_bytes())
 
 
@@ -59,11 +60,24 @@ def stand_in(nvrtc, monkeypatch):
     device = mock.Mock(is_synchronous=False, launches=[])
     device.load.return_value = 0xF00, 132
     device.reports.address = {"claims": 1001, "reports": 1002, "records": 1003}.get
-    device.tensor_map = lambda *description: repr(description).encode()
+    device.map_encoder = lambda itemsize, recipe: (
+        lambda *placed: repr((itemsize, recipe.root, *placed[:1])).encode() + b"".join(placed[1:])
+    )
     monkeypatch.setattr(
         driver, "launch_function", lambda: lambda config, *rest: device.launches.append(config._obj.raw)
     )
     return device
+
+
+def launcher_for(artifact, device, tensors, scalars, grid):
+    launcher = Launcher(artifact, device, {name: x.dtype.size for name, x in tensors.items()}, scalars)
+    return launcher, launcher.bind(geometries_of(tensors), grid, None)
+
+
+def work_for(device, tensors, grid, effects, fire):
+    return KernelWork(
+        device, [geometry.at(0) for geometry in geometries_of(tensors).values()], grid, effects, fire, None
+    )
 
 
 def fields_of(artifact, packed):
@@ -78,9 +92,9 @@ def fields_of(artifact, packed):
 
 def test_arguments_are_packed_as_the_kernel_expects(stand_in):
     artifact = lookup_artifact(tensors := lookup_tensors([0] * 8))
-    launcher, ticket = Launcher(artifact, list(tensors), LOOKUP_SCALARS), 77 << TICKET_BITS | 5
+    (launcher, bound), ticket = launcher_for(artifact, stand_in, tensors, LOOKUP_SCALARS, (2,)), 77 << TICKET_BITS | 5
     sent = 0x100, 0x200, 0x300, 2.5, np.int16(-3)
-    launcher.fire(stand_in, geometries_of(tensors), (2,))(0xABC, ticket, *sent)
+    launcher.fire(bound, 0xABC, ticket, *sent)
     (launch,) = stand_in.launches
     block = artifact.block
     sizes = (-(-2 // block.pieces_per_block), 1, 1, block.threads, 1, 1)
@@ -92,27 +106,28 @@ def test_arguments_are_packed_as_the_kernel_expects(stand_in):
     assert (words["reporting", "reports", 0], words["reporting", "records", 0]) == (1002, 1003)
     assert struct.unpack("<dh6x", fields["scalar", "scale", 0] + fields["scalar", "shift", 0]) == (2.5, -3)
 
-    node = launcher.node(stand_in, geometries_of(tensors), (2,), ticket, *sent)
+    node = launcher.node(bound, ticket, *sent)
     assert (node.function, node.sizes) == (0xF00, sizes) and len(stand_in.launches) == 1
     assert ctypes.string_at(ctypes.addressof(node.parameters[0]), len(launch) - 64) == launch[64:]
 
 
 def test_tensor_maps_are_built_from_their_recipes(stand_in):
     artifact = matmul_artifact(tensors := matmul_tensors())
-    Launcher(artifact, list(tensors), {}).fire(stand_in, geometries_of(tensors), (2, 1))(0, 0, 0x100, 0x200, 0x300)
-    number, recipe = next((i, recipe) for i, recipe in enumerate(artifact.maps) if recipe.root == "a")
+    launcher, bound = launcher_for(artifact, stand_in, tensors, {}, (2, 1))
+    launcher.fire(bound, 0, 0, 0x100, 0x200, 0x300)
+    number = next(i for i, recipe in enumerate(artifact.maps) if recipe.root == "a")
     (descriptor,) = (
         raw
         for which, raw in fields_of(artifact, stand_in.launches[0][64:]).items()
         if (which.kind, which.axis) == ("map", number)
     )
-    assert descriptor.rstrip(b"\0").decode() == repr((0x200, 2, [64, 256], [1, 64], recipe.box, recipe.swizzle, ""))
+    assert descriptor == (b"(2, 'a', 512)" + struct.pack("<3Q", 64, 256, 128)).ljust(128, b"\0")
 
 
 def test_a_report_becomes_its_error_and_a_record_its_text(stand_in, capsys):
     effects = lookup_artifact(tensors := lookup_tensors([0] * 8)).effects
     assert effects.accesses == (Access(False, True, True), Access(True, False, False), Access(True, False, False))
-    work = KernelWork(stand_in, geometries_of(tensors).values(), (2,), effects, None, None)
+    work = work_for(stand_in, tensors, (2,), effects, None)
     (site,) = (number for number, site in enumerate(effects.sites) if site.kind == "bounds")
     error = work.fault(Failure(site, 1, (7, 3)))()
     assert work.needs_ticket and isinstance(error, tw.BoundsError)
@@ -122,10 +137,9 @@ def test_a_report_becomes_its_error_and_a_record_its_text(stand_in, capsys):
 
 
 def run_on_gpu(artifact, tensors, grid, kinds, *scalars):
-    geometries = geometries_of(tensors)
-    device = next(iter(geometries.values())).device
-    fire = Launcher(artifact, list(tensors), kinds).fire(device, geometries, grid)
-    work = KernelWork(device, geometries.values(), grid, artifact.effects, fire, None)
+    device = next(iter(geometries_of(tensors).values())).device
+    launcher, bound = launcher_for(artifact, device, tensors, kinds, grid)
+    work = work_for(device, tensors, grid, artifact.effects, functools.partial(launcher.fire, bound))
     storages, pointers = [x._storage for x in tensors.values()], [x._pointer for x in tensors.values()]
     with device.lock:
         work.run(device.queue.get(), storages, [*pointers, *scalars])

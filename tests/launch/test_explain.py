@@ -51,7 +51,7 @@ def test_the_pieces_of_a_split_are_not_guessed():
 
 
 def test_spills_come_first_and_then_an_idle_gpu():
-    form, variant, _ = fill._variant((tw.zeros(4096).partition(4096), tw.zeros(1)), {}, None)
+    form, (variant, *_), _ = fill._choice((tw.zeros(4096).partition(4096), tw.zeros(1)), {}, None)
     assert variant.artifact.block.pieces_per_block == 4
     kernel = form.analysis.program.location
 

@@ -73,7 +73,7 @@ def test_a_spill_is_not_blamed_on_a_range():
         return tw.where(tw.arange(v.shape[1]) == j, v.max(), v)
 
     x, y = (tw.empty((256, 20000)) for _ in range(2))
-    _, variant, _ = of_row._variant((y.partition((1, 20000)), x, 0, masked), {}, "sm_89")
+    _, (variant, *_), _ = of_row._choice((y.partition((1, 20000)), x, 0, masked), {}, "sm_89")
     assert "a 1x20000 float32 tile" in variant.lowered.largest_tile
 
 

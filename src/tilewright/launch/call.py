@@ -7,8 +7,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from tilewright.abi import Argument, Split
-from tilewright.backends.cuda.setting import Memory, Setting
+import numpy as np
+
+from tilewright.abi import Argument
+from tilewright.backends.cuda.setting import Memory, Setting, largest_power_dividing
 from tilewright.dtypes.composites import atomic, scope_of
 from tilewright.errors import OwnershipError
 from tilewright.frontend.constants import constant_key, is_constant
@@ -28,10 +30,18 @@ MAX_HARDWARE_BLOCKS = 2**31 - 1
 
 
 class Call:
-    """A call's geometries, scalars and constants. It holds no tensor, so a plan may keep it for ever."""
+    """A call's geometries, scalars and constants. If it `is_symbolic`, its sizes and integers may be symbols."""
 
-    def __init__(self, name: str, parameters: Sequence[Parameter], values: Sequence[Any], options: Options) -> None:
-        self.options = options
+    def __init__(
+        self,
+        name: str,
+        parameters: Sequence[Parameter],
+        values: Sequence[Any],
+        options: Options,
+        *,
+        is_symbolic: bool = False,
+    ) -> None:
+        self.options, self.is_symbolic = options, is_symbolic
         self.geometries: dict[str, Geometry] = {}
         self.scalars: dict[str, Any] = {}
         self.scalar_kinds: dict[str, str] = {}
@@ -59,6 +69,7 @@ class Call:
         for key in grids:
             if table_of(key) in self.types:
                 self.types[key] = replace(self.types[key], splits=table_of(key))
+                grids[key] = (self.geometries[table_of(key)].shape[0], *grids[key][1:])
         self._all_scalars = self.scalars
         self.grid = _common_grid(name, grids, options.grid)
         self.pieces = math.prod(self.grid)
@@ -66,8 +77,6 @@ class Call:
             raise ValueError(
                 f"an ordered kernel may have {MAX_HARDWARE_BLOCKS} blocks, and the grid {self.grid} has more"
             )
-        self.split: Split | None = None  # `Form.variant` decides these two
-        self.why_not_split: str | None = None
         self.device = _common_device(self.geometries)
         type_keys = (
             constant_key(kind) if parameter.name in constants else kind
@@ -124,21 +133,25 @@ class Call:
 
     def keep_scalars(self, names: set[str]) -> None:
         """Drop the other scalars, so that a plan made from this call serves any values of those."""
-        self.scalars = {name: value for name, value in self.scalars.items() if name in names}
+        self.scalars = {name: plain_number(value) for name, value in self.scalars.items() if name in names}
 
-    def setting(self, destination: Destination, *, has_products: bool) -> Setting:
+    def setting(self, destination: Destination, *, has_products: bool, is_split: bool) -> Setting:
         memory = tuple(
             (name, Memory.of(g.shape, g.strides, g.skew, g.dtype.size)) for name, g in self.geometries.items()
         )
         widest = 4 if (self.options.hints.cluster or 0) >= 4 else 2  # telling more apart would only compile more
-        factors = tuple(math.gcd(size, widest) for size in self.grid) if has_products else ()
-        multiples = frozenset(name for name, value in self.scalars.items() if int(value) % 16 == 0)
+        factors = tuple(largest_power_dividing([size], widest) for size in self.grid) if has_products else ()
+        multiples = frozenset(name for name, value in self.scalars.items() if value % 16 == 0)
         huge_grid = self.pieces > MAX_HARDWARE_BLOCKS
         target, architecture = destination
         setting = Setting(
             target, memory, multiples, self.options.hints._replace(split=None), huge_grid, factors, architecture
         )
-        return replace(setting, split="forced" if self.split.is_forced else "chosen") if self.split else setting
+        return replace(setting, split="forced" if self.options.hints.split else "chosen") if is_split else setting
+
+
+def plain_number(scalar: Any) -> Any:
+    return scalar.item() if isinstance(scalar, np.generic) else scalar
 
 
 def _common_device(geometries: dict[str, Geometry]) -> Device:

@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-import functools
 import inspect
 from types import FunctionType
 from typing import Any
 
 from tilewright.frontend.constants import MISSING
-from tilewright.launch import codegen
 from tilewright.launch.call import Call
+from tilewright.launch.entry import Entries
 from tilewright.launch.forms import Form
 from tilewright.launch.memo import remember
 from tilewright.launch.options import Options
-from tilewright.launch.signature import Parameter, adapted, table_of
+from tilewright.launch.signature import ADAPTERS, Parameter, adapted, table_of
 from tilewright.lazy import cached_property
 from tilewright.runtime.locks import new_lock
 from tilewright.tensors import foreign
@@ -30,9 +29,10 @@ class Definition:
         self.name = function.__name__
         self.parameters = parameters
         self.lock = new_lock()
-        self.deciding: frozenset[str] = frozenset()  # the scalars on which any form's checks depend
+        self.positional = sum(not parameter.keyword_only for parameter in parameters)
+        self.entries = Entries(self.name, parameters)
+        self.dispatchers: dict[Options, Any] = {}
         self.versions: dict[Options, Any] = {}  # the kernels that `using` has made
-        self.entry_maker = functools.cache(functools.partial(codegen.entry_maker, self.name, self.parameters))
         self._forms: dict[Any, Form] = {}
 
     def form_for(self, call: Call) -> Form:
@@ -40,7 +40,7 @@ class Definition:
             form = self._forms.get(call.key)
             if form is None or not form.is_current():
                 form = remember(self._forms, call.key, Form(self.function, call), _MAX_FORMS)
-                self.deciding |= form.analysis.deciding_scalars
+                self.entries.add_to_keys(form.analysis.deciding_scalars)
         call.keep_scalars(form.analysis.deciding_scalars)
         return form
 
@@ -48,23 +48,38 @@ class Definition:
         listed = ", ".join(f"{parameter.name}: {parameter.shown}" for parameter in self.parameters)
         return TypeError(f"{self.name}({listed}) {problem}")
 
+    def refuse_arguments(self, values: list[Any], extra: tuple[Any, ...], unknown: dict[str, Any]) -> TypeError:
+        """The error of a call that did not give each parameter a value, and nothing else."""
+        problems = []
+        if extra:
+            problems.append("got 1 argument too many" if len(extra) == 1 else f"got {len(extra)} arguments too many")
+        problems += [f"has no parameter `{name}`" for name in unknown]
+        for parameter, value in zip(self.parameters, values, strict=True):
+            if value is MISSING:
+                problems.append(f"is missing `{parameter.name}`")
+        return self.refuse_call(", and ".join(problems))
+
+    def keywords(self, values: list[Any]) -> dict[str, Any]:
+        """Those of the values that a call must give by name."""
+        return {self.parameters[i].name: values[i] for i in range(self.positional, len(values))}
+
     def bound(self, args: tuple[Any, ...], options: dict[str, Any]) -> list[Any]:
         """Match arguments to parameters as Python would, and convert them."""
         try:
             given = inspect.signature(self.function, follow_wrapped=False).bind(*args, **options).arguments
         except TypeError as error:
             raise self.refuse_call(f"cannot take these arguments: {error}") from None
-        return self.converted([given.get(p.name, p.default) for p in self.parameters])
+        return self.converted(self.adapted([given.get(p.name, p.default) for p in self.parameters]))
+
+    def adapted(self, values: list[Any]) -> list[Any]:
+        """Apply registered adapters to the tensors."""
+        if not ADAPTERS:
+            return values
+        return [adapted(x) if p.is_tensor else x for p, x in zip(self.parameters, values, strict=True)]
 
     def converted(self, values: list[Any]) -> list[Any]:
-        """Check and convert the scalars, and apply registered adapters to the tensors."""
-
-        def convert(parameter: Parameter, value: Any) -> Any:
-            if parameter.scalar:
-                return parameter.convert(value)
-            return adapted(value) if parameter.is_tensor else value
-
-        return [convert(*pair) for pair in zip(self.parameters, values, strict=True)]
+        """Check and convert the scalars."""
+        return [p.convert(x) if p.scalar else x for p, x in zip(self.parameters, values, strict=True)]
 
     def borrowed(self, values: list[Any]) -> list[Any]:
         """Wrap other libraries' arrays as tensors."""
@@ -89,10 +104,10 @@ class Definition:
         for i, (pieces, table) in found.items():
             passed[i] = pieces
             passed.append(table)
-        return self._with_splits, passed
+        return self.with_splits, passed
 
     @cached_property
-    def _with_splits(self) -> Definition:
+    def with_splits(self) -> Definition:
         """The same kernel for outputs with splits, whose tables are further inputs."""
         tables = [
             Parameter(table_of(parameter.name), "in", scalar=None, default=MISSING, keyword_only=True)

@@ -13,7 +13,7 @@ from tilewright.launch.kernel import Kernel
 
 def printed_ir(kernel: Kernel, /, *args: Any, target: str | None = None, **options: Any) -> dict[str, str]:
     """Map each pass's name to the IR that it left, in the order that they ran. The arguments are `explain`'s."""
-    form, variant, _ = kernel._variant(args, options, target)
+    form, (variant, *_), _ = kernel._choice(args, options, target)
     checked = form.analysis.specialised(variant.verdict)
     printed = {"frontend": format_program(form.analysis.traced.program), "safety": format_program(checked)}
 

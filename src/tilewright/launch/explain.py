@@ -13,7 +13,7 @@ from tilewright.backends.cuda.schedule.split import Candidate
 from tilewright.compiler.driver import Variant
 from tilewright.launch.bottlenecks import bottlenecks
 from tilewright.launch.call import Call
-from tilewright.launch.forms import Form, bounds_checks
+from tilewright.launch.forms import Choice, Form, bounds_checks
 from tilewright.launch.pictures import Picture
 from tilewright.launch.targets import Destination, multiprocessors_of
 from tilewright.runtime.gpu import CudaDevice
@@ -37,11 +37,12 @@ class Explanation(str):
         return self._html
 
 
-def explanation(form: Form, variant: Variant, call: Call, remarks: Sequence[str] = ()) -> str:
+def explanation(form: Form, choice: Choice, call: Call, remarks: Sequence[str] = ()) -> str:
+    variant = choice.variant
     artifact, program = variant.artifact, form.analysis.program
     multiprocessors = call.device.multiprocessors if isinstance(call.device, CudaDevice) else None
     assert program.location is not None
-    dealing = _dealing(form, variant, call)
+    dealing = _dealing(form, choice, call)
     items = dealing.whole + (call.pieces - dealing.whole) * dealing.parts
     limits = bottlenecks(artifact, program.location, items, multiprocessors)
     outputs = [root for root in program.roots.values() if root.piece is not None]
@@ -55,7 +56,7 @@ def explanation(form: Form, variant: Variant, call: Call, remarks: Sequence[str]
         *(section for section in (_precisions(form), _retracing(form)) if section.lines),
         Section(
             "memory" if program.threads else "layouts and pipeline",
-            [*artifact.report.notes, *_splitting(variant, call, dealing)],
+            [*artifact.report.notes, *_splitting(choice, call, dealing)],
         ),
         Section("ptxas", log, is_open=False),
     ]
@@ -79,20 +80,22 @@ def _resources(variant: Variant, call: Call) -> list[str]:
     return lines
 
 
-def _dealing(form: Form, variant: Variant, call: Call) -> Dealing:
+def _dealing(form: Form, choice: Choice, call: Call) -> Dealing:
     """Without a GPU, a multiprocessor is taken to hold one block."""
-    if call.split and isinstance(call.device, CudaDevice) and variant.setting.architecture == _own(call.device):
-        return form.launcher(variant, call).load(call.device, call.grid, call.split)[1]
-    return variant.artifact.block.deal(call.pieces, multiprocessors_of(call.device), call.split)
+    variant, split, _ = choice
+    if split and isinstance(call.device, CudaDevice) and variant.setting.architecture == _own(call.device):
+        return form.launcher(variant, call).deal(call.pieces, split)
+    return variant.artifact.block.deal(call.pieces, multiprocessors_of(call.device), split)
 
 
 def _own(device: CudaDevice) -> str:
     return Destination.named(device.target).architecture
 
 
-def _splitting(variant: Variant, call: Call, dealing: Dealing) -> list[str]:
-    if call.split is None:
-        return [f"no loop is split among blocks: {call.why_not_split}"] if call.why_not_split else []
+def _splitting(choice: Choice, call: Call, dealing: Dealing) -> list[str]:
+    variant, split, why_not = choice
+    if split is None:
+        return [f"no loop is split among blocks: {why_not}"] if why_not else []
     if dealing.parts == 1:
         return ["no loop is split among blocks: the GPU has no room for more parts"]
     candidate = variant.analysis.splittable_loop(variant.verdict)
@@ -100,7 +103,7 @@ def _splitting(variant: Variant, call: Call, dealing: Dealing) -> list[str]:
     count = call.pieces - dealing.whole
     which = f"each of the last {counted(count, 'piece')}" if dealing.whole else "each piece"
     parts = f"{dealing.parts} blocks"
-    if candidate.counting is None and not call.split.is_forced:
+    if candidate.counting is None and not split.is_forced:
         parts = f"as many of {parts} as its trips pay for"
     done = f"the loop of {which} is split among {parts}, whose sums one adds in order"
     return [f"line {candidate.found.loop.location.line}: {done}"]

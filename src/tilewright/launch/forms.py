@@ -2,13 +2,20 @@
 
 from __future__ import annotations
 
+import operator
 from dataclasses import dataclass, field
 from types import FunctionType
 from typing import Any, Literal, NamedTuple
 
 from tilewright.abi import Split
 from tilewright.backends.cuda.remarks import Refusal
-from tilewright.backends.cuda.schedule.split import choose_split, spreads_instead, why_not_for_grid
+from tilewright.backends.cuda.schedule.split import (
+    count_trips,
+    split_chooser,
+    spreads_instead,
+    why_not_for_grid,
+    why_not_for_loop,
+)
 from tilewright.backends.cuda.setting import Setting
 from tilewright.backends.cuda.target import Target
 from tilewright.compiler.driver import Analysis, Variant
@@ -20,8 +27,11 @@ from tilewright.ir.ops.tiles import Dot
 from tilewright.ir.printer import format_program
 from tilewright.launch.call import MAX_HARDWARE_BLOCKS, Call
 from tilewright.launch.launcher import Launcher
+from tilewright.launch.symbols import opaque, pinned
 from tilewright.launch.targets import Destination, multiprocessors_of
 from tilewright.lazy import cached_property
+from tilewright.runtime.device import Device
+from tilewright.runtime.gpu import CudaDevice
 from tilewright.safety.bounds.verdict import Verdict
 
 Where = Literal["proved", "launch", "device"]
@@ -47,6 +57,14 @@ class Compiled:
     checks: tuple[Check, ...]
 
 
+class Choice(NamedTuple):
+    """What one launch runs."""
+
+    variant: Variant
+    split: Split | None
+    why_not_split: str | None
+
+
 class Form:
     """A kernel for one set of argument types and constants, valid while the Python that it read is unchanged."""
 
@@ -55,12 +73,13 @@ class Form:
         request = Request(function, call.types, len(call.grid), options.threads, options.ordered, options.floats)
         self.analysis = Analysis(request)
         self.guards = self.analysis.traced.guards
-        self.run_makers: dict[bool, Any] = {}  # generated code, by whether it is for PyTorch's tensors
+        self.run_makers: dict[Any, Any] = {}  # generated code, by how the arguments are passed and by device
+        self.specialisations: dict[Any, Any] = {}
         self._constants = self._constants_now()
         self._has_products = bool(self.analysis.program.body.find(Dot))
         self._has_loops = bool(self.analysis.program.body.find(AnyLoop))
         self._variants: dict[tuple[Verdict, Setting], Variant] = {}
-        self._launchers: dict[Variant, Launcher] = {}
+        self._launchers: dict[tuple[Variant, Device], Launcher] = {}
 
     def is_current(self) -> bool:
         """Whether the Python that the kernel read still gives this program."""
@@ -83,14 +102,13 @@ class Form:
         read = [guard.seen for guard in self.guards if isinstance(guard.seen, int | float | str)]
         return f"{format_program(self.analysis.traced.program)}\n{read}"
 
-    def variant(self, verdict: Verdict, call: Call, destination: Destination) -> Variant:
-        """This also notes in `call` how its launch is split, or why not."""
+    def choose(self, verdict: Verdict, call: Call, destination: Destination) -> Choice:
         found = self._split(verdict, call, destination.target)
-        call.split, call.why_not_split = (None, found.reason) if isinstance(found, Refusal) else (found, None)
-        key = verdict, call.setting(destination, has_products=self._has_products)
+        split, why_not = (None, found.reason) if isinstance(found, Refusal) else (found, None)
+        key = verdict, call.setting(destination, has_products=self._has_products, is_split=split is not None)
         if key not in self._variants:
             self._variants[key] = Variant(self.analysis, *key)
-        return self._variants[key]
+        return Choice(self._variants[key], split, why_not)
 
     def _split(self, verdict: Verdict, call: Call, target: Target) -> Split | Refusal | None:
         hints = call.options.hints
@@ -106,15 +124,23 @@ class Form:
             return candidate
         if hint:
             return Split(hint, multiprocessors if self._has_products else None, is_forced=True)
-        split = choose_split(candidate, target, call.argument, call.pieces, multiprocessors)
-        if isinstance(split, Split) and not self._has_products and spreads_instead(candidate, target, hints.cluster):
+        if refusal := why_not_for_loop(candidate):
+            return refusal
+        trips = count_trips(candidate, call.argument)
+        split = opaque(split_chooser(candidate, target, multiprocessors), trips, call.pieces)
+        if pinned(opaque(operator.not_, split)):
+            return Refusal("its trips are too few to pay for adding up the parts")
+        if not self._has_products and spreads_instead(candidate, target, hints.cluster):
             return Refusal("its tiles spread over a cluster instead")
         return split
 
     def launcher(self, variant: Variant, call: Call) -> Launcher:
-        if variant not in self._launchers:
-            self._launchers[variant] = Launcher(variant.artifact, list(call.geometries), call.scalar_kinds)
-        return self._launchers[variant]
+        device = call.device
+        assert isinstance(device, CudaDevice)
+        if (variant, device) not in self._launchers:
+            itemsizes = {name: geometry.dtype.size for name, geometry in call.geometries.items()}
+            self._launchers[variant, device] = Launcher(variant.artifact, device, itemsizes, call.scalar_kinds)
+        return self._launchers[variant, device]
 
     def _constants_now(self) -> list[Any]:
         return [constant_key(value) for value in self.analysis.request.parameters.values()]

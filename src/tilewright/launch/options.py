@@ -18,6 +18,7 @@ class Options(NamedTuple):
     threads: tuple[int, ...] = ()
     ordered: bool = False
     floats: DType = float32
+    cautious: bool = False  # a tuned kernel's: see `MayFailError`
 
 
 def untyped_floats(floats: Any) -> DType:

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
-from tilewright.abi import Argument, Failure
+from tilewright.abi import Argument, Failure, Split
 from tilewright.compiler.driver import Arguments, Variant, block_shape
 from tilewright.ir.program import Program
-from tilewright.launch.call import Call
+from tilewright.launch.launcher import size_argument
 from tilewright.launch.work import Fire, print_records
+from tilewright.runtime.device import Device
 from tilewright.runtime.host import HostDevice
+from tilewright.runtime.overlap import Strided
 from tilewright.simulator.machine.hardware import Launch
 from tilewright.simulator.machine.run import run_launch
 from tilewright.simulator.reference.blocks import run_blocks
@@ -19,15 +22,41 @@ _EMULATED_CAPACITY = 2  # few enough that resident blocks take several pieces ea
 _CAPACITY_FOR_PARTS = 4
 
 
-def on_simulator(program: Program, call: Call) -> Fire:
-    return _on_host(call, lambda tensors, arguments: run_blocks(program, tensors, arguments, call.grid))
+class Sizes(NamedTuple):
+    """A launch on the host, but for what it is `sent`: a pointer for each of `regions`, then the `scalars`."""
+
+    device: Device
+    regions: dict[str, Strided]
+    scalars: tuple[str, ...]
+    grid: tuple[int, ...]
+    split: Split | None
+
+    def arguments(self, sent: Sequence[Any]) -> Arguments:
+        """Return the function through which a simulator reads the launch's numbers."""
+        scalars = dict(zip(self.scalars, sent[len(self.regions) :], strict=True))
+        pointers = dict(zip(self.regions, sent, strict=False))
+
+        def argument(which: Argument) -> Any:
+            if which.kind == "pointer":
+                return pointers[which.name]
+            if which.kind == "words":
+                return scalars[which.name][which.axis]
+            if which.kind == "scalar":
+                return scalars[which.name]
+            return size_argument(which, self.regions, self.grid)
+
+        return argument
 
 
-def on_emulator(variant: Variant, call: Call) -> Fire:
+def on_simulator(program: Program, sizes: Sizes) -> Fire:
+    return _on_host(sizes, lambda tensors, arguments: run_blocks(program, tensors, arguments, sizes.grid))
+
+
+def on_emulator(variant: Variant, sizes: Sizes) -> Fire:
     lowered = variant.lowered
     effects = variant.analysis.effects(variant.verdict)
-    capacity = (_CAPACITY_FOR_PARTS if call.split else _EMULATED_CAPACITY) * lowered.cluster
-    dealing = block_shape(lowered).deal(call.pieces, capacity, call.split)
+    capacity = (_CAPACITY_FOR_PARTS if sizes.split else _EMULATED_CAPACITY) * lowered.cluster
+    dealing = block_shape(lowered).deal(math.prod(sizes.grid), capacity, sizes.split)
 
     def run(tensors: dict[str, Any], arguments: Arguments) -> Failure | None:
         launch = Launch(lowered, tensors, arguments, dealing)
@@ -35,34 +64,17 @@ def on_emulator(variant: Variant, call: Call) -> Fire:
         print_records(effects, launch.records)
         return launch.failure
 
-    return _on_host(call, run)
+    return _on_host(sizes, run)
 
 
-def arguments_of(call: Call, sent: Sequence[Any]) -> Arguments:
-    """Return the function through which a simulator reads a launch's numbers. `sent` has pointers, then scalars."""
-    scalars = dict(zip(call.scalar_kinds, sent[len(call.geometries) :], strict=True))
-    pointers = dict(zip(call.geometries, sent, strict=False))
-
-    def argument(which: Argument) -> Any:
-        if which.kind == "pointer":
-            return pointers[which.name]
-        if which.kind == "words":
-            return scalars[which.name][which.axis]
-        if which.kind == "scalar":
-            return scalars[which.name]
-        return call.argument(which)
-
-    return argument
-
-
-def _on_host(call: Call, run: Callable[[dict[str, Any], Arguments], Failure | None]) -> Fire:
-    device = call.device
+def _on_host(sizes: Sizes, run: Callable[[dict[str, Any], Arguments], Failure | None]) -> Fire:
+    device = sizes.device
     assert isinstance(device, HostDevice)
 
     def fire(stream: int, ticket: int, *sent: Any) -> Failure | None:
-        placed = zip(call.geometries.items(), sent, strict=False)
-        tensors = {name: geometry.at(pointer).as_array() for (name, geometry), pointer in placed}
-        arguments = arguments_of(call, sent)
+        placed = zip(sizes.regions.items(), sent, strict=False)
+        tensors = {name: region._replace(pointer=pointer).as_array() for (name, region), pointer in placed}
+        arguments = sizes.arguments(sent)
         return device.submit(stream, lambda: device.report(ticket, run(tensors, arguments)))
 
     return fire

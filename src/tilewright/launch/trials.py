@@ -100,8 +100,8 @@ class Trials:
     def _compile(self, i: int) -> None:
         with self._noting_failure(i):
             kernel, values = self._bind(i, self._values)
-            _, variant, _ = kernel._variant((), values, None)
-            compiled(variant)
+            _, choice, _ = kernel._choice((), values, None)
+            compiled(choice.variant)
 
     def _restore(self) -> None:
         for twin, original in self._pairs:
@@ -114,8 +114,8 @@ class Trials:
         """
         kernel, values = served(*self._bind(i, self._values))
         self._restore()
-        plan = kernel._launch(list(values.values()))
-        has_state = any(access.reads and access.writes for access in plan.accesses)
+        plan = kernel._dispatcher.launch(kernel._options.grid, list(values.values()))
+        has_state = any(access.reads and access.writes for access in plan.specialisation.effects.accesses)
 
         def sample(repeats: int) -> float:
             if has_state:

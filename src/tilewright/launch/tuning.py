@@ -7,21 +7,23 @@ import contextlib
 import functools
 import itertools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from tilewright import disk_cache
 from tilewright.backends.cuda.setting import Hints
 from tilewright.frontend.constants import MISSING, constant_key
 from tilewright.frontend.source import find_source
 from tilewright.launch import pickling, tuning_splits
+from tilewright.launch.dispatcher import MayFailError
+from tilewright.launch.entry import MISSES
 from tilewright.launch.explain import explanation
 from tilewright.launch.forms import Compiled, compiled
-from tilewright.launch.kernel import Kernel
+from tilewright.launch.kernel import Kernel, version
 from tilewright.launch.memo import remember
 from tilewright.launch.signature import adapted
 from tilewright.launch.targets import destination_of
 from tilewright.launch.trials import UNFIT, Progress, Trials
-from tilewright.launch.tuning_keys import exact_shape, shape_class, stable_text
+from tilewright.launch.tuning_keys import QUICK_CLASSIFIERS, exact_shape, grid_class, shape_class, stable_text
 from tilewright.runtime.device import Device
 from tilewright.runtime.devices import get_device
 from tilewright.runtime.gpu import CudaDevice
@@ -56,6 +58,31 @@ def autotune(configurations: Sequence[Any] = ({},), /, **choices: Sequence[Any])
     return lambda kernel: TunedKernel(kernel, expanded, None)
 
 
+class _Choice(NamedTuple):
+    number: int  # of the configuration
+    is_for_class: bool  # or else only for these shapes, which the choice for their class does not fit
+
+
+class _Shortcut(NamedTuple):
+    """Launches a class's configuration with no look at the shapes. Its `cautious` kernel raises if they may not fit."""
+
+    number: int
+    configuration: Configuration
+    kernel: Kernel
+    pieces: dict[str, Any]
+    constants: dict[str, Any]
+    has_splits: bool
+
+    def launch(self, values: dict[str, Any], grid: Any) -> None:
+        _, configuration, kernel, pieces, constants, has_splits = self
+        splits = values.pop("splits") if has_splits else None
+        for name, piece in pieces.items():
+            values[name] = foreign.partition(values[name], piece, splits=splits)
+        if grid is not None:
+            kernel = kernel.using(grid=grid(configuration) if callable(grid) else grid)
+        kernel(**values, **constants)
+
+
 class TunedKernel:
     """A kernel that takes a plain tensor for each output whose partition is tuned. What a call gives is not tuned.
 
@@ -79,49 +106,83 @@ class TunedKernel:
             kernel.using(**{k: v for k, v in each.items() if k not in self._kinds}) for each in configurations
         ]
         self._lock = new_lock()
-        # A choice is an index into the configurations.
-        self._by_arguments: dict[Any, int] = {}
+        self._by_arguments: dict[Any, _Choice] = {}
         self._by_class: dict[str, int] = {}
-        self._versions: dict[Any, TunedKernel] = {}
+        self._shortcuts: dict[Any, _Shortcut | None] = {}  # None for a class whose shapes must be tried one by one
+        self._grid_class = grid_class(grid)
+        self._classifiers = {name: QUICK_CLASSIFIERS.get(kind, type) for name, kind in self._kinds.items()}
+        self._classifiers.setdefault("splits", QUICK_CLASSIFIERS["in"])
         functools.update_wrapper(self, definition.function, updated=())
 
     def __call__(self, /, *args: Any, **options: Any) -> None:
+        values = dict(zip(self._kinds, args, strict=False), **options)
+        key: Any
+        try:
+            key = self._grid_class, len(args), *options, *[self._classifiers[name](x) for name, x in values.items()]
+            shortcut = self._shortcuts.get(key)
+        except MISSES:
+            key = shortcut = None
+        if shortcut is None:
+            return self._launch_chosen(args, options, key)
+        try:
+            return shortcut.launch(values, self._grid)
+        except MayFailError:
+            self._shortcuts[key] = None
+        except UNFIT:
+            if self._choose(self._given(args, options), unless=shortcut.number).number == shortcut.number:
+                raise
+            self._shortcuts[key] = None
+        return self._launch_chosen(args, options, key)
+
+    def _launch_chosen(self, args: tuple[Any, ...], options: dict[str, Any], key: Any) -> None:
+        """Choose for these very arguments, and leave a shortcut for others of the class that `key` names."""
         if pytorch.TRACING.get():
             return
         given = self._given(args, options)
-        number = self._choose(given)
+        number, is_for_class = self._choose(given)
         kernel, values = self._bind(number, given)
         try:
             kernel(**values)
         except UNFIT:  # a scalar or a global may differ from those that the choice was made with
-            other = self._choose(given, unless=number)
+            other, _ = self._choose(given, unless=number)
             if other == number:
                 raise
             kernel, values = self._bind(other, given)
             kernel(**values)
+            return
+        if is_for_class and key is not None and key not in self._shortcuts:
+            remember(self._shortcuts, key, self._shortcut(number, given), _MAX_CHOICES)
+
+    def _shortcut(self, number: int, given: dict[str, Any]) -> _Shortcut | None:
+        configuration, has_splits = self._configurations[number], _SPLITS in given
+        if has_splits and any(map(_is_partition, given.values())):
+            return None
+        tuned = {name: value for name, value in configuration.items() if name in self._kinds}
+        pieces = {name: x for name, x in tuned.items() if self._kinds[name] == "out" and not _is_partition(given[name])}
+        constants = {name: x for name, x in tuned.items() if self._kinds[name] == "const" and name not in given}
+        kernel = version(self._definition, self._kernels[number]._options._replace(cautious=True))
+        return _Shortcut(number, configuration, kernel, pieces, constants, has_splits)
 
     def using(self, *, grid: Any) -> TunedKernel:
         """Return this kernel with a grid, or with a function that gives one for a configuration."""
-        key = constant_key(tuple(grid) if isinstance(grid, list) else grid)
-        known = self._versions.get(key)
-        if known is None:
-            return remember(self._versions, key, TunedKernel(self.kernel, self._configurations, grid), _MAX_CHOICES)
-        return known
+        tuned = object.__new__(TunedKernel)
+        tuned.__dict__ = {**self.__dict__, "_grid": grid, "_grid_class": grid_class(grid)}  # they share their choices
+        return tuned
 
     def best(self, /, *args: Any, **options: Any) -> Configuration:
         """Return the configuration for these arguments, tuning first if need be. None of them is written."""
-        return dict(self._configurations[self._choose(self._given(args, options))])
+        return dict(self._configurations[self._choose(self._given(args, options)).number])
 
     def compile(self, /, *args: Any, target: str | None = None, **options: Any) -> Compiled:
         """`Kernel.compile`, in the best configuration."""
         kernel, values = self._chosen(args, options)
-        _, variant, _ = kernel._variant((), values, target)
-        return compiled(variant)
+        _, choice, _ = kernel._choice((), values, target)
+        return compiled(choice.variant)
 
     def explain(self, /, *args: Any, target: str | None = None, **options: Any) -> str:
         """`Kernel.explain`, in the best configuration."""
         kernel, values = self._chosen(args, options)
-        return explanation(*kernel._variant((), values, target), [f"tuned to {_show(self.best(*args, **options))}"])
+        return explanation(*kernel._choice((), values, target), [f"tuned to {_show(self.best(*args, **options))}"])
 
     def __repr__(self) -> str:
         return f"<tuned kernel {self._definition.name}>"
@@ -141,7 +202,7 @@ class TunedKernel:
 
     def _chosen(self, args: tuple[Any, ...], options: dict[str, Any]) -> tuple[Kernel, dict[str, Any]]:
         given = self._given(args, options)
-        return self._bind(self._choose(given), given)
+        return self._bind(self._choose(given).number, given)
 
     def _given(self, args: tuple[Any, ...], options: dict[str, Any]) -> dict[str, Any]:
         given = dict(zip(self._kinds, args, strict=False))
@@ -178,25 +239,25 @@ class TunedKernel:
                 if name in configuration and not _is_partition(value):
                     value = foreign.partition(value, configuration[name], splits=splits)
                 elif splits is not None and _is_partition(value):
-                    value = foreign.partition(_whole(value), value.shape, splits=splits)
+                    value = foreign.partition(foreign.whole(value), value.shape, splits=splits)
             values[name] = value
         grid = self._grid(configuration) if callable(self._grid) else self._grid
         if grid is not None:
             kernel = kernel.using(grid=grid)
         return kernel, values
 
-    def _choose(self, given: dict[str, Any], unless: int | None = None) -> int:
+    def _choose(self, given: dict[str, Any], unless: int | None = None) -> _Choice:
         """Pick a configuration. `unless` is one whose launch raised, and is kept if it fits all the same."""
-        key = tuple((name, self._quick_key(name, value)) for name, value in given.items())
-        if (number := self._by_arguments.get(key)) is not None and unless is None:
-            return number
-        with self._lock, foreign.on_their_stream(getattr(value, "_array", value) for value in given.values()):
+        key = constant_key(self._grid), *((name, self._exact_key(name, value)) for name, value in given.items())
+        if (choice := self._by_arguments.get(key)) is not None and unless is None:
+            return choice
+        with self._lock, foreign.on_their_stream(map(foreign.whole, given.values())):
             tensors = self._as_tensors(given)
             if unless is not None and not self._why_unfit(unless, tensors, by_trial=False):
-                return unless
+                return _Choice(unless, is_for_class=False)
             return remember(self._by_arguments, key, self._look_up(tensors), _MAX_CHOICES)
 
-    def _quick_key(self, name: str, value: Any) -> Any:
+    def _exact_key(self, name: str, value: Any) -> Any:
         kind = self._kind(name)
         if kind == "const":
             return constant_key(value)
@@ -204,7 +265,7 @@ class TunedKernel:
             return None
         value = adapted(value)
         if _is_partition(value):
-            return tuning_splits.cut_of(value), self._quick_key(name, _whole(value))
+            return tuning_splits.cut_of(value), self._exact_key(name, foreign.whole(value))
         if pytorch.is_tensor(value):
             return value.shape, value.stride(), value.dtype, value.device
         if isinstance(value, Tensor):
@@ -219,22 +280,24 @@ class TunedKernel:
         tensors[_SPLITS] = foreign.borrow(splits) if foreign.is_array(splits) else splits
         return {name: value for name, value in tensors.items() if name in given}
 
-    def _look_up(self, given: dict[str, Any]) -> int:
+    def _look_up(self, given: dict[str, Any]) -> _Choice:
         """Find the choice in memory or on disk, or else make it by trials."""
         device = _device_of(given)
         target = destination_of(device).target  # before any trial, which would take its error for a bad fit
         if not isinstance(device, CudaDevice):
-            return self._first_that_fits(given)
-        for key in self._keys(f"{device.model}, as {target.name}", given):
+            number = self._first_that_fits(given)
+            return _Choice(number, is_for_class=number == 0)
+        keys = self._keys(f"{device.model}, as {target.name}", given)
+        for key in keys:
             if key not in self._by_class and (stored := disk_cache.read(key)):
                 self._by_class[key] = int(stored)
             if key not in self._by_class:
                 break
             if not self._why_unfit(self._by_class[key], given):
-                return self._by_class[key]
+                return _Choice(self._by_class[key], is_for_class=key == keys[0])
         self._by_class[key] = number = self._tune(given)
         disk_cache.write(key, str(number).encode())
-        return number
+        return _Choice(number, is_for_class=key == keys[0])
 
     def _keys(self, gpu: str, given: dict[str, Any]) -> tuple[str, str]:
         """Return the key for this class of shapes, and the one for these exact shapes, in case that choice is unfit."""
@@ -242,9 +305,9 @@ class TunedKernel:
             f"{name}={stable_text(value) if self._kind(name) == 'const' else shape_class(value)}"
             for name, value in given.items()
         ]
-        settings = map(stable_text, (self._configurations, self._grid, self.kernel._options))
+        settings = map(stable_text, (self._configurations, self._grid_class, self.kernel._options))
         of_class = disk_cache.key_of("tuning", gpu, self._description(given), *settings, *sorted(classes))
-        return of_class, disk_cache.key_of(of_class, *map(exact_shape, given.values()))
+        return of_class, disk_cache.key_of(of_class, stable_text(self._grid), *map(exact_shape, given.values()))
 
     def _description(self, given: dict[str, Any]) -> str:
         """Identify the kernel by its source and by its IR, which also reflects its globals and helpers."""
@@ -259,10 +322,10 @@ class TunedKernel:
     def _why_unfit(self, number: int, given: dict[str, Any], *, by_trial: bool = True) -> Exception | None:
         try:
             kernel, values = tuning_splits.served(*self._bind(number, given))
-            run: Any = kernel._runner(list(values.values()))
+            planned = kernel._dispatcher.plan(kernel._options.grid, list(values.values())).specialisation
         except UNFIT as error:
             return error
-        if not by_trial or _is_recording(run.plan.device) or not run.plan.may_fail_by_shape:
+        if not by_trial or _is_recording(planned.device) or not planned.may_fail_by_shape:
             return None
         trials = self._trials(given)
         trials.check(number)
@@ -279,7 +342,7 @@ class TunedKernel:
 
     def _trials(self, given: dict[str, Any]) -> Trials:
         pieces = {key: value for key, value in given.items() if isinstance(value, Partition)}
-        whole = {key: _whole(value) for key, value in given.items()}
+        whole = {key: foreign.whole(value) for key, value in given.items()}
 
         def bind(number: int, values: dict[str, Any]) -> Any:
             cut = {key: tuning_splits.cut_like(model, values[key]) for key, model in pieces.items()}
@@ -312,7 +375,7 @@ class TunedKernel:
 
 
 def _device_of(given: dict[str, Any]) -> Device:
-    for value in map(_whole, given.values()):
+    for value in map(foreign.whole, given.values()):
         if isinstance(value, Tensor):
             return value._geometry.device
     return get_device()
@@ -323,16 +386,7 @@ def _is_recording(device: Device) -> bool:
 
 
 def _is_partition(value: Any) -> bool:
-    return isinstance(value, Partition | foreign.ForeignPartition)
-
-
-def _whole(value: Any) -> Any:
-    """Return the tensor or array that a partition cuts, and any other value as it is."""
-    if isinstance(value, Partition):
-        return value._tensor
-    if isinstance(value, foreign.ForeignPartition):
-        return value._array
-    return value
+    return isinstance(value, Partition | foreign.ForeignPartition | foreign.ForeignSplits)
 
 
 def _show(configuration: Configuration) -> str:

@@ -1,12 +1,19 @@
-"""The text under which a tuning result is stored. It must be the same in the next process."""
+"""The classes of arguments that share a tuning result. The text of one must be the same in the next process."""
 
 from __future__ import annotations
 
+import functools
+import math
 from typing import Any
 
 from tilewright.backends.cuda.setting import Memory
+from tilewright.frontend.constants import constant_key
+from tilewright.tensors import foreign, pytorch
+from tilewright.tensors.geometry import Shape, as_shape
 from tilewright.tensors.partitions import Partition, SplitPartition
 from tilewright.tensors.tensor import Tensor
+
+_REMEMBERED = 256
 
 
 def shape_class(value: Any) -> str:
@@ -37,6 +44,42 @@ def stable_text(value: Any) -> str:
     if isinstance(value, list | tuple):
         return f"({', '.join(map(stable_text, value))})"
     return getattr(value, "__qualname__", None) or repr(value)
+
+
+def grid_class(grid: Any) -> Any:
+    if grid is None or callable(grid):
+        return stable_text(grid)
+    return tuple(map(_rounded_up, as_shape(grid)))
+
+
+def _quick_class(value: Any) -> Any:
+    """A key that is quick to get, and that nearly always settles `shape_class`. An unusual argument raises."""
+    kind = value.__class__
+    if kind in pytorch.PLAIN_CLASSES:
+        layout = _lengths_class(value.shape), value.is_contiguous() or _strides_class(value.stride())
+        return layout, value.dtype, value.get_device(), value.data_ptr() & 15
+    if kind is Tensor:
+        geometry = value._geometry
+        return _lengths_class(geometry.shape), _strides_class(geometry.strides), geometry.family
+    if value is None:
+        return None
+    if (whole := foreign.whole(value)) is value:
+        raise TypeError
+    return kind, value.shape, _quick_class(whole)
+
+
+QUICK_CLASSIFIERS = {"in": _quick_class, "out": _quick_class, "atomic": _quick_class, "const": constant_key}
+
+
+@functools.lru_cache(_REMEMBERED)
+def _lengths_class(shape: Shape) -> Any:
+    """Where the tensor is contiguous, its last length decides how its rows are aligned."""
+    return *map(_rounded_up, shape), len(shape) > 1 and math.gcd(shape[-1], 16)
+
+
+@functools.lru_cache(_REMEMBERED)
+def _strides_class(strides: Shape) -> Any:
+    return *map(_rounded_up, strides), math.gcd(16, *(stride for stride in strides if stride != 1))
 
 
 def _rounded_up(length: int) -> int:

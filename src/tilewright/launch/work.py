@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,8 +14,8 @@ from tilewright.abi import Failure
 from tilewright.compiler.artifact import SideEffects
 from tilewright.runtime.damage import Fault
 from tilewright.runtime.device import Device
+from tilewright.runtime.overlap import Strided
 from tilewright.runtime.work import Work
-from tilewright.tensors.geometry import Geometry
 
 Fire = Callable[..., Failure | None]  # fire(stream, ticket, *pointers, *scalars) hands a launch to its device
 
@@ -24,13 +24,13 @@ class KernelWork(Work):
     def __init__(
         self,
         device: Device,
-        geometries: Iterable[Geometry],
+        regions: Sequence[Strided],
         grid: tuple[int, ...],
         effects: SideEffects,
         fire: Fire,
         node: Callable[..., Any],
     ) -> None:
-        super().__init__(device, [geometry.at(0) for geometry in geometries], effects.accesses, fire, node)
+        super().__init__(device, regions, effects.accesses, fire, node)
         self.grid = grid
         self.effects = effects
         self.can_fail = effects.can_fail

@@ -84,6 +84,12 @@ def launch_function() -> Any:
     return ctypes.PyDLL(_LIBRARY).cuLaunchKernelEx
 
 
+@functools.cache
+def encode_function() -> Any:
+    """`cuTensorMapEncodeTiled` in the same way, since a launch on a new shape calls it for each tensor map."""
+    return ctypes.PyDLL(_LIBRARY).cuTensorMapEncodeTiled
+
+
 def check(result: tuple[Any, ...]) -> Any:
     """Raise if a driver call failed, and otherwise return its value. The bindings return the status first."""
     if result[0]:

@@ -5,11 +5,13 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import functools
+import struct
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from tilewright.abi import TensorMap
 from tilewright.errors import DeviceError, OutOfMemoryError
 from tilewright.runtime import cuda_graph, driver
 from tilewright.runtime.allocator import Allocator
@@ -22,6 +24,7 @@ from tilewright.runtime.turns import Turns
 from tilewright.runtime.workspaces import Workspaces
 
 _PORTABLE_CLUSTER = 8
+_MAP_BYTES = 128
 
 
 class CudaDevice(Device):
@@ -236,31 +239,39 @@ class CudaDevice(Device):
         config.gridDimY = config.gridDimZ = config.blockDimY = config.blockDimZ = 1
         return max(check(self.api.cuOccupancyMaxActiveClusters(function, config)), 1) * cluster
 
-    def tensor_map(
-        self,
-        pointer: int,
-        itemsize: int,
-        shape: Sequence[int],
-        strides: Sequence[int],
-        box: Sequence[int],
-        swizzle: int,
-        added_as: str = "",
-    ) -> bytes:
-        """Encode a TMA descriptor. The axes run from the contiguous one outward, and `strides` are in elements."""
-        with self as api:
-            u32, u64 = api.cuuint32_t, api.cuuint64_t
-            element = added_as or f"UINT{8 * itemsize}"
-            kind = getattr(api.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{element}")
-            # The stride of an axis of length 1 is never used, but must still be a multiple of 16 bytes.
-            pitches = [u64(stride * itemsize if size > 1 else 16) for size, stride in zip(shape, strides, strict=True)]
-            result = api.cuTensorMapEncodeTiled(
-                kind, len(shape), pointer, [*map(u64, shape)], pitches[1:], [*map(u32, box)], [u32(1)] * len(shape),
-                api.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-                getattr(api.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{swizzle}B"),
-                api.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-                api.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
-            )  # fmt: skip
-        return ctypes.string_at(check(result).getPtr(), 128)
+    def call_in_context(self, function: Callable[..., int], *arguments: Any) -> None:
+        """Retry a bare call of the driver's. It usually failed because this thread has another context, or none."""
+        with self:
+            status = function(*arguments)
+        if status:
+            raise driver.error_for(status)
+
+    def map_encoder(self, itemsize: int, recipe: TensorMap) -> Callable[[int, bytes, bytes], bytes]:
+        """Return a function that encodes TMA descriptors, for a caller that holds the lock.
+
+        It takes a pointer, and as packed uint64s the lengths and the pitches in bytes, contiguous axis first.
+        """
+        api, function, rank = self.api, driver.encode_function(), len(recipe.box)
+        element = recipe.added_as or f"UINT{8 * itemsize}"
+        kind = int(getattr(api.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{element}"))
+        options = (
+            struct.pack(f"<{rank}I", *recipe.box),
+            struct.pack(f"<{rank}I", *[1] * rank),
+            int(api.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE),
+            int(getattr(api.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{recipe.swizzle}B")),
+            int(api.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B),
+            int(api.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
+        )
+        room = ctypes.create_string_buffer(2 * _MAP_BYTES)
+        descriptor = (ctypes.c_char * _MAP_BYTES).from_buffer(room, -ctypes.addressof(room) % _MAP_BYTES)
+
+        def encode(pointer: int, lengths: bytes, pitches: bytes) -> bytes:
+            arguments = (descriptor, kind, rank, ctypes.c_void_p(pointer), lengths, pitches, *options)
+            if function(*arguments):
+                self.call_in_context(function, *arguments)
+            return descriptor.raw
+
+        return encode
 
     def alarmed(self) -> bool:
         self._refuse_if_forked()

@@ -13,13 +13,16 @@ _MAX_WORK = 1_000_000
 _ANY_ADDRESS = 1 << 20
 
 
-@functools.lru_cache(maxsize=1024)
-def _reach(shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int) -> tuple[int, int]:
+def reach(shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int) -> tuple[int, int]:
+    """The offsets of the first byte and of that after the last, from the first element."""
     if 0 in shape:
         return 0, 0
-    reaches = [(size - 1) * stride * itemsize for size, stride in zip(shape, strides, strict=True)]
-    below = sum(reach for reach in reaches if reach < 0)
-    return below, sum(reaches) - below + itemsize
+    spans = [(size - 1) * stride * itemsize for size, stride in zip(shape, strides, strict=True)]
+    below = sum(span for span in spans if span < 0)
+    return below, sum(spans) - below + itemsize
+
+
+_reach = functools.lru_cache(maxsize=1024)(reach)
 
 
 class Strided(NamedTuple):
@@ -71,15 +74,15 @@ class Strided(NamedTuple):
         if 0 in self.shape:
             return False
         axes = self._sorted_axes()
-        reach = 0
+        spanned = 0
         for i, (stride, size) in enumerate(axes):
-            if stride <= reach:
+            if stride <= spanned:
                 # Two elements whose slowest differing axis is this one: one is at index 0 along it, the other beyond.
                 strides, sizes = zip(*axes[: i + 1], strict=True)
                 first = Strided(_ANY_ADDRESS, (*sizes[:-1], 1), strides, 1)
                 if first.overlaps(Strided(_ANY_ADDRESS + stride, (*sizes[:-1], size - 1), strides, 1)):
                     return True
-            reach += stride * (size - 1)
+            spanned += stride * (size - 1)
         return False
 
     def covers(self, other: Strided) -> bool:

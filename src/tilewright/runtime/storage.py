@@ -184,6 +184,18 @@ def foreign_storage(device: Device, low: int, high: int, owner: Any, lender: Len
     return storage
 
 
+def borrowed_storage(queue: Queue, address: int, nbytes: int) -> Storage:
+    """Stand for another library's memory in one launch. That library orders it on `queue`, and keeps it alive."""
+    storage = _new(Storage)
+    storage.device = device = queue.device
+    storage.address, storage.nbytes, storage.is_foreign = address, nbytes, True
+    if not device.is_synchronous:
+        device.imports.link(storage, queue)
+    if not storage.twins:
+        storage.readable_on = storage.writable_on = queue
+    return storage
+
+
 def _summarised(uses: tuple[Use, ...]) -> tuple[Use, ...]:
     """Merge all but the last use into one range for each busy stream's reads, and one for its writes."""
     ranges: dict[tuple[Queue, bool], tuple[int, int]] = {}

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from tilewright.abi import Failure
+from tilewright.lazy import cached_property
 from tilewright.runtime import foreign_capture
 from tilewright.runtime.cuda_graph import CopyNode, FillNode
 from tilewright.runtime.damage import Fault
@@ -46,8 +47,14 @@ class Work:
         self.accesses = accesses
         self.fire = fire
         self.node = node
-        self.bounds = [region.bounds for region in regions]
-        self.written = [i for i, access in enumerate(accesses) if access.writes]
+
+    @cached_property
+    def bounds(self) -> list[tuple[int, int]]:
+        return [region.bounds for region in self.regions]
+
+    @cached_property
+    def written(self) -> list[int]:
+        return [i for i, access in enumerate(self.accesses) if access.writes]
 
     def region(self, argument: int, pointer: int) -> Strided:
         return self.regions[argument]._replace(pointer=pointer)
@@ -98,7 +105,18 @@ class Work:
             self.admit(storages)
             return foreign_capture.record(capture, self, storages, sent)
         self.device.raise_known_fault()
-        return self.issue(queue, storages, sent)
+        return self.issue(queue, storages, sent) if storages else self._issue_unordered(queue, sent)
+
+    def _issue_unordered(self, queue: Queue, sent: Sequence[Any]) -> None:
+        """`issue` with no storages, which leaves nothing to order or to damage."""
+        device = self.device
+        ticket = device.watch.tickets() if self.needs_ticket else 0
+        failure = self.fire(queue.handle, ticket, *sent)
+        queue.issued += 1
+        if ticket and queue.is_foreign:
+            queue.last_marker = device.record(queue, sleepy=True)
+        if ticket or failure:
+            device.watch.record([Entry(self, ticket, [])], queue, failure=failure)
 
     def issue(self, queue: Queue, storages: Sequence[Storage], sent: Sequence[Any]) -> None:
         """Order `queue` after conflicting work, fire, and log the launch if its outcome matters."""

@@ -16,6 +16,7 @@ from tilewright.launch.decorators import kernel
 from tilewright.launch.kernel import Kernel
 from tilewright.launch.memo import remember
 from tilewright.launch.signature import Const
+from tilewright.launch.specialisation import Plan
 from tilewright.runtime.device import Device
 from tilewright.runtime.recording import CAPTURES
 from tilewright.tensor_ops.arrangement import merged_axes, piece_for
@@ -52,7 +53,7 @@ class Prepared(NamedTuple):
     """
 
     result: Geometry
-    run: Callable[..., Any]
+    plan: Plan
     converters: tuple[tuple[int, Callable[[Any], Any]], ...]  # for each operand that is a number, by its position
     padding: tuple[Any, ...]  # the kernel's arguments after the operands
 
@@ -64,7 +65,7 @@ class Prepared(NamedTuple):
                 operands[i] = convert(operands[i])
         partition = _new(Partition)
         partition._tensor = out
-        return self.run(partition, *operands, *self.padding)
+        return self.plan.run(self.plan, partition, *operands, *self.padding)
 
     def launch_into_new(self, operands: Sequence[Any]) -> Tensor | None:
         """Return a new tensor of the results, or None if this launch is out of date."""
@@ -152,11 +153,11 @@ def prepare(
     absent = (None,) * (3 - len(values))
     chosen = _kernel_for(*(In if x is None or isinstance(x, Tensor) else number_type for x in (*operands, *absent)))
     padding = (*absent, function, update)
-    run = chosen._runner([out._borrow(shape, strides[0]).partition(piece), *values, *padding], any_scalars=True)
+    plan = chosen._dispatcher.plan_for_any_scalars([out._borrow(shape, strides[0]).partition(piece), *values, *padding])
     converters = tuple(
         (i, _converter(number_type, chosen, i)) for i, x in enumerate(operands) if not isinstance(x, Tensor)
     )
-    return Prepared(out._geometry, run, converters, padding)
+    return Prepared(out._geometry, plan, converters, padding)
 
 
 def _converter(dtype: DType, chosen: Kernel, slot: int) -> Callable[[Any], Any]:

@@ -17,7 +17,8 @@ from tilewright.language.shapes import stack
 from tilewright.language.views import SPLIT_COLUMNS, In, Out, block_index
 from tilewright.launch.decorators import kernel
 from tilewright.tensor_ops.creation import arange, zeros
-from tilewright.tensors import foreign
+from tilewright.tensors import foreign, pytorch
+from tilewright.tensors.geometry import Shape
 from tilewright.tensors.tensor import Tensor
 
 _BLOCK = 256
@@ -65,7 +66,25 @@ def _lay_out(table: Out, offsets: In, ordered: In, length: int, size: int) -> No
     table.store(where(exists[:, None], stack((start, extent, segment, index), 1), 0))
 
 
-def piece_table(splits: Any, length: int, size: int | None, device: str) -> Tensor:
+def piece_table(splits: Any, shape: Shape, piece: tuple[int | None, ...], device: str) -> Tensor:
+    if not shape:
+        raise ValueError("a tensor with no axes cannot be split")
+    offsets, length, size = _offsets(splits, device), shape[0], piece[0]
+    step = length + 1 if size is None else size
+    slots, ordered = length // step + offsets.shape[0] - 1, None
+    if offsets.shape[0] > _BLOCK or not slots:
+        ordered = zeros(1, int64, device)
+        _check.using(grid=cdiv(offsets.shape[0], _BLOCK))(ordered, offsets, length)
+    table = zeros((slots, len(SPLIT_COLUMNS)), int64, device)
+    _lay_out(table.partition((_BLOCK, len(SPLIT_COLUMNS))), offsets, ordered, length, step)
+    return table
+
+
+def _offsets(splits: Any, device: str) -> Any:
+    """Check the splits. The usual ones of PyTorch's go to the launch as they are, which is quicker."""
+    is_plain = type(splits) in pytorch.PLAIN_CLASSES and str(splits.dtype) in ("torch.int32", "torch.int64")
+    if is_plain and splits.ndim == 1 and splits.shape[0] and str(splits.device) == device:
+        return splits
     if not foreign.is_array(splits):
         raise TypeError(f"`splits` must be a tensor of integers, not {type(splits).__name__}")
     offsets = foreign.borrow(splits)
@@ -75,11 +94,4 @@ def piece_table(splits: Any, length: int, size: int | None, device: str) -> Tens
         raise ValueError(f"`splits` must have one axis, with at least one entry, not the shape {offsets.shape}")
     if offsets.device != device:
         raise ValueError(f"`splits` is on {offsets.device}, and the tensor on {device}")
-    step = length + 1 if size is None else size
-    slots, ordered = length // step + offsets.shape[0] - 1, None
-    if offsets.shape[0] > _BLOCK or not slots:
-        ordered = zeros(1, int64, device)
-        _check.using(grid=cdiv(offsets.shape[0], _BLOCK))(ordered, offsets, length)
-    table = zeros((slots, len(SPLIT_COLUMNS)), int64, device)
-    _lay_out(table.partition((_BLOCK, len(SPLIT_COLUMNS))), offsets, ordered, length, step)
-    return table
+    return offsets

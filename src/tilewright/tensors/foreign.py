@@ -23,6 +23,9 @@ from tilewright.tensors.ownership import Handle
 from tilewright.tensors.partitions import Partition, SplitPartition
 from tilewright.tensors.tensor import Tensor, view_of
 
+_new = object.__new__
+_PIECES: dict[Any, tuple[int | None, ...]] = {}  # the checked ones, as users spell them
+_MAX_PIECES = 1024
 _from_pytorch_dtype = functools.cache(dtypes.as_dtype)
 
 
@@ -34,38 +37,69 @@ class ForeignPartition:
     def __init__(self, array: Any, shape: Any) -> None:
         _require_array(array)
         self._array = array
-        whole = array.shape if hasattr(array, "shape") else from_dlpack(array).shape
-        self.shape = shape if pytorch.TRACING.get() else piece_shape(shape, whole)
+        if pytorch.TRACING.get():
+            self.shape = shape
+            return
+        self.shape = piece_shape(shape, array.shape if hasattr(array, "shape") else from_dlpack(array).shape)
+        if len(_PIECES) >= _MAX_PIECES:
+            _PIECES.clear()
+        _PIECES[shape if type(shape) is int else self.shape] = self.shape
 
 
-class ForeignSplits(ForeignPartition):
-    """A foreign partition with splits. It has no `shape`, so a launch misses its fast path."""
+class ForeignSplits:
+    """A foreign partition with splits. A launch passes its `_parts` instead: a plain partition, and the table."""
 
-    __slots__ = ("_pieces", "_table")
+    __slots__ = ("_array", "_length", "_parts")
 
     def __init__(self, array: Any, shape: Any, splits: Any) -> None:
-        self._array = array
-        self._pieces = ForeignPartition(array, shape).shape
-        if not pytorch.TRACING.get():
-            with on_their_stream([array]):
-                split: Any = borrow(array).partition(shape, splits=splits)
-            self._table = split._parts[1]
+        self._array, plain = array, ForeignPartition(array, shape)
+        if pytorch.TRACING.get():
+            return
+        own = array if pytorch.is_tensor(array) else from_dlpack(array)
+        with on_their_stream([array]):
+            table = Tensor._kernels.piece_table(splits, own.shape, plain.shape, _device_name(own))
+        self._length, self._parts = own.shape[0], (plain, table)
+
+    @property
+    def shape(self) -> tuple[int | None, ...]:
+        return self._parts[0].shape
 
 
-def partition(x: Any, shape: Any, *, splits: Any = None) -> Partition | ForeignPartition:
+def _device_name(x: Any) -> str:
+    return x.device if isinstance(x, Tensor) else f"cuda:{x.get_device()}" if x.is_cuda else "cpu"
+
+
+def partition(x: Any, shape: Any, *, splits: Any = None) -> Partition | ForeignPartition | ForeignSplits:
     """A tensor or any DLPack array, cut into pieces of `shape`, to pass for a `tw.Out`. See `Tensor.partition`."""
+    if x.__class__ in pytorch.PLAIN_CLASSES and splits is None:
+        try:
+            piece = _PIECES[shape]
+        except (KeyError, TypeError):
+            piece = None
+        if piece is not None and len(piece) == x.ndim:
+            made = _new(ForeignPartition)
+            made._array, made.shape = x, piece
+            return made
     if isinstance(x, Tensor):
         return x.partition(shape, splits=splits)
     return ForeignPartition(x, shape) if splits is None else ForeignSplits(x, shape, splits)
 
 
-def split_parts(value: Any) -> tuple[Partition, Tensor] | None:
+def split_parts(value: Any) -> tuple[Partition | ForeignPartition, Tensor] | None:
     """Return what a launch passes for a partition with splits: the pieces, and their table. Otherwise, None."""
-    if not isinstance(value, ForeignSplits):
-        return value._parts if isinstance(value, SplitPartition) else None
-    pieces = borrow(value._array).partition(value._pieces)
-    pieces._cut = pieces._tensor._geometry.split(pieces.shape, value._table.shape[0])
-    return pieces, value._table
+    if (
+        isinstance(value, ForeignSplits)
+        and (length := getattr(value._array, "shape", [value._length])[0]) != value._length
+    ):
+        raise ValueError(f"this array had {value._length} rows when it was split, and now has {length}")
+    return value._parts if isinstance(value, SplitPartition | ForeignSplits) else None
+
+
+def whole(value: Any) -> Any:
+    """Return the tensor or array that a partition cuts, and any other value as it is."""
+    if isinstance(value, Partition):
+        return value._tensor
+    return value._array if isinstance(value, ForeignPartition | ForeignSplits) else value
 
 
 def is_array(x: Any) -> bool:

@@ -10,7 +10,7 @@ from typing import Any
 from tilewright.axes import MAX_LENGTH
 from tilewright.dtypes import DType, words_of
 from tilewright.runtime.device import Device
-from tilewright.runtime.overlap import Strided
+from tilewright.runtime.overlap import Strided, reach
 
 Shape = tuple[int, ...]
 MAX_RANK = 32
@@ -20,7 +20,7 @@ _MAX_CUTS = 64
 class Geometry:
     """`skew` is the address modulo 16. `low` and `high` bound the tensor's bytes, from its first element's address."""
 
-    __slots__ = ("cuts", "device", "dtype", "high", "low", "readonly", "shape", "size", "skew", "strides")
+    __slots__ = ("cuts", "device", "dtype", "family", "high", "low", "readonly", "shape", "size", "skew", "strides")
 
     def __init__(self, device: Device, dtype: DType, shape: Shape, strides: Shape, skew: int, readonly: bool) -> None:
         self.size = math.prod(shape)
@@ -30,7 +30,8 @@ class Geometry:
             raise ValueError(f"the size of shape {shape} overflows: a tensor has at most 2**56 elements")
         self.device, self.dtype, self.shape, self.strides = device, dtype, shape, strides
         self.skew, self.readonly = skew, readonly
-        self.low, self.high = self.at(0).bounds
+        self.family = device, dtype, skew, readonly  # all but the sizes
+        self.low, self.high = reach(shape, strides, dtype.size)
         self.cuts: dict[Any, Cut] = {}
 
     def at(self, pointer: int) -> Strided:
@@ -44,7 +45,7 @@ class Geometry:
         shape, strides = self.shape, self.strides
         if count != 1:
             shape, strides = (*shape, count), (*(stride * count for stride in strides), 1)
-        return geometry(self.device, word, shape, strides, self.skew, self.readonly)
+        return Geometry(self.device, word, shape, strides, self.skew, self.readonly)
 
     def cut(self, piece: Any) -> Cut:
         sizes = piece_shape(piece, self.shape)
@@ -57,13 +58,6 @@ class Geometry:
             self.cuts[sizes[0]] = cut  # `Tensor.partition` looks it up as the user spells it
         return cut
 
-    def split(self, piece: tuple[int | None, ...], slots: int) -> Cut:
-        """Return a cut whose pieces along axis 0 are listed in a table with `slots` rows."""
-        if (piece, slots) not in self.cuts:
-            self.cuts[piece, slots] = cut = Cut(self, piece)
-            cut.grid = (slots, *cut.grid[1:])
-        return self.cuts[piece, slots]
-
 
 geometry = functools.lru_cache(maxsize=8192)(Geometry)
 
@@ -71,10 +65,10 @@ geometry = functools.lru_cache(maxsize=8192)(Geometry)
 class Cut:
     """A geometry together with the shape of its pieces: everything about a partition but its address."""
 
-    __slots__ = ("geometry", "grid", "piece")
+    __slots__ = ("family", "geometry", "grid", "piece")
 
     def __init__(self, whole: Geometry, piece: tuple[int | None, ...]) -> None:
-        self.geometry, self.piece = whole, piece
+        self.geometry, self.piece, self.family = whole, piece, (whole.family, piece)
         self.grid = tuple(
             1 if size is None else -(-length // size) for length, size in zip(whole.shape, piece, strict=True)
         )
@@ -103,6 +97,14 @@ def integers(numbers: Any, what: str) -> Shape:
 
 
 def as_shape(shape: Any) -> Shape:
+    if shape.__class__ is int and shape >= 0:
+        return (shape,)
+    if shape.__class__ is tuple:
+        for size in shape:
+            if size.__class__ is not int or size < 0:
+                break
+        else:
+            return shape
     sizes = integers(shape, "a size")
     if any(size < 0 for size in sizes):
         raise ValueError(f"a size cannot be negative, as in {sizes}")

@@ -49,5 +49,5 @@ class TensorKernels(Protocol[T]):
     def moved_to(self, x: T, device: Device, /) -> T:
         """Copy `x` to another device."""
 
-    def piece_table(self, splits: Any, length: int, size: int | None, device: str, /) -> T:
-        """Make the table that locates the pieces, `size` rows each, of a partition with `splits`."""
+    def piece_table(self, splits: Any, shape: tuple[int, ...], piece: tuple[int | None, ...], device: str, /) -> T:
+        """Make the table that locates the pieces of a partition with `splits`."""

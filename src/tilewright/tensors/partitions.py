@@ -35,16 +35,14 @@ class Partition:
 class SplitPartition(Partition):
     """A partition whose pieces along axis 0 are listed in a table.
 
-    It has no `_cut`, so a launch misses its fast path, and passes `_parts` instead: a plain partition, and the table.
+    A launch passes its `_parts` instead: a plain partition, and the table.
     """
 
     __slots__ = ("_parts",)
 
     def __init__(self, plain: Partition, splits: Any) -> None:
         tensor = plain._tensor
-        if not tensor.ndim:
-            raise ValueError("a tensor with no axes cannot be split")
-        self._list(plain, tensor._kernels.piece_table(splits, tensor.shape[0], plain.shape[0], tensor.device))
+        self._list(plain, tensor._kernels.piece_table(splits, tensor.shape, plain.shape, tensor.device))
 
     @classmethod
     def _with_table(cls, plain: Partition, table: Any) -> SplitPartition:
@@ -54,7 +52,6 @@ class SplitPartition(Partition):
         return split
 
     def _list(self, plain: Partition, table: Any) -> None:
-        plain._cut = plain._tensor._geometry.split(plain.shape, table.shape[0])
         self._tensor, self._parts = plain._tensor, (plain, table)
 
     @property
@@ -64,7 +61,8 @@ class SplitPartition(Partition):
     @property
     def grid(self) -> Shape:
         """Along axis 0 this is a bound. The blocks that are left over do nothing."""
-        return self._parts[0].grid
+        plain, table = self._parts
+        return table.shape[0], *plain.grid[1:]
 
     def __repr__(self) -> str:
         return repr(self._parts[0]).removesuffix(")") + ", with splits)"

@@ -12,6 +12,8 @@ from tilewright.tensors.hooks import when_imported
 
 # Set while PyTorch traces an operator with fake tensors, to learn the shapes of its results.
 TRACING: ContextVar[bool] = ContextVar("tracing", default=False)
+# The tensor classes whose memory we trust. A subclass's may be anything or, if it is fake, nothing.
+PLAIN_CLASSES: dict[Any, bool] = {}
 _MAKE_AN_OPERATOR = "launch the kernel in a function under tw.torch.custom_op"
 
 
@@ -39,7 +41,7 @@ def refuse_unusual(x: Any) -> None:
 
 def address_of(x: Any) -> int:
     """Return a tensor's address. Fake, meta and distributed tensors have no memory of their own, and are refused."""
-    may_lack_storage = type(x) not in plain_classes() or x._is_zerotensor()
+    may_lack_storage = type(x) not in PLAIN_CLASSES or x._is_zerotensor()
     if x.is_meta or (may_lack_storage and x.numel() and not _has_storage(x)):
         kind = "a meta tensor" if x.is_meta else f"this {type(x).__name__}"
         raise ValueError(f"{kind} has no memory of its own; pass a plain tensor, or {_MAKE_AN_OPERATOR}")
@@ -67,15 +69,9 @@ def forward_mode() -> Any:
     return sys.modules["torch"].autograd.forward_ad
 
 
-def plain_classes() -> dict[type, bool]:
-    """Return the tensor classes whose memory we trust. A subclass's may be anything or, if it is fake, nothing."""
-    torch = sys.modules["torch"]
-    return {torch.Tensor: True, torch.nn.Parameter: True}
-
-
-def is_plain_on_gpu(x: Any) -> bool:
-    """Whether its shape, strides, type, device and negation say everything about it."""
-    return is_tensor(x) and type(x) in plain_classes() and x.is_cuda and not x.is_complex()
+def is_jit_tracing() -> Any:
+    """A function that says whether `torch.jit.trace` is running."""
+    return sys.modules["torch"]._C._is_tracing
 
 
 @functools.cache
@@ -104,7 +100,9 @@ def keep_for(handle: int, tensors: tuple[Any, ...]) -> None:
         tensor.record_stream(_stream(handle, tensor.get_device()))
 
 
-def _watch_captures(torch: Any) -> None:
+def _adapt_to(torch: Any) -> None:
+    PLAIN_CLASSES.update({torch.Tensor: True, torch.nn.Parameter: True})
+
     def start() -> None:
         PyTorch.is_capturing = torch._C._cuda_isCurrentStreamCapturing
         PyTorch.current_stream = current_stream()
@@ -112,4 +110,4 @@ def _watch_captures(torch: Any) -> None:
     torch.cuda._lazy_call(start)  # not before PyTorch starts CUDA itself, which asking for a stream would do
 
 
-when_imported("torch", _watch_captures)
+when_imported("torch", _adapt_to)

@@ -3,10 +3,18 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from tilewright.backends.cuda.target import TMA_MAX_LENGTH, VECTOR_BYTES, Target
+
+
+def largest_power_dividing(numbers: Sequence[int], most: int) -> int:
+    """The greatest common divisor of these and the power of two `most`, in operations that a launch's symbols have."""
+    while any(number % most for number in numbers):
+        most //= 2
+    return most
 
 
 class Memory(NamedTuple):
@@ -30,7 +38,7 @@ class Memory(NamedTuple):
         if not order or (strides[order[0]] != 1 and shape[order[0]] != 1):
             return Memory(order, False, 1, False, False, compact)
         others = [strides[axis] for axis in order[1:] if shape[axis] > 1]
-        alignment = math.gcd(VECTOR_BYTES // itemsize, pointer // itemsize, *others)
+        alignment = largest_power_dividing([pointer // itemsize, *others], VECTOR_BYTES // itemsize)
         describable = (
             alignment * itemsize == VECTOR_BYTES
             and len(shape) <= 5

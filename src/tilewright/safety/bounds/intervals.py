@@ -1,5 +1,6 @@
 """Interval arithmetic on unbounded integers. The caller deals with results that would wrap."""
 
+import operator
 from collections.abc import Callable
 
 Interval = tuple[int, int]
@@ -80,14 +81,14 @@ def opposite(a: Interval) -> Interval:
 RULES: dict[str, Callable[..., Interval | None]] = {
     "add": lambda a, b: (a[0] + b[0], a[1] + b[1]),
     "sub": lambda a, b: (a[0] - b[1], a[1] - b[0]),
-    "mul": lambda a, b: _corners(int.__mul__, a, b),
+    "mul": lambda a, b: _corners(operator.mul, a, b),
     "neg": lambda a: (-a[1], -a[0]),
     "abs": lambda a: (max(a[0], -a[1], 0), max(-a[0], a[1])),
-    "floordiv": _quotient(int.__floordiv__),
+    "floordiv": _quotient(operator.floordiv),
     "cdiv": _quotient(lambda x, y: -(-x // y)),
     "mod": _modulo,
-    "shl": _shift(int.__lshift__),
-    "shr": _shift(int.__rshift__),
+    "shl": _shift(operator.lshift),
+    "shr": _shift(operator.rshift),
     "and": _and,
     "or": _or,
     "xor": _xor,

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 from tilewright.axes import MAX_LENGTH
 from tilewright.dtypes import bool_
@@ -33,6 +34,30 @@ def any_launch(which: Argument) -> Interval | None:
     if which.kind in ("scalar", "words"):
         return None
     return (1 if which.kind == "grid" else 0), MAX_LENGTH
+
+
+def exactly(argument: Callable[[Argument], Any]) -> Arguments:
+    """Give the ranges of one launch. `argument` gives its numbers, and None for a scalar that may be any."""
+
+    def range_of(which: Argument) -> Interval | None:
+        number = argument(which)
+        return None if number is None else (number, number)
+
+    return range_of
+
+
+def exact_range(op: Op, range_of: Callable[[Value], Interval]) -> Interval | None:
+    """The range of an integer result that has a rule, if it surely does not wrap."""
+    result = op.result
+    if result.dtype is bool_ and op.kind in ("cast", "minimum", "maximum", "xor"):
+        return None
+    if any(operand.dtype.is_float for operand in op.operands):
+        return None
+    ranges = list(map(range_of, op.operands))
+    if op.kind in ("shl", "shr") and ranges[1][1] >= result.dtype.bits:
+        return None
+    found = intervals.RULES[op.kind](*ranges)
+    return found if found is not None and intervals.within(found, result.dtype.limits) else None
 
 
 class Ranges:
@@ -78,22 +103,9 @@ class Ranges:
                 self._compute(op)
 
     def _compute(self, op: Op) -> None:
-        result = op.result
-        if result.dtype is bool_ and op.kind in ("cast", "minimum", "maximum", "xor"):
-            return
-        ranges = []
-        for operand in op.operands:
-            if operand.dtype.is_float:
-                return
-            ranges.append(self.of(operand))
-        if op.kind in ("shl", "shr"):
-            _, (_, longest_shift) = ranges
-            if longest_shift >= result.dtype.bits:
-                return
-        found = intervals.RULES[op.kind](*ranges)
-        if found is not None and intervals.within(found, result.dtype.limits):
-            self.found[result] = found
-            self.exact.add(result)
+        if found := exact_range(op, self.of):
+            self.found[op.result] = found
+            self.exact.add(op.result)
 
     def _on_const(self, op: Const) -> None:
         if not op.result.dtype.is_float:

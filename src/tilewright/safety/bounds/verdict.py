@@ -13,7 +13,7 @@ from tilewright.ir.rewrite import needed
 from tilewright.ir.roots import Argument
 from tilewright.safety.bounds.dry_run import DryRun, without_message
 from tilewright.safety.bounds.intervals import Interval, within
-from tilewright.safety.bounds.ranges import Ranges, any_launch
+from tilewright.safety.bounds.ranges import Ranges, any_launch, exactly
 from tilewright.safety.bounds.specialise import index_values, specialise
 
 _SMALL = 1024  # the largest size or integer of a launch that counts as small
@@ -57,23 +57,25 @@ class Bounds:
 
     def judge(self, argument: Callable[[Argument], Any]) -> Verdict:
         """`argument` gives a launch's numbers, and None for a scalar that does not decide anything."""
-
-        def exactly(which: Argument) -> Interval | None:
-            number = argument(which)
-            return None if number is None else (int(number), int(number))
-
-        ranges = Ranges(self.program, exactly, self.unproved)
+        ranges = Ranges(self.program, exactly(argument), self.unproved)
         found = [ranges.found.get(value, int64.limits) for value in self.narrowable & ranges.reached]
         return Verdict(frozenset(ranges.doubtful), all(within(each, int32.limits) for each in found))
 
     def certain_fault(self, verdict: Verdict, argument: Callable[[Argument], Any], grid: Sequence[int]) -> Any:
         """Return the exception of a fault that this launch is sure to meet, or None."""
+        return self._dry_run(verdict).find(argument, grid)
+
+    def rules_out_certain_fault(
+        self, verdict: Verdict, argument: Callable[[Argument], Any], grid: Sequence[int]
+    ) -> bool:
+        """Whether `certain_fault` would surely find none. Unlike that, it needs only integer arithmetic."""
+        return self._dry_run(verdict).is_clear(argument, grid)
+
+    def _dry_run(self, verdict: Verdict) -> DryRun:
         sites = verdict.device_checks
-        if not sites:
-            return None
         if sites not in self._dry_runs:
             self._dry_runs[sites] = DryRun(self.program, sites)
-        return self._dry_runs[sites].find(argument, grid)
+        return self._dry_runs[sites]
 
     def specialise(self, verdict: Verdict) -> Program:
         """Copy the program with only the verdict's checks, and with 32-bit indices if it allows them."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from tilewright.abi import MAX_PARTS, Argument, Split
@@ -18,7 +19,8 @@ from tilewright.ir.ops.memory import Gather, Load
 from tilewright.ir.ops.tiles import Dot
 from tilewright.ir.ops.values import Const, LaunchArgument, Pointwise
 from tilewright.ir.program import Program
-from tilewright.ir.rewrite import Rewriter, needed
+from tilewright.ir.rewrite import needed
+from tilewright.safety.bounds.ranges import Ranges, exactly
 from tilewright.transforms.accumulation import Accumulation, Unsplittable, find_accumulation
 from tilewright.transforms.counters import count_while_loops
 from tilewright.transforms.guards import exits_to_guards
@@ -32,7 +34,7 @@ _SHORTEST_TRIP, _SHORTEST_READ, _LATENCY, _SIGNAL = 200, 100, 1000, 2000
 
 _INNER_TRIPS = 8  # assumed of an inner loop whose length is not a constant
 _UNKNOWN_TRIPS = 256  # and of the loop itself, where only the device can count them
-_LEAST_GAIN = 0.08  # of the launch's time
+_LEAST_GAIN = 8  # per cent of the launch's time
 
 
 class Candidate(NamedTuple):
@@ -75,30 +77,48 @@ def why_not_for_grid(pieces: int, multiprocessors: int, *, has_products: bool) -
     waves, remaining = divmod(pieces, multiprocessors)
     if has_products and remaining:
         parts = multiprocessors // remaining
-        is_thin = (1 - 1 / parts) / (waves + 1) >= _LEAST_GAIN
+        is_thin = 100 * (parts - 1) >= _LEAST_GAIN * parts * (waves + 1)
     else:
         is_thin = not waves
     return None if is_thin else Refusal("the pieces keep enough of the GPU busy")
 
 
-def choose_split(
-    candidate: Candidate, target: Target, argument: Callable[[Argument], Any], pieces: int, multiprocessors: int
-) -> Split | Refusal:
-    """For a grid that has passed `why_not_for_grid`."""
-    found = candidate.found
-    if any(op.is_loop for op in found.before):
+def why_not_for_loop(candidate: Candidate) -> Refusal | None:
+    if any(op.is_loop for op in candidate.found.before):
         return Refusal("each part would repeat an earlier loop")
-    if candidate.counting is None and found.reads_output:
+    if candidate.counting is None and candidate.found.reads_output:
         return Refusal("only the device can count its trips, and every part would read an output")
-    trips = _UNKNOWN_TRIPS if candidate.counting is None else _count_trips(candidate, argument)
-    costs, (waves, remaining) = _costs(found, target), divmod(pieces, multiprocessors)
-    wave = multiprocessors if found.loop.body.find(Dot) else None
-    parts = min(int(math.sqrt(trips / costs.reading)), wave // remaining if wave else MAX_PARTS, MAX_PARTS)
-    if parts > 1 and trips >= costs.fewest_trips:
-        gain = trips - (trips + costs.handover) / parts - (parts - 1) * costs.reading
-        if gain >= _LEAST_GAIN * (waves + 1) * trips:
-            return Split(parts, wave, is_forced=False)
-    return Refusal("its trips are too few to pay for adding up the parts")
+    return None
+
+
+def count_trips(candidate: Candidate, argument: Callable[[Argument], Any]) -> int:
+    if candidate.counting is None:
+        return _UNKNOWN_TRIPS
+    loop = candidate.found.loop
+    counting = Region()
+    counting.ops = candidate.counting
+    ranges = Ranges(replace(candidate.program, body=counting), exactly(argument), ())
+    (start, latest_start), (stop, latest_stop) = ranges.of(loop.start), ranges.of(loop.stop)
+    if start != latest_start or stop != latest_stop:  # they come from floats, say
+        return _UNKNOWN_TRIPS
+    return max(-((start - stop) // loop.step), 0)
+
+
+def split_chooser(candidate: Candidate, target: Target, multiprocessors: int) -> Callable[[int, int], Split | None]:
+    """Return the function of the trips and the pieces that decides, for what passed both `why_not` tests."""
+    costs = _costs(candidate.found, target)
+    wave = multiprocessors if candidate.found.loop.body.find(Dot) else None
+
+    def choose(trips: int, pieces: int) -> Split | None:
+        waves, remaining = divmod(pieces, multiprocessors)
+        parts = min(int(math.sqrt(trips / costs.reading)), wave // remaining if wave else MAX_PARTS, MAX_PARTS)
+        if parts > 1 and trips >= costs.fewest_trips:
+            gain = trips - (trips + costs.handover) / parts - (parts - 1) * costs.reading
+            if gain >= _LEAST_GAIN / 100 * (waves + 1) * trips:
+                return Split(parts, wave, is_forced=False)
+        return None
+
+    return choose
 
 
 def apply_split(program: Program, setting: Setting) -> Program:
@@ -108,17 +128,6 @@ def apply_split(program: Program, setting: Setting) -> Program:
     assert isinstance(candidate, Candidate)
     adapts = setting.split == "chosen" and candidate.counting is None
     return split_loop(candidate.program, candidate.found, _costs(candidate.found, setting.target), adapts=adapts)
-
-
-def _count_trips(candidate: Candidate, argument: Callable[[Argument], Any]) -> int:
-    folder, loop = Rewriter(), candidate.found.loop
-    for op in candidate.counting or ():
-        if isinstance(op, LaunchArgument):
-            folder.mapped[op.result] = folder.builder.const(argument(op.which), op.result.dtype)
-        else:
-            folder.inline([op])
-    start, stop = folder.mapped[loop.start].constant, folder.mapped[loop.stop].constant
-    return max(-((start - stop) // loop.step), 0)
 
 
 def _costs(found: Accumulation, target: Target) -> Costs:
