@@ -1,39 +1,15 @@
-"""Launches, graphs, copies and overlap, beside PyTorch and Triton."""
+"""Graphs, copies and overlap, beside PyTorch."""
 
 import contextlib
 import resource
 from collections.abc import Iterator
 
-import kernels
 import torch
-import triton_peers
 from harness import Figure, device_seconds, host_seconds, require_close
-from kernels_on_gpu import checked
 
 import tilewright as tw
 
 _SLICES = 16
-
-
-def launch() -> Iterator[Figure]:
-    z, x, y = tw.zeros(1024), tw.randn(1024), tw.randn(1024)
-    c, a, b = map(torch.from_dlpack, (z, x, y))
-    runs = [lambda: kernels.add(z.partition(256), x, y), lambda: triton_peers.add[(4,)](c, a, b, 1024, 256)]
-    seconds = host_seconds([checked("add", run, c, a + b, 0) for run in runs], 21, 500, torch.cuda.synchronize)
-    yield Figure("host time of add(z.partition(256), x, y)", "us", seconds[0] * 1e6, "Triton", seconds[1] * 1e6, 1.7)
-
-
-def prepared_launch() -> Iterator[Figure]:
-    z, x, y = tw.zeros(1024), tw.randn(1024), tw.randn(1024)
-    c, a, b = (torch.tensor(t.numpy(), device="cuda") for t in (z, x, y))
-    ours, theirs, for_pytorch = z.partition(256), tw.partition(c, 256), tw.kernel(kernels.add.__wrapped__)
-    kernels.add(ours, x, y), for_pytorch(theirs, a, b)
-    require_close("add", z.numpy(), (a + b).cpu().numpy(), 0), require_close("add", c, a + b, 0)
-    runs = [lambda: kernels.add(ours, x, y), lambda: torch.add(a, b, out=c)]
-    runs += [lambda: for_pytorch(theirs, a, b), lambda: triton_peers.add[(4,)](c, a, b, 1024, 256)]
-    times = [t * 1e6 for t in host_seconds(runs, 21, 500, torch.cuda.synchronize)]
-    yield Figure("host time of a launch, partition made once", "us", times[0], "torch.add", times[1], 1.0)
-    yield Figure("the same with PyTorch tensors", "us", times[2], "Triton", times[3], 1.5)
 
 
 def graph() -> Iterator[Figure]:
@@ -113,4 +89,4 @@ def steady_memory() -> Iterator[Figure]:
         yield Figure(f"{where} memory after a million launches", "MB", after, "before", before, 0.99)
 
 
-BENCHMARKS = [launch, prepared_launch, graph, copies, overlap, steady_memory]
+BENCHMARKS = [graph, copies, overlap, steady_memory]

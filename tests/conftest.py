@@ -16,10 +16,11 @@ import tempfile
 import pytest
 from hypothesis import HealthCheck, settings
 from late_device import LateDevice
-from support import HAS_NVRTC, building_every_artifact, compiling_what_is_emulated
+from support import HAS_NVRTC, building_every_artifact, compiling_what_is_emulated, forget_choices, noting_pytorch
 
 import tilewright as tw
 from tilewright.backends.cuda.target import Target
+from tilewright.launch.dispatcher import Dispatcher
 from tilewright.launch.forms import Form
 from tilewright.launch.targets import missing_from
 from tilewright.runtime import allocator, devices, driver
@@ -46,6 +47,7 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: runs on the GPU")
+    Dispatcher._passing = noting_pytorch
     if "TILEWRIGHT_CACHE" not in os.environ:
         folder = tempfile.TemporaryDirectory(prefix="tilewright-")
         config.add_cleanup(folder.cleanup)
@@ -139,6 +141,11 @@ def artifact_cache():
 def _only_the_gpu_follows_the_suite_s_target(request, monkeypatch):
     if not request.node.get_closest_marker("gpu"):
         monkeypatch.delenv("TILEWRIGHT_TARGET", raising=False)
+
+
+@pytest.fixture(autouse=True)
+def _no_choice_outlives_its_test():
+    forget_choices()
 
 
 @pytest.fixture(autouse=True)

@@ -16,6 +16,9 @@ import tilewright as tw
 from tilewright.compiler import cache
 from tilewright.compiler.artifact import Artifact
 from tilewright.launch import simulated
+from tilewright.launch.dispatcher import Dispatcher
+from tilewright.launch.runner import Passed
+from tilewright.ops.memo import MEMOS
 
 ROOT = Path(__file__).parent.parent
 HAS_NVRTC = sys.platform == "linux"
@@ -187,3 +190,21 @@ def interrupted_at_each_line(action, files):
         finally:
             sys.settrace(None)
         yield stop
+
+
+def forget_choices():
+    """Tests put other devices and targets behind one name, which the library and PyTorch's tensors know them by."""
+    for memo in MEMOS:
+        memo.clear()
+    while _DISPATCHERS_OF_PYTORCH:
+        dispatcher = _DISPATCHERS_OF_PYTORCH.pop()
+        dispatcher._plans.clear(), dispatcher._families.clear()
+
+
+_DISPATCHERS_OF_PYTORCH, _passing = set(), Dispatcher._passing
+
+
+def noting_pytorch(dispatcher, values):
+    if Passed.PYTORCHS in (passing := _passing(dispatcher, values)):
+        _DISPATCHERS_OF_PYTORCH.add(dispatcher)
+    return passing

@@ -103,8 +103,8 @@ def test_the_four_parts_of_a_complex_product_go_into_two_sums(nvrtc):
 
 @pytest.mark.parametrize("dtype", [tw.complex64, tw.complex128], ids=str)
 def test_a_complex_product_of_tensors_is_one_real_product(real_device, monkeypatch, dtype):
-    launched, launch = [], gemm.launch_gemm
-    monkeypatch.setattr(gemm, "launch_gemm", lambda c, *rest: launched.append(c.dtype.kind) or launch(c, *rest))
+    launched, prepare = [], gemm.prepare_gemm
+    monkeypatch.setattr(gemm, "prepare_gemm", lambda *args: launched.append(args[1].kind) or prepare(*args))
     x, y = complex_integers(2, 70, 65), complex_integers(65, 67, seed=1)
     a, b = tw.tensor(x, dtype), tw.tensor(y, dtype)
     cases = [

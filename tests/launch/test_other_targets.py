@@ -132,13 +132,13 @@ def test_what_a_gpu_lacks_is_named(pretend, run_as, capsys, own, wanted, words):
     assert main(["doctor"]) == 1 and f"target    PROBLEM: cuda:0 is {own}" in capsys.readouterr().out
 
 
-def test_cached_artifacts_are_kept_apart_by_target_and_by_gpu(pretend, run_as, monkeypatch):
+def test_cached_artifacts_are_kept_apart_by_target_and_by_gpu(pretend, run_as):
     keys = []
-    monkeypatch.setattr(cache, "fetch", lambda inputs, build: keys.append(inputs) or build())
     for own, wanted in [("sm_90a", ""), ("sm_90a", "sm_89"), ("sm_89", ""), ("sm_89", "sm_89")]:
         pretend(own)
         run_as(wanted)
-        afresh(kernels.add).compile(tw.zeros(8).partition(8), tw.zeros(8), tw.zeros(8))
+        with mock.patch.object(cache, "fetch", lambda inputs, build: keys.append(inputs) or build()):
+            afresh(kernels.add).compile(tw.zeros(8).partition(8), tw.zeros(8), tw.zeros(8))
     assert len(set(keys)) == 3 and keys[2] == keys[3]
 
 
@@ -154,12 +154,10 @@ def test_tuning_results_are_kept_apart_by_target(pretend, run_as, monkeypatch, t
     assert depths == [64, 32, 64, 32]
 
 
-def test_an_operation_s_tiles_shrink_only_for_the_target_that_needs_it(run_as, monkeypatch):
-    monkeypatch.setattr(fallback, "_TOO_LARGE", set())
+def test_an_operation_s_tiles_shrink_only_where_they_did_not_fit():
     launch = mock.Mock(side_effect=[tw.CompileError("too much shared memory"), None, None, None])
-    for name in ("sm_89", "sm_89", "sm_80"):
-        run_as(name)
-        fallback.launch_first_that_fits(launch, [128, 64])
+    for device in ("cuda:0", "cuda:0", "cuda:1"):
+        fallback.launch_first_that_fits(launch, [128, 64], device)
     assert [call.args[0] for call in launch.call_args_list] == [128, 64, 64, 128]
 
 

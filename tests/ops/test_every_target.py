@@ -3,6 +3,7 @@
 from unittest import mock
 
 import pytest
+from support import forget_choices
 
 import tilewright as tw
 from tilewright import ops
@@ -73,7 +74,7 @@ def spills_on(nvrtc, monkeypatch):
             spills[name] = max(forced_spills(_REPORTS[source]), spills.get(name, 0))
             return lambda *sent: None
 
-        monkeypatch.setattr("tilewright.ops.fallback._TOO_LARGE", set())
+        forget_choices()
         monkeypatch.setitem(devices.OPEN, "cpu", HostDevice(emulates=target))
         with mock.patch.object(simulated, "on_emulator", compile_only):
             for action in actions:

@@ -18,7 +18,6 @@ def lowered_only(request, monkeypatch):
     """Each launch is lowered for the target, which is where shared memory runs out, and runs nothing."""
     monkeypatch.setitem(devices.OPEN, "cpu", HostDevice(emulates=request.param))
     monkeypatch.setenv("TILEWRIGHT_DEVICE", "cpu")
-    monkeypatch.setattr("tilewright.ops.fallback._TOO_LARGE", set())
     spare_bytes = []
 
     def lower(variant, call):

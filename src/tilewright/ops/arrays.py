@@ -10,6 +10,7 @@ from typing import Any
 import tilewright as tw
 
 Array = Any
+_OUR_DTYPES = {f"torch.{name}": value for name, value in vars(tw).items() if isinstance(value, tw.DType)}
 
 
 def is_pytorch(x: Any) -> bool:
@@ -17,9 +18,11 @@ def is_pytorch(x: Any) -> bool:
 
 
 def dtype_of(x: Array) -> tw.DType:
-    if not is_pytorch(x) and not isinstance(x, tw.Tensor):
+    if isinstance(x, tw.Tensor):
+        return x.dtype
+    if not is_pytorch(x):
         raise TypeError(f"expected a tensor, not {type(x).__name__}")
-    dtype = getattr(tw, str(x.dtype).removeprefix("torch."), None) if is_pytorch(x) else x.dtype
+    dtype = _OUR_DTYPES.get(str(x.dtype))
     if dtype is None:
         raise TypeError(f"{x.dtype} is not an element type")
     return dtype
@@ -34,39 +37,51 @@ def empty(
     like: Array, shape: Sequence[int] | None = None, dtype: tw.DType | None = None, *, zeroed: bool = False
 ) -> Array:
     """Allocate an array of the same library and device as `like`, and by default of its shape and type."""
-    shape = tuple(like.shape if shape is None else shape)
-    if dtype is None:
-        dtype = dtype_of(like)
-    if not is_pytorch(like):
-        return tw.empty(shape, dtype, like.device)
-    allocate = like.new_zeros if zeroed else like.new_empty
-    return allocate(shape, dtype=getattr(sys.modules["torch"], dtype.name))
+    if isinstance(like, tw.Tensor):
+        return tw.empty(like.shape if shape is None else tuple(shape), dtype or like.dtype, like.device)
+    torch = sys.modules["torch"]
+    if shape is None and dtype is None and not zeroed and like.is_contiguous():
+        return torch.empty_like(like)  # the quickest way
+    allocate, sizes = like.new_zeros if zeroed else like.new_empty, like.shape if shape is None else shape
+    return allocate(sizes) if dtype is None else allocate(sizes, dtype=getattr(torch, dtype.name))
 
 
 def strides_of(x: Array) -> tuple[int, ...]:
-    return x.stride() if is_pytorch(x) else x.strides
+    return x.strides if isinstance(x, tw.Tensor) else x.stride()
 
 
 def reshaped(x: Array, *shape: int) -> Array:
     """`x.reshape`, but checked: where PyTorch must copy, it reads the storage without asking if it is still there."""
-    if type(x).__name__ in ("Tensor", "Parameter") and is_pytorch(x) and not x.is_contiguous():
+    if not isinstance(x, tw.Tensor) and not x.is_contiguous() and type(x).__name__ in ("Tensor", "Parameter"):
         last = x.storage_offset() + sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
         if x.untyped_storage().nbytes() <= last * x.element_size():
             tw.from_dlpack(x)  # raises the error that a launch would
-    return x.reshape(shape)
+    return x.reshape(*shape) if shape else x.reshape(shape)  # PyTorch reads separate sizes faster
 
 
 def as_rows(x: Array) -> Array:
     """Reshape to a matrix, with a row for each run along the last axis."""
     require_tensor(x)
-    require(x.ndim, "this needs a tensor with at least one axis")
-    return reshaped(x, math.prod(x.shape[:-1]), x.shape[-1])
+    shape = x.shape
+    if len(shape) == 2:
+        return x
+    require(shape, "this needs a tensor with at least one axis")
+    *outer, width = shape
+    return reshaped(x, math.prod(outer), width)
+
+
+def unstacked(x: Array) -> Sequence[Array]:
+    """The views along the first axis."""
+    return list(x) if isinstance(x, tw.Tensor) else x.unbind()
 
 
 def swapped(x: Array, axis: int) -> Array:
     """Exchange `axis` and the last axis, as a view."""
     require_tensor(x)
-    require(-x.ndim <= axis < x.ndim, f"axis {axis} is out of range for {x.ndim} axes")
+    if not -x.ndim <= axis < x.ndim:
+        raise ValueError(f"axis {axis} is out of range for {x.ndim} axes")
+    if axis == -1:
+        return x
     order = list(range(x.ndim))
     order[axis], order[-1] = order[-1], order[axis]
     return x if order[-1] == x.ndim - 1 else x.permute(*order)
@@ -85,15 +100,17 @@ def require_shape(name: str, x: Array | None, shape: Sequence[int]) -> None:
     if x is None:
         return
     require_tensor(x)
-    if tuple(x.shape) != tuple(shape):
+    if x.shape != tuple(shape):
         raise ValueError(f"`{name}` must have the shape {tuple(shape)}, not {tuple(x.shape)}")
 
 
 def require_floats(**named: Array) -> None:
     """Require floats, all of one type."""
-    types = {name: dtype_of(x) for name, x in named.items()}
-    if len(set(types.values())) > 1 or not all(dtype.is_float for dtype in types.values()):
-        raise TypeError(f"this needs floats of one type, but {' and '.join(f'`{n}` is {t}' for n, t in types.items())}")
+    first = None
+    for dtype in map(dtype_of, named.values()):
+        if not dtype.is_float or dtype is not (first := first or dtype):
+            types = " and ".join(f"`{name}` is {dtype_of(x)}" for name, x in named.items())
+            raise TypeError(f"this needs floats of one type, but {types}")
 
 
 def require_integers(name: str, x: Array) -> None:

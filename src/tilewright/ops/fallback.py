@@ -2,31 +2,40 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
 
 import tilewright as tw
+from tilewright.ops.memo import remembered
 
 Choice = TypeVar("Choice")
-_TOO_LARGE: set[Any] = set()
 
 
-def launch_first_that_fits(launch: Callable[[Choice], None], choices: Sequence[Choice], *circumstances: Any) -> None:
-    """Call `launch` with the first choice that fits in shared memory.
+class Choices(Generic[Choice]):
+    """Choices from the best to the smallest. One that does not fit in shared memory is not tried again."""
 
-    A choice that did not fit is skipped in later calls with the same `circumstances`, such as the device and the dtype.
-    """
-    circumstances += (os.environ.get("TILEWRIGHT_TARGET"),)  # which changes how much there is
-    for choice in choices[:-1]:
-        if (choice, *circumstances) not in _TOO_LARGE:
+    def __init__(self, choices: Sequence[Choice]) -> None:
+        self._left = tuple(choices)
+
+    def launch(self, launch: Callable[[Choice], None]) -> None:
+        while len(left := self._left) > 1:
             try:
-                return launch(choice)
+                return launch(left[0])
             except tw.CompileError as error:
                 if "shared memory" not in error.message:
                     raise
-                _TOO_LARGE.add((choice, *circumstances))
-    return launch(choices[-1])
+                self._left = left[1:]
+        return launch(left[0])
+
+
+@remembered(lambda choices, circumstances: (*choices, *circumstances))
+def _choices(choices: Sequence[Choice], circumstances: tuple[Any, ...]) -> Choices[Choice]:
+    return Choices(choices)
+
+
+def launch_first_that_fits(launch: Callable[[Choice], None], choices: Sequence[Choice], *circumstances: Any) -> None:
+    """Call `launch` with the first choice that fits, which is remembered for `circumstances` such as the dtype."""
+    _choices(choices, circumstances).launch(launch)
 
 
 def halvings(size: int, least: int) -> list[int]:

@@ -30,6 +30,7 @@ Array = Any
 Allocate = Callable[[Array, Shape], Array]  # gives a new array of the first one's library, device and type
 
 _COPIED_PIECE = (16, 256)
+_ROUNDED_FROM = 256
 
 
 class Problem(NamedTuple):
@@ -48,9 +49,8 @@ class Problem(NamedTuple):
         """Raises ValueError if the batches do not broadcast. The caller checks that K agrees."""
         left = a[None] if a.ndim == 1 else a
         right = b[:, None] if b.ndim == 1 else b
-        batch = np.broadcast_shapes(left.shape[:-2], right.shape[:-2])
-        m, k = left.shape[-2:]
-        n = right.shape[-1]
+        (*own, m, k), (*other, _, n) = left.shape, right.shape
+        batch = tuple(own) if own == other or not other else np.broadcast_shapes(tuple(own), tuple(other))
         result_shape = list(batch)
         if a.ndim > 1:
             result_shape.append(m)
@@ -108,24 +108,42 @@ def _copy(out: Out, x: In) -> None:
     out.store(x.load(out.offset, out.shape))
 
 
-def launch_gemm(
-    c: Array, problem: Problem, dtype: DType, allocate: Allocate, *, chunk: int | None = None, parts: int | None = None
-) -> None:
-    """Write the product, in `dtype`, to `c`, of shape (*batch, m, n). See `mainloop` for `chunk`.
+class Gemm(NamedTuple):
+    """How to launch the products of operands with some shapes and strides."""
+
+    kernel: Kernel
+    piece: Shape
+    constants: tuple[Any, ...]
+    copies: tuple[bool | None, bool | None]  # for an operand that is copied first, whether it is then transposed
+
+    def launch(self, c: Array, a: Array, b: Array, allocate: Allocate) -> None:
+        """Write to `c`, of shape (*batch, m, n), the product of a `Problem`'s operands."""
+        kernel, piece, constants, (for_a, for_b) = self
+        if for_a is not None:
+            a = _with_aligned_rows(a, allocate, transposed=for_a)
+        if for_b is not None:
+            b = _with_aligned_rows(b, allocate, transposed=for_b)
+        kernel(partition(c, piece), a, b, *constants)
+
+
+def prepare_gemm(problem: Problem, dtype: DType, *, chunk: int | None = None, parts: int | None = None) -> Gemm:
+    """The product is computed in `dtype`. See `mainloop` for `chunk`.
 
     `parts` blocks share each sum of the last wave; by default, as many as pay.
     """
-    a, b, _, m, n, k, _ = problem
-    info = target_info(str(c.device))
-    work = Workload(problem.batches, m, n, k, dtype.size, _operand(a, -1), _operand(b, -2))
+    a, b, batch, m, n, k, _ = problem
+    info = target_info(str(a.device))
+    # Choosing takes long, so lengths that no tile tells apart share a choice.
+    m, k = (length if length < _ROUNDED_FROM else -(-length // step) * step for length, step in ((m, 16), (k, 64)))
+    work = Workload(problem.batches, m, n, k, dtype.size, _operand(a, -1, m * k), _operand(b, -2, k * n))
     gpu = Gpu(info["multiprocessors"], info["shared_bytes"], info["wgmma"])
     choice = choose(work, dtype, gpu, 2 if chunk else 1, parts)
-    if choice.copies[0]:
-        a = _with_aligned_rows(a, allocate, transposed=not work.a.along_k)
-    if choice.copies[1]:
-        b = _with_aligned_rows(b, allocate, transposed=work.b.along_k)
-    pieces = partition(c, (1,) * (c.ndim - 2) + choice.tile[:2])
-    _hinted(choice.parts, choice.stages, choice.cluster)(pieces, a, b, choice.tile.k, accumulator(dtype), chunk)
+    return Gemm(
+        _hinted(choice.parts, choice.stages, choice.cluster),
+        (1,) * len(batch) + choice.tile[:2],
+        (choice.tile.k, accumulator(dtype), chunk),
+        (not work.a.along_k if choice.copies[0] else None, work.b.along_k if choice.copies[1] else None),
+    )
 
 
 @functools.lru_cache(256)
@@ -133,18 +151,14 @@ def _hinted(parts: int | None, stages: int | None, cluster: int | None) -> Kerne
     return _gemm.using(split=parts, stages=stages, cluster=cluster)
 
 
-def _operand(x: Array, k_axis: int) -> Operand:
+def _operand(x: Array, k_axis: int, matrix_elements: int) -> Operand:
     """The start of `x` is taken to be aligned. If it is not, the product is only slower."""
     strides, itemsize = (x.strides, x.dtype.size) if isinstance(x, Tensor) else (x.stride(), x.element_size())
-    return _describe(tuple(x.shape), strides, itemsize, k_axis)
-
-
-@functools.lru_cache(4096)
-def _describe(shape: Shape, strides: Shape, itemsize: int, k_axis: int) -> Operand:
-    inner = min((-1, -2), key=lambda axis: (shape[axis] == 1, abs(strides[axis])))
-    others = (strides[axis] * itemsize for axis in range(-len(shape), 0) if axis != inner and shape[axis] > 1)
+    *batch, rows, columns = shape = x.shape
+    inner = -2 if (rows == 1, abs(strides[-2])) < (columns == 1, abs(strides[-1])) else -1
+    others = [strides[axis] * itemsize for axis in range(-len(shape), 0) if axis != inner and shape[axis] > 1]
     alignment = math.gcd(LINE_BYTES, *others) if strides[inner] == 1 else 0
-    return Operand(inner == k_axis, alignment, math.prod(shape) * itemsize)
+    return Operand(inner == k_axis, alignment, math.prod(batch) * matrix_elements * itemsize)
 
 
 def _with_aligned_rows(x: Array, allocate: Allocate, *, transposed: bool) -> Array:

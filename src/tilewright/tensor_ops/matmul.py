@@ -34,7 +34,9 @@ def matmul(a: Any, b: Any) -> Any:
 def _multiply(problem: Problem, dtype: DType, device: Device) -> Tensor:
     result_type = dtype if dtype.is_float else dtypes.accumulator(dtype)
     c = allocate((*problem.batch, problem.m, problem.n), result_type, device)
-    gemm.launch_gemm(c, problem, dtype, lambda like, shape: allocate(shape, like.dtype, device))
+    gemm.prepare_gemm(problem, dtype).launch(
+        c, problem.a, problem.b, lambda like, shape: allocate(shape, like.dtype, device)
+    )
     return c._view(problem.result_shape, row_major_strides(problem.result_shape))
 
 

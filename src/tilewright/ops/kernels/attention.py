@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import math
 import sys
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import tilewright as tw
 from tilewright.ops import arrays
-from tilewright.ops.arrays import Array, dtype_of, empty, require, require_shape, wide
-from tilewright.ops.fallback import launch_first_that_fits
+from tilewright.ops.arrays import Array, dtype_of, empty, require, require_shape, unstacked, wide
+from tilewright.ops.fallback import Choices
 from tilewright.ops.kernels import attention_tiles
-from tilewright.ops.kernels.attention_tiles import Tile, tile_width
+from tilewright.ops.kernels.attention_tiles import Tile, suits_192_rows, tile_width
+from tilewright.ops.memo import remembered
 
 LOG2_E = math.log2(math.e)
 _FAR = 2**10  # beside less, float32 keeps a logarithm to more bits than a 16-bit result has
@@ -195,52 +195,82 @@ def _key_gradients(
 
 
 def _pieces(x: Array, count: int, size: int | None, offsets: Array) -> Any:
-    shape = (1, 1, count) if offsets is None else (count, 1)
-    return tw.partition(x, shape if size is None else (*shape, size), splits=offsets)
+    if offsets is None:
+        return tw.partition(x, (1, 1, count) if size is None else (1, 1, count, size))
+    return tw.partition(x, (count, 1) if size is None else (count, 1, size), splits=offsets)
 
 
 def check_attention(q: Array, k: Array, v: Array, offsets: Array, scale: float | None) -> None:
     arrays.require_floats(q=q, k=k, v=v)
-    form = "(batch, heads, length, size)" if offsets is None else "(tokens, heads, size), with `offsets`"
-    fits = q.ndim == k.ndim == (4 if offsets is None else 3) and (q.shape[0], q.shape[-1]) == (k.shape[0], k.shape[-1])
-    require(fits, f"`q` and `k` must both be {form}, not {tuple(q.shape)} and {tuple(k.shape)}")
+    if not (
+        q.ndim == k.ndim == (4 if offsets is None else 3) and (q.shape[0], q.shape[-1]) == (k.shape[0], k.shape[-1])
+    ):
+        form = "(batch, heads, length, size)" if offsets is None else "(tokens, heads, size), with `offsets`"
+        raise ValueError(f"`q` and `k` must both be {form}, not {tuple(q.shape)} and {tuple(k.shape)}")
     require_shape("v", v, k.shape)
-    require(
-        k.shape[1] and q.shape[1] % k.shape[1] == 0, f"{q.shape[1]} heads of queries cannot share {k.shape[1]} of keys"
-    )
-    require(0 < q.shape[-1] <= 256, f"a head's size must be from 1 to 256, not {q.shape[-1]}")
+    if not k.shape[1] or q.shape[1] % k.shape[1] != 0:
+        raise ValueError(f"{q.shape[1]} heads of queries cannot share {k.shape[1]} of keys")
+    if not 0 < q.shape[-1] <= 256:
+        raise ValueError(f"a head's size must be from 1 to 256, not {q.shape[-1]}")
     require(offsets is not None or k.shape[2] or not q.shape[2], "there must be at least one key")
-    require(scale is None or scale > 0, f"`scale` must be positive, not {scale}")
+    if scale is not None and not scale > 0:
+        raise ValueError(f"`scale` must be positive, not {scale}")
 
 
-def _checked_scale(q: Array, k: Array, v: Array, offsets: Array, scale: float | None) -> float:
+class _Setup(NamedTuple):
+    """What attention's launches take, whatever the lengths."""
+
+    scale: float
+    scales: tuple[float, float, float]  # the forward kernel's
+    size: int  # of a head's tile
+    working: tw.DType
+    forward: Choices[Tile]
+    for_queries: Choices[Tile]
+    for_keys: Choices[Tile]
+
+
+def _setup_key(q: Array, k: Array, v: Array, offsets: Array, causal: bool, scale: float | None) -> Any:
+    own, keys = q.shape, k.shape
+    fit = own[0] == keys[0], v.shape == keys, keys[2] > 0, own[2] > 0, not causal and suits_192_rows(own[2])
+    sizes = len(own), len(keys), own[1], keys[1], own[-1], keys[-1]
+    return fit, sizes, q.dtype, k.dtype, v.dtype, q.device, offsets is None, scale
+
+
+@remembered(_setup_key)
+def _setup(q: Array, k: Array, v: Array, offsets: Array, causal: bool, scale: float | None) -> _Setup:
     check_attention(q, k, v, offsets, scale)
-    return q.shape[-1] ** -0.5 if scale is None else scale
-
-
-def _launch_fitted(kernel: Any, launch: Callable[[Tile], None], tiles: list[Tile], q: Array, offsets: Array) -> None:
-    """Call `launch` with the first of `tiles` that fits in shared memory."""
-    launch_first_that_fits(launch, tiles, kernel, q.device, dtype_of(q), tile_width(q), offsets is None)
+    scale = q.shape[-1] ** -0.5 if scale is None else scale
+    in_base_2 = scale * LOG2_E
+    round_scale = 2.0 ** math.frexp(in_base_2)[1]  # the next power of two
+    huge = (2.0**57 if dtype_of(q) == tw.float64 else 2.0**28) / in_base_2
+    return _Setup(
+        scale,
+        (in_base_2, round_scale, huge),
+        tile_width(q),
+        wide(dtype_of(q)),
+        Choices(attention_tiles.for_forward(q, not causal and suits_192_rows(q.shape[2]))),
+        Choices(attention_tiles.for_query_gradient(q)),
+        Choices(attention_tiles.for_key_gradients(q)),
+    )
 
 
 def attention_forward(
     q: Array, k: Array, v: Array, offsets: Array, causal: bool, scale: float | None
 ) -> tuple[Array, Array]:
     """Return the result, and for the backward pass the `shifts` and the `logsums` in one tensor."""
-    scale = _checked_scale(q, k, v, offsets, scale) * LOG2_E
-    size = tile_width(q)
+    setup = _setup(q, k, v, offsets, causal, scale)
     o = empty(q, zeroed=offsets is not None)  # with bad offsets, nothing is written
-    summary = empty(q, (2, *q.shape[:-1]), wide(dtype_of(q)))
-    round_scale = 2.0 ** math.frexp(scale)[1]  # the next power of two
-    huge = (2.0**57 if dtype_of(q) == tw.float64 else 2.0**28) / scale
+    *rows, _ = q.shape
+    summary = empty(q, (2, *rows), setup.working)
+    shifts, logsums = unstacked(summary)
 
     def launch(tile: Tile) -> None:
         count, step, warps = tile
-        pieces = _pieces(o, count, size, offsets), *(_pieces(summary[i], count, None, offsets) for i in range(2))
+        statistics = _pieces(shifts, count, None, offsets), _pieces(logsums, count, None, offsets)
         kernel = _forward.using(warps=warps)
-        kernel(*pieces, q, k, v, offsets, scale, round_scale, huge, causal, step)
+        kernel(_pieces(o, count, setup.size, offsets), *statistics, q, k, v, offsets, *setup.scales, causal, step)
 
-    _launch_fitted(_forward, launch, attention_tiles.for_forward(q, causal), q, offsets)
+    setup.forward.launch(launch)
     return o, summary
 
 
@@ -256,9 +286,9 @@ def attention_gradients(
     scale: float | None,
     of_keys: bool = True,
 ) -> tuple[Array, Array, Array]:
-    scale = _checked_scale(q, k, v, offsets, scale)
-    size = tile_width(q)
-    shifts, logsums = summary[0], summary[1]
+    setup = _setup(q, k, v, offsets, causal, scale)
+    scale, size = setup.scale, setup.size
+    shifts, logsums = unstacked(summary)
     dq = empty(q, zeroed=offsets is not None)
     deltas = empty(shifts)
     any_far = empty(q, (1,), tw.int32, zeroed=True)
@@ -278,11 +308,11 @@ def attention_gradients(
         for condition, shift in passes:
             kernel(*pieces, condition, grad, q, k, v, shift, logsums, deltas, offsets, scale, causal, step)
 
-    _launch_fitted(_query_gradient, for_queries, attention_tiles.for_query_gradient(q), q, offsets)
+    setup.for_queries.launch(for_queries)
     if not of_keys:
         return dq, None, None
-    dk, dv = (empty(x, zeroed=offsets is not None) for x in (k, v))
-    _launch_fitted(_key_gradients, for_keys, attention_tiles.for_key_gradients(q), q, offsets)
+    dk, dv = empty(k, zeroed=offsets is not None), empty(v, zeroed=offsets is not None)
+    setup.for_keys.launch(for_keys)
     return dq, dk, dv
 
 

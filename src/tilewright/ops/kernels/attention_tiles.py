@@ -28,21 +28,20 @@ def tile_width(q: Array) -> int:
     return tw.cdiv(int(q.shape[-1]), 16) * 16
 
 
-def for_forward(q: Array, causal: bool) -> list[Tile]:
+def for_forward(q: Array, prefers_192: bool) -> list[Tile]:
     is_plainest = q.ndim == 4 and q.shape[-1] == 128 and not tw.target_info(q.device)["tma"]
     best = _FORWARD_WITHOUT_TMA if is_plainest else _FORWARD
     usual = [Tile(rows, rows, max(rows // 16, 4)) for rows in _row_counts(q)]
     if tile_width(q) > 128 and dtype_of(q).size == 2:  # the longest step that leaves registers to rotate the loop
         usual.insert(0, Tile(128, 96 if tile_width(q) <= 192 else 64, 8))
-    elif dtype_of(q).size == 2 and not causal and _suits_192_rows(q):
+    elif dtype_of(q).size == 2 and prefers_192 and q.ndim == 4 and tile_width(q) <= 96:
         usual.insert(0, Tile(192, 128, 12))
     return _suited(q, best, usual)
 
 
-def _suits_192_rows(q: Array) -> bool:
+def suits_192_rows(length: int) -> bool:
     """Small heads wait for their exponentials, which a third warpgroup hides, unless its rows go to waste."""
-    length = q.shape[-2]
-    return q.ndim == 4 and tile_width(q) <= 96 and tw.cdiv(length, 192) * 192 <= 1.05 * tw.cdiv(length, 128) * 128
+    return -(-length // 192) * 192 <= 1.05 * (-(-length // 128) * 128)
 
 
 def for_query_gradient(q: Array) -> list[Tile]:

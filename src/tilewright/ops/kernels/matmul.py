@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import itertools
+from collections.abc import Callable
+
 import tilewright as tw
 from tilewright.ops import arrays
-from tilewright.ops.arrays import Array, dtype_of, empty, require, reshaped, strides_of, swapped, wide
+from tilewright.ops.arrays import Array, as_rows, dtype_of, empty, reshaped, strides_of, swapped, wide
 from tilewright.ops.kernels.sizes import rows_within, tile_size
+from tilewright.ops.memo import remembered
 from tilewright.tensor_ops import gemm
 from tilewright.tensor_ops.gemm import Problem
 from tilewright.tensor_ops.gemm_costs import VECTOR_BYTES
@@ -35,33 +39,68 @@ def _streams_faster_by_tma(matrix: Array) -> bool:
     return is_aligned and tw.target_info(str(matrix.device))["wgmma"]
 
 
-def _try_gemv(problem: Problem) -> Array | None:
-    """Multiply one matrix by one vector, if that is the problem and the matrix is contiguous along K."""
-    a, b, _, m, n, k, _ = problem
+def _gemv_operands(problem: Problem) -> tuple[Array, Array] | None:
+    """Give the matrix and the vector, if that is the problem and the matrix is contiguous along K."""
+    a, b, _, m, n, _, _ = problem
     if 1 not in (m, n) or problem.batches != 1:
         return None
     matrix, vector = (swapped(b, -2), a) if m == 1 else (a, b)
     if strides_of(matrix)[-1] != 1 or (m == 1 and _streams_faster_by_tma(matrix)):
         return None
-    y = empty(a, (m * n,))
-    depth = min(tile_size(k), _GEMV_DEPTH)
-    _gemv(tw.partition(y, rows_within(_GEMV_ELEMENTS, depth)), reshaped(matrix, m * n, k), reshaped(vector, k), depth)
+    return matrix, vector
+
+
+def _launch_gemv(problem: Problem, matrix: Array, vector: Array) -> Array:
+    rows, k = problem.m * problem.n, problem.k
+    y, depth = empty(matrix, (rows,)), min(tile_size(k), _GEMV_DEPTH)
+    _gemv(tw.partition(y, rows_within(_GEMV_ELEMENTS, depth)), reshaped(matrix, rows, k), reshaped(vector, k), depth)
     return y
 
 
 def check_matmul(a: Array, b: Array, split_k: int | None) -> None:
     arrays.require_floats(a=a, b=b)
-    mismatch = f"tensors of shapes {tuple(a.shape)} and {tuple(b.shape)} do not multiply"
-    require(a.ndim and b.ndim, mismatch)
-    require(a.shape[-1] == b.shape[0 if b.ndim == 1 else -2], mismatch)
-    require(split_k is None or split_k >= 1, f"`split_k` must be positive, not {split_k}")
+    if not (a.ndim and b.ndim) or a.shape[-1] != b.shape[0 if b.ndim == 1 else -2]:
+        raise ValueError(f"tensors of shapes {tuple(a.shape)} and {tuple(b.shape)} do not multiply")
+    if split_k is not None and not split_k >= 1:
+        raise ValueError(f"`split_k` must be positive, not {split_k}")
+
+
+@remembered(lambda a, b, parts: (a.shape, b.shape, strides_of(a), strides_of(b), a.dtype, b.dtype, a.device, parts))
+def _route(a: Array, b: Array, split_k: int | None) -> Callable[[Array, Array], Array]:
+    """Check the arguments, and return the function that multiplies any like them."""
+    check_matmul(a, b, split_k)
+    if a.ndim > 2 and b.ndim == 2 and _has_even_rows(a):  # one tall product wastes fewer rows than many short ones
+        folded, shape = _route(as_rows(a), b, split_k), (*a.shape[:-1], b.shape[1])
+        return lambda a, b: folded(as_rows(a), b).reshape(*shape)
+    problem = Problem.of(a, b)
+    if split_k is None and _gemv_operands(problem):
+        return _by_gemv
+    dtype, shape = dtype_of(a), (*problem.batch, problem.m, problem.n)
+    prepared = gemm.prepare_gemm(problem, dtype, chunk=choose_chunk(dtype), parts=split_k)
+
+    def directly(a: Array, b: Array) -> Array:
+        prepared.launch(c := empty(a, shape), a, b, empty)
+        return c
+
+    def through_views(a: Array, b: Array) -> Array:
+        problem = Problem.of(a, b)
+        return directly(problem.a, problem.b).reshape(problem.result_shape)
+
+    return directly if a.ndim == b.ndim > 1 else through_views
+
+
+def _has_even_rows(x: Array) -> bool:
+    """Whether all its rows are a matrix, with no copy."""
+    axes = [(length, stride) for length, stride in zip(x.shape[:-1], strides_of(x), strict=False) if length != 1]
+    return all(outer == length * stride for (_, outer), (length, stride) in itertools.pairwise(axes))
+
+
+def _by_gemv(a: Array, b: Array) -> Array:
+    problem = Problem.of(a, b)
+    operands = _gemv_operands(problem)
+    assert operands
+    return _launch_gemv(problem, *operands).reshape(problem.result_shape)
 
 
 def matmul(a: Array, b: Array, split_k: int | None = None) -> Array:
-    check_matmul(a, b, split_k)
-    problem = Problem.of(a, b)
-    c = _try_gemv(problem) if split_k is None else None
-    if c is None:
-        c, dtype = empty(a, (*problem.batch, problem.m, problem.n)), dtype_of(a)
-        gemm.launch_gemm(c, problem, dtype, empty, chunk=choose_chunk(dtype), parts=split_k)
-    return c.reshape(problem.result_shape)
+    return _route(a, b, split_k)(a, b)

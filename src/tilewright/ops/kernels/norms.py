@@ -19,6 +19,7 @@ from tilewright.ops.kernels.rows import (
     widened,
 )
 from tilewright.ops.kernels.sizes import tile_size, within
+from tilewright.ops.memo import remembered
 
 _BACKWARD_BLOCKS = 528  # four for each of an H100's SMs
 _LONGEST_BACKWARD = 8192  # of a row that a block holds, beside its gradient and two partial sums
@@ -154,18 +155,29 @@ def _normalise(y: tw.Out, x: tw.In, weight: tw.In, bias: tw.In, summary: tw.In, 
     y.store(normal * vector(weight, start, size, 1) + vector(bias, start, size, 0))
 
 
-def norm_forward(x: Array, weight: Array, bias: Array, eps: float, centre: bool) -> Array:
+def _kind_of(vector: Array) -> Any:
+    return None if vector is None else (vector.shape, vector.dtype)
+
+
+@remembered(lambda x, weight, bias: (x.shape[-1], x.dtype, x.device, _kind_of(weight), _kind_of(bias)))
+def _forward_piece(x: Array, weight: Array, bias: Array) -> tuple[tuple[int, int], int | None]:
+    """Check the arguments. Return the piece and, if a row is longer than that, the longest that one may be."""
     arrays.require_floats(x=x)
-    rows = as_rows(x)
-    y = empty(x)
-    require_shape("weight", weight, x.shape[-1:])
-    require_shape("bias", bias, x.shape[-1:])
+    width = as_rows(x).shape[1]
+    require_shape("weight", weight, (width,))
+    require_shape("bias", bias, (width,))
     longest = longest_row(x, weight, bias)
-    if bias is not None and rows.shape[1] % 8:  # a cluster would need so many registers that two passes are faster
+    if bias is not None and width % 8:  # a cluster would need so many registers that two passes are faster
         longest = min(longest, 2 * BLOCK_ELEMENTS)
-    summary = _summary(rows, None, None, eps, centre, longest)
-    piece = row_piece(rows.shape[1], longest, _PIECE_ELEMENTS)
-    _normalise(tw.partition(as_rows(y), piece), rows, weight, bias, summary, eps, centre)
+    return row_piece(width, longest, _PIECE_ELEMENTS), longest if width > longest else None
+
+
+def norm_forward(x: Array, weight: Array, bias: Array, eps: float, centre: bool) -> Array:
+    piece, longest = _forward_piece(x, weight, bias)
+    y = empty(x)
+    rows, results = (x, y) if x.ndim == 2 else (as_rows(x), as_rows(y))
+    summary = None if longest is None else _summary(rows, None, None, eps, centre, longest)
+    _normalise(tw.partition(results, piece), rows, weight, bias, summary, eps, centre)
     return y
 
 
@@ -203,15 +215,18 @@ def norm_gradients(
     rows, g = as_rows(x), as_rows(grad)
     count, width = rows.shape
     together, size = row_piece(width, _LONGEST_BACKWARD, _PIECE_ELEMENTS)
-    dx = empty(rows)
-    share = together * tile_size(tw.cdiv(count * tw.cdiv(width, size), together * _BACKWARD_BLOCKS))  # a block's rows
-    sizes = [(width, size), (width, size) if centre else (tw.cdiv(width, size), 1)]  # the second is then not used
-    parts = [empty(x, (tw.cdiv(count, share), length), wide(dtype_of(x))) for length, _ in sizes]
-    pieces = tw.partition(dx, (share, size)), *(tw.partition(x, (1, n)) for x, (_, n) in zip(parts, sizes, strict=True))
+    dx, across, working = empty(x), -(-width // size), wide(dtype_of(x))
+    share = together * tile_size(-(-count * across // (together * _BACKWARD_BLOCKS)))  # a block's rows
+    blocks = -(-count // share)
+    dweights = empty(x, (blocks, width), working)
+    dbiases = empty(x, (blocks, width if centre else across), working)  # without `centre` it is not used
     summary = _summary(rows, g, weight, eps, centre, _LONGEST_BACKWARD)
-    _backward(*pieces, g, rows, weight, summary, eps, centre, together)
+    pieces = tw.partition(as_rows(dx), (share, size)), tw.partition(dweights, (1, size))
+    _backward(
+        *pieces, tw.partition(dbiases, (1, size if centre else 1)), g, rows, weight, summary, eps, centre, together
+    )
     dtype = dtype_of(x if weight is None else weight)
-    dweight, dbias = sum_of_rows(parts[0], dtype) if of_weight else None, None
+    dweight, dbias = sum_of_rows(dweights, dtype) if of_weight else None, None
     if of_bias:
-        dbias = sum_of_rows(parts[1], dtype) if centre else empty(x, (0,), dtype)
-    return dx.reshape(x.shape), dweight, dbias
+        dbias = sum_of_rows(dbiases, dtype) if centre else empty(x, (0,), dtype)
+    return dx, dweight, dbias

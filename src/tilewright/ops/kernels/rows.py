@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import tilewright as tw
 from tilewright.ops.arrays import Array, as_rows, dtype_of, empty, require, strides_of, swapped, wide
 from tilewright.ops.kernels.sizes import rows_within, tile_size
+from tilewright.ops.memo import remembered
 
 CHUNK = 4096  # of a row that is too long to be held whole
 BLOCK_ELEMENTS = 16384  # that one block holds, with room for another beside it
@@ -16,6 +18,7 @@ _SIDE_BY_SIDE = 64  # bytes of rows that lie across memory
 _MAX_SUMMED_ROWS = 64  # at a time
 
 
+@remembered(lambda *operands: (operands[0].device, *[x.dtype for x in operands if x is not None]))
 def longest_row(*operands: Array) -> int:
     """The most elements of a row that a piece should hold in registers, which with clusters is many blocks'."""
     tile_bytes = tw.target_info(operands[0].device)["tile_bytes"]
@@ -23,6 +26,7 @@ def longest_row(*operands: Array) -> int:
     return tile_bytes // size if tile_bytes > 16 * BLOCK_ELEMENTS else BLOCK_ELEMENTS
 
 
+@functools.lru_cache(1024)
 def row_piece(width: int, longest: int, elements: int | None = None) -> tuple[int, int]:
     """Choose a piece: enough whole rows to fill a block if a row fits, and otherwise a chunk of one row."""
     size = tile_size(width) if width <= longest else min(CHUNK, longest)
@@ -95,7 +99,8 @@ def _add_rows(out: tw.Out, parts: tw.In, ROWS: tw.Const) -> None:
 
 def sum_of_rows(parts: Array, dtype: tw.DType) -> Array:
     """Add up the partial results that several blocks leave, in a fixed order, so that each run gives the same bits."""
-    out = empty(parts, parts.shape[1:], dtype)
-    rows = rows_within(min(2 * parts.shape[0], _MAX_SUMMED_ROWS), 1)
+    count, width = parts.shape
+    out = empty(parts, (width,), dtype)
+    rows = rows_within(min(2 * count, _MAX_SUMMED_ROWS), 1)
     _add_rows(tw.partition(out, _TILE_ELEMENTS // 2 // rows), parts, rows)
     return out

@@ -14,7 +14,7 @@ def tile_size(length: int) -> int:
     length = max(int(length), 1)
     octave = 1 << (length - 1).bit_length()
     step = max(octave // 8, min(octave, _VECTOR))
-    return tw.cdiv(length, step) * step
+    return -(-length // step) * step
 
 
 def rows_within(elements: int, width: int) -> int:

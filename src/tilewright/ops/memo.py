@@ -1,0 +1,35 @@
+"""Remembers an operation's checks and choices, which on small inputs take longer than its kernel."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+Result = TypeVar("Result")
+MEMOS: list[dict[Any, Any]] = []
+_MAX_ENTRIES = 1024
+
+
+def remembered(key_of: Callable[..., Any]) -> Callable[[Callable[..., Result]], Callable[..., Result]]:
+    """`key_of` takes the function's arguments, and gives all that its result, and whether it raises, depend on."""
+
+    def decorate(function: Callable[..., Result]) -> Callable[..., Result]:
+        known: dict[Any, Result] = {}
+        MEMOS.append(known)
+
+        @functools.wraps(function)
+        def look_up(*args: Any) -> Result:
+            try:
+                return known[key_of(*args)]
+            except (KeyError, AttributeError, IndexError, TypeError):  # the function says what is wrong, if anything is
+                pass
+            result = function(*args)
+            if len(known) >= _MAX_ENTRIES:
+                known.clear()
+            known[key_of(*args)] = result
+            return result
+
+        return look_up
+
+    return decorate
