@@ -198,9 +198,12 @@ def test_the_gradients_of_matmul_with_vectors_and_batches(real_device, left, rig
     close(with_gradients(ops.matmul, inputs), with_gradients(torch.matmul, inputs))
 
 
-@pytest.mark.parametrize("name", ["matmul", "grouped_matmul"])
-def test_a_transposed_weight_s_gradient_is_transposed_too(real_device, name):
-    inputs = given(name, real_device, grad=True)
+@pytest.mark.parametrize(
+    ("name", "specs"),
+    [("matmul", [(5, 8), (8, 4)]), *((name, CASES[name].inputs(5)) for name in ("matmul", "grouped_matmul"))],
+)
+def test_a_transposed_weight_s_gradient_is_transposed_too(real_device, name, specs):
+    inputs = make(specs, real_device, grad=True)
     inputs[1] = inputs[1].mT.contiguous().mT
     close(found := with_gradients(CASES[name].ours, inputs), with_gradients(CASES[name].plain, inputs))
     assert found[1][1].stride() == inputs[1].stride()
@@ -544,6 +547,13 @@ def test_a_tracer_gets_the_same_error(cpu, call):
     with torch._subclasses.FakeTensorMode(), pytest.raises(eager.type) as traced:
         call(torch.ones(3, 4))
     assert str(traced.value) == str(eager.value)
+
+
+def test_a_compiled_graph_keeps_a_tangent_with_no_grad_too(real_device):
+    (x,) = make([(2, 8)], real_device)
+    compiled = torch.compile(lambda x: dual_tangent(ops.cumsum, x, x + 1), backend="eager", fullgraph=True)
+    with torch.no_grad():
+        close(compiled(x), (x + 1).cumsum(-1))
 
 
 def test_other_arrays_run_at_a_graph_break(real_device):

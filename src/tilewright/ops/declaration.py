@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -48,6 +49,7 @@ class Operator:
         head, results = self.schema.split(" -> ")
         self.name, parameters = head.removesuffix(")").split("(")
         self.parameters = [each.split()[1].split("=")[0] for each in parameters.split(", ")]
+        self.optional = tuple(re.findall(r"Tensor\? (\w+)", parameters))
         self.tensor_count = parameters.count("Tensor")
         self.result_count = results.count("Tensor")
         self.refuses_gradients = self.backward is None and not self.is_gradient and not self.is_constant
@@ -67,7 +69,7 @@ class Operator:
             raise TypeError(f"an input of ops.{self.name} needs a gradient, so all its arrays must be PyTorch tensors")
         return x
 
-    def refuse_gradient(self) -> NoReturn:
+    def refuse_gradient(self, *unused: Any) -> NoReturn:
         if self.is_gradient:
             raise TypeError(f"ops.{self.name} has no backward pass, so there is no second derivative")
         raise TypeError(f"ops.{self.name} has no backward pass; detach its inputs, or use torch.no_grad()")

@@ -75,11 +75,13 @@ def _plain_key_sets() -> set[int]:
 def _autograd_kernel(operator: Operator, overload: Any, run: Kernel, defaults: tuple[Any, ...]) -> Kernel:
     apply, plain = differentiable(operator, in_dispatcher=True), _plain_key_sets()
     is_grad_enabled, forward_ad = torch.is_grad_enabled, torch.autograd.forward_ad
+    has_seen_duals = False  # remembered, since a graph of Dynamo's enters a dual level without telling `forward_ad`
 
     @_unseen_by_dynamo
     def kernel(keys: Any, *args: Any) -> Any:
-        has_grad = is_grad_enabled()
-        if not has_grad and forward_ad._current_level < 0 and keys.raw_repr() in plain:
+        nonlocal has_seen_duals
+        has_grad, has_seen_duals = is_grad_enabled(), has_seen_duals or forward_ad._current_level >= 0
+        if not has_grad and not has_seen_duals and keys.raw_repr() in plain:
             return _padded(owned(run(*args)))  # the path of compiled code
         if operator.refuses_gradients and has_grad and torch._C._any_requires_grad(*args):
             operator.refuse_gradient()

@@ -42,14 +42,14 @@ def _batch(operator: Operator, size: int, is_batched: Sequence[bool], a: Array, 
     return c.squeeze(-1) if is_column else c
 
 
-def _is_transposed(x: Array) -> bool:
-    return x.ndim > 1 and x.stride(-1) != 1 and x.stride(-2) == 1
+def _is_transposed(strides: Sequence[int]) -> bool:
+    return len(strides) > 1 and strides[-1] != 1 and strides[-2] == 1
 
 
 def _keep_operands(ctx: Any, c: Array, a: Array, b: Array, *unused: Any) -> tuple[Array, ...]:
     """Each gradient needs the other operand, and is laid out as its own is, which spares PyTorch a copy."""
     needs = ctx.needs_input_grad
-    ctx.layouts = (a.shape, needs[0] and _is_transposed(a)), (b.shape, needs[1] and _is_transposed(b))
+    ctx.layouts = a.shape, a.stride(), b.shape, b.stride()
     return a if needs[1] else None, b if needs[0] else None
 
 
@@ -63,10 +63,10 @@ def _summed_product(left: Array, right: Array, shape: Sequence[int], transposed:
     rank = max(left.ndim, right.ndim)
     if rank == 2:
         return _MATMUL.call(left, right, None)
-    left, right = (x[(None,) * (rank - x.ndim)] for x in (left, right))
     own = (1,) * (rank - len(shape)) + tuple(shape)
     summed = [axis for axis in range(rank - 2) if own[axis] == 1]
     if summed:
+        left, right = (x if x.ndim == rank else x[(None,) * (rank - x.ndim)] for x in (left, right))
         kept = [axis for axis in range(rank - 2) if axis not in summed]
         depth = math.prod([left.shape[axis] for axis in summed]) * left.shape[-1]
         left, right = (
@@ -78,7 +78,13 @@ def _summed_product(left: Array, right: Array, shape: Sequence[int], transposed:
 
 
 def _backward(ctx: Any, grad: Array, a: Array, b: Array, split_k: int | None) -> tuple[Array, ...]:
-    (a_shape, a_transposed), (b_shape, b_transposed) = ctx.layouts
+    a_shape, a_strides, b_shape, b_strides = ctx.layouts
+    a_transposed, b_transposed = _is_transposed(a_strides), _is_transposed(b_strides)
+    if len(a_shape) == len(b_shape) == 2 and not a_transposed:  # the usual cases, with the fewest views
+        da = None if b is None else _MATMUL.call(grad, b.mT, None)
+        if a is None:
+            return (da,)
+        return da, _MATMUL.call(grad.mT, a, None).mT if b_transposed else _MATMUL.call(a.mT, grad, None)
     is_row, is_column = len(a_shape) == 1, len(b_shape) == 1
     if is_column:
         grad, b_shape = grad.unsqueeze(-1), (*b_shape, 1)
@@ -117,7 +123,7 @@ def _grouped_backward(ctx: Any, grad: Array, a: Array, b: Array, offsets: Array)
     da = None if b is None else _GROUPED.call(grad, b.mT, offsets)
     if a is None:
         return (da,)
-    _, is_transposed = ctx.layouts[1]
+    is_transposed = _is_transposed(ctx.layouts[3])
     return da, _GROUPED_BACKWARD.call(grad, a, offsets).mT if is_transposed else _GROUPED_BACKWARD.call(
         a, grad, offsets
     )
