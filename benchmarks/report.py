@@ -22,7 +22,7 @@ _CHARTED = {
     "geometric mean of all 37": "37 workloads, geometric mean",
     "block scan": "block scan",
     "radix sort, 2²⁶ uint32": "radix sort",
-    "host time of add(z.partition(256), x, y)": "a launch, on the host",
+    "our tensors": "a launch, on the host",
 }
 
 

@@ -23,6 +23,7 @@ from tilewright.launch.rules import Rule, derive_rule
 from tilewright.launch.runner import Passed, Passing
 from tilewright.launch.specialisation import Plan
 from tilewright.launch.symbols import TooSpecificError
+from tilewright.lazy import cached_property
 from tilewright.tensors import foreign, pytorch
 from tilewright.tensors.geometry import Shape
 
@@ -94,14 +95,15 @@ class Dispatcher:
             return
         serving, values = definition.unsplit(definition.adapted(values))
         if serving is not definition:
-            self._entry_with_splits(grid)(*values[: definition.positional], **serving.keywords(values))
+            self._with_splits.entry(grid)(*values[: definition.positional], **serving.keywords(values))
             return
         values = definition.converted(values)
         with foreign.on_their_stream(map(foreign.whole, values)):
             self.launch(grid, values)
 
-    def _entry_with_splits(self, grid: Shape | None) -> Callable[..., None]:
-        return Dispatcher.of(self.definition.with_splits, self.options).entry(grid)
+    @cached_property
+    def _with_splits(self) -> Dispatcher:
+        return Dispatcher.of(self.definition.with_splits, self.options)
 
     def launch(self, grid: Shape | None, values: list[Any]) -> Plan:
         """Launch on converted values, and leave a plan for the next call like this one."""

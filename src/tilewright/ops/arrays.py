@@ -42,8 +42,9 @@ def empty(
     torch = sys.modules["torch"]
     if shape is None and dtype is None and not zeroed and like.is_contiguous():
         return torch.empty_like(like)  # the quickest way
-    allocate, sizes = like.new_zeros if zeroed else like.new_empty, like.shape if shape is None else shape
-    return allocate(sizes) if dtype is None else allocate(sizes, dtype=getattr(torch, dtype.name))
+    allocate, kind = torch.zeros if zeroed else torch.empty, like.dtype if dtype is None else getattr(torch, dtype.name)
+    sizes = like.shape if shape is None else shape
+    return allocate(*sizes or [()], dtype=kind, device=like.device)  # it reads separate sizes faster than a tuple
 
 
 def strides_of(x: Array) -> tuple[int, ...]:
@@ -61,13 +62,11 @@ def reshaped(x: Array, *shape: int) -> Array:
 
 def as_rows(x: Array) -> Array:
     """Reshape to a matrix, with a row for each run along the last axis."""
+    if is_pytorch(x) and x.ndim >= 2 and x.is_contiguous():
+        return x.flatten(0, -2)
     require_tensor(x)
-    shape = x.shape
-    if len(shape) == 2:
-        return x
-    require(shape, "this needs a tensor with at least one axis")
-    *outer, width = shape
-    return reshaped(x, math.prod(outer), width)
+    require(x.ndim, "this needs a tensor with at least one axis")
+    return x if x.ndim == 2 else reshaped(x, math.prod(x.shape[:-1]), x.shape[-1])
 
 
 def unstacked(x: Array) -> Sequence[Array]:
