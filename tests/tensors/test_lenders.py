@@ -62,11 +62,14 @@ def test_a_tensor_with_no_memory_is_refused(real_device, torch):
     from torch._subclasses import FakeTensorMode
     from torch.testing._internal.two_tensor import TwoTensor
 
-    x = torch.ones(4, device=real_device)
+    x, z = torch.ones(4, device=real_device), torch.empty(4, device=real_device)
     for _ in range(3):
-        ops.swiglu(x, x)
+        add(tw.partition(z, 4), x, x)
     zeros = torch._efficientzerotensor(4, device=real_device)
     for hollow in (zeros, x.to("meta"), TwoTensor(x, x), FakeTensorMode().from_tensor(x)):
+        with pytest.raises(ValueError, match="storage does not cover it|no memory of its own"):
+            add(tw.partition(z, 4), x, hollow)
+    for hollow in (zeros, x.to("meta")):  # a subclass gets to see an operator, and may run it on tensors of its own
         with pytest.raises(ValueError, match="storage does not cover it|no memory of its own"):
             ops.swiglu(x, hollow)
 
