@@ -3,14 +3,13 @@
 import json
 import shutil
 import struct
-import sys
 
 import kernels
 import pytest
 from support import building_every_artifact, output_of
 
 import tilewright as tw
-from tilewright import disk_cache
+from tilewright import cuda_libraries, disk_cache
 from tilewright.compiler import cache, driver, toolchain
 from tilewright.compiler.artifact import Artifact
 from tilewright.compiler.fingerprint import fingerprint
@@ -178,10 +177,12 @@ def test_arguments_that_compile_alike_share_a_key(key_of):
     assert key_of() == key_of(n=3, x=tw.ones(64))
 
 
-@pytest.mark.parametrize(("name", "other"), [("SOURCE_DIGEST", "0" * 64), ("nvrtc_identity", lambda: "another")])
-def test_the_toolchain_changes_the_key(key_of, monkeypatch, name, other):
+@pytest.mark.parametrize(
+    ("module", "name", "other"), [(toolchain, "SOURCE_DIGEST", "0" * 64), (cuda_libraries, "nvrtc_file", lambda: "new")]
+)
+def test_the_toolchain_changes_the_key(key_of, monkeypatch, module, name, other):
     before = key_of()
-    monkeypatch.setattr(toolchain, name, other)
+    monkeypatch.setattr(module, name, other)
     assert key_of() != before
 
 
@@ -206,23 +207,12 @@ def test_the_source_digest_follows_contents_alone(tmp_path):
     assert len(set(digests)) == 3
 
 
-def test_another_nvrtc_file_has_another_identity(tmp_path, monkeypatch):
-    library = tmp_path / toolchain._NVRTC_IN_WHEEL
-    library.parent.mkdir(parents=True)
-    monkeypatch.setattr(toolchain, "_loaded_nvrtc", lambda: None)
-    monkeypatch.setattr(sys, "path", [str(tmp_path)])
-    library.write_bytes(b"old")
-    before = toolchain.nvrtc_identity()
-    library.write_bytes(b"newer")
-    assert toolchain.nvrtc_identity() != before
-
-
 def test_a_new_process_runs_neither_the_back_end_nor_nvrtc():
     script = """
         import hashlib, sys
         import kernels
         import tilewright as tw
-        from tilewright.compiler import driver, toolchain
+        from tilewright.compiler import driver
 
         @tw.thread_kernel(threads=64)
         def scan(out: tw.Out, x: tw.In, n: int):
@@ -235,7 +225,7 @@ def test_a_new_process_runs_neither_the_back_end_nor_nvrtc():
             driver.lower = None
         o, x = tw.zeros((1, 1, 128, 64), tw.bfloat16), tw.zeros(64)
         results = kernels.attention.compile(o.partition(o.shape), o, o, o, 0.1), scan.compile(x.partition(64), x, 1)
-        assert (toolchain._loaded_nvrtc() is None) == (sys.argv[1] == "warm")
+        assert ("libnvrtc" not in open("/proc/self/maps").read()) == (sys.argv[1] == "warm")
         print([hashlib.sha256(result.cubin).hexdigest() for result in results])
     """
     assert output_of("-c", script, "cold", PYTHONHASHSEED="1") == output_of("-c", script, "warm", PYTHONHASHSEED="2")

@@ -6,7 +6,8 @@ from unittest import mock
 import pytest
 
 import tilewright as tw
-from tilewright.backends.cuda.codegen import nvrtc as compiler
+from tilewright import cuda_libraries
+from tilewright.command import main
 from tilewright.runtime import devices, driver, gpu
 
 
@@ -21,7 +22,7 @@ def count_gpus(tmp_path, monkeypatch):
             cuDriverGetVersion=lambda out: setattr(out._obj, "value", version),
             cuDeviceGetCount=lambda out: setattr(out._obj, "value", 2),
         )
-        monkeypatch.setattr(driver, "_load", lambda: None if status is None else library)
+        monkeypatch.setattr(cuda_libraries, "driver", lambda: None if status is None else library)
         return driver.device_count.__wrapped__()
 
     monkeypatch.setattr(driver, "_ROOT", tmp_path)
@@ -37,7 +38,7 @@ def test_no_gpu_is_no_problem(count_gpus, status, expected):
 
 @pytest.mark.parametrize(
     ("file", "status", "version", "words"),
-    [("dev/nvidia0", None, 0, "no libcuda.so.1"), ("dev/nvidia0", 0, 12040, "only CUDA 12.4.*580"),
+    [("dev/nvidia0", None, 0, "no libcuda.so.1"), ("dev/nvidia0", 0, 12020, "only CUDA 12.2.*550"),
      ("dev/nvidia0", 803, 13000, "error 803"), ("dev/nvidia3", 100, 13000, "error 100"), ("dev/dxg", 999, 0, "999")],
 )  # fmt: skip
 def test_an_unusable_gpu_gets_one_sentence(count_gpus, file, status, version, words):
@@ -52,7 +53,7 @@ def test_gpus_that_the_user_hid_are_no_problem(count_gpus, monkeypatch):
 
 
 def test_a_card_with_no_driver_is_mentioned(count_gpus):
-    with pytest.warns(UserWarning, match="driver 580"):
+    with pytest.warns(UserWarning, match="driver 550"):
         assert count_gpus("sys/bus/pci/devices/1/vendor=0x10de\n", "sys/bus/pci/devices/1/class=0x030200\n") == 0
 
 
@@ -80,9 +81,47 @@ def test_windows_is_told_that_the_simulator_runs(count_gpus, monkeypatch):
         assert count_gpus() == 0
 
 
-@pytest.mark.parametrize(("version", "target"), [((11, 8), "sm_90a"), ((12, 4), "sm_120")])
-def test_an_nvrtc_that_is_too_old_is_named(nvrtc, monkeypatch, version, target):
-    old = mock.Mock(nvrtcVersion=lambda: (0, *version), nvrtcGetSupportedArchs=lambda: (0, [80, 86, 89, 90]))
-    monkeypatch.setattr(compiler, "_library", lambda: (old, "old"))
-    with pytest.raises(tw.CompileError, match=rf"NVRTC {version[0]}\.\d, from .*too old for {target}\n.*PyTorch"):
-        compiler.compile_source("", "kernel", target)
+@pytest.fixture
+def install(monkeypatch):
+    def packages(bindings, nvrtc):
+        api = mock.Mock(side_effect=None if bindings else tw.DeviceError("absent"))
+        api.return_value.CUDA_VERSION = bindings
+        monkeypatch.setattr(driver, "api", api)
+        load = mock.Mock(return_value=cuda_libraries.Nvrtc(None, nvrtc, ""), side_effect=None if nvrtc else OSError)
+        monkeypatch.setattr(cuda_libraries, "nvrtc", load)
+
+    monkeypatch.delenv("TILEWRIGHT_NVRTC", raising=False)
+    return packages
+
+
+@pytest.mark.parametrize(
+    ("version", "bindings", "nvrtc"),
+    [(12040, 12090, (12, 8)), (12080, 12090, (12, 9)), (13000, 12090, (13, 5)), (13000, 13050, (12, 8))],
+)
+def test_a_driver_runs_packages_of_its_own_cuda_or_an_earlier_one(count_gpus, install, version, bindings, nvrtc):
+    install(bindings, nvrtc)
+    assert count_gpus("dev/nvidia0", status=0, version=version) == 2
+
+
+BINDINGS, NVRTC = '"cuda-bindings>=12.9.4,<13"', '"nvidia-cuda-nvrtc-cu12>=12.8"'
+
+
+@pytest.mark.parametrize(
+    ("bindings", "nvrtc", "wanted"),
+    [(13050, (13, 5), f"{BINDINGS} {NVRTC}"), (None, None, f"{BINDINGS} {NVRTC}"), (13000, (12, 8), BINDINGS),
+     (12090, (13, 0), NVRTC), (12090, (12, 6), NVRTC)],
+)  # fmt: skip
+def test_a_cuda_12_driver_is_told_just_what_it_lacks(count_gpus, install, bindings, nvrtc, wanted):
+    install(bindings, nvrtc)
+    with pytest.raises(tw.DeviceError, match=f"only CUDA 12.8, so run `pip install {wanted}`.*driver 580"):
+        count_gpus("dev/nvidia0", status=0, version=12080)
+
+
+def test_the_doctor_says_the_same(count_gpus, install, cpu, monkeypatch, capsys):
+    install(13050, None)
+    monkeypatch.setenv("TILEWRIGHT_NVRTC", "libnvrtc.so.13")
+    with pytest.raises(tw.DeviceError, match="unset TILEWRIGHT_NVRTC and run") as caught:
+        count_gpus("dev/nvidia0", status=0, version=12080)
+    monkeypatch.setattr(driver, "device_count", driver.device_count.__wrapped__)
+    assert main(["doctor"]) == 1
+    assert f"driver    has CUDA 12.8\nGPUs      PROBLEM: {caught.value}\n" in capsys.readouterr().out

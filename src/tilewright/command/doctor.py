@@ -6,7 +6,8 @@ from importlib import metadata
 from typing import Any
 
 import tilewright as tw
-from tilewright import disk_cache
+from tilewright import cuda_libraries, disk_cache
+from tilewright.backends.cuda.codegen import nvrtc
 from tilewright.command.demo import add
 from tilewright.launch.targets import destination_of, requested_target
 from tilewright.runtime import devices, driver
@@ -23,6 +24,11 @@ def _packages() -> str:
     return ", ".join([f"Python {platform.python_version()}", *map(version, ("tilewright", "numpy", "cuda-bindings"))])
 
 
+def _driver() -> str:
+    version = cuda_libraries.driver_version()
+    return f"has CUDA {version[0]}.{version[1]}" if version else "none"
+
+
 def _gpus() -> str:
     def describe(number: int) -> str:
         try:
@@ -33,7 +39,7 @@ def _gpus() -> str:
 
     count = driver.device_count()
     if not count:
-        return "none; one needs Linux, sm_80 or later, and NVIDIA driver 580 or later"
+        return f"none; one needs Linux, sm_80 or later, and {driver.NEEDED}"
     return "; ".join(map(describe, range(count)))
 
 
@@ -55,7 +61,7 @@ def _compiler() -> str:
         return "NVRTC is only for Linux"
     x, y, z = (tw.zeros(8, device="cpu") for _ in range(3))
     add.compile(z.partition(8), x, y, target="sm_80")
-    return "NVRTC compiles a kernel"
+    return f"{nvrtc.library()}, compiles a kernel"
 
 
 def _launch() -> str:
@@ -76,6 +82,7 @@ def run() -> bool:
     """Print each finding, and return whether all is well. Having no GPU is not a problem."""
     checks: dict[str, Callable[[], str]] = {
         "packages": _packages,
+        "driver": _driver,
         "GPUs": _gpus,
         "target": _target,
         "compiler": _compiler,

@@ -47,7 +47,7 @@ def instantiate(api: Any, context: Any, steps: Sequence[Step]) -> Any:
             kernels.add(number)
             if node.starts_early and len(earlier) == 1 and step.after[0] in kernels:
                 handles.append(_add_kernel(api, graph, [], node))
-                check(api.cuGraphAddDependencies(graph, earlier, handles[-1:], [_programmatic_edge(api)], 1))
+                _add_programmatic_edge(api, graph, earlier[0], handles[-1])
             else:
                 handles.append(_add_kernel(api, graph, earlier, node))
         return check(api.cuGraphInstantiate(graph, 0))
@@ -65,11 +65,12 @@ def _add_kernel(api: Any, graph: Any, earlier: list[Any], node: KernelNode) -> A
     return check(api.cuGraphAddKernelNode(graph, earlier, len(earlier), given))
 
 
-def _programmatic_edge(api: Any) -> Any:
+def _add_programmatic_edge(api: Any, graph: Any, earlier: Any, later: Any) -> None:
     edge = api.CUgraphEdgeData()
     edge.type = int(api.CUgraphDependencyType.CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC)
     edge.from_port = api.CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC
-    return edge
+    add = api.cuGraphAddDependencies_v2 if api.CUDA_VERSION < 13000 else api.cuGraphAddDependencies
+    check(add(graph, [earlier], [later], [edge], 1))
 
 
 def _add_transfer(api: Any, context: Any, graph: Any, earlier: list[Any], node: FillNode | CopyNode | None) -> Any:

@@ -9,13 +9,14 @@ import warnings
 from pathlib import Path
 from typing import Any
 
+from tilewright import cuda_libraries
 from tilewright.errors import DeviceError, OutOfMemoryError
 
-_LIBRARY = "libcuda.so.1"
-_MIN_VERSION = 13000
+_LIBRARY = cuda_libraries.DRIVER
+_OLDEST_VERSION = (12, 4)  # driver 550, the first with `cuFuncGetParamInfo`
 OUT_OF_MEMORY, _STUB_LIBRARY, _NO_DEVICE, NOT_READY = 2, 34, 100, 600  # status codes
 LEGACY_STREAM, PER_THREAD_STREAM = 1, 2  # the handles of the two default streams
-_NEEDED = "NVIDIA driver 580 or later"
+NEEDED = "NVIDIA driver 550 or later"
 ADVICE = "set TILEWRIGHT_DEVICE=cpu to run on the simulator"
 _ROOT = Path("/")
 
@@ -27,7 +28,7 @@ def device_count() -> int:
         advice = "For a GPU, use WSL; to silence this, set TILEWRIGHT_DEVICE=cpu."
         warnings.warn(f"tilewright uses GPUs only on Linux, so kernels run on the simulator. {advice}", stacklevel=1)
         return 0
-    library = _load()
+    library = cuda_libraries.driver()
     has_device_file = any(_ROOT.glob("dev/nvidia[0-9]*"))
     status = _STUB_LIBRARY if library is None else library.cuInit(0)
     if status == _NO_DEVICE and "CUDA_VISIBLE_DEVICES" in os.environ:
@@ -36,15 +37,12 @@ def device_count() -> int:
     is_on_wsl = status not in (_STUB_LIBRARY, _NO_DEVICE) and (_ROOT / "dev/dxg").exists()
     if status and not (has_device_file or is_on_wsl):
         if _has_card_without_driver():
-            warnings.warn(f"this machine's NVIDIA GPU is not used, because that needs {_NEEDED}", stacklevel=1)
+            warnings.warn(f"this machine's NVIDIA GPU is not used, because that needs {NEEDED}", stacklevel=1)
         return 0
     if status == _STUB_LIBRARY:
-        raise DeviceError(f"there is an NVIDIA GPU but no {_LIBRARY}, so install {_NEEDED}, or {ADVICE}")
-    version, count = ctypes.c_int(), ctypes.c_int()
-    library.cuDriverGetVersion(ctypes.byref(version))
-    if 0 < version.value < _MIN_VERSION:
-        found = f"{version.value // 1000}.{version.value % 1000 // 10}"
-        raise DeviceError(f"this driver has only CUDA {found}, so install {_NEEDED}, or {ADVICE}")
+        raise DeviceError(f"there is an NVIDIA GPU but no {_LIBRARY}, so install {NEEDED}, or {ADVICE}")
+    _require_suitable_packages()
+    count = ctypes.c_int()
     if not status:
         status = library.cuDeviceGetCount(ctypes.byref(count))
     if status:
@@ -52,11 +50,36 @@ def device_count() -> int:
     return count.value
 
 
-def _load() -> Any:
+def _require_suitable_packages() -> None:
+    """A driver runs packages of its own major version of CUDA, or of an earlier one."""
+    version = cuda_libraries.driver_version()
+    if version is None or version[0] > 12:
+        return
+    found = f"this driver has only CUDA {version[0]}.{version[1]}"
+    if version < _OLDEST_VERSION:
+        raise DeviceError(f"{found}, so install {NEEDED}, or {ADVICE}")
+    wanted = [] if _has_bindings_12() else ["cuda-bindings>=12.9.4,<13"]
+    wanted += [] if _has_nvrtc_12() else [cuda_libraries.NVRTC_PACKAGES[12]]
+    if wanted:
+        remedy = "run `pip install " + " ".join(f'"{package}"' for package in wanted) + "`"
+        if os.environ.get("TILEWRIGHT_NVRTC") and not _has_nvrtc_12():
+            remedy = f"unset TILEWRIGHT_NVRTC and {remedy}"
+        advice = f"{remedy} (a PyTorch must be built for CUDA 12.8 or 12.9); or install NVIDIA driver 580 or later"
+        raise DeviceError(f"{found}, so {advice}; or {ADVICE}")
+
+
+def _has_bindings_12() -> bool:
     try:
-        return ctypes.CDLL(_LIBRARY) if sys.platform == "linux" else None
+        return api().CUDA_VERSION // 1000 == 12
+    except DeviceError:
+        return False
+
+
+def _has_nvrtc_12() -> bool:
+    try:
+        return cuda_libraries.OLDEST_NVRTC <= cuda_libraries.nvrtc().version < (13, 0)
     except OSError:
-        return None
+        return False
 
 
 def _has_card_without_driver() -> bool:

@@ -1,11 +1,13 @@
 """Compiles CUDA C++ with NVRTC, which needs no GPU and no toolkit."""
 
-import functools
+import contextlib
+import ctypes
 import os
 import re
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from tilewright import disk_cache
+from tilewright import cuda_libraries, disk_cache
 from tilewright.errors import CompileError
 
 # Fusing is off because `transforms.fusion` does it. The suppressed notes are about unused helpers and their templates.
@@ -16,7 +18,6 @@ _OPTIONS = (
     "--ptxas-options=-v",
     "-diag-suppress=68,111,128,177,186,514,550",
 )
-_OLDEST_VERSION = (12, 8)  # the first that has every instruction which we print
 _FIRST_WITH_A_CACHE = (12, 9)
 
 
@@ -33,73 +34,81 @@ class Binary(NamedTuple):
         return max(map(int, re.findall(r"Used (\d+) registers", self.log)), default=0)
 
 
-@functools.cache
-def _library() -> tuple[Any, str]:
-    """Load NVRTC, and return its bindings and its identity."""
-    try:
-        from cuda.bindings import nvrtc
-        from cuda.pathfinder import load_nvidia_dynamic_lib
-
-        path = load_nvidia_dynamic_lib("nvrtc").abs_path
-        _, major, minor = nvrtc.nvrtcVersion()
-    except Exception as error:
-        advice = "On Linux, install it with `pip install cuda-bindings nvidia-cuda-nvrtc`."
-        raise CompileError(f"compiling for a GPU needs NVRTC, which did not load: {error}", advice) from None
-    # The version has no patch number, so the file stands for it.
-    stamp = None
-    if path and os.path.exists(path):
-        status = os.stat(path)
-        stamp = status.st_size, status.st_mtime_ns
-    return nvrtc, f"{major}.{minor} {stamp}"
-
-
 def identity() -> str:
-    """Load NVRTC, and return text that changes whenever NVRTC does, for the keys of caches."""
-    return _library()[1]
+    """Text that changes whenever NVRTC does, for the keys of caches."""
+    with _finding_nvrtc():
+        return repr(cuda_libraries.nvrtc_file())
+
+
+def library() -> cuda_libraries.Nvrtc:
+    """Load NVRTC, and refuse one that is too old."""
+    with _finding_nvrtc():
+        nvrtc = cuda_libraries.nvrtc()
+    if nvrtc.version < cuda_libraries.OLDEST_NVRTC:
+        raise CompileError(f"{nvrtc}, is too old", _advice())
+    return nvrtc
 
 
 def compile_source(text: str, kernel: str, target: str, *extra_options: str) -> Binary:
-    nvrtc, _ = _library()
     options = (f"-arch={target}", *_OPTIONS, *extra_options)
     key = disk_cache.key_of(text, identity(), *options)
     stored = disk_cache.read(key)
     if stored is None:
-        _require_suitable(nvrtc, target)
-        if nvrtc.nvrtcVersion()[1:] >= _FIRST_WITH_A_CACHE:
+        nvrtc = library()
+        if int(target.removeprefix("sm_").removesuffix("a")) not in _architectures(nvrtc.functions):
+            advice = "A newer GPU needs NVIDIA driver 580 or later, and `pip install --upgrade nvidia-cuda-nvrtc`."
+            raise CompileError(f"{nvrtc}, does not know {target}", advice)
+        if nvrtc.version >= _FIRST_WITH_A_CACHE:
             options += ("--no-cache",)  # what comes from the driver's cache has no report of registers and spills
-        stored = _run(nvrtc, text, options, f"NVRTC could not compile `{kernel}` for {target}")
+        stored = _run(nvrtc.functions, text, options, f"NVRTC could not compile `{kernel}` for {target}")
         disk_cache.write(key, stored)
     log, _, cubin = stored.partition(b"\0")
     return Binary(cubin, log.decode(errors="replace"))
 
 
-def _require_suitable(nvrtc: Any, target: str) -> None:
-    """A process has one NVRTC, which may be an older one that another library loaded first."""
-    _, major, minor = nvrtc.nvrtcVersion()
-    _, targets = nvrtc.nvrtcGetSupportedArchs()
-    generation = int(target.removeprefix("sm_").removesuffix("a"))
-    if (major, minor) < _OLDEST_VERSION or generation > max(targets):
-        from cuda.pathfinder import load_nvidia_dynamic_lib
+@contextlib.contextmanager
+def _finding_nvrtc() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise CompileError(f"compiling for a GPU needs NVRTC, which did not load: {error}", _advice()) from None
 
-        loaded = f"NVRTC {major}.{minor}, from {load_nvidia_dynamic_lib('nvrtc').abs_path}"
-        advice = "Upgrade nvidia-cuda-nvrtc. If a library such as PyTorch loaded this one, install its CUDA 13 build."
-        raise CompileError(f"this process has {loaded}, which is too old for {target}", advice)
+
+def _advice() -> str:
+    if os.environ.get("TILEWRIGHT_NVRTC"):
+        return "Unset TILEWRIGHT_NVRTC, or set it to the libnvrtc.so of CUDA 12.8 or later."
+    package = cuda_libraries.NVRTC_PACKAGES[cuda_libraries.suitable_majors()[0]]
+    return f'On Linux, run `pip install "{package}"`. If PyTorch forbids that, take its build for CUDA 12.8 or later.'
+
+
+def _architectures(nvrtc: Any) -> list[int]:
+    count = ctypes.c_int()
+    nvrtc.nvrtcGetNumSupportedArchs(ctypes.byref(count))
+    numbers = (ctypes.c_int * count.value)()
+    nvrtc.nvrtcGetSupportedArchs(numbers)
+    return list(numbers)
 
 
 def _run(nvrtc: Any, text: str, options: tuple[str, ...], failure: str) -> bytes:
     """Compile, and return the log and the cubin with a zero byte between them."""
-    status, program = nvrtc.nvrtcCreateProgram(text.encode(), b"kernel.cu", 0, [], [])
-    if status:
-        raise CompileError(f"{failure}: {status.name}")
+    program = ctypes.c_void_p()
+
+    def fetch(part: str) -> bytes:
+        size = ctypes.c_size_t()
+        getattr(nvrtc, f"nvrtcGet{part}Size")(program, ctypes.byref(size))
+        buffer = ctypes.create_string_buffer(size.value)
+        getattr(nvrtc, f"nvrtcGet{part}")(program, buffer)
+        return buffer.raw
+
+    if status := nvrtc.nvrtcCreateProgram(ctypes.byref(program), text.encode(), b"kernel.cu", 0, None, None):
+        raise CompileError(f"{failure}: {nvrtc.nvrtcGetErrorString(status).decode()}")
     try:
-        (status,) = nvrtc.nvrtcCompileProgram(program, len(options), [option.encode() for option in options])
-        log = bytearray(nvrtc.nvrtcGetProgramLogSize(program)[1])
-        nvrtc.nvrtcGetProgramLog(program, log)
-        log = log.replace(b"\0", b"")
+        words = (ctypes.c_char_p * len(options))(*map(str.encode, options))
+        status = nvrtc.nvrtcCompileProgram(program, len(options), words)
+        log = fetch("ProgramLog").replace(b"\0", b"")
         if status:
-            raise CompileError(f"{failure}: {status.name}\n{log.decode(errors='replace').strip()[:4000]}")
-        cubin = bytearray(nvrtc.nvrtcGetCUBINSize(program)[1])
-        nvrtc.nvrtcGetCUBIN(program, cubin)
-        return bytes(log + b"\0" + cubin)
+            reason = nvrtc.nvrtcGetErrorString(status).decode()
+            raise CompileError(f"{failure}: {reason}\n{log.decode(errors='replace').strip()[:4000]}")
+        return log + b"\0" + fetch("CUBIN")
     finally:
-        nvrtc.nvrtcDestroyProgram(program)
+        nvrtc.nvrtcDestroyProgram(ctypes.byref(program))
