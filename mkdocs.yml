@@ -10,6 +10,7 @@ validation:
   omitted_files: warn
 nav:
   - Overview: index.md
+  - Installing: install.md
   - Tutorial: tutorial.md
   - Coming from Triton or CUDA: switching.md
   - Kernels: kernels.md
