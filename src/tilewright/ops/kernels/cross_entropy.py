@@ -7,7 +7,6 @@ import math
 import tilewright as tw
 from tilewright.ops import arrays
 from tilewright.ops.arrays import Array, as_rows, dtype_of, empty, require, require_shape, reshaped, wide
-from tilewright.ops.decorator import operation
 from tilewright.ops.kernels.rows import BLOCK_ELEMENTS, CHUNK, longest_row, row_piece
 from tilewright.ops.kernels.softmax import exp, padded, top_and_total
 
@@ -40,11 +39,15 @@ def _reduce(total: tw.Out, weight: tw.Out, losses: tw.In, targets: tw.In, ignore
     weight.store(share)
 
 
-def _rows_and_targets(logits: Array, targets: Array, reduction: str) -> tuple[Array, Array]:
+def check_cross_entropy(logits: Array, targets: Array, reduction: str) -> None:
     arrays.require_floats(logits=logits)
     arrays.require_integers("targets", targets)
     require(reduction in ("mean", "sum", "none"), f"`reduction` must be 'mean', 'sum' or 'none', not {reduction!r}")
     require_shape("targets", targets, logits.shape[:-1])
+
+
+def _rows_and_targets(logits: Array, targets: Array, reduction: str) -> tuple[Array, Array]:
+    check_cross_entropy(logits, targets, reduction)
     return as_rows(logits), reshaped(targets, math.prod(targets.shape))
 
 
@@ -104,7 +107,6 @@ def cross_entropy_gradient(
     return dx.reshape(logits.shape)
 
 
-@operation
 def cross_entropy_backward(
     grad: Array, logits: Array, targets: Array, *, reduction: str = "mean", ignore_index: int = -100
 ) -> Array:
