@@ -11,7 +11,9 @@ import contextlib
 import functools
 import gc
 import os
+import sys
 import tempfile
+from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -146,6 +148,15 @@ def _no_fault_outlives_its_test():
     yield
     with contextlib.suppress(Exception):
         tw.synchronize()
+
+
+@pytest.fixture
+def transformers(monkeypatch):
+    # It must not take examples/kernels.py for the package of that name.
+    monkeypatch.delitem(sys.modules, "kernels", raising=False)
+    monkeypatch.setattr(sys, "path", [folder for folder in sys.path if Path(folder).name != "examples"])
+    yield pytest.importorskip("transformers")
+    gc.freeze()  # or each later collection walks all that it imported
 
 
 @pytest.fixture

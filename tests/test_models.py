@@ -1,6 +1,5 @@
-"""The language model beside `transformers`, and the training run beside plain PyTorch."""
+"""The language model beside `transformers`."""
 
-import gc
 import subprocess
 import sys
 from pathlib import Path
@@ -19,15 +18,6 @@ LLAMA3 = {
     "rope_type": "llama3", "rope_theta": 500.0, "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0,
     "original_max_position_embeddings": 64,
 }  # fmt: skip
-
-
-@pytest.fixture
-def transformers(monkeypatch):
-    # It must not take examples/kernels.py for the package of that name.
-    monkeypatch.delitem(sys.modules, "kernels", raising=False)
-    monkeypatch.setattr(sys, "path", [folder for folder in sys.path if Path(folder).name != "examples"])
-    yield pytest.importorskip("transformers")
-    gc.freeze()  # or each later collection walks all that it imported
 
 
 def saved_model(transformers, folder, family, **fields):
@@ -150,11 +140,3 @@ def test_the_text_starts_and_ends_as_with_transformers(cpu, transformers, tmp_pa
     count = len(tokens) - prompt.input_ids.shape[1]
     assert f"{count} tokens on cpu" in ours.err
     assert ours.out == tokenizer.decode(tokens if count == 4 else tokens[:-1], skip_special_tokens=True) + "\n"
-
-
-def test_training_follows_pytorch(real_device):
-    from train.transformer import OURS, PLAIN, losses
-
-    ours, plain = (list(losses(operators, 12, real_device)) for operators in (OURS, PLAIN))
-    np.testing.assert_allclose(ours, plain, rtol=0, atol=1e-3)
-    assert ours[-1] < 0.8 * ours[0]
