@@ -25,7 +25,9 @@ from harness import Figure
 
 import tilewright as tw
 
-_GPU_SUBJECTS = ["kernels", "products", "shapes", "targets", "library", "widths", "threads", "tensors", "runtime"]
+_GPU_SUBJECTS = [
+    "kernels", "products", "shapes", "targets", "library", "widths", "threads", "tensors", "runtime", "training",
+]  # fmt: skip
 GPU_MODULES = [*(f"{subject}_on_gpu" for subject in _GPU_SUBJECTS), *workloads.MODULES]
 CPU_MODULES = ["on_cpu", "compile_time"]
 _MOST_REHEARSERS = 16  # they share the GPU's memory

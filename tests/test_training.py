@@ -161,7 +161,7 @@ def operators_in(model):
     """Those that the loss's gradient passes through."""
     nodes, names = [model(tokens(), labels=tokens()).loss.grad_fn], set()
     for node in nodes:
-        names.add(node.name().lower())
+        names.add(type(node).__name__.lower())
         nodes += [before for before, _ in node.next_functions if before and before not in nodes]
     return " ".join(names)
 
