@@ -6,6 +6,7 @@ It fails if the manual has a command that is not listed here, or the reverse.
 import argparse
 import os
 import re
+import shlex
 import sys
 import tempfile
 import time
@@ -38,11 +39,19 @@ def manual(documented: str) -> Step:
 
 # Every test is collected, and those that look for an optional library are run.
 OPTIONAL = "test_docs or test_typing or test_torch or test_models or language_model or test_foreign or test_dlpack"
-# pip finds the build of PyTorch that the main tests use, which uv may not.
+# pip finds the build of PyTorch that the main tests use, which uv may not. .ci/run has left it in this folder.
+WHEELS = shlex.quote(str(ROOT / "build/wheels"))
 TORCH = (
-    '"$OUTER_PYTHON" -m pip download --no-deps --dest wheels'
+    f'"$OUTER_PYTHON" -m pip download --no-deps --dest {WHEELS}'
     """ torch=="$("$OUTER_PYTHON" -c 'from importlib.metadata import version; print(version("torch"))')" """
-    "&& uv pip install -e . wheels/torch-*.whl"
+    f"&& uv pip install -e . {WHEELS}/torch-*.whl"
+)
+# This reads only what the wheels declare, and downloads none.
+RESOLVE = "echo {} | uv pip compile pyproject.toml - --python-platform x86_64-manylinux_2_28 --no-annotate"
+OLDEST = "--resolution lowest-direct"
+WITH_CUDA_12 = (
+    "tests/runtime/test_bindings.py tests/cuda/test_records.py tests/test_thread_examples.py"
+    " -k 'test_bindings or test_records or own_result and sm_90a'"
 )
 COMMIT = "git init --quiet && git add . && git -c user.name=ci -c user.email=ci@example.com commit --quiet -m clone"
 EVIDENCE = "PYTHONPATH=src:tests "
@@ -50,23 +59,37 @@ EVIDENCE = "PYTHONPATH=src:tests "
 SETUPS = {  # the longest first
     "torch": [
         also(TORCH),
-        Step("python -m examples.train", r"\n +1 ", "{} --steps 2"),
+        install("pip install transformers"),
+        Step("python -m examples.train", r"\n +1 .*\nthe losses differ", "{} --steps 2"),
         also('uv pip install -e ".[test]"'),
         Step("pytest tests/test_public_names.py --update-records", " passed"),
     ],
     "pip": [
         install("pip install ."),
-        Step("tilewright doctor", "a kernel runs"),
-        Step("tilewright demo", "matches NumPy"),
+        # The wheel must work away from the checkout.
+        Step("tilewright doctor", "(?s)NVRTC 13.*a kernel runs", "cd .. && {}"),
+        Step("tilewright demo", "matches NumPy", "cd .. && {}"),
         Step("python -m tilewright", "entries", "{} cache show"),
         also("tilewright cache clear", "removed"),
         Step("python benchmarks/run.py *", "bitonic sort", "python benchmarks/run.py proof --json figures.json"),
         Step("python -m generated.comparison *", "'ran'", EVIDENCE + "{} 0 4 sm_90a sm_80 all-checks"),
-        Step("python -m generated.products *", "'ran'", EVIDENCE + "{} 0 2 sm_90a sm_80"),
+        Step("python -m generated.products *", "'ran'", EVIDENCE + "{} 9 11 sm_90a sm_80"),
         Step("python -m generated.elements *", "'moved'", EVIDENCE + "{} 0 2 cpu sm_90a"),
         Step("python -m generated.formulas *", "'agreed'", EVIDENCE + "{} 0 2 cpu sm_90a"),
         Step("python -m generated.mutants *", "'refused'", EVIDENCE + "{} 0 10"),
-        Step("python -m generated.planted", r"(?s)\A(?!.*MISSED).*: \d+", EVIDENCE + "{}"),
+        Step(
+            "python -m generated.planted", r"(?s)\A(?!.*MISSED).*: \d+", EVIDENCE + "{} narrow"
+        ),  # the tests plant all
+    ],
+    "cuda": [
+        # A build for the CPU would resolve with anything, so each must bring its own CUDA's packages.
+        Step("pip install . torch==2.10.0", r"(?s)cuda-bindings==12\..*nvrtc-cu12==", RESOLVE.format("torch==2.10.0")),
+        also(RESOLVE.format("torch==2.13.0"), r"(?s)cuda-bindings==13\..*nvidia-cudnn-cu13=="),
+        also('uv pip install -e ".[test]"'),
+        Step('pip install "cuda-bindings>=12.9.4,<13" "nvidia-cuda-nvrtc-cu12>=12.8"', run=f"uv {{}} {OLDEST}"),
+        also("uv pip uninstall nvidia-cuda-nvrtc && tilewright doctor", r"(?s)cuda-bindings 12\.9\.4.*NVRTC 12\.8,"),
+        # Its counts of registers may differ from the records, but a spill or a serialised wgmma still fails.
+        also(f"pytest --update-records {WITH_CUDA_12}", r"\d+ passed(, \d+ deselected)? in"),
     ],
     "llm": [
         install('pip install -e ".[llm]"'),

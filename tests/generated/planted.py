@@ -109,5 +109,7 @@ def is_exposed(fault, seed, folder):
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
         for title, each in FAULTS.items():
+            if not all(word in title for word in sys.argv[1:]):
+                continue
             seeds = [each.seed, *range(each.seed % 2, 3000, 2)]  # the even ones give thread kernels
             print(f"{title}: {next((s for s in seeds if is_exposed(each, s, scratch)), 'MISSED')}", flush=True)
