@@ -198,9 +198,12 @@ def test_the_gradients_of_matmul_with_vectors_and_batches(real_device, left, rig
     close(with_gradients(ops.matmul, inputs), with_gradients(torch.matmul, inputs))
 
 
-@pytest.mark.parametrize("name", ["matmul", "grouped_matmul"])
-def test_a_transposed_weight_s_gradient_is_transposed_too(real_device, name):
-    inputs = given(name, real_device, grad=True)
+@pytest.mark.parametrize(
+    ("name", "specs"),
+    [("matmul", [(5, 8), (8, 4)]), *((name, CASES[name].inputs(5)) for name in ("matmul", "grouped_matmul"))],
+)
+def test_a_transposed_weight_s_gradient_is_transposed_too(real_device, name, specs):
+    inputs = make(specs, real_device, grad=True)
     inputs[1] = inputs[1].mT.contiguous().mT
     close(found := with_gradients(CASES[name].ours, inputs), with_gradients(CASES[name].plain, inputs))
     assert found[1][1].stride() == inputs[1].stride()
@@ -222,6 +225,31 @@ def test_a_narrow_embedding_s_gradient_is_summed_in_float32(real_device, rows):
     with pytest.raises(tw.BoundsError):
         torch.ops.tilewright.embedding_backward(table[:1].detach(), tokens[:1] + rows, rows)
         tw.synchronize()
+    with contextlib.suppress(tw.BoundsError):  # two launches read the id
+        tw.synchronize()
+
+
+LARGE = {
+    "cumsum": [(20000, 3)],
+    "embedding": [[i * i % 701 for i in range(600)], (1000, 2100)],
+    "grouped_matmul": [(700, 256), (4, 256, 264), [0, 0, 333, 334, 700]],
+    "matmul": [(3, 1, 130, 256), (2, 256, 264)],
+    "rope": [(2, 3, 100, 128), (100, 64), (100, 64)],
+    "swiglu": [(3, 50, 1100)] * 2,
+}
+
+
+@pytest.mark.parametrize("name", LARGE)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+def test_gradients_over_many_tiles(gpu, name, dtype):
+    inputs = make(LARGE[name], gpu, dtype, grad=True)
+    exact = [x.detach().double().requires_grad_() if x.requires_grad else x for x in inputs]
+    y, expected = CASES[name].ours(*inputs), CASES[name].plain(*exact)
+    grad = torch.randn_like(y)
+    found = y, *torch.autograd.grad(y, [x for x in inputs if x.requires_grad], grad)
+    wanted = expected, *torch.autograd.grad(expected, [x for x in exact if x.requires_grad], grad.double())
+    for result, reference in zip(found, wanted, strict=True):
+        assert (result - reference).norm() < 4 * torch.finfo(dtype).eps * reference.norm()
 
 
 def test_a_long_cumsum_s_gradient(real_device):
@@ -519,6 +547,13 @@ def test_a_tracer_gets_the_same_error(cpu, call):
     with torch._subclasses.FakeTensorMode(), pytest.raises(eager.type) as traced:
         call(torch.ones(3, 4))
     assert str(traced.value) == str(eager.value)
+
+
+def test_a_compiled_graph_keeps_a_tangent_with_no_grad_too(real_device):
+    (x,) = make([(2, 8)], real_device)
+    compiled = torch.compile(lambda x: dual_tangent(ops.cumsum, x, x + 1), backend="eager", fullgraph=True)
+    with torch.no_grad():
+        close(compiled(x), (x + 1).cumsum(-1))
 
 
 def test_other_arrays_run_at_a_graph_break(real_device):
