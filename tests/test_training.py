@@ -159,7 +159,8 @@ def test_a_model_that_would_differ_is_refused(cpu, train, pair):
 
 def operators_in(model):
     """Those that the loss's gradient passes through."""
-    nodes, names = [model(tokens(), labels=tokens()).loss.grad_fn], set()
+    loss = model(tokens(), labels=tokens()).loss  # which keeps its graph alive
+    nodes, names = [loss.grad_fn], set()
     for node in nodes:
         names.add(type(node).__name__.lower())
         nodes += [before for before, _ in node.next_functions if before and before not in nodes]
