@@ -36,6 +36,7 @@ _GPU_SUBJECTS = [
     "tensors",
     "runtime",
     "host",
+    "training",
 ]
 GPU_MODULES = [*(f"{subject}_on_gpu" for subject in _GPU_SUBJECTS), *workloads.MODULES]
 CPU_MODULES = ["on_cpu", "compile_time"]
