@@ -142,6 +142,8 @@ from tilewright.tensors.kernels import TensorKernels as _TensorKernels
 from tilewright.tensors.partitions import Partition
 from tilewright.tensors.tensor import Tensor
 from tilewright.tensors.transfer import pinned
+from tilewright.tracing import join_dispatcher as _join_dispatcher
+from tilewright.tracing import join_dynamo as _join_dynamo
 
 __version__ = "0.1.0"
 
@@ -166,6 +168,8 @@ __all__ = [
 
 _tensor_kernels: _TensorKernels[Tensor] = _tensor_methods
 Tensor._kernels = _tensor_kernels
+_when_imported("torch", _join_dispatcher)
+_when_imported("torch._dynamo", _join_dynamo)
 _when_imported("torch._dynamo", _hide_from)  # last, when there is everything to hide
 
 if TYPE_CHECKING:

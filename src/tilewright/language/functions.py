@@ -152,12 +152,20 @@ def cdiv(a: Any, b: Any) -> Any:
     """Integer division that rounds up, on the host or in a kernel."""
     if isinstance(a, Tile) or isinstance(b, Tile):
         return elementwise("cdiv", a, b)
-    return -(-operator.index(a) // operator.index(b))
+    return -(-_integer(a) // _integer(b))
 
 
 def next_power_of_2(n: int) -> int:
     """The least power of two that is at least `n`, which must be a constant."""
-    return 2 ** max(operator.index(n) - 1, 0).bit_length()
+    n, power = _integer(n), 1
+    while power < n:  # a tracer then holds a symbolic size only to lie between two powers
+        power *= 2
+    return power
+
+
+def _integer(n: Any) -> Any:
+    """Like `operator.index`, which would fix the value of a size that PyTorch is tracing."""
+    return n if isinstance(n, int) or type(n).__name__ == "SymInt" else operator.index(n)
 
 
 def log_to_base(x: Any, base: Any = math.e) -> Any:

@@ -12,7 +12,7 @@ from typing import Any
 
 class _Finder(importlib.abc.MetaPathFinder):
     def __init__(self) -> None:
-        self.waiting: dict[str, Callable[[ModuleType], None]] = {}
+        self.waiting: dict[str, list[Callable[[ModuleType], None]]] = {}
 
     def find_spec(self, name: str, path: Any, target: Any = None) -> Any:
         if name not in self.waiting:
@@ -25,13 +25,14 @@ class _Finder(importlib.abc.MetaPathFinder):
 
 
 class _Loader:
-    def __init__(self, loader: Any, callback: Callable[[ModuleType], None]) -> None:
-        self._loader, self._callback = loader, callback
+    def __init__(self, loader: Any, callbacks: list[Callable[[ModuleType], None]]) -> None:
+        self._loader, self._callbacks = loader, callbacks
 
     def exec_module(self, module: Any) -> None:
         module.__loader__ = module.__spec__.loader = self._loader
         self._loader.exec_module(module)
-        _adapt(module, self._callback)
+        for callback in self._callbacks:
+            _adapt(module, callback)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._loader, name)
@@ -43,7 +44,7 @@ _FINDER = _Finder()
 def _adapt(module: ModuleType, callback: Callable[[ModuleType], None]) -> None:
     try:
         callback(module)
-    except AttributeError as error:  # which must not fail the user's own import
+    except (AttributeError, ImportError) as error:  # which must not fail the user's own import
         warnings.warn(f"tilewright does not know this version of {module.__name__}: {error}", stacklevel=1)
 
 
@@ -54,4 +55,4 @@ def when_imported(name: str, callback: Callable[[ModuleType], None]) -> None:
         return
     if not _FINDER.waiting:
         sys.meta_path.insert(0, _FINDER)
-    _FINDER.waiting[name] = callback
+    _FINDER.waiting.setdefault(name, []).append(callback)

@@ -5,23 +5,46 @@ from __future__ import annotations
 import functools
 import sys
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, Protocol
 
 from tilewright.runtime.recording import PyTorch
 from tilewright.tensors.hooks import when_imported
 
 # Set while PyTorch traces an operator with fake tensors, to learn the shapes of its results.
 TRACING: ContextVar[bool] = ContextVar("tracing", default=False)
-_MAKE_AN_OPERATOR = "launch the kernel in a function under tw.torch.custom_op"
+
+
+class Interceptor(Protocol):
+    """Takes over from host code while PyTorch traces it. A result of None or False leaves the call to the usual code."""
+
+    def partition(self, array: Any, shape: Any, splits: Any) -> Any: ...
+    def using(self, kernel: Any, **options: Any) -> Any: ...
+    def launch(self, kernel: Any, args: Any, keywords: dict[str, Any]) -> bool: ...
+
+
+class Interception:
+    interceptor: Interceptor | None = None  # from `tilewright.tracing`, once PyTorch is imported
+
+
+def interceptor() -> Interceptor | None:
+    """Return the interceptor if PyTorch is tracing the Python code that runs, and otherwise None."""
+    found = Interception.interceptor
+    return found if found and (TRACING.get() or _is_making_a_graph()) else None
 
 
 def is_tensor(x: Any) -> bool:
     return "torch" in sys.modules and isinstance(x, getattr(sys.modules["torch"], "Tensor", ()))
 
 
+def is_symbolic(x: Any) -> bool:
+    """Whether this is a number that PyTorch is tracing, such as a dynamic size."""
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(x, torch.SymInt | torch.SymFloat | torch.SymBool)
+
+
 def refuse_while_tracing() -> None:
-    if sys.modules["torch"]._C._is_tracing() or (dispatch_modes()._is_in_torch_dispatch_mode and _is_making_a_graph()):
-        advice = f"{_MAKE_AN_OPERATOR}, and trace with make_fx or torch.compile"
+    if sys.modules["torch"]._C._is_tracing() or _is_making_a_graph():
+        advice = "torch.compile, torch.export and make_fx record launches on PyTorch's own tensors"
         raise TypeError(f"PyTorch is tracing, and would miss this work; {advice}")
 
 
@@ -31,7 +54,12 @@ def refuse_unusual(x: Any) -> None:
     refuse_while_tracing()
     if x.layout is not torch.strided or x.is_nested or x.is_neg() or x.is_conj():
         raise ValueError("a PyTorch tensor must be strided, with no pending negation or conjugation")
-    if torch._C._functorch.is_functorch_wrapped_tensor(x):
+    refuse_transformed(x)
+
+
+def refuse_transformed(x: Any) -> None:
+    """Refuse a tensor that carries a batch or a tangent."""
+    if sys.modules["torch"]._C._functorch.is_functorch_wrapped_tensor(x):
         raise TypeError("a tensor inside torch.vmap or another torch.func transform has no memory of its own")
     if forward_mode()._current_level >= 0 and forward_mode().unpack_dual(x).tangent is not None:
         raise TypeError("a kernel would drop the tangent of a forward-mode dual tensor; pass its primal instead")
@@ -42,7 +70,7 @@ def address_of(x: Any) -> int:
     may_lack_storage = type(x) not in plain_classes() or x._is_zerotensor()
     if x.is_meta or (may_lack_storage and x.numel() and not _has_storage(x)):
         kind = "a meta tensor" if x.is_meta else f"this {type(x).__name__}"
-        raise ValueError(f"{kind} has no memory of its own; pass a plain tensor, or {_MAKE_AN_OPERATOR}")
+        raise ValueError(f"{kind} has no memory of its own; pass a plain tensor")
     return int(x.data_ptr())
 
 
@@ -55,8 +83,12 @@ def _has_storage(x: Any) -> bool:
 
 
 def _is_making_a_graph() -> bool:
-    tracer = sys.modules.get("torch.fx.experimental.proxy_tensor")
-    return tracer is not None and tracer.get_proxy_mode() is not None
+    if not dispatch_modes()._is_in_torch_dispatch_mode:
+        return False
+    torch, tracer = sys.modules["torch"], sys.modules.get("torch.fx.experimental.proxy_tensor")
+    # AOTAutograd first runs a function with no graph, to learn what it writes.
+    is_functionalising = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FUNCTIONAL) is not None
+    return is_functionalising or (tracer is not None and tracer.get_proxy_mode() is not None)
 
 
 def dispatch_modes() -> Any:

@@ -1,0 +1,71 @@
+"""Records a launch as a call of our operator, for any tracer."""
+
+from __future__ import annotations
+
+import inspect
+from typing import Any
+
+import torch
+
+from tilewright.launch.kernel import Kernel
+from tilewright.launch.tuning import TunedKernel
+from tilewright.tensors import foreign, pytorch
+from tilewright.tensors.partitions import Partition
+from tilewright.tracing import aliasing, operators
+from tilewright.tracing.description import Description
+from tilewright.tracing.stand_ins import TracedPartition
+from tilewright.tracing.tracer import Tracer
+
+
+def record(tracer: Tracer, kernel: Kernel | TunedKernel, options: dict[str, Any], arguments: dict[str, Any]) -> None:
+    """Add `kernel.using(**options)(**arguments)` to the graph. The launch checks the values when the graph runs."""
+    for name, value in arguments.items():
+        _require_traceable(kernel, name, value)
+    description = Description(tracer, kernel, options, arguments)
+    for views in aliasing.views_to_keep_apart(tracer, description.named_tensors):
+        description.keep_apart(views)
+    outputs = description.written
+    if not aliasing.would_lose_a_write(outputs):
+        tracer.apply(operators.launch if outputs else operators.launch_for_effect, *description.operands())
+        return
+    outputs = [tracer.apply(torch.detach, output) for output in outputs]
+    description.written = [tracer.apply(torch.clone, output) for output in outputs]
+    tracer.apply(operators.launch, *description.operands())
+    for output, copy in zip(outputs, description.written, strict=True):
+        tracer.apply(torch.ops.aten.copy_.default, output, copy)
+
+
+def by_name(kernel: Kernel | TunedKernel, args: Any, keywords: dict[str, Any]) -> dict[str, Any]:
+    """Match a call's arguments to the kernel's parameters. Defaults, and what is tuned, stay out."""
+    definition = kernel._definition
+    signature = inspect.signature(definition.function, follow_wrapped=False)
+    is_tuned, keywords = isinstance(kernel, TunedKernel), dict(keywords)
+    splits = keywords.pop("splits", None) if is_tuned and "splits" not in signature.parameters else None
+    try:
+        given = (signature.bind_partial if is_tuned else signature.bind)(*args, **keywords).arguments
+    except TypeError as error:
+        raise definition.refuse_call(f"cannot take these arguments: {error}") from None
+    return dict(given) if splits is None else {**given, "splits": splits}
+
+
+def traced_partition(array: Any, shape: Any, splits: Any = None) -> TracedPartition:
+    return TracedPartition(array, tuple(shape) if isinstance(shape, tuple | list) else (shape,), splits)
+
+
+def _require_traceable(kernel: Kernel | TunedKernel, name: str, value: Any) -> None:
+    for part in (value.array, value.splits) if isinstance(value, TracedPartition) else (value,):
+        if isinstance(part, torch.Tensor):
+            pytorch.refuse_transformed(part)
+        elif isinstance(part, Partition | foreign.ForeignPartition) or _is_memory(kernel, name, part):
+            raise TypeError(not_traceable(kernel, name, type(part)))
+
+
+def _is_memory(kernel: Kernel | TunedKernel, name: str, value: Any) -> bool:
+    """A vector is a NumPy array too, but is passed by value."""
+    by_value = [parameter.name for parameter in kernel._definition.parameters if not parameter.is_tensor]
+    return name not in by_value and foreign.is_array(value)
+
+
+def not_traceable(kernel: Kernel | TunedKernel, name: str, kind: type) -> str:
+    given = f"`{name}` of `{kernel._definition.name}` is a {kind.__module__.partition('.')[0]} {kind.__name__}"
+    return f"PyTorch is tracing, and its graph cannot hold this launch, because {given}; pass PyTorch's tensors"

@@ -1,0 +1,334 @@
+"""Teaches Dynamo, the tracer of `torch.compile`, what a kernel, a partition and an element type are.
+
+This is the one module that builds on Dynamo's private classes. Its public ways all need `Kernel.__call__` to be a
+Python method, which would slow every launch. Dynamo holds each value as a variable. We turn those of a call into plain
+values, with fake tensors and symbolic numbers, and record the launch as under any other tracer.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+import types
+from collections.abc import Callable, Iterator
+from typing import Any, NoReturn
+
+import numpy as np
+import torch
+from torch._dynamo import variables
+from torch._dynamo.bytecode_transformation import create_call_function
+from torch._dynamo.exc import unimplemented
+from torch._dynamo.guards import GuardBuilder, install_guard
+from torch._dynamo.source import AttrSource, NumpyTensorSource
+from torch._dynamo.variables import VariableTracker
+from torch._dynamo.variables.builder import VariableBuilder
+from torch.fx.experimental.symbolic_shapes import free_symbols, has_free_unbacked_symbols
+
+from tilewright.dtypes import DType
+from tilewright.dtypes.host_data import bind
+from tilewright.frontend.constants import constant_key
+from tilewright.launch.kernel import Kernel
+from tilewright.launch.signature import adapted
+from tilewright.launch.targets import target_info
+from tilewright.launch.tuning import TunedKernel
+from tilewright.tensors import foreign
+from tilewright.tracing.aliasing import storage_of
+from tilewright.tracing.recording import by_name, not_traceable, record, traced_partition
+from tilewright.tracing.stand_ins import TracedGrids, TracedValue
+from tilewright.tracing.tracer import Tracer
+
+
+def install() -> None:
+    def by_identity(kind: type) -> Callable[..., Any]:
+        def wrap(builder: Any, value: Any) -> Any:
+            builder.install_guards(GuardBuilder.ID_MATCH)
+            return kind(value, source=builder.source)
+
+        return wrap
+
+    for traces_numpy in (False, True):
+        by_type = VariableBuilder._type_dispatch_impl(traces_numpy)
+        by_type[Kernel] = by_type[TunedKernel] = by_identity(KernelVariable)
+        by_type[DType] = by_identity(DTypeVariable)
+    VariableBuilder._id_dispatch()[id(foreign.partition)] = by_identity(PartitionFunctionVariable)
+    VariableBuilder._id_dispatch()[id(target_info)] = by_identity(TargetInfoVariable)
+
+
+def _break_graph(why: str) -> NoReturn:
+    """Leave the call to Python, which runs it or raises. Under `fullgraph=True` the user reads `why` instead."""
+    unimplemented(gb_type="Call of tilewright that a graph cannot hold", context="", explanation=why, hints=[])
+    raise AssertionError("unreachable")
+
+
+@contextlib.contextmanager
+def _breaking_on_errors() -> Iterator[None]:
+    try:
+        yield
+    except (TypeError, ValueError) as error:
+        _break_graph(str(error))
+
+
+class KernelVariable(variables.UserDefinedObjectVariable):
+    def var_getattr(self, tx: Any, name: str) -> Any:
+        return variables.GetAttrVariable(self, name) if name == "using" else super().var_getattr(tx, name)
+
+    def call_method(self, tx: Any, name: str, args: Any, kwargs: Any) -> Any:
+        if name in ("using", "__call__"):
+            return UsingVariable(self, {}, {}).call_method(tx, name, args, kwargs)
+        return super().call_method(tx, name, args, kwargs)
+
+    def call_function(self, tx: Any, args: Any, kwargs: Any) -> Any:
+        return self.call_method(tx, "__call__", args, kwargs)
+
+
+class DTypeVariable(variables.UserDefinedObjectVariable):
+    def call_function(self, tx: Any, args: Any, kwargs: Any) -> Any:
+        return TypedValueVariable(self, list(args), dict(kwargs))
+
+
+class PartitionFunctionVariable(variables.SkipFunctionVariable):
+    def call_function(self, tx: Any, args: Any, kwargs: Any) -> Any:
+        with _breaking_on_errors():
+            given = inspect.signature(foreign.partition).bind(*args, **kwargs).arguments
+        array, shape, splits = given["x"], given["shape"], given.get("splits")
+        if splits is not None and splits.is_constant_none():
+            splits = None
+        if not _is_tensor(array) or not (splits is None or _is_tensor(splits)):
+            _break_graph("tw.partition is traced only for PyTorch's tensors")
+        if isinstance(shape, variables.ListVariable):  # which may change before the launch
+            shape = variables.TupleVariable(list(shape.items))
+        options = {} if splits is None else {"splits": splits.call_method(tx, "clone", [], {})}
+        return PartitionVariable(self, [array, shape], options)
+
+
+class TargetInfoVariable(variables.SkipFunctionVariable):
+    def call_function(self, tx: Any, args: Any, kwargs: Any) -> Any:
+        plain = _DynamoTracer(tx).plain
+        with _breaking_on_errors():
+            info = target_info(*map(plain, args), **{name: plain(value) for name, value in kwargs.items()})
+        return VariableTracker.build(tx, info)
+
+
+class _CallVariable(VariableTracker):
+    """The result of a call that is put off. If the result outlives the graph, the call is made after it."""
+
+    def __init__(self, function: Any, args: list[Any], kwargs: dict[str, Any], **options: Any) -> None:
+        super().__init__(**options)
+        self.function, self.args, self.kwargs = function, args, kwargs
+
+    def reconstruct(self, codegen: Any) -> None:
+        codegen.add_push_null(lambda: codegen(self.function))
+        codegen.foreach([*self.args, *self.kwargs.values()])
+        count = len(self.args) + len(self.kwargs)
+        if self.kwargs:
+            codegen.extend_output(codegen.create_call_function_kw(count, tuple(self.kwargs), False))
+        else:
+            codegen.extend_output(create_call_function(count, False))
+
+
+class TypedValueVariable(_CallVariable):
+    def python_type(self) -> type:
+        return type(self.function.value())
+
+
+class PartitionVariable(_CallVariable):
+    def python_type(self) -> type:
+        return foreign.ForeignPartition
+
+    def var_getattr(self, tx: Any, name: str) -> Any:
+        if name != "shape":
+            return super().var_getattr(tx, name)
+        shape = self.args[1]
+        return variables.TupleVariable(list(shape.items) if isinstance(shape, variables.BaseListVariable) else [shape])
+
+
+class UsingVariable(_CallVariable):
+    """`kernel.using(**kwargs)`. `grids` has what a tuned kernel's `grid` function gave for each configuration."""
+
+    def __init__(self, kernel: KernelVariable, kwargs: dict[str, Any], grids: Any, **options: Any) -> None:
+        super().__init__(variables.GetAttrVariable(kernel, "using"), [], kwargs, **options)
+        self.kernel, self.grids = kernel, grids
+
+    def python_type(self) -> type:
+        return type(self.kernel.value)
+
+    def var_getattr(self, tx: Any, name: str) -> Any:
+        return variables.GetAttrVariable(self, name) if name == "using" else super().var_getattr(tx, name)
+
+    def call_method(self, tx: Any, name: str, args: Any, kwargs: Any) -> Any:
+        if name == "using":
+            return self._using(tx, args, kwargs)
+        if name == "__call__":
+            return self.call_function(tx, args, kwargs)
+        return super().call_method(tx, name, args, kwargs)
+
+    def _using(self, tx: Any, args: Any, kwargs: Any) -> Any:
+        kernel = self.kernel.value
+        with _breaking_on_errors():
+            inspect.signature(kernel.using).bind(*args, **kwargs)
+        given = {name: value for name, value in kwargs.items() if not value.is_constant_none()}
+        grid, grids = given.get("grid"), []
+        if isinstance(kernel, TunedKernel) and grid is not None and issubclass(grid.python_type(), Callable):
+            source = AttrSource(self.kernel.source, "_configurations")
+            configurations = VariableTracker.build(tx, kernel._configurations, source).items
+            grids = [grid.call_function(tx, [configuration], {}) for configuration in configurations]
+        return UsingVariable(self.kernel, self.kwargs | given, grids)
+
+    def call_function(self, tx: Any, args: Any, kwargs: Any) -> Any:
+        kernel, tracer = self.kernel.value, _DynamoTracer(tx)
+        with _breaking_on_errors():
+            if self.grids:
+                options = {"grid": TracedGrids(tuple(map(tracer.plain, self.grids)))}
+            else:
+                options = {name: tracer.plain(value) for name, value in self.kwargs.items()}
+            given = by_name(kernel, args, kwargs)
+            record(tracer, kernel, options, {name: tracer.argument(kernel, name, x) for name, x in given.items()})
+        return variables.ConstantVariable.create(None)
+
+
+def _is_tensor(variable: Any) -> bool:
+    return isinstance(variable, variables.TensorVariable) and not isinstance(variable, variables.NumpyNdarrayVariable)
+
+
+class _DynamoTracer(Tracer):
+    """Converts between Dynamo's variables and plain values, for one call."""
+
+    def __init__(self, tx: Any) -> None:
+        self.may_be_saved = tx.output.export or torch.compiler.is_exporting()
+        self._tx = tx
+        self._variables: dict[int, Any] = {}  # by the identity of their fake tensors and symbolic numbers
+
+    def apply(self, function: Callable[..., Any], *args: Any) -> Any:
+        in_graph = variables.TorchInGraphFunctionVariable(function)
+        return self.plain(in_graph.call_function(self._tx, [self._variable(value) for value in args], {}))
+
+    def is_input(self, tensor: Any) -> bool:
+        return not self.may_be_saved and storage_of(tensor) in self._storages_of_inputs
+
+    @functools.cached_property
+    def _storages_of_inputs(self) -> set[Any]:
+        found = set()
+        for tracked in self._tx.output.tracked_fakes:
+            if isinstance(tracked.fake, torch.Tensor):
+                with contextlib.suppress(NotImplementedError):  # a sparse tensor has none
+                    found.add(storage_of(tracked.fake))
+        return found
+
+    def _variable(self, value: Any) -> Any:
+        if isinstance(value, list):
+            return variables.ListVariable([self._variable(item) for item in value])
+        return self._variables[id(value)] if id(value) in self._variables else variables.ConstantVariable.create(value)
+
+    def argument(self, kernel: Any, name: str, variable: Any) -> Any:
+        """Like `plain`, but a graph must not keep an array that is not PyTorch's, nor skip an adapter."""
+        is_tensor = name == "splits" or any(p.name == name and p.is_tensor for p in kernel._definition.parameters)
+        if not is_tensor or _is_tensor(variable) or isinstance(variable, PartitionVariable):
+            return self.plain(variable)
+        if variable.python_type() is foreign.ForeignPartition:
+            array, shape = (variable.var_getattr(self._tx, part) for part in ("_array", "shape"))
+            return traced_partition(self.argument(kernel, name, array), self.plain(shape))
+        if not variable.is_python_constant() and not isinstance(variable, variables.SymNodeVariable):
+            raise TypeError(not_traceable(kernel, name, variable.python_type()))
+        return self.plain(variable)
+
+    def plain(self, variable: Any) -> Any:
+        """Return a variable's value. Its tensors are fake, and its numbers may be symbolic."""
+        if isinstance(variable, variables.LazyVariableTracker) and not variable.is_realized():
+            if isinstance(value := variable.peek_value(), np.generic | np.ndarray):  # Dynamo would make it a tensor
+                return self._guarded(value, variable.source)
+        variable = variable.realize()
+        if isinstance(variable, variables.NumpyNdarrayVariable):
+            return self._numpy_scalar(variable)
+        if isinstance(variable, variables.TensorVariable):
+            return self._noted(variable.as_proxy().node.meta["example_value"], variable)
+        if isinstance(variable, variables.SymNodeVariable):
+            return self._number(variable)
+        if isinstance(variable, PartitionVariable):
+            return traced_partition(*map(self.plain, (*variable.args, *variable.kwargs.values())))
+        if isinstance(variable, TypedValueVariable):
+            dtype, parts = variable.function.value, tuple(map(self.plain, variable.args))
+            named = {name: self.plain(value) for name, value in variable.kwargs.items()}
+            return TracedValue(dtype, bind(dtype, parts, named) if named else parts)
+        if variable.python_type() in (tuple, list, torch.Size) and isinstance(variable, variables.BaseListVariable):
+            return tuple(map(self.plain, variable.items))
+        value = self.constant(variable)
+        if adapted(value) is not value:
+            raise TypeError(f"a graph cannot hold a {type(value).__name__}, which is an argument only by its adapter")
+        return value
+
+    def _number(self, variable: Any) -> Any:
+        number = variable.sym_num
+        is_from_a_float = any(not symbol.is_integer for symbol in free_symbols(number))
+        if is_from_a_float and not has_free_unbacked_symbols(number):
+            return self.constant(variable)  # as for any operator, but PyTorch would trace twice to find that out
+        return self._noted(number, variable)
+
+    def _noted(self, value: Any, variable: Any) -> Any:
+        self._variables[id(value)] = variable
+        return value
+
+    def constant(self, variable: Any) -> Any:
+        """Return a variable's real value, for which alone the graph then holds."""
+        variable = variable.realize()
+        if isinstance(variable, variables.SymNodeVariable):
+            return variable.evaluate_expr(self._tx.output)
+        if isinstance(variable, variables.ConstantVariable | DTypeVariable):
+            return variable.value
+        if isinstance(variable, variables.NumpyNdarrayVariable):
+            return self._numpy_scalar(variable)
+        if isinstance(variable, variables.TensorVariable):
+            raise TypeError("a tensor reaches a kernel only as an argument, and not inside a constant")
+        if variable.source is not None:
+            return self._at(variable.source)
+        if isinstance(variable, variables.NestedUserFunctionVariable):
+            return self._function(variable)
+        if isinstance(variable, variables.FunctoolsPartialVariable):
+            return self._call(functools.partial, [variable.func, *variable.args], variable.keywords)
+        if isinstance(variable, TypedValueVariable):
+            return self._call(variable.function.value, variable.args, variable.kwargs)
+        if isinstance(variable, variables.TupleVariable | variables.ListVariable):
+            return variable.python_type()(map(self.constant, variable.items))
+        if isinstance(variable, variables.ConstDictVariable):
+            return {self.constant(key.vt): self.constant(value) for key, value in variable.items.items()}
+        if not variable.is_python_constant():
+            kind = variable.python_type_name()
+            raise TypeError(f"a graph cannot hold a {kind} that is made while tracing; make it beforehand")
+        return variable.as_python_constant()
+
+    def _call(self, function: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
+        return function(*map(self.constant, args), **{name: self.constant(value) for name, value in kwargs.items()})
+
+    def _function(self, variable: Any) -> types.FunctionType:
+        """Make the function that a `lambda` or a `def` in the traced code stands for."""
+        cells = variable.closure.items if variable.closure is not None else ()
+        contents = [self.constant(self._tx.output.side_effects.load_cell(cell)) for cell in cells]
+        defaults, keyword_defaults = (
+            None if given is None else self.constant(given) for given in (variable.defaults, variable.kwdefaults)
+        )
+        closure = tuple(map(types.CellType, contents))
+        function = types.FunctionType(variable.get_code(), variable.f_globals, None, defaults, closure)
+        function.__kwdefaults__ = keyword_defaults
+        return function
+
+    def _numpy_scalar(self, variable: Any) -> Any:
+        if not isinstance(variable.source, NumpyTensorSource):
+            raise TypeError("a graph cannot hold a NumPy value that is made while tracing; call a type, as tw.int32(n)")
+        return self._at(variable.source.base)
+
+    def _at(self, source: Any) -> Any:
+        scope = {"L": self._tx.output.local_scope, "G": self._tx.output.global_scope}
+        return self._guarded(source.get_value(scope, {}, {}), source)
+
+    def _guarded(self, value: Any, source: Any) -> Any:
+        """Have Dynamo trace again if `source` later gives another constant. It would compare only a function's code."""
+
+        def is_same(other: Any) -> bool:
+            return other is value or constant_key(other) == constant_key(value)
+
+        def SAME_CONSTANT(builder: Any, guard: Any) -> None:  # noqa: N802
+            why = f"{source.name} is the same constant of a kernel"
+            builder.get_guard_manager(guard).add_lambda_guard(is_same, [why], guard.user_stack)
+
+        install_guard(source.make_guard(SAME_CONSTANT))
+        return value
