@@ -12,14 +12,16 @@ from tilewright.tensors.hooks import when_imported
 
 # Set while PyTorch traces an operator with fake tensors, to learn the shapes of its results.
 TRACING: ContextVar[bool] = ContextVar("tracing", default=False)
+# The tensor classes whose memory we trust. A subclass's may be anything or, if it is fake, nothing.
+PLAIN_CLASSES: dict[Any, bool] = {}
 
 
 class Interceptor(Protocol):
-    """Takes over from host code while PyTorch traces it. A result of None or False leaves the call to the usual code."""
+    """Takes over from host code while PyTorch traces it. A result of None or False leaves a call to the usual code."""
 
     def partition(self, array: Any, shape: Any, splits: Any) -> Any: ...
-    def using(self, kernel: Any, **options: Any) -> Any: ...
-    def launch(self, kernel: Any, args: Any, keywords: dict[str, Any]) -> bool: ...
+    def launch(self, definition: Any, options: Any, grid: Any, values: list[Any]) -> bool: ...
+    def launch_tuned(self, kernel: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> bool: ...
 
 
 class Interception:
@@ -27,9 +29,8 @@ class Interception:
 
 
 def interceptor() -> Interceptor | None:
-    """Return the interceptor if PyTorch is tracing the Python code that runs, and otherwise None."""
-    found = Interception.interceptor
-    return found if found and (TRACING.get() or _is_making_a_graph()) else None
+    """Return the interceptor if PyTorch is making a graph of the Python code that runs, and otherwise None."""
+    return Interception.interceptor if Interception.interceptor and _is_making_a_graph() else None
 
 
 def is_tensor(x: Any) -> bool:
@@ -37,7 +38,9 @@ def is_tensor(x: Any) -> bool:
 
 
 def is_symbolic(x: Any) -> bool:
-    """Whether this is a number that PyTorch is tracing, such as a dynamic size."""
+    """Whether this is, or holds, a number that PyTorch is tracing, such as a dynamic size."""
+    if isinstance(x, tuple | list):
+        return any(map(is_symbolic, x))
     torch = sys.modules.get("torch")
     return torch is not None and isinstance(x, torch.SymInt | torch.SymFloat | torch.SymBool)
 
@@ -67,7 +70,7 @@ def refuse_transformed(x: Any) -> None:
 
 def address_of(x: Any) -> int:
     """Return a tensor's address. Fake, meta and distributed tensors have no memory of their own, and are refused."""
-    may_lack_storage = type(x) not in plain_classes() or x._is_zerotensor()
+    may_lack_storage = type(x) not in PLAIN_CLASSES or x._is_zerotensor()
     if x.is_meta or (may_lack_storage and x.numel() and not _has_storage(x)):
         kind = "a meta tensor" if x.is_meta else f"this {type(x).__name__}"
         raise ValueError(f"{kind} has no memory of its own; pass a plain tensor")
@@ -99,15 +102,9 @@ def forward_mode() -> Any:
     return sys.modules["torch"].autograd.forward_ad
 
 
-def plain_classes() -> dict[type, bool]:
-    """Return the tensor classes whose memory we trust. A subclass's may be anything or, if it is fake, nothing."""
-    torch = sys.modules["torch"]
-    return {torch.Tensor: True, torch.nn.Parameter: True}
-
-
-def is_plain_on_gpu(x: Any) -> bool:
-    """Whether its shape, strides, type, device and negation say everything about it."""
-    return is_tensor(x) and type(x) in plain_classes() and x.is_cuda and not x.is_complex()
+def is_jit_tracing() -> Any:
+    """A function that says whether `torch.jit.trace` is running."""
+    return sys.modules["torch"]._C._is_tracing
 
 
 @functools.cache
@@ -136,7 +133,9 @@ def keep_for(handle: int, tensors: tuple[Any, ...]) -> None:
         tensor.record_stream(_stream(handle, tensor.get_device()))
 
 
-def _watch_captures(torch: Any) -> None:
+def _adapt_to(torch: Any) -> None:
+    PLAIN_CLASSES.update({torch.Tensor: True, torch.nn.Parameter: True})
+
     def start() -> None:
         PyTorch.is_capturing = torch._C._cuda_isCurrentStreamCapturing
         PyTorch.current_stream = current_stream()
@@ -144,4 +143,4 @@ def _watch_captures(torch: Any) -> None:
     torch.cuda._lazy_call(start)  # not before PyTorch starts CUDA itself, which asking for a stream would do
 
 
-when_imported("torch", _watch_captures)
+when_imported("torch", _adapt_to)

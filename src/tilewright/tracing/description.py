@@ -32,7 +32,7 @@ from tilewright.launch import pickling
 from tilewright.launch.kernel import Kernel
 from tilewright.launch.tuning import TunedKernel
 from tilewright.launch.tuning_keys import stable_text
-from tilewright.tracing.references import name_of, reference_to
+from tilewright.tracing.references import reference_to
 from tilewright.tracing.stand_ins import TracedGrids, TracedPartition, TracedValue
 from tilewright.tracing.tracer import Tracer
 
@@ -114,17 +114,13 @@ class Description:
 
 
 def _as_declared(kernel: Kernel | TunedKernel) -> tuple[Any, dict[str, Any]]:
-    """Undo `using` if that gives a kernel with a name. Return the kernel, and the options to give it."""
-    if name_of(kernel):
-        return kernel, {}
+    """Undo `using`, if that gives a kernel with a name. Return the kernel, and the options to give it but its grid."""
     declared = pickling.named(kernel._definition.function)
     if isinstance(kernel, TunedKernel):
-        if isinstance(declared, TunedKernel) and declared._configurations is kernel._configurations:
-            return declared, {"grid": kernel._grid}
-        return kernel, {}
+        is_a_version = isinstance(declared, TunedKernel) and declared._kernels is kernel._kernels
+        return declared if is_a_version else kernel, {}
     declared = declared.kernel if isinstance(declared, TunedKernel) else declared
     if not isinstance(declared, Kernel) or declared._definition is not kernel._definition:
         return kernel, {}
-    own = kernel._options
-    options = {"grid": own.grid, "threads": own.threads or None, **own.hints._asdict()}
-    return declared, {name: value for name, value in options.items() if value is not None}
+    wanted, usual = ({"threads": each._options.threads, **each._options.hints._asdict()} for each in (kernel, declared))
+    return declared, {name: value for name, value in wanted.items() if value != usual[name]}

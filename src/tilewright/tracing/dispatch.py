@@ -6,29 +6,15 @@ from typing import Any
 
 import torch
 
-from tilewright.launch.kernel import Kernel
+from tilewright.launch.definition import Definition
+from tilewright.launch.kernel import Kernel, version
+from tilewright.launch.options import Options
 from tilewright.launch.signature import adapted
 from tilewright.launch.tuning import TunedKernel
 from tilewright.tensors import foreign, pytorch
 from tilewright.tracing.recording import by_name, record, traced_partition
 from tilewright.tracing.stand_ins import TracedGrids, TracedPartition
 from tilewright.tracing.tracer import Tracer
-
-
-class TracedKernel:
-    """The result of `using`, where its options may depend on symbolic sizes."""
-
-    def __init__(self, kernel: Kernel | TunedKernel, options: dict[str, Any]) -> None:
-        self._kernel, self._options = kernel, options
-
-    def using(self, **options: Any) -> TracedKernel:
-        return TracedKernel(self._kernel, self._options | _given(self._kernel, options))
-
-    def __call__(self, /, *args: Any, **keywords: Any) -> None:
-        if not pytorch.TRACING.get():
-            record(
-                Tracer(), self._kernel, self._options, _stand_ins(self._kernel, by_name(self._kernel, args, keywords))
-            )
 
 
 class DispatchInterceptor:
@@ -39,43 +25,30 @@ class DispatchInterceptor:
             return None
         return traced_partition(array, shape, splits.clone() if isinstance(splits, torch.Tensor) else splits)
 
-    def using(self, kernel: Kernel | TunedKernel, **options: Any) -> TracedKernel | None:
-        options = _given(kernel, options)
-        return TracedKernel(kernel, options) if _is_symbolic(list(options.values())) else None
+    def launch(self, definition: Definition, options: Options, grid: Any, values: list[Any]) -> bool:
+        given = {p.name: x for p, x in zip(definition.parameters, values, strict=True) if x is not p.default}
+        return _record_if_seen(version(definition, options._replace(cautious=False)), grid, given)
 
-    def launch(self, kernel: Kernel | TunedKernel, args: Any, keywords: dict[str, Any]) -> bool:
-        if pytorch.TRACING.get():
-            return True
-        defaults = {parameter.name: parameter.default for parameter in kernel._definition.parameters}
-        given = by_name(kernel, args, keywords)
-        if isinstance(kernel, Kernel):  # whose entry has filled them in
-            given = {name: value for name, value in given.items() if value is not defaults[name]}
-        arguments = _stand_ins(kernel, given)
-        if not any(isinstance(x, torch.Tensor | TracedPartition) or _is_symbolic(x) for x in arguments.values()):
-            return False
-        record(Tracer(), kernel, {}, arguments)
-        return True
+    def launch_tuned(self, kernel: TunedKernel, args: tuple[Any, ...], keywords: dict[str, Any]) -> bool:
+        grid = kernel._grid
+        if callable(grid):
+            grid = TracedGrids(tuple(map(grid, kernel._configurations)))
+        return _record_if_seen(kernel, grid, by_name(kernel, args, keywords))
 
 
-def _given(kernel: Kernel | TunedKernel, options: dict[str, Any]) -> dict[str, Any]:
-    given = {name: value for name, value in options.items() if value is not None}
-    if isinstance(kernel, TunedKernel) and callable(grid := given.get("grid")):
-        given["grid"] = TracedGrids(tuple(map(grid, kernel._configurations)))
-    return given
-
-
-def _is_symbolic(value: Any) -> bool:
-    if isinstance(value, tuple | list):
-        return any(map(_is_symbolic, value))
-    return pytorch.is_symbolic(value) or isinstance(value, TracedGrids)
-
-
-def _stand_ins(kernel: Kernel | TunedKernel, arguments: dict[str, Any]) -> dict[str, Any]:
+def _record_if_seen(kernel: Kernel | TunedKernel, grid: Any, given: dict[str, Any]) -> bool:
+    """A launch on nothing of PyTorch's is no concern of the graph's, and runs."""
     constants = [parameter.name for parameter in kernel._definition.parameters if parameter.kind == "const"]
+    arguments = {name: x if name in constants else _stand_in(adapted(x)) for name, x in given.items()}
+    values = [grid, *arguments.values()]
+    if not pytorch.is_symbolic(values) and not any(isinstance(x, torch.Tensor | TracedPartition) for x in values):
+        return False
+    grid = tuple(grid) if isinstance(grid, tuple) else grid
+    record(Tracer(), kernel, {} if grid is None else {"grid": grid}, arguments)
+    return True
 
-    def stand_in(value: Any) -> Any:
-        if type(value) is foreign.ForeignPartition and isinstance(value._array, torch.Tensor):
-            return traced_partition(value._array, value.shape)
-        return value
 
-    return {name: value if name in constants else stand_in(adapted(value)) for name, value in arguments.items()}
+def _stand_in(value: Any) -> Any:
+    if isinstance(value, foreign.ForeignPartition) and isinstance(value._array, torch.Tensor):
+        return traced_partition(value._array, value.shape)
+    return value

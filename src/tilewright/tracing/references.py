@@ -26,7 +26,7 @@ def reference_to(value: Any, *, may_be_saved: bool) -> str:
     A token is random if the graph `may_be_saved`, so that another process cannot mistake it. Otherwise it is a count,
     which lets PyTorch's caches hit: they are asked only after tracing, when the text means this process's object.
     """
-    if name := name_of(value):
+    if name := _name_of(value):
         candidates = (name if count == 1 else f"{name}#{count}" for count in itertools.count(1))
     else:
         label = getattr(value, "__qualname__", type(value).__name__)
@@ -37,7 +37,7 @@ def reference_to(value: Any, *, may_be_saved: bool) -> str:
         )
 
 
-def name_of(value: Any) -> str | None:
+def _name_of(value: Any) -> str | None:
     """The name under which another process would find this very object, if it has one."""
     module, name = getattr(value, "__module__", None), getattr(value, "__qualname__", None)
     candidates = [f"tilewright:{getattr(value, '__name__', None)}", f"{module}:{name}"]

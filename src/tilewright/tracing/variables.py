@@ -40,19 +40,20 @@ from tilewright.tracing.tracer import Tracer
 
 
 def install() -> None:
-    def by_identity(kind: type) -> Callable[..., Any]:
+    def wrapper(kind: type, guard: Any) -> Callable[..., Any]:
         def wrap(builder: Any, value: Any) -> Any:
-            builder.install_guards(GuardBuilder.ID_MATCH)
+            builder.install_guards(guard)
             return kind(value, source=builder.source)
 
         return wrap
 
     for traces_numpy in (False, True):
         by_type = VariableBuilder._type_dispatch_impl(traces_numpy)
-        by_type[Kernel] = by_type[TunedKernel] = by_identity(KernelVariable)
-        by_type[DType] = by_identity(DTypeVariable)
-    VariableBuilder._id_dispatch()[id(foreign.partition)] = by_identity(PartitionFunctionVariable)
-    VariableBuilder._id_dispatch()[id(target_info)] = by_identity(TargetInfoVariable)
+        by_type[Kernel] = by_type[TunedKernel] = wrapper(KernelVariable, GuardBuilder.TYPE_MATCH)
+        by_type[DType] = wrapper(DTypeVariable, GuardBuilder.ID_MATCH)
+    by_identity = VariableBuilder._id_dispatch()
+    by_identity[id(foreign.partition)] = wrapper(PartitionFunctionVariable, GuardBuilder.ID_MATCH)
+    by_identity[id(target_info)] = wrapper(TargetInfoVariable, GuardBuilder.ID_MATCH)
 
 
 def _break_graph(why: str) -> NoReturn:
@@ -75,11 +76,20 @@ class KernelVariable(variables.UserDefinedObjectVariable):
 
     def call_method(self, tx: Any, name: str, args: Any, kwargs: Any) -> Any:
         if name in ("using", "__call__"):
-            return UsingVariable(self, {}, {}).call_method(tx, name, args, kwargs)
+            return UsingVariable(self, {}).call_method(tx, name, args, kwargs)
         return super().call_method(tx, name, args, kwargs)
 
     def call_function(self, tx: Any, args: Any, kwargs: Any) -> Any:
         return self.call_method(tx, "__call__", args, kwargs)
+
+    def guard_all_but_grid(self) -> None:
+        """`using(grid=...)` may give a new kernel each time, so guard on what those kernels share."""
+        shared = "_kernels" if isinstance(self.value, TunedKernel) else "_dispatcher"
+        install_guard(AttrSource(self.source, shared).make_guard(GuardBuilder.ID_MATCH))
+
+    def field(self, tx: Any, *path: str) -> Any:
+        value, source = functools.reduce(getattr, path, self.value), functools.reduce(AttrSource, path, self.source)
+        return VariableTracker.build(tx, value, source)
 
 
 class DTypeVariable(variables.UserDefinedObjectVariable):
@@ -144,11 +154,11 @@ class PartitionVariable(_CallVariable):
 
 
 class UsingVariable(_CallVariable):
-    """`kernel.using(**kwargs)`. `grids` has what a tuned kernel's `grid` function gave for each configuration."""
+    """The result of `kernel.using(**kwargs)`."""
 
-    def __init__(self, kernel: KernelVariable, kwargs: dict[str, Any], grids: Any, **options: Any) -> None:
+    def __init__(self, kernel: KernelVariable, kwargs: dict[str, Any], **options: Any) -> None:
         super().__init__(variables.GetAttrVariable(kernel, "using"), [], kwargs, **options)
-        self.kernel, self.grids = kernel, grids
+        self.kernel = kernel
 
     def python_type(self) -> type:
         return type(self.kernel.value)
@@ -158,33 +168,37 @@ class UsingVariable(_CallVariable):
 
     def call_method(self, tx: Any, name: str, args: Any, kwargs: Any) -> Any:
         if name == "using":
-            return self._using(tx, args, kwargs)
+            return self._using(args, kwargs)
         if name == "__call__":
             return self.call_function(tx, args, kwargs)
         return super().call_method(tx, name, args, kwargs)
 
-    def _using(self, tx: Any, args: Any, kwargs: Any) -> Any:
-        kernel = self.kernel.value
+    def _using(self, args: Any, kwargs: Any) -> Any:
         with _breaking_on_errors():
-            inspect.signature(kernel.using).bind(*args, **kwargs)
-        given = {name: value for name, value in kwargs.items() if not value.is_constant_none()}
-        grid, grids = given.get("grid"), []
-        if isinstance(kernel, TunedKernel) and grid is not None and issubclass(grid.python_type(), Callable):
-            source = AttrSource(self.kernel.source, "_configurations")
-            configurations = VariableTracker.build(tx, kernel._configurations, source).items
-            grids = [grid.call_function(tx, [configuration], {}) for configuration in configurations]
-        return UsingVariable(self.kernel, self.kwargs | given, grids)
+            inspect.signature(self.kernel.value.using).bind(*args, **kwargs)
+        is_tuned = isinstance(self.kernel.value, TunedKernel)  # for which None removes an option
+        given = {name: value for name, value in kwargs.items() if is_tuned or not value.is_constant_none()}
+        return UsingVariable(self.kernel, self.kwargs | given)
 
     def call_function(self, tx: Any, args: Any, kwargs: Any) -> Any:
         kernel, tracer = self.kernel.value, _DynamoTracer(tx)
         with _breaking_on_errors():
-            if self.grids:
-                options = {"grid": TracedGrids(tuple(map(tracer.plain, self.grids)))}
-            else:
-                options = {name: tracer.plain(value) for name, value in self.kwargs.items()}
-            given = by_name(kernel, args, kwargs)
-            record(tracer, kernel, options, {name: tracer.argument(kernel, name, x) for name, x in given.items()})
+            arguments = {name: tracer.argument(kernel, name, x) for name, x in by_name(kernel, args, kwargs).items()}
+            options = {name: tracer.plain(value) for name, value in self.kwargs.items() if name != "grid"}
+            if (grid := self._grid(tx, tracer)) is not None or "grid" in self.kwargs:
+                options["grid"] = grid
+            record(tracer, kernel, options, arguments)
+        self.kernel.guard_all_but_grid()
         return variables.ConstantVariable.create(None)
+
+    def _grid(self, tx: Any, tracer: _DynamoTracer) -> Any:
+        is_tuned = isinstance(self.kernel.value, TunedKernel)
+        own = ("_grid",) if is_tuned else ("_options", "grid")
+        grid = self.kwargs["grid"] if "grid" in self.kwargs else self.kernel.field(tx, *own)
+        if not is_tuned or not issubclass(grid.python_type(), Callable):  # type: ignore[arg-type]
+            return tracer.plain(grid)
+        configurations = self.kernel.field(tx, "_configurations").items
+        return TracedGrids(tuple(tracer.plain(grid.call_function(tx, [each], {})) for each in configurations))
 
 
 def _is_tensor(variable: Any) -> bool:
