@@ -92,6 +92,8 @@ class Dispatcher:
             raise definition.refuse_arguments(values, extra, unknown)
         if pytorch.TRACING.get():
             return
+        if (interceptor := pytorch.interceptor()) and interceptor.launch(definition, self.options, grid, values):
+            return
         serving, values = definition.unsplit(definition.adapted(values))
         if serving is not definition:
             self._entry_with_splits(grid)(*values[: definition.positional], **serving.keywords(values))

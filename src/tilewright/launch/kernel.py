@@ -15,6 +15,7 @@ from tilewright.launch.forms import Choice, Compiled, Form, compiled
 from tilewright.launch.memo import remember
 from tilewright.launch.options import Options, block_shape, with_hints
 from tilewright.launch.targets import Destination, destination_of
+from tilewright.tensors import pytorch
 from tilewright.tensors.geometry import Shape, as_shape
 
 _MAX_VERSIONS, _MAX_GRIDS = 256, 64
@@ -64,7 +65,7 @@ class Kernel:
             except (KeyError, TypeError):
                 kernel = self._with_hints(*hints)
             grid = self._options.grid if grid is None else grid
-        return kernel if grid is None else kernel._with_grid(as_shape(grid))
+        return kernel if grid is None else kernel._with_grid(as_shape(grid, is_grid=True))
 
     def _with_hints(self, warps: Any, stages: Any, cluster: Any, split: Any, threads: Any) -> Kernel:
         own = self._options
@@ -76,6 +77,8 @@ class Kernel:
             threads=own.threads if threads is None else block_shape(threads),
         )
         given = warps, stages, cluster, split, tuple(threads) if isinstance(threads, list) else threads
+        if pytorch.is_symbolic(given):  # which has no hash
+            return version(self._definition, options)
         return remember(self._hinted, given, version(self._definition, options), _MAX_VERSIONS)
 
     def _with_grid(self, grid: Shape) -> Kernel:

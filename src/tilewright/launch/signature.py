@@ -20,6 +20,7 @@ from tilewright.frontend.build import Scalar
 from tilewright.frontend.constants import MISSING, attribute_or_missing
 from tilewright.language.atomics import Atomic
 from tilewright.language.views import In, Out
+from tilewright.tensors import pytorch
 
 if TYPE_CHECKING:
     Const = Any
@@ -77,6 +78,8 @@ class Parameter(NamedTuple):
                 raise TypeError
             number = dtypes.literal(operator.index(value) if isinstance(value, np.integer) else value, dtype)
         except TypeError:
+            if pytorch.is_symbolic(value):
+                return value  # for the tracer, which the slow path calls
             raise TypeError(f"`{self.name}` takes {self.shown}, not {reprlib.repr(value)}") from None
         except (ValueError, OverflowError) as error:
             raise ValueError(f"`{self.name}`: {error}") from None

@@ -138,6 +138,8 @@ class TunedKernel:
         """Choose for these very arguments, and leave a shortcut for others of the class that `key` names."""
         if pytorch.TRACING.get():
             return
+        if (interceptor := pytorch.interceptor()) and interceptor.launch_tuned(self, args, options):
+            return
         given = self._given(args, options)
         number, is_for_class = self._choose(given)
         kernel, values = self._bind(number, given)

@@ -9,7 +9,7 @@ from typing import Any
 from tilewright.backends.cuda.setting import Memory
 from tilewright.frontend.constants import constant_key
 from tilewright.tensors import foreign, pytorch
-from tilewright.tensors.geometry import Shape, as_shape
+from tilewright.tensors.geometry import Shape, SymbolicGrid, as_shape
 from tilewright.tensors.partitions import Partition, SplitPartition
 from tilewright.tensors.tensor import Tensor
 
@@ -49,7 +49,8 @@ def stable_text(value: Any) -> str:
 def grid_class(grid: Any) -> Any:
     if grid is None or callable(grid):
         return stable_text(grid)
-    return tuple(map(_rounded_up, as_shape(grid)))
+    sizes = as_shape(grid, is_grid=True)
+    return sizes if sizes.__class__ is SymbolicGrid else tuple(map(_rounded_up, sizes))
 
 
 def _quick_class(value: Any) -> Any:

@@ -82,6 +82,8 @@ def partition(x: Any, shape: Any, *, splits: Any = None) -> Partition | ForeignP
             return made
     if isinstance(x, Tensor):
         return x.partition(shape, splits=splits)
+    if (interceptor := pytorch.interceptor()) and (traced := interceptor.partition(x, shape, splits)):
+        return traced
     return ForeignPartition(x, shape) if splits is None else ForeignSplits(x, shape, splits)
 
 

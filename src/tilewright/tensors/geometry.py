@@ -11,6 +11,7 @@ from tilewright.axes import MAX_LENGTH
 from tilewright.dtypes import DType, words_of
 from tilewright.runtime.device import Device
 from tilewright.runtime.overlap import Strided, reach
+from tilewright.tensors import pytorch
 
 Shape = tuple[int, ...]
 MAX_RANK = 32
@@ -96,7 +97,17 @@ def integers(numbers: Any, what: str) -> Shape:
     return tuple(_integer(n, what) for n in (numbers if isinstance(numbers, tuple | list) else (numbers,)))
 
 
-def as_shape(shape: Any) -> Shape:
+class SymbolicGrid(tuple[Any, ...]):
+    """A grid with sizes that PyTorch is tracing. Those have no hash, and comparing them would fix their values."""
+
+    def __hash__(self) -> int:
+        return id(self)
+
+    def __eq__(self, other: object) -> bool:
+        return self is other
+
+
+def as_shape(shape: Any, is_grid: bool = False) -> Shape:
     if shape.__class__ is int and shape >= 0:
         return (shape,)
     if shape.__class__ is tuple:
@@ -105,6 +116,8 @@ def as_shape(shape: Any) -> Shape:
                 break
         else:
             return shape
+    if is_grid and pytorch.is_symbolic(shape):
+        return SymbolicGrid(shape if isinstance(shape, tuple | list) else (shape,))
     sizes = integers(shape, "a size")
     if any(size < 0 for size in sizes):
         raise ValueError(f"a size cannot be negative, as in {sizes}")
