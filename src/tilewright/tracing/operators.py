@@ -6,6 +6,7 @@ import functools
 from typing import Any
 
 import torch
+from torch._subclasses.functional_tensor import FunctionalTensorMode
 
 from tilewright.tracing.replay import launcher_for
 
@@ -21,6 +22,12 @@ def _run(call: str, written: list[Any], read: list[Any], integers: list[int], fl
 
 def _skip(*operands: Any) -> None:
     """A launch has no result whose shape PyTorch would need."""
+
+
+def _functionalise(mode: Any, operator: Any, types: Any, operands: Any, keywords: Any) -> Any:
+    """Bump the outputs' versions while tracing, as a launch does, so that autograd sees a saved tensor change."""
+    torch.autograd.graph.increment_version(operands[1])
+    return mode.__torch_dispatch__(operator, types, operands, keywords)
 
 
 def _refuse(why: str, *operands: Any) -> None:
@@ -44,5 +51,6 @@ def _define(name: str, annotation: str) -> Any:
 
 
 launch = _define("launch", "(a!)")
+torch.library.register_torch_dispatch(launch, FunctionalTensorMode, _functionalise, lib=_LIBRARY)
 # A kernel with no output only asserts or prints, so nothing else would keep it in a graph.
 launch_for_effect = torch.fx.node.has_side_effect(_define("launch_for_effect", ""))

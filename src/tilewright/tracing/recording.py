@@ -56,7 +56,9 @@ def _require_traceable(kernel: Kernel | TunedKernel, name: str, value: Any) -> N
     for part in (value.array, value.splits) if isinstance(value, TracedPartition) else (value,):
         if isinstance(part, torch.Tensor):
             pytorch.refuse_transformed(part)
-        elif isinstance(part, Partition | foreign.ForeignPartition | foreign.ForeignSplits) or _is_memory(kernel, name, part):
+        elif isinstance(part, Partition | foreign.ForeignPartition | foreign.ForeignSplits) or _is_memory(
+            kernel, name, part
+        ):
             raise TypeError(not_traceable(kernel, name, type(part)))
 
 
