@@ -68,7 +68,7 @@ def result_of(kernel, x, *args, **options):
 
 def scalars(x):
     n, y = x.shape[0], x + 1
-    for by in (n, SEVEN, tw.int32(4)):
+    for by in (n, SEVEN, tw.int32(4), np.int32(2)):
         increase(tw.partition(y, 32), by)
     return [
         y,
@@ -234,6 +234,20 @@ def test_inductor_keeps_a_write_to_an_output_that_it_lays_out_anew(gpu):
         torch.testing.assert_close(torch.compile(model, fullgraph=True)(x, weight), model(x, weight), rtol=0, atol=10)
 
 
+def test_inductor_copies_the_right_elements_of_a_tensor_at_an_offset(gpu):
+    def model(x):
+        tail, strided, old = (x * 2)[3:].clone(), x[3:].clone(), x.clone()
+        increase(tw.partition(tail[1:], 32), 100)
+        increase(tw.partition(strided[::2], 32), 100)
+        increase(tw.partition(x, 32), 100)
+        return tail + 1, strided + 1, x + old
+
+    traced = compiled(model, "inductor")
+    for start in (4, 0):
+        given, expected = (torch.arange(20.0, device=gpu)[start:][:12] for _ in range(2))
+        torch.testing.assert_close((traced(given), given), (model(expected), expected))
+
+
 def test_twenty_lengths_give_one_graph(real_device):
     def model(x):
         count, y = x.new_zeros(1, dtype=torch.int32), torch.empty_like(x)
@@ -365,6 +379,35 @@ def test_inputs_that_come_to_overlap_are_refused(real_device):
     assert memory.tolist() == [5] * 8 + [0] * 12
     with pytest.raises(tw.OwnershipError, match="`y` is written, and overlaps `x`"):
         traced(memory[:8], memory[4:12])
+
+
+def test_views_of_an_input_are_written_wherever_that_input_lies(real_device):
+    def model(y):
+        increase(tw.partition(y[1:, 1:], (2, 2)), 1)
+        increase(tw.partition(y[2:], (2, 2)), 10)
+
+    traced = torch.compile(model, fullgraph=True, backend="inductor" if real_device == "cuda" else "aot_eager")
+    for start in (0, 4, 8, 0):
+        given, expected = torch.zeros(40, device=real_device), torch.zeros(40, device=real_device)
+        traced(given[start:][:12].view(4, 3))
+        model(expected[start:][:12].view(4, 3))
+        assert torch.equal(given, expected)
+
+
+def test_a_launch_may_stand_in_a_branch_or_in_an_opaque_function(real_device):
+    opaque = torch.compiler.allow_in_graph(lambda x: doubled(x))
+
+    def model(x):
+        return torch.cond(x[0] > 0, doubled, lambda x: result_of(affine, x, 1, 3.0), (opaque(x),))
+
+    traced = compiled(model)
+    for first, expected in [(1.0, 4.0), (-1.0, -1.0)]:
+        assert traced(torch.full((3,), first, device=real_device)).tolist() == [expected] * 3
+
+
+@pytest.mark.parametrize("use", [lambda: 1 if tw.int32(0) else 2, lambda: 2 if tw.int32(3) == 3 else 1])
+def test_a_typed_value_keeps_its_meaning_outside_a_launch(use):
+    assert torch.compile(lambda x: x * use(), backend="eager")(torch.ones(1)).item() == 2
 
 
 def test_a_launch_with_no_output_is_kept(real_device):

@@ -89,9 +89,12 @@ def _is_making_a_graph() -> bool:
     if not dispatch_modes()._is_in_torch_dispatch_mode:
         return False
     torch, tracer = sys.modules["torch"], sys.modules.get("torch.fx.experimental.proxy_tensor")
-    # AOTAutograd first runs a function with no graph, to learn what it writes.
-    is_functionalising = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FUNCTIONAL) is not None
-    return is_functionalising or (tracer is not None and tracer.get_proxy_mode() is not None)
+    if tracer is not None and tracer.get_proxy_mode() is not None:
+        return True
+    # A compiler first runs a function with no graph, to learn its results' shapes and what it writes.
+    keys, mode = torch._C._TorchDispatchModeKey, torch._C._get_dispatch_mode
+    is_compiling = torch._guards.TracingContext.try_get() is not None
+    return mode(keys.FUNCTIONAL) is not None or (is_compiling and mode(keys.FAKE) is not None)
 
 
 def dispatch_modes() -> Any:

@@ -29,7 +29,7 @@ def storage_of(tensor: Any) -> StorageWeakRef:
 
 def views_to_keep_apart(tracer: Tracer, tensors: dict[str, tuple[Any, bool]]) -> list[list[Any]]:
     """Group the arguments that may overlap when the graph runs. `tensors` also says whether each is written."""
-    by_storage = defaultdict(list)
+    by_storage: dict[Any, list[Any]] = defaultdict(list)
     for name, (tensor, is_written) in tensors.items():
         # PyTorch does not trace again when a graph's inputs come to overlap, so they count as one storage.
         by_storage[None if tracer.is_input(tensor) else storage_of(tensor)].append((name, is_written, tensor))
@@ -74,12 +74,3 @@ def _require_apart(regions: Iterable[tuple[str, bool, Strided]]) -> None:
         if is_written and region.overlaps(other_region):
             advice = "To update in place, read the output's own piece with .load(); otherwise pass a copy."
             raise OwnershipError(f"`{name}` is written, and overlaps `{other}`. {advice}")
-
-
-def would_lose_a_write(written: list[Any]) -> bool:
-    """Whether two outputs share a storage without being views of one tensor, as after `detach()`.
-
-    PyTorch would then copy that storage for each of them, and keep only the last copy.
-    """
-    bases = {id(tensor if tensor._base is None else tensor._base) for tensor in written}
-    return len(bases) > len({storage_of(tensor) for tensor in written})

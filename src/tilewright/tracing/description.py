@@ -9,7 +9,7 @@ Exported programs store the text, so it is a format that we must keep reading. I
 
 Null, a bool, a number and a string stand for themselves, and a list for a tuple. Any other value has one key:
 
-    {"written": i}, {"read": i}, {"integers": i}, {"floats": i}   an item of that argument of the operator
+    {"written": i}, {"read": i}, {"integers": i}, {"floats": i}   one of those arguments of the operator
     {"bool": integer}
     {"partition": [tensor, shape, splits]}
     {"dtype": name}, {"torch": name}                              our element type, or PyTorch's
@@ -63,7 +63,7 @@ class Description:
 
     def operands(self) -> tuple[Any, ...]:
         floats = self.floats or None  # PyTorch cannot save an empty list of scalars
-        return json.dumps(self._fields), self.written, self.read, self.integers, floats
+        return json.dumps(self._fields), self.read, self.integers, floats, *self.written
 
     def _argument(self, name: str, kind: str | None, value: Any) -> Any:
         tensor = value.array if isinstance(value, TracedPartition) else value

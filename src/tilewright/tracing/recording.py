@@ -24,15 +24,12 @@ def record(tracer: Tracer, kernel: Kernel | TunedKernel, options: dict[str, Any]
     description = Description(tracer, kernel, options, arguments)
     for views in aliasing.views_to_keep_apart(tracer, description.named_tensors):
         description.keep_apart(views)
-    outputs = description.written
-    if not aliasing.would_lose_a_write(outputs):
-        tracer.apply(operators.launch if outputs else operators.launch_for_effect, *description.operands())
-        return
-    outputs = [tracer.apply(torch.detach, output) for output in outputs]
-    description.written = [tracer.apply(torch.clone, output) for output in outputs]
-    tracer.apply(operators.launch, *description.operands())
-    for output, copy in zip(outputs, description.written, strict=True):
-        tracer.apply(torch.ops.aten.copy_.default, output, copy)
+    for output in description.written:
+        tracer.note_output(output)
+    if (count := len(description.written)) > operators.MAX_OUTPUTS:
+        limit = f"a launch in a graph may have {operators.MAX_OUTPUTS}"
+        raise ValueError(f"`{kernel._definition.name}` has {count} outputs, and {limit}")
+    tracer.apply(operators.LAUNCHES[count], *description.operands())
 
 
 def by_name(kernel: Kernel | TunedKernel, args: Any, keywords: dict[str, Any]) -> dict[str, Any]:

@@ -18,3 +18,6 @@ class Tracer:
     def is_input(self, tensor: Any) -> bool:
         """Whether this is known to be a view of an input, in a graph that may be run on copies of those it writes."""
         return False
+
+    def note_output(self, tensor: Any) -> None:
+        """Learn of a tensor that the launch writes."""

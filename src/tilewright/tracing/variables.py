@@ -23,7 +23,7 @@ from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.source import AttrSource, NumpyTensorSource
 from torch._dynamo.variables import VariableTracker
 from torch._dynamo.variables.builder import VariableBuilder
-from torch.fx.experimental.symbolic_shapes import free_symbols, has_free_unbacked_symbols
+from torch.fx.experimental.symbolic_shapes import free_symbols, has_free_unbacked_symbols, statically_known_true
 
 from tilewright.dtypes import DType
 from tilewright.dtypes.host_data import bind
@@ -141,6 +141,13 @@ class TypedValueVariable(_CallVariable):
     def python_type(self) -> type:
         return type(self.function.value())
 
+    def call_method(self, tx: Any, name: str, *unused: Any) -> Any:
+        self.bool_impl(tx)
+
+    def bool_impl(self, tx: Any) -> Any:
+        """By default, Dynamo would take this number for true, and for unequal to every other."""
+        _break_graph(f"a value that tw.{self.function.value} makes while tracing can only be passed to a kernel")
+
 
 class PartitionVariable(_CallVariable):
     def python_type(self) -> type:
@@ -218,15 +225,22 @@ class _DynamoTracer(Tracer):
         return self.plain(in_graph.call_function(self._tx, [self._variable(value) for value in args], {}))
 
     def is_input(self, tensor: Any) -> bool:
-        return not self.may_be_saved and storage_of(tensor) in self._storages_of_inputs
+        return not self.may_be_saved and storage_of(tensor) in self._inputs
+
+    def note_output(self, tensor: Any) -> None:
+        """PyTorch places a view by its offset in its storage, but would not trace again for an input at another."""
+        for given in self._inputs.get(storage_of(tensor), ()):
+            if given.fake is not tensor and statically_known_true(given.fake.storage_offset() == 0):
+                _guard(given.source, lambda other: not other.storage_offset(), "begins its storage")
 
     @functools.cached_property
-    def _storages_of_inputs(self) -> set[Any]:
-        found = set()
-        for tracked in self._tx.output.tracked_fakes:
-            if isinstance(tracked.fake, torch.Tensor):
+    def _inputs(self) -> dict[Any, list[Any]]:
+        """The graph's tensor inputs, by their storage."""
+        found: dict[Any, list[Any]] = {}
+        for given in self._tx.output.tracked_fakes:
+            if isinstance(given.fake, torch.Tensor):
                 with contextlib.suppress(NotImplementedError):  # a sparse tensor has none
-                    found.add(storage_of(tracked.fake))
+                    found.setdefault(storage_of(given.fake), []).append(given)
         return found
 
     def _variable(self, value: Any) -> Any:
@@ -248,9 +262,9 @@ class _DynamoTracer(Tracer):
 
     def plain(self, variable: Any) -> Any:
         """Return a variable's value. Its tensors are fake, and its numbers may be symbolic."""
-        if isinstance(variable, variables.LazyVariableTracker) and not variable.is_realized():
-            if isinstance(value := variable.peek_value(), np.generic | np.ndarray):  # Dynamo would make it a tensor
-                return self._guarded(value, variable.source)
+        is_unread = isinstance(variable, variables.LazyVariableTracker) and not variable.is_realized()
+        if is_unread and isinstance(value := variable.peek_value(), np.generic | np.ndarray):
+            return self._guarded(value, variable.source)  # before Dynamo makes a tensor of it
         variable = variable.realize()
         if isinstance(variable, variables.NumpyNdarrayVariable):
             return self._numpy_scalar(variable)
@@ -326,9 +340,12 @@ class _DynamoTracer(Tracer):
         return function
 
     def _numpy_scalar(self, variable: Any) -> Any:
-        if not isinstance(variable.source, NumpyTensorSource):
-            raise TypeError("a graph cannot hold a NumPy value that is made while tracing; call a type, as tw.int32(n)")
-        return self._at(variable.source.base)
+        if isinstance(variable.source, NumpyTensorSource):
+            return self._at(variable.source.base)
+        known = variable.as_proxy().node.meta["example_value"].constant
+        if known is None or known.ndim:
+            raise TypeError("a graph cannot hold a NumPy value that is computed while tracing; pass a Python number")
+        return known.numpy()[()]
 
     def _at(self, source: Any) -> Any:
         scope = {"L": self._tx.output.local_scope, "G": self._tx.output.global_scope}
@@ -340,9 +357,12 @@ class _DynamoTracer(Tracer):
         def is_same(other: Any) -> bool:
             return other is value or constant_key(other) == constant_key(value)
 
-        def SAME_CONSTANT(builder: Any, guard: Any) -> None:  # noqa: N802
-            why = f"{source.name} is the same constant of a kernel"
-            builder.get_guard_manager(guard).add_lambda_guard(is_same, [why], guard.user_stack)
-
-        install_guard(source.make_guard(SAME_CONSTANT))
+        _guard(source, is_same, "is the same constant of a kernel")
         return value
+
+
+def _guard(source: Any, holds: Callable[[Any], bool], claim: str) -> None:
+    def tilewright_guard(builder: Any, guard: Any) -> None:
+        builder.get_guard_manager(guard).add_lambda_guard(holds, [f"{source.name} {claim}"], guard.user_stack)
+
+    install_guard(source.make_guard(tilewright_guard))
