@@ -44,7 +44,7 @@ _FINDER = _Finder()
 def _adapt(module: ModuleType, callback: Callable[[ModuleType], None]) -> None:
     try:
         callback(module)
-    except AttributeError as error:  # which must not fail the user's own import
+    except (AttributeError, ImportError) as error:  # which must not fail the user's own import
         warnings.warn(f"tilewright does not know this version of {module.__name__}: {error}", stacklevel=1)
 
 
