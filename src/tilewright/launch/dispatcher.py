@@ -24,7 +24,7 @@ from tilewright.launch.runner import Passed, Passing
 from tilewright.launch.specialisation import Plan
 from tilewright.launch.symbols import TooSpecificError
 from tilewright.lazy import cached_property
-from tilewright.tensors import foreign, pytorch
+from tilewright.tensors import foreign, pytorch, taping
 from tilewright.tensors.geometry import Shape
 
 _MAX_PLANS = 1024
@@ -89,6 +89,7 @@ class Dispatcher:
     ) -> None:
         """Serve a launch that is the first of its kind, is wrong, has splits, or has unusual arrays."""
         definition = self.definition
+        taping.spoil()
         if extra or unknown or any(value is MISSING for value in values):
             raise definition.refuse_arguments(values, extra, unknown)
         if pytorch.TRACING.get():

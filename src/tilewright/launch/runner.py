@@ -19,7 +19,7 @@ from tilewright.runtime.device import Device
 from tilewright.runtime.gpu import CudaDevice
 from tilewright.runtime.recording import CAPTURES, PyTorch
 from tilewright.runtime.storage import borrowed_storage
-from tilewright.tensors import pytorch
+from tilewright.tensors import pytorch, taping
 
 
 class Passed(enum.Enum):
@@ -83,6 +83,10 @@ class _Writer:
         }
         if self._pytorchs:
             self.namespace |= {
+                "TAPING": taping.TAPING,
+                "note_launch": taping.note_launch,
+                "spoil": taping.spoil,
+                "imported": device.imports.visible,
                 "borrowed": borrowed_storage,
                 "stream_of": pytorch.current_stream(),
                 "keep_for": pytorch.keep_for,
@@ -141,10 +145,12 @@ class _Writer:
         with_bookkeeping = f"plan.as_work().run(queue, ({listed(storages)}), ({self._sent}))"
         outputs = [i for i in self._pytorchs if self._roots[i].writable]
         noting = [f"written(({_variables('a', outputs)}))"] if outputs else []
+        pointers, scalars = _variables("p", self._tensors), _variables("a", self.passed_as(Passed.SCALAR))
+        for_tape = "if TAPING: " + ("spoil()" if self._ours else f"note_launch(plan, ({pointers}), ({scalars}))")
         if not self._is_on_gpu:
-            return ["queue = current_queue()", *noting, f"with lock: {with_bookkeeping}"]
+            return ["queue = current_queue()", *noting, f"with lock: {with_bookkeeping}", for_tape]
         # PyTorch orders its own memory, unless one of our tensors is the same memory and may be on another stream.
-        is_shared = "(stream or device.has_streams) and device.imports.visible"
+        is_shared = "imported and (stream or device.has_streams)"
         if self._ours:
             choices = [
                 f"if {self._are_ready()} and not ({self._any_is_lent()} or {is_shared}): {self._fire('stream')}",
@@ -161,6 +167,7 @@ class _Writer:
             f"if stream: queue = device.foreign_queue(stream); keep_for(stream, ({_variables('a', self._pytorchs)}))",
             "with lock:",
             *(f"    {line}" for line in choices),
+            for_tape,
             *noting,
         ]
 

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import tilewright as tw
+from tilewright.tensors.taping import noted
 
 Array = Any
 _OUR_DTYPES = {f"torch.{name}": value for name, value in vars(tw).items() if isinstance(value, tw.DType)}
@@ -41,10 +42,11 @@ def empty(
         return tw.empty(like.shape if shape is None else tuple(shape), dtype or like.dtype, like.device)
     torch = sys.modules["torch"]
     if shape is None and dtype is None and not zeroed and like.is_contiguous():
-        return torch.empty_like(like)  # the quickest way
+        return noted(torch.empty_like(like))  # the quickest way
     allocate, kind = torch.zeros if zeroed else torch.empty, like.dtype if dtype is None else getattr(torch, dtype.name)
     sizes = like.shape if shape is None else shape
-    return allocate(*sizes or [()], dtype=kind, device=like.device)  # it reads separate sizes faster than a tuple
+    # PyTorch reads separate sizes faster than a tuple.
+    return noted(allocate(*sizes or [()], dtype=kind, device=like.device), is_zeroed=zeroed)
 
 
 def strides_of(x: Array) -> tuple[int, ...]:

@@ -25,7 +25,7 @@ def differentiable(operator: Operator, *, in_dispatcher: bool) -> Callable[..., 
     In the dispatcher it takes one more argument, a function that goes on below autograd. It then acts on one level of
     `torch.func`, as the autograd kernel of a built-in operator does.
     """
-    run, keep, gradients, count = operator.run, operator.keep, operator.backward, operator.tensor_count
+    run, keep, gradients, count = operator.run_on_pytorch, operator.keep, operator.backward, operator.tensor_count
     has_extras = operator.result_count > 1 and gradients is not None
     nothing = (None,) * (len(operator.parameters) + 1)  # PyTorch ignores a None too many
 

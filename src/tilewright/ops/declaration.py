@@ -53,7 +53,9 @@ class Operator:
         self.tensor_count = parameters.count("Tensor")
         self.result_count = results.count("Tensor")
         self.refuses_gradients = self.backward is None and not self.is_gradient and not self.is_constant
-        self.call: Callable[..., Any] = self.call_on_arrays  # `routing` replaces it once there is PyTorch
+        # `routing` replaces these two once there is PyTorch.
+        self.call: Callable[..., Any] = self.call_on_arrays
+        self.run_on_pytorch = self.run
 
     def call_on_arrays(self, *args: Any) -> Any:
         """Run on arrays that are not all PyTorch's. Other libraries' are imported."""

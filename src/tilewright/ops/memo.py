@@ -11,12 +11,16 @@ MEMOS: list[dict[Any, Any]] = []
 _MAX_ENTRIES = 1024
 
 
+def new_memo() -> dict[Any, Any]:
+    MEMOS.append(memo := dict[Any, Any]())
+    return memo
+
+
 def remembered(key_of: Callable[..., Any]) -> Callable[[Callable[..., Result]], Callable[..., Result]]:
     """`key_of` takes the function's arguments, and gives all that its result, and whether it raises, depend on."""
 
     def decorate(function: Callable[..., Result]) -> Callable[..., Result]:
-        known: dict[Any, Result] = {}
-        MEMOS.append(known)
+        known = new_memo()
 
         @functools.wraps(function)
         def look_up(*args: Any) -> Result:

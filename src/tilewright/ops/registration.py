@@ -34,7 +34,7 @@ def register(operator: Operator) -> Kernel:
             return kernel
         return lambda *args: kernel(*args, *defaults[len(args) :])
 
-    run = completed(operator.run_as_allocated or operator.run)
+    run = completed(operator.run_as_allocated or operator.run_on_pytorch)
     _LIBRARY.impl(overload, _unseen_by_dynamo(lambda *args: _padded(owned(run(*args)))), "CompositeExplicitAutograd")
     _LIBRARY.impl(overload, _autograd_kernel(operator, overload, run, defaults), "Autograd", with_keyset=True)
     torch.library.register_fake(overload, completed(functools.partial(_fake, operator)), lib=_LIBRARY)

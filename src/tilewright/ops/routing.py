@@ -14,9 +14,11 @@ import torch
 from torch.autograd import forward_ad
 from torch.utils import _python_dispatch
 
+from tilewright.launch.tapes import taped
 from tilewright.ops.autocast import cast, devices_of
 from tilewright.ops.autograd import differentiable
 from tilewright.ops.declaration import Operator
+from tilewright.ops.memo import new_memo
 from tilewright.ops.registration import register
 
 # Written out for each operator, since `*args` and a loop over them would take half as long again.
@@ -54,6 +56,7 @@ _NAMES = {
 
 def connect(operator: Operator) -> None:
     """Register the operator, and give it a `call` that knows PyTorch."""
+    operator.run_on_pytorch = taped(operator.run, operator.tensor_count, new_memo())
     dispatch = register(operator)
     tensors = operator.parameters[: operator.tensor_count]
 
@@ -73,7 +76,7 @@ def connect(operator: Operator) -> None:
         "call_on_others": functools.partial(_call_on_others, operator, dispatch),
         "dispatch": dispatch,
         "rule": operator.autocast,
-        "run": operator.run,
+        "run": operator.run_on_pytorch,
     }
     exec(compile(source, f"<the call of ops.{operator.name}>", "exec"), names)
     operator.call = names["call"]

@@ -115,6 +115,7 @@ class Device(abc.ABC):
     """One lock covers each launch's checks, the launch itself and its bookkeeping. Streams are given by handle."""
 
     dlpack_id: tuple[int, int]
+    has_streams = False  # whether we have made any, where that matters
     is_synchronous = False  # whether work is done by the time that it has been issued
 
     def __init__(self, name: str) -> None:

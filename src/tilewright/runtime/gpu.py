@@ -50,7 +50,6 @@ class CudaDevice(Device):
         self.turns = Turns(self)
         self.workspaces = Workspaces(self)
         self.is_forked = False
-        self.has_streams = False
         self._context = check(api.cuDevicePrimaryCtxRetain(handle))
         self._foreign_queues: dict[int, Queue] = {}
         self._of_thread = threading.local()

@@ -26,7 +26,8 @@ class Imports:
     """
 
     def __init__(self) -> None:
-        self.visible: weakref.WeakSet[Any] = weakref.WeakSet()  # the keepers, which were imported or exported
+        # The keepers, which were imported or exported. Launches ask if there are any, which a WeakSet is slow to say.
+        self.visible: set[weakref.ref[Any]] = set()
         self._keepers: IntervalMap[weakref.ref[Any]] = IntervalMap()
         self._vacated: deque[tuple[int, int]] = deque()
         self._dropped: deque[tuple[Any, int, int, Any]] = deque()
@@ -51,7 +52,7 @@ class Imports:
         del self._leases[:done]
 
     def export(self, storage: Any) -> None:
-        if not storage.is_foreign and storage not in self.visible:
+        if not storage.is_foreign and weakref.ref(storage) not in self.visible:
             self._keep(storage, storage.address, storage.address + storage.nbytes)
 
     def link(self, storage: Any, queue: Any) -> None:
@@ -80,7 +81,7 @@ class Imports:
         self._forget_dead_keepers()
         vacated = self._vacated
         self._keepers.assign(low, high, weakref.ref(storage, lambda _: vacated.append((low, high))))
-        self.visible.add(storage)
+        self.visible.add(weakref.ref(storage, self.visible.discard))
 
     def _forget_dead_keepers(self) -> None:
         while self._vacated:

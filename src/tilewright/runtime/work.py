@@ -117,6 +117,8 @@ class Work:
             queue.last_marker = device.record(queue, sleepy=True)
         if ticket or failure:
             device.watch.record([Entry(self, ticket, [])], queue, failure=failure)
+        if failure:
+            device.watch.raise_unseen()
 
     def issue(self, queue: Queue, storages: Sequence[Storage], sent: Sequence[Any]) -> None:
         """Order `queue` after conflicting work, fire, and log the launch if its outcome matters."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import sys
+from collections.abc import Iterable
 from contextvars import ContextVar
 from typing import Any, Protocol
 
@@ -130,7 +131,7 @@ def _stream(handle: int, index: int) -> Any:
     return sys.modules["torch"].cuda.current_stream(index)
 
 
-def keep_for(handle: int, tensors: tuple[Any, ...]) -> None:
+def keep_for(handle: int, tensors: Iterable[Any]) -> None:
     """Stop PyTorch's allocator from reusing these before the current stream, which is not the default one, is done."""
     for tensor in tensors:
         tensor.record_stream(_stream(handle, tensor.get_device()))
