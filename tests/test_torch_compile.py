@@ -117,8 +117,10 @@ def views(x):
     affine(tw.partition(columns[:, 1], 32), columns[:, 0], 1, 2.0)
     two_outputs(tw.partition(detached.detach()[:n], 32), tw.partition(detached.detach()[n:], 32), x)
     increase(tw.partition(bits.view(torch.int32)[1:], 32), 1 << 23)
+    plane = torch.view_as_complex(x.new_zeros(n, 2)).clone()
+    increase(tw.partition(torch.view_as_real(plane)[:, 1], 32), 5)
     increase(tw.partition(x[2:], 32), 3)
-    return [halves, columns, detached, bits, x * 2]
+    return [halves, columns, detached, bits, plane, x * 2]
 
 
 def every_kind(x):

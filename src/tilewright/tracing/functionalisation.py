@@ -42,6 +42,8 @@ def _needs_a_temporary(output: Any, outputs: tuple[Any, ...]) -> bool:
     # PyTorch takes a base to begin its storage, and would otherwise write or copy the wrong elements.
     if _has_an_offset(base) or _copies_a_tensor_with_an_offset(base):
         return True
+    if output.dtype != base.dtype or _is_reinterpreted(base):
+        return True  # PyTorch loses track of a view that has another element type
     # With two bases in one storage, as after `detach()`, it would copy both and keep only the last.
     return any(storage_of(other) == storage_of(output) and _base_of(other) is not base for other in outputs)
 
@@ -52,9 +54,7 @@ def _has_an_offset(tensor: Any) -> bool:
 
 def _copies_a_tensor_with_an_offset(base: Any) -> bool:
     """Inductor drops a copy that changes nothing, and so may put that tensor in the base's place."""
-    graphing = get_proxy_mode()
-    slot = graphing and get_proxy_slot(base.from_functional(), graphing.tracer, None)
-    pending = [slot.proxy.node] if slot else []
+    pending = [node] if (node := _node_of(base)) else []
     while pending:
         node = pending.pop()
         value = node.meta.get("val")
@@ -65,6 +65,22 @@ def _copies_a_tensor_with_an_offset(base: Any) -> bool:
         if getattr(node.target, "overloadpacket", None) in _COPIES:
             pending += node.all_input_nodes
     return False
+
+
+def _is_reinterpreted(base: Any) -> bool:
+    node = _node_of(base)
+    while node and getattr(node.target, "is_view", False):
+        if node.target is torch.ops.aten.view.dtype:
+            return True
+        node = node.args[0]
+    return False
+
+
+def _node_of(tensor: Any) -> Any:
+    """Return the node that computes a tensor, or None in a pass that makes no graph."""
+    graphing = get_proxy_mode()
+    slot = graphing and get_proxy_slot(tensor.from_functional(), graphing.tracer, None)
+    return slot.proxy.node if slot else None
 
 
 def _base_of(tensor: Any) -> Any:
