@@ -316,18 +316,11 @@ def attention_gradients(
     return dq, dk, dv
 
 
-def attention_backward(
-    grad: Array,
-    q: Array,
-    k: Array,
-    v: Array,
-    *,
-    causal: bool = False,
-    scale: float | None = None,
-    offsets: Array = None,
+def gradients_from_inputs(
+    grad: Array, q: Array, k: Array, v: Array, offsets: Array, causal: bool, scale: float | None
 ) -> tuple[Array, Array, Array]:
-    """The gradients of `q`, `k` and `v`. It runs the forward pass again, which PyTorch's autograd spares."""
+    """Run the forward pass again, for what `attention_gradients` needs of it."""
     arrays.require_floats(grad=grad, q=q)
     require_shape("grad", grad, q.shape)
-    o, summary = attention_forward(q, k, v, offsets, bool(causal), scale)
-    return attention_gradients(grad, q, k, v, o, summary, offsets, bool(causal), scale)
+    o, summary = attention_forward(q, k, v, offsets, causal, scale)
+    return attention_gradients(grad, q, k, v, o, summary, offsets, causal, scale)

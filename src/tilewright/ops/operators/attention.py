@@ -74,9 +74,7 @@ _BACKWARD = declare(
 _BACKWARD_FROM_INPUTS = declare(
     "attention_backward_from_inputs(Tensor grad, Tensor q, Tensor k, Tensor v, Tensor? offsets, bool causal, "
     "float? scale) -> (Tensor, Tensor, Tensor)",
-    lambda grad, q, k, v, offsets, causal, scale: kernels.attention_backward(
-        grad, q, k, v, causal=causal, scale=scale, offsets=offsets
-    ),
+    kernels.gradients_from_inputs,
     lambda grad, q, k, v, *unused: (like(q), like(k), like(v)),
     _check_gradients,
     is_gradient=True,
