@@ -2,6 +2,7 @@
 
 from unittest import mock
 
+import numpy as np
 import pytest
 from support import forget_choices, lookup
 
@@ -12,7 +13,7 @@ from tilewright.ops.arrays import empty
 from tilewright.tensors.taping import noted
 
 torch = pytest.importorskip("torch")
-CALLS = 6  # enough to learn the launches, to record them, and to replay
+CALLS = 7  # enough to learn the launches, to record them, and to replay
 
 
 @pytest.fixture
@@ -60,6 +61,24 @@ def test_inputs_that_shared_memory_in_the_recording_need_not_later(real_device, 
         ops.matmul(a, a)
     torch.testing.assert_close(ops.matmul(a, b), a @ b)
     assert replays[-2:] == [True, False]
+
+
+def test_an_option_that_may_change_or_is_only_equal_is_not_replayed(real_device):
+    x, k = torch.arange(4.0, device=real_device)[None], torch.tensor(2)
+    for _ in range(CALLS):
+        ops.topk(x, k), ops.dropout(x, 0.5, 7)
+    k += 1
+    assert ops.topk(x, k)[0].tolist() == [[3, 2, 1]]
+    with pytest.raises(TypeError, match="seed"):
+        ops.dropout(x, 0.5, 7.0)
+
+
+def test_a_narrow_scale_does_not_stand_in_for_an_equal_one(real_device):
+    q = torch.randn(1, 1, 9, 8, dtype=torch.float64, device=real_device)
+    ops.attention(q, q, q, scale=np.float32(0.5))
+    torch.testing.assert_close(
+        ops.attention(q, q, q, scale=0.5), (q @ q.mT / 2).softmax(-1) @ q, rtol=1e-12, atol=1e-12
+    )
 
 
 def test_a_copy_that_pytorch_makes_is_never_left_out(real_device, replays):
@@ -112,6 +131,7 @@ def test_a_replay_runs_on_the_current_stream_and_in_a_graph(gpu, replays):
     torch.cuda.synchronize()
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         y = ops.rms_norm(x, w)
+    assert replays[-2:] == [True, True]
     x.normal_()
     graph.replay()
     torch.testing.assert_close(y, torch.rms_norm(x, (256,), w, 1e-6))

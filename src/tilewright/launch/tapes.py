@@ -1,6 +1,6 @@
 """Replays a host function that only allocates, takes views and launches, for PyTorch's tensors.
 
-The second call with some shapes, strides and options is recorded. Later ones check their inputs once, allocate and
+The third call with some shapes, strides and options is recorded. Later ones check their inputs once, allocate and
 fire, with no views, partitions or look-ups between. Where a recording meets anything else, the function just runs.
 """
 
@@ -20,7 +20,9 @@ from tilewright.tensors import pytorch
 from tilewright.tensors.taping import TAPING, Launch, Notes
 
 _MAX_TAPES = 256  # of one function
-_MAX_TRIES = 4  # to record one; a launch's own first, slow calls spoil some
+# The calls that may be recorded, counted from 0. Many only come twice, and a launch's first, slow calls spoil a tape.
+_FIRST_TRY, _GIVEN_UP = 2, 5
+_OPTION_CLASSES = {kind: kind for kind in (int, float, bool, str, type(None))}  # no other is surely unchanged
 
 
 def taped(function: Callable[..., Any], tensor_count: int, known: dict[Any, Any]) -> Callable[..., Any]:
@@ -31,8 +33,11 @@ def taped(function: Callable[..., Any], tensor_count: int, known: dict[Any, Any]
     plain = pytorch.PLAIN_CLASSES
 
     def run(*args: Any) -> Any:
-        key, tensors, pointers = [args[tensor_count:]], [], []
+        key: list[Any] = []
+        tensors, pointers = [], []
         try:
+            for option in args[tensor_count:]:
+                key += _OPTION_CLASSES[option.__class__], option
             for x in args[:tensor_count]:
                 if x is None:
                     key.append(())
@@ -42,13 +47,13 @@ def taped(function: Callable[..., Any], tensor_count: int, known: dict[Any, Any]
                 key.append((x.shape, x.stride(), x.dtype, x.get_device(), pointer & 15, x.is_neg()))
             found = known.get(signature := tuple(key), 0)
         except (KeyError, RuntimeError, TypeError):
-            found = _MAX_TRIES
+            found = _GIVEN_UP
         if found.__class__ is _Tape:
             result = found.replay(tensors, pointers)
             return function(*args) if result is None else result
-        if found == 0:
-            remember(known, signature, 1, _MAX_TAPES)
-        if found in (0, _MAX_TRIES):
+        if found < _FIRST_TRY:
+            remember(known, signature, found + 1, _MAX_TAPES)
+        if not _FIRST_TRY <= found < _GIVEN_UP:
             return function(*args)
         with Notes() as notes:
             result = function(*args)

@@ -6,6 +6,8 @@ import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from tilewright.launch.memo import remember
+
 Result = TypeVar("Result")
 MEMOS: list[dict[Any, Any]] = []
 _MAX_ENTRIES = 1024
@@ -25,13 +27,11 @@ def remembered(key_of: Callable[..., Any]) -> Callable[[Callable[..., Result]], 
         @functools.wraps(function)
         def look_up(*args: Any) -> Result:
             try:
-                return known[key_of(*args)]
-            except (KeyError, AttributeError, IndexError, TypeError):  # the function says what is wrong, if anything is
-                pass
-            result = function(*args)
-            if len(known) >= _MAX_ENTRIES:
-                known.clear()
-            known[key_of(*args)] = result
+                result = known.get(key := key_of(*args))
+            except (AttributeError, IndexError, TypeError):
+                return function(*args)  # which says what is wrong, if anything is
+            if result is None:
+                result = remember(known, key, function(*args), _MAX_ENTRIES)
             return result
 
         return look_up

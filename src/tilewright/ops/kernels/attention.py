@@ -233,7 +233,7 @@ def _setup_key(q: Array, k: Array, v: Array, offsets: Array, causal: bool, scale
     own, keys = q.shape, k.shape
     fit = own[0] == keys[0], v.shape == keys, keys[2] > 0, own[2] > 0, not causal and suits_192_rows(own[2])
     sizes = len(own), len(keys), own[1], keys[1], own[-1], keys[-1]
-    return fit, sizes, q.dtype, k.dtype, v.dtype, q.device, offsets is None, scale
+    return fit, sizes, q.dtype, k.dtype, v.dtype, q.device, offsets is None, scale, scale.__class__
 
 
 @remembered(_setup_key)

@@ -65,7 +65,9 @@ def check_matmul(a: Array, b: Array, split_k: int | None) -> None:
         raise ValueError(f"`split_k` must be positive, not {split_k}")
 
 
-@remembered(lambda a, b, parts: (a.shape, b.shape, strides_of(a), strides_of(b), a.dtype, b.dtype, a.device, parts))
+@remembered(
+    lambda a, b, parts: (a.shape, b.shape, strides_of(a), strides_of(b), a.dtype, b.dtype, a.device, repr(parts))
+)
 def _route(a: Array, b: Array, split_k: int | None) -> Callable[[Array, Array], Array]:
     """Check the arguments, and return the function that multiplies any like them."""
     check_matmul(a, b, split_k)
