@@ -47,7 +47,7 @@ def test_rules_agree_with_the_analysis_on_generated_programs(cpu, tmp_path):
     assert min(fates["admitted"], fates["refused"]) > 20, fates
 
 
-def test_a_rule_without_one_of_its_conditions_is_exposed(cpu):
+def test_a_rule_without_its_conditions_is_exposed(cpu):
     def arguments(layouts, n):
         z, x, y = (layout.tensor(tw.float32, launches.EMULATED) for layout in layouts)
         return [launches.partition(z, 256), x, y]
@@ -76,6 +76,43 @@ def test_a_gpu_is_sent_the_same_bytes_by_a_rule_and_by_the_analysis(nvrtc):
             Dispatcher(kernel._definition, kernel._options).launch(None, values)
             assert sent[-1] == sent[-2]
     assert analysis.call_count < 40 + 8
+
+
+@tw.thread_kernel(threads=32)
+def add_row(total: tw.Atomic, x: tw.In, row: int):
+    total.add(0, x[row, tw.block_index()[0]])
+
+
+def test_rules_for_pytorchs_tensors_and_for_grids_agree_with_the_analysis(nvrtc):
+    torch, chance, fates = pytest.importorskip("torch"), random.Random(0), Counter()
+    kernel, memory = tw.thread_kernel(add_row.__wrapped__, threads=32), torch.zeros(100_000)
+
+    def outcome(launch):
+        try:
+            launch()
+        except tw.BoundsError as error:
+            return str(error)
+        return sent[-1]
+
+    with stand_in_gpu() as sent, counting_analyses() as analysis:
+        for _ in range(200):
+            rows, width, skew = chance.randrange(2, 99), chance.randrange(2, 99), chance.choice([1, 4])
+            x = memory[skew:].as_strided((rows, width), chance.choice([(width, 1), (width + 4, 1), (1, rows)]))
+            values = [memory[:1], x, rows - chance.choice([0, 1, 1, 2, 2])]
+            grid, before = (width - chance.choice([-1, 0, 0, 1, 1]),), analysis.call_count
+            quick = outcome(lambda: kernel.using(grid=grid)(*values))  # noqa: B023
+            fates[type(quick), analysis.call_count - before] += 1
+            assert quick == outcome(lambda: Dispatcher(kernel._definition, kernel._options).launch(grid, values))  # noqa: B023
+    assert min(fates[tuple, 0], fates[str, 1]) > 30, fates
+
+
+def test_a_float_is_refused_although_an_equal_size_was_taken(cpu):
+    x = pytest.importorskip("torch").zeros(4, 4)
+    for size in (2, 2.0):
+        with pytest.raises(TypeError, match="integer") if size.__class__ is float else contextlib.nullcontext():
+            tw.partition(x, (size, 2))
+        with pytest.raises(TypeError, match="integer") if size.__class__ is float else contextlib.nullcontext():
+            kernels.add.using(warps=size)
 
 
 def test_new_shapes_need_no_analysis(placers):
@@ -146,7 +183,7 @@ def test_a_tuned_kernel_needs_no_analysis_within_a_class_of_shapes(placers):
         with counting_analyses() as analysis:
             for n in lengths:
                 z, x = output(np.zeros(n, np.float32)), put(np.ones(n, np.float32))
-                tuned(z, x, y=x)
+                tuned(z, x, y=x, splits=None)
                 assert z.tolist() == [2] * n
     assert analysis.call_count == 0
 

@@ -2,7 +2,7 @@
 
 1. A launch like an earlier one finds its plan by its key.
 2. One with new sizes or integers gets a plan from a rule of its family, if it meets that rule's conditions.
-3. Any other is analysed, which is also how every error is found. From a family's second on, that adds a rule.
+3. Any other is analysed, which is how a fault of its shapes is found. From a family's second on, that adds a rule.
 """
 
 from __future__ import annotations
@@ -27,6 +27,7 @@ from tilewright.lazy import cached_property
 from tilewright.tensors import foreign, pytorch, taping
 from tilewright.tensors.geometry import Shape
 
+_MAX_DISPATCHERS = 256  # of a kernel
 _MAX_PLANS = 1024
 _MAX_FAMILIES = 256
 _MAX_RULES = 64  # of a family
@@ -58,7 +59,7 @@ class Dispatcher:
         options = options._replace(grid=None)
         with definition.lock:
             known = definition.dispatchers.get(options)
-            return known or remember(definition.dispatchers, options, Dispatcher(definition, options), _MAX_FAMILIES)
+            return known or remember(definition.dispatchers, options, Dispatcher(definition, options), _MAX_DISPATCHERS)
 
     def entry(self, grid: Shape | None) -> Callable[..., None]:
         return self.definition.entries.make(self._plans, self._derived, self._launch_slowly, grid)

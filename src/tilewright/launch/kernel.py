@@ -15,7 +15,6 @@ from tilewright.launch.forms import Choice, Compiled, Form, compiled
 from tilewright.launch.memo import remember
 from tilewright.launch.options import Options, block_shape, with_hints
 from tilewright.launch.targets import Destination, destination_of
-from tilewright.tensors import pytorch
 from tilewright.tensors.geometry import Shape, as_shape
 
 _MAX_VERSIONS, _MAX_GRIDS = 256, 64
@@ -59,11 +58,25 @@ class Kernel:
         """
         kernel = self
         if not (warps is None and stages is None and cluster is None and split is None and threads is None):
-            hints = warps, stages, cluster, split, threads
+            # Their classes too, since 4.0 must be refused although 4 was taken.
+            key = (
+                warps,
+                stages,
+                cluster,
+                split,
+                threads,
+                type(warps),
+                type(stages),
+                type(cluster),
+                type(split),
+                type(threads),
+            )
             try:
-                kernel = self._hinted[hints]
-            except (KeyError, TypeError):
-                kernel = self._with_hints(*hints)
+                kernel = self._hinted[key]
+            except KeyError:
+                kernel = remember(self._hinted, key, self._with_hints(*key[:5]), _MAX_VERSIONS)
+            except TypeError:  # a list, or a size that PyTorch is tracing
+                kernel = self._with_hints(*key[:5])
             grid = self._options.grid if grid is None else grid
         return kernel if grid is None else kernel._with_grid(as_shape(grid, is_grid=True))
 
@@ -76,10 +89,7 @@ class Kernel:
             hints=with_hints(own.hints, warps=warps, stages=stages, cluster=cluster, split=split),
             threads=own.threads if threads is None else block_shape(threads),
         )
-        given = warps, stages, cluster, split, tuple(threads) if isinstance(threads, list) else threads
-        if pytorch.is_symbolic(given):  # which has no hash
-            return version(self._definition, options)
-        return remember(self._hinted, given, version(self._definition, options), _MAX_VERSIONS)
+        return version(self._definition, options)
 
     def _with_grid(self, grid: Shape) -> Kernel:
         """A grid may be new in each launch, so this makes only what depends on it."""

@@ -7,7 +7,7 @@ Remembered = TypeVar("Remembered")
 
 def remember(table: dict[Any, Remembered], key: Any, value: Remembered, limit: int) -> Remembered:
     """Add an entry, in place of the oldest if there are `limit` already."""
-    if len(table) >= limit:
+    while len(table) >= limit and key not in table:
         table.pop(next(iter(table), None), None)
     table[key] = value
     return value

@@ -256,6 +256,7 @@ class Symbol:
         return self != 0
 
     __hash__ = __index__ = __float__ = __truediv__ = __rtruediv__ = _too_specific
+    __or__ = __ror__ = __xor__ = __rxor__ = __pow__ = __invert__ = __pos__ = _too_specific
 
 
 def value_of(x: Any) -> Any:

@@ -71,11 +71,11 @@ class _Shortcut(NamedTuple):
     kernel: Kernel
     pieces: dict[str, Any]
     constants: dict[str, Any]
-    has_splits: bool
+    takes_splits: bool  # or else the kernel has a parameter of that name
 
     def launch(self, values: dict[str, Any], grid: Any) -> None:
-        _, configuration, kernel, pieces, constants, has_splits = self
-        splits = values.pop("splits") if has_splits else None
+        _, configuration, kernel, pieces, constants, takes_splits = self
+        splits = values.pop("splits", None) if takes_splits else None
         for name, piece in pieces.items():
             values[name] = foreign.partition(values[name], piece, splits=splits)
         if grid is not None:
@@ -119,7 +119,7 @@ class TunedKernel:
         key: Any
         try:
             key = self._grid_class, len(args), *options, *[self._classifiers[name](x) for name, x in values.items()]
-            shortcut = self._shortcuts.get(key)
+            shortcut = None if pytorch.interceptor() else self._shortcuts.get(key)
         except MISSES:
             key = shortcut = None
         if shortcut is None:
@@ -156,14 +156,14 @@ class TunedKernel:
             remember(self._shortcuts, key, self._shortcut(number, given), _MAX_CHOICES)
 
     def _shortcut(self, number: int, given: dict[str, Any]) -> _Shortcut | None:
-        configuration, has_splits = self._configurations[number], _SPLITS in given
-        if has_splits and any(map(_is_partition, given.values())):
+        configuration = self._configurations[number]
+        if _SPLITS in given and any(map(_is_partition, given.values())):
             return None
         tuned = {name: value for name, value in configuration.items() if name in self._kinds}
         pieces = {name: x for name, x in tuned.items() if self._kinds[name] == "out" and not _is_partition(given[name])}
         constants = {name: x for name, x in tuned.items() if self._kinds[name] == "const" and name not in given}
         kernel = version(self._definition, self._kernels[number]._options._replace(cautious=True))
-        return _Shortcut(number, configuration, kernel, pieces, constants, has_splits)
+        return _Shortcut(number, configuration, kernel, pieces, constants, "splits" not in self._kinds)
 
     def using(self, *, grid: Any) -> TunedKernel:
         """Return this kernel with a grid, or with a function that gives one for a configuration."""

@@ -76,7 +76,7 @@ def partition(x: Any, shape: Any, *, splits: Any = None) -> Partition | ForeignP
             piece = _PIECES[shape]
         except (KeyError, TypeError):
             piece = None
-        if piece is not None and len(piece) == x.ndim:
+        if piece is not None and len(piece) == x.ndim and (shape.__class__ is int or _has_only_ints(shape)):
             made = _new(ForeignPartition)
             made._array, made.shape = x, piece
             return made
@@ -85,6 +85,16 @@ def partition(x: Any, shape: Any, *, splits: Any = None) -> Partition | ForeignP
     if (interceptor := pytorch.interceptor()) and (traced := interceptor.partition(x, shape, splits)):
         return traced
     return ForeignPartition(x, shape) if splits is None else ForeignSplits(x, shape, splits)
+
+
+def _has_only_ints(shape: Any) -> bool:
+    """A float may equal a size that was checked."""
+    if shape.__class__ is not tuple:
+        return False
+    for size in shape:  # noqa: SIM110, since a generator is slower
+        if size.__class__ is not int and size is not None:
+            return False
+    return True
 
 
 def split_parts(value: Any) -> tuple[Partition | ForeignPartition, Tensor] | None:
