@@ -414,6 +414,12 @@ def test_autocast_gives_the_types_that_pytorch_does(real_device, name):
     close(results[0], results[1])
 
 
+def test_autocast_comes_before_the_rules_of_vmap(real_device):
+    x, w = torch.randn(3, 4, 8, device=real_device), torch.randn(8, 8, device=real_device)
+    with torch.autocast(real_device, torch.bfloat16):
+        close(torch.vmap(lambda x: ops.matmul(ops.matmul(x, w), w))(x), x @ w @ w, atol=0.3, rtol=0.1)
+
+
 def test_autocast_leaves_a_cache_as_it_is(real_device):
     q, *rest = given("paged_attention", real_device, dtype=torch.bfloat16)
     with torch.autocast(real_device, torch.bfloat16):

@@ -134,6 +134,8 @@ def _fake(operator: Operator, *args: Any) -> Any:
 def _batched(operator: Operator, defaults: tuple[Any, ...], info: Any, axes: Sequence[int | None], *args: Any) -> Any:
     """Use the operator's rule if it has one for these arguments, and otherwise make a call for each sample."""
     size, missing = info.batch_size, defaults[len(args) :]
+    if operator.autocast:  # a batched tensor reaches this rule before it reaches autocast's
+        args = autocast.cast(operator.autocast, args)
     args = (*(x if axis is None else x.movedim(axis, 0) for x, axis in zip(args, axes, strict=True)), *missing)
     is_batched = [axis is not None for axis in axes] + [False] * len(missing)
 
