@@ -521,6 +521,20 @@ def test_a_saved_program_finds_its_kernels_by_name(cpu, monkeypatch):
     replay.launcher_for.cache_clear()
 
 
+def test_a_saved_program_finds_a_kernel_that_was_tuned_by_assignment(cpu, monkeypatch):
+    from tilewright.tracing import references, replay
+
+    def increased(x):
+        sys.modules["traced_kernels"].tuned_increase.using(grid=1)(y := x.clone(), 2)
+        return y
+
+    program = reloaded(exported(increased, x := torch.ones(2))).module()
+    monkeypatch.setattr(references, "_OBJECTS", {})  # as in a new process
+    replay.launcher_for.cache_clear()
+    assert program(x).tolist() == [3, 3]
+    replay.launcher_for.cache_clear()
+
+
 def test_a_kernel_that_is_defined_again_leaves_older_graphs_alone(cpu, monkeypatch):
     x, programs = torch.ones(2), []
     for k in (2, 3):

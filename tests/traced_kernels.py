@@ -52,6 +52,9 @@ def summed(total: tw.Atomic, x: tw.In, BLOCK: tw.Const):
     total.add(0, x.tiles(BLOCK)[tw.block_index()[0]].sum())
 
 
+tuned_increase = tw.autotune(y=[32])(increase)
+
+
 @tw.kernel
 def require_small(x: tw.In):
     assert x[0] < 100

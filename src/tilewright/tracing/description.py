@@ -117,8 +117,8 @@ def _as_declared(kernel: Kernel | TunedKernel) -> tuple[Any, dict[str, Any]]:
     """Undo `using`, if that gives a kernel with a name. Return the kernel, and the options to give it but its grid."""
     declared = pickling.named(kernel._definition.function)
     if isinstance(kernel, TunedKernel):
-        is_a_version = isinstance(declared, TunedKernel) and declared._kernels is kernel._kernels
-        return declared if is_a_version else kernel, {}
+        named = (declared, *kernel._definition.function.__globals__.values())
+        return next((x for x in named if type(x) is TunedKernel and x._kernels is kernel._kernels), kernel), {}
     declared = declared.kernel if isinstance(declared, TunedKernel) else declared
     if not isinstance(declared, Kernel) or declared._definition is not kernel._definition:
         return kernel, {}

@@ -13,6 +13,7 @@ import uuid
 from typing import Any
 
 from tilewright.frontend.constants import MISSING, constant_key
+from tilewright.launch.kernel import Kernel
 from tilewright.launch.tuning import TunedKernel
 from tilewright.runtime.locks import new_lock
 
@@ -43,6 +44,8 @@ def _name_of(value: Any) -> str | None:
     candidates = [f"tilewright:{getattr(value, '__name__', None)}", f"{module}:{name}"]
     if isinstance(_look_up(candidates[-1]), TunedKernel):
         candidates.append(f"{module}:{name}.kernel")
+    if isinstance(value, Kernel | TunedKernel) and module in sys.modules:  # as after `tuned = tw.autotune(...)(kernel)`
+        candidates += [f"{module}:{alias}" for alias in list(vars(sys.modules[module]))]
     return next((text for text in candidates if _look_up(text) is value), None)
 
 
@@ -57,7 +60,7 @@ def _from_another_process(reference: str) -> Any:
     if "@" in reference:
         raise LookupError(
             f"this graph was traced in another process, where it used `{reference.partition('@')[0]}`, which cannot be "
-            "found by name. Define it at the top level of a module, and export again"
+            "found by name. Name it at the top level of the module that has its function, and export again"
         )
     text = reference.partition("#")[0]
     module, _, name = text.partition(":")
