@@ -3,6 +3,7 @@ from kernels import add
 from support import ROOT, hold_back, output_of
 
 import tilewright as tw
+from tilewright import ops
 
 torch = pytest.importorskip("torch")
 
@@ -127,3 +128,16 @@ def test_another_librarys_pinned_memory_may_change_at_once(gpu):
     made = tw.tensor(host.numpy())
     host.fill_(2)
     assert (made.numpy() == 1).all()
+
+
+def test_an_error_names_the_argument(cpu):
+    @tw.kernel
+    def copy(y: tw.Out, x: tw.In):
+        y.store(x.load_like(y))
+
+    with pytest.raises(ValueError, match="`x`: a meta tensor"):
+        copy(tw.partition(torch.zeros(2), 2), torch.zeros(2, device="meta"))
+    with pytest.raises(TypeError, match="a size of the grid must be an integer"):
+        copy.using(grid=1.5)
+    with pytest.raises(TypeError, match="`b` of ops.matmul: expected a tensor, not list"):
+        ops.matmul(torch.zeros(2), [1.0, 2.0])

@@ -72,6 +72,18 @@ def test_splits_are_copied_and_a_graph_copies_them_each_time(any_device):
         assert np.array_equal(out.numpy(), expected_rows([0, middle, 8], 4, 8))
 
 
+def test_each_output_has_its_own_splits(any_device):
+    @tw.thread_kernel(threads=1)
+    def swap_lengths(a: tw.Out, b: tw.Out):
+        for own, other in ((a, b), (b, a)):
+            for row in range(own.extent[0]):
+                own[row] = other.extent[0]
+
+    a, b = tw.zeros(3, tw.int64), tw.zeros(4, tw.int64)
+    swap_lengths(a.partition(None, splits=tw.tensor([0, 2, 2, 3])), b.partition(None, splits=tw.tensor([0, 1, 4, 4])))
+    assert (a.tolist(), b.tolist()) == ([1, 1, 0], [2, 0, 0, 0])
+
+
 def test_mistakes_are_explained(cpu):
     @tw.kernel
     def two(a: tw.Out, b: tw.Out):

@@ -85,10 +85,14 @@ class Definition:
         """Wrap other libraries' arrays as tensors."""
 
         def borrow(parameter: Parameter, value: Any) -> Any:
-            if isinstance(value, foreign.ForeignPartition):
-                return foreign.borrow(value._array).partition(value.shape)
-            is_foreign = parameter.is_tensor and not isinstance(value, Tensor) and foreign.is_array(value)
-            return foreign.borrow(value) if is_foreign else value
+            try:
+                if isinstance(value, foreign.ForeignPartition):
+                    return foreign.borrow(value._array).partition(value.shape)
+                is_foreign = parameter.is_tensor and not isinstance(value, Tensor) and foreign.is_array(value)
+                return foreign.borrow(value) if is_foreign else value
+            except (TypeError, ValueError) as error:
+                error.args = (f"`{parameter.name}`: {error}",)
+                raise
 
         return [borrow(*pair) for pair in zip(self.parameters, values, strict=True)]
 

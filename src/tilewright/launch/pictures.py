@@ -53,6 +53,8 @@ class Picture:
         if len(strips) == 1:
             strips.insert(0, [_Strip(0, "")])  # one axis is drawn as a single row
         self._rows, self._columns = strips if strips else ([], [])
+        if strips and any(is_cut and axis not in self._axes for axis, is_cut in enumerate(self._is_cut)):
+            self.title += "; * is any index"
 
     def _label(self, row: _Strip, column: _Strip) -> str:
         index = dict(zip(reversed(self._axes), (column.number, row.number), strict=False))

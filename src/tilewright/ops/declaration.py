@@ -61,12 +61,17 @@ class Operator:
         """Run on arrays that are not all PyTorch's. Other libraries' are imported."""
         for x in args[: self.tensor_count]:
             if type(x) is not tw.Tensor and x is not None:
-                return self.run(*map(self._admit, args))
+                tensors = map(self._admit, self.parameters, args[: self.tensor_count])
+                return self.run(*tensors, *args[self.tensor_count :])
         return self.run(*args)
 
-    def _admit(self, x: Any) -> Any:
+    def _admit(self, name: str, x: Any) -> Any:
+        if x is None or isinstance(x, tw.Tensor):
+            return x
         if not is_pytorch(x):
-            return tw.from_dlpack(x) if hasattr(type(x), "__dlpack__") and not isinstance(x, tw.Tensor) else x
+            if not hasattr(type(x), "__dlpack__"):
+                raise TypeError(f"`{name}` of ops.{self.name}: expected a tensor, not {type(x).__name__}")
+            return tw.from_dlpack(x)
         if x.requires_grad and sys.modules["torch"].is_grad_enabled() and not self.is_constant:
             raise TypeError(f"an input of ops.{self.name} needs a gradient, so all its arrays must be PyTorch tensors")
         return x

@@ -31,7 +31,7 @@ def _count_ordered(offsets: In, first: Any, length: int) -> Any:
     ends_right = ((number > 0) | (own == 0)) & ((number < last) | (own == length))
     in_order = (previous <= own) & (own <= length) & ends_right
     wrong = (number <= last) & ~in_order
-    message = "the splits of a partition must ascend from 0 to {1}, and entry {0} does not"
+    message = "the offsets that split the rows must ascend from 0 to {1}, and entry {0} does not"
     require(~wrong.any(), "bounds", message, first + wrong.argmax(), length)
     return ((number <= last) & in_order).sum()
 

@@ -118,7 +118,7 @@ def as_shape(shape: Any, is_grid: bool = False) -> Shape:
             return shape
     if is_grid and pytorch.is_symbolic(shape):
         return SymbolicGrid(shape if isinstance(shape, tuple | list) else (shape,))
-    sizes = integers(shape, "a size")
+    sizes = integers(shape, "a size of the grid" if is_grid else "a size")
     if any(size < 0 for size in sizes):
         raise ValueError(f"a size cannot be negative, as in {sizes}")
     return sizes

@@ -57,7 +57,8 @@ def refuse_unusual(x: Any) -> None:
     torch = sys.modules["torch"]
     refuse_while_tracing()
     if x.layout is not torch.strided or x.is_nested or x.is_neg() or x.is_conj():
-        raise ValueError("a PyTorch tensor must be strided, with no pending negation or conjugation")
+        advice = "pass its to_dense(), resolve_neg() or resolve_conj()"
+        raise ValueError(f"a PyTorch tensor must be strided, with no pending negation or conjugation; {advice}")
     refuse_transformed(x)
 
 
