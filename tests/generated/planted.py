@@ -61,7 +61,7 @@ class Fault(NamedTuple):
 FAULTS = {
     "an index may equal its limit": Fault(ranges.Ranges._below, "[1] < self.of(limit)", "[1] <= self.of(limit)", 6),
     "an index may be -1": Fault(ranges.Ranges._at_least_zero, "[0] >= 0", "[0] >= -1", 439),
-    "integers never wrap": Fault(ranges.Ranges._compute, " and intervals.within(found, result.dtype.limits)", "", 16),
+    "integers never wrap": Fault(ranges.exact_range, " and intervals.within(found, result.dtype.limits)", "", 16),
     "a branch teaches too much": Fault(ranges.Ranges._order, "b[1] - least)", "b[1] - least - 1)", 10),
     "a loop's last trip is forgotten": Fault(ranges.Ranges._on_for, "end[1] - 1)", "end[1] - 2)", 479),
     "every index fits in 32 bits": Fault(verdict.Bounds.judge, "within(each, int32.limits)", "True", 45),
