@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import itertools
 import operator
-import sys
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -67,7 +66,7 @@ class _Allocation(NamedTuple):
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     dtype: Any
-    is_zeroed: bool
+    zeroed_bytes: int
 
 
 class _Step(NamedTuple):
@@ -85,15 +84,17 @@ class _Tape:
     """A replay's *values* are the inputs' pointers, the allocations', those of views into them, and the scalars."""
 
     def __init__(self, device: Any, inputs: Sequence[Any], allocated: Sequence[tuple[Any, bool]]) -> None:
-        self._device, self._ordinal, self._place = device, device.dlpack_id[1], allocated[0][0].device
-        self._empty = sys.modules["torch"].empty_strided
+        self._device, self._ordinal = device, device.dlpack_id[1]
+        self._empty = pytorch.allocator(allocated[0][0].device)
         self._stream_of = (lambda ordinal: 0) if device.is_synchronous else pytorch.current_stream()
         self._spans = [*map(_span, inputs), *(_span(x) for x, _ in allocated)]
         self._sizes = [(x.element_size(), high - low) for x, (low, high) in zip(inputs, self._spans, strict=False)]
         # A view of memory that several inputs share may be of any of them, so they must go on sharing it alike.
         pairs = itertools.combinations(enumerate(self._spans[: len(inputs)]), 2)
         self._distances = [(i, j, b[0] - a[0]) for (i, a), (j, b) in pairs if a[0] < b[1] and b[0] < a[1]]
-        self._allocations = [_Allocation(tuple(x.shape), x.stride(), x.dtype, zeroed) for x, zeroed in allocated]
+        self._allocations = [
+            _Allocation(tuple(x.shape), x.stride(), x.dtype, x.nbytes if is_zeroed else 0) for x, is_zeroed in allocated
+        ]
         self._views: list[tuple[int, int]] = []  # each as the value that it starts from, and its offset
         self._scalars: list[Any] = []
         self._steps: list[_Step] = []
@@ -169,10 +170,11 @@ class _Tape:
         if stream:
             pytorch.keep_for(stream, inputs)
         made = []
-        for shape, strides, dtype, is_zeroed in self._allocations:
-            x = self._empty(shape, strides, dtype=dtype, device=self._place)
-            made.append(x.zero_() if is_zeroed else x)
-            values.append(x.data_ptr())
+        for shape, strides, dtype, zeroed_bytes in self._allocations:
+            made.append(x := self._empty(shape, strides, dtype))
+            values.append(pointer := x.data_ptr())
+            if zeroed_bytes:
+                device.zero(stream, pointer, zeroed_bytes)
         for number, offset in self._views:
             values.append(values[number] + offset)
         values += self._scalars

@@ -127,6 +127,34 @@ def mark_written() -> Any:
     return getattr(torch._C, "_increment_version", torch.autograd.graph.increment_version)
 
 
+def matcher(*tensors: Any) -> Any:
+    """A function that says whether other tensors are like these, or None unless these are plain ones of PyTorch's.
+
+    It is the guard of `torch.compile`: it compares classes, dispatch keys, dtypes, devices, shapes and strides.
+    """
+    if not tensors or not all(type(x) in PLAIN_CLASSES for x in tensors):
+        return None
+    guards = sys.modules["torch"]._C._dynamo.guards
+    return guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+
+
+@functools.cache
+def allocator(place: Any) -> Any:
+    """A function from a shape, strides and a dtype to a fresh tensor on a `torch.device`."""
+    torch = sys.modules["torch"]
+    guards = torch._C._dynamo.guards  # Inductor's functions, which skip the dispatcher
+    if place.type == "cpu":
+        return guards._empty_strided_cpu
+    current, ordinal, on_current = torch._C._cuda_getDevice, place.index, guards._empty_strided_cuda
+
+    def empty(shape: Any, strides: Any, dtype: Any) -> Any:
+        if current() == ordinal:
+            return on_current(shape, strides, dtype)
+        return torch.empty_strided(shape, strides, dtype=dtype, device=place)
+
+    return empty
+
+
 @functools.cache
 def _stream(handle: int, index: int) -> Any:
     return sys.modules["torch"].cuda.current_stream(index)
