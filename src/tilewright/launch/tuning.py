@@ -6,6 +6,7 @@ import ast
 import contextlib
 import functools
 import itertools
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -69,18 +70,22 @@ class _Shortcut(NamedTuple):
     number: int
     configuration: Configuration
     kernel: Kernel
-    pieces: dict[str, Any]
+    pieces: list[tuple[int | str, Any]]  # each with its output's position among the arguments, or its keyword
     constants: dict[str, Any]
     takes_splits: bool  # or else the kernel has a parameter of that name
 
-    def launch(self, values: dict[str, Any], grid: Any) -> None:
+    def launch(self, args: list[Any], options: dict[str, Any], grid: Any) -> None:
         _, configuration, kernel, pieces, constants, takes_splits = self
-        splits = values.pop("splits", None) if takes_splits else None
-        for name, piece in pieces.items():
-            values[name] = foreign.partition(values[name], piece, splits=splits)
+        splits = options.pop("splits", None) if takes_splits else None
+        for place, piece in pieces:
+            holder: Any = args if place.__class__ is int else options
+            holder[place] = foreign.partition(holder[place], piece, splits=splits)
         if grid is not None:
             kernel = kernel.using(grid=grid(configuration) if callable(grid) else grid)
-        kernel(**values, **constants)
+        if options or constants:
+            kernel._entry(*args, **options, **constants)
+        else:
+            kernel._entry(*args)
 
 
 class TunedKernel:
@@ -111,21 +116,23 @@ class TunedKernel:
         self._shortcuts: dict[Any, _Shortcut | None] = {}  # None for a class whose shapes must be tried one by one
         self._grid_class = grid_class(grid)
         self._classifiers = {name: QUICK_CLASSIFIERS.get(kind, type) for name, kind in self._kinds.items()}
+        self._in_order = list(self._classifiers.values())
         self._classifiers.setdefault("splits", QUICK_CLASSIFIERS["in"])
         functools.update_wrapper(self, definition.function, updated=())
 
     def __call__(self, /, *args: Any, **options: Any) -> None:
-        values = dict(zip(self._kinds, args, strict=False), **options)
         key: Any
         try:
-            key = self._grid_class, len(args), *options, *[self._classifiers[name](x) for name, x in values.items()]
+            key = self._grid_class, len(args), *map(operator.call, self._in_order, args)
+            if options:
+                key += *options, *[self._classifiers[name](x) for name, x in options.items()]
             shortcut = None if pytorch.interceptor() else self._shortcuts.get(key)
         except MISSES:
             key = shortcut = None
         if shortcut is None:
             return self._launch_chosen(args, options, key)
         try:
-            return shortcut.launch(values, self._grid)
+            return shortcut.launch([*args], {**options}, self._grid)
         except MayFailError:
             self._shortcuts[key] = None
         except UNFIT:
@@ -153,14 +160,16 @@ class TunedKernel:
             kernel(**values)
             return
         if is_for_class and key is not None and key not in self._shortcuts:
-            remember(self._shortcuts, key, self._shortcut(number, given), _MAX_CHOICES)
+            remember(self._shortcuts, key, self._shortcut(number, given, len(args)), _MAX_CHOICES)
 
-    def _shortcut(self, number: int, given: dict[str, Any]) -> _Shortcut | None:
+    def _shortcut(self, number: int, given: dict[str, Any], positional: int) -> _Shortcut | None:
         configuration = self._configurations[number]
         if _SPLITS in given and any(map(_is_partition, given.values())):
             return None
         tuned = {name: value for name, value in configuration.items() if name in self._kinds}
-        pieces = {name: x for name, x in tuned.items() if self._kinds[name] == "out" and not _is_partition(given[name])}
+        positions = dict(zip(self._kinds, range(positional), strict=False))
+        cut = [name for name in tuned if self._kinds[name] == "out" and not _is_partition(given[name])]
+        pieces = [(positions.get(name, name), tuned[name]) for name in cut]
         constants = {name: x for name, x in tuned.items() if self._kinds[name] == "const" and name not in given}
         kernel = version(self._definition, self._kernels[number]._options._replace(cautious=True))
         return _Shortcut(number, configuration, kernel, pieces, constants, "splits" not in self._kinds)

@@ -85,5 +85,5 @@ def _strides_class(strides: Shape) -> Any:
 
 def _rounded_up(length: int) -> int:
     """Round up to two significant bits: 1, 2, 3, 4, 6, 8, 12, 16 and so on."""
-    step = 2 ** max(length.bit_length() - 2, 0)
+    step = 1 << length.bit_length() >> 2 or 1
     return -(-length // step) * step
