@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import inspect
 import random
 import sys
 from collections import Counter
@@ -17,6 +18,8 @@ import tilewright as tw
 from tilewright.launch import dispatcher
 from tilewright.launch.dispatcher import Dispatcher
 from tilewright.launch.trace_printer import TracePrinter
+
+BIAS = 0
 
 
 @contextlib.contextmanager
@@ -213,6 +216,41 @@ def test_a_freed_storage_is_refused_on_a_new_shape_too(real_device):
     x.untyped_storage().resize_(4 * 799)
     with pytest.raises(ValueError, match="does not cover"):
         kernel(tw.partition(z[:800], 256), view, view)
+
+
+def test_a_repeated_launch_notices_each_change(real_device, monkeypatch):
+    torch = pytest.importorskip("torch")
+
+    @tw.kernel
+    def shifted(y: tw.Out, x: tw.In, at: int, PLUS: tw.Const):
+        y.store(x.load_like(y) + x[at] + PLUS + y.index[0] + BIAS)
+
+    base, out = torch.arange(200.0, device=real_device), torch.zeros(64, device=real_device)
+    usual = {"x": base[:64], "at": 0, "plus": 1, "piece": 64}
+
+    def launch(x, at, plus, piece):
+        shifted(tw.partition(out, piece), x, at, plus)
+        return torch.from_dlpack(x) + torch.from_dlpack(x)[at] + plus + base[:64] // piece + BIAS
+
+    def after_repeats(**changed):
+        for _ in range(12):
+            launch(**usual)
+        assert inspect.getclosurevars(shifted._entry).nonlocals["_tw_repeat"]
+        return launch(**usual | changed)
+
+    others = base[1:65], base[64:128], base[:128:2], base[:1], base[:64].half(), tw.ones(64)
+    for changed in ({"plus": 2}, {"piece": 32}, {"at": 5}, *({"x": x} for x in others)):
+        assert torch.equal(after_repeats(**changed), out), changed
+    for changed, error in (
+        ({"x": base[:64]._neg_view()}, ValueError),
+        ({"x": out}, tw.OwnershipError),
+        ({"at": 64}, tw.BoundsError),
+    ):
+        with pytest.raises(error):
+            after_repeats(**changed)
+    after_repeats()
+    monkeypatch.setitem(globals(), "BIAS", 7)
+    assert torch.equal(launch(**usual), out)
 
 
 def test_host_memory_stays_flat_over_many_shapes(nvrtc):

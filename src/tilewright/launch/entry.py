@@ -6,6 +6,8 @@ A plan's key has the `grid` option, and then what is quick to get of each parame
 - a tensor of PyTorch's: its shape, its strides or True if it is contiguous, and then the rest of its description
 - a constant, and a scalar that decides a check: its value
 
+A call that keeps coming on PyTorch's tensors gets a *repeat*, which compares their descriptions in one call of C++.
+
 A key's *family* leaves out the sizes and the scalars. Our names start with `_tw_`, to keep clear of the parameters'.
 """
 
@@ -25,6 +27,7 @@ from tilewright.tensors.tensor import Tensor
 
 # What computing a key raises for an argument that is missing, unusual or wrong.
 MISSES = (KeyError, AttributeError, RuntimeError, TypeError)
+_STREAK = 8  # calls in a row with one plan. Making a repeat takes about as long as it saves in a few.
 
 
 class Entries:
@@ -38,6 +41,7 @@ class Entries:
         self._namespace: dict[str, Any] = {
             "_tw_misses": MISSES,
             "_tw_plain": pytorch.PLAIN_CLASSES,
+            "_tw_matcher": pytorch.matcher,
             "_tw_constant_key": constant_key,
             "_tw_own_keys": {int, str, DType, type(None)},
             **{f"_tw_{kind.__name__}": kind for kind in (int, float, bool, tuple, Tensor, Partition, ForeignPartition)},
@@ -70,16 +74,38 @@ def _source(parameters: Sequence[Parameter]) -> list[str]:
     key = f"(_tw_grid, {listed(_key_part(i, parameter) for i, parameter in enumerate(parameters))})"
     parts = [f"part{i}" for i in range(len(parameters))]
     family = [_family_part(part, p) for part, p in zip(parts, parameters, strict=True) if not p.scalar]
+    outputs = [f"{p.name}.__class__ is _tw_ForeignPartition" for p in parameters if p.kind == "out"]
+    tensors = [(i, f"{p.name}._array" if p.kind == "out" else p.name) for i, p in enumerate(parameters) if p.is_tensor]
+    arrays = listed(array for _, array in tensors)
+    unmatched = listed(
+        [f"(_tw_pointer{i} := {array}.data_ptr()) & 15" for i, array in tensors]
+        + [f"{p.name}.shape" for p in parameters if p.kind == "out"]
+        + [_key_part(i, p) for i, p in enumerate(parameters) if not p.is_tensor]
+    )
+    is_repeat = " and ".join([*outputs, f"_tw_known[0]({arrays})", f"_tw_known[1] == ({unmatched})"])
+    can_repeat = " and ".join([f"_tw_streak == {_STREAK}", *outputs, f"(_tw_matches := _tw_matcher({arrays}))"])
     return [
         "def make(_tw_plans, _tw_derived, _tw_slow, _tw_grid):",
+        "    _tw_repeat = _tw_previous = _tw_streak = None",
         f"    def launch({positional}*_tw_extra, {keywords}**_tw_unknown):",
+        "        nonlocal _tw_repeat, _tw_previous, _tw_streak",
         "        try:",
-        *(f"            {line}" for line in (*conversions, *describing)),
-        f"            _tw_key = {key}",
-        "            _tw_plan = _tw_plans.get(_tw_key) or _tw_derived(_tw_key)",
+        *(f"            {line}" for line in conversions),
+        f"            if (_tw_known := _tw_repeat) and {is_repeat}:",
+        "                _tw_plan = _tw_known[2]",
+        "            else:",
+        *(f"                {line}" for line in describing),
+        f"                _tw_key = {key}",
+        "                _tw_plan = _tw_plans.get(_tw_key) or _tw_derived(_tw_key)",
+        "                if _tw_plan is not _tw_previous or _tw_plan is None:",
+        "                    _tw_repeat, _tw_previous, _tw_streak = None, _tw_plan, 0",
+        "                else:",
+        "                    _tw_streak += 1",
+        f"                    if {can_repeat}: _tw_repeat = _tw_matches, ({unmatched}), _tw_plan",
         "        except _tw_misses:",
         "            _tw_plan = None",
         f"        if _tw_plan is None or _tw_extra or _tw_unknown or _tw_plan.run(_tw_plan, {values}{pointers}):",
+        "            _tw_repeat = _tw_previous = None",
         f"            _tw_slow(_tw_grid, [{values}], _tw_extra, _tw_unknown)",
         "    return launch",
         f"def key_of(_tw_grid, {values}):",
