@@ -136,9 +136,7 @@ class Call:
         self.scalars = {name: plain_number(value) for name, value in self.scalars.items() if name in names}
 
     def setting(self, destination: Destination, *, has_products: bool, is_split: bool) -> Setting:
-        memory = tuple(
-            (name, Memory.of(g.shape, g.strides, g.skew, g.dtype.size)) for name, g in self.geometries.items()
-        )
+        memory = tuple((name, self._memory(self.types[name], g)) for name, g in self.geometries.items())
         widest = 4 if (self.options.hints.cluster or 0) >= 4 else 2  # telling more apart would only compile more
         factors = tuple(largest_power_dividing([size], widest) for size in self.grid) if has_products else ()
         multiples = frozenset(name for name, value in self.scalars.items() if value % 16 == 0)
@@ -148,6 +146,12 @@ class Call:
             target, memory, multiples, self.options.hints._replace(split=None), huge_grid, factors, architecture
         )
         return replace(setting, split="forced" if self.options.hints.split else "chosen") if is_split else setting
+
+    def _memory(self, root: Root, geometry: Geometry) -> Memory:
+        memory = Memory.of(geometry.shape, geometry.strides, geometry.skew, geometry.dtype.size)
+        words = root.element.size // root.dtype.size
+        is_packed = self.options.threads and words > 1 and root.visible_ndim and geometry.strides[-2] == words
+        return memory._replace(words=words) if is_packed else memory
 
 
 def plain_number(scalar: Any) -> Any:

@@ -27,6 +27,7 @@ class Memory(NamedTuple):
     describable: bool  # by a TMA descriptor
     compact: bool  # every element's offset fits in 32 bits
     dense: bool = False  # its elements leave no gaps; noted only if its rows are not whole vectors, where that matters
+    words: int = 0  # in each composite element, if the elements are adjacent along the last axis
 
     @staticmethod
     def of(shape: tuple[int, ...], strides: tuple[int, ...], pointer: int, itemsize: int) -> Memory:

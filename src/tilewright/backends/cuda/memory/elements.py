@@ -31,6 +31,8 @@ class Elements:
         memory = self.setting.memory_of(root.name)
         if memory.contiguous and memory.order[0] == axis:
             return self.emit.const(1, int64)
+        if memory.words and axis == root.ndim - 2:
+            return self.emit.const(memory.words, int64)
         return self.emit.argument(Argument("stride", root.name, axis))
 
     def offset_type(self, root: Root) -> DType:
@@ -42,6 +44,9 @@ class Elements:
         An axis of length 1 may have any stride. With `alignment`, that of a place beyond its end is kept all the same.
         """
         emit, dtype = self.emit, self.offset_type(root)
+        if root.array is None and root.ndim == 2 and self.setting.memory_of(root.name).words:
+            # Scaling the index in 64 bits costs no more, and lets NVRTC step a pointer instead.
+            coordinates, dtype = [emit.cast(coordinate, dtype) for coordinate in coordinates], int64
         place = emit.const(self._starts.get(root.array, 0) if root.array else 0, dtype)
         for axis, coordinate in enumerate(coordinates):
             stride = emit.cast(self.stride(root, axis), dtype)
