@@ -54,10 +54,13 @@ class OpPrinter:
         """Spell byte offsets in shared memory as operands of inline assembly."""
         return [f'"r"(shared + {address})' for address in self.out.elements[addresses]]
 
+    def base_of(self, root: Root) -> str:
+        """Spell the address of a tensor or a table, as an integer."""
+        if root.table is None:
+            return self.parameters.field(Argument("pointer", root.name))
+        return self.context.tables.address(root.table)
+
     def global_addresses(self, root: Root, offsets: Value) -> list[str]:
         """Spell offsets of a tensor's elements as operands of inline assembly."""
-        if root.table is None:
-            base = self.parameters.field(Argument("pointer", root.name))
-        else:
-            base = self.context.tables.address(root.table)
+        base = self.base_of(root)
         return [f'"l"({base} + (u64){offset} * {root.dtype.size})' for offset in self.out.elements[offsets]]

@@ -72,7 +72,14 @@ class ClusterMemory(OpPrinter):
 
 
 class GlobalMemory(OpPrinter):
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        program = context.lowered.program
+        self._in_users_loops = program.body.looped() if program.threads else set()
+
     def on_load_global(self, op: LoadGlobal) -> list[str]:
+        if op in self._in_users_loops and op.mask.constant and not (op.root.writable or self.lowered.starts_early):
+            return self._load_as_cpp(op)
         if op.root.writable:
             space = _coherent_space(op.root)
         elif self.lowered.starts_early:
@@ -81,6 +88,19 @@ class GlobalMemory(OpPrinter):
             space = "global.nc"
         addresses = self.global_addresses(op.root, op.offsets)
         return _load(self.out, op, space, addresses, self.out.scalar(op.fill), is_ordered=op.root.writable)
+
+    def _load_as_cpp(self, op: LoadGlobal) -> list[str]:
+        """NVRTC sees through no inline PTX, so only this lets it unroll the loop and start loads early as it likes."""
+        out, vector = self.out, _Vector(op.result.dtype, op.width)
+        word, count = vector.word, vector.word_count
+        ctype = f"u{8 * vector.nbytes}" if count == 1 else f"{'uint' if word.size == 4 else 'ulonglong'}{count}"
+        elements = []
+        for offset in out.elements[op.offsets]:
+            address = f"(const u{op.root.dtype.bits}*){self.base_of(op.root)} + {offset}"
+            loaded = out.declare(ctype, f"__ldg((const {ctype}*)({address}))")
+            words = [f"({c_type(word)}){loaded}"] if count == 1 else [f"{loaded}.{part}" for part in "xyzw"[:count]]
+            elements += out.unpack(words, vector.dtype, vector.width)
+        return elements
 
     def on_store_global(self, op: StoreGlobal) -> None:
         vector = _Vector(op.values.dtype, op.width)
