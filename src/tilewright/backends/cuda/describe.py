@@ -40,6 +40,7 @@ from tilewright.ir.ops.tiles import Dot, Reduce, Slice
 from tilewright.ir.program import Program
 from tilewright.ir.resources import MmaChoice
 from tilewright.ir.scheduled import ScheduledProgram
+from tilewright.transforms.checks.cheapen import Cheapened
 
 _WIDE_ENOUGH = 8  # bytes in one thread's access, with which a kernel can reach the memory's bandwidth
 _FEW_ROWS = 16  # with which a product waits for memory, whatever its engine
@@ -165,7 +166,7 @@ def describe_schedule(kernel: ScheduledProgram, setting: Setting, remarks: Remar
         remarks.note(None, "the launch waits for the one before it to end: a pipelined loop has a load by threads")
 
 
-def describe_thread_kernel(program: Program, setting: Setting, remarks: Remarks) -> None:
+def describe_thread_kernel(program: Program, cheapened: Cheapened, setting: Setting, remarks: Remarks) -> None:
     accesses, looped = Accesses(setting, program.body), program.body.looped()
     for op in program.body.find(Read):
         if op in looped and op.root.array is None:
@@ -175,7 +176,15 @@ def describe_thread_kernel(program: Program, setting: Setting, remarks: Remarks)
     for access in uncoalesced(program, setting):
         text = f"neighbouring threads touch different rows of `{access.root.name}`, so accesses do not coalesce"
         remarks.limit(access, Cost.HALF, text)
-    _describe_common(program.body, setting, remarks)
+    for check in program.body.find(Check):
+        if check.site in cheapened.before_loop:
+            remarks.note(check, "an index is checked once, before its loop")
+        elif check in looped and check.site in cheapened.hoped_for:
+            remarks.note(check, "an index is checked by one comparison in each trip")
+        elif check in looped:
+            why = "its loop has a group operation or an atomic, or reads an array that it writes"
+            remarks.limit(check, Cost.TENTHS, f"an index is checked in full in each trip, since {why}")
+    _describe_common(program.body, setting, remarks, is_tiled=False)
 
 
 def largest_tile(kernel: ScheduledProgram) -> str:
@@ -297,7 +306,7 @@ def _means(copy: AsyncCopy | ThreadCopy) -> str:
     return "registers" if copy.plan.by_registers and not copy.plan.is_shifted else "cp.async"
 
 
-def _describe_common(body: Region, setting: Setting, remarks: Remarks) -> None:
+def _describe_common(body: Region, setting: Setting, remarks: Remarks, *, is_tiled: bool = True) -> None:
     """What limits tile and thread kernels alike."""
     looped = body.looped()
     for op in body.walk():
@@ -305,7 +314,7 @@ def _describe_common(body: Region, setting: Setting, remarks: Remarks) -> None:
             remarks.limit(op, Cost.HALF, f"an atomic {op.operation} of {op.root.dtype} is a loop of compare-and-swap")
         elif isinstance(op, Atomic) and op.operation not in ("load", "store"):
             remarks.limit(op, Cost.PERCENTS, f"atomic updates of `{op.root.label}` queue where they hit one element")
-        elif isinstance(op, Check) and op in looped:
+        elif isinstance(op, Check) and op in looped and is_tiled:
             remarks.limit(op, Cost.PERCENTS, "an index is checked on the device, in each trip")
     moves = [op for op in body.find(MemoryAccess) if op.root.array is None and op.location]
     if main := max(moves, key=lambda op: (op in looped, _bytes_moved(op)), default=None):

@@ -44,6 +44,7 @@ from tilewright.ir.scheduled import ScheduledProgram
 from tilewright.ir.threads import WARP, ThreadProgram
 from tilewright.ir.verify import verify
 from tilewright.transforms.accumulators import reshape_accumulators
+from tilewright.transforms.checks.cheapen import cheapen_checks
 from tilewright.transforms.counters import count_while_loops
 from tilewright.transforms.fast_tanh import approximate_tanh
 from tilewright.transforms.fusion import fuse
@@ -77,8 +78,10 @@ def lower(program: Program, setting: Setting, observe: Observer = lambda name, i
     program = merge_reductions(program)
     observe("padding", program)
     if program.threads:
-        lowered, remarks = emit_thread_kernel(program, setting), Remarks()
-        describe.describe_thread_kernel(program, setting, remarks)
+        cheapened = cheapen_checks(program)
+        observe("checks", cheapened.program)
+        lowered, remarks = emit_thread_kernel(cheapened.program, setting), Remarks()
+        describe.describe_thread_kernel(program, cheapened, setting, remarks)
     else:
         kernel, remarks = _schedule(program, setting, observe, NoRoom())
         require_room_for_buffers(kernel, setting.target)

@@ -63,6 +63,8 @@ def exact_range(op: Op, range_of: Callable[[Value], Interval]) -> Interval | Non
 class Ranges:
     """The range analysis of one program, which tries to prove the checks in `sites` and trusts the others."""
 
+    longest = MAX_LENGTH  # that an output's axis can be
+
     def __init__(self, program: Program, arguments: Arguments, sites: Collection[int]) -> None:
         self.found: dict[Value, Interval] = {}
         self.reached: set[Value] = set()  # the values that a block may compute
@@ -124,7 +126,7 @@ class Ranges:
         _, most_blocks = self._arguments(Argument("grid", axis=op.axis)) or op.result.dtype.limits
         last = max(most_blocks - 1, 0)
         for _, size in self._piece_sizes(op.axis):
-            last = min(last, MAX_LENGTH // size)
+            last = min(last, self.longest // size)
         self.found[op.result] = 0, last
 
     def _piece_sizes(self, axis: int) -> list[tuple[str, int]]:
