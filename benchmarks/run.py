@@ -33,6 +33,7 @@ _GPU_SUBJECTS = [
     "library",
     "widths",
     "threads",
+    "irregular",
     "tensors",
     "runtime",
     "host",

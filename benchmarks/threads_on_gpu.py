@@ -1,40 +1,17 @@
 """Thread kernels against CUB and unchecked CUDA C++, which nvcc compiles from cuda_peers.cu."""
 
-import ctypes
 import functools
 import itertools
-import subprocess
-import tempfile
 from collections.abc import Iterator
-from pathlib import Path
 
 import torch
+from cuda_library import launcher
 from harness import Figure, Run, device_seconds, rehearsed, require_close
 from threads import histogram, nbody, radix_sort, scan, transpose
 
 import tilewright as tw
-from tilewright import disk_cache
 
-
-@functools.cache
-def _peers() -> ctypes.CDLL:
-    """CUB is slow to compile, so the library is kept in our disk cache."""
-    source = Path(__file__).with_name("cuda_peers.cu")
-    command = ["nvcc", "-O3", "-arch=native", "-shared", "-Xcompiler=-fPIC"]
-    version = subprocess.check_output(["nvcc", "--version"], text=True)
-    key = disk_cache.key_of(source.read_text(), *command, version, torch.cuda.get_device_name())
-    with tempfile.TemporaryDirectory() as folder:
-        library = Path(folder, "peers.so")
-        if stored := disk_cache.read(key):
-            library.write_bytes(stored)
-        else:
-            subprocess.run([*command, "-o", library, source], check=True)
-            disk_cache.write(key, library.read_bytes())
-        return ctypes.CDLL(str(library))
-
-
-def _peer(name: str, y: torch.Tensor, x: torch.Tensor, n: int) -> Run:
-    return functools.partial(getattr(_peers(), f"run_{name}"), *(ctypes.c_void_p(t.data_ptr()) for t in (y, x)), n)
+_peer = functools.partial(launcher, "cuda_peers.cu")
 
 
 def _race(name: str, runs: list[Run], out: torch.Tensor, expected: torch.Tensor, peer: str, target: float) -> Figure:
