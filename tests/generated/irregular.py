@@ -31,8 +31,8 @@ CHAINS = [
     "({0} >> 1) + 3",
     "39 - {0}",
     "tw.int32({0}) + tw.int32({1})",
-    "tw.int32({0} + 2**32)",
-    "{0} * 2**31 * 2**33",
+    "tw.int32(tw.int64({0}) + 2**32)",
+    "tw.int64({0}) * 2**31 * 2**33",
     "{0} * 7 % 40",
     "{0} * (9 - {0})",
 ]
@@ -41,7 +41,7 @@ CHAINS = [
 class Writer:
     def __init__(self, seed):
         self.random, self.lines, self.indices, self.count = random.Random(seed), [], [], 0
-        self.may_share = seed % 4 == 0  # an atomic, or a read of the output, keeps a stretch from starting again
+        self.may_share = seed % 3 == 0  # an atomic, or a read of the output, keeps a stretch from starting again
 
     def choose(self, *options):
         return self.random.choice(options)
@@ -64,7 +64,7 @@ class Writer:
         def line(text):
             self.lines.append("    " * depth + text)
 
-        kinds = ["sum", "sum", "assign", "assign", "write", "push", "pop", "leave", "assert", "share"]
+        kinds = ["sum", "sum", "assign", "assign", "write", "push", "pop", "leave", "assert", *["share", "sweep"] * 2]
         kind, variable = self.choose(*kinds, *["for", "for", "while", "if"] * (4 - depth)), self.choose("a", "b", "c")
         self.count += 1
         if kind == "for":
@@ -73,6 +73,10 @@ class Writer:
             self.indices.append(j)
             self.block(depth + 1)
             self.indices.pop()
+        elif kind == "sweep":
+            start, index = self.choose(0, 0, 1, 30), self.choose(*CHAINS).format("k", self.name())
+            line(f"for k in range({start}, {start} + ({self.name()} & 15)):")
+            line(f"    total = total * 3 + wide[{self.choose(index, f'narrow[{index}]')}]")
         elif kind == "while":
             line(f"fuel{self.count} = 0")
             line(f"while fuel{self.count} < 4 and {self.name()} {self.choose('<', '!=', '>')} {self.name()}:")

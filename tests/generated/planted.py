@@ -10,6 +10,7 @@ import textwrap
 from typing import Any, NamedTuple
 from unittest import mock
 
+from generated import irregular
 from generated.comparison import compare
 from generated.elements import move
 from generated.formulas import evaluate
@@ -34,6 +35,7 @@ from tilewright.ir import untyped
 from tilewright.safety.bounds import ranges, verdict
 from tilewright.safety.races import conflicts, walk
 from tilewright.simulator.errors import MachineError
+from tilewright.transforms.checks import cheapen, loop_ranges, narrowing, restartable
 
 TARGETS = ["sm_90a", "sm_80", "all-checks"]
 MASK_KEEPS_RUNS = "self._alignment.of(op.mask).constant_along"
@@ -58,6 +60,11 @@ class Fault(NamedTuple):
         return mock.patch.object(getattr(owner, classes[0]) if classes else owner, name, faulty)
 
 
+def roam(seed, folder, *_):
+    """These kernels are lowered alike for every target."""
+    irregular.compare(seed, folder, "sm_90a")
+
+
 FAULTS = {
     "an index may equal its limit": Fault(ranges.Ranges._below, "[1] < self.of(limit)", "[1] <= self.of(limit)", 6),
     "an index may be -1": Fault(ranges.Ranges._at_least_zero, "[0] >= 0", "[0] >= -1", 439),
@@ -70,6 +77,13 @@ FAULTS = {
     "a branch's barrier always runs": Fault(conflicts._Search.between, " and barrier.reach.guards <= guards", "", 312),
     "threads share every unknown": Fault(conflicts._free_stride, "unknown.level >= size", "True", 138),
     "what a thread loads is uniform": Fault(walk.Walk._on_read, "results, level", "results, BLOCK", 36),
+    "a range may end at its limit": Fault(loop_ranges.is_within, ".lt(", ".le(", 0, roam),
+    "a range fits in 32 bits": Fault(loop_ranges._fits, "isinstance(value.op, Cast) and", "True or", 0, roam),
+    "a restart may read its own writes": Fault(restartable._Footprint.then, "later.read -", "self.read -", 57, roam),
+    "a restart may repeat an atomic": Fault(restartable._footprint, "isinstance(op, Fallible)", "True", 285, roam),
+    "a carried integer starts small": Fault(narrowing._Supposing._suppose, "not within", "False and within", 91, roam),
+    "a carried integer stays small": Fault(narrowing._Supposing._confirm, "and passed and", "and False and", 14, roam),
+    "a deferred check is lost": Fault(cheapen._Cheapener._copy, "deferred and self._restart", "False", 46, roam),
     "no barrier between accesses to an output": Fault(_Barriers._conflict, "a.memory == b.memory", "False", 1),
     "no barrier before reuse": Fault(_Barriers._conflict, "a.memory.per_warp == b.memory.per_warp", "False", 1),
     "no barrier in an exchange": Fault(exchange.convert, "scratch.barrier()", "pass", 17),

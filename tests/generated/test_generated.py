@@ -1,7 +1,7 @@
 from unittest import mock
 
 import pytest
-from generated import elements, formulas, mutants, planted, products
+from generated import elements, formulas, irregular, mutants, planted, products
 from generated.comparison import compare
 
 from tilewright.backends.cuda.schedule import split
@@ -36,6 +36,11 @@ def test_generated_split_loops_agree(real_device, tmp_path):
     with mock.patch.object(split, "split_loop", wraps=split.split_loop) as split_loop:
         assert [products.split(seed, tmp_path, *names) for seed in range(1, 5)].count("ran") >= 3
     assert split_loop.call_count >= 3
+
+
+def test_generated_irregular_loops_agree(real_device, tmp_path):
+    name, count = ("cuda", 24) if real_device == "cuda" else ("sm_90a", 3)
+    assert "sometimes faulted" in [irregular.compare(seed, tmp_path, name) for seed in range(count)]
 
 
 @pytest.mark.parametrize("fault", planted.FAULTS.values(), ids=list(planted.FAULTS))
