@@ -10,7 +10,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from tilewright.dtypes import DType
-from tilewright.errors import BoundsError, Location, describe
+from tilewright.errors import BoundsError, Location, OwnershipError, describe
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,7 +20,7 @@ class Site:
     An assert has its `text` instead, whose run-time values are the numbers after those.
     """
 
-    kind: Literal["bounds", "shape", "assert"]
+    kind: Literal["bounds", "shape", "ownership", "assert"]
     message: str
     location: Location | None
     advice: str = ""
@@ -31,6 +31,8 @@ class Site:
         message = self.text.render_bits(shown) if self.text else self.message.format(first, second, last=second - 1)
         if self.kind == "shape":
             return ValueError(describe(message, self.location, self.advice))
+        if self.kind == "ownership":
+            return OwnershipError(message)
         place = "block " + (", ".join(map(str, block)) if block else "0")
         if thread is not None:
             place += f", thread {thread}"

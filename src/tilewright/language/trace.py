@@ -16,7 +16,7 @@ from tilewright.ir.tables import Table
 from tilewright.ir.untyped import UntypedBuilder
 from tilewright.language.semantics import Semantics
 
-SiteKind = Literal["bounds", "shape", "assert"]
+SiteKind = Literal["bounds", "shape", "ownership", "assert"]
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
