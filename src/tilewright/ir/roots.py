@@ -10,6 +10,9 @@ from tilewright.dtypes import DType
 from tilewright.errors import Location
 from tilewright.ir.tables import Table
 
+# A table of rows holds each index plus this. So 1 is no row, and 0, as in fresh memory, says that the check failed.
+ROW_BIAS = 2
+
 
 @dataclass(eq=False)
 class Array:
@@ -42,6 +45,28 @@ class Root:
     array: Array | None = None
     unchecked: bool = False  # the user vouches for bounds and races
     table: Table | None = None
+    rows: str = ""  # the parameter that says where each of this output's rows lies, if they are not in order
+    grid_axes: tuple[int | None, ...] = ()  # see `grid_axis`; empty if the output's axes are the grid's
+
+    def grid_axis(self, axis: int) -> int | None:
+        """The axis of the grid that counts an output's pieces along `axis`. With none, there is one piece."""
+        if not self.grid_axes:
+            return axis
+        return self.grid_axes[axis] if axis < len(self.grid_axes) else None
+
+    def length(self, axis: int) -> Argument:
+        """The length of an axis, as the kernel sees it."""
+        return Argument("shape", self.rows if self.rows and axis == 0 else self.name, axis)
+
+    @property
+    def is_scattered(self) -> bool:
+        """Whether a piece has several rows that lie anywhere. Coordinates along axis 0 then count in `rows`."""
+        return bool(self.rows) and self.piece is not None and self.piece[0] != 1
+
+    @property
+    def has_spare_blocks(self) -> bool:
+        """Whether only the device knows how many pieces there are."""
+        return bool(self.splits) and self.piece is not None and self.piece[0] is not None
 
     @property
     def label(self) -> str:

@@ -45,10 +45,13 @@ class AnyLoop(Control):
 
 @operation("if", Level.ALL, Effect.CONTROL)
 class If(Control):
+    """`skips_block` marks the one by which a block with no work leaves, before the kernel's own code."""
+
     condition: Value
     then: Region
     otherwise: Region
     label: Label
+    skips_block: bool = False
 
     @property
     def deciding(self) -> list[Value]:
