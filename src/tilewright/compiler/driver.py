@@ -29,6 +29,7 @@ from tilewright.ir.threads import ThreadProgram
 from tilewright.lazy import cached_property
 from tilewright.safety.bounds.verdict import Bounds, Verdict
 from tilewright.safety.races.prove import prove_threads
+from tilewright.transforms.rows import locate_rows
 
 Arguments = Callable[[Argument], Any]  # gives the numbers that a launch passes
 
@@ -75,7 +76,7 @@ class Analysis:
     def specialised(self, verdict: Verdict) -> Program:
         if verdict not in self._specialised:
             with compiling(self.program.location):
-                self._specialised[verdict] = self.bounds.specialise(verdict)
+                self._specialised[verdict] = locate_rows(self.bounds.specialise(verdict))
         return self._specialised[verdict]
 
     def effects(self, verdict: Verdict) -> SideEffects:

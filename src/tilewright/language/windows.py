@@ -149,7 +149,7 @@ class View(trace.KernelObject):
             root=self._root,
             axes=tuple(axis.root for axis in self._axes),
             steps=tuple(axis.step for axis in self._axes),
-            is_piece=self._plain_class() is not type(self),
+            is_piece=self._plain_class() is not type(self) and not self._root.rows,
         )
         return trace.current().builder.shared(view, self._root.dtype)
 

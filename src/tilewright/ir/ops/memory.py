@@ -16,7 +16,7 @@ class View(Op):
 
     Index `i` along view axis `a` moves `i * steps[a]` along root axis `axes[a]`, from the element at `starts`.
     An axis of None is one that `x[None]` added. Nothing is touched unless `enabled`, which a failed check clears.
-    `is_piece` says that this is the block's whole piece of an output, rather than a subscript of it.
+    `is_piece` says that this is the block's whole piece of an output, rather than a subscript or chosen rows.
     """
 
     enabled: Value

@@ -127,10 +127,14 @@ class Ranges:
             last = min(last, MAX_LENGTH // size)
         self.found[op.result] = 0, last
 
-    def _piece_sizes(self, axis: int) -> list[tuple[str, int]]:
-        """List the outputs that are cut evenly along `axis`, each with its piece's size."""
-        roots = [root for root in self._program.roots.values() if axis > 0 or not root.splits]
-        return [(root.name, size) for root in roots if root.piece and axis < root.ndim and (size := root.piece[axis])]
+    def _piece_sizes(self, axis: int) -> list[tuple[Argument, int]]:
+        """List the lengths that this axis of the grid cuts evenly, each with its piece's size."""
+        return [
+            (root.length(i), size)
+            for root in self._program.roots.values()
+            for i, size in enumerate(root.piece or ())
+            if size and root.grid_axis(i) == axis and (i > 0 or not root.splits)
+        ]
 
     def _on_thread_rank(self, op: ThreadRank) -> None:
         self.found[op.result] = 0, self._program.block_size - 1
@@ -327,9 +331,7 @@ class Ranges:
         for axis in range(self._program.rank):
             if axis not in self._block_indices:
                 continue
-            limits = [(Argument("grid", axis=axis), 1)]
-            limits += [(Argument("shape", name, axis), size) for name, size in self._piece_sizes(axis)]
-            for which, size in limits:
+            for which, size in [(Argument("grid", axis=axis), 1), *self._piece_sizes(axis)]:
                 if which in self._argument_values:
                     limit, index = self._argument_values[which], self._block_indices[axis]
                     yield combine((1, {limit: 1}), (-size, {index: 1}), constant=-1)
