@@ -11,6 +11,7 @@ from pathlib import Path
 from unittest import mock
 
 import numpy as np
+import pytest
 
 import tilewright as tw
 from tilewright.compiler import cache
@@ -208,3 +209,18 @@ def noting_pytorch(dispatcher, values):
     if Passed.PYTORCHS in (passing := _passing(dispatcher, values)):
         _DISPATCHERS_OF_PYTORCH.add(dispatcher)
     return passing
+
+
+def peek(tensor):
+    """An alias that can be read even after a fault has damaged the tensor."""
+    return np.from_dlpack(tensor) if tensor.device == "cpu" else pytest.importorskip("torch").from_dlpack(tensor)
+
+
+@contextlib.contextmanager
+def raising_at_the_end(error, words):
+    """Runs launches as a graph, so that one's fault is not raised in place of the next."""
+    with tw.capture() as graph:
+        yield
+    with pytest.raises(error, match=words):
+        graph.replay()
+        tw.synchronize()

@@ -134,11 +134,13 @@ from tilewright.tensor_ops import methods as _tensor_methods
 from tilewright.tensor_ops.constants import constant
 from tilewright.tensor_ops.copying import tensor
 from tilewright.tensor_ops.creation import arange, empty, eye, full, linspace, ones, rand, randn, zeros
+from tilewright.tensors.base import TensorBase as _TensorBase
 from tilewright.tensors.deferred import Operation, defer, join
 from tilewright.tensors.dynamo import hide_from as _hide_from
 from tilewright.tensors.foreign import from_dlpack, partition
 from tilewright.tensors.hooks import when_imported as _when_imported
 from tilewright.tensors.kernels import TensorKernels as _TensorKernels
+from tilewright.tensors.listings import distinct, segments
 from tilewright.tensors.partitions import Partition
 from tilewright.tensors.tensor import Tensor
 from tilewright.tensors.transfer import pinned
@@ -154,20 +156,22 @@ __all__ = [
     "arange", "arccos", "arccosh", "arcsin", "arcsinh", "arctan", "arctan2", "arctanh", "argmax", "argmin",
     "argsort", "asin", "asinh", "astype", "atan", "atan2", "atanh", "autotune", "benchmark", "bfloat16",
     "block_index", "bool", "broadcast_to", "capture", "cbrt", "cdiv", "ceil", "char", "clip", "clz", "complex128",
-    "complex64", "concatenate", "constant", "coop", "copysign", "cos", "cosh", "cumprod", "cumsum", "defer", "empty",
-    "empty_cache", "erf", "erfc", "exp", "exp2", "expm1", "eye", "float16", "float32", "float64", "float8_e4m3fn",
+    "complex64", "concatenate", "constant", "coop", "copysign", "cos", "cosh", "cumprod", "cumsum", "defer",
+    "distinct", "empty", "empty_cache", "erf", "erfc", "exp", "exp2", "expm1", "eye", "float16", "float32", "float64",
+    "float8_e4m3fn",
     "float8_e5m2", "floor", "fma", "fmod", "from_dlpack", "full", "grid_shape", "hypot", "int128", "int16", "int32",
     "int64", "int8", "isfinite", "isinf", "isnan", "join", "kernel", "linspace", "local", "log", "log10", "log1p",
     "log2", "matmul", "max", "maximum", "mean", "memory_stats", "min", "minimum", "next_power_of_2", "ones",
     "partition", "permute", "pinned", "popcount", "power", "prod", "rand", "randn", "random", "reduce",
-    "reinterpret", "reshape", "rint", "round", "rsqrt", "scan", "shared", "sigmoid", "sign", "sin", "sinh", "sort",
+    "reinterpret", "reshape", "rint", "round", "rsqrt", "scan", "segments", "shared", "sigmoid", "sign", "sin", "sinh",
+    "sort",
     "sqrt", "stack", "sum", "synchronize", "take_along_axis", "tan", "tanh", "target_info", "tensor", "tfloat32",
     "this_block", "this_warp", "thread_index", "thread_kernel", "trunc", "types", "uint128", "uint16", "uint32",
     "uint64", "uint8", "unsafe", "where", "zeros",
 ]  # fmt: skip
 
 _tensor_kernels: _TensorKernels[Tensor] = _tensor_methods
-Tensor._kernels = _tensor_kernels
+_TensorBase._kernels = _tensor_kernels
 _when_imported("torch", _join_dispatcher)
 _when_imported("torch._dynamo", _join_dynamo)
 _when_imported("torch._dynamo", _hide_from)  # last, when there is everything to hide

@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+from support import peek, raising_at_the_end
 
 import tilewright as tw
 
@@ -48,10 +49,9 @@ LATE_DESCENT = [0] * 300 + [5, 4, 8]
 @pytest.mark.parametrize("offsets", [[0, 6, 5, 8], [0, 9], [-1, 8], [0, 2**62, 8], [0, 7], [1, 8], LATE_DESCENT])
 def test_splits_that_do_not_ascend_from_end_to_end_write_nothing(device, offsets):
     whole = tw.zeros((8, 4), tw.int64)
-    seen = np.from_dlpack(whole) if device != "cuda" else pytest.importorskip("torch").from_dlpack(whole)
-    with pytest.raises(tw.BoundsError, match="must ascend from 0 to 8"):
-        describe(whole.partition((4, 4), splits=tw.tensor(offsets)), tw.ones((8, 4), tw.int64))
-        whole.numpy()
+    seen, splits, x = peek(whole), tw.tensor(offsets), tw.ones((8, 4), tw.int64)
+    with raising_at_the_end(tw.BoundsError, "must ascend from 0 to 8"):
+        describe(whole.partition((4, 4), splits=splits), x)
     assert not seen.any()
 
 
@@ -82,6 +82,94 @@ def test_each_output_has_its_own_splits(any_device):
     a, b = tw.zeros(3, tw.int64), tw.zeros(4, tw.int64)
     swap_lengths(a.partition(None, splits=tw.tensor([0, 2, 2, 3])), b.partition(None, splits=tw.tensor([0, 1, 4, 4])))
     assert (a.tolist(), b.tolist()) == ([1, 1, 0], [2, 0, 0, 0])
+
+
+def test_one_output_s_wrong_splits_stop_the_others(device):
+    @tw.kernel
+    def mark(a: tw.Out, b: tw.Out):
+        a.store(1), b.store(1)
+
+    a, b, right, wrong = tw.zeros(8), tw.zeros(8), tw.tensor([0, 3, 8]), tw.tensor([0, 9, 8])
+    seen = peek(a)
+    with raising_at_the_end(tw.BoundsError, "entry 1 does not"):
+        mark(a.partition(4, splits=right), b.partition(4, splits=wrong))
+    assert not seen.any()
+
+
+@tw.kernel
+def centre(y: tw.Out, sums: tw.Out, x: tw.In):
+    """`y` has a piece for each segment, and `sums` a row."""
+    own, total = x[y.offset[0] : y.offset[0] + y.extent[0]].tiles((4, 2)), tw.zeros(2, tw.int64)
+    for i in range(own.count[0]):
+        total += own[i, y.index[1]].sum(axis=0)
+    for i in range(own.count[0]):
+        y.tiles((4, 2))[i, 0] = own[i, y.index[1]] - total
+    sums.store(total + 100 * y.segment)
+
+
+@pytest.mark.parametrize("offsets", [[0, 0, 6, 6, 9, 9], [0, 9], [0, 2, 2, 5]])
+def test_a_size_of_none_gives_a_piece_for_each_segment(device, offsets):
+    x, count = np.arange(36).reshape(9, 4), len(offsets) - 1
+    y, sums = tw.full(x.shape, -1, tw.int64), tw.full((count, 4), -1, tw.int64)
+    pieces = y.partition((None, 2), splits=tw.segments(tw.tensor(offsets), padded=offsets[-1] < 9))
+    centre(pieces, sums.partition((1, 2)), tw.tensor(x))
+    totals = np.array([part.sum(axis=0) for part in np.split(x, offsets[1:])[:-1]])
+    assert pieces.grid == (count, 2) and np.array_equal(sums.numpy(), totals + 100 * np.arange(count)[:, None])
+    assert np.array_equal(y[: offsets[-1]].numpy(), x[: offsets[-1]] - np.repeat(totals, np.diff(offsets), axis=0))
+    assert (y[offsets[-1] :].numpy() == -1).all()
+
+
+def test_wrong_segments_stop_an_unsplit_output(device):
+    y, sums, x = (tw.zeros((rows, 4), tw.int64) for rows in (9, 2, 9))
+    seen, offsets = peek(sums), tw.tensor([0, 4, 10])
+    with raising_at_the_end(tw.BoundsError, "from 0 to at most 9"):
+        centre(y.partition((None, 2), splits=tw.segments(offsets, padded=True)), sums.partition((1, 2)), x)
+    assert not seen.any()
+
+
+@pytest.mark.parametrize("count", [4, 300])
+def test_segments_are_copied_and_serve_any_size_of_piece(real_device, count):
+    offsets = np.sort([0, *np.random.default_rng(0).integers(0, 900, count)])
+    given = tw.tensor(offsets)
+    segments = tw.segments(given, padded=True)
+    given[1:] = 0
+    for size, rows in ((4, 900), (1, 900), (4, 950)):
+        out = tw.full((rows, 4), -1, tw.int64)
+        describe(out.partition((size, 4), splits=segments), tw.ones((rows, 4), tw.int64))
+        assert np.array_equal(out.numpy(), expected_rows(offsets, size, rows))
+
+
+def test_segments_are_checked_when_made_and_against_each_length(any_device):
+    with pytest.raises(tw.BoundsError, match="must ascend from 0, and entry 2 does not"):
+        tw.segments(tw.tensor([0, 3, 2]))
+        tw.synchronize()
+    with pytest.raises(tw.BoundsError, match="must ascend from 0 to 4"):
+        tw.zeros(4).partition(2, splits=tw.segments(tw.tensor([0, 3])))
+        tw.synchronize()
+
+
+@pytest.mark.parametrize("whose", ["ours", "another library's"])
+def test_a_table_of_segments_outlives_no_graph_that_changes_it(late, whose):
+    def run(splits):
+        describe(out.partition((4, 4), splits=splits), x)
+        return out
+
+    out, x, offsets = tw.zeros((8, 4), tw.int64), tw.ones((8, 4), tw.int64), tw.tensor([0, 3, 8])
+    before = tw.segments(offsets)
+    with tw.capture() if whose == "ours" else out._geometry.device.foreign_graph() as graph:
+        run(before)
+        run(inside := tw.segments(offsets))
+    assert np.array_equal(run(before).numpy(), expected_rows([0, 3, 8], 4, 8))  # before any replay
+    for middle in (6, 1):
+        offsets[1] = middle
+        getattr(graph, "replay", graph)()
+        assert np.array_equal(out.numpy(), expected_rows([0, middle, 8], 4, 8))
+        assert np.array_equal(run(inside).numpy(), expected_rows([0, middle, 8], 4, 8))
+
+
+def test_a_wrong_shape_is_refused_at_the_launch(any_device):
+    with pytest.raises(ValueError, match="does not broadcast"):
+        describe(tw.zeros((8, 4), tw.int64).partition((4, 4), splits=tw.tensor([0, 8])), tw.ones((7, 4), tw.int64))
 
 
 def test_mistakes_are_explained(cpu):

@@ -23,12 +23,13 @@ from tilewright.frontend.frames import (
 )
 from tilewright.frontend.junction import Junction
 from tilewright.frontend.merging import Unusable, Variables
+from tilewright.ir.ops.control import If
 from tilewright.ir.ops.faults import Faulted
 from tilewright.ir.ops.tiles import Stepped
 from tilewright.language import checks, conversions, functions, members, operands, printing
 from tilewright.language.scratch import Storage
 from tilewright.language.tile import Composite, Tile
-from tilewright.language.views import In, Out, Tiles
+from tilewright.language.views import In, Out, Tiles, is_idle
 from tilewright.language.windows import View
 
 _RETURNED = "<returned>"
@@ -52,11 +53,12 @@ class Statements(Expressions):
         finally:
             self.compilation.depth -= 1
 
-    def skip_if_empty(self) -> None:
-        """A partition with splits has spare blocks, which run nothing."""
-        extents = [x.extent[0] for x in self.frame.variables.values() if isinstance(x, Out) and x._root.splits]
-        if extents:
-            self.branch(sum(extents) == 0, lambda: self.jump(self.on_return, {}))
+    def skip_if_idle(self) -> None:
+        """A block runs nothing if it is a spare one of a partition with splits, or if splits or rows are wrong."""
+        idle = is_idle([x for x in self.frame.variables.values() if isinstance(x, Out)])
+        if idle is not False:
+            self.branch(idle, lambda: self.jump(self.on_return, {}))
+            self.builder.region.find(If)[0].skips_block = True
 
     def block(self, statements: Sequence[ast.stmt]) -> bool:
         return all(self.visit(statement) for statement in statements)
@@ -333,7 +335,7 @@ def run_function(compilation: Compilation, closure: Closure, variables: Variable
     def whole(end: Junction) -> bool:
         function.on_return = end
         if caller is None:
-            function.skip_if_empty()
+            function.skip_if_idle()
         return function.block(node.body) and function.Return(ast.Return(None))
 
     if not function.scope(whole) and compilation.junctions:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -11,13 +12,14 @@ from tilewright.errors import CompileError, describe
 from tilewright.hints import TileOrView
 from tilewright.ir.core import Shape
 from tilewright.ir.ops.tiles import BlockIndex
-from tilewright.ir.roots import Argument, Root
+from tilewright.ir.roots import ROW_BIAS, Argument, Root
 from tilewright.language import arithmetic, atomics, checks, conversions, elements, functions, operands, shapes, trace
 from tilewright.language.indexing import Axis, names_elements
 from tilewright.language.tile import Tile
 from tilewright.language.windows import Grid, View
 
-SPLIT_COLUMNS = ("start", "extent", "segment", "index")  # of the table that lists a split output's pieces
+# Of the table that lists a split output's pieces. It counts segments from 1, and has only zeros if its check failed.
+SPLIT_COLUMNS = ("start", "extent", "segment", "index")
 
 
 class In(View):
@@ -68,6 +70,8 @@ class In(View):
         indices, allowed, shape = self._checked(index, mask)
         if trace.current().program.threads:
             element = elements.read_valid(self, indices, allowed)
+            if self._root.rows and not (isinstance(fill, int) and fill == 0):
+                mask = Tile(operands.to_mask(mask, ())) & self._has_row(indices, allowed)
             return element if mask is True else arithmetic.where(mask, element, self._fill(fill))
         return self._gather(indices, allowed, shape, fill)
 
@@ -85,6 +89,12 @@ class In(View):
             elements.write_valid(self, [], Tile(operands.to_mask(mask, ())), value)
         else:
             self._write(value.reshape(sizes).broadcast_to(shape), offset, mask, forward=offset is None)
+
+    def _has_row(self, indices: Sequence[Tile], allowed: Tile) -> Any:
+        """Whether an element of an output with `rows` lies in a row, and not at an index of -1."""
+        if not self._root.is_scattered:
+            return self._enabled
+        return _listed(self._root.rows, self._coordinates(indices)[0], allowed & self._enabled) >= ROW_BIAS
 
     def _refuse_if_table(self) -> None:
         if self._root.table is not None:
@@ -132,11 +142,12 @@ class In(View):
 class Out(In):
     """A parameter that is partitioned: each block may read and write its own piece, and nothing else of the tensor."""
 
-    __slots__ = ("_index", "_segment")
+    __slots__ = ("_index", "_is_wrong", "_offset", "_segment")
 
     def __init__(self, root: Root) -> None:
         assert root.piece is not None
-        block = block_index()
+        block = dict(enumerate(block_index()))
+        place: list[Any] = [block.get(root.grid_axis(i), 0) for i in range(root.visible_ndim)]  # type: ignore[arg-type]
         index: list[Any] = []
         starts: list[Any] = []
         axes = []
@@ -147,21 +158,47 @@ class Out(In):
                 starts.append(0)
                 axes.append(Axis(i, 1, length, length, False))
             else:
-                index.append(block[i] if i < len(block) else 0)
+                index.append(place[i])
                 starts.append(index[i] * size)
                 extent = 1 if size == 1 else functions.minimum(length - starts[i], size)
                 axes.append(Axis(i, 1, extent, size, size == 1))
-        self._segment = None
-        if root.splits:
-            table = whole(trace.current().program.roots[root.splits])
-            table._root = replace(table._root, unchecked=True)  # the grid has one block for each row
-            start, extent, self._segment, index[0] = (table[block[0], i] for i in range(len(SPLIT_COLUMNS)))
-            # These change nothing, and tell the proofs that the piece lies inside its tensor.
-            starts[0] = functions.clip(start, 0, _length(root, 0))
-            extent = functions.clip(extent, 0, functions.minimum(_length(root, 0) - starts[0], axes[0].size))
-            axes[0] = axes[0]._replace(extent=extent, size=extent if root.piece[0] is None else root.piece[0])
         super().__init__(root, tuple(starts), tuple(axes))
         self._index = tuple(index)
+        self._segment: Any = None
+        self._is_wrong: Any = False  # whether its splits or its rows failed their check
+        if root.splits:
+            self._find_split(place[0])
+        self._offset = self._starts
+        if root.rows:
+            self._find_rows()
+
+    def _find_split(self, slot: Any) -> None:
+        root, axis = self._root, self._axes[0]
+        start, extent, number, index = (_listed(root.splits, (slot, i)) for i in range(len(SPLIT_COLUMNS)))
+        # These change nothing, and tell the proofs that the piece lies inside its tensor.
+        start = functions.clip(start, 0, _length(root, 0))
+        extent = functions.clip(extent, 0, functions.minimum(_length(root, 0) - start, axis.size))
+        self._starts = start, *self._starts[1:]
+        self._axes = axis._replace(extent=extent, size=axis.size if root.has_spare_blocks else extent), *self._axes[1:]
+        self._is_wrong = number == 0
+        self._segment = number - 1 if root.has_spare_blocks else conversions.astype(slot, int64)
+        if root.has_spare_blocks:
+            self._index = index, *self._index[1:]
+
+    def _find_rows(self) -> None:
+        """A piece of one row simply lies there. For others, `transforms.rows` looks up the rows of each access."""
+        root, first = self._root, self._starts[0]
+        assert root.piece is not None
+        may_be_empty = bool(root.splits) or root.piece[0] is None
+        has_rows = _length(root, 0) > 0 if may_be_empty else True
+        if may_be_empty:  # any entry shows a failed check, but an empty piece may start past the last
+            first = functions.minimum(first, _length(root, 0) - 1)
+        entry = _listed(root.rows, first, has_rows)
+        self._is_wrong |= (entry == 0) & has_rows
+        if not root.is_scattered:
+            length = Tile(trace.current().builder.argument(Argument("shape", root.name, 0)))
+            self._starts = functions.clip(entry.astype(int64) - ROW_BIAS, 0, length), *self._starts[1:]
+            self._enabled = entry >= ROW_BIAS
 
     @classmethod
     def _plain_class(cls) -> Any:
@@ -182,7 +219,12 @@ class Out(In):
     @property
     def offset(self) -> tuple[Any, ...]:
         """The position of this piece's first element in the tensor."""
-        return self._starts
+        return self._offset
+
+    @property
+    def whole_shape(self) -> tuple[Any, ...]:
+        """The shape of the partitioned tensor. With `rows`, its first size is the number of indices."""
+        return tuple(_length(self._root, i) for i in range(self.ndim))
 
     @property
     def extent(self) -> tuple[Any, ...]:
@@ -192,7 +234,12 @@ class Out(In):
     @property
     def valid(self) -> Tile:
         """A bool tile that is true at this piece's real elements."""
-        return shapes.broadcast_to(self._inside(list(range(self.ndim))), self._whole_shape("mask"))
+        shape = self._whole_shape("mask")
+        inside = self._inside(list(range(self.ndim))) & self._enabled
+        if self._root.is_scattered:
+            places = shapes.positions(shape, 0)
+            inside &= _listed(self._root.rows, self._offset[0] + places, places < self.extent[0]) >= ROW_BIAS
+        return shapes.broadcast_to(inside, shape)
 
     def _is_split(self, axis: int) -> bool:
         return axis == 0 and bool(self._root.splits)
@@ -248,5 +295,21 @@ def grid_shape() -> tuple[Any, ...]:
     return tuple(Tile(tracing.builder.argument(Argument("grid", axis=i))) for i in range(tracing.program.rank))
 
 
+def is_idle(outputs: Sequence[Out]) -> Any:
+    """Whether this block must run nothing: an output's splits or rows are wrong, or it has no piece of any output."""
+    idle: Any = False
+    for output in outputs:
+        idle |= output._is_wrong
+    if outputs and all(output._root.has_spare_blocks for output in outputs):
+        idle |= sum(output.extent[0] for output in outputs) == 0
+    return idle
+
+
 def _length(root: Root, axis: int) -> Tile:
-    return Tile(trace.current().builder.argument(Argument("shape", root.name, axis)))
+    return Tile(trace.current().builder.argument(root.length(axis)))
+
+
+def _listed(table: str, index: Any, mask: Any = True) -> Tile:
+    """Read a table of splits or of rows. The grid and the pieces' extents keep every index inside it."""
+    view = whole(replace(trace.current().program.roots[table], unchecked=True))
+    return view.gather(index, mask=mask)

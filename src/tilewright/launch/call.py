@@ -15,14 +15,14 @@ from tilewright.dtypes.composites import atomic, scope_of
 from tilewright.errors import OwnershipError
 from tilewright.frontend.constants import constant_key, is_constant
 from tilewright.ir.roots import Root
+from tilewright.launch.grids import common_grid, grid_axes
 from tilewright.launch.launcher import size_argument
 from tilewright.launch.options import Options
-from tilewright.launch.signature import Parameter, table_of
+from tilewright.launch.signature import Parameter
 from tilewright.launch.targets import Destination
 from tilewright.runtime.device import Device
 from tilewright.runtime.devices import get_device
-from tilewright.safety.bounds.ranges import MAX_LENGTH
-from tilewright.tensors.geometry import Geometry
+from tilewright.tensors.geometry import Geometry, piece_count
 from tilewright.tensors.partitions import Partition
 from tilewright.tensors.tensor import Tensor
 
@@ -54,7 +54,7 @@ class Call:
                 self.scalars[key] = value
                 self.scalar_kinds[key] = parameter.kind
                 self.types[key] = parameter.scalar
-            elif parameter.kind == "const" or (parameter.kind == "in" and value is None):
+            elif parameter.kind == "const" or (parameter.is_tensor and value is None):
                 self.types[key] = _constant(key, value)
                 constants.add(key)
             elif parameter.kind == "out" and isinstance(value, Partition):
@@ -66,12 +66,14 @@ class Call:
                 self._add_atomic(key, value._geometry)
             else:
                 raise TypeError(_wrong_tensor(parameter, value))
-        for key in grids:
-            if table_of(key) in self.types:
-                self.types[key] = replace(self.types[key], splits=table_of(key))
-                grids[key] = (self.geometries[table_of(key)].shape[0], *grids[key][1:])
+        for parameter in parameters:
+            if parameter.splits or parameter.rows:
+                grids[parameter.name] = (self._add_tables(parameter), *grids[parameter.name][1:])
         self._all_scalars = self.scalars
-        self.grid = _common_grid(name, grids, options.grid)
+        self.grid = common_grid(name, grids, options.grid)
+        for key, grid in grids.items():
+            if axes := grid_axes(grid, self.grid):
+                self.types[key] = replace(self.types[key], grid_axes=axes)
         self.pieces = math.prod(self.grid)
         if options.ordered and self.pieces > MAX_HARDWARE_BLOCKS:
             raise ValueError(
@@ -95,6 +97,12 @@ class Call:
         # Only `load_like` looks at lengths of 1, and only in inputs.
         single = tuple(length == 1 and piece is None for length in geometry.shape)
         self.types[name] = Root(name, element, geometry.dtype, single, piece)
+
+    def _add_tables(self, output: Parameter) -> int:
+        """Tie an output to its tables, and return the number of its pieces along axis 0."""
+        root = self.types[output.name] = replace(self.types[output.name], splits=output.splits, rows=output.rows)
+        count = self.geometries[output.splits or output.rows].shape[0]
+        return count if output.splits else piece_count(count, root.piece[0])
 
     def _add_atomic(self, name: str, geometry: Geometry) -> None:
         element, scope = geometry.dtype, "device"
@@ -176,25 +184,3 @@ def _wrong_tensor(parameter: Parameter, value: Any) -> str:
     if parameter.kind == "atomic":
         return f"`{name}` is a tw.Atomic, so pass a whole tensor or a DLPack array, not a {given}"
     return f"`{name}` is a tw.In, so pass a tensor, a DLPack array or None, not a {given}"
-
-
-def _without_trailing_ones(grid: Sequence[int]) -> list[int]:
-    counts = list(grid)
-    while counts and counts[-1] == 1:
-        counts.pop()
-    return counts
-
-
-def _common_grid(kernel: str, outputs: dict[str, tuple[int, ...]], given: Sequence[int] | None) -> tuple[int, ...]:
-    grids = [(f"`{name}`", grid) for name, grid in outputs.items()]
-    if given is not None:
-        grids.append(("using(grid=...)", tuple(given)))
-    if not grids:
-        raise ValueError(f"`{kernel}` has no tw.Out to give its grid, so launch it as {kernel}.using(grid=...)(...)")
-    (first, grid), *others = grids
-    for name, other in others:
-        if _without_trailing_ones(other) != _without_trailing_ones(grid):
-            raise ValueError(f"a launch has one grid, but {first} gives {grid} and {name} gives {other}")
-    if math.prod(grid) > MAX_LENGTH:
-        raise ValueError(f"the grid {grid} has more than 2**56 blocks")
-    return grid

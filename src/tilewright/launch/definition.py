@@ -12,13 +12,14 @@ from tilewright.launch.entry import Entries
 from tilewright.launch.forms import Form
 from tilewright.launch.memo import remember
 from tilewright.launch.options import Options
-from tilewright.launch.signature import ADAPTERS, Parameter, adapted, table_of
-from tilewright.lazy import cached_property
+from tilewright.launch.signature import ADAPTERS, Parameter, adapted
 from tilewright.runtime.locks import new_lock
 from tilewright.tensors import foreign
 from tilewright.tensors.tensor import Tensor
 
 _MAX_FORMS = 256
+# For each output that is given: where its tables of splits and of rows are passed, or 0, and if it has spare blocks.
+_Layout = tuple[tuple[int, int, bool] | None, ...]
 
 
 class Definition:
@@ -29,11 +30,12 @@ class Definition:
         self.name = function.__name__
         self.parameters = parameters
         self.lock = new_lock()
-        self.positional = sum(not parameter.keyword_only for parameter in parameters)
         self.entries = Entries(self.name, parameters)
         self.dispatchers: dict[Options, Any] = {}
         self.versions: dict[Options, Any] = {}  # the kernels that `using` has made
         self._forms: dict[Any, Form] = {}
+        self._outputs = [i for i, parameter in enumerate(parameters) if parameter.kind == "out"]
+        self._with_tables: dict[_Layout, Definition] = {}
 
     def form_for(self, call: Call) -> Form:
         with self.lock:
@@ -58,10 +60,6 @@ class Definition:
             if value is MISSING:
                 problems.append(f"is missing `{parameter.name}`")
         return self.refuse_call(", and ".join(problems))
-
-    def keywords(self, values: list[Any]) -> dict[str, Any]:
-        """Those of the values that a call must give by name."""
-        return {self.parameters[i].name: values[i] for i in range(self.positional, len(values))}
 
     def bound(self, args: tuple[Any, ...], options: dict[str, Any]) -> list[Any]:
         """Match arguments to parameters as Python would, and convert them."""
@@ -96,26 +94,41 @@ class Definition:
 
         return [borrow(*pair) for pair in zip(self.parameters, values, strict=True)]
 
-    def unsplit(self, values: list[Any]) -> tuple[Definition, list[Any]]:
-        """Return the definition that serves these values, and the values to pass it. Splits become extra inputs."""
-        parts = {i: foreign.split_parts(values[i]) for i, p in enumerate(self.parameters) if p.kind == "out"}
-        found = {i: pair for i, pair in parts.items() if pair}
-        if not found:
-            return self, values
-        if len(found) < len(parts):
-            raise ValueError(f"one output of `{self.name}` has splits, so all of them need splits")
-        passed = list(values)
-        for i, (pieces, table) in found.items():
-            passed[i] = pieces
-            passed.append(table)
-        return self.with_splits, passed
+    def with_tables(self, values: list[Any]) -> tuple[Definition, list[Any]]:
+        """Return the definition that serves these values, and the values to pass it.
 
-    @cached_property
-    def with_splits(self) -> Definition:
-        """The same kernel for outputs with splits, whose tables are further inputs."""
-        tables = [
-            Parameter(table_of(parameter.name), "in", scalar=None, default=MISSING, keyword_only=True)
-            for parameter in self.parameters
-            if parameter.kind == "out"
-        ]
-        return Definition(self.function, [*self.parameters, *tables])
+        The tables of partitions with splits or rows become further inputs, one for each distinct table.
+        """
+        passed = values.copy()
+        layout: list[tuple[int, int, bool] | None] = []
+        places = {id(None): 0}  # of the tables, among the values
+        for i in self._outputs:
+            value = values[i]
+            if type(value) not in foreign.LISTED:
+                layout.append(None if value is None else (0, 0, False))
+                continue
+            passed[i], listing = value._parts()
+            for table in (listing.splits, listing.rows):
+                if id(table) not in places:
+                    places[id(table)] = len(passed)
+                    passed.append(table)
+            layout.append((places[id(listing.splits)], places[id(listing.rows)], listing.has_spare_blocks))
+        if len(places) == 1:
+            return self, values
+        key = tuple(layout)
+        return self._with_tables.get(key) or self._with_tables.setdefault(key, self._extended(key)), passed
+
+    def _extended(self, layout: _Layout) -> Definition:
+        """Make the same kernel with hidden parameters for the tables. It takes everything by position."""
+        outputs = {i: tables for i, tables in zip(self._outputs, layout, strict=True) if tables}
+        if any(spare for *_, spare in outputs.values()) and not all(splits for splits, *_ in outputs.values()):
+            advice = "Only splits with a size of None on axis 0, which give one piece for each segment, go with others."
+            raise ValueError(f"one output of `{self.name}` has splits, so all of them need splits. {advice}")
+        parameters = [parameter._replace(keyword_only=False) for parameter in self.parameters]
+        names = {0: ""}
+        for i, (splits, rows, _) in outputs.items():
+            names.setdefault(splits, f"_tw_splits_of_{parameters[i].name}")
+            names.setdefault(rows, f"_tw_rows_of_{parameters[i].name}")
+            parameters[i] = parameters[i]._replace(splits=names[splits], rows=names[rows])
+        tables = [Parameter(name, "in", None, MISSING, keyword_only=False) for name in names.values() if name]
+        return Definition(self.function, [*parameters, *tables])

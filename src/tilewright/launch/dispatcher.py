@@ -23,7 +23,6 @@ from tilewright.launch.rules import Rule, derive_rule
 from tilewright.launch.runner import Passed, Passing
 from tilewright.launch.specialisation import Plan
 from tilewright.launch.symbols import TooSpecificError
-from tilewright.lazy import cached_property
 from tilewright.tensors import foreign, pytorch, taping
 from tilewright.tensors.geometry import Shape
 
@@ -53,6 +52,7 @@ class Dispatcher:
         self._plans: dict[Any, Plan] = {}
         self._keys: collections.deque[Any] = collections.deque()  # of the plans, oldest first
         self._families: dict[Any, _Family] = {}
+        self._entries_with_tables: dict[Any, Callable[..., None]] = {}
 
     @staticmethod
     def of(definition: Definition, options: Options) -> Dispatcher:
@@ -88,26 +88,26 @@ class Dispatcher:
     def _launch_slowly(
         self, grid: Shape | None, values: list[Any], extra: tuple[Any, ...], unknown: dict[str, Any]
     ) -> None:
-        """Serve a launch that is the first of its kind, is wrong, has splits, or has unusual arrays."""
+        """Serve a launch that is the first of its kind, is wrong, has splits or rows, or has unusual arrays."""
         definition = self.definition
         taping.spoil()
-        if extra or unknown or any(value is MISSING for value in values):
+        if extra or unknown or id(MISSING) in map(id, values):
             raise definition.refuse_arguments(values, extra, unknown)
         if pytorch.TRACING.get():
             return
         if (interceptor := pytorch.interceptor()) and interceptor.launch(definition, self.options, grid, values):
             return
-        serving, values = definition.unsplit(definition.adapted(values))
+        serving, values = definition.with_tables(definition.adapted(values))
         if serving is not definition:
-            self._with_splits.entry(grid)(*values[: definition.positional], **serving.keywords(values))
+            (self._entries_with_tables.get((serving, grid)) or self._entry_with_tables(serving, grid))(*values)
             return
         values = definition.converted(values)
         with foreign.on_their_stream(map(foreign.whole, values)):
             self.launch(grid, values)
 
-    @cached_property
-    def _with_splits(self) -> Dispatcher:
-        return Dispatcher.of(self.definition.with_splits, self.options)
+    def _entry_with_tables(self, serving: Definition, grid: Shape | None) -> Callable[..., None]:
+        entry = Dispatcher.of(serving, self.options).entry(grid)
+        return remember(self._entries_with_tables, (serving, grid), entry, _MAX_DISPATCHERS)
 
     def launch(self, grid: Shape | None, values: list[Any]) -> Plan:
         """Launch on converted values, and leave a plan for the next call like this one."""

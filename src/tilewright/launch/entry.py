@@ -141,6 +141,7 @@ def _describe(i: int, parameter: Parameter) -> list[str]:
             f"if {x}.__class__ is _tw_Partition: {part} = {x}._cut; {pointer} = 0",
             f"elif {x}.__class__ is _tw_ForeignPartition:",
             f"    _tw_x = {x}._array; {part} = {of_pytorch('_tw_x')}, {x}.shape",
+            f"elif {x} is None: {part} = {pointer} = None",
             "else: raise _tw_misses[0]",
         ]
     if parameter.is_tensor:

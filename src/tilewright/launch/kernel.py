@@ -146,7 +146,7 @@ class Kernel:
     __copy__ = __deepcopy__
 
     def _choice(self, args: tuple[Any, ...], options: dict[str, Any], target: str | None) -> tuple[Form, Choice, Call]:
-        definition, values = self._definition.unsplit(self._definition.bound(args, options))
+        definition, values = self._definition.with_tables(self._definition.bound(args, options))
         call = Call(definition.name, definition.parameters, definition.borrowed(values), self._options)
         destination = destination_of(call.device) if target is None else Destination.named(target)
         form = definition.form_for(call)

@@ -42,10 +42,12 @@ class Picture:
         assert root.piece is not None
         shape, piece = shape[: root.visible_ndim], root.piece[: root.visible_ndim]
         self.title = f"`{root.name}`, {shape}, in pieces of {piece}"
+        if root.rows:
+            self.title += " of the chosen rows"
         if root.splits:
             self.title += ", which start afresh at each split"
         self._is_cut = [size is not None and size < length for length, size in zip(shape, piece, strict=True)]
-        first = 1 if root.splits else 0  # only the device knows where the splits are
+        first = 1 if root.splits or root.rows else 0  # only the device knows where those pieces lie
         drawable = range(first, len(shape)) if all(shape) else ()
         cut_axes_last = sorted(drawable, key=lambda axis: self._is_cut[axis])
         self._axes = sorted(cut_axes_last[-2:])

@@ -27,7 +27,7 @@ class Passed(enum.Enum):
 
     OURS = enum.auto()
     PYTORCHS = enum.auto()
-    ABSENT = enum.auto()  # an input that is None
+    ABSENT = enum.auto()  # a tensor that is None
     SCALAR = enum.auto()
     CONSTANT = enum.auto()
 

@@ -46,11 +46,6 @@ _MAX_VALUE_BYTES = 1024
 _CHOICES = "Annotate it with tw.In, tw.Out, tw.Atomic, tw.Const, int, float, bool or an element type."
 
 
-def table_of(output: str) -> str:
-    """The name of the hidden parameter that lists a split output's pieces."""
-    return f"_tw_splits_of_{output}"
-
-
 class Words(tuple[int, ...]):
     """A checked composite value, as the 64-bit words that a launch sends."""
 
@@ -61,6 +56,8 @@ class Parameter(NamedTuple):
     scalar: Scalar | None
     default: Any
     keyword_only: bool
+    splits: str = ""  # for an output, the hidden parameters that hold its tables
+    rows: str = ""
 
     def convert(self, value: Any) -> Any:
         """Check a scalar parameter's value, and return it in the form that a launch sends."""
@@ -154,4 +151,4 @@ def _resolved(annotation: Any, function: FunctionType, scope: dict[str, Any]) ->
         names = {name: attribute_or_missing(cell, "cell_contents") for name, cell in cells}
         with contextlib.suppress(Exception):
             annotation = eval(annotation, function.__globals__, {**scope, **names})
-    return In if annotation == In | None else annotation
+    return next((kind for kind in (In, Out, Atomic) if annotation == kind | None), annotation)

@@ -12,7 +12,7 @@ from typing import Any
 
 from tilewright.errors import BoundsError, CompileError
 from tilewright.launch.forms import compiled
-from tilewright.launch.tuning_splits import served
+from tilewright.launch.tuning_partitions import served
 from tilewright.runtime.devices import synchronize
 from tilewright.runtime.streams import Event
 from tilewright.tensors import transfer

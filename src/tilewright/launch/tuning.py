@@ -14,7 +14,7 @@ from tilewright import disk_cache
 from tilewright.backends.cuda.setting import Hints
 from tilewright.frontend.constants import MISSING, constant_key
 from tilewright.frontend.source import find_source
-from tilewright.launch import pickling, tuning_splits
+from tilewright.launch import pickling, tuning_partitions
 from tilewright.launch.dispatcher import MayFailError
 from tilewright.launch.entry import MISSES
 from tilewright.launch.explain import explanation
@@ -24,19 +24,27 @@ from tilewright.launch.memo import remember
 from tilewright.launch.signature import adapted
 from tilewright.launch.targets import destination_of
 from tilewright.launch.trials import UNFIT, Progress, Trials
-from tilewright.launch.tuning_keys import QUICK_CLASSIFIERS, exact_shape, grid_class, shape_class, stable_text
+from tilewright.launch.tuning_keys import (
+    QUICK_CLASSIFIERS,
+    exact_shape,
+    grid_class,
+    listing_class,
+    shape_class,
+    stable_text,
+)
+from tilewright.launch.tuning_partitions import KEYWORDS, for_output
 from tilewright.runtime.device import Device
 from tilewright.runtime.devices import get_device
 from tilewright.runtime.gpu import CudaDevice
 from tilewright.runtime.locks import new_lock
 from tilewright.runtime.recording import CaptureError, current_recording
 from tilewright.tensors import foreign, pytorch
+from tilewright.tensors.listings import Distinct, Segments
 from tilewright.tensors.partitions import Partition
 from tilewright.tensors.tensor import Tensor
 
 Configuration = dict[str, Any]
 _OPTIONS = (*Hints._fields, "threads")
-_SPLITS = "splits="  # where a call's `splits` lies among its arguments, under a name that no parameter has
 _MAX_CONFIGURATIONS = 1024
 _MAX_CHOICES = 1024
 
@@ -70,16 +78,20 @@ class _Shortcut(NamedTuple):
     number: int
     configuration: Configuration
     kernel: Kernel
-    pieces: list[tuple[int | str, Any]]  # each with its output's position among the arguments, or its keyword
+    pieces: list[tuple[str, int | str, Any]]  # each after its output's name, and position or keyword in the call
     constants: dict[str, Any]
-    takes_splits: bool  # or else the kernel has a parameter of that name
+    listing: list[str]  # which of `splits` and `rows` the call gives for its partitions
 
     def launch(self, args: list[Any], options: dict[str, Any], grid: Any) -> None:
-        _, configuration, kernel, pieces, constants, takes_splits = self
-        splits = options.pop("splits", None) if takes_splits else None
-        for place, piece in pieces:
+        _, configuration, kernel, pieces, constants, listing = self
+        given = listing and {keyword: options.pop(keyword) for keyword in listing}
+        for name, place, piece in pieces:
             holder: Any = args if place.__class__ is int else options
-            holder[place] = foreign.partition(holder[place], piece, splits=splits)
+            if given:
+                own = {keyword: for_output(value, name) for keyword, value in given.items()}
+                holder[place] = foreign.partition(holder[place], piece, **own)
+            else:
+                holder[place] = foreign.partition(holder[place], piece)
         if grid is not None:
             kernel = kernel.using(grid=grid(configuration) if callable(grid) else grid)
         if options or constants:
@@ -91,7 +103,7 @@ class _Shortcut(NamedTuple):
 class TunedKernel:
     """A kernel that takes a plain tensor for each output whose partition is tuned. What a call gives is not tuned.
 
-    A call may add `splits=offsets`, which splits every output as `Tensor.partition` does.
+    A call may add the `splits` and `rows` of `Tensor.partition`: for every output, or as a dict by outputs' names.
     """
 
     def __init__(self, kernel: Kernel, configurations: list[Configuration], grid: Any) -> None:
@@ -117,7 +129,8 @@ class TunedKernel:
         self._grid_class = grid_class(grid)
         self._classifiers = {name: QUICK_CLASSIFIERS.get(kind, type) for name, kind in self._kinds.items()}
         self._in_order = list(self._classifiers.values())
-        self._classifiers.setdefault("splits", QUICK_CLASSIFIERS["in"])
+        self._keywords = [keyword for keyword in KEYWORDS if keyword not in self._kinds]
+        self._classifiers |= dict.fromkeys(self._keywords, listing_class)
         functools.update_wrapper(self, definition.function, updated=())
 
     def __call__(self, /, *args: Any, **options: Any) -> None:
@@ -160,19 +173,22 @@ class TunedKernel:
             kernel(**values)
             return
         if is_for_class and key is not None and key not in self._shortcuts:
-            remember(self._shortcuts, key, self._shortcut(number, given, len(args)), _MAX_CHOICES)
+            remember(self._shortcuts, key, self._shortcut(number, given, len(args), options), _MAX_CHOICES)
 
-    def _shortcut(self, number: int, given: dict[str, Any], positional: int) -> _Shortcut | None:
+    def _shortcut(
+        self, number: int, given: dict[str, Any], positional: int, options: dict[str, Any]
+    ) -> _Shortcut | None:
         configuration = self._configurations[number]
-        if _SPLITS in given and any(map(_is_partition, given.values())):
+        listing = [keyword for keyword in self._keywords if keyword in options]
+        if listing and any(map(_is_partition, given.values())):
             return None
         tuned = {name: value for name, value in configuration.items() if name in self._kinds}
         positions = dict(zip(self._kinds, range(positional), strict=False))
-        cut = [name for name in tuned if self._kinds[name] == "out" and not _is_partition(given[name])]
-        pieces = [(positions.get(name, name), tuned[name]) for name in cut]
+        outputs = [name for name in tuned if self._kinds[name] == "out" and given.get(name) is not None]
+        pieces = [(name, positions.get(name, name), tuned[name]) for name in outputs if not _is_partition(given[name])]
         constants = {name: x for name, x in tuned.items() if self._kinds[name] == "const" and name not in given}
         kernel = version(self._definition, self._kernels[number]._options._replace(cautious=True))
-        return _Shortcut(number, configuration, kernel, pieces, constants, "splits" not in self._kinds)
+        return _Shortcut(number, configuration, kernel, pieces, constants, listing)
 
     def using(self, *, grid: Any) -> TunedKernel:
         """Return this kernel with a grid, or with a function that gives one for a configuration."""
@@ -216,41 +232,48 @@ class TunedKernel:
         return self._bind(self._choose(given).number, given)
 
     def _given(self, args: tuple[Any, ...], options: dict[str, Any]) -> dict[str, Any]:
+        """Name a call's arguments. An output's `rows` lie under "rows of <output>", and its `splits` likewise."""
         given = dict(zip(self._kinds, args, strict=False))
         options = dict(options)
-        splits = None if "splits" in self._kinds else options.pop("splits", None)
+        listing = {keyword: value for keyword in self._keywords if (value := options.pop(keyword, None)) is not None}
         if len(args) > len(given) or any(name in given or name not in self._kinds for name in options):
             raise self._definition.refuse_call("cannot take these arguments")
         given |= options
-        if splits is None:
-            return given
-        if "out" not in self._kinds.values():
-            raise self._definition.refuse_call("has no tw.Out to split")
-        if any(tuning_splits.has_splits(adapted(value)) for value in given.values()):
-            raise self._definition.refuse_call("got `splits`, and a partition that has its own")
-        return given | {_SPLITS: splits}
+        outputs = [name for name, kind in self._kinds.items() if kind == "out"]
+        for keyword, value in listing.items():
+            if not outputs:
+                raise self._definition.refuse_call(f"has no tw.Out to {'split' if keyword == 'splits' else 'index'}")
+            if isinstance(value, dict) and (unknown := [name for name in value if name not in outputs]):
+                raise self._definition.refuse_call(f"got `{keyword}` for `{unknown[0]}`, which is not a tw.Out")
+            for name in outputs:
+                if (own := for_output(value, name)) is None:
+                    continue
+                if tuning_partitions.is_listed(adapted(given.get(name))):
+                    raise self._definition.refuse_call(f"got `{keyword}`, and a partition that has its own")
+                given[f"{keyword} of {name}"] = adapted(own)
+        return given
 
     def _kind(self, name: str) -> str:
-        return "in" if name == _SPLITS else self._kinds[name]
+        return self._kinds.get(name, "in")
 
     def _bind(self, number: int, given: dict[str, Any]) -> tuple[Kernel, dict[str, Any]]:
         """Return the kernel and the arguments that launch one configuration."""
         configuration = self._configurations[number]
         kernel = self._kernels[number]
-        splits = adapted(given.get(_SPLITS))
         values = {}
-        for name, kind, _, default, _ in self._definition.parameters:
+        for name, kind, _, default, *_ in self._definition.parameters:
             if kind == "const":
                 default = configuration.get(name, default)
             value = given.get(name, default)
             if value is MISSING:
                 raise self._definition.refuse_call(f"is missing `{name}`")
-            if kind == "out":
+            if kind == "out" and value is not None:
                 value = adapted(value)
+                own = {keyword: given[key] for keyword in KEYWORDS if (key := f"{keyword} of {name}") in given}
                 if name in configuration and not _is_partition(value):
-                    value = foreign.partition(value, configuration[name], splits=splits)
-                elif splits is not None and _is_partition(value):
-                    value = foreign.partition(foreign.whole(value), value.shape, splits=splits)
+                    value = foreign.partition(value, configuration[name], **own)
+                elif own and _is_partition(value):
+                    value = foreign.partition(foreign.whole(value), value.shape, **own)
             values[name] = value
         grid = self._grid(configuration) if callable(self._grid) else self._grid
         if grid is not None:
@@ -276,7 +299,9 @@ class TunedKernel:
             return None
         value = adapted(value)
         if _is_partition(value):
-            return tuning_splits.cut_of(value), self._exact_key(name, foreign.whole(value))
+            return value.shape, tuning_partitions.table_lengths(value), self._exact_key(name, foreign.whole(value))
+        if isinstance(value, Distinct | Segments):
+            return repr(value)
         if pytorch.is_tensor(value):
             return value.shape, value.stride(), value.dtype, value.device
         if isinstance(value, Tensor):
@@ -286,9 +311,10 @@ class TunedKernel:
     def _as_tensors(self, given: dict[str, Any]) -> dict[str, Any]:
         names = list(self._kinds)
         values = [given.get(name) if self._kinds[name] == "const" else adapted(given.get(name)) for name in names]
-        tensors = dict(zip(names, self._definition.borrowed([*map(tuning_splits.borrowed, values)]), strict=True))
-        splits = adapted(given.get(_SPLITS))
-        tensors[_SPLITS] = foreign.borrow(splits) if foreign.is_array(splits) else splits
+        tensors = dict(zip(names, self._definition.borrowed([*map(tuning_partitions.borrowed, values)]), strict=True))
+        tensors |= {
+            key: foreign.borrow(x) if foreign.is_array(x) else x for key, x in given.items() if key not in names
+        }
         return {name: value for name, value in tensors.items() if name in given}
 
     def _look_up(self, given: dict[str, Any]) -> _Choice:
@@ -325,14 +351,14 @@ class TunedKernel:
         source = ast.unparse(find_source(self._definition.function).node)
         for number in range(len(self._configurations)):
             with contextlib.suppress(*UNFIT):
-                kernel, values = tuning_splits.served(*self._bind(number, given))
+                kernel, values = tuning_partitions.served(*self._bind(number, given))
                 form = kernel._form(list(values.values()))
                 return source + form.description + "".join(map(repr, form.analysis.program.tables.values()))
         return source
 
     def _why_unfit(self, number: int, given: dict[str, Any], *, by_trial: bool = True) -> Exception | None:
         try:
-            kernel, values = tuning_splits.served(*self._bind(number, given))
+            kernel, values = tuning_partitions.served(*self._bind(number, given))
             planned = kernel._dispatcher.plan(kernel._options.grid, list(values.values())).specialisation
         except UNFIT as error:
             return error
@@ -356,7 +382,7 @@ class TunedKernel:
         whole = {key: foreign.whole(value) for key, value in given.items()}
 
         def bind(number: int, values: dict[str, Any]) -> Any:
-            cut = {key: tuning_splits.cut_like(model, values[key]) for key, model in pieces.items()}
+            cut = {key: tuning_partitions.cut_like(model, values[key]) for key, model in pieces.items()}
             return self._bind(number, values | cut)
 
         written = [key for key, x in whole.items() if self._kind(key) in ("out", "atomic") and isinstance(x, Tensor)]
@@ -397,7 +423,7 @@ def _is_recording(device: Device) -> bool:
 
 
 def _is_partition(value: Any) -> bool:
-    return isinstance(value, Partition | foreign.ForeignPartition | foreign.ForeignSplits)
+    return isinstance(value, Partition | foreign.ForeignPartition | foreign.ForeignListedPartition)
 
 
 def _show(configuration: Configuration) -> str:

@@ -8,9 +8,11 @@ from typing import Any
 
 from tilewright.backends.cuda.setting import Memory
 from tilewright.frontend.constants import constant_key
+from tilewright.launch.tuning_partitions import table_lengths
 from tilewright.tensors import foreign, pytorch
 from tilewright.tensors.geometry import Shape, SymbolicGrid, as_shape
-from tilewright.tensors.partitions import Partition, SplitPartition
+from tilewright.tensors.listings import Distinct, Segments
+from tilewright.tensors.partitions import Partition
 from tilewright.tensors.tensor import Tensor
 
 _REMEMBERED = 256
@@ -18,6 +20,8 @@ _REMEMBERED = 256
 
 def shape_class(value: Any) -> str:
     """Describe an argument coarsely, so that similar shapes share a result. A scalar's value does not count."""
+    if isinstance(value, Distinct | Segments):
+        return f"{_rounded_up(len(value))} checked indices"
     is_partition = isinstance(value, Partition)
     tensor = value._tensor if is_partition else value
     if not isinstance(tensor, Tensor):
@@ -26,8 +30,8 @@ def shape_class(value: Any) -> str:
     memory = Memory.of(words.shape, words.strides, words.skew, words.dtype.size)
     lengths = [_rounded_up(length) for length in tensor.shape]
     piece = value.shape if is_partition else ""
-    if isinstance(value, SplitPartition):
-        piece = f"{piece} in {_rounded_up(value.grid[0])} slots"
+    if tables := _tables_class(value):
+        piece = f"{piece} with tables of {tables}"
     return f"{tensor.dtype} {lengths} {(memory.order, memory.contiguous, memory.alignment)} {piece}"
 
 
@@ -66,7 +70,18 @@ def _quick_class(value: Any) -> Any:
         return None
     if (whole := foreign.whole(value)) is value:
         raise TypeError
-    return kind, value.shape, _quick_class(whole)
+    return kind, value.shape, _quick_class(whole), kind in foreign.LISTED and _tables_class(value)
+
+
+def listing_class(value: Any) -> Any:
+    """Like `_quick_class`, for a call's `splits` or `rows`."""
+    if value.__class__ is dict:
+        return tuple([(name, listing_class(each)) for name, each in value.items()])
+    return _rounded_up(len(value)) if isinstance(value, Distinct | Segments) else _quick_class(value)
+
+
+def _tables_class(partition: Any) -> tuple[int | None, ...]:
+    return tuple([length and _rounded_up(length) for length in table_lengths(partition)])
 
 
 QUICK_CLASSIFIERS = {"in": _quick_class, "out": _quick_class, "atomic": _quick_class, "const": constant_key}

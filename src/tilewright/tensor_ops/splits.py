@@ -16,40 +16,50 @@ from tilewright.language.functions import cdiv, clz, minimum
 from tilewright.language.shapes import stack
 from tilewright.language.views import SPLIT_COLUMNS, In, Out, block_index
 from tilewright.launch.decorators import kernel
+from tilewright.launch.signature import Const
 from tilewright.tensor_ops.creation import arange, zeros
-from tilewright.tensors import foreign, pytorch
-from tilewright.tensors.geometry import Shape
+from tilewright.tensor_ops.index_vectors import index_vector
+from tilewright.tensors import foreign
 from tilewright.tensors.tensor import Tensor
 
 _BLOCK = 256
 
 
-def _count_ordered(offsets: In, first: Any, length: int) -> Any:
-    """Count the valid offsets among a block of them, and report one that is not."""
+def _count_ordered(offsets: In, first: Any, length: int | None, is_padded: bool) -> Any:
+    """Count the valid offsets among a block of them, and report one that is not. With no `length`, any end will do."""
     own, previous = (offsets.load(first - shift, _BLOCK).astype(int64) for shift in (0, 1))
     number, last = first + arange(_BLOCK), offsets.shape[0] - 1
-    ends_right = ((number > 0) | (own == 0)) & ((number < last) | (own == length))
-    in_order = (previous <= own) & (own <= length) & ends_right
+    in_order = (previous <= own) & ((number > 0) | (own == 0))
+    end = ""
+    if length is not None:
+        in_order &= (own <= length) & ((number < last) | (own == length) | is_padded)
+        end = " to at most {1}" if is_padded else " to {1}"
     wrong = (number <= last) & ~in_order
-    message = "the offsets that split the rows must ascend from 0 to {1}, and entry {0} does not"
-    require(~wrong.any(), "bounds", message, first + wrong.argmax(), length)
+    message = "the offsets that split the rows must ascend from 0" + end + ", and entry {0} does not"
+    require(~wrong.any(), "bounds", message, first + wrong.argmax(), 0 if length is None else length)
     return ((number <= last) & in_order).sum()
 
 
 @kernel
-def _check(ordered: Atomic, offsets: In, length: int) -> None:
-    ordered.add(0, _count_ordered(offsets, block_index()[0] * _BLOCK, length))
+def _copy(copy: Out, offsets: In) -> None:
+    copy.store(offsets.load_like(copy).astype(int64))
+    _count_ordered(offsets, copy.offset[0], None, False)
 
 
 @kernel
-def _lay_out(table: Out, offsets: In, ordered: In, length: int, size: int) -> None:
+def _check(ordered: Atomic, offsets: In, length: int, IS_PADDED: Const) -> None:
+    ordered.add(0, _count_ordered(offsets, block_index()[0] * _BLOCK, length, IS_PADDED))
+
+
+@kernel
+def _lay_out(table: Out, offsets: In, ordered: In, length: int, size: int, IS_PADDED: Const) -> None:
     """Each slot finds its segment by binary search, and then its piece within that.
 
-    There are no pieces unless all the offsets are `ordered`. With None for that, each block checks them itself.
+    The table is all zeros unless all the offsets are `ordered`. With None for that, each block checks them itself.
     """
     slot = table.offset[0] + arange(_BLOCK)
     segments = offsets.shape[0] - 1
-    valid = _count_ordered(offsets, 0, length) if ordered is None else ordered[0]
+    valid = _count_ordered(offsets, 0, length, IS_PADDED) if ordered is None else ordered[0]
 
     def offset(segment: Any) -> Any:
         return offsets.gather(segment.clip(0, segments)).astype(int64)
@@ -62,36 +72,34 @@ def _lay_out(table: Out, offsets: In, ordered: In, length: int, size: int) -> No
     start = offset(segment) + index * size
     extent = minimum(offset(segment + 1) - start, size)
     inside = (start >= 0) & (start <= length - extent)  # even if another library has just changed the offsets
-    exists = (index >= 0) & (extent > 0) & inside & (valid == segments + 1)
-    table.store(where(exists[:, None], stack((start, extent, segment, index), 1), 0))
+    exists = (index >= 0) & (extent >= 0) & inside
+    entries = stack((where(exists, start, 0), where(exists, extent, 0), segment + 1, where(exists, index, 0)), 1)
+    table.store(where(valid == segments + 1, entries, 0))
 
 
-def piece_table(splits: Any, shape: Shape, piece: tuple[int | None, ...], device: str) -> Tensor:
-    if not shape:
-        raise ValueError("a tensor with no axes cannot be split")
-    offsets, length, size = _offsets(splits, device), shape[0], piece[0]
-    step = length + 1 if size is None else size
-    slots, ordered = length // step + offsets.shape[0] - 1, None
-    if offsets.shape[0] > _BLOCK or not slots:
-        ordered = zeros(1, int64, device)
-        _check.using(grid=cdiv(offsets.shape[0], _BLOCK))(ordered, offsets, length)
-    table = zeros((slots, len(SPLIT_COLUMNS)), int64, device)
-    _lay_out(table.partition((_BLOCK, len(SPLIT_COLUMNS))), offsets, ordered, length, step)
+def checked_offsets(offsets: Any) -> Tensor:
+    with foreign.on_their_stream([offsets]):
+        given = _offsets(offsets, "offsets", None)
+        copy = zeros(given.shape[0], int64, str(given.device))
+        _copy(copy.partition(_BLOCK), given)
+    return copy
+
+
+def piece_table(splits: Any, length: int, size: int | None, is_padded: bool, device: str, beside: Any) -> Tensor:
+    with foreign.on_their_stream([beside]):
+        offsets = _offsets(splits, "splits", device)
+        step = length + 1 if size is None else size
+        slots, ordered = length // step + offsets.shape[0] - 1, None
+        if offsets.shape[0] > _BLOCK or not slots:
+            ordered = zeros(1, int64, device)
+            _check.using(grid=cdiv(offsets.shape[0], _BLOCK))(ordered, offsets, length, is_padded)
+        table = zeros((slots, len(SPLIT_COLUMNS)), int64, device)
+        _lay_out(table.partition((_BLOCK, len(SPLIT_COLUMNS))), offsets, ordered, length, step, is_padded)
     return table
 
 
-def _offsets(splits: Any, device: str) -> Any:
-    """Check the splits. The usual ones of PyTorch's go to the launch as they are, which is quicker."""
-    is_plain = type(splits) in pytorch.PLAIN_CLASSES and str(splits.dtype) in ("torch.int32", "torch.int64")
-    if is_plain and splits.ndim == 1 and splits.shape[0] and str(splits.device) == device:
-        return splits
-    if not foreign.is_array(splits):
-        raise TypeError(f"`splits` must be a tensor of integers, not {type(splits).__name__}")
-    offsets = foreign.borrow(splits)
-    if not offsets.dtype.is_integer:
-        raise TypeError(f"`splits` must hold integers, not {offsets.dtype}")
-    if offsets.ndim != 1 or not offsets.shape[0]:
-        raise ValueError(f"`splits` must have one axis, with at least one entry, not the shape {offsets.shape}")
-    if offsets.device != device:
-        raise ValueError(f"`splits` is on {offsets.device}, and the tensor on {device}")
+def _offsets(given: Any, name: str, device: str | None) -> Any:
+    offsets = index_vector(given, name, device)
+    if not offsets.shape[0]:
+        raise ValueError(f"`{name}` must have at least one entry")
     return offsets

@@ -19,8 +19,9 @@ from tilewright.runtime.recording import current_recording
 from tilewright.runtime.storage import Lender, foreign_storage
 from tilewright.tensors import dlpack, lenders, pytorch
 from tilewright.tensors.geometry import piece_shape
+from tilewright.tensors.listings import Listing, listing_of
 from tilewright.tensors.ownership import Handle
-from tilewright.tensors.partitions import Partition, SplitPartition
+from tilewright.tensors.partitions import ListedPartition, Partition
 from tilewright.tensors.tensor import Tensor, view_of
 
 _new = object.__new__
@@ -46,32 +47,42 @@ class ForeignPartition:
         _PIECES[shape if type(shape) is int else self.shape] = self.shape
 
 
-class ForeignSplits:
-    """A foreign partition with splits. A launch passes its `_parts` instead: a plain partition, and the table."""
+class ForeignListedPartition:
+    """A foreign partition with splits or rows. A launch passes its `_parts` instead, as for a `ListedPartition`."""
 
-    __slots__ = ("_array", "_length", "_parts")
+    __slots__ = ("_array", "_length", "_listing", "_plain")
 
-    def __init__(self, array: Any, shape: Any, splits: Any) -> None:
-        self._array, plain = array, ForeignPartition(array, shape)
+    def __init__(self, array: Any, shape: Any, splits: Any, rows: Any) -> None:
+        self._array, self._plain = array, partition(array, shape)
         if pytorch.TRACING.get():
             return
         own = array if pytorch.is_tensor(array) else from_dlpack(array)
-        with on_their_stream([array]):
-            table = Tensor._kernels.piece_table(splits, own.shape, plain.shape, _device_name(own))
-        self._length, self._parts = own.shape[0], (plain, table)
+        whole_shape = own.shape
+        self._listing = listing_of(array, whole_shape, self._plain.shape, _device_name(own), splits, rows)
+        self._length = whole_shape[0]
+
+    def _parts(self) -> tuple[Any, Listing]:
+        if (length := getattr(self._array, "shape", [self._length])[0]) != self._length:
+            raise ValueError(f"this array had {self._length} rows when it was partitioned, and now has {length}")
+        return self._plain, self._listing
 
     @property
     def shape(self) -> tuple[int | None, ...]:
-        return self._parts[0].shape
+        return self._plain.shape
+
+
+LISTED: frozenset[Any] = frozenset((ListedPartition, ForeignListedPartition))
 
 
 def _device_name(x: Any) -> str:
     return x.device if isinstance(x, Tensor) else f"cuda:{x.get_device()}" if x.is_cuda else "cpu"
 
 
-def partition(x: Any, shape: Any, *, splits: Any = None) -> Partition | ForeignPartition | ForeignSplits:
+def partition(
+    x: Any, shape: Any, *, splits: Any = None, rows: Any = None
+) -> Partition | ForeignPartition | ForeignListedPartition:
     """A tensor or any DLPack array, cut into pieces of `shape`, to pass for a `tw.Out`. See `Tensor.partition`."""
-    if x.__class__ in pytorch.PLAIN_CLASSES and splits is None:
+    if x.__class__ in pytorch.PLAIN_CLASSES and splits is None and rows is None:
         try:
             piece = _PIECES[shape]
         except (KeyError, TypeError):
@@ -81,10 +92,12 @@ def partition(x: Any, shape: Any, *, splits: Any = None) -> Partition | ForeignP
             made._array, made.shape = x, piece
             return made
     if isinstance(x, Tensor):
-        return x.partition(shape, splits=splits)
-    if (interceptor := pytorch.interceptor()) and (traced := interceptor.partition(x, shape, splits)):
+        return x.partition(shape, splits=splits, rows=rows)
+    if (interceptor := pytorch.interceptor()) and (traced := interceptor.partition(x, shape, splits, rows)):
         return traced
-    return ForeignPartition(x, shape) if splits is None else ForeignSplits(x, shape, splits)
+    if splits is None and rows is None:
+        return ForeignPartition(x, shape)
+    return ForeignListedPartition(x, shape, splits, rows)
 
 
 def _has_only_ints(shape: Any) -> bool:
@@ -97,21 +110,11 @@ def _has_only_ints(shape: Any) -> bool:
     return True
 
 
-def split_parts(value: Any) -> tuple[Partition | ForeignPartition, Tensor] | None:
-    """Return what a launch passes for a partition with splits: the pieces, and their table. Otherwise, None."""
-    if (
-        isinstance(value, ForeignSplits)
-        and (length := getattr(value._array, "shape", [value._length])[0]) != value._length
-    ):
-        raise ValueError(f"this array had {value._length} rows when it was split, and now has {length}")
-    return value._parts if isinstance(value, SplitPartition | ForeignSplits) else None
-
-
 def whole(value: Any) -> Any:
     """Return the tensor or array that a partition cuts, and any other value as it is."""
     if isinstance(value, Partition):
         return value._tensor
-    return value._array if isinstance(value, ForeignPartition | ForeignSplits) else value
+    return value._array if isinstance(value, ForeignPartition | ForeignListedPartition) else value
 
 
 def is_array(x: Any) -> bool:

@@ -70,9 +70,11 @@ class Cut:
 
     def __init__(self, whole: Geometry, piece: tuple[int | None, ...]) -> None:
         self.geometry, self.piece, self.family = whole, piece, (whole.family, piece)
-        self.grid = tuple(
-            1 if size is None else -(-length // size) for length, size in zip(whole.shape, piece, strict=True)
-        )
+        self.grid = tuple(map(piece_count, whole.shape, piece))
+
+
+def piece_count(length: int, size: int | None) -> int:
+    return 1 if size is None else -(-length // size)
 
 
 def piece_shape(piece: Any, shape: Shape) -> tuple[int | None, ...]:

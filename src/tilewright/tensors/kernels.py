@@ -49,5 +49,13 @@ class TensorKernels(Protocol[T]):
     def moved_to(self, x: T, device: Device, /) -> T:
         """Copy `x` to another device."""
 
-    def piece_table(self, splits: Any, shape: tuple[int, ...], piece: tuple[int | None, ...], device: str, /) -> T:
-        """Make the table that locates the pieces of a partition with `splits`."""
+    def checked_offsets(self, offsets: Any, /) -> T:
+        """Copy the offsets of `tw.segments`."""
+
+    def piece_table(
+        self, splits: Any, length: int, size: int | None, is_padded: bool, device: str, beside: Any, /
+    ) -> T:
+        """Make the table that locates the pieces of a partition with `splits`, on the stream of the array `beside`."""
+
+    def row_table(self, rows: Any, limit: int, device: str | None, beside: Any, /) -> T:
+        """Make the table that locates the rows of a partition with `rows`, likewise."""

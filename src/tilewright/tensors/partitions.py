@@ -5,7 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 from tilewright.tensors.base import TensorBase
-from tilewright.tensors.geometry import Cut, Shape
+from tilewright.tensors.geometry import Cut, Shape, piece_count
+from tilewright.tensors.listings import Listing
 
 
 class Partition:
@@ -32,37 +33,27 @@ class Partition:
         return f"Partition(of shape {self._cut.geometry.shape}, into pieces of {self.shape})"
 
 
-class SplitPartition(Partition):
-    """A partition whose pieces along axis 0 are listed in a table.
+class ListedPartition(Partition):
+    """A partition with splits or rows. A launch passes its `_parts` instead: a plain partition, and the tables."""
 
-    A launch passes its `_parts` instead: a plain partition, and the table.
-    """
+    __slots__ = ("_listing", "_plain")
 
-    __slots__ = ("_parts",)
+    def __init__(self, plain: Partition, listing: Listing) -> None:
+        self._tensor, self._plain, self._listing = plain._tensor, plain, listing
 
-    def __init__(self, plain: Partition, splits: Any) -> None:
-        tensor = plain._tensor
-        self._list(plain, tensor._kernels.piece_table(splits, tensor.shape, plain.shape, tensor.device))
-
-    @classmethod
-    def _with_table(cls, plain: Partition, table: Any) -> SplitPartition:
-        """Split `plain` as another partition of the same shapes is."""
-        split = cls.__new__(cls)
-        split._list(plain, table)
-        return split
-
-    def _list(self, plain: Partition, table: Any) -> None:
-        self._tensor, self._parts = plain._tensor, (plain, table)
+    def _parts(self) -> tuple[Partition, Listing]:
+        return self._plain, self._listing
 
     @property
     def shape(self) -> tuple[int | None, ...]:
-        return self._parts[0].shape
+        return self._plain.shape
 
     @property
     def grid(self) -> Shape:
-        """Along axis 0 this is a bound. The blocks that are left over do nothing."""
-        plain, table = self._parts
-        return table.shape[0], *plain.grid[1:]
+        """With splits and a size along axis 0, the first count is a bound. The blocks that are left over do nothing."""
+        splits, rows, _ = self._listing
+        return piece_count(len(rows), self.shape[0]) if splits is None else len(splits), *self._plain.grid[1:]
 
     def __repr__(self) -> str:
-        return repr(self._parts[0]).removesuffix(")") + ", with splits)"
+        given = [name for name in ("splits", "rows") if getattr(self._listing, name) is not None]
+        return repr(self._plain).removesuffix(")") + f", with {' and '.join(given)})"

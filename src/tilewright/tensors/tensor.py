@@ -15,9 +15,10 @@ from tilewright.tensors import display, ownership, views
 from tilewright.tensors.base import TensorBase
 from tilewright.tensors.exporting import Exporting
 from tilewright.tensors.geometry import Geometry, Shape, geometry, row_major_strides
+from tilewright.tensors.listings import listing_of
 from tilewright.tensors.operators import Arithmetic
 from tilewright.tensors.ownership import Handle
-from tilewright.tensors.partitions import Partition, SplitPartition
+from tilewright.tensors.partitions import ListedPartition, Partition
 from tilewright.tensors.reading import Reading
 
 _new = object.__new__
@@ -35,14 +36,16 @@ class Tensor(Arithmetic, Reading, Exporting):
         if cls.__module__ != __name__:
             raise TypeError("Tensor cannot be subclassed; wrap one, and see tw.unsafe.register_argument")
 
-    def partition(self, shape: Any, *, splits: Any = None) -> Partition:
+    def partition(self, shape: Any, *, splits: Any = None, rows: Any = None) -> Partition:
         """This tensor cut into pieces of `shape`, one for each block. A size of None takes the whole axis.
 
         With `splits`, an ascending integer tensor `[0, ..., n]`, pieces start afresh along axis 0 at each entry.
-        It is copied and checked now, on the device.
+        With `rows`, a tensor of distinct indices or -1, what is cut up is `self[rows]`, where it lies.
+        Both are copied and checked now, on the device, unless they come from `tw.segments` or `tw.distinct`.
         """
-        if splits is not None:
-            return SplitPartition(self.partition(shape), splits)
+        if splits is not None or rows is not None:
+            plain, own = self.partition(shape), self._geometry
+            return ListedPartition(plain, listing_of(self, own.shape, plain.shape, own.device.name, splits, rows))
         if self._storage.share is not None:
             self._storage.refuse_if_shared()
         partition = _new(Partition)
@@ -53,9 +56,9 @@ class Tensor(Arithmetic, Reading, Exporting):
         partition._tensor = self
         return partition
 
-    def try_partition(self, shape: Any, *, splits: Any = None) -> Partition | None:
+    def try_partition(self, shape: Any, *, splits: Any = None, rows: Any = None) -> Partition | None:
         """Like `partition`, but None if this tensor is shared."""
-        return None if self._storage.is_shared() else self.partition(shape, splits=splits)
+        return None if self._storage.is_shared() else self.partition(shape, splits=splits, rows=rows)
 
     def share(self) -> Tensor:
         """A read-only alias that keeps its values: while it or a view of it is alive, the storage cannot be written.

@@ -1,0 +1,131 @@
+"""The table behind `partition(shape, rows=)`: a copy of the indices, which is all zeros unless they pass their check.
+
+Each index is read once, so what is checked is what is copied. It then claims its row in a set, whose size is in
+proportion to the number of indices: a hash table in one block's shared memory, a bitmap, or a hash table.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from tilewright.dtypes import int32, int64, uint32, uint64
+from tilewright.dtypes.composites import atomic
+from tilewright.ir.roots import ROW_BIAS
+from tilewright.language.arithmetic import where
+from tilewright.language.arrays import shared
+from tilewright.language.atomics import Atomic
+from tilewright.language.checks import require
+from tilewright.language.functions import minimum, next_power_of_2
+from tilewright.language.groups import this_block
+from tilewright.language.views import In, Out
+from tilewright.launch.decorators import kernel, thread_kernel
+from tilewright.launch.signature import Const
+from tilewright.tensor_ops.creation import zeros
+from tilewright.tensor_ops.index_vectors import index_vector
+from tilewright.tensors import foreign
+from tilewright.tensors.tensor import Tensor
+
+_FEW, _MOST_IN_ONE_BLOCK = 256, 4096
+_BITS_FOR_EACH_INDEX = 64  # up to which a bitmap is no larger than a hash table
+_THREADS, _PIECE = 256, 1024
+_GOLDEN_RATIO = 0x9E3779B97F4A7C15
+_OUTSIDE = "the row index {0} is neither -1 nor below {1}, the number of rows"
+_REPEATED = "the row index {0} is repeated, at entry {1} and at another, so two pieces would own that row"
+
+
+def _as_row(index: Any) -> Any:
+    """An unsigned index must not wrap round to -1."""
+    return (minimum(index, 2**63 - 1) if index.dtype is uint64 else index).astype(int64)
+
+
+def _is_repeat(slots: Any, entry: Any, bits: Any) -> Any:
+    """Add an entry to a hash table of 2**bits slots, which is at most half full. Say if it was there already."""
+    mixed = entry.astype(uint64) * _GOLDEN_RATIO
+    home = (((mixed ^ mixed >> 32) * _GOLDEN_RATIO) >> uint64(64 - bits)).astype(int64)
+    for attempt in range(1 << bits):
+        found = slots.compare_exchange((home + attempt) & ((1 << bits) - 1), 0, entry)
+        if found == 0 or found == entry:
+            return found == entry
+    return True
+
+
+def _claim(row: Any, limit: int, slots: Any, bits: Any) -> tuple[Any, Any]:
+    """Say whether an index is out of range, and whether it is a repeat."""
+    is_outside = not -1 <= row < limit
+    return is_outside, 0 <= row < limit and _is_repeat(slots, (row + ROW_BIAS).astype(slots.dtype), bits)
+
+
+def _report(is_outside: Any, is_repeat: Any, row: Any, place: Any, limit: int) -> None:
+    require(~is_outside, "bounds", _OUTSIDE, row, limit)
+    require(~is_repeat, "ownership", _REPEATED, row, place)
+
+
+@thread_kernel(threads=_FEW)
+def _check_in_one_block(table: Out, indices: In, limit: int, BITS: Const) -> None:
+    block, slots = this_block(), shared(1 << BITS, atomic(table.dtype, "block"))
+    places = [block.rank + first for first in range(0, table.shape[0], block.size)]
+    rows = [_as_row(indices[place]) if place < table.extent[0] else int64(-1) for place in places]
+    is_wrong = False
+    for place, row in zip(places, rows, strict=True):
+        is_outside, is_repeat = _claim(row, limit, slots, BITS)
+        _report(is_outside, is_repeat, row, place, limit)
+        is_wrong |= is_outside or is_repeat
+    if not block.any(is_wrong):
+        for place, row in zip(places, rows, strict=True):
+            if place < table.extent[0]:
+                table[place] = (row + ROW_BIAS).astype(table.dtype)
+
+
+@thread_kernel(threads=_THREADS)
+def _check_by_hashing(copy: Out, failed: Atomic, slots: Atomic, indices: In, limit: int, bits: int) -> None:
+    i = this_block().rank
+    if i < copy.extent[0]:
+        row = _as_row(indices[place := copy.offset[0] + i])
+        copy[i] = (row + ROW_BIAS).astype(copy.dtype)
+        is_outside, is_repeat = _claim(row, limit, slots, bits)
+        if is_outside or is_repeat:
+            failed.store(0, 1)  # first, since the simulator stops at a fault
+            _report(is_outside, is_repeat, row, place, limit)
+
+
+@kernel
+def _check_by_bitmap(copy: Out, failed: Atomic, bitmap: Atomic, indices: In, limit: int) -> None:
+    rows = where(copy.valid, _as_row(indices.load_like(copy)), -1)
+    copy.store((rows + ROW_BIAS).astype(copy.dtype))
+    is_outside = (rows < -1) | (rows >= limit)
+    bit = uint32(1) << (rows & 31).astype(uint32)
+    is_repeat = bitmap.or_(rows >> 5, bit, mask=(rows >= 0) & ~is_outside) & bit != 0
+    if (is_outside | is_repeat).any():
+        failed.store(0, 1)
+        first = (is_outside | is_repeat).argmax()
+        _report(is_outside[first], is_repeat[first], rows[first], copy.offset[0] + first, limit)
+
+
+@kernel
+def _accept(table: Out, copy: In, failed: In) -> None:
+    table.store(where(failed[0] == 0, copy.load_like(table), 0))
+
+
+def row_table(rows: Any, limit: int, device: str | None, beside: Any) -> Tensor:
+    with foreign.on_their_stream([beside]):
+        indices = index_vector(rows, "rows" if device else "indices", device)
+        dtype = int32 if limit + ROW_BIAS < 2**31 else int64
+        table = zeros(indices.shape[0], dtype, str(indices.device))
+        if table.size > _MOST_IN_ONE_BLOCK:
+            _check_many(table, indices, limit)
+        elif table.size:
+            capacity, threads = (_FEW, _FEW) if table.size <= _FEW else (_MOST_IN_ONE_BLOCK, 1024)
+            _check_in_one_block.using(threads=threads)(table.partition(capacity), indices, limit, capacity.bit_length())
+    return table
+
+
+def _check_many(table: Tensor, indices: Any, limit: int) -> None:
+    """The indices reach the table only in a second launch, when all of them have passed."""
+    count, dtype, device = table.size, table.dtype, table.device
+    copy, failed = zeros(count, dtype, device), zeros(1, int32, device)
+    if limit <= _BITS_FOR_EACH_INDEX * count:
+        _check_by_bitmap(copy.partition(_PIECE), failed, zeros(limit // 32 + 1, uint32, device), indices, limit)
+    else:
+        bits = next_power_of_2(count).bit_length()
+        _check_by_hashing(copy.partition(_THREADS), failed, zeros(1 << bits, dtype, device), indices, limit, bits)
+    _accept(table.partition(_PIECE), copy, failed)
