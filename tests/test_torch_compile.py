@@ -109,6 +109,20 @@ def splits(x):
     return [y, z]
 
 
+def rows(x):
+    n = x.shape[0]
+    a, b, c, d, e = (x.new_zeros(n + 2) for _ in range(5))
+    indices = torch.arange(n, device=x.device).flip(0) + 1
+    shared, pieces = tw.distinct(indices, n + 1), tw.partition(c, 4, rows=indices)
+    indices[0] = 0  # too late for both
+    two_outputs(tw.partition(a, 4, rows=shared), tw.partition(b, 4, rows=shared), x)
+    increase(pieces, 3)
+    segments = tw.segments(torch.arange(3, device=x.device) * 3, padded=True)
+    number_segments(tw.partition(d, None, splits=segments))
+    tuned_segments(e, splits=segments, rows={"y": shared})
+    return [a, b, c, d, e]
+
+
 def views(x):
     n = x.shape[0]
     halves, columns, detached, bits = x.new_zeros(2 * n + 1), x.new_zeros(n, 3), x.new_zeros(2 * n), x.clone()
@@ -124,7 +138,7 @@ def views(x):
 
 
 def every_kind(x):
-    return [*scalars(x), *constants(x), *grids(x), *splits(x), *views(x)]
+    return [*scalars(x), *constants(x), *grids(x), *splits(x), *rows(x), *views(x)]
 
 
 class Wrapped(torch.nn.Module):
@@ -190,7 +204,7 @@ def test_every_kind_of_launch_is_traced_for_any_length(real_device, tracer):
 
 
 @pytest.mark.parametrize("mode", ["default", "reduce-overhead"])
-@pytest.mark.parametrize("function", [scalars, constants, grids, splits, views])
+@pytest.mark.parametrize("function", [scalars, constants, grids, splits, rows, views])
 def test_every_kind_of_launch_under_inductor(gpu, function, mode):
     traced = compiled(function, "inductor", mode=mode)
     with torch._dynamo.config.patch(error_on_recompile=True):
@@ -422,6 +436,22 @@ def test_a_launch_with_no_output_is_kept(real_device):
     with pytest.raises(AssertionError):
         traced(torch.full((4,), 60.0, device=real_device))
         tw.synchronize()
+
+
+def test_checked_indices_cross_a_graph_break(cpu):
+    def model(x, outside):
+        inside = tw.distinct(x.argsort()[:2], 4)
+        increase(tw.partition(x, 1, rows=outside), 10)
+        increase(tw.partition(x, 1, rows=inside), 100)
+        return x
+
+    outside = tw.distinct(torch.tensor([3, 1]), 4)
+    assert torch.compile(model, backend="eager")(torch.arange(4.0), outside).tolist() == [100, 111, 2, 13]
+    torch.compiler.reset()
+    with pytest.raises(torch._dynamo.exc.Unsupported, match="what tw.distinct made outside it"):
+        compiled(model)(torch.arange(4.0), outside)
+    with pytest.raises(TypeError, match="what tw.distinct made outside it"):
+        exported(lambda x: model(x, outside), torch.arange(4.0))
 
 
 def test_what_a_graph_cannot_hold_runs_at_a_graph_break(cpu):

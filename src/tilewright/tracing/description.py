@@ -11,7 +11,9 @@ Null, a bool, a number and a string stand for themselves, and a list for a tuple
 
     {"written": i}, {"read": i}, {"integers": i}, {"floats": i}   one of those arguments of the operator
     {"bool": integer}
-    {"partition": [tensor, shape, splits]}
+    {"partition": [tensor, shape, splits]}                        and then `rows`, if it has any
+    {"distinct": [tensor, limit]}, {"segments": [tensor, padded]}
+    {"outputs": {name: value}}                                    a tuned kernel's `splits` or `rows` by output
     {"dtype": name}, {"torch": name}                              our element type, or PyTorch's
     {"value": [dtype, part, ...]}                                 a call of an element type
     {"grids": [configurations as text, grid, ...]}                a tuned kernel's grid for each configuration
@@ -33,7 +35,7 @@ from tilewright.launch.kernel import Kernel
 from tilewright.launch.tuning import TunedKernel
 from tilewright.launch.tuning_keys import stable_text
 from tilewright.tracing.references import reference_to
-from tilewright.tracing.stand_ins import TracedGrids, TracedPartition, TracedValue
+from tilewright.tracing.stand_ins import TracedGrids, TracedIndices, TracedPartition, TracedValue
 from tilewright.tracing.tracer import Tracer
 
 _NUMBERS = {dtype.numpy: dtype for dtype in NUMBERS}
@@ -51,6 +53,7 @@ class Description:
         self.floats: list[Any] = []
         self.named_tensors: dict[str, tuple[Any, bool]] = {}
         self._tracer = tracer
+        self._indices: dict[int, Any] = {}  # by the identity of their copy
         self._kernel, own_options = _as_declared(kernel)
         self._fields: dict[str, Any] = {"kernel": self._reference(self._kernel)}
         if options := own_options | options:
@@ -66,14 +69,19 @@ class Description:
         return json.dumps(self._fields), self.read, self.integers, floats, *self.written
 
     def _argument(self, name: str, kind: str | None, value: Any) -> Any:
+        if kind is None and isinstance(value, dict):
+            return {"outputs": {output: self.encode(each) for output, each in value.items()}}
         tensor = value.array if isinstance(value, TracedPartition) else value
         if not isinstance(tensor, torch.Tensor):
             return self.encode(value)
         is_written = kind in ("out", "atomic")
-        if kind is not None:  # or else it is a tuned kernel's `splits`, which are copied
+        if kind is not None:  # or else it is a tuned kernel's `splits` or `rows`, which are copied
             self.named_tensors[name] = tensor, is_written
         item = self._item("written" if is_written else "read", tensor)
-        return item if tensor is value else {"partition": [item, self.encode(value.shape), self.encode(value.splits)]}
+        if tensor is value:
+            return item
+        listing = [value.splits] if value.rows is None else [value.splits, value.rows]
+        return {"partition": [item, *map(self.encode, (value.shape, *listing))]}
 
     def encode(self, value: Any) -> Any:
         if value is None or type(value) in (bool, int, float, str):
@@ -96,6 +104,10 @@ class Description:
             return {"value": self.encode((_NUMBERS[value.dtype], value.item()))}
         if isinstance(value, TracedValue):
             return {"value": self.encode((value.dtype, *value.parts))}
+        if isinstance(value, TracedIndices):  # outputs that share them name one operand, and so share one check
+            if id(value.array) not in self._indices:
+                self._indices[id(value.array)] = {value.function: self.encode((value.array, value.option))}
+            return self._indices[id(value.array)]
         if isinstance(value, TracedGrids):
             return {"grids": self.encode((stable_text(self._kernel._configurations), *value.grids))}
         return {"object": self._reference(value)}

@@ -13,17 +13,22 @@ from tilewright.launch.signature import adapted
 from tilewright.launch.tuning import TunedKernel
 from tilewright.tensors import foreign, pytorch
 from tilewright.tracing.recording import by_name, record, traced_partition
-from tilewright.tracing.stand_ins import TracedGrids, TracedPartition
+from tilewright.tracing.stand_ins import TracedGrids, TracedIndices, TracedPartition
 from tilewright.tracing.tracer import Tracer
 
 
 class DispatchInterceptor:
     """See `pytorch.Interceptor`."""
 
-    def partition(self, array: Any, shape: Any, splits: Any) -> TracedPartition | None:
+    def partition(self, array: Any, shape: Any, splits: Any, rows: Any) -> TracedPartition | None:
         if not isinstance(array, torch.Tensor):
             return None
-        return traced_partition(array, shape, splits.clone() if isinstance(splits, torch.Tensor) else splits)
+        return traced_partition(
+            array, shape, *(x.clone() if isinstance(x, torch.Tensor) else x for x in (splits, rows))
+        )
+
+    def indices(self, function: str, array: Any, option: Any) -> TracedIndices | None:
+        return TracedIndices(function, array.clone(), option) if isinstance(array, torch.Tensor) else None
 
     def launch(self, definition: Definition, options: Options, grid: Any, values: list[Any]) -> bool:
         given = {p.name: x for p, x in zip(definition.parameters, values, strict=True) if x is not p.default}

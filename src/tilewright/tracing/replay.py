@@ -14,6 +14,7 @@ from tilewright.launch.generated import define, listed
 from tilewright.launch.kernel import Kernel
 from tilewright.launch.tuning import TunedKernel
 from tilewright.launch.tuning_keys import stable_text
+from tilewright.tensors import listings
 from tilewright.tensors.foreign import partition
 from tilewright.tracing import aliasing
 from tilewright.tracing.references import resolve
@@ -44,6 +45,7 @@ class _Source:
     def __init__(self, kernel: Any) -> None:
         self.kernel = kernel
         self.namespace: dict[str, Any] = {}
+        self._shared: dict[str, str] = {}  # the variables that hold checked indices
 
     def kernel_using(self, options: dict[str, Any]) -> str:
         if not options:
@@ -84,8 +86,12 @@ class _Source:
             case "bool":
                 return f"bool({self.expression(content)})"
             case "partition":
-                tensor, shape, splits = map(self.expression, content)
-                return f"{self.constant(partition)}({tensor}, {shape}, splits={splits})"
+                tensor, shape, splits, rows = map(self.expression, content if len(content) == 4 else [*content, None])
+                return f"{self.constant(partition)}({tensor}, {shape}, splits={splits}, rows={rows})"
+            case "distinct" | "segments":
+                return self._shared_indices(kind, content)
+            case "outputs":
+                return f"dict({self.keywords(content)})"
             case "dtype":
                 return self.constant(NAMED[content])
             case "torch":
@@ -98,6 +104,14 @@ class _Source:
             case "object":
                 return self.constant(resolve(content))
         raise _too_new(kind)
+
+    def _shared_indices(self, kind: str, content: list[Any]) -> str:
+        """Check them where the launch first names them."""
+        key = json.dumps([kind, content])
+        if key in self._shared:
+            return self._shared[key]
+        name = self._shared[key] = f"indices{len(self._shared)}"
+        return f"({name} := {self.constant(getattr(listings, kind))}(*{self.expression(content)}))"
 
     def _grid_functions(self, traced_configurations: str) -> Callable[..., Any]:
         configurations = self.kernel._configurations

@@ -10,11 +10,21 @@ from tilewright.dtypes import DType
 
 @dataclass(frozen=True, eq=False)
 class TracedPartition:
-    """The result of `tw.partition`. Its `splits` are a copy already."""
+    """The result of `tw.partition`. Its `splits` and `rows` are copies already."""
 
     array: Any
     shape: tuple[Any, ...]
     splits: Any = None
+    rows: Any = None
+
+
+@dataclass(frozen=True, eq=False)
+class TracedIndices:
+    """The result of `tw.distinct` or `tw.segments`, with its `limit` or `padded`. The array is a copy already."""
+
+    function: str
+    array: Any
+    option: Any
 
 
 @dataclass(frozen=True, eq=False)

@@ -32,10 +32,10 @@ from tilewright.launch.kernel import Kernel
 from tilewright.launch.signature import adapted
 from tilewright.launch.targets import target_info
 from tilewright.launch.tuning import TunedKernel
-from tilewright.tensors import foreign
+from tilewright.tensors import foreign, listings
 from tilewright.tracing.aliasing import storage_of
-from tilewright.tracing.recording import by_name, not_traceable, record, traced_partition
-from tilewright.tracing.stand_ins import TracedGrids, TracedValue
+from tilewright.tracing.recording import by_name, is_listing, made_outside, not_traceable, record, traced_partition
+from tilewright.tracing.stand_ins import TracedGrids, TracedIndices, TracedValue
 from tilewright.tracing.tracer import Tracer
 
 
@@ -53,6 +53,8 @@ def install() -> None:
         by_type[DType] = wrapper(DTypeVariable, GuardBuilder.ID_MATCH)
     by_identity = VariableBuilder._id_dispatch()
     by_identity[id(foreign.partition)] = wrapper(PartitionFunctionVariable, GuardBuilder.ID_MATCH)
+    for function in (listings.distinct, listings.segments):
+        by_identity[id(function)] = wrapper(IndicesFunctionVariable, GuardBuilder.ID_MATCH)
     by_identity[id(target_info)] = wrapper(TargetInfoVariable, GuardBuilder.ID_MATCH)
 
 
@@ -101,15 +103,29 @@ class PartitionFunctionVariable(variables.SkipFunctionVariable):
     def call_function(self, tx: Any, args: Any, kwargs: Any) -> Any:
         with _breaking_on_errors():
             given = inspect.signature(foreign.partition).bind(*args, **kwargs).arguments
-        array, shape, splits = given["x"], given["shape"], given.get("splits")
-        if splits is not None and splits.is_constant_none():
-            splits = None
-        if not _is_tensor(array) or not (splits is None or _is_tensor(splits)):
+        array, shape = given.pop("x"), given.pop("shape")
+        listing = {name: value for name, value in given.items() if not value.is_constant_none()}
+        for kind in (value.python_type() for value in listing.values() if not isinstance(value, IndicesVariable)):
+            if kind in (listings.Distinct, listings.Segments):
+                _break_graph(made_outside(kind))
+        if not _is_tensor(array) or not all(_is_tensor(x) or isinstance(x, IndicesVariable) for x in listing.values()):
             _break_graph("tw.partition is traced only for PyTorch's tensors")
         if isinstance(shape, variables.ListVariable):  # which may change before the launch
             shape = variables.TupleVariable(list(shape.items))
-        options = {} if splits is None else {"splits": splits.call_method(tx, "clone", [], {})}
+        options = {name: x.call_method(tx, "clone", [], {}) if _is_tensor(x) else x for name, x in listing.items()}
         return PartitionVariable(self, [array, shape], options)
+
+
+class IndicesFunctionVariable(variables.SkipFunctionVariable):
+    """`tw.distinct` or `tw.segments`."""
+
+    def call_function(self, tx: Any, args: Any, kwargs: Any) -> Any:
+        with _breaking_on_errors():
+            array, *option = inspect.signature(self.value).bind(*args, **kwargs).args
+        if not _is_tensor(array):
+            _break_graph(f"tw.{self.value.__name__} is traced only for PyTorch's tensors")
+        option = option or [variables.ConstantVariable.create(False)]
+        return IndicesVariable(self, [array.call_method(tx, "clone", [], {}), *option], {})
 
 
 class TargetInfoVariable(variables.SkipFunctionVariable):
@@ -158,6 +174,11 @@ class PartitionVariable(_CallVariable):
             return super().var_getattr(tx, name)
         shape = self.args[1]
         return variables.TupleVariable(list(shape.items) if isinstance(shape, variables.BaseListVariable) else [shape])
+
+
+class IndicesVariable(_CallVariable):
+    def python_type(self) -> type:
+        return listings.Distinct if self.function.value is listings.distinct else listings.Segments
 
 
 class UsingVariable(_CallVariable):
@@ -250,8 +271,12 @@ class _DynamoTracer(Tracer):
 
     def argument(self, kernel: Any, name: str, variable: Any) -> Any:
         """Like `plain`, but a graph must not keep an array that is not PyTorch's, nor skip an adapter."""
-        is_tensor = name == "splits" or any(p.name == name and p.is_tensor for p in kernel._definition.parameters)
-        if not is_tensor or _is_tensor(variable) or isinstance(variable, PartitionVariable):
+        if is_listing(kernel, name) and variable.python_type() is dict:
+            return {self.constant(key.vt): self.argument(kernel, name, x) for key, x in variable.items.items()}
+        is_tensor = is_listing(kernel, name) or any(
+            p.name == name and p.is_tensor for p in kernel._definition.parameters
+        )
+        if not is_tensor or _is_tensor(variable) or isinstance(variable, PartitionVariable | IndicesVariable):
             return self.plain(variable)
         if variable.python_type() is foreign.ForeignPartition:
             array, shape = (variable.var_getattr(self._tx, part) for part in ("_array", "shape"))
@@ -273,7 +298,10 @@ class _DynamoTracer(Tracer):
         if isinstance(variable, variables.SymNodeVariable):
             return self._number(variable)
         if isinstance(variable, PartitionVariable):
-            return traced_partition(*map(self.plain, (*variable.args, *variable.kwargs.values())))
+            listing = {name: self.plain(value) for name, value in variable.kwargs.items()}
+            return traced_partition(*map(self.plain, variable.args), **listing)
+        if isinstance(variable, IndicesVariable):
+            return TracedIndices(variable.function.value.__name__, *map(self.plain, variable.args))
         if isinstance(variable, TypedValueVariable):
             dtype, parts = variable.function.value, tuple(map(self.plain, variable.args))
             named = {name: self.plain(value) for name, value in variable.kwargs.items()}
