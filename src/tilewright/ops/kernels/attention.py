@@ -194,10 +194,10 @@ def _key_gradients(
     dv.store(value_sum.reshape(dv.shape))
 
 
-def _pieces(x: Array, count: int, size: int | None, offsets: Array) -> Any:
-    if offsets is None:
+def _pieces(x: Array, count: int, size: int | None, segments: Any) -> Any:
+    if segments is None:
         return tw.partition(x, (1, 1, count) if size is None else (1, 1, count, size))
-    return tw.partition(x, (count, 1) if size is None else (count, 1, size), splits=offsets)
+    return tw.partition(x, (count, 1) if size is None else (count, 1, size), splits=segments)
 
 
 def check_attention(q: Array, k: Array, v: Array, offsets: Array, scale: float | None) -> None:
@@ -263,12 +263,13 @@ def attention_forward(
     *rows, _ = q.shape
     summary = empty(q, (2, *rows), setup.working)
     shifts, logsums = unstacked(summary)
+    segments = None if offsets is None else tw.segments(offsets)
 
     def launch(tile: Tile) -> None:
         count, step, warps = tile
-        statistics = _pieces(shifts, count, None, offsets), _pieces(logsums, count, None, offsets)
+        statistics = _pieces(shifts, count, None, segments), _pieces(logsums, count, None, segments)
         kernel = _forward.using(warps=warps)
-        kernel(_pieces(o, count, setup.size, offsets), *statistics, q, k, v, offsets, *setup.scales, causal, step)
+        kernel(_pieces(o, count, setup.size, segments), *statistics, q, k, v, offsets, *setup.scales, causal, step)
 
     setup.forward.launch(launch)
     return o, summary
@@ -292,16 +293,17 @@ def attention_gradients(
     dq = empty(q, zeroed=offsets is not None)
     deltas = empty(shifts)
     any_far = empty(q, (1,), tw.int32, zeroed=True)
+    segments = None if offsets is None else tw.segments(offsets)
 
     def for_queries(tile: Tile) -> None:
         count, step, warps = tile
-        pieces = _pieces(dq, count, size, offsets), _pieces(deltas, count, None, offsets)
+        pieces = _pieces(dq, count, size, segments), _pieces(deltas, count, None, segments)
         kernel = _query_gradient.using(warps=warps)
         kernel(*pieces, any_far, grad, q, k, v, o, shifts, logsums, offsets, scale, causal, step)
 
     def for_keys(tile: Tile) -> None:
         count, step, warps = tile
-        pieces = _pieces(dk, count, size, offsets), _pieces(dv, count, size, offsets)
+        pieces = _pieces(dk, count, size, segments), _pieces(dv, count, size, segments)
         kernel = _key_gradients.using(warps=warps)
         # Only narrow floats can usually do without their shifts.
         passes = [(None, None), (any_far, shifts)] if dtype_of(q).size < 4 else [(None, shifts)]
