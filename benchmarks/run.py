@@ -33,6 +33,7 @@ _GPU_SUBJECTS = [
     "library",
     "widths",
     "threads",
+    "outputs",
     "tensors",
     "runtime",
     "host",

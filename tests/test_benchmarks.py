@@ -100,6 +100,13 @@ def test_a_small_workload_matches_its_reference(workloads, name):
     workloads("case").check(name, case._replace(ours=case.ours[:1], peers={}))
 
 
+def test_the_small_benchmarks_of_chosen_rows_match_their_references(workloads, cpu):
+    outputs = importlib.import_module("outputs_on_gpu")
+    for case in (outputs.cache_case(10, 2, 16), outputs.state_case(2, 2, 64)):
+        workloads("case").check("rows", case._replace(ours=case.ours[:1]))
+    outputs.check_distinct(sys.modules["torch"].tensor([4, 0, 2]), 5)
+
+
 def test_a_run_that_writes_nothing_fails_after_one_that_was_right(workloads):
     case = workloads("attention.cases").write_cache(sys.modules["torch"].float8_e4m3fn, 10, 2, 16)
     outputs = case.ours[0]()

@@ -14,13 +14,13 @@ _STATE_SIZE = 16
 _TAPS = 4
 
 
-def _delta_inputs(*shape: int, most_decay: float = 0.1) -> tuple[torch.Tensor, ...]:
+def delta_inputs(*shape: int, most_decay: float = 0.1) -> tuple[torch.Tensor, ...]:
     """q, k, v, g and beta"""
     q, k, v = random(*shape), random(*shape, scale=shape[-1] ** -0.5), random(*shape)
     return q, k, v, -torch.rand(shape[:-1]) * most_decay, torch.rand(shape[:-1])
 
 
-def _delta_step(state: torch.Tensor, *token: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+def delta_step(state: torch.Tensor, *token: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """The next state, and the token's output."""
     q, k, v, g, beta = (x.float() for x in token)
     state = state * g.exp()[..., None, None]
@@ -41,7 +41,7 @@ def _prepared(k: torch.Tensor, v: torch.Tensor, g: torch.Tensor, beta: torch.Ten
 
 
 def delta_prepare(solve: str, batch: int = 4, heads: int = 16, length: int = 4096, size: int = 128) -> Case:
-    _, *inputs = _delta_inputs(batch, heads, length, size)
+    _, *inputs = delta_inputs(batch, heads, length, size)
     w, u = (blank(batch, heads, length, size) for _ in range(2))
     decays = blank(batch, heads, length, dtype=torch.float32)
 
@@ -59,7 +59,7 @@ def delta_prepare(solve: str, batch: int = 4, heads: int = 16, length: int = 409
 
 
 def delta_scan(batch: int = 4, heads: int = 16, length: int = 4096, size: int = 128) -> Case:
-    q, k, *_ = sequences = _delta_inputs(batch, heads, length, size)
+    q, k, *_ = sequences = delta_inputs(batch, heads, length, size)
     w, u, decays = _prepared(*sequences[1:])
     inputs = q, k, w.to(q.dtype).contiguous(), u.to(q.dtype).contiguous(), decays
     o, final = blank(*q.shape), blank(batch, heads, size, size, dtype=torch.float32)
@@ -77,13 +77,13 @@ def delta_scan(batch: int = 4, heads: int = 16, length: int = 4096, size: int = 
 
     state, expected = torch.zeros_like(final), torch.empty(batch, heads, checked, size)
     for t in range(checked):
-        state, expected[:, :, t] = _delta_step(state, *(x[:, :, t] for x in sequences))
+        state, expected[:, :, t] = delta_step(state, *(x[:, :, t] for x in sequences))
     peers = {"Triton": configured(triton, (64, 4, 2), (32, 4, 2))}
     return Case(configured(ours, (64,), (32,), (64, 8)), peers, expected * scale)
 
 
 def delta_decode(batch: int = 128, heads: int = 32, size: int = 128) -> Case:
-    token, slots = _delta_inputs(batch, heads, size, most_decay=1), torch.randperm(batch + 3)[:batch]
+    token, slots = delta_inputs(batch, heads, size, most_decay=1), torch.randperm(batch + 3)[:batch]
     before = random(batch + 3, heads, size, size, dtype=torch.float32)
     pool, o = torch.empty_like(before), blank(batch, heads, size)
 
@@ -91,7 +91,7 @@ def delta_decode(batch: int = 128, heads: int = 32, size: int = 128) -> Case:
         kernels.delta_decode(tw.partition(o, (1, 1, bv)), pool, slots, *token, size)
         return pool, o
 
-    states, outputs = _delta_step(before[slots], *token)
+    states, outputs = delta_step(before[slots], *token)
     return Case(
         configured(ours, (32,), (64,), (16,)),
         {},
