@@ -20,7 +20,7 @@ from tilewright.language.groups import this_block
 from tilewright.language.views import In, Out
 from tilewright.launch.decorators import kernel, thread_kernel
 from tilewright.launch.signature import Const
-from tilewright.tensor_ops.creation import zeros
+from tilewright.tensor_ops.creation import arange, zeros
 from tilewright.tensor_ops.index_vectors import index_vector
 from tilewright.tensors import foreign
 from tilewright.tensors.tensor import Tensor
@@ -76,34 +76,47 @@ def _check_in_one_block(table: Out, indices: In, limit: int, BITS: Const) -> Non
                 table[place] = (row + ROW_BIAS).astype(table.dtype)
 
 
+def _entry(row: Any, is_outside: Any, table: Out) -> Any:
+    """Even before the whole check has passed, no entry points outside the tensor."""
+    return (where(is_outside, -1, row) + ROW_BIAS).astype(table.dtype)
+
+
+def _note(wrong: Atomic, is_outside: Any, is_repeat: Any, row: Any, place: Any) -> None:
+    """Keep an index that is out of range, and the place of a repeat. Each is one more, so that 0 means none."""
+    wrong.store(0, row + 1, mask=is_outside)
+    wrong.store(1, place + 1, mask=is_repeat)
+
+
 @thread_kernel(threads=_THREADS)
-def _check_by_hashing(copy: Out, failed: Atomic, slots: Atomic, indices: In, limit: int, bits: int) -> None:
+def _check_by_hashing(table: Out, wrong: Atomic, slots: Atomic, indices: In, limit: int, bits: int) -> None:
     i = this_block().rank
-    if i < copy.extent[0]:
-        row = _as_row(indices[place := copy.offset[0] + i])
-        copy[i] = (row + ROW_BIAS).astype(copy.dtype)
+    if i < table.extent[0]:
+        row = _as_row(indices[place := table.offset[0] + i])
         is_outside, is_repeat = _claim(row, limit, slots, bits)
-        if is_outside or is_repeat:
-            failed.store(0, 1)  # first, since the simulator stops at a fault
-            _report(is_outside, is_repeat, row, place, limit)
+        table[i] = _entry(row, is_outside, table)
+        _note(wrong, is_outside, is_repeat, row, place)
 
 
 @kernel
-def _check_by_bitmap(copy: Out, failed: Atomic, bitmap: Atomic, indices: In, limit: int) -> None:
-    rows = where(copy.valid, _as_row(indices.load_like(copy)), -1)
-    copy.store((rows + ROW_BIAS).astype(copy.dtype))
+def _check_by_bitmap(table: Out, wrong: Atomic, bitmap: Atomic, indices: In, limit: int) -> None:
+    rows = where(table.valid, _as_row(indices.load_like(table)), -1)
     is_outside = (rows < -1) | (rows >= limit)
+    table.store(_entry(rows, is_outside, table))
     bit = uint32(1) << (rows & 31).astype(uint32)
     is_repeat = bitmap.or_(rows >> 5, bit, mask=(rows >= 0) & ~is_outside) & bit != 0
-    if (is_outside | is_repeat).any():
-        failed.store(0, 1)
-        first = (is_outside | is_repeat).argmax()
-        _report(is_outside[first], is_repeat[first], rows[first], copy.offset[0] + first, limit)
+    _note(wrong, is_outside, is_repeat, rows, table.offset[0] + arange(_PIECE))
 
 
 @kernel
-def _accept(table: Out, copy: In, failed: In) -> None:
-    table.store(where(failed[0] == 0, copy.load_like(table), 0))
+def _clear_if_wrong(table: Out, wrong: In, limit: int) -> None:
+    """One block does it all, and reports last, since the simulator stops at a fault."""
+    outside, place = wrong[0] - 1, wrong[1] - 1
+    if outside != -1 or place != -1:
+        repeated = table.load(place, 1)[0].astype(int64) - ROW_BIAS
+        pieces = table.tiles(_PIECE)
+        for i in range(pieces.count[0]):
+            pieces[i] = 0
+        _report(outside != -1, place != -1, where(outside != -1, outside, repeated), place, limit)
 
 
 def row_table(rows: Any, limit: int, device: str | None, beside: Any) -> Tensor:
@@ -120,12 +133,13 @@ def row_table(rows: Any, limit: int, device: str | None, beside: Any) -> Tensor:
 
 
 def _check_many(table: Tensor, indices: Any, limit: int) -> None:
-    """The indices reach the table only in a second launch, when all of them have passed."""
-    count, dtype, device = table.size, table.dtype, table.device
-    copy, failed = zeros(count, dtype, device), zeros(1, int32, device)
+    """The first launch cannot fail, so the table need not be zeroed for it."""
+    count, device = table.size, table.device
+    wrong = zeros(2, int64, device)
     if limit <= _BITS_FOR_EACH_INDEX * count:
-        _check_by_bitmap(copy.partition(_PIECE), failed, zeros(limit // 32 + 1, uint32, device), indices, limit)
+        _check_by_bitmap(table.partition(_PIECE), wrong, zeros(limit // 32 + 1, uint32, device), indices, limit)
     else:
         bits = next_power_of_2(count).bit_length()
-        _check_by_hashing(copy.partition(_THREADS), failed, zeros(1 << bits, dtype, device), indices, limit, bits)
-    _accept(table.partition(_PIECE), copy, failed)
+        slots = zeros(1 << bits, table.dtype, device)
+        _check_by_hashing(table.partition(_THREADS), wrong, slots, indices, limit, bits)
+    _clear_if_wrong(table.partition((None,)), wrong, limit)
