@@ -296,6 +296,25 @@ def test_other_libraries_arrays_take_rows(cpu):
     assert np.array_equal(out, assigned(np.full((8, 4), -1), rows, k))
 
 
+@pytest.mark.parametrize("size", [1, 2])
+def test_an_array_that_shrinks_after_the_check_is_not_overrun(cpu, size):
+    class Shapeless:
+        def __dlpack__(self, **options):
+            return self.array.__dlpack__(**options)
+
+        def __dlpack_device__(self):
+            return self.array.__dlpack_device__()
+
+    memory, lender = np.zeros(8), Shapeless()
+    lender.array = whole = memory[:]
+    silent, honest = (tw.partition(x, size, rows=np.array([1, 6])) for x in (lender, whole))
+    lender.array, whole.shape = memory[:4], (2, 4)
+    put(silent, np.ones(2))
+    assert np.flatnonzero(memory).tolist() == [1]
+    with pytest.raises(ValueError, match="had 8 rows when it was partitioned, and now has 2"):
+        put(honest, np.ones(2))
+
+
 def test_a_tuned_kernel_takes_rows(real_device, monkeypatch, tmp_path):
     monkeypatch.setenv("TILEWRIGHT_CACHE", str(tmp_path))
     tuned = tw.autotune([dict.fromkeys(("pool", "old", "valid"), (size, 8)) for size in (1, 4)])(swap)

@@ -197,8 +197,9 @@ class Out(In):
         self._is_wrong |= (entry == 0) & has_rows
         if not root.is_scattered:
             length = Tile(trace.current().builder.argument(Argument("shape", root.name, 0)))
-            self._starts = functions.clip(entry.astype(int64) - ROW_BIAS, 0, length), *self._starts[1:]
-            self._enabled = entry >= ROW_BIAS
+            row = entry.astype(int64) - ROW_BIAS
+            self._starts = functions.clip(row, 0, length), *self._starts[1:]
+            self._enabled = (entry >= ROW_BIAS) & (row < length)  # even if another library's array has shrunk unseen
 
     @classmethod
     def _plain_class(cls) -> Any:

@@ -116,7 +116,9 @@ class _Locator(Rewriter):
             lookup = Gather(self._whole(table), is_listed, builder.const(0, table.dtype), [place])
             entry = builder.result(lookup, table.dtype, place.shape)
         row = builder.cast(builder.sub(entry, ROW_BIAS), int64)
-        return [row, *coordinates[1:]], builder.and_(mask, builder.le(ROW_BIAS, entry))
+        # The host checks the length too, but another library's array may shrink without saying so.
+        exists = self._is_inside(row, builder.argument(Argument("shape", root.name, 0)), is_forward=False)
+        return [row, *coordinates[1:]], builder.and_(mask, exists)
 
     def _whole(self, root: Root) -> Value:
         builder, axes = self.builder, tuple(range(root.ndim))
