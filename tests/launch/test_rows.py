@@ -3,6 +3,7 @@ import pytest
 from support import peek, raising_at_the_end
 
 import tilewright as tw
+from tilewright.launch.dump import printed_ir
 
 
 @tw.kernel
@@ -199,6 +200,27 @@ def test_wrong_rows_stop_every_output_of_a_launch(device, size):
     with raising_at_the_end(tw.OwnershipError, "index 3 is repeated"):
         swap(outputs[0].partition((size, 8), rows=indices), *(x.partition((size, 8)) for x in outputs[1:]), k)
     assert not any(x.any() for x in seen)
+
+
+@tw.kernel
+def put_and_count(cache: tw.Out, count: tw.Atomic, k: tw.In):
+    cache.store(k.load_like(cache))
+    count.add(0, 1)
+
+
+def test_wrong_rows_stop_atomic_updates(device):
+    out, count, k = tw.zeros(4), tw.zeros(1, tw.int32), tw.ones(3)
+    put_and_count(out.partition(1, rows=tw.tensor([3, -1, 0])), count, k)
+    seen, indices = peek(count), tw.tensor([3, 0, 4])
+    with raising_at_the_end(tw.BoundsError, "index 4"):
+        put_and_count(out.partition(1, rows=indices), count, k)
+    assert seen.tolist() == [3]
+
+
+def test_a_short_kernel_loads_before_it_knows_that_its_rows_are_right(cpu):
+    arguments = tw.zeros((8, 128)).partition((1, 128), rows=tw.arange(4)), tw.ones((4, 128))
+    ir = printed_ir(put, *arguments, target="sm_90a")
+    assert "skips_block" in ir["safety"] and "skips_block" not in ir["fusion"]
 
 
 def test_wrong_shared_indices_spoil_each_later_launch(any_device):

@@ -53,6 +53,7 @@ from tilewright.transforms.hoisting import hoist_divisions
 from tilewright.transforms.inductions import expand_inductions
 from tilewright.transforms.padding import pad_tiles
 from tilewright.transforms.reductions import merge_reductions
+from tilewright.transforms.skips import skips_to_masks
 from tilewright.transforms.unrolling import unroll_short_loops
 
 Observer = Callable[[str, Program | ScheduledProgram], None]  # sees the IR after each pass, by the pass's name
@@ -66,6 +67,7 @@ def lower(program: Program, setting: Setting, observe: Observer = lambda name, i
     observe("split", program)
     program = count_while_loops(program)
     program = unroll_short_loops(program)
+    program = skips_to_masks(program)
     program = exits_to_guards(program)
     program = fuse(program)
     program = reshape_accumulators(program)
