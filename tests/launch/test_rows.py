@@ -98,6 +98,21 @@ def test_threads_own_the_rows_of_a_piece(device, size):
     assert np.array_equal(old.numpy(), np.where(rows[:, None] >= 0, before[rows], -7))
 
 
+@pytest.mark.parametrize("size", [1, 4])
+def test_a_thread_asks_which_elements_are_valid(device, size):
+    @tw.thread_kernel(threads=8)
+    def count(y: tw.Out, total: tw.Atomic):
+        t = tw.this_block().rank - 1
+        for j in range(4):
+            if y.valid[t, j]:
+                y[t, j] = 1
+                total.add(0, 1)
+
+    y, total = tw.zeros((6, 3), tw.int32), tw.zeros(1, tw.int32)
+    count(y.partition((size, 4), rows=tw.tensor([5, -1, 0, 2, -1])), total)
+    assert total.item() == 9 and y.numpy().sum(axis=1).tolist() == [3, 0, 3, 0, 0, 3]
+
+
 def test_cooperative_loads_and_stores_follow_the_rows(device):
     @tw.thread_kernel(threads=4)
     def double(x: tw.Out):

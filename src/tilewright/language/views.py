@@ -233,8 +233,10 @@ class Out(In):
         return tuple(axis.extent for axis in self._axes)
 
     @property
-    def valid(self) -> Tile:
-        """A bool tile that is true at this piece's real elements."""
+    def valid(self) -> TileOrView:
+        """A bool tile that is true at this piece's real elements. A thread asks about one, as `valid[i, j]`."""
+        if trace.current().program.threads and self.ndim:
+            return _Validity(self)
         shape = self._whole_shape("mask")
         inside = self._inside(list(range(self.ndim))) & self._enabled
         if self._root.is_scattered:
@@ -253,6 +255,30 @@ class Out(In):
             if shape[i] > 1 or self._is_split(i):
                 inside &= shapes.positions(shape, i) < self._axes[i].extent
         return inside
+
+
+class _Validity(trace.KernelObject):
+    """`piece.valid` in a thread kernel. An index out of range gives False."""
+
+    __slots__ = ("_piece",)
+
+    def __init__(self, piece: Out) -> None:
+        self._piece = piece
+
+    def __getitem__(self, key: Any) -> Tile:
+        piece, indices = self._piece, [operands.to_scalar_index(x) for x in operands.as_tuple(key)]
+        if len(indices) != piece.ndim:
+            raise CompileError(f"{piece._name} has {piece.ndim} axes, but {len(indices)} indices were given")
+        inside = conversions.to_tile(True)
+        for index, extent in zip(indices, piece.extent, strict=True):
+            inside &= (index >= 0) & (index < extent)
+        return inside & piece._has_row(indices, inside)
+
+    def __iter__(self) -> Any:
+        raise CompileError(f"cannot iterate over {self!r}", "Index it.")
+
+    def __repr__(self) -> str:
+        return f"`{self._piece._root.label}.valid`"
 
 
 class Tiles(Grid):
