@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+from element_types import SAMPLES, Nested
 from support import peek, raising_at_the_end
 
 import tilewright as tw
@@ -52,6 +53,20 @@ def test_elements_of_any_type_are_scattered(device, dtype):
     out = tw.zeros(50, dtype)
     put(out.partition(32, rows=tw.tensor(rows, tw.int16)), tw.tensor(k))
     assert np.array_equal(out.numpy(), assigned(np.zeros(50, dtype), rows, k))
+
+
+@pytest.mark.parametrize("dtype", [Nested, tw.int128], ids=str)
+def test_composite_elements_are_scattered(real_device, dtype):
+    @tw.thread_kernel(threads=2)
+    def put_by_threads(y: tw.Out, k: tw.In):
+        if (t := tw.this_block().rank) < y.extent[0]:
+            y[t] = k[y.offset[0] + t]
+
+    old, new = SAMPLES[dtype]
+    for kernel, size in ((put, 2), (put_by_threads, 1), (put_by_threads, 2)):
+        out = tw.tensor([old] * 4, dtype)
+        kernel(out.partition(size, rows=tw.tensor([3, -1, 0])), tw.tensor([new] * 3, dtype))
+        assert out.numpy().tobytes() == tw.tensor([new, old, old, new], dtype).numpy().tobytes()
 
 
 def through_views(x):
@@ -246,6 +261,37 @@ def test_wrong_shared_indices_spoil_each_later_launch(any_device):
     put(out.partition(1, rows=rows), tw.ones(2))
     with pytest.raises(tw.OwnershipError, match="is repeated"):
         out.numpy()
+
+
+def test_wrong_shared_indices_are_refused_for_another_library_s_output(cpu):
+    with pytest.raises(tw.OwnershipError):
+        rows = tw.distinct(tw.tensor([1, 1]), 2)
+        tw.synchronize()
+    with pytest.raises(tw.OwnershipError, match="is repeated"):
+        put(tw.partition(np.zeros(2), 1, rows=rows), np.ones(2))
+
+
+def test_an_output_may_hold_its_own_indices(real_device):
+    out = tw.tensor([2, 0, 1, 3])
+    put(out.partition(2, rows=out), tw.tensor([10, 11, 12, 13]))
+    assert out.tolist() == [11, 12, 10, 13]
+
+
+@pytest.mark.parametrize(("count", "limit"), [(3, 3), *CHECKS[2:]])
+def test_a_replay_on_wrong_indices_does_not_use_the_last_replay_s(real_device, count, limit):
+    indices, k, out = tw.arange(count), tw.ones(count), tw.zeros(limit)
+    seen = peek(out)
+    with tw.capture() as graph:
+        put(out.partition(1024, rows=indices), k)
+    graph.replay()
+    indices[1], k[...] = 0, 2
+    with pytest.raises(tw.OwnershipError, match="index 0 is repeated"):
+        graph.replay()
+        tw.synchronize()
+    assert (seen[:count] == 1).all()
+    indices[1], out[...] = 1, 0
+    graph.replay()
+    assert out.numpy().sum() == 2 * count
 
 
 def test_rows_that_are_left_alone_are_neither_stale_nor_healed(any_device):
