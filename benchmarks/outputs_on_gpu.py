@@ -46,8 +46,8 @@ def cache_case(tokens: int = 32768, heads: int = 8, size: int = 128) -> Case:
     slots[0] = -1
     checked = tw.distinct(slots, rows)
 
-    def ours(warps: int | None) -> Any:
-        write_cache.using(warps=warps)(*(tw.partition(x, (1, heads, size), rows=checked) for x in caches), k, v)
+    def ours(count: int, warps: int | None) -> Any:
+        write_cache.using(warps=warps)(*(tw.partition(x, (count, heads, size), rows=checked) for x in caches), k, v)
         return caches
 
     def atomic(warps: int | None) -> Any:
@@ -55,7 +55,7 @@ def cache_case(tokens: int = 32768, heads: int = 8, size: int = 128) -> Case:
         return caches
 
     expected = tuple(torch.zeros_like(caches[0]).index_copy(0, slots[1:], x[1:]) for x in (k, v))
-    own, peer = (configured(run, (None,), (2,)) for run in (ours, atomic))
+    own, peer = configured(ours, (1, None), (1, 2), (2, None)), configured(atomic, (None,), (2,))
     return Case(own, {_ATOMIC: peer}, expected, reset=lambda: [cache.zero_() for cache in caches])
 
 
@@ -100,7 +100,7 @@ def check_distinct(indices: torch.Tensor, limit: int) -> None:
     y, repeated = x.new_zeros(limit), indices.clone()
     scatter(tw.partition(y, 1024, rows=tw.distinct(indices, limit)), x)
     tw.synchronize()
-    if not torch.equal(y, x.new_zeros(limit).index_copy(0, indices, x)):
+    if not torch.equal(y, x.new_zeros(limit).index_copy(0, indices.long(), x)):
         raise SystemExit("a scatter through tw.distinct is wrong")
     repeated[-1] = indices[0]
     try:
@@ -111,8 +111,10 @@ def check_distinct(indices: torch.Tensor, limit: int) -> None:
     raise SystemExit("tw.distinct missed a repeat")
 
 
-def _distinct_figure(name: str, count: int, limit: int, target: float | None) -> Figure:
-    indices = torch.randperm(limit, device="cuda")[:count].clone()
+def _distinct_figure(
+    name: str, count: int, limit: int, target: float | None, dtype: torch.dtype = torch.int64
+) -> Figure:
+    indices = torch.randperm(limit, device="cuda")[:count].to(dtype, copy=True)
     check_distinct(indices, limit)
     ours, peer = device_seconds([lambda: tw.distinct(indices, limit), lambda: torch.unique(indices)], rounds=5)
     tw.synchronize()
@@ -122,7 +124,8 @@ def _distinct_figure(name: str, count: int, limit: int, target: float | None) ->
 @rehearsed()
 def distinct() -> Iterator[Figure]:
     """`torch.unique` waits for the GPU, to learn its result's size, and that is part of its time."""
-    yield _distinct_figure("tw.distinct, 2^24 indices below 2^25", 1 << 24, 1 << 25, 3.0)
+    yield _distinct_figure("tw.distinct, 2^24 int64 indices below 2^25", 1 << 24, 1 << 25, 3.0)
+    yield _distinct_figure("tw.distinct, the same in int32", 1 << 24, 1 << 25, None, torch.int32)
     yield _distinct_figure("tw.distinct, 2^18 indices below 2^25", 1 << 18, 1 << 25, None)
     yield _distinct_figure("tw.distinct, 4096 indices below 2^20", 4096, 1 << 20, None)
 
