@@ -28,7 +28,7 @@ files=("${@:2}")
 [ "${#files[@]}" != 0 ] || files=(
   tests/{ops,backend,tensor_ops,dtypes,generated}/test_*.py tests/test_{examples,thread_examples,limits}.py
   tests/language/test_{arrays,atomics,coop,groups,numbers,sorting,subscripts,tables,tiles,views}.py tests/frontend/test_python.py
-  tests/safety/test_{bounds,races,divergence}.py tests/runtime/test_graphs.py tests/launch/test_splits.py
+  tests/safety/test_{bounds,races,divergence}.py tests/runtime/test_graphs.py tests/launch/test_{splits,rows}.py
 )
 for file in "${files[@]}"; do
   for tool in ${1:-racecheck initcheck memcheck synccheck}; do echo "$tool $file"; done

@@ -118,7 +118,7 @@ class In(View):
         entries = expand_key(key, self.ndim)
         if any(map(operands.shape_of, entries)):
             if not self._root.unchecked:
-                advice = "Declare it tw.Atomic, whose store(indices, values) is the safe scatter."
+                advice = "Partition it with rows=indices, or declare it tw.Atomic, and use store(indices, values)."
                 raise CompileError("a store through a tile of indices could write one element twice at once", advice)
             self._require_writable()
             atomics.operate(self, "store", key, value)
@@ -219,7 +219,7 @@ class Out(In):
 
     @property
     def offset(self) -> tuple[Any, ...]:
-        """The position of this piece's first element in the tensor."""
+        """The position of this piece's first element in the tensor, or with `rows`, among the chosen ones."""
         return self._offset
 
     @property
