@@ -34,6 +34,7 @@ _GPU_SUBJECTS = [
     "widths",
     "threads",
     "outputs",
+    "irregular",
     "tensors",
     "runtime",
     "host",
