@@ -128,6 +128,16 @@ def test_a_thread_asks_which_elements_are_valid(device, size):
     assert total.item() == 9 and y.numpy().sum(axis=1).tolist() == [3, 0, 3, 0, 0, 3]
 
 
+def test_a_thread_cannot_test_all_of_valid(cpu):
+    @tw.thread_kernel(threads=1)
+    def careless(y: tw.Out):
+        if y.valid:
+            y[0] = 1
+
+    with pytest.raises(tw.CompileError, match="`y.valid` needs an index"):
+        careless(tw.zeros(2).partition(1, rows=tw.tensor([-1])))
+
+
 def test_cooperative_loads_and_stores_follow_the_rows(device):
     @tw.thread_kernel(threads=4)
     def double(x: tw.Out):

@@ -274,6 +274,9 @@ class _Validity(trace.KernelObject):
             inside &= (index >= 0) & (index < extent)
         return inside & piece._has_row(indices, inside)
 
+    def __bool__(self) -> bool:
+        raise CompileError(f"a thread kernel has no tiles, so {self!r} needs an index for each axis")
+
     def __iter__(self) -> Any:
         raise CompileError(f"cannot iterate over {self!r}", "Index it.")
 
