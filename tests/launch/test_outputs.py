@@ -70,7 +70,7 @@ def test_an_absent_output_goes_with_splits(cpu):
 
 
 def test_mistakes_with_absent_outputs_are_explained(cpu):
-    with pytest.raises(ValueError, match="has no tw.Out to give its grid"):
+    with pytest.raises(TypeError, match="is None, so nothing gives its grid"):
         with_sums(None, None, None, tw.arange(8))
     with pytest.raises(tw.CompileError, match="load_like needs a tw.Out parameter, not None"):
         with_sums(None, tw.zeros(2).partition(1), None, tw.arange(8))

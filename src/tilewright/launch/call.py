@@ -69,6 +69,9 @@ class Call:
         for parameter in parameters:
             if parameter.splits or parameter.rows:
                 grids[parameter.name] = (self._add_tables(parameter), *grids[parameter.name][1:])
+        if not grids and options.grid is None and (absent := [p.name for p in parameters if p.kind == "out"]):
+            advice = f"Pass {absent[0]}.partition(shape), or launch it as {name}.using(grid=...)(...)."
+            raise TypeError(f"every tw.Out of `{name}` is None, so nothing gives its grid. {advice}")
         self._all_scalars = self.scalars
         self.grid = common_grid(name, grids, options.grid)
         for key, grid in grids.items():

@@ -63,7 +63,8 @@ class ForeignListedPartition:
 
     def _parts(self) -> tuple[Any, Listing]:
         if (length := getattr(self._array, "shape", [self._length])[0]) != self._length:
-            raise ValueError(f"this array had {self._length} rows when it was partitioned, and now has {length}")
+            verb = "partitioned" if self._listing.splits is None else "split"
+            raise ValueError(f"this array had {self._length} rows when it was {verb}, and now has {length}")
         return self._plain, self._listing
 
     @property
