@@ -16,6 +16,7 @@ from traced_kernels import (
     increase,
     number_segments,
     require_small,
+    segment_lengths,
     summed,
     tripled,
     two_outputs,
@@ -118,9 +119,10 @@ def rows(x):
     two_outputs(tw.partition(a, 4, rows=shared), tw.partition(b, 4, rows=shared), x)
     increase(pieces, 3)
     segments = tw.segments(torch.arange(3, device=x.device) * 3, padded=True)
-    number_segments(tw.partition(d, None, splits=segments))
+    segment_lengths(tw.partition(d, (None,), splits=segments), tw.partition(lengths := x.new_zeros(2), 1))
+    segment_lengths(tw.partition(d, (None,), splits=segments), None)
     tuned_segments(e, splits=segments, rows={"y": shared})
-    return [a, b, c, d, e]
+    return [a, b, c, d, e, lengths]
 
 
 def views(x):

@@ -40,6 +40,13 @@ def number_segments(y: tw.Out):
     y.store(y.segment)
 
 
+@tw.kernel
+def segment_lengths(y: tw.Out, lengths: tw.Out | None):
+    y[0] += y.segment + 1
+    if lengths is not None:
+        lengths.store(y.shape[0])
+
+
 @tw.autotune(y=[32, 64], K=[1, 2])
 @tw.kernel
 def tripled(y: tw.Out, x: tw.In, K: tw.Const):
