@@ -6,6 +6,7 @@ import functools
 import inspect
 import operator
 import sys
+from collections.abc import Sequence
 from typing import Any, dataclass_transform
 
 from tilewright.dtypes.element import DType, Field, define, in_c_layout
@@ -32,6 +33,15 @@ def vector(dtype: Any, n: int) -> DType:
     if not 1 <= n <= 4:
         raise ValueError(f"a vector has 1, 2, 3 or 4 elements, not {n}; use tw.types.array")
     return array_of(element, n, element.size if n == 3 else min(n * element.size, 16))
+
+
+def common_length(vectors: Sequence[DType]) -> int:
+    """The number of components that these vector types must share."""
+    first, *others = vectors
+    for other in others:
+        if other.count != first.count:
+            raise TypeError(f"{first} and {other} have different lengths")
+    return first.count
 
 
 def array(dtype: Any, n: int) -> DType:

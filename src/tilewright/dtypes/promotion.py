@@ -16,6 +16,9 @@ def is_numeric(dtype: DType) -> bool:
 
 
 def require_numeric(dtype: DType) -> DType:
+    if dtype.kind == "vector":
+        advice = "in a kernel it has element-wise arithmetic, and Python's sum, min, max, any and all take its parts"
+        raise TypeError(f"this does not apply to {dtype}; {advice}")
     if dtype.kind not in _RANK:
         if dtype.kind == "atomic":
             advice = "move it back with into_plain()"
@@ -79,6 +82,8 @@ def python_kind(number: object) -> type:
 
 def can_store(source: DType, target: DType) -> bool:
     """Whether a store converts by itself: within a kind, or up a kind."""
+    if source.kind == target.kind == "vector" and source.count == target.count:
+        return can_store(source.fields[0].dtype, target.fields[0].dtype)
     return source is target or (is_numeric(source) and is_numeric(target) and _rank(source) <= _rank(target))
 
 

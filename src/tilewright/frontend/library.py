@@ -18,6 +18,7 @@ from tilewright.frontend import constants
 from tilewright.frontend.frames import MAX_UNROLLED_TRIPS
 from tilewright.language import complex_math, conversions, functions, operands, printing, trace
 from tilewright.language.tile import Tile
+from tilewright.language.vectors import componentwise
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -72,6 +73,9 @@ def truth(value: Any) -> bool | Tile:
     """Convert a value to a condition: a constant, or a run-time bool scalar."""
     if not isinstance(value, Tile):
         return in_python(bool, value)
+    if operands.is_vector(value):
+        advice = "Combine its components with any(...) or all(...), or choose among them with tw.where."
+        raise CompileError(f"{value!r} is neither true nor false", advice)
     if value.size > 1:
         advice = "Use tw.where, `&`, `|` and `~` on its elements, or reduce it with .any() or .all()."
         raise CompileError(f"{value!r} is neither true nor false", advice)
@@ -128,7 +132,7 @@ def _reversed(iterable: Any) -> Any:
 
 def _extreme(builtin: Any, pairwise: Callable[[Any, Any], Any], method: str) -> Callable[..., Any]:
     def extreme(*args: Any, **options: Any) -> Any:
-        if len(args) == 1 and isinstance(args[0], Tile):
+        if len(args) == 1 and isinstance(args[0], Tile) and not operands.is_vector(args[0]):
             return getattr(args[0], method)(0)
         items = items_of(args[0]) if len(args) == 1 else args
         if options or not items or not all(map(operands.is_number, items)):
@@ -162,11 +166,16 @@ def as_text(value: Any, spec: str = "", quoted: bool = False) -> printing.Text:
 
 
 def _any(items: Any) -> Any:
-    return functools.reduce(operator.or_, map(truth, items_of(items)), False)
+    return functools.reduce(operator.or_, _truths(items), False)
 
 
 def _all(items: Any) -> Any:
-    return functools.reduce(operator.and_, map(truth, items_of(items)), True)
+    return functools.reduce(operator.and_, _truths(items), True)
+
+
+def _truths(items: Any) -> Iterable[Any]:
+    """A tile of vectors gives a tile for each component."""
+    return items != 0 if operands.is_vector(items) else map(truth, items_of(items))
 
 
 def _fold(function: Callable[[Any, Any], Any], items: Any, *initial: Any) -> Any:
@@ -184,7 +193,7 @@ def _to_float(x: Any) -> Tile:
 
 
 def _to_int_by(rounding: Callable[[Any], Any]) -> Callable[[Any], Any]:
-    return lambda x: rounding(x).astype(dtypes.int64)
+    return componentwise(lambda x: rounding(x).astype(dtypes.int64))
 
 
 def _round(x: Any, ndigits: Any = None) -> Any:

@@ -81,7 +81,7 @@ class Statements(Expressions):
         key = node.attr if isinstance(node, ast.Attribute) else self.visit(node.slice)
 
         def write(value: Any) -> None:
-            if isinstance(holder, Composite) and not holder.shape:
+            if isinstance(holder, Composite) and (not holder.shape or isinstance(key, str)):
                 write_holder(members.with_part(holder, key, value))
             elif isinstance(node, ast.Attribute):
                 raise CompileError("a kernel cannot assign to an attribute", "Results leave a kernel through a tw.Out.")

@@ -13,6 +13,7 @@ from tilewright.ir.elementwise import ELEMENTWISE
 from tilewright.language import composite, conversions, operands, trace
 from tilewright.language.dispatch import elementwise_on_tensors
 from tilewright.language.tile import Tile
+from tilewright.language.vectors import componentwise
 
 _ON_BOOLS = {"add": "or", "mul": "and"}
 _KEEP_INTEGERS = ("floor", "ceil", "trunc", "rint")
@@ -69,6 +70,7 @@ def is_infinite(x: Tile) -> Tile:
 
 
 @elementwise_on_tensors
+@componentwise
 def where(condition: Any, a: Any, b: Any) -> TileOrTensor:
     """`a` where `condition` holds, and `b` elsewhere."""
     builder = trace.current().builder

@@ -90,12 +90,20 @@ def _typed(tile: Tile) -> Tile:
 
 def _convert_composite(x: Any, dtype: DType) -> Tile:
     """Convert where either type has parts. The number 0 stands for any type's zeros."""
+    if dtype.kind == "vector":
+        source = operands.common_type(x)
+        if source.is_real or (source.kind == "vector" and source.count == dtype.count):
+            components = (x,) * dtype.count if source.is_real else x._leaves
+            converted = [promoted(component, dtype.fields[0].dtype) for component in components]
+            return composite.assemble(dtype, operands.shape_of(x), converted)
     if not isinstance(x, Tile):
         if type(x) is int and x == 0:
             return composite.assemble(dtype, (), [promoted(0, leaf) for leaf, _ in composite.leaf_layout(dtype)])
         if dtype.kind == "complex" and operands.is_weak(x):
             return from_parts(dtype, (x.real, x.imag))
         x = constant(x, dtype if dtype.kind == "complex" else operands.common_type(x))
+    if operands.is_vector(x) and dtype.is_real:
+        raise TypeError(f"{x.dtype} does not convert to {dtype}; name a vector type, or convert one component")
     dtypes.require_convertible(x.dtype, dtype)
     if x.dtype is dtype:
         return x

@@ -13,8 +13,10 @@ from tilewright.ir.elementwise import ELEMENTWISE
 from tilewright.language import arithmetic, complex_math, conversions, operands
 from tilewright.language.dispatch import arity_error, elementwise_on_tensors
 from tilewright.language.tile import Tile
+from tilewright.language.vectors import componentwise
 
 
+@componentwise
 def elementwise(name: str, *xs: Any) -> Any:
     """Apply a row of the element-wise table to any numbers, with promotion and broadcasting."""
     if all(isinstance(x, (int, float)) and operands.is_weak(x) for x in xs):
@@ -94,6 +96,7 @@ round = rint
 
 
 @elementwise_on_tensors
+@componentwise
 def fma(a: Any, b: Any, c: Any) -> TileOrTensor:
     """a * b + c, rounded once."""
     return elementwise("fma", a, b, c) if operands.common_type(a, b, c).is_float else a * b + c
@@ -122,6 +125,7 @@ def isnan(x: Any) -> TileOrTensor:
 
 
 @elementwise_on_tensors
+@componentwise
 def isinf(x: Any) -> TileOrTensor:
     """Whether `x` is infinite."""
     if not isinstance(x, Tile):
@@ -136,6 +140,7 @@ def isfinite(x: Any) -> TileOrTensor:
 
 
 @elementwise_on_tensors
+@componentwise
 def sign(x: Any) -> TileOrTensor:
     """-1, 0 or 1 in the type of `x`, or NaN."""
     positive = arithmetic.where(x > 0, 1, x)

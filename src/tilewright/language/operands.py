@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from tilewright import axes, dtypes
-from tilewright.dtypes import DType
+from tilewright.dtypes import DType, composites
 from tilewright.errors import CompileError
 from tilewright.ir.core import Shape, Value
 from tilewright.language import trace
-from tilewright.language.tile import Tile
+from tilewright.language.tile import Composite, Tile
 from tilewright.language.tile import is_number as is_number
 
 MAX_TILE_ELEMENTS = 2**20
@@ -22,6 +22,11 @@ MAX_TILE_RANK = 20
 def is_weak(x: Any) -> bool:
     """Whether `x` is a Python number, which takes the type of the other operand."""
     return x._weak if isinstance(x, Tile) else not isinstance(x, np.generic)
+
+
+def is_vector(x: Any) -> bool:
+    """Whether `x` is a vector, or a tile of them."""
+    return isinstance(x, Composite) and x.dtype.kind == "vector"
 
 
 def name_of(x: Any) -> str:
@@ -41,7 +46,12 @@ def require_numbers(*xs: Any) -> None:
 def common_type(*xs: Any) -> DType:
     require_numbers(*xs)
     typed = [dtypes.as_dtype(x.dtype) for x in xs if not is_weak(x)]
-    return dtypes.promote_all(typed, [x for x in xs if is_weak(x)], trace.floats())
+    weak = [x for x in xs if is_weak(x)]
+    vectors = [dtype for dtype in typed if dtype.kind == "vector"]
+    if not vectors:
+        return dtypes.promote_all(typed, weak, trace.floats())
+    components = [dtype.fields[0].dtype if dtype in vectors else dtype for dtype in typed]
+    return composites.vector(dtypes.promote_all(components, weak, trace.floats()), composites.common_length(vectors))
 
 
 def shape_of(x: Any) -> Shape:

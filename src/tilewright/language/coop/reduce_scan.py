@@ -30,9 +30,9 @@ class _Operator:
         self.dtype = given[0].dtype
         if isinstance(op, str):
             choice(op, tuple(_ROWS), "an operation; pass a function, or a name")
-        if op == "sum" and self.dtype is dtypes.bool_:
+        if op == "sum" and _number_in(self.dtype) is dtypes.bool_:
             raise CompileError("a sum keeps its type, so it cannot count bools", "Convert them with .astype(tw.int32).")
-        self.working = dtypes.widened(self.dtype) if op == "sum" else self.dtype
+        self.working = _widened(self.dtype) if op == "sum" else self.dtype
         self.values = [value.astype(self.working) for value in given]
 
     def __call__(self, a: Tile, b: Tile) -> Tile:
@@ -51,7 +51,7 @@ class _Operator:
             raise CompileError("an exclusive scan with a function needs `initial`, which is its first result")
         if self.op == "sum":
             return conversions.astype(0, self.working)
-        lowest, highest = _limits(self.dtype)
+        lowest, highest = _limits(_number_in(self.dtype))
         return conversions.astype(highest if self.op == "min" else lowest, self.working)
 
 
@@ -136,6 +136,15 @@ def _from_each_warp(block: Team, value: Tile, is_writer: Tile, storage: Any) -> 
 
 def _shuffle_distances(team: Team) -> list[int]:
     return [distance for distance in (1, 2, 4, 8, 16) if distance < team.size]
+
+
+def _number_in(dtype: DType) -> DType:
+    return dtype.fields[0].dtype if dtype.kind == "vector" else dtype
+
+
+def _widened(dtype: DType) -> DType:
+    number = dtypes.widened(_number_in(dtype))
+    return dtypes.composites.vector(number, dtype.count) if dtype.kind == "vector" else number
 
 
 def _limits(dtype: DType) -> tuple[Any, Any]:
