@@ -4,7 +4,7 @@ from typing import Any
 from tilewright.dtypes import DType
 from tilewright.language.tile import Tile
 
-class _Type(DType, type): ...  # type: ignore[misc]
+class _Type(DType, type): ...
 
 class _Scalar(Tile, metaclass=_Type):
     size: Any

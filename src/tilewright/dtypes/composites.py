@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import inspect
 import operator
 import sys
 from collections.abc import Sequence
+from types import FunctionType
 from typing import Any, dataclass_transform
 
-from tilewright.dtypes.element import DType, Field, define, in_c_layout
+from tilewright.dtypes.element import DType, Field, define, give_methods, in_c_layout
 from tilewright.dtypes.scalars import array_of, as_dtype, tfloat32
 
 SCOPES = ("block", "device", "system")
 _MAX_BYTES = 1 << 30
+_NEVER_CALLED = ("__init__", "__new__", "__post_init__", "__getattr__", "__setattr__")
 
 
 def storable(spec: Any) -> DType:
@@ -66,7 +69,10 @@ def _tuple_of(*members: DType) -> DType:
 
 @dataclass_transform()
 def struct(cls: type | None = None, *, align: int | None = None) -> Any:
-    """Make an element type, in C's layout, of a class of annotated fields. `align` raises its alignment."""
+    """Make an element type, in C's layout, of a class of annotated fields. `align` raises its alignment.
+
+    Kernels can use the class's methods, properties and operators.
+    """
     if align is not None and (not 0 < operator.index(align) <= _MAX_BYTES or align & (align - 1)):
         raise ValueError(f"an alignment must be a power of two, not {align}")
     scope = dict(sys._getframe(1).f_locals)
@@ -75,12 +81,27 @@ def struct(cls: type | None = None, *, align: int | None = None) -> Any:
         if not isinstance(cls, type) or cls.__bases__ != (object,):
             raise TypeError("@tw.types.struct needs a plain class, with no base class")
         annotations = inspect.get_annotations(cls, locals=scope, eval_str=True)
-        if others := [name for name in vars(cls) if not name.startswith("_")]:
-            raise TypeError(f"a struct holds only annotated fields, with no values or methods, but has `{others[0]}`")
+        _check_methods(cls, annotations)
         members = {name: storable(annotation) for name, annotation in annotations.items()}
-        return in_c_layout(cls.__name__, "struct", members, align or 1)
+        dtype = in_c_layout(cls.__name__, "struct", members, align or 1)
+        give_methods(dtype, cls)
+        return dtype
 
     return make if cls is None else make(cls)
+
+
+def _check_methods(cls: type, fields: dict[str, Any]) -> None:
+    public = {name: member for name, member in vars(cls).items() if not name.startswith("_")}
+    for name, member in public.items():
+        if name in fields or not isinstance(member, FunctionType | staticmethod | classmethod | property):
+            message = "a struct holds only annotated fields, with no values, and methods and properties"
+            raise TypeError(f"{message}, but has `{name}`")
+        if isinstance(member, staticmethod | classmethod) and hasattr(DType, name):
+            raise TypeError(f"every element type has `{name}`, so a static or class method needs another name")
+    for name in _NEVER_CALLED:
+        is_generated = name == "__init__" and dataclasses.is_dataclass(cls)
+        if public and name in vars(cls) and not is_generated:
+            raise TypeError(f"a struct is made of its fields alone, so `{name}` would never run; write another method")
 
 
 def atomic(dtype: Any, scope: str = "device") -> DType:

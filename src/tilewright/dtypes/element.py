@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
+from types import FunctionType
 from typing import Any, ClassVar, Literal, NamedTuple
 
 import numpy as np
@@ -28,7 +29,7 @@ class DType:
 
     __slots__ = (
         "align", "any_bits", "bits", "count", "fields", "has_atomic", "is_float", "is_integer", "is_real", "kind",
-        "name", "no_padding", "numpy", "size",
+        "name", "namespace", "no_padding", "numpy", "size", "__dict__",
     )  # fmt: skip
     name: str
     kind: Kind
@@ -44,6 +45,7 @@ class DType:
     has_atomic: bool
     fields: tuple[Field, ...]
     count: int  # how often the fields repeat, which is once except in a vector or an array
+    namespace: Mapping[str, Any] | None  # of the class that a struct was made from
     # Making a value needs the built-in types, which need this class. So the package's `__init__` supplies it.
     _build: ClassVar[Callable[[DType, tuple[Any, ...], dict[str, Any]], Any]]
 
@@ -114,7 +116,7 @@ def define(name: str, kind: Kind, layout: Any, align: int = 0, fields: tuple[Fie
         "is_real": kind in ("bool", "int", "uint", "float"),
         "any_bits": not opaque and kind not in ("bool", "char") and all(part.any_bits for part in parts),
         "no_padding": not opaque and filled and all(part.no_padding for part in parts),
-        "has_atomic": kind == "atomic" or any(part.has_atomic for part in parts),
+        "has_atomic": kind == "atomic" or any(part.has_atomic for part in parts), "namespace": None,
     }  # fmt: skip
     for key, value in properties.items():
         object.__setattr__(dtype, key, value)
@@ -137,6 +139,14 @@ def in_c_layout(name: str, kind: Kind, members: dict[str, DType], align: int = 1
         "itemsize": _round_up(end, align),
     }
     return define(name, kind, layout, align, tuple(fields))
+
+
+def give_methods(dtype: DType, cls: type) -> None:
+    """Give a new struct type its class's methods. They also become its attributes, where it has none of that name."""
+    object.__setattr__(dtype, "namespace", vars(cls))
+    for name, member in vars(cls).items():
+        if isinstance(member, FunctionType | staticmethod | classmethod) and not hasattr(DType, name):
+            object.__setattr__(dtype, name, member.__get__(None, dtype))  # type: ignore[call-overload]
 
 
 def _round_up(number: int, multiple: int) -> int:

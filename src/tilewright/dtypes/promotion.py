@@ -24,6 +24,8 @@ def require_numeric(dtype: DType) -> DType:
             advice = "move it back with into_plain()"
         elif dtype.kind in ("int128", "char"):
             advice = "it can only be stored and copied"
+        elif dtype.kind == "struct":
+            advice = "compute with its fields, or for a kernel give its class an operator, such as __add__"
         else:
             advice = "compute with its parts"
         raise TypeError(f"there is no arithmetic on {dtype}; {advice}")

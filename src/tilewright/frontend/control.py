@@ -97,6 +97,7 @@ class Control:
         location = self.builder.location
         forms = {name: merging.carried_form(before[name]) for name in assigned if name in before}
         checkpoint, counters = self.compilation.checkpoint(), self.compilation.counters
+        mark = len(self.frame.changed)
         for _ in range(_MAX_WIDENINGS):
             self.compilation.roll_back(checkpoint)
             with self.compilation.junction() as again, self._conditional() as region:
@@ -113,6 +114,9 @@ class Control:
                         self.jump(again)
             # Carried values widen until one more trip changes no type.
             widened = {name: _widen(forms[name], entering[name], again, name) for name in forms}
+            # Only compiling a method's call tells whether it changes its struct.
+            missed = (name for name in self.frame.changed[mark:] if name in before and name not in forms)
+            widened |= {name: merging.carried_form(before[name]) for name in missed}
             if widened == forms:
                 break
             forms = widened

@@ -6,15 +6,14 @@ import ast
 import functools
 import operator
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
-from types import ModuleType
+from types import FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
 
 from tilewright.dtypes import DType
 from tilewright.errors import CompileError
-from tilewright.frontend import calls, constants, library
+from tilewright.frontend import calls, constants, library, structs
 from tilewright.frontend.constants import MISSING, admit, admit_keywords
 from tilewright.frontend.control import Control
 from tilewright.frontend.frames import Closure, Frame, assigned_names
@@ -25,6 +24,7 @@ from tilewright.language import checks, composite, conversions, operands, printi
 from tilewright.language.tile import Composite, Tile
 from tilewright.language.trace import KernelObject
 
+WriteBack = Callable[[Any], None]
 OPERATORS: dict[type, Callable[[Any, Any], Any]] = {
     ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul, ast.Div: operator.truediv,
     ast.FloorDiv: operator.floordiv, ast.Mod: operator.mod, ast.Pow: operator.pow, ast.MatMult: operator.matmul,
@@ -33,6 +33,7 @@ OPERATORS: dict[type, Callable[[Any, Any], Any]] = {
     ast.Eq: operator.eq, ast.NotEq: operator.ne,
 }  # fmt: skip
 _UNARY: dict[type, Callable[[Any], Any]] = {ast.USub: operator.neg, ast.UAdd: operator.pos, ast.Invert: operator.invert}
+_CALLING_A_METHOD = (abs, len, *_UNARY.values())
 _UNSUPPORTED = {
     "Try": "`try`", "TryStar": "`try`", "With": "`with`", "Raise": "`raise`", "Global": "`global`",
     "Nonlocal": "`nonlocal`", "Import": "`import`", "ImportFrom": "`import`", "ClassDef": "a class definition",
@@ -48,8 +49,8 @@ _REFLECTED = {"lt": "gt", "gt": "lt", "le": "ge", "ge": "le", "eq": "eq", "ne": 
 class Expressions(Control):
     """Has a method for each class of syntax node that a kernel may hold, under that class's name."""
 
-    def visit(self, node: ast.AST) -> Any:
-        """Compile one node. Whatever goes wrong becomes an error that points at it."""
+    def visit(self, node: ast.AST, action: Callable[[], Any] | None = None) -> Any:
+        """Compile one node, or run `action` in its place. Whatever goes wrong becomes an error that points at it."""
         self.compilation.step()
         outer = self.builder.location
         self.builder.location = here = locate(node, self.frame.source, self.frame.caller)
@@ -58,7 +59,7 @@ class Expressions(Control):
             if not hasattr(self, kind):
                 advice = _ADVICE.get(kind, "Move it out of the kernel.")
                 raise CompileError(f"a kernel cannot hold {_UNSUPPORTED.get(kind, kind)}", advice)
-            return getattr(self, kind)(node)
+            return action() if action else getattr(self, kind)(node)
         except CompileError as error:
             error.location = error.location or here
             raise
@@ -69,29 +70,46 @@ class Expressions(Control):
         finally:
             self.builder.location = outer
 
-    def inline(self, closure: Closure, variables: Variables) -> Any:
+    def inline(self, closure: Closure, variables: Variables, write_back: WriteBack | None) -> Any:
         raise NotImplementedError
 
     def assign(self, target: ast.expr, value: Any) -> None:
         raise NotImplementedError
 
-    def call(self, function: Any, *args: Any, **options: Any) -> Any:
+    def call(self, function: Any, /, *args: Any, **options: Any) -> Any:
+        return self.invoke(function, args, options)
+
+    def invoke(
+        self, function: Any, args: tuple[Any, ...], options: Variables, write_back: WriteBack | None = None
+    ) -> Any:
+        """Compile a call. If it is of a struct's method that assigns to `self`, `write_back` gets the new value."""
+        if method := structs.method(function, "__call__"):
+            function, args = method, (function, *args)
         function, args, options = calls.unwrap(function, args, options, self.compilation.surroundings)
         if len(args) == 2 and any(function is each for each in OPERATORS.values()):
             return self.operate(function, *args)
+        if len(args) == 1 and any(function is each for each in _CALLING_A_METHOD):
+            function = structs.method(args[0], f"__{function.__name__}__") or function
         if function is getattr:
             return self._getattr(*args)
         if function is hasattr:
             return self.attribute(*args) is not MISSING
         target = calls.resolve(function, args, self.compilation.surroundings)
         if isinstance(target, Closure):
-            return self.inline(target, calls.bind(target, args, options))
+            return self.inline(target, calls.bind(target, args, options), write_back)
         return target(*args, **options)
 
     def operate(self, function: Any, *values: Any) -> Any:
         """Apply a unary or binary operator. With run-time operands, one that a user's class defines is inlined."""
         name = function.__name__.rstrip("_")
         choices = [(f"__{name}__", values), (f"__{_REFLECTED.get(name, 'r' + name)}__", values[::-1])]
+        for special, args in choices:
+            method = structs.method(args[0], special)
+            if method and (result := self.call(method, *args)) is not NotImplemented:
+                return result
+        if function is operator.ne and any(structs.method(value, "__eq__") for value in values):
+            equal = self.operate(operator.eq, *values)
+            return equal == 0 if operands.shape_of(equal) else library.negate(equal)
         own = [(special, args) for special, args in choices if users_method(type(args[0]), special)]
         if own and library.is_symbolic(values):
             for special, args in own:
@@ -118,7 +136,14 @@ class Expressions(Control):
         source = self.frame.source._replace(node=node)
         return Closure(source, self.frame.function, self._items(node.args.defaults), keyword_defaults, self.frame)
 
+    @staticmethod
+    def item_method(container: Any, key: Any, name: str) -> Any:
+        """Get a struct's `__getitem__` or `__setitem__`. As with vectors, slices select from a tile of structs."""
+        return structs.method(container, name) if operands.is_number(key) or not operands.shape_of(container) else None
+
     def subscript(self, container: Any, key: Any) -> Any:
+        if method := self.item_method(container, key, "__getitem__"):
+            return self.call(method, container, key)
         names_component = isinstance(container, Composite) and container._is_sequence and operands.is_number(key)
         if isinstance(container, tuple | Tile) and not names_component:
             self.compilation.counters.prefer_unrolling(key)
@@ -144,6 +169,8 @@ class Expressions(Control):
             holder = conversions.to_tile(holder)
         if isinstance(holder, Composite) and (field := composite.member(holder, name)) is not None:
             return field
+        if (found := self._member_of_struct(holder, name)) is not MISSING:
+            return found
         if isinstance(holder, int | float | complex) and name == "astype":
             return functools.partial(conversions.astype, holder)
         if isinstance(holder, Tile | KernelObject | Closure | printing.Text | library.Span):
@@ -156,6 +183,21 @@ class Expressions(Control):
         if name.startswith("__"):
             constants.key_by_identity(holder)
         return self.compilation.surroundings.attribute(holder, name)
+
+    def _member_of_struct(self, holder: Any, name: str) -> Any:
+        """Bind a method, or compute a property, of a struct or of its type. Return MISSING if there is none."""
+        is_value = structs.is_struct(holder)
+        if not is_value and (not isinstance(holder, DType) or hasattr(DType, name)):
+            return MISSING
+        dtype = holder.dtype if is_value else holder
+        member = structs.member(dtype, name)
+        if isinstance(member, staticmethod):
+            return member.__func__
+        if isinstance(member, classmethod):
+            return library.Partial(member.__func__, dtype)
+        if is_value and isinstance(member, property):
+            return self.call(member.fget, holder)
+        return library.Partial(member, holder) if is_value and isinstance(member, FunctionType) else member
 
     def _member_of_class(self, holder: tuple[Any, ...], name: str) -> Any:
         """Read from a named tuple that holds run-time values. A guard cannot read it again, so it watches the class."""
@@ -245,16 +287,6 @@ class Expressions(Control):
     def Lambda(self, node: ast.Lambda) -> Closure:
         return self.closure(node)
 
-    def Call(self, node: ast.Call) -> Any:
-        function = self.visit(node.func)
-        if error := calls.host_only(function):  # before its arguments, whose errors would be beside the point
-            raise error
-        args = self._items(node.args)
-        options: Variables = {}
-        for keyword in node.keywords:
-            options |= self._mapping(keyword.value) if keyword.arg is None else {keyword.arg: self.visit(keyword.value)}
-        return self.call(function, *args, **options)
-
     def JoinedStr(self, node: ast.JoinedStr) -> str | printing.Text:
         parts = [part for value in node.values for part in printing.text_of(self.visit(value))]
         strings = [part for part in parts if isinstance(part, str)]
@@ -267,7 +299,7 @@ class Expressions(Control):
     def ListComp(self, node: ast.ListComp | ast.GeneratorExp) -> tuple[Any, ...]:
         names = frozenset(assigned_names(*(clause.target for clause in node.generators)))
         first = library.items_of(self.visit(node.generators[0].iter))
-        frame: Frame = replace(self.frame, variables={}, local_names=names, parent=self.frame)
+        frame = Frame(self.frame.source, self.frame.function, {}, names, self.frame, self.frame.caller)
         return tuple(type(self)(self.compilation, frame)._generate(node.elt, node.generators, first))
 
     GeneratorExp = ListComp

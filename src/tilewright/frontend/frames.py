@@ -40,6 +40,7 @@ class Compilation:
     depth: int = 0  # of inlined calls
     conditional: int = 0  # run-time branches and loops around the current statement
     steps: int = 0
+    writes: int = 0  # to parts of values, and to memory through subscripts
     failed_unrollings: int = 0  # since the last one that helped
 
     def __post_init__(self) -> None:
@@ -88,6 +89,10 @@ class Frame:
     local_names: frozenset[str]
     parent: Frame | None = None
     caller: Location | None = None
+    receiver: str = ""  # in a struct's method, the name of `self`
+    parameters: frozenset[str] = frozenset()
+    changed: list[str] = field(default_factory=list)  # a log of the variables whose parts have been assigned
+    not_to_lose: set[str] = field(default_factory=set)  # those of them that were changed by a method, or in one
 
     def look_up(self, name: str, surroundings: Surroundings) -> Any:
         if name in self.variables:

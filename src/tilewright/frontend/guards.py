@@ -9,7 +9,7 @@ from __future__ import annotations
 import enum
 import functools
 import keyword
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any
@@ -60,7 +60,7 @@ class Surroundings:
     def guards(self) -> list[Guard]:
         return list(self._guards.values())
 
-    def item(self, namespace: dict[str, Any], name: str) -> Any:
+    def item(self, namespace: Mapping[str, Any], name: str) -> Any:
         return self._look_up(namespace, f".get({name!r}, MISSING)", functools.partial(namespace.get, name, MISSING))
 
     def attribute(self, holder: Any, name: str) -> Any:

@@ -14,7 +14,7 @@ import numpy as np
 
 from tilewright import dtypes
 from tilewright.errors import CompileError
-from tilewright.frontend import constants
+from tilewright.frontend import constants, structs
 from tilewright.frontend.frames import MAX_UNROLLED_TRIPS
 from tilewright.language import complex_math, conversions, functions, operands, printing, trace
 from tilewright.language.tile import Tile
@@ -71,6 +71,8 @@ def listed(iterable: Any) -> tuple[Any, ...]:
 
 def truth(value: Any) -> bool | Tile:
     """Convert a value to a condition: a constant, or a run-time bool scalar."""
+    if method := structs.method(value, "__bool__"):
+        value = trace.current().call(method, value)
     if not isinstance(value, Tile):
         return in_python(bool, value)
     if operands.is_vector(value):
@@ -106,6 +108,8 @@ def binary(function: Callable[[Any, Any], Any], a: Any, b: Any) -> Any:
 
 
 def contains(item: Any, container: Any) -> Any:
+    if method := structs.method(container, "__contains__"):
+        return truth(trace.current().call(method, container, item))
     if not is_symbolic((item, container)):
         return compared(operator.contains, container, item)
     return _any([binary(operator.eq, item, other) for other in items_of(container)])
@@ -186,6 +190,15 @@ def _map(function: Any, *iterables: Any) -> tuple[Any, ...]:
     return tuple(trace.current().call(function, *row) for row in zip(*map(items_of, iterables), strict=False))
 
 
+def _isinstance(x: Any, kinds: Any) -> bool:
+    """A value, or a tile, is an instance of its element type."""
+    if isinstance(kinds, dtypes.DType):
+        return isinstance(x, Tile | np.generic) and operands.common_type(x) is kinds
+    if isinstance(kinds, tuple):
+        return any(_isinstance(x, kind) for kind in kinds)
+    return in_python(isinstance, x, kinds, inspected=[x])
+
+
 def _to_float(x: Any) -> Tile:
     if x.shape:
         return conversions.promoted(x, trace.floats())
@@ -220,7 +233,7 @@ ALWAYS: dict[Any, Callable[..., Any]] = {
     zip: lambda *iterables, strict=False: tuple(zip(*map(items_of, iterables), strict=strict)),
     enumerate: lambda items, start=0: tuple(enumerate(items_of(items), start)),
     len: lambda x: x.shape[0] if hasattr(x, "tiles") else in_python(len, x),
-    isinstance: lambda x, kinds: in_python(isinstance, x, kinds, inspected=[x]),
+    isinstance: _isinstance,
     dict: lambda items=(), /, **named: in_python(dict, items) | named,
     functools.partial: Partial,
     slice: slice,

@@ -8,9 +8,9 @@ from typing import Any
 
 from tilewright.dtypes import bool_, int64
 from tilewright.errors import CompileError
-from tilewright.frontend import library
+from tilewright.frontend import constants, library, structs
 from tilewright.frontend.counters import UnrollingPreferredError
-from tilewright.frontend.expressions import OPERATORS, Expressions
+from tilewright.frontend.expressions import OPERATORS, WriteBack
 from tilewright.frontend.frames import (
     MAX_INLINE_DEPTH,
     MAX_UNROLLED_TRIPS,
@@ -23,32 +23,33 @@ from tilewright.frontend.frames import (
 )
 from tilewright.frontend.junction import Junction
 from tilewright.frontend.merging import Unusable, Variables
+from tilewright.frontend.places import Places
 from tilewright.ir.ops.faults import Faulted
 from tilewright.ir.ops.tiles import Stepped
-from tilewright.language import checks, conversions, functions, members, operands, printing
+from tilewright.language import checks, conversions, functions, operands, printing
 from tilewright.language.scratch import Storage
 from tilewright.language.tile import Composite, Tile
-from tilewright.language.views import In, Out, Tiles
+from tilewright.language.views import In, Out
 from tilewright.language.windows import View
 
 _RETURNED = "<returned>"
 _MAX_FAILED_UNROLLINGS = 512
 
 
-class Statements(Expressions):
+class Statements(Places):
     """Each statement's method returns whether control can go on to the next."""
 
     def __init__(self, compilation: Compilation, frame: Frame) -> None:
         super().__init__(compilation, frame)
         self.on_return = self.on_break = self.on_continue = Junction()
 
-    def inline(self, closure: Closure, variables: Variables) -> Any:
+    def inline(self, closure: Closure, variables: Variables, write_back: WriteBack | None) -> Any:
         if self.compilation.depth >= MAX_INLINE_DEPTH:
             advice = "Calls are inlined, so recursion must end on a constant. Write it as a loop."
             raise CompileError(f"calls are nested more than {MAX_INLINE_DEPTH} deep", advice)
         self.compilation.depth += 1
         try:
-            return run_function(self.compilation, closure, variables)
+            return run_function(self.compilation, closure, variables, write_back)
         finally:
             self.compilation.depth -= 1
 
@@ -66,52 +67,10 @@ class Statements(Expressions):
             self.frame.variables[target.id] = value
             _name_after_variable(value, target.id)
         elif isinstance(target, ast.Subscript | ast.Attribute):
-            _, write = self._place(target)
-            write(value)
+            self.place(target).write(value)
         elif isinstance(target, ast.Tuple | ast.List):
             for inner, item in zip(target.elts, _unpack(target.elts, value), strict=True):
                 self.assign(inner.value if isinstance(inner, ast.Starred) else inner, item)
-
-    def _place(self, node: ast.expr) -> tuple[Callable[[], Any], Callable[[Any], None]]:
-        """Return functions that read and write what `node` names. Its subscripts are evaluated once."""
-        if not isinstance(node, ast.Subscript | ast.Attribute):
-            return lambda: self.visit(node), lambda value: self._rebind(node, value)
-        read_holder, write_holder = self._place(node.value)
-        holder = read_holder()
-        key = node.attr if isinstance(node, ast.Attribute) else self.visit(node.slice)
-
-        def write(value: Any) -> None:
-            if isinstance(holder, Composite) and (not holder.shape or isinstance(key, str)):
-                write_holder(members.with_part(holder, key, value))
-            elif isinstance(node, ast.Attribute):
-                raise CompileError("a kernel cannot assign to an attribute", "Results leave a kernel through a tw.Out.")
-            elif not isinstance(holder, View | Tiles | Tile):
-                raise CompileError(f"a kernel cannot change {operands.name_of(holder)}", "Build a new value instead.")
-            else:
-                self._refuse_if_maybe_copied(holder)
-                holder[key] = value  # type: ignore[index]
-
-        def read() -> Any:
-            return self._getattr(holder, key) if isinstance(node, ast.Attribute) else self.subscript(holder, key)
-
-        return read, write
-
-    def _rebind(self, node: ast.expr, value: Any) -> None:
-        """A struct or a vector is a value, so changing a part gives its variable a new one."""
-        if not isinstance(node, ast.Name) or node.id not in self.frame.variables:
-            raise CompileError(f"`{ast.unparse(node)}` cannot be changed here", "Put it in a variable first.")
-        self.assign(node, value)
-
-    def _refuse_if_maybe_copied(self, holder: Any) -> None:
-        """In Python two names for one array see each other's writes, which a copy cannot offer."""
-        array = holder._root.array if isinstance(holder, View) else None
-        if array is None:
-            return
-        for name, other in self.frame.variables.items():
-            twin = other._root.array if isinstance(other, View) else None
-            if twin is not None and (twin in array.copied_from or array in twin.copied_from):
-                advice = "Give each name an array of its own, and copy the elements."
-                raise CompileError(f"on some paths `{name}` is this same array, so it cannot be written here", advice)
 
     def Expr(self, node: ast.Expr) -> bool:
         self.visit(node.value)
@@ -133,11 +92,17 @@ class Statements(Expressions):
 
     def AugAssign(self, node: ast.AugAssign) -> bool:
         function = OPERATORS[type(node.op)]
-        read, write = self._place(node.target)
-        old = read()
+        place = self.place(node.target)
+        old = place.read()
         if isinstance(old, In) and isinstance(node.target, ast.Subscript):
             old = old.load()
-        write(self.operate(function, old, self.visit(node.value)))
+        operand, new = self.visit(node.value), NotImplemented
+        if method := structs.method(old, f"__i{function.__name__.rstrip('_')}__"):
+            # It returns its `self`, and that result is what is assigned.
+            new = self.invoke(method, (place.read(), operand), {}, write_back=lambda changed: None)
+        if new is NotImplemented:
+            new = self.operate(function, old, operand)
+        place.write(new)
         return True
 
     def FunctionDef(self, node: ast.FunctionDef) -> bool:
@@ -152,7 +117,16 @@ class Statements(Expressions):
             if value is not None:
                 raise CompileError("a kernel cannot return a value", "Store it in a tw.Out parameter.")
             return self.jump(self.on_return, {})
+        self.refuse_lost_changes(value)
         return self.jump(self.on_return, self.frame.variables | {_RETURNED: value})
+
+    def refuse_lost_changes(self, result: Any) -> None:
+        """In Python the caller would see what a method does to an argument. Here an argument is a copy."""
+        frame = self.frame
+        for name in sorted(frame.not_to_lose & frame.parameters - frame.local_names - {frame.receiver}):
+            if not any(item is frame.variables[name] for item in constants.contents(result)):
+                advice = f"Return `{name}`, and assign it in the caller. To change only a copy, write `copy = {name}`."
+                raise CompileError(f"`{name}` is a copy of the caller's value, so its change would be lost", advice)
 
     def Break(self, node: ast.Break) -> bool:
         return self.jump(self.on_break)
@@ -320,28 +294,50 @@ class _CannotUnrollError(CompileError):
     """The condition of a `while` is not constant, so the error of the rolled loop stands."""
 
 
-def run_function(compilation: Compilation, closure: Closure, variables: Variables) -> Any:
-    """Compile a call in place, and give its result."""
+def run_function(
+    compilation: Compilation, closure: Closure, variables: Variables, write_back: WriteBack | None = None
+) -> Any:
+    """Compile a call in place, and give its result. `write_back` gets the `self` of a method that has changed it."""
     node = closure.source.node
     body = [node.body] if isinstance(node, ast.Lambda) else node.body
     caller = compilation.builder.location if compilation.junctions else None
     frame = Frame(closure.source, closure.function, variables, frozenset(assigned_names(*body)), closure.parent, caller)
+    frame.parameters, frame.receiver = frozenset(variables), _receiver(closure, variables)
     function = Statements(compilation, frame)
-    if isinstance(node, ast.Lambda):
-        return function.visit(node.body)
 
     def whole(end: Junction) -> bool:
         function.on_return = end
         if caller is None:
             function.skip_if_empty()
-        return function.block(node.body) and function.Return(ast.Return(None))
+        return function.block(body) and function.Return(ast.Return(None))  # type: ignore[arg-type]
 
-    if not function.scope(whole) and compilation.junctions:
+    if isinstance(node, ast.Lambda):
+        result = function.visit(node.body)
+        function.refuse_lost_changes(result)
+    elif function.scope(whole) or not compilation.junctions:
+        result = frame.variables.get(_RETURNED)
+    else:
         raise CompileError(f"{closure!r} never returns")
-    result = frame.variables.get(_RETURNED)
     if isinstance(result, Unusable):
         raise result.error(f"the result of {closure!r}")
+    if frame.receiver in frame.changed:
+        if write_back is None:
+            advice = "Call it as `value.method(...)`. In an operator or a property, change a copy: `copy = self`."
+            raise CompileError(f"{closure!r} changes `{frame.receiver}`, and here the change would be lost", advice)
+        write_back(frame.variables[frame.receiver])
     return result
+
+
+def _receiver(closure: Closure, variables: Variables) -> str:
+    """Name the parameter that is `self`, if this is a struct's method."""
+    node = closure.source.node
+    name = next((arg.arg for arg in (*node.args.posonlyargs, *node.args.args)), "")
+    if closure.parent or not structs.is_method_of(variables.get(name), closure.function):
+        return ""
+    if isinstance(node, ast.FunctionDef) and name in assigned_names(*node.body):
+        advice = "Assign to its fields, or give the new value another name."
+        raise CompileError(f"{closure!r} is a struct's method, so it cannot assign to `{name}` itself", advice)
+    return name
 
 
 def _name_after_variable(value: Any, name: str) -> None:

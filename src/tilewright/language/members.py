@@ -28,7 +28,7 @@ def with_part(tile: Composite, key: Any, value: Any) -> Tile:
     parts = composite.parts_of(tile)
     if isinstance(key, str):
         if composite.member(tile, key) is None:
-            raise AttributeError(f"{tile!r} has no field `{key}`")
+            raise AttributeError(f"{tile!r} has no field `{key}` to assign")
         parts[composite.part_name(tile.dtype, key)] = value
     elif not tile._is_sequence:
         raise TypeError(f"{tile!r} has no numbered elements")
