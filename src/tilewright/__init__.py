@@ -18,6 +18,7 @@ from tilewright.language.arithmetic import where
 from tilewright.language.arrays import local, shared
 from tilewright.language.atomics import Atomic
 from tilewright.language.conversions import astype
+from tilewright.language.float_parts import frexp, ldexp, modf, nextafter
 from tilewright.language.functions import (
     abs,
     acos,
@@ -39,6 +40,8 @@ from tilewright.language.functions import (
     ceil,
     clip,
     clz,
+    conj,
+    conjugate,
     copysign,
     cos,
     cosh,
@@ -50,10 +53,12 @@ from tilewright.language.functions import (
     floor,
     fma,
     fmod,
+    gamma,
     hypot,
     isfinite,
     isinf,
     isnan,
+    lgamma,
     log,
     log1p,
     log2,
@@ -154,7 +159,8 @@ __all__ = [
     "arange", "arccos", "arccosh", "arcsin", "arcsinh", "arctan", "arctan2", "arctanh", "argmax", "argmin",
     "argsort", "asin", "asinh", "astype", "atan", "atan2", "atanh", "autotune", "benchmark", "bfloat16",
     "block_index", "bool", "broadcast_to", "capture", "cbrt", "cdiv", "ceil", "char", "clip", "clz", "complex128",
-    "complex64", "concatenate", "constant", "coop", "copysign", "cos", "cosh", "cumprod", "cumsum", "defer", "empty",
+    "complex64", "concatenate", "conj", "conjugate", "constant", "coop", "copysign", "cos", "cosh", "cumprod",
+    "cumsum", "defer", "empty", "frexp", "gamma", "ldexp", "lgamma", "modf", "nextafter",
     "empty_cache", "erf", "erfc", "exp", "exp2", "expm1", "eye", "float16", "float32", "float64", "float8_e4m3fn",
     "float8_e5m2", "floor", "fma", "fmod", "from_dlpack", "full", "grid_shape", "hypot", "int128", "int16", "int32",
     "int64", "int8", "isfinite", "isinf", "isnan", "join", "kernel", "linspace", "local", "log", "log10", "log1p",

@@ -75,7 +75,7 @@ def run(c: tw.Atomic, x: tw.In, fn: tw.Const):
         (lambda c, x, ids, tile: tw.tensor(TABLE), r"`tensor`, which works only on the host(.|\n)*tw.In"),
         (lambda c, x, ids, tile: tw.linspace(0, 1, 4), "`linspace`, which works only on the host"),
         (lambda c, x, ids, tile: ops.softmax(tile), "`softmax`, which works only on the host"),
-        (lambda c, x, ids, tile: math.lgamma(x[0, 0]), "no function of that name"),
+        (lambda c, x, ids, tile: np.sinc(x[0, 0]), "no function of that name"),
         (lambda c, x, ids, tile: round(x[0, 0], 2), "takes no digits"),
         (lambda c, x, ids, tile: np.sum(tile), "Use tw.sum"),
         (lambda c, x, ids, tile: tw.where(tile > 0), r"tw.where\(condition, a, b\) takes 3 arguments, not 1"),

@@ -15,7 +15,7 @@ import numpy as np
 
 from tilewright import dtypes
 from tilewright.errors import CompileError
-from tilewright.frontend import constants, library
+from tilewright.frontend import constants, library, maths
 from tilewright.frontend.constants import admit
 from tilewright.frontend.frames import Closure
 from tilewright.frontend.guards import Surroundings, is_kernel_value
@@ -25,7 +25,7 @@ from tilewright.language import conversions, operands, trace
 
 
 def resolve(function: Any, args: tuple[Any, ...], surroundings: Surroundings) -> Closure | Callable[..., Any]:
-    """Turn the callee into a closure to inline, or into something to call now."""
+    """Turn the callee into a closure to inline, or into something to call now. `args` includes keywords' values."""
     if isinstance(function, Closure):
         return function
     module = getattr(function, "__module__", None) or ""
@@ -34,8 +34,8 @@ def resolve(function: Any, args: tuple[Any, ...], surroundings: Surroundings) ->
     if isinstance(function, dtypes.DType) or (isinstance(function, type) and issubclass(function, np.generic)):
         return functools.partial(conversions.construct, dtypes.as_dtype(function))
     if inspect.isroutine(function) or isinstance(function, type):
-        tables = (trace.KERNEL_MEANINGS, library.ALWAYS, library.ON_TILES if library.is_symbolic(args) else {})
-        for table in tables:
+        on_tiles = (library.ON_TILES, maths.ON_TILES) if library.is_symbolic(args) else ()
+        for table in (trace.KERNEL_MEANINGS, library.ALWAYS, maths.ALWAYS, *on_tiles):
             if function in table:
                 return table[function]
     if (

@@ -159,7 +159,7 @@ def admit(value: Any, name: str) -> Any:
         return tables.view_of(value, name)
     if dtype := host_data.type_of_value(value):
         return conversions.constant(value, dtype)
-    if hasattr(type(value), "__dlpack__"):
+    if hasattr(type(value), "__dlpack__") and not isinstance(value, np.generic):
         advice = "Pass it as a tw.In parameter."
         raise CompileError(f"`{name}` is a tensor, and a tensor reaches a kernel only as an argument", advice)
     if type(value) in (list, tuple):

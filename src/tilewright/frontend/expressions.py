@@ -94,7 +94,7 @@ class Expressions(Control):
             return self._getattr(*args)
         if function is hasattr:
             return self.attribute(*args) is not MISSING
-        target = calls.resolve(function, args, self.compilation.surroundings)
+        target = calls.resolve(function, (*args, *options.values()), self.compilation.surroundings)
         if isinstance(target, Closure):
             return self.inline(target, calls.bind(target, args, options), write_back)
         return target(*args, **options)

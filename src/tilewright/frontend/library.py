@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import itertools
-import math
 import operator
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -182,7 +181,7 @@ def _truths(items: Any) -> Iterable[Any]:
     return items != 0 if operands.is_vector(items) else map(truth, items_of(items))
 
 
-def _fold(function: Callable[[Any, Any], Any], items: Any, *initial: Any) -> Any:
+def fold(function: Callable[[Any, Any], Any], items: Any, *initial: Any) -> Any:
     return functools.reduce(lambda a, b: trace.current().call(function, a, b), items_of(items), *initial)
 
 
@@ -205,14 +204,14 @@ def _to_float(x: Any) -> Tile:
     return operands.weak_scalar(operands.to_value(x, dtypes.float64))
 
 
-def _to_int_by(rounding: Callable[[Any], Any]) -> Callable[[Any], Any]:
+def to_int_by(rounding: Callable[[Any], Any]) -> Callable[[Any], Any]:
     return componentwise(lambda x: rounding(x).astype(dtypes.int64))
 
 
 def _round(x: Any, ndigits: Any = None) -> Any:
     if ndigits is not None:
         raise CompileError("`round` takes no digits at run time", "Write tw.rint(x * 10**digits) / 10**digits.")
-    return _to_int_by(functions.rint)(x)
+    return to_int_by(functions.rint)(x)
 
 
 # These serve every call.
@@ -223,9 +222,8 @@ ALWAYS: dict[Any, Callable[..., Any]] = {
     max: _extreme(max, functions.maximum, "max"),
     any: _any,
     all: _all,
-    sum: lambda items, start=0: _fold(operator.add, items, start),
-    math.prod: lambda items, start=1: _fold(operator.mul, items, start),
-    functools.reduce: _fold,
+    sum: lambda items, start=0: fold(operator.add, items, start),
+    functools.reduce: fold,
     map: _map,
     print: _print,
     tuple: lambda items=(): items_of(items),
@@ -249,17 +247,6 @@ ON_TILES: dict[Any, Callable[..., Any]] = {
     float: _to_float,
     complex: lambda real, imag=0: complex_math.make(real, imag),
     round: _round,
-    math.floor: _to_int_by(functions.floor),
-    math.ceil: _to_int_by(functions.ceil),
-    math.trunc: _to_int_by(functions.trunc),
-    math.fabs: lambda x: functions.abs(x * 1.0),
-    math.pow: lambda a, b: (a * 1.0) ** b,
-    math.log: functions.log_to_base,
-}
-ON_TILES |= {
-    getattr(math, name): function
-    for name, function in vars(functions).items()
-    if callable(getattr(math, name, None)) and not name.startswith("_") and getattr(math, name) not in ON_TILES
 }
 
 _PURE_BUILTINS = (

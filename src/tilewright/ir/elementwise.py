@@ -6,6 +6,7 @@ In a spelling, `T` is the operands' C type and `U` an unsigned type at least as 
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ from typing import Any
 import numpy as np
 
 from tilewright.dtypes import DType, bfloat16, bool_, float16, float32, float64, uint32, widened
+from tilewright.ir import special
 
 
 @dataclass(frozen=True)
@@ -58,6 +60,16 @@ def _comparison(name: str, symbol: str, numpy: Callable[..., Any]) -> Elementwis
 
 def _in_double(function: Callable[..., Any]) -> Callable[..., Any]:
     return lambda *xs: np.asarray(function(*(np.asarray(x, np.float64) for x in xs))).astype(xs[0].dtype)
+
+
+def _on_integers(function: Callable[..., int], arity: int) -> Callable[..., Any]:
+    """Apply a function of Python's integers, and wrap its results."""
+    each = np.frompyfunc(lambda *numbers: function(*map(int, numbers)) % 2**64, arity, 1)
+    return lambda *xs: np.asarray(each(*xs), np.uint64).astype(xs[0].dtype)
+
+
+def _combinations(n: Any, k: Any) -> Any:
+    return _on_integers(functools.partial(special.comb, greatest=int(np.iinfo(n.dtype).max)), 2)(n, k)
 
 
 def _bits(x: Any) -> Any:
@@ -150,6 +162,10 @@ _ROWS = [
         "integer": "count_ones(({U})(u{bits}){0})",
     }),
     Elementwise("clz", 1, _leading_zeros, {"integer": "leading_zeros(({U})(u{bits}){0}) - (8 * sizeof({U}) - {bits})"}),
+    Elementwise("gcd", 2, _on_integers(math.gcd, 2), {"integer": "common_divisor<{T}, {U}>({0}, {1})"}),
+    Elementwise("isqrt", 1, _on_integers(special.isqrt, 1), {"integer": "integer_root<{T}, {U}>({0})"}),
+    Elementwise("perm", 2, _on_integers(special.perm, 2), {"integer": "permutations<{T}, {U}>({0}, {1})"}),
+    Elementwise("comb", 2, _combinations, {"integer": "combinations<{T}>({0}, {1})"}),
     _comparison("lt", "<", np.less),
     _comparison("le", "<=", np.less_equal),
     _comparison("eq", "==", np.equal),
@@ -178,6 +194,10 @@ _ROWS = [
     _libm("atanh", np.arctanh),
     _libm("erf", _in_double(np.frompyfunc(math.erf, 1, 1))),
     _libm("erfc", _in_double(np.frompyfunc(math.erfc, 1, 1))),
+    Elementwise("gamma", 1, _in_double(np.frompyfunc(special.gamma, 1, 1)), {
+        float32: "tgammaf({0})", float64: "tgamma({0})",
+    }),
+    _libm("lgamma", _in_double(np.frompyfunc(special.lgamma, 1, 1))),
     _libm("floor", np.floor),
     _libm("ceil", np.ceil),
     _libm("trunc", np.trunc),
@@ -186,6 +206,15 @@ _ROWS = [
     _libm("hypot", np.hypot, 2),
     _libm("copysign", np.copysign, 2),
     _libm("fmod", np.fmod, 2),
+    _libm("remainder", _in_double(np.frompyfunc(special.remainder, 2, 1)), 2),
+    _libm("nextafter", np.nextafter, 2),
+    # Exponents are small whole numbers, held as floats.
+    Elementwise("ldexp", 2, lambda x, n: np.ldexp(x, n.astype(np.int32)), {"float": "scaled({0}, (int){1})"}),
+    Elementwise("exponent", 1, lambda x: np.where(np.isfinite(x), np.frexp(x)[1], 0).astype(x.dtype), {
+        "float": "({T})split({0}).exponent",
+    }),
+    Elementwise("mantissa", 1, lambda x: np.frexp(x)[0], {"float": "split({0}).mantissa"}),
+    Elementwise("fraction", 1, lambda x: np.modf(x)[0], {"float": "fraction({0})"}),
     _libm("fma", _fused_multiply_add, 3),
     # Only the compiler makes these.
     Elementwise("tanh_roughly", 1, np.tanh, {float32: "tanh_roughly({0})"}),

@@ -110,6 +110,8 @@ def widen(body: Region, builder: UntypedBuilder) -> Widening:
             reached.update(op.results, op.combine.params)
         elif isinstance(op, AnyLoop):
             reached.update(result for result, slot in zip(op.results, op.carried, strict=False) if slot in reached)
+    # An exponent becomes an integer, but must be that of the very float whose mantissa is used.
+    reached.update(op.result for op in body.walk() if op.kind == "exponent" and op.operands[0] in reached)
     wide = reached & untyped
     moved_wide = wide | (builder.beside_float64 & untyped)
     collectives = frozenset(number for value, number in builder.collective.items() if value in moved_wide)

@@ -74,6 +74,8 @@ acosh = _function("acosh", "The inverse hyperbolic cosine.")
 atanh = _function("atanh", "The inverse hyperbolic tangent.")
 erf = _function("erf", "The error function.")
 erfc = _function("erfc", "1 - erf(x), accurate for large x.")
+gamma = _function("gamma", "The gamma function. It is infinite at zeros, and NaN at negative integers.")
+lgamma = _function("lgamma", "The logarithm of the size of the gamma function.")
 floor = _function("floor", "Round down, keeping the type.")
 ceil = _function("ceil", "Round up, keeping the type.")
 trunc = _function("trunc", "Round toward zero, keeping the type.")
@@ -151,6 +153,17 @@ def sign(x: Any) -> TileOrTensor:
 def sigmoid(x: Any) -> TileOrTensor:
     """1 / (1 + exp(-x))."""
     return 1 / (1 + exp(x * -1.0))
+
+
+@elementwise_on_tensors
+@componentwise
+def conjugate(x: Any) -> TileOrTensor:
+    """The complex conjugate. A real number is its own."""
+    operands.require_numbers(x)
+    return x.conjugate()
+
+
+conj = conjugate
 
 
 def cdiv(a: Any, b: Any) -> Any:

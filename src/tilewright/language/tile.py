@@ -72,6 +72,8 @@ class Tile(_Lenient):
         """The complex conjugate."""
         return _semantics().make_complex(self.real, -self.imag) if self.dtype.kind == "complex" else self.real
 
+    conjugate = conj
+
     @property
     def _leaves(self) -> tuple[Tile, ...]:
         return (self,)

@@ -174,6 +174,8 @@ class Arithmetic(TensorBase):
         """The complex conjugate."""
         return self._kernels.conj(self)
 
+    conjugate = conj
+
     def clip(self, low: Any = None, high: Any = None) -> Self:
         """Each element raised to `low`, and then lowered to `high`."""
         return self._kernels.clip(self, low, high)

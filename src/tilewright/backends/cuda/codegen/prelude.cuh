@@ -31,6 +31,35 @@ template <class T, class U> DEVICE T integer_power(T base, T exponent) {
   for (U square = base; exponent; exponent >>= 1, square *= square) result *= exponent & 1 ? square : 1;
   return result;
 }
+template <class T, class U> DEVICE T common_divisor(T a, T b) {
+  U x = a < 1 ? 0 - (U)a : a, y = b < 1 ? 0 - (U)b : b;
+  while (y) { U rest = x % y; x = y; y = rest; }
+  return x;
+}
+// From a float's estimate, one step of Newton's method gives the root or the integer after it.
+template <class T, class U> DEVICE T integer_root(T n) {
+  if (n < 1) return 0;
+  U root = sqrtf((float)n);
+  root = (root + (U)n / root) / 2;
+  return root - (root > (U)n / root);
+}
+// These two loops end within 66 trips, since by then the product has wrapped to 0, or overflowed.
+template <class T, class U> DEVICE T permutations(T n, T k) {
+  if ((k < 1 && k != 0) || k > n) return 0;
+  U product = 1;
+  for (; k && product; --k, --n) product *= (U)n;
+  return product;
+}
+template <class T> DEVICE T combinations(T n, T k) {
+  if ((k < 1 && k != 0) || k > n) return 0;
+  u64 greatest = ~0ull >> (64 - 8 * sizeof(T) + ((T)-1 < 1)), count = k < n - k ? k : n - k, result = 1;
+  for (u64 i = 1; i <= count; ++i) {
+    u64 factor = (u64)n - count + i, whole = result / i, rest = result % i * factor / i;
+    if (__umul64hi(whole, factor) || whole * factor > greatest - rest) return greatest;
+    result = whole * factor + rest;
+  }
+  return result;
+}
 DEVICE u64 opaque_sum(u64 a, u64 b) { asm("add.u64 %0, %0, %1;" : "+l"(a) : "l"(b)); return a; }
 DEVICE u32 opaque_negation(u32 a) { asm("not.b32 %0, %0; add.s32 %0, %0, 1;" : "+r"(a)); return a; }
 DEVICE i32 opaque_abs(i32 a) { asm("abs.s32 %0, %0;" : "+r"(a)); return a; }
@@ -49,6 +78,21 @@ template <class T> DEVICE T floor_quotient(T a, T b) {
   if (b == 0) return a / b;
   T r = fmod(a, b), q = (a - r) / b - (r != 0 && (r < 0) != (b < 0)), whole = floor(q);
   return q == 0 ? copysign((T)0, a / b) : whole + (q - whole > (T)0.5);
+}
+template <class T> DEVICE T fraction(T x) { T whole = trunc(x); return copysign(x == whole ? (T)0 : x - whole, x); }
+template <class T> struct Split { T mantissa; int exponent; };
+template <class T> DEVICE Split<T> split(T x) {
+  int exponent;
+  T mantissa = frexp(x, &exponent);
+  return x == 0 || x - x != 0 ? Split<T>{x, 0} : Split<T>{mantissa, exponent};
+}
+DEVICE float times_power(float x, int n) { return x * __int_as_float((n + 127) << 23); }
+DEVICE double times_power(double x, int n) { return x * __longlong_as_double((i64)(n + 1023) << 52); }
+// The first product is normal and exact, so a subnormal result is rounded only once.
+template <class T> DEVICE T scaled(T x, int n) {
+  Split<T> parts = split(x);
+  int limit = sizeof(T) == 4 ? 240 : 2000, exponent = max(min(parts.exponent + n, limit), -limit);
+  return times_power(times_power(parts.mantissa, exponent / 2), exponent - exponent / 2);
 }
 DEVICE float least(float a, float b) { asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b)); return a; }
 DEVICE float greatest(float a, float b) { asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b)); return a; }
