@@ -1,7 +1,5 @@
 """An error speaks of what the user wrote, and its advice can be followed."""
 
-import math
-
 import numpy as np
 import pytest
 

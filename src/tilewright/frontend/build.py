@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from tilewright.dtypes import DType, float64, uint64
 from tilewright.errors import CompileError, compiling
-from tilewright.frontend import calls
+from tilewright.frontend import calls, pitfalls
 from tilewright.frontend.constants import admit
 from tilewright.frontend.frames import Compilation, Frame
 from tilewright.frontend.guards import Guard
@@ -78,12 +78,14 @@ def build_program(request: Request, wide_collectives: frozenset[int] = frozenset
     _trace(compilation, request, tracing)
     with compiling(program.location):
         widening = widen(program.body, builder)
-        if not widening.collectives:
-            verify(program, Level.TILE)
-            names = (name for name, kind in parameters.items() if isinstance(kind, Scalar) and kind.weak)
-            precisions = {name: float64 if name in widening.parameters else floats for name in names}
-            return Built(simplify(program), compilation.surroundings.guards, precisions)
-    return build_program(request, wide_collectives | widening.collectives)
+    if widening.collectives:
+        return build_program(request, wide_collectives | widening.collectives)
+    pitfalls.check_literals(program.body, builder.exact)
+    names = (name for name, kind in parameters.items() if isinstance(kind, Scalar) and kind.weak)
+    precisions = {name: float64 if name in widening.parameters else floats for name in names}
+    with compiling(program.location):
+        verify(program, Level.TILE)
+        return Built(simplify(program), compilation.surroundings.guards, precisions)
 
 
 def _trace(compilation: Compilation, request: Request, tracing: trace.Trace) -> None:

@@ -13,7 +13,7 @@ import numpy as np
 
 from tilewright.dtypes import DType
 from tilewright.errors import CompileError
-from tilewright.frontend import calls, constants, library, structs
+from tilewright.frontend import calls, constants, library, pitfalls, structs
 from tilewright.frontend.constants import MISSING, admit, admit_keywords
 from tilewright.frontend.control import Control
 from tilewright.frontend.frames import Closure, Frame, assigned_names
@@ -210,9 +210,13 @@ class Expressions(Control):
         return value
 
     def _getattr(self, holder: Any, name: str, default: Any = MISSING) -> Any:
+        if pitfalls.is_numba_s(holder, name):
+            raise CompileError(f"a kernel cannot use Numba's `cuda.{name}`", pitfalls.in_place_of(holder, name))
         value = self.attribute(holder, name)
         if value is MISSING and default is MISSING:
-            advice = "In a kernel a list cannot change; build a new one." if isinstance(holder, tuple) else ""
+            advice = pitfalls.in_place_of(holder, name)
+            if isinstance(holder, tuple):
+                advice = "In a kernel a list cannot change; build a new one."
             if isinstance(holder, Tile) and name in _ONLY_FUNCTIONS:
                 advice = f"Use the function `tw.{name}`."
             shown = holder.__name__ if isinstance(holder, ModuleType) else operands.name_of(holder)
@@ -266,6 +270,9 @@ class Expressions(Control):
     def Compare(self, node: ast.Compare) -> Any:
         def rest(left: Any, at: int) -> Any:
             right = self.visit(node.comparators[at])
+            if isinstance(node.ops[at], ast.Lt | ast.LtE | ast.Gt | ast.GtE):
+                self.check_bound(left, node.comparators[at])
+                self.check_bound(right, node.comparators[at - 1] if at else node.left)
             result = self._compare(node.ops[at], left, right)
             if at + 1 == len(node.ops):
                 return result
@@ -274,6 +281,9 @@ class Expressions(Control):
             return self.choose(library.truth(result), lambda: rest(right, at + 1), lambda: False)
 
         return rest(self.visit(node.left), 0)
+
+    def check_bound(self, index: Any, bound: ast.expr) -> None:
+        pitfalls.check_bound(index, bound, self.frame, self.builder.location)
 
     def IfExp(self, node: ast.IfExp) -> Any:
         condition = library.truth(self.visit(node.test))

@@ -8,7 +8,7 @@ from typing import Any
 
 from tilewright.dtypes import bool_, int64
 from tilewright.errors import CompileError
-from tilewright.frontend import constants, library, structs
+from tilewright.frontend import constants, library, pitfalls, structs
 from tilewright.frontend.counters import UnrollingPreferredError
 from tilewright.frontend.expressions import OPERATORS, WriteBack
 from tilewright.frontend.frames import (
@@ -152,11 +152,14 @@ class Statements(Places):
 
         if holds is not True:
             exits_before = any(junction.edges for junction in self.compilation.junctions)
-            checks.assert_(holds, text, reached=not self.compilation.conditional and not exits_before)
+            reached = not self.compilation.conditional and not exits_before
+            checks.assert_(holds, text, reached=reached, advice=pitfalls.advice_on_assert(node.test, self.frame))
         return True
 
     def For(self, node: ast.For) -> bool:
         iterable = self.visit(node.iter)
+        if isinstance(iterable, library.Span) and isinstance(node.iter, ast.Call) and len(node.iter.args) > 1:
+            self.check_bound(iterable.start, node.iter.args[1])
 
         def trips() -> Iterator[None]:
             for item in library.items_of(iterable):
@@ -176,6 +179,10 @@ class Statements(Places):
         return self._rolled_or_unrolled(node, rolled, trips if is_short else None)
 
     def While(self, node: ast.While) -> bool:
+        match node.test:  # inside the loop, nothing shows where a counter started
+            case ast.Compare(ast.Name(counter), [ast.Lt() | ast.LtE()], [bound]):
+                self.check_bound(self.frame.variables.get(counter), bound)
+
         def trips() -> Iterator[None]:
             for _ in range(MAX_UNROLLED_TRIPS):
                 going = self._test(node.test)

@@ -26,7 +26,7 @@ class CertainFaultError(Exception):
         self.error = error
 
 
-def in_range(index: Tile, limit: Any, message: str, active: Any = True) -> Tile:
+def in_range(index: Tile, limit: Any, message: str, active: Any = True, advice: str = "") -> Tile:
     """Whether 0 <= index < limit. Where it is not, and `active` holds, the launch raises a BoundsError."""
     tracing = trace.current()
     shape = operands.common_shape(index.shape, operands.shape_of(active))
@@ -34,7 +34,7 @@ def in_range(index: Tile, limit: Any, message: str, active: Any = True) -> Tile:
         index=operands.to_value(index, int64, shape),
         limit=operands.to_value(limit, int64, shape),
         active=operands.to_value(active, bool_, shape),
-        site=tracing.site("bounds", message),
+        site=tracing.site("bounds", message, advice=advice),
     )
     return Tile(tracing.builder.result(check, bool_, shape))
 
@@ -54,7 +54,7 @@ def require(condition: Any, kind: trace.SiteKind, message: str, first: Any = 0, 
     tracing.builder.insert(check)
 
 
-def assert_(condition: Any, make_text: Callable[[], Text], *, reached: bool) -> None:
+def assert_(condition: Any, make_text: Callable[[], Text], *, reached: bool, advice: str = "") -> None:
     """Compile an `assert`, whose message is computed only where the condition fails.
 
     `reached` says that every block gets here: then what follows a constant failure need not even compile.
@@ -83,9 +83,9 @@ def assert_(condition: Any, make_text: Callable[[], Text], *, reached: bool) -> 
     message = printing.message_of(parts)
     if condition is False and reached:
         text = message.render_bits([number.constant for number in shown])
-        raise CertainFaultError(AssertionError(describe(text, builder.location)))
+        raise CertainFaultError(AssertionError(describe(text, builder.location, advice)))
     zero = builder.const(0, int64)
-    builder.insert(Require(holds, zero, zero, shown, site=tracing.site("assert", "", message)))
+    builder.insert(Require(holds, zero, zero, shown, site=tracing.site("assert", "", message, advice)))
 
 
 def _abridged(parts: Sequence[Part]) -> Iterator[Part]:

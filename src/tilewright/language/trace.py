@@ -51,9 +51,9 @@ class Trace:
         finally:
             self.loops -= 1
 
-    def site(self, kind: SiteKind, message: str, text: Message | None = None) -> int:
+    def site(self, kind: SiteKind, message: str, text: Message | None = None, advice: str = "") -> int:
         """Register a check at the current line, and return its number."""
-        self.program.sites.append(Site(kind, message, self.builder.location, text=text))
+        self.program.sites.append(Site(kind, message, self.builder.location, advice, text))
         return len(self.program.sites) - 1
 
 

@@ -11,7 +11,7 @@ from tilewright.errors import CompileError
 from tilewright.ir.core import Shape, Value
 from tilewright.ir.ops import memory
 from tilewright.ir.roots import Root
-from tilewright.language import arithmetic, checks, conversions, functions, operands, packing, trace
+from tilewright.language import arithmetic, checks, conversions, functions, grid_indices, operands, packing, trace
 from tilewright.language.indexing import Axis, distance, spread_indices
 from tilewright.language.tile import Tile
 
@@ -117,10 +117,13 @@ class View(trace.KernelObject):
     def _check(self, i: int, index: Tile, active: Any = True) -> Tile:
         whose = f"this piece of {self._name}" if self._root.piece else self._name
         message = f"index {{0}} is out of range for axis {i} of {whose}, which has size {{1}}"
-        return self._in_range(index, self._axes[i].extent, message, active)
+        advice = grid_indices.advice_for(self._root, self._axes[i].root, index)
+        return self._in_range(index, self._axes[i].extent, message, active, advice)
 
-    def _in_range(self, index: Tile, limit: Any, message: str, active: Any = True) -> Tile:
-        return conversions.to_tile(True) if self._root.unchecked else checks.in_range(index, limit, message, active)
+    def _in_range(self, index: Tile, limit: Any, message: str, active: Any = True, advice: str = "") -> Tile:
+        if self._root.unchecked:
+            return conversions.to_tile(True)
+        return checks.in_range(index, limit, message, active, advice)
 
     def _checked(self, index: Any, mask: Any, *shapes: Shape) -> tuple[list[Tile], Tile, Shape]:
         """Check a subscript that names elements. Return an index for each axis, a mask, and the elements' shape."""

@@ -27,6 +27,10 @@ from tilewright.tensors.partitions import Partition
 from tilewright.tensors.tensor import Tensor
 
 MAX_HARDWARE_BLOCKS = 2**31 - 1
+_FROM_THE_PARTITION = (
+    ". Leave out `grid`, since one block runs for each piece. A grid-stride loop becomes a partition: "
+    "for fewer blocks, make the pieces larger, and loop over each."
+)
 
 
 class Call:
@@ -198,7 +202,8 @@ def _common_grid(kernel: str, outputs: dict[str, tuple[int, ...]], given: Sequen
     (first, grid), *others = grids
     for name, other in others:
         if _without_trailing_ones(other) != _without_trailing_ones(grid):
-            raise ValueError(f"a launch has one grid, but {first} gives {grid} and {name} gives {other}")
+            advice = "" if name.startswith("`") else _FROM_THE_PARTITION
+            raise ValueError(f"a launch has one grid, but {first} gives {grid} and {name} gives {other}{advice}")
     if math.prod(grid) > MAX_LENGTH:
         raise ValueError(f"the grid {grid} has more than 2**56 blocks")
     return grid

@@ -117,6 +117,12 @@ class Kernel:
         """
         return explanation(*self._choice(args, options, target))
 
+    if not TYPE_CHECKING:
+
+        def __getitem__(self, key: Any) -> None:
+            message = "a kernel takes no [blocks, threads]: pass y.partition(shape), and one block runs for each piece"
+            raise TypeError(f"{message}. With no tw.Out, write {self._definition.name}.using(grid=blocks)(...)")
+
     def __repr__(self) -> str:
         return f"<kernel {self._definition.name}>"
 
