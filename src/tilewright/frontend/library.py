@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import itertools
-import math
 import operator
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -14,10 +13,11 @@ import numpy as np
 
 from tilewright import dtypes
 from tilewright.errors import CompileError
-from tilewright.frontend import constants
+from tilewright.frontend import constants, structs
 from tilewright.frontend.frames import MAX_UNROLLED_TRIPS
 from tilewright.language import complex_math, conversions, functions, operands, printing, trace
 from tilewright.language.tile import Tile
+from tilewright.language.vectors import componentwise
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -70,8 +70,13 @@ def listed(iterable: Any) -> tuple[Any, ...]:
 
 def truth(value: Any) -> bool | Tile:
     """Convert a value to a condition: a constant, or a run-time bool scalar."""
+    if method := structs.method(value, "__bool__"):
+        value = trace.current().call(method, value)
     if not isinstance(value, Tile):
         return in_python(bool, value)
+    if operands.is_vector(value):
+        advice = "Combine its components with any(...) or all(...), or choose among them with tw.where."
+        raise CompileError(f"{value!r} is neither true nor false", advice)
     if value.size > 1:
         advice = "Use tw.where, `&`, `|` and `~` on its elements, or reduce it with .any() or .all()."
         raise CompileError(f"{value!r} is neither true nor false", advice)
@@ -102,6 +107,8 @@ def binary(function: Callable[[Any, Any], Any], a: Any, b: Any) -> Any:
 
 
 def contains(item: Any, container: Any) -> Any:
+    if method := structs.method(container, "__contains__"):
+        return truth(trace.current().call(method, container, item))
     if not is_symbolic((item, container)):
         return compared(operator.contains, container, item)
     return _any([binary(operator.eq, item, other) for other in items_of(container)])
@@ -128,7 +135,7 @@ def _reversed(iterable: Any) -> Any:
 
 def _extreme(builtin: Any, pairwise: Callable[[Any, Any], Any], method: str) -> Callable[..., Any]:
     def extreme(*args: Any, **options: Any) -> Any:
-        if len(args) == 1 and isinstance(args[0], Tile):
+        if len(args) == 1 and isinstance(args[0], Tile) and not operands.is_vector(args[0]):
             return getattr(args[0], method)(0)
         items = items_of(args[0]) if len(args) == 1 else args
         if options or not items or not all(map(operands.is_number, items)):
@@ -162,19 +169,33 @@ def as_text(value: Any, spec: str = "", quoted: bool = False) -> printing.Text:
 
 
 def _any(items: Any) -> Any:
-    return functools.reduce(operator.or_, map(truth, items_of(items)), False)
+    return functools.reduce(operator.or_, _truths(items), False)
 
 
 def _all(items: Any) -> Any:
-    return functools.reduce(operator.and_, map(truth, items_of(items)), True)
+    return functools.reduce(operator.and_, _truths(items), True)
 
 
-def _fold(function: Callable[[Any, Any], Any], items: Any, *initial: Any) -> Any:
+def _truths(items: Any) -> Iterable[Any]:
+    """A tile of vectors gives a tile for each component."""
+    return items != 0 if operands.is_vector(items) else map(truth, items_of(items))
+
+
+def fold(function: Callable[[Any, Any], Any], items: Any, *initial: Any) -> Any:
     return functools.reduce(lambda a, b: trace.current().call(function, a, b), items_of(items), *initial)
 
 
 def _map(function: Any, *iterables: Any) -> tuple[Any, ...]:
     return tuple(trace.current().call(function, *row) for row in zip(*map(items_of, iterables), strict=False))
+
+
+def _isinstance(x: Any, kinds: Any) -> bool:
+    """A value, or a tile, is an instance of its element type."""
+    if isinstance(kinds, dtypes.DType):
+        return isinstance(x, Tile | np.generic) and operands.common_type(x) is kinds
+    if isinstance(kinds, tuple):
+        return any(_isinstance(x, kind) for kind in kinds)
+    return in_python(isinstance, x, kinds, inspected=[x])
 
 
 def _to_float(x: Any) -> Tile:
@@ -183,14 +204,14 @@ def _to_float(x: Any) -> Tile:
     return operands.weak_scalar(operands.to_value(x, dtypes.float64))
 
 
-def _to_int_by(rounding: Callable[[Any], Any]) -> Callable[[Any], Any]:
-    return lambda x: rounding(x).astype(dtypes.int64)
+def to_int_by(rounding: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    return componentwise(lambda x: rounding(x).astype(dtypes.int64))
 
 
 def _round(x: Any, ndigits: Any = None) -> Any:
     if ndigits is not None:
         raise CompileError("`round` takes no digits at run time", "Write tw.rint(x * 10**digits) / 10**digits.")
-    return _to_int_by(functions.rint)(x)
+    return to_int_by(functions.rint)(x)
 
 
 # These serve every call.
@@ -201,9 +222,8 @@ ALWAYS: dict[Any, Callable[..., Any]] = {
     max: _extreme(max, functions.maximum, "max"),
     any: _any,
     all: _all,
-    sum: lambda items, start=0: _fold(operator.add, items, start),
-    math.prod: lambda items, start=1: _fold(operator.mul, items, start),
-    functools.reduce: _fold,
+    sum: lambda items, start=0: fold(operator.add, items, start),
+    functools.reduce: fold,
     map: _map,
     print: _print,
     tuple: lambda items=(): items_of(items),
@@ -211,7 +231,7 @@ ALWAYS: dict[Any, Callable[..., Any]] = {
     zip: lambda *iterables, strict=False: tuple(zip(*map(items_of, iterables), strict=strict)),
     enumerate: lambda items, start=0: tuple(enumerate(items_of(items), start)),
     len: lambda x: x.shape[0] if hasattr(x, "tiles") else in_python(len, x),
-    isinstance: lambda x, kinds: in_python(isinstance, x, kinds, inspected=[x]),
+    isinstance: _isinstance,
     dict: lambda items=(), /, **named: in_python(dict, items) | named,
     functools.partial: Partial,
     slice: slice,
@@ -227,17 +247,6 @@ ON_TILES: dict[Any, Callable[..., Any]] = {
     float: _to_float,
     complex: lambda real, imag=0: complex_math.make(real, imag),
     round: _round,
-    math.floor: _to_int_by(functions.floor),
-    math.ceil: _to_int_by(functions.ceil),
-    math.trunc: _to_int_by(functions.trunc),
-    math.fabs: lambda x: functions.abs(x * 1.0),
-    math.pow: lambda a, b: (a * 1.0) ** b,
-    math.log: functions.log_to_base,
-}
-ON_TILES |= {
-    getattr(math, name): function
-    for name, function in vars(functions).items()
-    if callable(getattr(math, name, None)) and not name.startswith("_") and getattr(math, name) not in ON_TILES
 }
 
 _PURE_BUILTINS = (

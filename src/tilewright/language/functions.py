@@ -13,8 +13,10 @@ from tilewright.ir.elementwise import ELEMENTWISE
 from tilewright.language import arithmetic, complex_math, conversions, operands
 from tilewright.language.dispatch import arity_error, elementwise_on_tensors
 from tilewright.language.tile import Tile
+from tilewright.language.vectors import componentwise
 
 
+@componentwise
 def elementwise(name: str, *xs: Any) -> Any:
     """Apply a row of the element-wise table to any numbers, with promotion and broadcasting."""
     if all(isinstance(x, (int, float)) and operands.is_weak(x) for x in xs):
@@ -72,6 +74,8 @@ acosh = _function("acosh", "The inverse hyperbolic cosine.")
 atanh = _function("atanh", "The inverse hyperbolic tangent.")
 erf = _function("erf", "The error function.")
 erfc = _function("erfc", "1 - erf(x), accurate for large x.")
+gamma = _function("gamma", "The gamma function. It is infinite at zeros, and NaN at negative integers.")
+lgamma = _function("lgamma", "The logarithm of the size of the gamma function.")
 floor = _function("floor", "Round down, keeping the type.")
 ceil = _function("ceil", "Round up, keeping the type.")
 trunc = _function("trunc", "Round toward zero, keeping the type.")
@@ -94,6 +98,7 @@ round = rint
 
 
 @elementwise_on_tensors
+@componentwise
 def fma(a: Any, b: Any, c: Any) -> TileOrTensor:
     """a * b + c, rounded once."""
     return elementwise("fma", a, b, c) if operands.common_type(a, b, c).is_float else a * b + c
@@ -122,6 +127,7 @@ def isnan(x: Any) -> TileOrTensor:
 
 
 @elementwise_on_tensors
+@componentwise
 def isinf(x: Any) -> TileOrTensor:
     """Whether `x` is infinite."""
     if not isinstance(x, Tile):
@@ -136,6 +142,7 @@ def isfinite(x: Any) -> TileOrTensor:
 
 
 @elementwise_on_tensors
+@componentwise
 def sign(x: Any) -> TileOrTensor:
     """-1, 0 or 1 in the type of `x`, or NaN."""
     positive = arithmetic.where(x > 0, 1, x)
@@ -146,6 +153,17 @@ def sign(x: Any) -> TileOrTensor:
 def sigmoid(x: Any) -> TileOrTensor:
     """1 / (1 + exp(-x))."""
     return 1 / (1 + exp(x * -1.0))
+
+
+@elementwise_on_tensors
+@componentwise
+def conjugate(x: Any) -> TileOrTensor:
+    """The complex conjugate. A real number is its own."""
+    operands.require_numbers(x)
+    return x.conjugate()
+
+
+conj = conjugate
 
 
 def cdiv(a: Any, b: Any) -> Any:

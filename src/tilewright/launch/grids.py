@@ -7,6 +7,11 @@ from collections.abc import Sequence
 
 from tilewright.axes import MAX_LENGTH
 
+_FROM_THE_PARTITION = (
+    ". Leave out `grid`, since one block runs for each piece. A grid-stride loop becomes a partition: "
+    "for fewer blocks, make the pieces larger, and loop over each."
+)
+
 
 def common_grid(kernel: str, outputs: dict[str, tuple[int, ...]], given: Sequence[int] | None) -> tuple[int, ...]:
     """The first output's grid, with which the others must agree once all axes of length 1 are dropped."""
@@ -18,7 +23,8 @@ def common_grid(kernel: str, outputs: dict[str, tuple[int, ...]], given: Sequenc
     (first, grid), *others = grids
     for name, other in others:
         if not _has_same_axes(other, grid) and _without_ones(other) != _without_ones(grid):
-            raise ValueError(f"a launch has one grid, but {first} gives {grid} and {name} gives {other}")
+            advice = "" if name.startswith("`") else _FROM_THE_PARTITION
+            raise ValueError(f"a launch has one grid, but {first} gives {grid} and {name} gives {other}{advice}")
     if math.prod(grid) > MAX_LENGTH:
         raise ValueError(f"the grid {grid} has more than 2**56 blocks")
     return grid
