@@ -21,7 +21,7 @@ needs_3_12 = pytest.mark.skipif(not hasattr(math, "sumprod"), reason="needs Pyth
 OF_FLOATS = {
     **dict.fromkeys(("atan2", "copysign", "fmod", "nextafter", "pow", "remainder"), lambda f, x, y, n: f(x, y)),
     "ldexp": lambda f, x, y, n: f(x, n),
-    "hypot": lambda f, x, y, n: (f(x), f(x, y), f(x, 2, y)),
+    "hypot": lambda f, x, y, n: (f(x), f(x, y), f(x, 2, y), f(x, x, y)),
     "isclose": lambda f, x, y, n: (f(x, y), f(x, y, rel_tol=0.45), f(x, y, abs_tol=1.1)),
     "dist": lambda f, x, y, n: f((x, 1), [0, y]),
     "fsum": lambda f, x, y, n: f([x, y, 0.25]),

@@ -11,7 +11,7 @@ from typing import Any
 
 from tilewright import dtypes
 from tilewright.frontend import library
-from tilewright.language import conversions, float_parts, functions, operands, sums, trace
+from tilewright.language import arithmetic, conversions, float_parts, functions, operands, sums, trace
 from tilewright.language.float_parts import float_type, in_wide, rounded
 from tilewright.language.functions import elementwise
 from tilewright.language.vectors import componentwise
@@ -25,7 +25,12 @@ def _times(factor: float) -> Callable[[Any], Any]:
 @componentwise
 def _hypot(*xs: Any) -> Any:
     first, *others = map(in_wide, xs)
-    return rounded(functools.reduce(functions.hypot, others, first) if others else abs(first), float_type(*xs))
+    length = functools.reduce(functions.hypot, others, first) if others else abs(first)
+    if len(xs) > 2:  # an infinite term hides a NaN, but an overflow must not
+        has_infinity = functools.reduce(operator.or_, map(functions.isinf, (first, *others)))
+        has_nan = functools.reduce(operator.or_, map(functions.isnan, (first, *others)))
+        length = arithmetic.where(has_nan & ~has_infinity, math.nan, length)
+    return rounded(length, float_type(*xs))
 
 
 def _nextafter(x: Any, y: Any, /, *, steps: Any = None) -> Any:
