@@ -16,6 +16,7 @@ from tilewright.ops.memo import remembered
 
 LOG2_E = math.log2(math.e)
 _FAR = 2**10  # beside less, float32 keeps a logarithm to more bits than a 16-bit result has
+_FEW_SCORES = 2**24  # up to which a launch costs more than reading the shifts does
 
 
 class Place(NamedTuple):
@@ -155,7 +156,8 @@ def _query_gradient(
         p = tw.exp2(masked(s, at.first, j, keys, CAUSAL, shift, is_far) * (scale * LOG2_E) - logsum)
         acc += (p * (dp - delta)).astype(k.dtype) @ key
     dq.store((acc * scale).reshape(dq.shape))
-    any_far.store(0, 1, mask=is_far)
+    if any_far is not None:
+        any_far.store(0, 1, mask=is_far)
 
 
 @tw.kernel
@@ -165,7 +167,8 @@ def _key_gradients(
 ) -> None:  # fmt: skip
     """Compute dK and dV. A block owns some keys, so its scores are transposed; it sums over the heads that share them.
 
-    Shifts would cost it a quarter of its speed. So it first runs without, and with `any_far` runs again only if needed.
+    Shifts would cost it a quarter of its speed. So a large launch goes without, and a second, which gets `any_far`,
+    runs only if they are needed.
     """
     if any_far is not None and not any_far[0]:
         return
@@ -292,7 +295,9 @@ def attention_gradients(
     shifts, logsums = unstacked(summary)
     dq = empty(q, zeroed=offsets is not None)
     deltas = empty(shifts)
-    any_far = empty(q, (1,), tw.int32, zeroed=True)
+    scores = math.prod(q.shape[:-1]) * k.shape[2 if offsets is None else 0]
+    # Only narrow floats can usually do without their shifts.
+    any_far = empty(q, (1,), tw.int32, zeroed=True) if dtype_of(q).size < 4 and scores > _FEW_SCORES else None
     segments = None if offsets is None else tw.segments(offsets)
 
     def for_queries(tile: Tile) -> None:
@@ -305,8 +310,7 @@ def attention_gradients(
         count, step, warps = tile
         pieces = _pieces(dk, count, size, segments), _pieces(dv, count, size, segments)
         kernel = _key_gradients.using(warps=warps)
-        # Only narrow floats can usually do without their shifts.
-        passes = [(None, None), (any_far, shifts)] if dtype_of(q).size < 4 else [(None, shifts)]
+        passes = [(None, shifts)] if any_far is None else [(None, None), (any_far, shifts)]
         for condition, shift in passes:
             kernel(*pieces, condition, grad, q, k, v, shift, logsums, deltas, offsets, scale, causal, step)
 
