@@ -8,6 +8,7 @@ Elsewhere, a loop whose range can be checked before it gets a copy without those
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -20,6 +21,7 @@ from tilewright.ir.ops.memory import Allocate
 from tilewright.ir.program import Program
 from tilewright.ir.rewrite import Rewriter, prune, relabel
 from tilewright.transforms.checks.convergence import keep_converged
+from tilewright.transforms.checks.grouping import grouped
 from tilewright.transforms.checks.loop_ranges import LoopRange, is_within, loop_range, passes_throughout
 from tilewright.transforms.checks.narrowing import are_short, leave_unless, narrow
 from tilewright.transforms.checks.restartable import stretches
@@ -57,6 +59,7 @@ class _Cheapener(Rewriter):
         self._is_plain = False  # while an original is copied
         self._restart: Label | None = None  # while a hopeful copy is made
         self._polls = True
+        self._untested: list[Value] = []  # whether each check of a group passes
         self._settled: set[Check] = set()  # before their loop
         self._links: set[Op] = set()  # of their indices, which fit in 32 bits
         self._deferred: set[Check] = set()  # until their loop ends
@@ -64,14 +67,24 @@ class _Cheapener(Rewriter):
         self._all_passed: Value | None = None  # those checks, so far
 
     def inline(self, ops: Sequence[Op]) -> None:
+        if self._restart:
+            self._inline_hopefully(ops, self._restart)
+            return
         at = 0
         while at < len(ops):
-            stretch = None if self._restart or self._is_plain else self._stretches.get(ops[at])
+            stretch = None if self._is_plain else self._stretches.get(ops[at])
             if stretch:
                 self._twice(stretch, goes_on=stretch[-1] is not ops[-1] or ops is self.program.body.ops)
             else:
                 super().inline([ops[at]])
             at += len(stretch) if stretch else 1
+
+    def _inline_hopefully(self, ops: Sequence[Op], restart: Label) -> None:
+        for group in grouped(ops):
+            super().inline(group)
+            if self._untested:
+                leave_unless(self.builder, functools.reduce(self.builder.and_, self._untested), restart)
+                self._untested = []
 
     def _twice(self, stretch: Sequence[Op], *, goes_on: bool) -> None:
         builder, done = self.builder, Label()
@@ -119,18 +132,18 @@ class _Cheapener(Rewriter):
         if isinstance(op, Faulted) and not self._polls:
             return [builder.const(False, bool_)]
         if isinstance(op, Check | Require) and self._restart:
-            return self._hope(op, operands, self._restart)
+            return self._hope(op, operands)
         return super().rewrite(op, operands)
 
     def _link(self, op: Op, operands: list[Value]) -> Sequence[Value]:
         narrowed = [self.builder.cast(operand, int32) for operand in operands]
         return narrowed if op.kind == "cast" else super().rewrite(op, narrowed)
 
-    def _hope(self, op: Check | Require, operands: list[Value], restart: Label) -> list[Value]:
+    def _hope(self, op: Check | Require, operands: list[Value]) -> list[Value]:
         builder = self.builder
         self.hoped_for.add(op.site)
         if isinstance(op, Require):
-            leave_unless(builder, operands[0], restart)
+            self._untested.append(operands[0])
             return []
         index, limit, active = operands
         inside = is_within(builder, index, limit)
@@ -138,7 +151,7 @@ class _Cheapener(Rewriter):
         if op in self._deferred and self._all_passed:
             self._all_passed = builder.and_(self._all_passed, passes)
             return [inside]
-        leave_unless(builder, passes, restart)
+        self._untested.append(passes)
         return [builder.true() if active.constant else inside]
 
     def _loop(self, loop: For) -> Sequence[Value]:
