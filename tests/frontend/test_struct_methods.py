@@ -199,7 +199,7 @@ def through_a_helper(t):
     first, c = returned(c)
     copy = c
     copy.next(5)
-    return 10 * first + c.count
+    return 10 * first + c.count + 100 * (copy.count - c.count)
 
 
 @pytest.mark.parametrize(
@@ -209,7 +209,7 @@ def through_a_helper(t):
         (in_branches, [-90, 1111, 10, 1314]),
         (in_arguments, [7, 11, 15, 19]),
         (in_fields_and_memory, [1110, 3251, 6312, 10403]),
-        (through_a_helper, [11, 22, 33, 44]),
+        (through_a_helper, [511, 522, 533, 544]),
     ],
 )
 def test_a_method_changes_the_place_that_it_is_called_on(device, function, expected):
@@ -279,9 +279,11 @@ def in_a_comprehension(t, a):
     ("function", "words"),
     [
         (lambda t, a: a[t].bump(), "read-only"),
-        (lambda t, a: Careless(t).bump(), r"`Careless\(t\)` cannot be changed here"),
+        (lambda t, a: (lambda: a[t])().bump(), r"cannot be changed here(.|\n)*Put it in a variable"),
         (lambda t, a: (a[t],)[0].bump(), "a kernel cannot change"),
-        (in_a_comprehension, "`c` cannot be changed here"),
+        (in_a_comprehension, r"`c` cannot be changed here(.|\n)*Use a `for` statement"),
+        (lambda t, a: (lambda c: (lambda: c.bump())())(a[t]), r"nested function(.|\n)*Pass `c` in"),
+        (lambda t, a: ZERO.next(), "is a constant. Change a copy"),
         (lambda t, a: Careless.bump(a[t]), "`bump` changes `self`, and here the change would be lost"),
         (lambda t, a: functools.partial(a[t].bump)(), "`bump` changes `self`"),
         (lambda t, a: a[t].decorated(), "`decorated` changes `self`"),

@@ -13,7 +13,7 @@ import numpy as np
 
 from tilewright.dtypes import DType
 from tilewright.errors import CompileError
-from tilewright.frontend import calls, constants, library, pitfalls, structs
+from tilewright.frontend import calls, constants, copies, library, pitfalls, structs
 from tilewright.frontend.constants import MISSING, admit, admit_keywords
 from tilewright.frontend.control import Control
 from tilewright.frontend.frames import Closure, Frame, assigned_names
@@ -317,6 +317,7 @@ class Expressions(Control):
     def _generate(self, element: ast.expr, clauses: list[ast.comprehension], items: Sequence[Any]) -> Iterator[Any]:
         for item in items:
             self.assign(clauses[0].target, item)
+            copies.note_items(self.frame, clauses[0].target)
             if not all(library.in_python(bool, self.visit(condition)) for condition in clauses[0].ifs):
                 continue
             if len(clauses) == 1:

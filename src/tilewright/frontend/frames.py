@@ -90,9 +90,8 @@ class Frame:
     parent: Frame | None = None
     caller: Location | None = None
     receiver: str = ""  # in a struct's method, the name of `self`
-    parameters: frozenset[str] = frozenset()
     changed: list[str] = field(default_factory=list)  # a log of the variables whose parts have been assigned
-    not_to_lose: set[str] = field(default_factory=set)  # those of them that were changed by a method, or in one
+    not_to_lose: dict[str, CompileError] = field(default_factory=dict)  # arguments changed by a method, or in one
 
     def look_up(self, name: str, surroundings: Surroundings) -> Any:
         if name in self.variables:

@@ -50,7 +50,7 @@ def is_numba_s(holder: Any, name: str) -> bool:
     return isinstance(holder, ModuleType) and holder.__name__ == "numba.cuda" and name in _NUMBA_NAMES
 
 
-def _warn(message: str, advice: str, location: Location | None) -> None:
+def warn(message: str, advice: str, location: Location | None) -> None:
     assert location is not None
     warnings.warn_explicit(f"{message}. {advice}", UserWarning, location.file, location.line, registry=_WARNED)
 
@@ -67,7 +67,7 @@ def check_bound(index: Any, bound: ast.expr, frame: Frame, location: Location | 
         name, axis = size
         message = f"{name}.shape[{axis}] is the size of one piece of `{name}`, but this index counts through all pieces"
         advice = f"The tensor's size is {name}.whole_shape[{axis}]. Index the piece from 0 to {name}.extent[{axis}]."
-        _warn(message, f"{advice} {_GRID_STRIDE}", location)
+        warn(message, f"{advice} {_GRID_STRIDE}", location)
 
 
 def advice_on_assert(test: ast.expr, frame: Frame) -> str:
@@ -108,11 +108,12 @@ def _sole_values(function: ast.AST) -> dict[str, ast.expr]:
     nodes = list(ast.walk(function))
     stored = [node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)]
     assignments = (node for node in nodes if isinstance(node, ast.Assign))
-    pairs = (pair for node in assignments for target in node.targets for pair in _bindings(target, node.value))
+    pairs = (pair for node in assignments for target in node.targets for pair in bindings(target, node.value))
     return {name: value for name, value in pairs if stored.count(name) == 1}
 
 
-def _bindings(target: ast.expr, value: ast.expr) -> Iterator[tuple[str, ast.expr]]:
+def bindings(target: ast.expr, value: ast.expr) -> Iterator[tuple[str, ast.expr]]:
+    """Pair each name in an assignment's target with the expression that it gets."""
     if isinstance(target, ast.Name):
         yield target.id, value
     elif isinstance(target, ast.Tuple) and not any(isinstance(inner, ast.Starred) for inner in target.elts):
@@ -122,7 +123,7 @@ def _bindings(target: ast.expr, value: ast.expr) -> Iterator[tuple[str, ast.expr
             else [ast.Subscript(value, ast.Constant(i)) for i in range(len(target.elts))]
         )
         for inner, item in zip(target.elts, items, strict=False):
-            yield from _bindings(inner, item)
+            yield from bindings(inner, item)
 
 
 def check_literals(body: Region, exact: dict[Value, Any]) -> None:
@@ -140,4 +141,4 @@ def check_literals(body: Region, exact: dict[Value, Any]) -> None:
                 advice = (
                     f"Write tw.float64({number!r}), or give the decorator floats=tw.float64 if no operand is a float32."
                 )
-                _warn(message, advice, op.location)
+                warn(message, advice, op.location)

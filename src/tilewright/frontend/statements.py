@@ -8,7 +8,7 @@ from typing import Any
 
 from tilewright.dtypes import bool_, int64
 from tilewright.errors import CompileError
-from tilewright.frontend import constants, library, pitfalls, structs
+from tilewright.frontend import copies, library, pitfalls, structs
 from tilewright.frontend.counters import UnrollingPreferredError
 from tilewright.frontend.expressions import OPERATORS, WriteBack
 from tilewright.frontend.frames import (
@@ -67,9 +67,10 @@ class Statements(Places):
     def assign(self, target: ast.expr, value: Any) -> None:
         if isinstance(target, ast.Name):
             self.frame.variables[target.id] = value
+            copies.note_assignment(self.frame, target.id)
             _name_after_variable(value, target.id)
         elif isinstance(target, ast.Subscript | ast.Attribute):
-            self.place(target).write(value)
+            self.place(target).write(value, False)
         elif isinstance(target, ast.Tuple | ast.List):
             for inner, item in zip(target.elts, _unpack(target.elts, value), strict=True):
                 self.assign(inner.value if isinstance(inner, ast.Starred) else inner, item)
@@ -85,11 +86,13 @@ class Statements(Places):
         value = self.visit(node.value)
         for target in node.targets:
             self.assign(target, value)
+            copies.note_sources(self.frame, target, node.value)
         return True
 
     def AnnAssign(self, node: ast.AnnAssign) -> bool:
         if node.value is not None:
             self.assign(node.target, self.visit(node.value))
+            copies.note_sources(self.frame, node.target, node.value)
         return True
 
     def AugAssign(self, node: ast.AugAssign) -> bool:
@@ -99,12 +102,17 @@ class Statements(Places):
         if isinstance(old, In) and isinstance(node.target, ast.Subscript):
             old = old.load()
         operand, new = self.visit(node.value), NotImplemented
+        changed: list[Any] = []
         if method := structs.method(old, f"__i{function.__name__.rstrip('_')}__"):
             # It returns its `self`, and that result is what is assigned.
-            new = self.invoke(method, (place.read(), operand), {}, write_back=lambda changed: None)
+            new = self.invoke(method, (place.read(), operand), {}, write_back=changed.append)
         if new is NotImplemented:
             new = self.operate(function, old, operand)
-        place.write(new)
+        if isinstance(node.target, ast.Name) and not changed:
+            copies.check_change(self.frame, node.target, self.builder.location, by_method=False)
+            self.assign(node.target, new)
+        else:
+            place.write(new, bool(changed))
         return True
 
     def FunctionDef(self, node: ast.FunctionDef) -> bool:
@@ -119,16 +127,8 @@ class Statements(Places):
             if value is not None:
                 raise CompileError("a kernel cannot return a value", "Store it in a tw.Out parameter.")
             return self.jump(self.on_return, {})
-        self.refuse_lost_changes(value)
+        copies.check_result(self.frame, value)
         return self.jump(self.on_return, self.frame.variables | {_RETURNED: value})
-
-    def refuse_lost_changes(self, result: Any) -> None:
-        """In Python the caller would see what a method does to an argument. Here an argument is a copy."""
-        frame = self.frame
-        for name in sorted(frame.not_to_lose & frame.parameters - frame.local_names - {frame.receiver}):
-            if not any(item is frame.variables[name] for item in constants.contents(result)):
-                advice = f"Return `{name}`, and assign it in the caller. To change only a copy, write `copy = {name}`."
-                raise CompileError(f"`{name}` is a copy of the caller's value, so its change would be lost", advice)
 
     def Break(self, node: ast.Break) -> bool:
         return self.jump(self.on_break)
@@ -166,6 +166,7 @@ class Statements(Places):
         def trips() -> Iterator[None]:
             for item in library.items_of(iterable):
                 self.assign(node.target, item)
+                copies.note_items(self.frame, node.target)
                 yield
 
         if not isinstance(iterable, range | library.Span) or not iterable:
@@ -311,7 +312,9 @@ def run_function(
     body = [node.body] if isinstance(node, ast.Lambda) else node.body
     caller = compilation.builder.location if compilation.junctions else None
     frame = Frame(closure.source, closure.function, variables, frozenset(assigned_names(*body)), closure.parent, caller)
-    frame.parameters, frame.receiver = frozenset(variables), _receiver(closure, variables)
+    frame.receiver = _receiver(closure, variables)
+    if caller is not None:
+        copies.note_arguments(frame)
     function = Statements(compilation, frame)
 
     def whole(end: Junction) -> bool:
@@ -322,7 +325,7 @@ def run_function(
 
     if isinstance(node, ast.Lambda):
         result = function.visit(node.body)
-        function.refuse_lost_changes(result)
+        copies.check_result(frame, result)
     elif function.scope(whole) or not compilation.junctions:
         result = frame.variables.get(_RETURNED)
     else:
