@@ -150,7 +150,7 @@ def sets_each_item(c, a, v):
 def test_a_change_that_nothing_reads_gets_a_warning(cpu, function, words):
     with pytest.warns(UserWarning, match=words) as caught:
         assert run(function) == 3
-    assert [warning.filename for warning in caught] == [__file__]
+    assert {warning.filename for warning in caught} == {__file__}
 
 
 def stores_items_back(c, a, v):

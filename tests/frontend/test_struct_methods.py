@@ -1,5 +1,6 @@
 """A struct's methods are inlined like helpers, and what one assigns to `self` is never lost."""
 
+import dataclasses
 import functools
 import operator
 
@@ -294,13 +295,26 @@ def in_a_comprehension(t, a):
         (lambda t, a: (lambda c: c.bump())(a[t]), "`c` is a copy"),
         (assigns_a_property, "no field `ticket` to assign"),
         (lambda t, a: a[t] - 1, "no arithmetic on Careless.*such as __add__"),
-        (lambda t, a: THREE * None, "expected a tile or a number|unsupported operand"),
+        (lambda t, a: THREE * None, "expected a number|unsupported operand"),
         (lambda t, a: a[t].absent(), "has no attribute `absent`"),
     ],
 )
 def test_a_change_that_would_be_lost_is_refused(cpu, function, words):
     with pytest.raises(tw.CompileError, match=words):
         on_threads(function, 2, np.zeros(2, Careless.numpy))
+
+
+def test_a_dataclass_s_own_operators_do_not_count(cpu):
+    @struct
+    @dataclasses.dataclass(order=True)
+    class Pair:
+        a: tw.int32
+        b: tw.int32
+
+    for compare in (operator.eq, operator.ne, operator.lt):
+        with pytest.raises(tw.CompileError, match=r"no arithmetic on Pair.*__eq__"):
+            on_threads(lambda t, compare=compare: compare(Pair(t, 0), Pair(0, t)), 2)
+    assert on_threads(lambda t: Pair(t, 0) in (None,), 2).tolist() == [0, 0]
 
 
 @pytest.mark.parametrize(

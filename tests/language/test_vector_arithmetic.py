@@ -133,9 +133,45 @@ def test_vectors_are_reduced_and_scanned(device):
         (lambda u, v: u.astype(tw.float32), "name a vector type"),
         (lambda u, v: (u * v).sum(), "Python's sum"),
         (lambda u, v: u * 1j, "real numbers"),
-        (lambda u, v: u + (1, 2, 3), "expected a tile or a number"),  # noqa: RUF005
+        (lambda u, v: u + (1, 2, 3), r"not with a tuple(.|\n)*calling its type"),  # noqa: RUF005
+        (lambda u, v: (1, 2, 3) - u, "not with a tuple"),
+        (lambda u, v: u + None, "expected a number, not None"),
+        (lambda u, v: int3(u / 2), r"made of 3 values(.|\n)*To convert a vector, use astype"),
+        (lambda u, v: int3(u.x), r"made of 3 values(.|\n)*every component"),
+        (lambda u, v: int3((1, 2, 3)), r"made of 3 values(.|\n)*with a star"),
     ],
 )
 def test_mistakes_with_vectors(cpu, function, words):
     with pytest.raises(tw.CompileError, match=words):
         results(on_threads, [function], A, B, int3)
+
+
+def test_a_row_of_constant_length_unpacks(device):
+    @tw.thread_kernel(threads=4)
+    def turn(y: tw.Out, x: tw.In):
+        t = tw.this_block().rank
+        a, b, c = x[t, :3]
+        y[t] = int3(*x[t, :3]) * int3(c, a, b) + a.astype(int3)
+
+    @tw.thread_kernel(threads=1)
+    def whole_row(y: tw.Out, x: tw.In):
+        y[0] = int3(*x[0])
+
+    x, y = np.arange(12, dtype=np.int32).reshape(4, 3), tw.zeros(4, int3)
+    turn(y.partition(4), tw.tensor(x))
+    assert y.tolist() == (x * np.roll(x, 1, 1) + x[:, :1]).tolist()
+    with pytest.raises(tw.CompileError, match="must be a constant; slice it"):
+        whole_row(y.partition(1), tw.tensor(x))
+
+
+def test_comparing_a_vector_with_a_tuple_gets_a_warning(cpu):
+    @tw.thread_kernel(threads=2)
+    def compare(y: tw.Out):
+        t = tw.this_block().rank
+        v, items = int3(t, 0, 0), (0, 0, 0)
+        y[t] = (v == items) + 2 * all(v == v.dtype(*items))
+
+    y = tw.zeros(2, tw.int64)
+    with pytest.warns(UserWarning, match="a vector never equals a tuple"):
+        compare(y.partition(2))
+    assert y.tolist() == [2, 0]

@@ -25,7 +25,7 @@ def require_numeric(dtype: DType) -> DType:
         elif dtype.kind in ("int128", "char"):
             advice = "it can only be stored and copied"
         elif dtype.kind == "struct":
-            advice = "compute with its fields, or for a kernel give its class an operator, such as __add__"
+            advice = "compute with its fields, or for a kernel give its class an operator, such as __add__ or __eq__"
         else:
             advice = "compute with its parts"
         raise TypeError(f"there is no arithmetic on {dtype}; {advice}")

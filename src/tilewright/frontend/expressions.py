@@ -329,7 +329,7 @@ class Expressions(Control):
         items: list[Any] = []
         for node in nodes:
             if isinstance(node, ast.Starred):
-                items += library.items_of(self.visit(node.value))
+                items += library.unpacked(self.visit(node.value))
             else:
                 items.append(self.visit(node))
         return tuple(items)

@@ -13,11 +13,12 @@ import numpy as np
 
 from tilewright import dtypes
 from tilewright.errors import CompileError
-from tilewright.frontend import constants, structs
+from tilewright.frontend import constants, pitfalls, structs
 from tilewright.frontend.frames import MAX_UNROLLED_TRIPS
 from tilewright.language import complex_math, conversions, functions, operands, printing, trace
 from tilewright.language.tile import Tile
 from tilewright.language.vectors import componentwise
+from tilewright.language.windows import View
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -61,6 +62,16 @@ def items_of(iterable: Any) -> tuple[Any, ...]:
     return constants.admit(in_python(listed, iterable), "this item")
 
 
+def unpacked(iterable: Any) -> tuple[Any, ...]:
+    """Like `items_of`, but a row of a tensor is a sequence too, if its length is a constant."""
+    if not isinstance(iterable, View) or iterable.ndim != 1:
+        return items_of(iterable)
+    length = operands.known(iterable.shape[0])
+    if not isinstance(length, int):
+        raise TypeError(f"the length of this view of {iterable._name} must be a constant; slice it, as in x[i, :3]")
+    return tuple(iterable[i] for i in listed(range(length)))  # type: ignore[index]
+
+
 def listed(iterable: Any) -> tuple[Any, ...]:
     items = tuple(itertools.islice(iterable, MAX_UNROLLED_TRIPS + 1))
     if len(items) > MAX_UNROLLED_TRIPS:
@@ -98,6 +109,7 @@ def binary(function: Callable[[Any, Any], Any], a: Any, b: Any) -> Any:
     elif hasattr(a, "tiles") or hasattr(b, "tiles"):
         operands.require_numbers(a, b)
     elif (isinstance(a, Tile) or isinstance(b, Tile)) and function in (operator.eq, operator.ne):
+        pitfalls.check_equality(a, b, trace.current().builder.location)
         return function is operator.ne
     try:
         return in_python(function, a, b) if function is operator.add else compared(function, a, b)

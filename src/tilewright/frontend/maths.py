@@ -15,7 +15,6 @@ from tilewright.language import arithmetic, conversions, float_parts, functions,
 from tilewright.language.float_parts import float_type, in_wide, rounded
 from tilewright.language.functions import elementwise
 from tilewright.language.vectors import componentwise
-from tilewright.language.windows import View
 
 
 def _times(factor: float) -> Callable[[Any], Any]:
@@ -89,21 +88,11 @@ def _perm(n: Any, k: Any = None, name: str = "perm") -> Any:
     return elementwise("perm", *_in_64_bits(name, n, n if k is None else k))
 
 
-def _numbers(iterable: Any) -> tuple[Any, ...]:
-    """List what a function of a sequence is given. A row of a tensor is one too, if its length is a constant."""
-    if not isinstance(iterable, View) or iterable.ndim != 1:
-        return library.items_of(iterable)
-    length = operands.known(iterable.shape[0])
-    if not isinstance(length, int):
-        raise TypeError(f"the length of this view of {iterable._name} must be a constant; slice it, as in x[i, :3]")
-    return tuple(iterable[i] for i in library.listed(range(length)))  # type: ignore[index]
-
-
 def _on_sequences(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
     """Only a sequence's items tell whether it is a constant."""
 
     def call(*iterables: Any) -> Any:
-        sequences = tuple(map(_numbers, iterables))
+        sequences = tuple(map(library.unpacked, iterables))
         if len({len(sequence) for sequence in sequences}) > 1:
             lengths = " and ".join(str(len(sequence)) for sequence in sequences)
             raise ValueError(f"`{name}` needs sequences of one length, not {lengths}")
@@ -173,7 +162,7 @@ _OF_SEQUENCES: dict[str, Callable[..., Any]] = {
     "dist": _on_sequences("dist", _dist),
     "fsum": _on_sequences("fsum", lambda items: sums.fsum(*items)),
     "sumprod": _on_sequences("sumprod", _sumprod),
-    "prod": lambda items, start=1: library.fold(operator.mul, _numbers(items), start),
+    "prod": lambda items, start=1: library.fold(operator.mul, library.unpacked(items), start),
 }
 
 # As in `library`, the first serves calls with a run-time argument, and the second every call.

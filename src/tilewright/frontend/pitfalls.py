@@ -15,7 +15,7 @@ from tilewright.dtypes import float32
 from tilewright.errors import Location
 from tilewright.frontend.frames import Frame
 from tilewright.ir.core import Region, Value
-from tilewright.language import grid_indices
+from tilewright.language import grid_indices, operands
 from tilewright.language.views import Out
 from tilewright.language.windows import View
 
@@ -68,6 +68,12 @@ def check_bound(index: Any, bound: ast.expr, frame: Frame, location: Location | 
         message = f"{name}.shape[{axis}] is the size of one piece of `{name}`, but this index counts through all pieces"
         advice = f"The tensor's size is {name}.whole_shape[{axis}]. Index the piece from 0 to {name}.extent[{axis}]."
         warn(message, f"{advice} {_GRID_STRIDE}", location)
+
+
+def check_equality(a: Any, b: Any, location: Location | None) -> None:
+    """Warn of `v == (0, 0, 0)`, which is a constant."""
+    if any(map(operands.is_vector, (a, b))) and any(isinstance(x, tuple) for x in (a, b)):
+        warn("a vector never equals a tuple", "Compare it with a vector: `all(v == v.dtype(*items))`.", location)
 
 
 def advice_on_assert(test: ast.expr, frame: Frame) -> str:

@@ -361,7 +361,7 @@ def _name_after_variable(value: Any, name: str) -> None:
 
 
 def _unpack(targets: Sequence[ast.expr], value: Any) -> tuple[Any, ...]:
-    items = library.items_of(value)
+    items = library.unpacked(value)
     star = next((i for i, target in enumerate(targets) if isinstance(target, ast.Starred)), None)
     if star is not None and len(items) >= len(targets) - 1:
         end = len(items) - (len(targets) - 1 - star)

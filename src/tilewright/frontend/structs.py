@@ -32,7 +32,12 @@ def method(x: Any, name: str) -> FunctionType | None:
     """Get the function, if `x` is a struct with such a method. Static and class methods do not count."""
     x = as_value(x)
     found = member(x.dtype, name) if is_struct(x) else None
-    return found if isinstance(found, FunctionType) else None
+    return found if isinstance(found, FunctionType) and not _is_from_dataclass(found) else None
+
+
+def _is_from_dataclass(function: FunctionType) -> bool:
+    """The methods that `@dataclass` writes have no source to inline."""
+    return function.__code__.co_qualname.startswith("__create_fn__.")
 
 
 def setter(x: Any, name: str) -> Any:

@@ -57,7 +57,17 @@ def construct(dtype: DType, *values: Any, **named: Any) -> Tile:
         return astype(value, dtype)
     if takes_one_value and dtype.kind != "complex":
         raise TypeError(f"{wording.a(dtype)} is made from one value")
+    if dtype.kind == "vector" and dtype.count > 1 and len(values) == 1 and not named:
+        raise CompileError(f"{wording.a(dtype)} is made of {dtype.count} values", _advice_on_vector(values[0]))
     return _typed(from_parts(dtype, host_data.bind(dtype, values, named)))
+
+
+def _advice_on_vector(given: Any) -> str:
+    if operands.is_vector(given):
+        return "To convert a vector, use astype with the vector type: `v.astype(int3)`."
+    if operands.is_number(given):
+        return "To give every component one number, use astype with the vector type: `x.astype(float3)`."
+    return "Unpack a sequence or a row with a star: `float3(*x[i, :3])`."
 
 
 def from_parts(dtype: DType, values: Sequence[Any]) -> Tile:

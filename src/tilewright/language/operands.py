@@ -38,7 +38,10 @@ def name_of(x: Any) -> str:
 def require_numbers(*xs: Any) -> None:
     for x in xs:
         if not is_number(x):
-            trace.current()  # on the host, the mistake is to call this at all
+            # On the host this raises, because there the mistake is to call this at all.
+            if trace.current().program.threads:
+                advice = "Index it to read an element." if hasattr(x, "tiles") else ""
+                raise CompileError(f"expected a number, not {name_of(x)}", advice)
             advice = "Read a tile from it first, with load_like, load, tiles or gather." if hasattr(x, "tiles") else ""
             raise CompileError(f"expected a tile or a number, not {name_of(x)}", advice)
 

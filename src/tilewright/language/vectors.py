@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, cast
 
 from tilewright.dtypes import composites
+from tilewright.errors import CompileError
 from tilewright.language import composite, operands
 from tilewright.language.operands import is_vector
 from tilewright.language.tile import Tile
@@ -26,7 +27,11 @@ def componentwise(function: Function) -> Function:
 
 
 def _on_components(function: Callable[..., Any], xs: Sequence[Any]) -> Any:
-    count = composites.common_length([x.dtype for x in xs if is_vector(x)])
+    vectors = [x.dtype for x in xs if is_vector(x)]
+    if any(isinstance(x, tuple) for x in xs):
+        advice = "Make it a vector by calling its type, as in `v.dtype(*items)`."
+        raise CompileError("a vector combines with a vector or a number, not with a tuple", advice)
+    count = composites.common_length(vectors)
     columns = [x._leaves if is_vector(x) else (x,) * count for x in xs]
     results = [function(*row) for row in zip(*columns, strict=True)]
     if isinstance(results[0], tuple):
