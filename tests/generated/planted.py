@@ -35,7 +35,7 @@ from tilewright.ir import untyped
 from tilewright.safety.bounds import ranges, verdict
 from tilewright.safety.races import conflicts, walk
 from tilewright.simulator.errors import MachineError
-from tilewright.transforms.checks import cheapen, loop_ranges, narrowing, restartable
+from tilewright.transforms.checks import hopeful, loop_ranges, narrowing, restartable
 
 TARGETS = ["sm_90a", "sm_80", "all-checks"]
 MASK_KEEPS_RUNS = "self._alignment.of(op.mask).constant_along"
@@ -80,10 +80,10 @@ FAULTS = {
     "a range may end at its limit": Fault(loop_ranges.is_within, ".lt(", ".le(", 141, roam),
     "a range fits in 32 bits": Fault(loop_ranges._fits, "isinstance(value.op, Cast) and", "True or", 159, roam),
     "a restart may read its own writes": Fault(restartable._Footprint.then, "later.read -", "self.read -", 57, roam),
-    "a restart may repeat an atomic": Fault(restartable._footprint, "isinstance(op, Fallible)", "True", 285, roam),
+    "a restart may repeat an atomic": Fault(restartable._shared_by, "isinstance(op, Fallible)", "True", 285, roam),
     "a carried integer starts small": Fault(narrowing._Supposing._suppose, "not within", "False and within", 91, roam),
     "a carried integer stays small": Fault(narrowing._Supposing._confirm, "and passed and", "and False and", 14, roam),
-    "a deferred check is lost": Fault(cheapen._Cheapener._copy, "deferred and self._restart", "False", 46, roam),
+    "a deferred check is lost": Fault(hopeful.HopefulCopier._hope, "and_(self._extra", "or_(self._extra", 46, roam),
     "no barrier between accesses to an output": Fault(_Barriers._conflict, "a.memory == b.memory", "False", 1),
     "no barrier before reuse": Fault(_Barriers._conflict, "a.memory.per_warp == b.memory.per_warp", "False", 1),
     "no barrier in an exchange": Fault(exchange.convert, "scratch.barrier()", "pass", 17),

@@ -41,6 +41,7 @@ from tilewright.ir.program import Program
 from tilewright.ir.resources import MmaChoice
 from tilewright.ir.scheduled import ScheduledProgram
 from tilewright.transforms.checks.cheapen import Cheapened
+from tilewright.transforms.checks.restartable import obstacle_in
 
 _WIDE_ENOUGH = 8  # bytes in one thread's access, with which a kernel can reach the memory's bandwidth
 _FEW_ROWS = 16  # with which a product waits for memory, whatever its engine
@@ -176,14 +177,15 @@ def describe_thread_kernel(program: Program, cheapened: Cheapened, setting: Sett
     for access in uncoalesced(program, setting):
         text = f"neighbouring threads touch different rows of `{access.root.name}`, so accesses do not coalesce"
         remarks.limit(access, Cost.HALF, text)
+    loops = {check: op for op in program.body.walk() if op.is_loop for check in op.regions[0].find(Check)}  # innermost
     for check in program.body.find(Check):
         if check.site in cheapened.before_loop:
             remarks.note(check, "an index is checked once, before its loop")
         elif check in looped and check.site in cheapened.hoped_for:
             remarks.note(check, "an index is checked by one comparison in each trip")
         elif check in looped:
-            why = "its loop has a group operation or an atomic, or reads an array that it writes"
-            remarks.limit(check, Cost.TENTHS, f"an index is checked in full in each trip, since {why}")
+            why = obstacle_in(loops[check])
+            remarks.limit(check, Cost.TENTHS, f"an index is checked in full in each trip, since its loop {why}")
     _describe_common(program.body, setting, remarks, is_tiled=False)
 
 

@@ -14,7 +14,7 @@ from tilewright.ir.ops.values import Apply
 from tilewright.ir.program import Program
 from tilewright.ir.rewrite import Rewriter
 
-_WIDTH_MATTERS = ("popcount", "clz")
+WIDTH_MATTERS = ("popcount", "clz")
 
 
 def specialise(program: Program, kept: frozenset[int], narrow: set[Value]) -> Program:
@@ -73,7 +73,7 @@ class _Specialiser(Rewriter):
         narrowed = [builder.cast(operand, int32) if operand.dtype is int64 else operand for operand in operands]
         if isinstance(op, Arange):
             result = builder.shared(Arange(), int32, op.result.shape)
-        elif isinstance(op, (Apply, Reshape, Broadcast)) and op.kind not in _WIDTH_MATTERS:
+        elif isinstance(op, (Apply, Reshape, Broadcast)) and op.kind not in WIDTH_MATTERS:
             (result,) = super().rewrite(op, narrowed)
         else:
             return super().rewrite(op, operands)

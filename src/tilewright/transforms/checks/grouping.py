@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from tilewright.ir.core import Effect, Op
-from tilewright.ir.ops.faults import Fallible
+from tilewright.ir.ops.faults import Fallible, Faulted
 from tilewright.ir.ops.memory import Read
 
 
@@ -20,14 +20,14 @@ def grouped(ops: Sequence[Op]) -> Iterator[list[Op]]:
         if checks and (op.effects is Effect.NONE or isinstance(op, Read)):
             overtaken.append(op)
             continue
-        if isinstance(op, Fallible):
+        if is_test := isinstance(op, Fallible | Faulted):
             needed = _needed_by(op, overtaken)
             if not any(isinstance(each, Read) for each in needed):
                 checks += [*needed, op]
                 overtaken = [each for each in overtaken if each not in needed]
                 continue
         yield from (checks, *([each] for each in overtaken))
-        checks, overtaken = [op] if isinstance(op, Fallible) else [], []
+        checks, overtaken = [op] if is_test else [], []
         if not checks:
             yield [op]
     yield from (checks, *([each] for each in overtaken))

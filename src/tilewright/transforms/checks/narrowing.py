@@ -13,6 +13,7 @@ from tilewright.dtypes import int32, int64, unsigned
 from tilewright.ir.builder import Builder
 from tilewright.ir.core import Label, Op, Region, Type, Value
 from tilewright.ir.ops.control import AnyLoop, Control, Exit, For, If, Loop, Scope
+from tilewright.ir.ops.faults import Check
 from tilewright.ir.ops.memory import Read, Write
 from tilewright.ir.ops.values import Apply, LaunchArgument
 from tilewright.ir.program import Program
@@ -20,10 +21,10 @@ from tilewright.ir.rewrite import Rewriter
 from tilewright.ir.roots import Argument
 from tilewright.safety.bounds.intervals import Interval, are_disjoint, within
 from tilewright.safety.bounds.ranges import Ranges, any_launch
+from tilewright.safety.bounds.specialise import WIDTH_MATTERS
 
 _SMALL = -(2**30), 2**30 - 1  # so that the sum of two fits in 32 bits
 _KEEPS_MAGNITUDE = ("add", "sub", "cast", "minimum", "maximum", "where", "shr", "floordiv", "mul")
-_WIDTH_MATTERS = ("popcount", "clz")
 
 
 def leave_unless(builder: Builder, condition: Value, target: Label) -> None:
@@ -35,10 +36,10 @@ def leave_unless(builder: Builder, condition: Value, target: Label) -> None:
         builder.insert(If(condition, *sides, label))
 
 
-def are_short(builder: Builder, program: Program) -> Value:
+def _are_short(builder: Builder, program: Program) -> Value:
     """Whether every length is small that the program reads, or that gives its grid."""
     read = (op.which for op in program.body.find(LaunchArgument) if op.which.kind == "shape")
-    cut = (Argument("shape", x.name, i) for x in program.roots.values() for i, size in enumerate(x.piece or ()) if size)
+    cut = (x.length(i) for x in program.roots.values() for i, size in enumerate(x.piece or ()) if size)
     lengths = map(builder.argument, dict.fromkeys([*read, *cut]))
     return builder.le(functools.reduce(builder.or_, lengths, builder.const(0, int64)), _SMALL[1])
 
@@ -54,7 +55,7 @@ def narrow(program: Program, hopeful: Collection[Scope]) -> Program:
     while True:
         ranges = _Supposing(program, small, indices)
         if not ranges.refuted:
-            return _Narrower(hopeful, ranges).run(program)
+            return _Narrower(program, hopeful, ranges).run(program)
         small -= ranges.refuted
 
 
@@ -88,7 +89,7 @@ class _Supposing(Ranges):
         self._small, self._indices = small, indices
         self.refuted: set[Value] = set()
         self.tested: set[Value] = set()  # those that may not start small
-        super().__init__(program, _if_short, ())
+        super().__init__(program, _if_short, {check.site for check in program.body.find(Check)})
 
     def _on_loop(self, op: Loop) -> bool:
         self._suppose(op)
@@ -121,9 +122,9 @@ class _Supposing(Ranges):
 class _Narrower(Rewriter):
     """A narrow value is mapped to a cast of its 32 bits, which the builder undoes for each narrow user."""
 
-    def __init__(self, hopeful: Collection[Scope], ranges: _Supposing) -> None:
+    def __init__(self, program: Program, hopeful: Collection[Scope], ranges: _Supposing) -> None:
         super().__init__()
-        self.hopeful, self.ranges = hopeful, ranges
+        self.program, self.hopeful, self.ranges = program, hopeful, ranges
         self._restart: Label | None = None  # inside a hopeful copy
         self._slots: dict[Label, list[Type]] = {}
 
@@ -136,10 +137,12 @@ class _Narrower(Rewriter):
     def rewrite(self, op: Op, operands: list[Value]) -> Sequence[Value]:
         builder = self.builder
         if isinstance(op, Scope) and op in self.hopeful:
-            self._restart = op.label
-            results = super().rewrite(op, operands)
-            self._restart = None
-            return results
+            with builder.inside(Region()) as body:
+                leave_unless(builder, _are_short(builder, self.program), op.label)  # itself in 64 bits
+                self._restart = op.label
+                self.inline(op.body.ops)
+                self._restart = None
+            return builder.insert(Scope(body, op.label)).results
         if self._restart is None:
             return super().rewrite(op, operands)
         if isinstance(op, Exit) and op.target in self._slots:
@@ -153,7 +156,7 @@ class _Narrower(Rewriter):
 
     def _apply(self, op: Apply, operands: list[Value]) -> Value:
         wide = [value for value in (*op.inputs, op.result) if value.dtype is int64]
-        if all(map(self._is_narrow, wide)) and op.kind not in _WIDTH_MATTERS:
+        if all(map(self._is_narrow, wide)) and op.kind not in WIDTH_MATTERS:
             operands = [self.builder.cast(x, int32) if x.dtype is int64 else x for x in operands]
         return self.builder.apply(op.kind, *operands)
 

@@ -23,7 +23,7 @@ class _Footprint(NamedTuple):
     written: Memory = frozenset()
     cleared: Memory = frozenset()  # on every path
     size: int = 0
-    is_private: bool = True
+    shares: str = ""  # what of it other threads would notice twice, or wait for
 
     def then(self, later: _Footprint) -> _Footprint:
         return _Footprint(
@@ -31,12 +31,21 @@ class _Footprint(NamedTuple):
             self.written | later.written,
             self.cleared | later.cleared,
             self.size + later.size,
-            self.is_private and later.is_private,
+            self.shares or later.shares,
         )
 
     @property
-    def is_restartable(self) -> bool:
-        return self.is_private and self.read.isdisjoint(self.written) and self.size <= _MAX_OPS
+    def obstacle(self) -> str:
+        if self.shares:
+            return f"has {self.shares}"
+        if not self.read.isdisjoint(self.written):
+            return "reads an array that it writes"
+        return "is too long to compile twice" if self.size > _MAX_OPS else ""
+
+
+def obstacle_in(loop: Op) -> str:
+    """Say why a loop cannot be restarted."""
+    return _footprint(loop).obstacle
 
 
 def stretches(region: Region) -> Iterator[Sequence[Op]]:
@@ -46,11 +55,11 @@ def stretches(region: Region) -> Iterator[Sequence[Op]]:
     for op in region.ops:
         own = _footprint(op)
         total = total.then(own)
-        if total.is_restartable:
+        if not total.obstacle:
             run.append(op)
             continue
         yield from _trimmed(run)
-        run, total = ([op], own) if own.is_restartable else ([], _Footprint())
+        run, total = ([], _Footprint()) if own.obstacle else ([op], own)
         if not run:
             for inner in op.regions:
                 yield from stretches(inner)
@@ -63,18 +72,24 @@ def _trimmed(run: list[Op]) -> Iterator[Sequence[Op]]:
         yield run[: ends[-1] + 1]
 
 
-def _footprint(op: Op) -> _Footprint:
-    if isinstance(op, Read | Write | Allocate):
-        root = op.root
-        memory = frozenset([_identity(root)])
-        if isinstance(op, Allocate):
-            return _Footprint(written=memory, cleared=memory, size=1, is_private=root.space == "local")
-        is_private = not root.scope and not (root.unchecked and root.writable)
-        read, written = (memory, frozenset()) if isinstance(op, Read) else (frozenset(), memory)
-        return _Footprint(read, written, size=1, is_private=is_private)
+def _shared_by(op: Op) -> str:
+    if isinstance(op, Allocate):
+        return "" if op.root.space == "local" else "a `tw.shared`"
+    if isinstance(op, Read | Write):
+        return "an atomic or unchecked access" if op.root.scope or (op.root.unchecked and op.root.writable) else ""
     if isinstance(op, Faulted):
-        return _Footprint(size=1, is_private=op.voters <= 1)
-    total = _Footprint(size=1, is_private=isinstance(op, Fallible) or op.effects in (Effect.NONE, Effect.CONTROL))
+        return "a `while` that several threads must leave together" if op.voters > 1 else ""
+    is_private = isinstance(op, Fallible) or op.effects in (Effect.NONE, Effect.CONTROL)
+    return "" if is_private else "an atomic, a group operation or a `print`"
+
+
+def _footprint(op: Op) -> _Footprint:
+    total = _Footprint(size=1, shares=_shared_by(op))
+    if isinstance(op, Read | Write | Allocate):
+        memory = frozenset([_identity(op.root)])
+        if isinstance(op, Read):
+            return total._replace(read=memory)
+        return total._replace(written=memory, cleared=memory if isinstance(op, Allocate) else frozenset())
     for region in op.regions:
         inside = _Footprint()
         for inner in region.ops:

@@ -90,7 +90,7 @@ class GlobalMemory(OpPrinter):
         return _load(self.out, op, space, addresses, self.out.scalar(op.fill), is_ordered=op.root.writable)
 
     def _load_as_cpp(self, op: LoadGlobal) -> list[str]:
-        """NVRTC sees through no inline PTX, so only this lets it unroll the loop and start loads early as it likes."""
+        """With the address as C++ spells it, NVRTC can step a pointer, and unrolls as it would in plain CUDA."""
         out, vector = self.out, _Vector(op.result.dtype, op.width)
         word, count = vector.word, vector.word_count
         ctype = f"u{8 * vector.nbytes}" if count == 1 else f"{'uint' if word.size == 4 else 'ulonglong'}{count}"
