@@ -42,6 +42,7 @@ class Writer:
     def __init__(self, seed):
         self.random, self.lines, self.indices, self.count = random.Random(seed), [], [], 0
         self.may_share = seed % 3 == 0  # an atomic, or a read of the output, keeps a stretch from starting again
+        self.searches = ["search"] * 12 * (seed >= 1000)
 
     def choose(self, *options):
         return self.random.choice(options)
@@ -65,6 +66,7 @@ class Writer:
             self.lines.append("    " * depth + text)
 
         kinds = ["sum", "sum", "assign", "assign", "write", "push", "pop", "leave", "assert", *["share", "sweep"] * 2]
+        kinds += self.searches
         kind, variable = self.choose(*kinds, *["for", "for", "while", "if"] * (4 - depth)), self.choose("a", "b", "c")
         self.count += 1
         if kind == "for":
@@ -77,6 +79,17 @@ class Writer:
             start, index = self.choose(0, 0, 1, 30), self.choose(*CHAINS).format("k", self.name())
             line(f"for k in range({start}, {start} + ({self.name()} & 15)):")
             line(f"    total = total * 3 + wide[{self.choose(index, f'narrow[{index}]')}]")
+        elif kind == "search":
+            ends = self.choose(0, 0, 30, "max(a, 0)", "a"), self.choose("size", "size", "size + 1", "min(b, size)", "b")
+            line(f"size = wide.shape[0]; low, high, steps = tw.int64({ends[0]}) + t, {ends[1]}, 0")
+            line(f"while low {self.choose('<', '<', '<=')} high and steps < 7:")
+            line(f"    middle, steps = (low + high + {self.choose(0, 0, 1)}) // 2, steps + 1")
+            index = self.choose("middle", "middle", "size - 1 - middle", "low", "middle + 1")
+            line(f"    if wide[{index}] < {self.name()}:")
+            line(f"        low = middle + {self.choose(1, 1, 1, 0, -9)}")
+            line("    else:")
+            line(f"        high = middle + {self.choose(0, 0, 0, -1, 9)}")
+            line(f"{variable} = low")
         elif kind == "while":
             line(f"fuel{self.count} = 0")
             line(f"while fuel{self.count} < 4 and {self.name()} {self.choose('<', '!=', '>')} {self.name()}:")

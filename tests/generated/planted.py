@@ -35,7 +35,7 @@ from tilewright.ir import untyped
 from tilewright.safety.bounds import ranges, verdict
 from tilewright.safety.races import conflicts, walk
 from tilewright.simulator.errors import MachineError
-from tilewright.transforms.checks import hopeful, loop_ranges, narrowing, restartable
+from tilewright.transforms.checks import hopeful, induction, loop_ranges, restartable
 
 TARGETS = ["sm_90a", "sm_80", "all-checks"]
 MASK_KEEPS_RUNS = "self._alignment.of(op.mask).constant_along"
@@ -81,8 +81,10 @@ FAULTS = {
     "a range fits in 32 bits": Fault(loop_ranges._fits, "isinstance(value.op, Cast) and", "True or", 159, roam),
     "a restart may read its own writes": Fault(restartable._Footprint.then, "later.read -", "self.read -", 57, roam),
     "a restart may repeat an atomic": Fault(restartable._shared_by, "isinstance(op, Fallible)", "True", 285, roam),
-    "a carried integer starts small": Fault(narrowing._Supposing._suppose, "not within", "False and within", 91, roam),
-    "a carried integer stays small": Fault(narrowing._Supposing._confirm, "and passed and", "and False and", 14, roam),
+    "a carried integer starts small": Fault(induction.Induction._suppose, "not within", "False and within", 91, roam),
+    "a carried integer stays small": Fault(induction.Induction._confirm, "and not", "and False and", 14, roam),
+    "an index never turns back": Fault(induction.Induction._confirm_direction, "elif not", "elif False and", 1192, roam),
+    "a range test needs one end": Fault(induction.Induction._on_and, " and self._below(*pair)", "", 1036, roam),
     "a deferred check is lost": Fault(hopeful.HopefulCopier._hope, "and_(self._extra", "or_(self._extra", 46, roam),
     "no barrier between accesses to an output": Fault(_Barriers._conflict, "a.memory == b.memory", "False", 1),
     "no barrier before reuse": Fault(_Barriers._conflict, "a.memory.per_warp == b.memory.per_warp", "False", 1),

@@ -39,8 +39,10 @@ def test_generated_split_loops_agree(real_device, tmp_path):
 
 
 def test_generated_irregular_loops_agree(real_device, tmp_path):
-    name, count = ("cuda", 24) if real_device == "cuda" else ("sm_90a", 3)
-    assert "sometimes faulted" in [irregular.compare(seed, tmp_path, name) for seed in range(count)]
+    name, count = ("cuda", 8) if real_device == "cuda" else ("sm_90a", 1)
+    assert "sometimes faulted" in [
+        irregular.compare(seed, tmp_path, name) for seed in range(1000 - count, 1000 + count)
+    ]
 
 
 @pytest.mark.parametrize("fault", planted.FAULTS.values(), ids=list(planted.FAULTS))

@@ -182,7 +182,7 @@ def describe_thread_kernel(program: Program, cheapened: Cheapened, setting: Sett
         if check.site in cheapened.before_loop:
             remarks.note(check, "an index is checked once, before its loop")
         elif check in looped and check.site in cheapened.hoped_for:
-            remarks.note(check, "an index is checked by one comparison in each trip")
+            remarks.note(check, "an index is checked by one comparison in each trip, at most")
         elif check in looped:
             why = obstacle_in(loops[check])
             remarks.limit(check, Cost.TENTHS, f"an index is checked in full in each trip, since its loop {why}")

@@ -10,8 +10,8 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from tilewright.ir.core import Effect, Label, Op, Region, types_of
-from tilewright.ir.ops.control import Scope
+from tilewright.ir.core import Effect, Label, Op, Region, Value, types_of
+from tilewright.ir.ops.control import Loop, Scope
 from tilewright.ir.ops.faults import Fallible
 from tilewright.ir.program import Program
 from tilewright.ir.rewrite import Rewriter, prune, relabel
@@ -37,7 +37,8 @@ def cheapen_checks(program: Program) -> Cheapened:
     relabel(cheap.body)
     prune(cheap.body)
     if cheapener.hopeful:
-        cheap = keep_converged(narrow(cheap, cheapener.hopeful), {scope.label for scope in cheapener.hopeful})
+        cheap = narrow(cheap, cheapener.hopeful, cheapener.trip_tests)
+        cheap = keep_converged(cheap, {scope.label for scope in cheapener.hopeful})
     return Cheapened(cheap, cheapener.before_loop, cheapener.hoped_for)
 
 
@@ -46,6 +47,7 @@ class _Cheapener(LoopCopier):
         super().__init__()
         self.hopeful: list[Scope] = []
         self.hoped_for: set[int] = set()
+        self.trip_tests: dict[Value, Loop] = {}
         self._stretches = {stretch[0]: stretch for stretch in stretches(program.body)}
         self._terminators = {region.ops[-1] for op in program.body.walk() for region in op.regions}
 
@@ -79,3 +81,4 @@ class _Cheapener(LoopCopier):
             plain.inline([op for op in stretch if op.effects is Effect.NONE])
         self.before_loop |= hopeful.before_loop
         self.hoped_for |= hopeful.hoped_for
+        self.trip_tests |= hopeful.trip_tests

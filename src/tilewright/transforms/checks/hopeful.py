@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 from tilewright.dtypes import bool_
 from tilewright.ir.builder import Builder
-from tilewright.ir.core import Label, Op, Region, Value, types_of
+from tilewright.ir.core import Label, Op, Region, Value
 from tilewright.ir.ops.control import AnyLoop, Exit, For, If, Loop, escapes
 from tilewright.ir.ops.faults import Check, Faulted, Require
 from tilewright.transforms.checks.grouping import grouped
@@ -26,10 +26,11 @@ class HopefulCopier(LoopCopier):
         super().__init__(builder)
         self.mapped, self.restart = mapped, Label()
         self.hoped_for: set[int] = set()  # the sites that only compare
+        self.trip_tests: dict[Value, Loop] = {}
         self._untested: list[Value] = []  # whether each check of a group passes
         self._deferred: dict[Check, Label] = {}  # until that loop ends
         self._extra: dict[Label, Value] = {}  # a `for` loop's deferred checks so far, or a `while` loop's trips
-        self._while_loops: list[Label] = []
+        self._while_loops: list[tuple[Label, list[Value]]] = []  # each with the tests of its trips
 
     def inline(self, ops: Sequence[Op]) -> None:
         for group in grouped([op for op in ops if not (self._while_loops and _only_leaves_after_a_fault(op))]):
@@ -45,7 +46,9 @@ class HopefulCopier(LoopCopier):
         if isinstance(op, Exit) and op.target in self._extra:
             return builder.exit(op.target, [*operands, self._extra[op.target]]).results
         if isinstance(op, Faulted) and self._while_loops:  # or else its loop is round the stretch
-            self._untested.append(builder.lt(self._extra[self._while_loops[-1]], MAX_TRIPS))
+            label, tests = self._while_loops[-1]
+            tests.append(builder.lt(self._extra[label], MAX_TRIPS))
+            self._untested.append(tests[-1])
             return [builder.const(False, bool_)]
         if isinstance(op, Check | Require) and op not in self.settled:
             return self._hope(op, operands)
@@ -69,13 +72,14 @@ class HopefulCopier(LoopCopier):
     def _count_trips(self, loop: Loop, operands: list[Value]) -> Sequence[Value]:
         builder = self.builder
         initial = [*operands, builder.const(0)]
-        self._while_loops.append(loop.label)
+        self._while_loops.append((loop.label, []))
         with builder.inside(Region([Value(*value.type) for value in initial])) as body:
             self.mapped.update(zip(loop.carried, body.params, strict=False))
             self.fill(loop, [builder.add(body.params[-1], 1)])
-        self._while_loops.pop()
         builder.location = loop.location
-        return builder.insert(Loop(initial, body, loop.label), types_of(loop.results)).results
+        copy = builder.insert(Loop(initial, body, loop.label))
+        self.trip_tests.update(dict.fromkeys(self._while_loops.pop()[1], copy))
+        return []
 
     def versions_of(self, loop: For) -> Sequence[Value]:
         certain = _made_in_every_trip(loop)

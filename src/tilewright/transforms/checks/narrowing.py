@@ -1,30 +1,23 @@
-"""Computes in 32 bits what a hopeful copy's checks keep small, such as the two ends of a binary search.
+"""Computes in 32 bits what a hopeful copy's checks keep small, and drops the tests that cannot fail.
 
-Each carried integer is supposed small, until some trip might make it large. Where one may not start small, the copy
-tests that before the loop. It also tests that the tensors are short.
+Both rest on `induction`. So the copy first tests that the tensors are short, and before a loop that it starts small.
 """
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from tilewright.dtypes import int32, int64, unsigned
 from tilewright.ir.builder import Builder
 from tilewright.ir.core import Label, Op, Region, Type, Value
 from tilewright.ir.ops.control import AnyLoop, Control, Exit, For, If, Loop, Scope
-from tilewright.ir.ops.faults import Check
-from tilewright.ir.ops.memory import Read, Write
 from tilewright.ir.ops.values import Apply, LaunchArgument
 from tilewright.ir.program import Program
 from tilewright.ir.rewrite import Rewriter
-from tilewright.ir.roots import Argument
-from tilewright.safety.bounds.intervals import Interval, are_disjoint, within
-from tilewright.safety.bounds.ranges import Ranges, any_launch
+from tilewright.safety.bounds.intervals import within
 from tilewright.safety.bounds.specialise import WIDTH_MATTERS
-
-_SMALL = -(2**30), 2**30 - 1  # so that the sum of two fits in 32 bits
-_KEEPS_MAGNITUDE = ("add", "sub", "cast", "minimum", "maximum", "where", "shr", "floordiv", "mul")
+from tilewright.transforms.checks.induction import SMALL, Induction, induce, range_test
 
 
 def leave_unless(builder: Builder, condition: Value, target: Label) -> None:
@@ -41,90 +34,21 @@ def _are_short(builder: Builder, program: Program) -> Value:
     read = (op.which for op in program.body.find(LaunchArgument) if op.which.kind == "shape")
     cut = (x.length(i) for x in program.roots.values() for i, size in enumerate(x.piece or ()) if size)
     lengths = map(builder.argument, dict.fromkeys([*read, *cut]))
-    return builder.le(functools.reduce(builder.or_, lengths, builder.const(0, int64)), _SMALL[1])
+    return builder.le(functools.reduce(builder.or_, lengths, builder.const(0, int64)), SMALL[1])
 
 
-def _if_short(which: Argument) -> Interval | None:
-    return (0, _SMALL[1]) if which.kind == "shape" else any_launch(which)
-
-
-def narrow(program: Program, hopeful: Collection[Scope]) -> Program:
-    loops = [loop for copy in hopeful for loop in copy.body.find(AnyLoop)]
-    small = {value for loop in loops for value in loop.carried if value.dtype is int64}
-    indices = _indices(program.body)
-    while True:
-        ranges = _Supposing(program, small, indices)
-        if not ranges.refuted:
-            return _Narrower(program, hopeful, ranges).run(program)
-        small -= ranges.refuted
-
-
-def _indices(body: Region) -> set[Value]:
-    """The values that are about as large as some index, and so are worth testing for being small."""
-    sources: dict[Value, list[Value]] = {}
-    targets = {op.label: op for op in body.find(Control)}
-    for jump in body.find(Exit):
-        target = targets[jump.target]
-        for at, value in enumerate(jump.values):
-            sources.setdefault(target.slots[at], []).append(value)
-    for loop in body.find(AnyLoop):
-        for carried, initial in zip(loop.carried, loop.initial, strict=True):
-            sources.setdefault(carried, []).append(initial)
-        sources.update({result: [carried] for result, carried in zip(loop.results, loop.carried, strict=False)})
-    pending = [x for op in body.walk() if isinstance(op, Read | Write) for x in op.coordinates]
-    found = set()
-    while pending:
-        if (value := pending.pop()) not in found:
-            found.add(value)
-            pending += value.op.operands if value.op.kind in _KEEPS_MAGNITUDE else sources.get(value, [])
-    return found
-
-
-class _Supposing(Ranges):
-    """The ranges, if the `small` carried values are so at the start of each trip. They hold only if none is refuted."""
-
-    longest = _SMALL[1]
-
-    def __init__(self, program: Program, small: set[Value], indices: set[Value]) -> None:
-        self._small, self._indices = small, indices
-        self.refuted: set[Value] = set()
-        self.tested: set[Value] = set()  # those that may not start small
-        super().__init__(program, _if_short, {check.site for check in program.body.find(Check)})
-
-    def _on_loop(self, op: Loop) -> bool:
-        self._suppose(op)
-        super()._on_loop(op)
-        self._confirm(op)
-        return False
-
-    def _on_for(self, op: For) -> None:
-        self._suppose(op)
-        super()._on_for(op)
-        self._confirm(op)
-        self.found.update(
-            {x: _SMALL for x, carried in zip(op.results, op.carried, strict=True) if carried in self._small}
-        )
-
-    def _suppose(self, loop: AnyLoop) -> None:
-        for carried, initial in zip(loop.carried, loop.initial, strict=True):
-            if carried in self._small:
-                self.found[carried] = _SMALL
-                if not within(self.of(initial), _SMALL):
-                    is_likely = carried in self._indices and not are_disjoint(self.of(initial), _SMALL)
-                    (self.tested if is_likely else self.refuted).add(carried)
-
-    def _confirm(self, loop: AnyLoop) -> None:
-        for carried, passed in zip(loop.carried, self._exit_ranges.get(loop.label, ()), strict=False):
-            if carried in self._small and passed and not within(passed, _SMALL):
-                self.refuted.add(carried)
+def narrow(program: Program, hopeful: Collection[Scope], trip_tests: Mapping[Value, Loop]) -> Program:
+    ranges = induce(program, hopeful)
+    needless = ranges.passing | {test.op for test, loop in trip_tests.items() if loop in ranges.ending}
+    return _Narrower(program, hopeful, ranges, needless).run(program)
 
 
 class _Narrower(Rewriter):
     """A narrow value is mapped to a cast of its 32 bits, which the builder undoes for each narrow user."""
 
-    def __init__(self, program: Program, hopeful: Collection[Scope], ranges: _Supposing) -> None:
+    def __init__(self, program: Program, hopeful: Collection[Scope], ranges: Induction, needless: set[Op]) -> None:
         super().__init__()
-        self.program, self.hopeful, self.ranges = program, hopeful, ranges
+        self.program, self.hopeful, self.ranges, self.needless = program, hopeful, ranges, needless
         self._restart: Label | None = None  # inside a hopeful copy
         self._slots: dict[Label, list[Type]] = {}
 
@@ -150,6 +74,8 @@ class _Narrower(Rewriter):
             return builder.exit(op.target, list(cast)).results
         if isinstance(op, Control):
             return self._control(op, operands, self._restart)
+        if op in self.needless:
+            return [builder.true()]
         if isinstance(op, Apply):
             return [builder.cast(self._within(op) or self._apply(op, operands), op.result.dtype)]
         return super().rewrite(op, operands)
@@ -163,13 +89,10 @@ class _Narrower(Rewriter):
     def _within(self, op: Apply) -> Value | None:
         """`0 <= index and index < limit` is one unsigned comparison, if the limit is not negative."""
         builder = self.builder
-        match op.kind, *(x.op for x in op.inputs):
-            case "and", Apply(kind="le", inputs=[zero, index]), Apply(kind="lt", inputs=[same, limit]):
-                if zero.constant == 0 and same is index and index.dtype is int64 and self.ranges.of(limit)[0] >= 0:
-                    dtype = int32 if self._is_narrow(index) and self._is_narrow(limit) else int64
-                    pair = (builder.cast(self.mapped[x], dtype) for x in (index, limit))
-                    return builder.lt(*(builder.cast(x, unsigned(dtype.size)) for x in pair))
-        return None
+        if not (pair := range_test(op)) or pair[0].dtype is not int64 or self.ranges.of(pair[1])[0] < 0:
+            return None
+        dtype = int32 if all(map(self._is_narrow, pair)) else int64
+        return builder.lt(*(builder.cast(builder.cast(self.mapped[x], dtype), unsigned(dtype.size)) for x in pair))
 
     def _control(self, op: Control, operands: list[Value], restart: Label) -> list[Value]:
         builder = self.builder
@@ -178,8 +101,8 @@ class _Narrower(Rewriter):
         if isinstance(op, AnyLoop):
             for carried, initial in zip(op.carried, op.initial, strict=True):
                 if carried in self.ranges.tested:
-                    distance = builder.cast(builder.sub(self.mapped[initial], _SMALL[0]), unsigned(8))
-                    leave_unless(builder, builder.le(distance, _SMALL[1] - _SMALL[0]), restart)
+                    distance = builder.cast(builder.sub(self.mapped[initial], SMALL[0]), unsigned(8))
+                    leave_unless(builder, builder.le(distance, SMALL[1] - SMALL[0]), restart)
             bounds = [x.type for x in op.deciding]
             if isinstance(op, For) and all(map(self._is_narrow, op.deciding)) and abs(op.step) < 2**31:
                 bounds = [(int32, ())] * 2
