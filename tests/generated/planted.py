@@ -83,7 +83,7 @@ FAULTS = {
     "a restart may repeat an atomic": Fault(restartable._shared_by, "isinstance(op, Fallible)", "True", 285, roam),
     "a carried integer starts small": Fault(induction.Induction._suppose, "not within", "False and within", 91, roam),
     "a carried integer stays small": Fault(induction.Induction._confirm, "and not", "and False and", 14, roam),
-    "an index never turns back": Fault(induction.Induction._confirm_direction, "elif not", "elif False and", 1192, roam),
+    "an index cannot turn": Fault(induction.Induction._confirm_direction, "elif not", "elif False and", 1192, roam),
     "a range test needs one end": Fault(induction.Induction._on_and, " and self._below(*pair)", "", 1036, roam),
     "a deferred check is lost": Fault(hopeful.HopefulCopier._hope, "and_(self._extra", "or_(self._extra", 46, roam),
     "no barrier between accesses to an output": Fault(_Barriers._conflict, "a.memory == b.memory", "False", 1),
