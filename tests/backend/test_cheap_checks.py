@@ -76,7 +76,8 @@ def test_explain_says_how_each_check_in_a_loop_is_made(nvrtc):
     assert "checked once, before its loop" in sums and "by one comparison" in sums and "in full" not in sums
     counts = row_counts.using(grid=1).explain(tw.zeros(50, tw.int32), *given)
     assert "checked once, before its loop" in counts and "in full in each trip, since its loop has an atomic" in counts
-    assert "by one comparison" in first_at_least.explain(tw.zeros(32, tw.int64).partition(32), tw.arange(50), 60)
+    search = first_at_least.explain(tw.zeros(32, tw.int64).partition(32), tw.arange(50), 60)
+    assert "by one comparison" in search and "memory's latency" in search.splitlines()[1]
 
 
 def test_loops_over_ranges_from_data(device):

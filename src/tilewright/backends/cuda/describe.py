@@ -23,7 +23,7 @@ from tilewright.backends.cuda.target import VECTOR_BYTES, Target
 from tilewright.backends.cuda.unpadded import describe_layout, extents, operand_shape, real_shape
 from tilewright.errors import Location
 from tilewright.ir.core import Effect, Op, Region, Shape, Value
-from tilewright.ir.ops.control import For
+from tilewright.ir.ops.control import For, Loop
 from tilewright.ir.ops.faults import Check
 from tilewright.ir.ops.memory import Atomic, Gather, Load, MemoryAccess, Read, Store, Write
 from tilewright.ir.ops.scheduled import (
@@ -186,6 +186,10 @@ def describe_thread_kernel(program: Program, cheapened: Cheapened, setting: Sett
         elif check in looped:
             why = obstacle_in(loops[check])
             remarks.limit(check, Cost.TENTHS, f"an index is checked in full in each trip, since its loop {why}")
+    reads = (read for loop in program.body.find(Loop) for read in loop.body.find(Read) if read.root.array is None)
+    if waited_for := next(reads, None):
+        text = f"memory's latency, since each trip of a `while` waits for `{waited_for.root.name}`"
+        remarks.limit(waited_for, Cost.PERCENTS, text)
     _describe_common(program.body, setting, remarks, is_tiled=False)
 
 
