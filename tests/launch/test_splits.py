@@ -119,6 +119,33 @@ def test_a_size_of_none_gives_a_piece_for_each_segment(device, offsets):
     assert (y[offsets[-1] :].numpy() == -1).all()
 
 
+def mark_first(y: tw.Out, count: tw.Atomic, numbers: tw.In):
+    if count is not None:
+        count.add(0, 1)
+    if count is None or y.extent[0] > 0:
+        y[0] = numbers[y.segment]
+
+
+@pytest.mark.parametrize("kernel", [tw.kernel(mark_first), tw.thread_kernel(threads=1)(mark_first)])
+def test_an_empty_segment_s_block_runs_only_if_it_can_write(device, kernel):
+    """The last segment has no number, which is no fault if its block does not look for one."""
+    for count in (None, tw.zeros(1, tw.int32)):
+        y = tw.zeros(4, tw.int64)
+        kernel(y.partition((None,), splits=tw.tensor([0, 2, 2, 4, 4])), count, tw.tensor([1, 2, 3]))
+        assert y.tolist() == [1, 0, 3, 0]
+    assert count.tolist() == [4]
+
+
+def test_a_skipped_block_does_not_read_its_empty_piece(device):
+    @tw.kernel
+    def bump(y: tw.Out):
+        y[0] += 1
+
+    y = tw.zeros(3)
+    bump(y.partition((None,), splits=tw.tensor([0, 0, 2, 3, 3])))
+    assert y.tolist() == [1, 0, 1]
+
+
 def test_wrong_segments_stop_an_unsplit_output(device):
     y, sums, x = (tw.zeros((rows, 4), tw.int64) for rows in (9, 2, 9))
     seen, offsets = peek(sums), tw.tensor([0, 4, 10])

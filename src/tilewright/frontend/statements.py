@@ -55,7 +55,7 @@ class Statements(Places):
             self.compilation.depth -= 1
 
     def skip_if_idle(self) -> None:
-        """A block runs nothing if it is a spare one of a partition with splits, or if splits or rows are wrong."""
+        """A block runs nothing if splits leave it nothing to write, or if splits or rows are wrong."""
         idle = is_idle([x for x in self.frame.variables.values() if isinstance(x, Out)])
         if idle is not False:
             self.branch(idle, lambda: self.jump(self.on_return, {}))

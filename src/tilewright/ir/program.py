@@ -51,6 +51,13 @@ class Program:
         return frozenset(op.site for op in self.body.find(Fallible))
 
     @property
+    def skips_empty_pieces(self) -> bool:
+        """Whether a block runs nothing if all its pieces are empty: it is a spare one, or has nothing to write."""
+        written = [root for root in self.roots.values() if root.writable]
+        outputs = [root for root in written if root.piece is not None]
+        return bool(outputs) and (all(root.splits for root in written) or all(x.has_spare_blocks for x in outputs))
+
+    @property
     def tables(self) -> dict[str, Table]:
         """The constant tables that the body reads, by their roots' names."""
         roots = (getattr(op, "root", None) for op in self.body.walk())

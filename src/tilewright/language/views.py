@@ -326,11 +326,11 @@ def grid_shape() -> tuple[Any, ...]:
 
 
 def is_idle(outputs: Sequence[Out]) -> Any:
-    """Whether this block must run nothing: an output's splits or rows are wrong, or it has no piece of any output."""
+    """Whether this block must run nothing: an output's splits or rows are wrong, or all its pieces are empty."""
     idle: Any = False
     for output in outputs:
         idle |= output._is_wrong
-    if outputs and all(output._root.has_spare_blocks for output in outputs):
+    if trace.current().program.skips_empty_pieces:
         idle |= sum(output.extent[0] for output in outputs) == 0
     return idle
 

@@ -18,7 +18,7 @@ from tilewright.ir.rewrite import Rewriter, has_effect
 
 def skips_to_masks(program: Program) -> Program:
     ops = list(program.body.walk())
-    if not any(map(_is_skip, ops)) or any(root.has_spare_blocks for root in program.roots.values()):
+    if not any(map(_is_skip, ops)) or program.skips_empty_pieces:  # the proofs may rest on a piece's not being empty
         return program
     if any(op.is_loop or isinstance(op, Dot) or (has_effect(op) and not isinstance(op, Store | Atomic)) for op in ops):
         return program

@@ -58,7 +58,7 @@ class DryRun:
     def __init__(self, program: Program, sites: Collection[int]) -> None:
         self._program = program
         checks = {op for op in _checks_without_memory(program.body, set()) if op.site in sites} if sites else set()
-        if any(root.has_spare_blocks for root in program.roots.values()):  # a corner block may not run
+        if program.skips_empty_pieces:  # a corner block may not run
             checks = {op for op in checks if program.sites[op.site].kind == "shape"}
         self._relevant = needed(program.body, checks.__contains__)[0] if checks else set()
         # Other blocks are skipped only if the launch's splits or rows are wrong, which is a fault as well.
