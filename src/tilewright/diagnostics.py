@@ -12,15 +12,18 @@ import numpy as np
 from tilewright.dtypes import DType
 from tilewright.errors import BoundsError, Location, OwnershipError, describe
 
+SiteKind = Literal["bounds", "shape", "assert", "entry", "repeat"]
+
 
 @dataclass(frozen=True, slots=True)
 class Site:
     """A check. `message` is a format string that may use the first two numbers which a failure reports.
 
-    An assert has its `text` instead, whose run-time values are the numbers after those.
+    An assert has its `text` instead, whose run-time values are the numbers after those. So do "entry" and "repeat",
+    the checks of a partition's indices and offsets, whose line and block are the library's and so are not shown.
     """
 
-    kind: Literal["bounds", "shape", "ownership", "assert"]
+    kind: SiteKind
     message: str
     location: Location | None
     advice: str = ""
@@ -31,8 +34,10 @@ class Site:
         message = self.text.render_bits(shown) if self.text else self.message.format(first, second, last=second - 1)
         if self.kind == "shape":
             return ValueError(describe(message, self.location, self.advice))
-        if self.kind == "ownership":
-            return OwnershipError(message)
+        if self.kind == "entry":
+            return BoundsError(message, self.advice)
+        if self.kind == "repeat":
+            return OwnershipError(describe(message, None, self.advice))
         place = "block " + (", ".join(map(str, block)) if block else "0")
         if thread is not None:
             place += f", thread {thread}"

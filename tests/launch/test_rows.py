@@ -208,7 +208,9 @@ def test_each_way_to_check_takes_distinct_indices_and_no_others(real_device, cou
         spoilt, out = rows.copy(), tw.zeros(limit, tw.int32)
         spoilt[np.flatnonzero(rows < 0)[-1]], seen = wrong, peek(out)
         indices, values = tw.tensor(spoilt), tw.tensor(k)
-        with raising_at_the_end(error, f"row index {wrong} is"):
+        places = "|".join(map(str, np.flatnonzero(spoilt == wrong)))
+        why = f"must be at least 0 and below {limit}," if error is tw.BoundsError else "is repeated.*\n.*sum.*tw.Atomic"
+        with raising_at_the_end(error, f"^the row index {wrong}, at entry ({places}), {why}"):
             put(out.partition(256, rows=indices), values)
         assert not seen.any()
 
@@ -219,17 +221,21 @@ def test_the_checks_for_many_indices_as_they_are_compiled(device, monkeypatch, l
     rows = np.maximum(chosen(30, 40) * (limit // 40), -1)
     assert np.array_equal(tw.distinct(tw.tensor(rows), limit)._table.numpy() - 2, rows)
     repeated = tw.tensor([*rows, rows.max()])
-    with raising_at_the_end(tw.OwnershipError, f"{rows.max()} is repeated"):
+    with raising_at_the_end(tw.OwnershipError, f"{rows.max()}, at entry ({rows.argmax()}|30), is repeated"):
         table = tw.distinct(repeated, limit)._table
     table._storage.damage.clear()
     assert not table.numpy().any()
+    outside = tw.tensor([*rows, -7])
+    with raising_at_the_end(tw.BoundsError, "index -7, at entry 30,"):
+        tw.distinct(outside, limit)
 
 
 @pytest.mark.parametrize("index", [np.uint64(2**64 - 1), np.int64(2**32 + 1), np.int64(2**63 - 1), np.uint8(255)])
 def test_no_index_wraps_into_range(real_device, index):
-    with pytest.raises(tw.BoundsError, match="neither -1 nor below 4"):
+    with pytest.raises(tw.BoundsError, match=f"index {index}, at entry 0, .* below 4, .* no row\n.*`limit`") as caught:
         tw.distinct(tw.tensor(np.array([index])), 4)
         tw.synchronize()
+    assert caught.value.location is None  # it would be the library's
 
 
 @pytest.mark.parametrize("size", [1, 4])
@@ -237,7 +243,7 @@ def test_wrong_rows_stop_every_output_of_a_launch(device, size):
     outputs = [tw.zeros((5, 8), dtype) for dtype in (tw.int32, tw.int32, tw.bool)]
     seen, k = list(map(peek, outputs)), tw.ones((5, 8), tw.int32)
     indices = tw.tensor([3, 0, 1, -1, 3])
-    with raising_at_the_end(tw.OwnershipError, "index 3 is repeated"):
+    with raising_at_the_end(tw.OwnershipError, "index 3, at entry [04], is repeated"):
         swap(outputs[0].partition((size, 8), rows=indices), *(x.partition((size, 8)) for x in outputs[1:]), k)
     assert not any(x.any() for x in seen)
 
@@ -295,7 +301,7 @@ def test_a_replay_on_wrong_indices_does_not_use_the_last_replay_s(real_device, c
         put(out.partition(1024, rows=indices), k)
     graph.replay()
     indices[1], k[...] = 0, 2
-    with pytest.raises(tw.OwnershipError, match="index 0 is repeated"):
+    with pytest.raises(tw.OwnershipError, match="index 0, at entry [01], is repeated"):
         graph.replay()
         tw.synchronize()
     assert (seen[:count] == 1).all()

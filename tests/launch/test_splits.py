@@ -46,19 +46,33 @@ def test_many_segments_and_a_foreign_output(cpu):
 LATE_DESCENT = [0] * 300 + [5, 4, 8]
 
 
-@pytest.mark.parametrize("offsets", [[0, 6, 5, 8], [0, 9], [-1, 8], [0, 2**62, 8], [0, 7], [1, 8], LATE_DESCENT])
-def test_splits_that_do_not_ascend_from_end_to_end_write_nothing(device, offsets):
+@pytest.mark.parametrize(
+    ("offsets", "words"),
+    [
+        ([0, 6, 5, 8], "entry 2 of the offsets is 5, which is less than the 6 before it"),
+        ([0, 9], "entry 1 of the offsets is 9, which is past the end, 8"),
+        ([-1, 8], "start at -1, not 0"),
+        ([0, 2**62, 8], f"entry 1 of the offsets is {2**62}, which is past"),
+        ([0, 7], "end at 7, not 8\n.*padded=True"),
+        ([1, 8], "start at 1, not 0"),
+        (LATE_DESCENT, "entry 301 of the offsets is 4, which is less than the 5"),
+        (np.array([0, 2**64 - 1, 8], np.uint64), f"entry 1 of the offsets is {2**64 - 1}, which is out of range"),
+    ],
+    ids=["descent", "long", "negative", "huge", "short", "late start", "late descent", "unsigned"],
+)
+def test_splits_that_do_not_ascend_from_end_to_end_write_nothing(device, offsets, words):
     whole = tw.zeros((8, 4), tw.int64)
     seen, splits, x = peek(whole), tw.tensor(offsets), tw.ones((8, 4), tw.int64)
-    with raising_at_the_end(tw.BoundsError, "must ascend from 0 to 8"):
+    with raising_at_the_end(tw.BoundsError, words):
         describe(whole.partition((4, 4), splits=splits), x)
     assert not seen.any()
 
 
 def test_splits_that_leave_no_piece_are_checked_too(any_device):
-    with pytest.raises(tw.BoundsError, match="must ascend from 0 to 3"):
+    with pytest.raises(tw.BoundsError, match="^the offsets end at 0, not 3\n") as caught:
         tw.zeros((3, 4)).partition((4, 4), splits=tw.tensor([0]))
         tw.synchronize()
+    assert caught.value.location is None  # it would be the library's
 
 
 def test_splits_are_copied_and_a_graph_copies_them_each_time(any_device):
@@ -91,7 +105,7 @@ def test_one_output_s_wrong_splits_stop_the_others(device):
 
     a, b, right, wrong = tw.zeros(8), tw.zeros(8), tw.tensor([0, 3, 8]), tw.tensor([0, 9, 8])
     seen = peek(a)
-    with raising_at_the_end(tw.BoundsError, "entry 1 does not"):
+    with raising_at_the_end(tw.BoundsError, "entry 1 of the offsets is 9"):
         mark(a.partition(4, splits=right), b.partition(4, splits=wrong))
     assert not seen.any()
 
@@ -149,7 +163,7 @@ def test_a_skipped_block_does_not_read_its_empty_piece(device):
 def test_wrong_segments_stop_an_unsplit_output(device):
     y, sums, x = (tw.zeros((rows, 4), tw.int64) for rows in (9, 2, 9))
     seen, offsets = peek(sums), tw.tensor([0, 4, 10])
-    with raising_at_the_end(tw.BoundsError, "from 0 to at most 9"):
+    with raising_at_the_end(tw.BoundsError, "is 10, which is past the end, 9"):
         centre(y.partition((None, 2), splits=tw.segments(offsets, padded=True)), sums.partition((1, 2)), x)
     assert not seen.any()
 
@@ -167,10 +181,10 @@ def test_segments_are_copied_and_serve_any_size_of_piece(real_device, count):
 
 
 def test_segments_are_checked_when_made_and_against_each_length(any_device):
-    with pytest.raises(tw.BoundsError, match="must ascend from 0, and entry 2 does not"):
+    with pytest.raises(tw.BoundsError, match="entry 2 of the offsets is 2, which is less"):
         tw.segments(tw.tensor([0, 3, 2]))
         tw.synchronize()
-    with pytest.raises(tw.BoundsError, match="must ascend from 0 to 4"):
+    with pytest.raises(tw.BoundsError, match="end at 3, not 4"):
         tw.zeros(4).partition(2, splits=tw.segments(tw.tensor([0, 3])))
         tw.synchronize()
 
@@ -269,7 +283,7 @@ def test_mistakes_with_a_tuned_kernel_s_splits(real_device, empty_cache):
         tuned(out.partition(4, splits=offsets), splits=offsets)
     with pytest.raises(TypeError, match="must be a tensor of integers"):
         tuned(out, splits=OFFSETS)
-    with pytest.raises(tw.BoundsError, match="must ascend"):
+    with pytest.raises(tw.BoundsError, match="less than the 5 before it"):
         tuned(out, splits=tw.tensor([0, 5, 4, 10]))
         tw.synchronize()
 

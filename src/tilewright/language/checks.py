@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from tilewright.diagnostics import SiteKind
 from tilewright.dtypes import bool_, int64, unsigned
 from tilewright.errors import describe
 from tilewright.ir.core import Region, Value
@@ -39,7 +40,7 @@ def in_range(index: Tile, limit: Any, message: str, active: Any = True, advice: 
     return Tile(tracing.builder.result(check, bool_, shape))
 
 
-def require(condition: Any, kind: trace.SiteKind, message: str, first: Any = 0, second: Any = 0) -> None:
+def require(condition: Any, kind: SiteKind, message: str, first: Any = 0, second: Any = 0) -> None:
     """Raise at the launch unless `condition` holds. `message` is a format string for `first` and `second`."""
     if operands.known(condition) is True:
         return
@@ -52,6 +53,15 @@ def require(condition: Any, kind: trace.SiteKind, message: str, first: Any = 0, 
         site=tracing.site(kind, message),
     )
     tracing.builder.insert(check)
+
+
+def refuse_if(is_wrong: Any, kind: SiteKind, text: Text | str, advice: str) -> None:
+    """Report a wrong entry among a partition's indices or offsets. `text` is an f-string of scalars."""
+    tracing, parts = trace.current(), printing.text_of(text)
+    builder = tracing.builder
+    holds, zero = builder.apply("not", operands.to_value(is_wrong, bool_)), builder.const(0, int64)
+    shown = [_bits(tile, 0) for tile in printing.tiles_in(parts)]
+    builder.insert(Require(holds, zero, zero, shown, site=tracing.site(kind, "", printing.message_of(parts), advice)))
 
 
 def assert_(condition: Any, make_text: Callable[[], Text], *, reached: bool, advice: str = "") -> None:

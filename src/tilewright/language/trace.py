@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any, Literal, TypeVar
+from typing import Any, TypeVar
 
-from tilewright.diagnostics import Message, Site
+from tilewright.diagnostics import Message, Site, SiteKind
 from tilewright.dtypes import DType, float32
 from tilewright.errors import CompileError
 from tilewright.ir.core import Value
@@ -16,7 +16,6 @@ from tilewright.ir.tables import Table
 from tilewright.ir.untyped import UntypedBuilder
 from tilewright.language.semantics import Semantics
 
-SiteKind = Literal["bounds", "shape", "ownership", "assert"]
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 

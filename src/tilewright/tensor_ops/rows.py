@@ -14,7 +14,7 @@ from tilewright.ir.roots import ROW_BIAS
 from tilewright.language.arithmetic import where
 from tilewright.language.arrays import shared
 from tilewright.language.atomics import Atomic
-from tilewright.language.checks import require
+from tilewright.language.checks import refuse_if
 from tilewright.language.functions import minimum, next_power_of_2
 from tilewright.language.groups import this_block
 from tilewright.language.views import In, Out
@@ -29,8 +29,11 @@ _FEW, _MOST_IN_ONE_BLOCK = 256, 4096
 _BITS_FOR_EACH_INDEX = 64  # up to which a bitmap is no larger than a hash table
 _THREADS, _PIECE = 256, 1024
 _GOLDEN_RATIO = 0x9E3779B97F4A7C15
-_OUTSIDE = "the row index {0} is neither -1 nor below {1}, the number of rows"
-_REPEATED = "the row index {0} is repeated, at entry {1} and at another, so two pieces would own that row"
+_IF_OUTSIDE = "The bound is the tensor's number of rows, or the `limit` that tw.distinct was given."
+_IF_REPEATED = (
+    "Each row has one owner. Combine the values of equal indices first, as by summing them, "
+    "or make the parameter a tw.Atomic, and index it in the kernel."
+)
 
 
 def _as_row(index: Any) -> Any:
@@ -55,9 +58,10 @@ def _claim(row: Any, limit: int, slots: Any, bits: Any) -> tuple[Any, Any]:
     return is_outside, 0 <= row < limit and _is_repeat(slots, (row + ROW_BIAS).astype(slots.dtype), bits)
 
 
-def _report(is_outside: Any, is_repeat: Any, row: Any, place: Any, limit: int) -> None:
-    require(~is_outside, "bounds", _OUTSIDE, row, limit)
-    require(~is_repeat, "ownership", _REPEATED, row, place)
+def _report(is_outside: Any, is_repeat: Any, index: Any, place: Any, limit: int) -> None:
+    entry = f"the row index {index}, at entry {place},"
+    refuse_if(is_outside, "entry", f"{entry} must be at least 0 and below {limit}, or -1 for no row", _IF_OUTSIDE)
+    refuse_if(is_repeat, "repeat", f"{entry} is repeated at another entry", _IF_REPEATED)
 
 
 @thread_kernel(threads=_FEW)
@@ -68,7 +72,8 @@ def _check_in_one_block(table: Out, indices: In, limit: int, BITS: Const) -> Non
     is_wrong = False
     for place, row in zip(places, rows, strict=True):
         is_outside, is_repeat = _claim(row, limit, slots, BITS)
-        _report(is_outside, is_repeat, row, place, limit)
+        index = indices.gather(place, mask=is_outside | is_repeat) if indices.dtype is uint64 else row  # unclipped
+        _report(is_outside, is_repeat, index, place, limit)
         is_wrong |= is_outside or is_repeat
     if not block.any(is_wrong):
         for place, row in zip(places, rows, strict=True):
@@ -81,9 +86,9 @@ def _entry(row: Any, is_outside: Any, table: Out) -> Any:
     return (where(is_outside, -1, row) + ROW_BIAS).astype(table.dtype)
 
 
-def _note(wrong: Atomic, is_outside: Any, is_repeat: Any, row: Any, place: Any) -> None:
-    """Keep an index that is out of range, and the place of a repeat. Each is one more, so that 0 means none."""
-    wrong.store(0, row + 1, mask=is_outside)
+def _note(wrong: Atomic, is_outside: Any, is_repeat: Any, place: Any) -> None:
+    """Keep the places of an index that is out of range, and of a repeat. Each is one more, so that 0 means none."""
+    wrong.store(0, place + 1, mask=is_outside)
     wrong.store(1, place + 1, mask=is_repeat)
 
 
@@ -94,7 +99,7 @@ def _check_by_hashing(table: Out, wrong: Atomic, slots: Atomic, indices: In, lim
         row = _as_row(indices[place := table.offset[0] + i])
         is_outside, is_repeat = _claim(row, limit, slots, bits)
         table[i] = _entry(row, is_outside, table)
-        _note(wrong, is_outside, is_repeat, row, place)
+        _note(wrong, is_outside, is_repeat, place)
 
 
 @kernel
@@ -104,19 +109,19 @@ def _check_by_bitmap(table: Out, wrong: Atomic, bitmap: Atomic, indices: In, lim
     table.store(_entry(rows, is_outside, table))
     bit = uint32(1) << (rows & 31).astype(uint32)
     is_repeat = bitmap.or_(rows >> 5, bit, mask=(rows >= 0) & ~is_outside) & bit != 0
-    _note(wrong, is_outside, is_repeat, rows, table.offset[0] + arange(_PIECE))
+    _note(wrong, is_outside, is_repeat, table.offset[0] + arange(_PIECE))
 
 
 @kernel
-def _clear_if_wrong(table: Out, wrong: In, limit: int) -> None:
+def _clear_if_wrong(table: Out, wrong: In, indices: In, limit: int) -> None:
     """One block does it all, and reports last, since the simulator stops at a fault."""
-    outside, place = wrong[0] - 1, wrong[1] - 1
-    if outside != -1 or place != -1:
-        repeated = table.load(place, 1)[0].astype(int64) - ROW_BIAS
+    outside, repeat = wrong[0] - 1, wrong[1] - 1
+    if outside != -1 or repeat != -1:
         pieces = table.tiles(_PIECE)
         for i in range(pieces.count[0]):
             pieces[i] = 0
-        _report(outside != -1, place != -1, where(outside != -1, outside, repeated), place, limit)
+        place = where(outside != -1, outside, repeat)
+        _report(outside != -1, outside == -1, indices.load(place, 1)[0], place, limit)
 
 
 def row_table(rows: Any, limit: int, device: str | None, beside: Any) -> Tensor:
@@ -142,4 +147,4 @@ def _check_many(table: Tensor, indices: Any, limit: int) -> None:
         bits = next_power_of_2(count).bit_length()
         slots = zeros(1 << bits, table.dtype, device)
         _check_by_hashing(table.partition(_THREADS), wrong, slots, indices, limit, bits)
-    _clear_if_wrong(table.partition((None,)), wrong, limit)
+    _clear_if_wrong(table.partition((None,)), wrong, indices, limit)

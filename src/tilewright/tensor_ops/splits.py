@@ -11,7 +11,7 @@ from typing import Any
 from tilewright.dtypes import int64
 from tilewright.language.arithmetic import where
 from tilewright.language.atomics import Atomic
-from tilewright.language.checks import require
+from tilewright.language.checks import refuse_if
 from tilewright.language.functions import cdiv, clz, minimum
 from tilewright.language.shapes import stack
 from tilewright.language.views import SPLIT_COLUMNS, In, Out, block_index
@@ -23,6 +23,8 @@ from tilewright.tensors import foreign
 from tilewright.tensors.tensor import Tensor
 
 _BLOCK = 256
+_RULE = "Offsets ascend from 0 to the tensor's number of rows, or with `rows`, to the number of indices."
+_IF_SHORT = f"{_RULE} To leave the later rows alone, pass tw.segments(offsets, padded=True)."
 
 
 def _count_ordered(offsets: In, first: Any, length: int | None, is_padded: bool) -> Any:
@@ -30,14 +32,25 @@ def _count_ordered(offsets: In, first: Any, length: int | None, is_padded: bool)
     own, previous = (offsets.load(first - shift, _BLOCK).astype(int64) for shift in (0, 1))
     number, last = first + arange(_BLOCK), offsets.shape[0] - 1
     in_order = (previous <= own) & ((number > 0) | (own == 0))
-    end = ""
     if length is not None:
         in_order &= (own <= length) & ((number < last) | (own == length) | is_padded)
-        end = " to at most {1}" if is_padded else " to {1}"
     wrong = (number <= last) & ~in_order
-    message = "the offsets that split the rows must ascend from 0" + end + ", and entry {0} does not"
-    require(~wrong.any(), "bounds", message, first + wrong.argmax(), 0 if length is None else length)
+    if wrong.any():
+        place = first + wrong.argmax()
+        offset, before = (where(number == place, x, 0).sum() for x in (own, previous))
+        _report(place, offset.astype(offsets.dtype), before, length)
     return ((number <= last) & in_order).sum()
+
+
+def _report(place: Any, offset: Any, before: Any, length: int | None) -> None:
+    """Say what is wrong with an offset. The first of these that holds is reported."""
+    entry, signed = f"entry {place} of the offsets is {offset}", offset.astype(int64)
+    refuse_if((place == 0) & (signed != 0), "entry", f"the offsets start at {offset}, not 0", _RULE)
+    refuse_if(signed < 0, "entry", f"{entry}, which is out of range", _RULE)
+    refuse_if(signed < before, "entry", f"{entry}, which is less than the {before} before it", _RULE)
+    if length is not None:
+        refuse_if(signed > length, "entry", f"{entry}, which is past the end, {length}", _RULE)
+        refuse_if(signed < length, "entry", f"the offsets end at {offset}, not {length}", _IF_SHORT)
 
 
 @kernel
