@@ -12,6 +12,7 @@ from tilewright.ir.tables import Table
 
 # A table of rows holds each index plus this. So 1 is no row, and 0, as in fresh memory, says that the check failed.
 ROW_BIAS = 2
+LISTING_PREFIX = "_tw_"  # of the hidden parameters that pass the tables of splits and of rows
 
 
 @dataclass(eq=False)
@@ -67,6 +68,11 @@ class Root:
     def has_spare_blocks(self) -> bool:
         """Whether only the device knows how many pieces there are."""
         return bool(self.splits) and self.piece is not None and self.piece[0] is not None
+
+    @property
+    def is_listing(self) -> bool:
+        """Whether this is an output's table of splits or of rows, which users never see."""
+        return self.name.startswith(LISTING_PREFIX)
 
     @property
     def label(self) -> str:

@@ -7,6 +7,7 @@ from types import FunctionType
 from typing import Any
 
 from tilewright.frontend.constants import MISSING
+from tilewright.ir.roots import LISTING_PREFIX
 from tilewright.launch.call import Call
 from tilewright.launch.entry import Entries
 from tilewright.launch.forms import Form
@@ -127,8 +128,8 @@ class Definition:
         parameters = [parameter._replace(keyword_only=False) for parameter in self.parameters]
         names = {0: ""}
         for i, (splits, rows, _) in outputs.items():
-            names.setdefault(splits, f"_tw_splits_of_{parameters[i].name}")
-            names.setdefault(rows, f"_tw_rows_of_{parameters[i].name}")
+            names.setdefault(splits, f"{LISTING_PREFIX}splits_of_{parameters[i].name}")
+            names.setdefault(rows, f"{LISTING_PREFIX}rows_of_{parameters[i].name}")
             parameters[i] = parameters[i]._replace(splits=names[splits], rows=names[rows])
         tables = [Parameter(name, "in", None, MISSING, keyword_only=False) for name in names.values() if name]
         return Definition(self.function, [*parameters, *tables])

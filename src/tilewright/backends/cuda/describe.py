@@ -14,7 +14,7 @@ from tilewright.backends.cuda.layout.exchange import flipped_bit
 from tilewright.backends.cuda.memory import atomics
 from tilewright.backends.cuda.memory.access import Accesses
 from tilewright.backends.cuda.memory.coalescing import uncoalesced
-from tilewright.backends.cuda.remarks import Cost, Refusal, Remarks, counted, dimensions, listed
+from tilewright.backends.cuda.remarks import Cost, Refusal, Remarks, counted, dimensions, is_hidden, listed
 from tilewright.backends.cuda.schedule.choices import Choices
 from tilewright.backends.cuda.schedule.prefetch import loads_behind
 from tilewright.backends.cuda.schedule.transport import TileRead, Transport, fills_swizzle
@@ -56,7 +56,7 @@ def describe_choices(program: Program, setting: Setting, choices: Choices, remar
     for load, refusal in choices.prefetch.refusals.items():
         remarks.note(load, f"`{load.root.name}` is not fetched ahead: {refusal.reason}")
         is_matrix = sum(size > 1 for size in load.result.shape) > 1
-        if choices.mma and is_matrix and load in looped and not choices.prefetch.is_lookup(load):
+        if choices.mma and is_matrix and load in looped and not (choices.prefetch.is_lookup(load) or is_hidden(load)):
             awaited.setdefault(refusal, []).append(load)
     for refusal, loads in awaited.items():
         names = listed(f"`{load.root.name}`" for load in loads)
@@ -140,7 +140,7 @@ def describe_schedule(kernel: ScheduledProgram, setting: Setting, remarks: Remar
             case Load() | Store() if op.tile.shape:
                 _describe_access(op, kernel, accesses, setting.target, remarks)
             case Gather() | Atomic() if op.result.shape:
-                _describe_indexed(op, kernel, accesses, remarks)
+                _describe_indexed(op, kernel, accesses, setting, remarks)
             case AsyncStore():
                 beside = "the work that follows" if op.adds else "the next piece's work"
                 remarks.note(op, f"{_access(op, kernel)}; by TMA, beside {beside}")
@@ -272,16 +272,29 @@ def _describe_access(
     remarks.limit(op, cost, f"the {_kind(op)} of `{name}` moves {counted(nbytes, 'byte')} at a time: {reason}")
 
 
-def _describe_indexed(op: Gather | Atomic, kernel: ScheduledProgram, accesses: Accesses, remarks: Remarks) -> None:
+def _indexed_kind(op: Gather | Atomic) -> str:
+    """A piece of chosen rows is loaded by a gather, and any output is scattered by a store that need not be atomic."""
+    if isinstance(op, Gather):
+        return "load" if op.root.is_scattered else "gather"
+    return f"atomic {op.operation}" if op.root.scope else op.operation
+
+
+def _describe_indexed(
+    op: Gather | Atomic, kernel: ScheduledProgram, accesses: Accesses, setting: Setting, remarks: Remarks
+) -> None:
     layout, name = kernel.layouts[op.result], op.root.name
     tile = _tile(op.result, kernel.program.real_shape(op.result), kernel)
-    what = f"{'gather' if isinstance(op, Gather) else f'atomic {op.operation}'} of `{name}`, {tile}"
+    what = f"{_indexed_kind(op)} of `{name}`, {tile}"
     if bits := accesses.of_indexed(op).vector_bits(layout):
         remarks.note(op, f"{what}; {op.result.dtype.size << len(bits)}-byte accesses")
         return
     remarks.note(op, f"{what}; an element at a time")
+    if op.root.is_scattered and op.result.size == op.result.shape[0]:
+        return  # one element of each chosen row, and no kernel can make those neighbours
     if isinstance(op, Gather) and layout.count > 2:
-        remarks.limit(op, Cost.TENTHS, f"`{name}` is gathered an element at a time: {accesses.why_not_in_vectors(op)}")
+        is_strided = op.root.is_scattered and setting.memory_of(name).order[0] == 0
+        reason = "its rows are not contiguous in memory" if is_strided else accesses.why_not_in_vectors(op)
+        remarks.limit(op, Cost.TENTHS, f"`{name}` is gathered an element at a time: {reason}")
 
 
 def _describe_rings(kernel: ScheduledProgram, looped: set[Op], remarks: Remarks) -> None:
@@ -316,7 +329,7 @@ def _describe_common(body: Region, setting: Setting, remarks: Remarks, *, is_til
             remarks.limit(op, Cost.PERCENTS, f"atomic updates of `{op.root.label}` queue where they hit one element")
         elif isinstance(op, Check) and op in looped and is_tiled:
             remarks.limit(op, Cost.PERCENTS, "an index is checked on the device, in each trip")
-    moves = [op for op in body.find(MemoryAccess) if op.root.array is None and op.location]
+    moves = [op for op in body.find(MemoryAccess) if op.root.array is None and op.location and not is_hidden(op)]
     if main := max(moves, key=lambda op: (op in looped, _bytes_moved(op)), default=None):
         remarks.limit(
             main, Cost.NONE, f"memory's bandwidth, for `{main.root.name}`, unless the arithmetic takes longer"

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from tilewright.ir.core import Op
+from tilewright.ir.ops.memory import MemoryAccess
 
 _MAX_LIMITS = 3
 
@@ -34,11 +35,12 @@ class Remarks:
 
     def note(self, op: Op | None, text: str) -> None:
         """Say what was done with an operation, or with the whole kernel, or why something was not."""
-        self._notes[op.location.line if op and op.location else None, text] = None
+        if not is_hidden(op):
+            self._notes[op.location.line if op and op.location else None, text] = None
 
     def limit(self, op: Op, cost: Cost, text: str) -> None:
         """Say that an operation limits the kernel's speed."""
-        if op.location:
+        if op.location and not is_hidden(op):
             self._limits.setdefault(op.location.remark(text), cost)
 
     @property
@@ -56,6 +58,11 @@ class Remarks:
         if costly and self._limits[costly[0]] > Cost.PERCENTS:
             return costly[:_MAX_LIMITS]
         return [*free[:1], *costly][:_MAX_LIMITS]
+
+
+def is_hidden(op: Op | None) -> bool:
+    """Whether this looks up where a piece or a row lies, which the user neither wrote nor can change."""
+    return isinstance(op, MemoryAccess) and op.root.is_listing
 
 
 def counted(count: int, noun: str) -> str:
