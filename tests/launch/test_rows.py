@@ -437,8 +437,43 @@ def test_rows_move_in_whole_vectors(nvrtc, size):
     assert "16-byte accesses" in next(line for line in text.splitlines() if "store of `cache`" in line)
 
 
+@pytest.mark.parametrize(("shape", "piece"), [((64, 128), (8, 128)), ((4096,), (1024,))])
+def test_explain_shows_the_kernel_s_own_accesses(nvrtc, shape, piece):
+    @tw.kernel
+    def double(w: tw.Out):
+        w.store(2 * w.load())
+
+    text = double.explain(tw.zeros(shape, tw.float16).partition(piece, rows=tw.arange(32)), target="sm_90a")
+    assert "load of `w`" in text and ": store of `w`" in text and "bandwidth, for `w`" in text
+    assert not any(word in text.split("ptxas")[0] for word in ("_tw_", "atomic", "gather"))
+
+
+def test_explain_blames_rows_that_are_not_contiguous(nvrtc):
+    pool, *others = tw.zeros((128, 64)).T, tw.zeros((32, 128)), tw.zeros((32, 128), tw.bool)
+    pieces = pool.partition((8, 128), rows=tw.arange(32)), *(x.partition((8, 128)) for x in others)
+    assert "its rows are not contiguous" in swap.explain(*pieces, tw.zeros((32, 128)), target="sm_90a")
+
+
+def test_an_index_into_the_whole_is_told_how_chosen_rows_count(real_device):
+    @tw.thread_kernel(threads=2)
+    def by_row(s: tw.Out, slots: tw.In):
+        if tw.this_block().rank == 0:
+            s[slots[s.offset[0]]] = 1
+
+    @tw.thread_kernel(threads=2)
+    def by_entry(s: tw.Out, slots: tw.In):
+        s[2 * tw.block_index()[0] + tw.this_block().rank] = 1
+
+    slots = tw.tensor([5, 0, 7, 2])
+    for kernel, words in ((by_row, r"s\[i\] already is the row"), (by_entry, r"subtract s.offset\[0\] .* `rows`")):
+        with pytest.raises(tw.BoundsError, match=words):
+            kernel(tw.zeros(8).partition(2, rows=slots), slots)
+            tw.synchronize()
+
+
 def test_mistakes_with_rows_are_explained(cpu):
     x, rows = tw.zeros(8), tw.tensor([1, 2])
+    listed = tw.partition(np.zeros(8), 4, rows=rows)
     for wrong, error, words in (
         (lambda: x.partition(4, rows=[0, 1]), TypeError, "`rows` must be a tensor of integers"),
         (lambda: x.partition(4, rows=tw.segments(tw.tensor([0, 8]))), TypeError, "not Segments"),
@@ -448,7 +483,13 @@ def test_mistakes_with_rows_are_explained(cpu):
         (lambda: x.partition(4, rows=tw.distinct(rows, 9)), ValueError, "limit of 9, and the tensor has 8 rows"),
         (lambda: tw.distinct(rows, -1), ValueError, "a number of rows"),
         (lambda: tw.distinct(rows, 8.0), TypeError, "must be an integer"),
-        (lambda: put(x.partition(4, rows=rows), tw.ones(8)), ValueError, "has size 8, .* with 2"),
+        (
+            lambda: put(x.partition(4, rows=rows), tw.ones(8)),
+            ValueError,
+            "has size 8, .* with 2, the length of its `rows`",
+        ),
+        (lambda: put_and_count(x.partition(4), listed, x), TypeError, "not a partition. Only a tw.Out takes `rows`"),
+        (lambda: put(x.partition(4), tw.zeros(8).partition(4, rows=rows)), TypeError, "not a partition. Only"),
         (lambda: put(x.partition(4, rows=rows), x[:2]), tw.OwnershipError, "overlaps"),
     ):
         with pytest.raises(error, match=words):

@@ -230,6 +230,22 @@ def test_mistakes_are_explained(cpu):
             wrong()
 
 
+@pytest.mark.parametrize("is_slice", [False, True])
+def test_an_index_into_the_whole_is_told_how_a_segment_counts(real_device, is_slice):
+    @tw.kernel
+    def mark(y: tw.Out, offsets: tw.In):
+        first = offsets[y.segment]
+        if is_slice:
+            y[first:].tiles(1)[0] = 1
+        else:
+            y[first] = 1
+
+    offsets = tw.tensor([0, 6, 8])
+    with pytest.raises(tw.BoundsError, match=r"piece of a segment.*subtract y.offset\[0\]"):
+        mark(tw.zeros(8).partition((None,), splits=offsets), offsets)
+        tw.synchronize()
+
+
 @tw.kernel
 def add_segment(out: tw.Out, BY: tw.Const):
     out.store(out.load() + out.segment * BY)

@@ -53,6 +53,8 @@ def is_cut(root: Root, axis: int | None) -> bool:
 def advice_for(root: Root, axis: int | None, index: Tile) -> str:
     """Say what may have put an index out of range along an axis of `root`."""
     program = trace.current().program
+    if axis == 0 and (root.rows or root.splits):
+        return _advice_for_listed(root, index)
     if is_cut(root, axis) and (program.threads or is_global(index)):
         name = root.label
         extent = f"{name}.extent[{axis}]"
@@ -69,3 +71,19 @@ def advice_for(root: Root, axis: int | None, index: Tile) -> str:
         return ""
     name = ragged[0]
     return f"The last piece of `{name}` may be ragged. Its real sizes are {name}.extent, not {name}.shape."
+
+
+def _advice_for_listed(root: Root, index: Tile) -> str:
+    """With splits or rows, the mistaken index usually comes from memory, where it cannot be recognised."""
+    name = root.label
+    end = f"They end at {name}.extent[0]" + (", which is 0 for an empty segment." if root.splits else ".")
+    if root.rows and not is_global(index):
+        return (
+            f"`{name}` is this block's piece of the chosen rows: {name}[i] already is the row that "
+            f"rows[{name}.offset[0] + i] names, so its indices are not row numbers, and start at 0. {end}"
+        )
+    whose, whole = ("piece", "`rows`") if root.rows else ("piece of a segment", "the whole tensor")
+    return (
+        f"`{name}` is this block's {whose}, so its indices start at 0: "
+        f"subtract {name}.offset[0] from an index into {whole}. {end}"
+    )

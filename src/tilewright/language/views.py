@@ -56,6 +56,8 @@ class In(View):
                 message = (
                     f"axis {i} of {ours} has size {{0}}, so its shape does not broadcast to {theirs}'s, with {{1}}"
                 )
+                if piece._root.rows and lead + i == 0:
+                    message += ", the length of its `rows`"
                 checks.require(axis.extent == length, "shape", message, axis.extent, length)
         repeats = [True] * lead + [axis.single for axis in self._axes]
         offset = [0 if repeated else start for repeated, start in zip(repeats, piece.offset, strict=True)]

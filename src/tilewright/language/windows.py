@@ -98,21 +98,26 @@ class View(trace.KernelObject):
             return 0, True, axis
         ok: Any = True
         start, stop = (0, axis.extent) if step > 0 else (axis.extent - 1, -1)
-        message = f"slice bound {{0}} is out of range for axis {i} of {self._name}, which has size {{last}}"
         if entry.start is not None:
             bound = operands.to_scalar_index(entry.start, "a slice's bound")
             # Going backward, the start is itself an element, so it cannot be the axis's end.
-            ok &= self._in_range(bound, axis.extent + 1, message) if step > 0 else self._check(i, bound)
+            ok &= self._check_bound(i, bound) if step > 0 else self._check(i, bound)
             start = operands.known(bound)
         if entry.stop is not None:
             bound = operands.to_scalar_index(entry.stop, "a slice's bound")
-            ok &= self._in_range(bound, axis.extent + 1, message)
+            ok &= self._check_bound(i, bound)
             stop = operands.known(bound)
         span = distance(start, stop) if step > 0 else distance(stop, start)
         length = functions.maximum(span if abs(step) == 1 else functions.cdiv(span, abs(step)), 0)
         extent = arithmetic.where(ok, length, 0)
         size = length if isinstance(length, int) else extent
         return start, ok, Axis(axis.root, axis.step * step, extent, size, isinstance(size, int) and size == 1)
+
+    def _check_bound(self, i: int, bound: Tile) -> Tile:
+        axis = self._axes[i]
+        message = f"slice bound {{0}} is out of range for axis {i} of {self._name}, which has size {{last}}"
+        advice = grid_indices.advice_for(self._root, axis.root, bound) if self._root.piece else ""
+        return self._in_range(bound, axis.extent + 1, message, advice=advice)
 
     def _check(self, i: int, index: Tile, active: Any = True) -> Tile:
         whose = f"this piece of {self._name}" if self._root.piece else self._name

@@ -22,6 +22,7 @@ from tilewright.launch.signature import Parameter
 from tilewright.launch.targets import Destination
 from tilewright.runtime.device import Device
 from tilewright.runtime.devices import get_device
+from tilewright.tensors.foreign import LISTED, ForeignListedPartition, ForeignPartition
 from tilewright.tensors.geometry import Geometry, piece_count
 from tilewright.tensors.partitions import Partition
 from tilewright.tensors.tensor import Tensor
@@ -186,6 +187,8 @@ def _constant(name: str, value: Any) -> Any:
 
 def _wrong_tensor(parameter: Parameter, value: Any) -> str:
     name, given = parameter.name, type(value).__name__
+    if isinstance(value, Partition | ForeignPartition | ForeignListedPartition):
+        given = "partition" + (". Only a tw.Out takes `rows` or `splits`" if type(value) in LISTED else "")
     if parameter.kind == "out":
         return f"`{name}` is a tw.Out, so pass {name}.partition(shape), or tw.partition({name}, shape), not a {given}"
     if parameter.kind == "atomic":
