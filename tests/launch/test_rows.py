@@ -208,7 +208,9 @@ def test_each_way_to_check_takes_distinct_indices_and_no_others(real_device, cou
         spoilt, out = rows.copy(), tw.zeros(limit, tw.int32)
         spoilt[np.flatnonzero(rows < 0)[-1]], seen = wrong, peek(out)
         indices, values = tw.tensor(spoilt), tw.tensor(k)
-        with raising_at_the_end(error, f"row index {wrong} is"):
+        places = "|".join(map(str, np.flatnonzero(spoilt == wrong)))
+        why = f"must be at least 0 and below {limit}," if error is tw.BoundsError else "is repeated.*\n.*sum.*tw.Atomic"
+        with raising_at_the_end(error, f"^the row index {wrong}, at entry ({places}), {why}"):
             put(out.partition(256, rows=indices), values)
         assert not seen.any()
 
@@ -219,17 +221,21 @@ def test_the_checks_for_many_indices_as_they_are_compiled(device, monkeypatch, l
     rows = np.maximum(chosen(30, 40) * (limit // 40), -1)
     assert np.array_equal(tw.distinct(tw.tensor(rows), limit)._table.numpy() - 2, rows)
     repeated = tw.tensor([*rows, rows.max()])
-    with raising_at_the_end(tw.OwnershipError, f"{rows.max()} is repeated"):
+    with raising_at_the_end(tw.OwnershipError, f"{rows.max()}, at entry ({rows.argmax()}|30), is repeated"):
         table = tw.distinct(repeated, limit)._table
     table._storage.damage.clear()
     assert not table.numpy().any()
+    outside = tw.tensor([*rows, -7])
+    with raising_at_the_end(tw.BoundsError, "index -7, at entry 30,"):
+        tw.distinct(outside, limit)
 
 
 @pytest.mark.parametrize("index", [np.uint64(2**64 - 1), np.int64(2**32 + 1), np.int64(2**63 - 1), np.uint8(255)])
 def test_no_index_wraps_into_range(real_device, index):
-    with pytest.raises(tw.BoundsError, match="neither -1 nor below 4"):
+    with pytest.raises(tw.BoundsError, match=f"index {index}, at entry 0, .* below 4, .* no row\n.*`limit`") as caught:
         tw.distinct(tw.tensor(np.array([index])), 4)
         tw.synchronize()
+    assert caught.value.location is None  # it would be the library's
 
 
 @pytest.mark.parametrize("size", [1, 4])
@@ -237,7 +243,7 @@ def test_wrong_rows_stop_every_output_of_a_launch(device, size):
     outputs = [tw.zeros((5, 8), dtype) for dtype in (tw.int32, tw.int32, tw.bool)]
     seen, k = list(map(peek, outputs)), tw.ones((5, 8), tw.int32)
     indices = tw.tensor([3, 0, 1, -1, 3])
-    with raising_at_the_end(tw.OwnershipError, "index 3 is repeated"):
+    with raising_at_the_end(tw.OwnershipError, "index 3, at entry [04], is repeated"):
         swap(outputs[0].partition((size, 8), rows=indices), *(x.partition((size, 8)) for x in outputs[1:]), k)
     assert not any(x.any() for x in seen)
 
@@ -295,7 +301,7 @@ def test_a_replay_on_wrong_indices_does_not_use_the_last_replay_s(real_device, c
         put(out.partition(1024, rows=indices), k)
     graph.replay()
     indices[1], k[...] = 0, 2
-    with pytest.raises(tw.OwnershipError, match="index 0 is repeated"):
+    with pytest.raises(tw.OwnershipError, match="index 0, at entry [01], is repeated"):
         graph.replay()
         tw.synchronize()
     assert (seen[:count] == 1).all()
@@ -431,8 +437,43 @@ def test_rows_move_in_whole_vectors(nvrtc, size):
     assert "16-byte accesses" in next(line for line in text.splitlines() if "store of `cache`" in line)
 
 
+@pytest.mark.parametrize(("shape", "piece"), [((64, 128), (8, 128)), ((4096,), (1024,))])
+def test_explain_shows_the_kernel_s_own_accesses(nvrtc, shape, piece):
+    @tw.kernel
+    def double(w: tw.Out):
+        w.store(2 * w.load())
+
+    text = double.explain(tw.zeros(shape, tw.float16).partition(piece, rows=tw.arange(32)), target="sm_90a")
+    assert "load of `w`" in text and ": store of `w`" in text and "bandwidth, for `w`" in text
+    assert not any(word in text.split("ptxas")[0] for word in ("_tw_", "atomic", "gather"))
+
+
+def test_explain_blames_rows_that_are_not_contiguous(nvrtc):
+    pool, *others = tw.zeros((128, 64)).T, tw.zeros((32, 128)), tw.zeros((32, 128), tw.bool)
+    pieces = pool.partition((8, 128), rows=tw.arange(32)), *(x.partition((8, 128)) for x in others)
+    assert "its rows are not contiguous" in swap.explain(*pieces, tw.zeros((32, 128)), target="sm_90a")
+
+
+def test_an_index_into_the_whole_is_told_how_chosen_rows_count(real_device):
+    @tw.thread_kernel(threads=2)
+    def by_row(s: tw.Out, slots: tw.In):
+        if tw.this_block().rank == 0:
+            s[slots[s.offset[0]]] = 1
+
+    @tw.thread_kernel(threads=2)
+    def by_entry(s: tw.Out, slots: tw.In):
+        s[2 * tw.block_index()[0] + tw.this_block().rank] = 1
+
+    slots = tw.tensor([5, 0, 7, 2])
+    for kernel, words in ((by_row, r"s\[i\] already is the row"), (by_entry, r"subtract s.offset\[0\] .* `rows`")):
+        with pytest.raises(tw.BoundsError, match=words):
+            kernel(tw.zeros(8).partition(2, rows=slots), slots)
+            tw.synchronize()
+
+
 def test_mistakes_with_rows_are_explained(cpu):
     x, rows = tw.zeros(8), tw.tensor([1, 2])
+    listed = tw.partition(np.zeros(8), 4, rows=rows)
     for wrong, error, words in (
         (lambda: x.partition(4, rows=[0, 1]), TypeError, "`rows` must be a tensor of integers"),
         (lambda: x.partition(4, rows=tw.segments(tw.tensor([0, 8]))), TypeError, "not Segments"),
@@ -442,7 +483,13 @@ def test_mistakes_with_rows_are_explained(cpu):
         (lambda: x.partition(4, rows=tw.distinct(rows, 9)), ValueError, "limit of 9, and the tensor has 8 rows"),
         (lambda: tw.distinct(rows, -1), ValueError, "a number of rows"),
         (lambda: tw.distinct(rows, 8.0), TypeError, "must be an integer"),
-        (lambda: put(x.partition(4, rows=rows), tw.ones(8)), ValueError, "has size 8, .* with 2"),
+        (
+            lambda: put(x.partition(4, rows=rows), tw.ones(8)),
+            ValueError,
+            "has size 8, .* with 2, the length of its `rows`",
+        ),
+        (lambda: put_and_count(x.partition(4), listed, x), TypeError, "not a partition. Only a tw.Out takes `rows`"),
+        (lambda: put(x.partition(4), tw.zeros(8).partition(4, rows=rows)), TypeError, "not a partition. Only"),
         (lambda: put(x.partition(4, rows=rows), x[:2]), tw.OwnershipError, "overlaps"),
     ):
         with pytest.raises(error, match=words):

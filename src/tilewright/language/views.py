@@ -56,6 +56,8 @@ class In(View):
                 message = (
                     f"axis {i} of {ours} has size {{0}}, so its shape does not broadcast to {theirs}'s, with {{1}}"
                 )
+                if piece._root.rows and lead + i == 0:
+                    message += ", the length of its `rows`"
                 checks.require(axis.extent == length, "shape", message, axis.extent, length)
         repeats = [True] * lead + [axis.single for axis in self._axes]
         offset = [0 if repeated else start for repeated, start in zip(repeats, piece.offset, strict=True)]
@@ -326,11 +328,11 @@ def grid_shape() -> tuple[Any, ...]:
 
 
 def is_idle(outputs: Sequence[Out]) -> Any:
-    """Whether this block must run nothing: an output's splits or rows are wrong, or it has no piece of any output."""
+    """Whether this block must run nothing: an output's splits or rows are wrong, or all its pieces are empty."""
     idle: Any = False
     for output in outputs:
         idle |= output._is_wrong
-    if outputs and all(output._root.has_spare_blocks for output in outputs):
+    if trace.current().program.skips_empty_pieces:
         idle |= sum(output.extent[0] for output in outputs) == 0
     return idle
 
