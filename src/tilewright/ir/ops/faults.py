@@ -5,6 +5,8 @@ from __future__ import annotations
 from tilewright.ir.core import Effect, Level, Op, Shape, Value, operation
 from tilewright.ir.ops.rules import are_flags, are_integers, fit, is_mask
 
+TRIPS_BETWEEN_POLLS = 64  # a thread's `faulted` is false in all other trips of its loop. The race proof relies on it.
+
 
 class Fallible(Op):
     """An operation that may report a fault."""

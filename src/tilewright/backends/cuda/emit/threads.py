@@ -17,7 +17,7 @@ from tilewright.dtypes import bool_, int64, uint32
 from tilewright.ir.core import AnyOp, Op, Value
 from tilewright.ir.layout import Layout
 from tilewright.ir.ops.control import Loop
-from tilewright.ir.ops.faults import Check, Faulted, Print, Require
+from tilewright.ir.ops.faults import TRIPS_BETWEEN_POLLS, Check, Faulted, Print, Require
 from tilewright.ir.ops.groups import Sync, ThreadRank, Vote
 from tilewright.ir.ops.memory import Allocate, Atomic, Read, Write
 from tilewright.ir.ops.threads import LaunchFaulted, StoreShared
@@ -27,7 +27,6 @@ from tilewright.ir.rewrite import Rewriter
 from tilewright.ir.scheduled import TileScheduler
 from tilewright.ir.threads import BLOCK, ThreadProgram
 
-_TRIPS_BETWEEN_POLLS = 64  # above 1, because the proofs let a loop's first trip go unasked
 _OWN = Layout((), ())  # of a value that each thread has for itself
 
 
@@ -172,4 +171,4 @@ class ThreadEmitter(Rewriter):
             vote = Vote(failed, size=op.voters, present=op.voters, ragged=True, name="a vote to leave a loop")
             return [emit.ne(emit.result(vote, uint32), 0)]
 
-        return emit.branch(emit.eq(emit.mod(trips, _TRIPS_BETWEEN_POLLS), 0), poll, lambda: [emit.const(False, bool_)])
+        return emit.branch(emit.eq(emit.mod(trips, TRIPS_BETWEEN_POLLS), 0), poll, lambda: [emit.const(False, bool_)])
