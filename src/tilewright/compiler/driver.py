@@ -6,6 +6,7 @@ takes that through the back end, for one verdict and setting, unless the disk ca
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -28,7 +29,10 @@ from tilewright.ir.program import Program
 from tilewright.ir.threads import ThreadProgram
 from tilewright.lazy import cached_property
 from tilewright.safety.bounds.verdict import Bounds, Verdict
+from tilewright.safety.races.launches import Finding, LaunchProofs
 from tilewright.safety.races.prove import prove_threads
+from tilewright.safety.races.report import Doubt, collision_error, doubt_error
+from tilewright.simulator.reference.collisions import find_collision
 
 Arguments = Callable[[Argument], Any]  # gives the numbers that a launch passes
 
@@ -39,11 +43,8 @@ class Analysis:
     def __init__(self, request: Request) -> None:
         self.request = request
         self.traced = self.trace()
-        try:
-            self._prove()
-        except RaceError:
-            if not any(site.kind == "assert" for site in self.traced.program.sites):
-                raise
+        self._prove()
+        if self._launch_proofs and any(site.kind == "assert" for site in self.traced.program.sites):
             # The race may be only in the values that an assert's message shows, so try without reading them.
             self.request = request._replace(messages_read=False)
             self.traced = self.trace()
@@ -58,13 +59,37 @@ class Analysis:
     def _prove(self) -> None:
         self.program = self.traced.program
         passing: frozenset[int] = frozenset()
+        self._launch_proofs: LaunchProofs | None = None
         with compiling(self.program.location):
             if self.program.threads:
-                self.program, passing = prove_threads(self.program)
+                self.program, passing, doubt = prove_threads(self.program)
+                self._launch_proofs = LaunchProofs(self.program, doubt) if doubt else None
             self.bounds = Bounds(self.program, passing)
             self.deciding_scalars = self.bounds.deciding_scalars()
+            if self._launch_proofs:
+                self.deciding_scalars |= self._launch_proofs.scalars
 
-    def judge(self, arguments: Arguments) -> Verdict:
+    def refuse_races(self, arguments: Arguments, pinned: Callable[[Any], int] = operator.index) -> Finding | None:
+        """Return the case in which this launch has no race, or None if no launch has one."""
+        if self._launch_proofs is None:
+            return None
+        finding = self._launch_proofs.find(arguments, pinned)
+        if finding.doubt:
+            raise self._race_error(finding.doubt, arguments, self._launch_proofs.scalars)
+        return finding
+
+    def _race_error(self, doubt: Doubt, arguments: Arguments, scalars: set[str]) -> RaceError:
+        """Name two threads only if a run of this launch makes them collide."""
+        program = self.program
+        named = [name for name in self.request.parameters if name in scalars]
+        integers = ", ".join(f"{name} = {arguments(Argument('scalar', name))}" for name in named)
+        with compiling(program.location):
+            collision = find_collision(program, arguments)
+        return collision_error(program, collision, integers) if collision else doubt_error(program, doubt, integers)
+
+    def judge(self, arguments: Arguments, pinned: Callable[[Any], int] = operator.index) -> Verdict:
+        """Every launch comes through here. `pinned` is asked for each number whose very value the race proof needs."""
+        self.refuse_races(arguments, pinned)
         with compiling(self.program.location):
             return self.bounds.judge(arguments)
 

@@ -7,7 +7,7 @@ import textwrap
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from tilewright.abi import Dealing
+from tilewright.abi import Argument, Dealing
 from tilewright.backends.cuda.remarks import counted
 from tilewright.backends.cuda.schedule.split import Candidate
 from tilewright.compiler.driver import Variant
@@ -53,7 +53,7 @@ def explanation(form: Form, choice: Choice, call: Call, remarks: Sequence[str] =
         Section(f"{artifact.name} for {artifact.target}", [*remarks, *_resources(variant, call)]),
         *(Picture(root, call.geometries[root.name].shape) for root in outputs),
         Section("checks", list(checks)),
-        *(section for section in (_precisions(form), _retracing(form)) if section.lines),
+        *(section for section in (_races(form, call), _precisions(form), _retracing(form)) if section.lines),
         Section(
             "memory" if program.threads else "layouts and pipeline",
             [*artifact.report.notes, *_splitting(choice, call, dealing)],
@@ -107,6 +107,28 @@ def _splitting(choice: Choice, call: Call, dealing: Dealing) -> list[str]:
         parts = f"as many of {parts} as its trips pay for"
     done = f"the loop of {which} is split among {parts}, whose sums one adds in order"
     return [f"line {candidate.found.loop.location.line}: {done}"]
+
+
+def _races(form: Form, call: Call) -> Section:
+    if not form.analysis.program.threads:
+        return Section("races", [])
+    finding = form.analysis.refuse_races(call.argument)
+    if finding is None:
+        return Section("races", ["proved free of races for all arguments"])
+    known = {_named(which): interval for which, interval in finding.case.items() if interval}
+    exact = ", ".join(f"{name} = {low}" for name, (low, high) in known.items() if low == high)
+    lines = [f"{name} may be from {low} to {high:,}" for name, (low, high) in known.items() if low < high]
+    if exact:
+        summary = f"proved free of races for this launch's own integers: {exact}"
+    else:
+        summary = "proved free of races for this launch's integers, and others of their magnitude"
+    return Section("races", [summary, *lines, "a launch with other integers is proved again, once for each set"])
+
+
+def _named(which: Argument) -> str:
+    if which.kind == "scalar":
+        return which.name
+    return f"axis {which.axis} of {'the grid' if which.kind == 'grid' else which.name}"
 
 
 def _precisions(form: Form) -> Section:

@@ -10,7 +10,7 @@ from tilewright.launch.definition import Definition
 from tilewright.launch.forms import Form
 from tilewright.launch.runner import Passing, conflicting_pairs
 from tilewright.launch.specialisation import Plan, Specialisation
-from tilewright.launch.symbols import TooSpecificError
+from tilewright.launch.symbols import TooSpecificError, pinned
 from tilewright.launch.targets import destination_of
 from tilewright.safety.bounds.verdict import Verdict
 
@@ -39,7 +39,7 @@ def plan_for(definition: Definition, call: Call, passing: Passing) -> Plan:
 def _judge(form: Form, call: Call) -> Verdict:
     """Find which checks are left to the device, and raise a fault that this launch is sure to meet."""
     analysis = form.analysis
-    verdict = analysis.judge(call.argument)
+    verdict = analysis.judge(call.argument, pinned)
     if call.is_symbolic:
         if not analysis.bounds.rules_out_certain_fault(verdict, call.argument, call.grid):
             raise TooSpecificError

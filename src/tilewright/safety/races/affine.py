@@ -6,6 +6,7 @@ A *level* is the size of the groups within which something is the same: 1, 2, 4,
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -22,6 +23,7 @@ from tilewright.safety.bounds.intervals import Interval
 LARGE = 2**40  # no number or multiple is larger, so NumPy's int64 never overflows on them
 _MAX_SCALE = 2**22  # times LARGE, this still fits in an int64
 _ZERO = np.zeros(1, np.int64)
+_serials = itertools.count()
 
 
 @dataclass(eq=False)
@@ -34,6 +36,9 @@ class Unknown:
     may_be_false: Any = np.True_  # for a condition, in each thread
     may_be_true: Any = np.True_
     equation: Equation | None = None  # for a condition that tests integers for equality
+    definition: Definition | None = None
+    implies: Sequence[Order] = ()  # for a condition with no definition, what holds where it is true
+    serial: int = field(default_factory=_serials.__next__)  # orders unknowns alike in every process
 
     def as_affine(self) -> Affine:
         return Affine(_ZERO, {self: 1})
@@ -44,6 +49,22 @@ class Equation(NamedTuple):
 
     outcome: bool
     difference: Affine
+
+
+class Definition(NamedTuple):
+    """The operation `kind` of the `operands`, with no wrapping, gives an unknown, or a `result` that it is part of."""
+
+    kind: str
+    operands: Sequence[Affine]
+    result: Affine | None = None
+
+
+class Order(NamedTuple):
+    """`high - low >= least`."""
+
+    low: Affine
+    high: Affine
+    least: int
 
 
 class Gap(NamedTuple):

@@ -21,7 +21,8 @@ from tilewright.safety.races.accesses import Access, AccessLog, Barrier
 from tilewright.safety.races.affine import Affine
 from tilewright.safety.races.budget import Budget
 from tilewright.safety.races.reach import Guards
-from tilewright.safety.races.report import race_error
+from tilewright.safety.races.relations import Relations
+from tilewright.safety.races.report import Doubt
 
 _HASH_MULTIPLIER = 0x9E3779B97F4A7C15 - 2**64  # Fibonacci hashing's, as an int64
 _NARROW = 2**31  # a term that may exceed this counts as unbounded
@@ -36,14 +37,22 @@ class _Pairs(NamedTuple):
     exposed: Any
 
 
-def refuse_races(log: AccessLog, threads: int, budget: Budget) -> None:
+class _DoubtError(Exception):
+    """Ends the search. Its argument is the doubt."""
+
+
+def find_doubt(log: AccessLog, threads: int, budget: Budget) -> Doubt | None:
     by_memory: dict[object, list[Access]] = defaultdict(list)
     for access in log.accesses:
         by_memory[access.memory].append(access)
     search = _Search(log.barriers, threads, budget)
-    for accesses in by_memory.values():
-        for run in search.runs(accesses):
-            search.within(run)
+    try:
+        for accesses in by_memory.values():
+            for run in search.runs(accesses):
+                search.within(run)
+    except _DoubtError as found:
+        return found.args[0]
+    return None
 
 
 class _Search:
@@ -52,6 +61,7 @@ class _Search:
         self.starts = [barrier.start for barrier in self.barriers]
         self.ranks = np.arange(threads)
         self.budget = budget
+        self.relations = Relations(threads)
 
     def between(self, earlier: int, later: int, guards: Guards) -> list[Barrier]:
         """List the barriers that are sure to run between two times, where these guards hold."""
@@ -153,7 +163,7 @@ class _Search:
         return bool((has_both_sides & has_two_groups).any())
 
     def refuse_pair(self, a: Access, b: Access) -> None:
-        """Compare two accesses in every pair of threads, and raise at the first pair that may meet."""
+        """Compare two accesses in every pair of threads, and end the search if any may meet."""
         axes = _axes([a, b]) or []
         t, u = self.ranks[:, None], self.ranks[None, :]
         for pairs in self.unordered([a], [b], axes):
@@ -162,8 +172,8 @@ class _Search:
             meet &= (t // pairs.size == u // pairs.size) & (t // pairs.inner != u // pairs.inner)
             for first, second in axes:
                 meet &= _may_equal(first, second, pairs.size)
-            if meet.any():
-                raise race_error(a, b, *divmod(int(meet.argmax()), len(self.ranks)))
+            if meet.any() and not self.relations.rule_out(a, b, axes, pairs.size, meet):
+                raise _DoubtError(Doubt(a.op, b.op))
 
 
 def _common_guards(accesses: Sequence[Access]) -> Guards:

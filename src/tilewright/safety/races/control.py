@@ -14,16 +14,18 @@ from typing import Any
 
 import numpy as np
 
-from tilewright.ir.core import Label, Op, Region
+from tilewright.dtypes import bool_
+from tilewright.ir.core import Label, Op, Region, Value
 from tilewright.ir.ops.control import AnyLoop, Control, Exit, For, If, Loop, Scope, escapes
-from tilewright.ir.ops.faults import Faulted
+from tilewright.ir.ops.faults import TRIPS_BETWEEN_POLLS, Faulted
 from tilewright.ir.ops.groups import Collective, Sync, Vote
 from tilewright.ir.ops.memory import Atomic, Write
-from tilewright.ir.ops.values import Apply
+from tilewright.ir.ops.values import Apply, Const
+from tilewright.ir.rewrite import needed
 from tilewright.ir.threads import BLOCK
 from tilewright.safety.races import affine
 from tilewright.safety.races.accesses import AccessLog, Barrier, can_race
-from tilewright.safety.races.affine import NO_GAP, Affine, Gap, Unknown
+from tilewright.safety.races.affine import NO_GAP, Affine, Gap, Order, Unknown
 from tilewright.safety.races.budget import Budget
 from tilewright.safety.races.reach import Edge, Reach, join
 from tilewright.safety.races.values import PURE_KINDS, Values
@@ -52,7 +54,7 @@ class ControlWalk(abc.ABC):
         self._values, self._trips, self._budget = values, trips, budget
         self._jumps: list[tuple[Label, Edge]] = []  # the exits whose targets have not ended yet
         self._summaries: dict[AnyLoop, _Summary] = {}
-        self._first_trips: list[bool] = []  # for each enclosing loop, whether it is a `loop` in its first trip
+        self._may_poll: list[bool] = []  # for each enclosing loop, whether this trip may look for a fault
 
     @abc.abstractmethod
     def _step(self, op: Op, reach: Reach) -> None:
@@ -111,30 +113,34 @@ class ControlWalk(abc.ABC):
         )
         return max(sizes, default=0)
 
-    def _trip(self, op: AnyLoop, reach: Reach, params: list[Affine], *, first: bool = False) -> Edge | None:
+    def _trip(self, op: AnyLoop, reach: Reach, params: list[Affine], *, may_poll: bool = True) -> Edge | None:
         """Follow the body once, and return the threads that go round again."""
         mark = len(self._jumps)
         self._values.update(zip(op.body.params, params, strict=True))
-        self._first_trips.append(first)
+        self._may_poll.append(may_poll)
         self._region(op.body, reach)
-        self._first_trips.pop()
+        self._may_poll.pop()
         return self._collect(op, mark, reach)
 
     def _on_loop(self, op: Loop, reach: Reach) -> None:
         state = Edge(reach, self._values.of(op.initial))
         for trip in range(self._trips):
-            following = self._trip(op, state.reach, state.values, first=trip == 0)
+            following = self._trip(op, state.reach, state.values, may_poll=(trip + 1) % TRIPS_BETWEEN_POLLS == 0)
             if following is None:
                 return
             depends_on_data = following.reach.guards != state.reach.guards
             state = following
             # A thorough walk goes on for a while: there may be constant control besides a `break` on data.
-            if depends_on_data and (self._trips <= QUICK_TRIPS or trip >= QUICK_TRIPS):
+            if depends_on_data and (self._trips <= QUICK_TRIPS or trip >= QUICK_TRIPS or not self._may_run_out(op)):
                 break
         self.generalised = True
         for poll in _own_polls(op):
             self.voters.setdefault(poll, BLOCK)
         self._any_trips(op, state, None, BLOCK)
+
+    def _may_run_out(self, op: Loop) -> bool:
+        """Whether, in the trip that was just followed, some condition that helps to end the loop was known."""
+        return any(value in self._values and not self._values[value].terms for value in _ending_conditions(op))
 
     def _on_for(self, op: For, reach: Reach) -> Edge | None:
         mark = len(self._jumps)
@@ -199,6 +205,7 @@ class ControlWalk(abc.ABC):
 
         reach = entry.reach
         finished = [arbitrary_trip(reach)]
+        earlier = affine.number(-1)
         for _ in range(2 if _may_race(op) or escapes(op) else 1):
             state = arbitrary_trip(reach)
             periods = affine.unknown(BLOCK, (0, self._last_trip(op) // period))
@@ -209,13 +216,14 @@ class ControlWalk(abc.ABC):
                     index = affine.weighted((1, start), (phase, affine.number(op.step)), (period * op.step, periods))
                     if index is None:
                         index = affine.unknown(start.level)
+                    goes_on.implies = Order(earlier, periods, 1), *_within(op, start, index, self._values[op.stop])
                     following = self._trip(op, state.reach.given(goes_on), [index, *state.values])
                 else:
                     following = self._trip(op, state.reach, state.values)
                 if following is None:
                     return finished
                 state = following
-            reach = state.reach
+            reach, earlier = state.reach, periods
             summary.level = min(summary.level, reach.level_beyond(entry.reach))
             for slot, row in enumerate(zip(entry.values, state.values, dtypes, strict=True)):
                 summary.gaps[slot] = summary.gaps[slot].covering(affine.gap(*row))
@@ -240,6 +248,12 @@ class ControlWalk(abc.ABC):
         return max(distance, 0) // op.step
 
 
+def _within(loop: For, start: Affine, index: Affine, stop: Affine) -> tuple[Order, Order]:
+    if loop.step > 0:
+        return Order(start, index, 0), Order(index, stop, 1)
+    return Order(index, start, 0), Order(stop, index, 1)
+
+
 @functools.lru_cache(maxsize=256)
 def _may_race(loop: AnyLoop) -> bool:
     """Whether the loop has a group operation, or a write that other threads can see."""
@@ -251,6 +265,13 @@ def _may_race(loop: AnyLoop) -> bool:
 @functools.lru_cache(maxsize=256)
 def _has_barrier(loop: AnyLoop) -> bool:
     return any(isinstance(op, (Sync, Vote)) for op in loop.walk())
+
+
+@functools.lru_cache(maxsize=256)
+def _ending_conditions(loop: Loop) -> list[Value]:
+    targets = escapes(loop)
+    _, values = needed(loop.body, lambda op: isinstance(op, Exit) and op.target in targets)
+    return [value for value in values if value.dtype is bool_ and not isinstance(value.op, Const | Faulted)]
 
 
 def _own_polls(loop: Loop) -> set[Faulted]:

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from tilewright.dtypes import bool_
-from tilewright.errors import DivergenceError, RaceError
+from tilewright.errors import DivergenceError
 from tilewright.ir.core import Op, Value, types_of
 from tilewright.ir.ops.faults import Faulted
 from tilewright.ir.ops.groups import Agree, Collective
@@ -14,8 +15,9 @@ from tilewright.ir.program import Program
 from tilewright.ir.rewrite import Rewriter
 from tilewright.safety.bounds.ranges import Ranges, any_launch
 from tilewright.safety.races.budget import Budget, WorkLimitError
-from tilewright.safety.races.conflicts import refuse_races
+from tilewright.safety.races.conflicts import find_doubt
 from tilewright.safety.races.control import QUICK_TRIPS
+from tilewright.safety.races.report import Doubt
 from tilewright.safety.races.walk import Walk
 
 MAX_FOLLOWED_TRIPS = 4096
@@ -26,41 +28,57 @@ class Proof(NamedTuple):
 
     program: Program
     passing: frozenset[int]  # the checks that were seen to pass in every thread and trip
+    doubt: Doubt | None  # a race that could not be ruled out for all arguments
+
+
+class Attempt(NamedTuple):
+    walk: Walk
+    doubt: Doubt | None
 
 
 def prove_threads(program: Program) -> Proof:
+    walk, doubt = attempt(program, Ranges(program, any_launch, program.checks), thorough=True)
+    return Proof(_Annotator(walk).run(program), program.checks - walk.doubtful, doubt)
+
+
+def attempt(program: Program, ranges: Ranges, *, thorough: bool) -> Attempt:
     """Most kernels need only their short loops followed, so that is tried first."""
-    ranges = Ranges(program, any_launch, program.checks)
     try:
-        walk = _attempt(program, ranges, QUICK_TRIPS)
+        return _attempt(program, ranges, QUICK_TRIPS, may_follow_more=thorough)
     except WorkLimitError as too_long:
         try:
-            walk = _attempt(program, ranges, 1)
-        except (RaceError, DivergenceError):
+            walk, doubt = _attempt(program, ranges, 1, may_follow_more=False)
+        except DivergenceError:
             raise too_long from None
-    return Proof(_Annotator(walk).run(program), program.checks - walk.doubtful)
+        return Attempt(walk, doubt and doubt._replace(limit=too_long.message))
 
 
-def _attempt(program: Program, ranges: Ranges, trips: int) -> Walk:
+def _attempt(program: Program, ranges: Ranges, trips: int, *, may_follow_more: bool) -> Attempt:
     """Walk until the groups that leave each loop stop shrinking, and then look for races."""
-    voters: dict[Faulted, int] = {}
+    voters = {op: op.voters for op in program.body.find(Faulted) if op.voters}  # which an earlier proof has kept
     budget = Budget(program.location)
-    while True:
+    assumed = None
+    while voters != assumed:
         assumed = dict(voters)
         walk = Walk(program, ranges, trips, voters, budget)
         try:
             walk.run()
-            if voters == assumed:
-                refuse_races(walk.log, program.block_size, budget)
-                return walk
-        except (RaceError, DivergenceError) as error:
-            if trips != QUICK_TRIPS or not walk.generalised:
+        except DivergenceError as error:
+            if not (may_follow_more and walk.generalised):
                 raise
             try:
-                return _attempt(program, ranges, MAX_FOLLOWED_TRIPS)
+                return _attempt(program, ranges, MAX_FOLLOWED_TRIPS, may_follow_more=False)
             except WorkLimitError as too_long:
                 error.advice += f"\nFollowing its loops trip by trip might rule this out, but {too_long.message}."
                 raise error from None
+    doubt = find_doubt(walk.log, program.block_size, budget)
+    if doubt and may_follow_more and walk.generalised:
+        try:
+            with contextlib.suppress(DivergenceError):
+                return _attempt(program, ranges, MAX_FOLLOWED_TRIPS, may_follow_more=False)
+        except WorkLimitError as too_long:
+            doubt = doubt._replace(limit=too_long.message)
+    return Attempt(walk, doubt)
 
 
 class _Annotator(Rewriter):

@@ -1,60 +1,107 @@
-"""Words the error for two accesses that race."""
+"""Words the error for a collision that was seen to happen, and for one that the proof could not rule out."""
 
 from __future__ import annotations
 
 import os
+from typing import NamedTuple
 
 from tilewright.errors import RaceError
-from tilewright.ir.threads import BLOCK
-from tilewright.safety.races.accesses import Access
-from tilewright.safety.races.affine import Affine
+from tilewright.ir.core import Op
+from tilewright.ir.ops.memory import Atomic, Read, Write
+from tilewright.ir.ops.values import LaunchArgument
+from tilewright.ir.program import Program
+from tilewright.safety.races.causes import data_deciding
+
+_SCRATCH = "Put block.sync() between calls by different kinds of group."
+_OWN_ELEMENTS = "Give each thread elements of its own, or let one thread write, as in `if block.rank == 0:`."
+_ATOMIC = "An index that comes from data may be any; atomic memory takes such writes."
 
 
-def race_error(a: Access, b: Access, thread_a: int, thread_b: int) -> RaceError:
-    root = b.op.root
-    if root.array and root.array.area:
-        element = f"the scratch area `{root.label}`"
-        advice = "Put block.sync() between calls by different kinds of group."
+class Doubt(NamedTuple):
+    """Two accesses that the proof could not keep apart. `limit` says which of its limits it met, if any."""
+
+    first: Read | Write | Atomic
+    second: Read | Write | Atomic
+    limit: str = ""
+
+
+class Collision(NamedTuple):
+    """Two accesses that `threads` made to one element, in a simulated run of a `block`."""
+
+    first: Read | Write | Atomic
+    second: Read | Write | Atomic
+    threads: tuple[int, int]
+    element: tuple[int, ...]
+    block: tuple[int, ...]
+
+
+def collision_error(program: Program, collision: Collision, integers: str) -> RaceError:
+    """`integers` lists the scalars with which it happened."""
+    a, b, (t, u), element, block = collision
+    place = _memory(b) if _is_scratch(b) else f"{b.root.label}[{', '.join(map(str, element))}]"
+    lines = [f"threads {t} and {u} may touch {place} with no barrier between them"]
+    lines += _table([(a, f"thread {t}"), (b, f"thread {u}")])
+    data = data_deciding(program, a, b)
+    circumstances = [f"in block {block}" if any(block) else "", f"with {integers}" if integers else ""]
+    if data:
+        circumstances.append(f"for some values of {_quoted(data)}")
+    if any(circumstances):
+        lines.append(f"That happens {', '.join(filter(None, circumstances))}.")
+    advice = _remedy(a, b) + (f" {_ATOMIC}" if data and a is b else "")
+    return RaceError("\n".join(lines), advice, b.location)
+
+
+def doubt_error(program: Program, doubt: Doubt, integers: str) -> RaceError:
+    a, b, limit = doubt
+    given = f", even with {integers}" if integers else ""
+    lines = [f"cannot rule out that two threads touch one element of {_memory(b)} with no barrier between them{given}"]
+    lines += _table([(a, "one thread"), (b, "another")])
+    advice = [f"If they can: {_remedy(a, b)}"]
+    if data := data_deciding(program, a, b):
+        lines.append(f"No collision was found, but the proof allows for any value of {_quoted(data)}.")
+        advice.append("If the data keeps them apart, index by the rank and parameters instead, or use atomic memory.")
     else:
-        index = [_coordinate([(x, thread_a), (y, thread_b)]) for x, y in zip(a.coordinates, b.coordinates, strict=True)]
-        element = f"{root.label}[{', '.join(index)}]"
-        advice = _advice(a, b, has_run_time_index="?" in index)
-    headline = f"threads {thread_a} and {thread_b} may touch {element} with no barrier between them"
-    return RaceError("\n".join([headline, *_table([(a, thread_a), (b, thread_b)])]), advice, b.op.location)
+        lines.append("No collision was found, but the proof could not follow these indices.")
+        advice.append("If they cannot, give the thread an axis of its own, or loop by range(rank, n, size).")
+    if limit:
+        advice.append(f"Shorter loops would help: {limit}.")
+    return RaceError("\n".join(lines), "\n".join(advice), b.location)
 
 
-def _advice(a: Access, b: Access, *, has_run_time_index: bool) -> str:
-    if a.op is b.op and (a.time == b.time or has_run_time_index):
-        advice = "Give each thread elements of its own, or let one thread write, as in `if block.rank == 0:`."
-    elif _is_in_later_trip(a, b):
-        advice = "Put block.sync() between these lines in each trip."
-    else:
-        advice = "Put block.sync() between these lines."
-    if has_run_time_index:
-        advice += " An index that is known only at run time may be any; atomic memory takes such writes."
-    return advice
+def _is_scratch(op: Read | Write | Atomic) -> bool:
+    return bool(op.root.array and op.root.array.area)
 
 
-def _is_in_later_trip(a: Access, b: Access) -> bool:
-    first, second = a.op.location, b.op.location
-    return bool(first and second and first.function == second.function and first.line >= second.line)
+def _memory(op: Read | Write | Atomic) -> str:
+    return f"the scratch area `{op.root.label}`" if _is_scratch(op) else f"`{op.root.label}`"
 
 
-def _table(accesses: list[tuple[Access, int]]) -> list[str]:
+def _quoted(op: Op) -> str:
+    if isinstance(op, LaunchArgument):
+        return f"`{op.which.name}`"
+    place = op.location
+    return f"`{place.text[place.start : place.end]}` in line {place.line}" if place else "its data"
+
+
+def _remedy(a: Read | Write | Atomic, b: Read | Write | Atomic) -> str:
+    if _is_scratch(b):
+        return _SCRATCH
+    if a is b:
+        return _OWN_ELEMENTS
+    first, second = a.location, b.location
+    if first and second and first.function == second.function and first.line == second.line:
+        return "Read into a variable first, and put block.sync() between the read and the write, and after the write."
+    if first and second and first.function == second.function and first.line > second.line:
+        return "Put block.sync() between these lines in each trip."
+    return "Put block.sync() between these lines."
+
+
+def _table(accesses: list[tuple[Read | Write | Atomic, str]]) -> list[str]:
     """Lay out each access's source line and thread in columns."""
     rows = []
-    for access, thread in accesses:
-        if location := access.op.location:
+    for op, thread in accesses:
+        if location := op.location:
             where = f"{os.path.basename(location.file)}:{location.line}"
-            rows.append((where, location.text.strip(), f"thread {thread} {'writes' if access.writes else 'reads'}"))
+            rows.append((where, location.text.strip(), f"{thread} {'reads' if isinstance(op, Read) else 'writes'}"))
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return ["  " + "   ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-
-
-def _coordinate(candidates: list[tuple[Affine, int]]) -> str:
-    """Show a coordinate as far as either thread's form gives it. For an output, that is within the piece."""
-    known = [(value, thread) for value, thread in candidates if all(each.level == BLOCK for each in value.terms)]
-    if not known:
-        return "?"
-    value, thread = min(known, key=lambda candidate: len(candidate[0].terms))
-    return str(int(value.numbers[thread % len(value.numbers)]))

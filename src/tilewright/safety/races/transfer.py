@@ -13,11 +13,12 @@ from tilewright.ir.evaluate import EVALUATORS
 from tilewright.ir.threads import BLOCK
 from tilewright.safety.bounds.intervals import Interval
 from tilewright.safety.races import affine
-from tilewright.safety.races.affine import LARGE, Affine, Equation, Unknown, unknown, weighted
+from tilewright.safety.races.affine import LARGE, Affine, Definition, Equation, Unknown, unknown, weighted
 
 _SCALES = {"add": (1, 1), "sub": (1, -1), "neg": (-1,)}
 _BITWISE = {"and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor}
 _COMMUTATIVE = ("mul", *_BITWISE)
+_COMPARISONS = ("lt", "le", "eq", "ne")
 
 
 def evaluate(op: Op, operands: Sequence[Affine], bounds: Interval | None, *, exact: bool) -> Affine:
@@ -29,18 +30,40 @@ def evaluate(op: Op, operands: Sequence[Affine], bounds: Interval | None, *, exa
         return _select(operands, dtype)
     level = affine.least_level(operands)
     on_integers = all(value.dtype.is_integer for value in op.operands)
+    result = Unknown(level, bounds, op.location)
     if dtype.is_integer and on_integers and all(operand.is_small for operand in operands):
         total = _integer_rule(op.kind, operands, 0 if exact else _modulus_of(dtype), dtype)
+        result.definition = _definition(op.kind, operands, dtype, exact=exact)
         if total is not None:
+            if result.definition and not total.modulus:
+                for each in total.terms:
+                    if each.serial > result.serial:  # the rule made it
+                        each.definition = result.definition._replace(result=total)
             return affine.as_value(total, dtype, level)
-    result = Unknown(level, bounds, op.location)
-    if dtype is bool_ and op.kind in ("not", "and", "or"):
+    elif dtype is bool_ and op.kind in ("not", "and", "or"):
         _limit_outcomes(result, op.kind, operands)
-    elif on_integers and op.kind in ("eq", "ne"):
+        result.definition = Definition(op.kind, operands)
+    elif on_integers and op.kind in _COMPARISONS:
         a, b = operands
-        if (difference := weighted((1, a), (-1, b))) is not None:
+        result.definition = Definition(op.kind, operands)
+        if op.kind in ("eq", "ne") and (difference := weighted((1, a), (-1, b))) is not None:
             result.equation = Equation(op.kind == "eq", difference)
     return result.as_affine()
+
+
+def _definition(kind: str, operands: Sequence[Affine], dtype: DType, *, exact: bool) -> Definition | None:
+    """Describe a product, a quotient, a remainder or an extreme, if it cannot wrap."""
+    if len(operands) != 2:
+        return None
+    a, b = operands
+    if kind in _COMMUTATIVE and not a.terms:
+        a, b = b, a
+    if b.constant is not None:
+        kind, amount = _as_arithmetic(kind, b.constant, dtype)
+        b = affine.number(amount)
+        exact = exact or (kind == "floordiv" and amount > 0)
+    is_followed = kind in ("mod", "minimum", "maximum") or (exact and kind in ("mul", "floordiv"))
+    return Definition(kind, (a, b)) if is_followed else None
 
 
 def _select(operands: Sequence[Affine], dtype: DType) -> Affine:

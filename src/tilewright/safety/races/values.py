@@ -47,7 +47,7 @@ class Values(dict[Value, Affine]):
         key = (op, *operands)
         result = self._computed.get(key)
         if result is None:
-            result = self._computed[key] = self._evaluate(op, operands)
+            result = self._computed[key] = self._only_value(op.result) or self._evaluate(op, operands)
         self[op.result] = result
 
     def assuming(self, reach: Reach, condition: Value, outcome: bool) -> Reach:
@@ -67,6 +67,11 @@ class Values(dict[Value, Affine]):
         if guard.location is None:
             guard.location = op.location
         return reach.given(guard, outcome)
+
+    def _only_value(self, value: Value) -> Affine | None:
+        """This is how a launch's own integers come in, and the extents that follow from them."""
+        low, high = self._ranges.found.get(value, (0, 1))
+        return Affine(np.array([low], value.dtype.numpy)) if low == high else None
 
     def _evaluate(self, op: Op, operands: list[Affine]) -> Affine:
         if op.kind in EVALUATORS:

@@ -12,7 +12,7 @@ from tilewright.ir.program import Program
 from tilewright.ir.threads import BLOCK
 from tilewright.safety.bounds.ranges import Ranges
 from tilewright.safety.races import affine, divergence
-from tilewright.safety.races.affine import Affine
+from tilewright.safety.races.affine import Affine, Order, Unknown
 from tilewright.safety.races.budget import Budget
 from tilewright.safety.races.control import ControlWalk
 from tilewright.safety.races.reach import Reach
@@ -63,7 +63,7 @@ class Walk(ControlWalk):
         divergence.require_agreement(op, self._values[op.value], reach)
 
     def _on_faulted(self, op: Faulted, reach: Reach) -> None:
-        if op not in self.voters or self._first_trips[-1]:
+        if op not in self.voters or not self._may_poll[-1]:
             self._values[op.result] = Affine(np.zeros(1, bool))
         else:
             self.voters[op] = min(self.voters[op], reach.level)
@@ -73,7 +73,10 @@ class Walk(ControlWalk):
         index, limit, active = self._values.of([op.index, op.limit, op.active])
         if index.terms or limit.terms:
             self.doubtful.add(op.site)
-            self._values.forget(op.results, affine.least_level([index, limit]))
+            passes = Unknown(affine.least_level([index, limit]), (0, 1), op.location)
+            if active.constant == 1:  # or else it may be dropped, and give True for any index
+                passes.implies = Order(affine.number(0), index, 0), Order(index, limit, 1)
+            self._values[op.result] = passes.as_affine()
             return
         inside = (index.numbers >= 0) & (index.numbers < limit.numbers)
         outside = reach.mask & ~inside
@@ -91,7 +94,7 @@ class Walk(ControlWalk):
 
     def _on_allocate(self, op: Allocate, reach: Reach) -> None:
         self.log.allocate(op.root)
-        is_in_loop = bool(self._first_trips)
+        is_in_loop = bool(self._may_poll)
         if op.root.space == "shared" and is_in_loop:
             divergence.require_together(op, "`tw.shared`, which the block clears on each trip", BLOCK, reach)
 

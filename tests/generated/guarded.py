@@ -1,0 +1,151 @@
+"""Seeded thread kernels whose indices and guards depend on run-time integers: `kernel(y: Out, x: In, n: int, k: int)`.
+
+Each is a few patterns that are free of races, of which about half have a slip. They are also plain Python.
+"""
+
+from generated.programs import Chooser
+
+LENGTH = 256  # of the shared array and of a piece
+WIDTH = 16  # of the shared matrix
+
+
+class GuardedWriter(Chooser):
+    def program(self):
+        self.threads = self.pick(4, 8, 8, 8, 12, 40)
+        self.counters = []
+        lines = [
+            "b, g = tw.this_block(), tw.this_warp().group_by(4)",
+            f"t, a, s, m = b.rank, 0, tw.shared({LENGTH}, tw.int64), tw.shared(({WIDTH}, {WIDTH}), tw.int64)",
+            *self.pattern(),
+        ]
+        if self.chance(0.25):
+            lines += [self.slip("b.sync()", "g.sync()", "pass", f"if {self.uniform()} > 1: b.sync()"), *self.pattern()]
+        lines += ["b.sync()", "y[t] = a + s[t] + m[t % 4, t // 4]"]
+        head = ["import tilewright as tw", f"@tw.thread_kernel(threads={self.threads})"]
+        return "\n".join([*head, "def kernel(y: tw.Out, x: tw.In, n: int, k: int):", *indented(lines), ""])
+
+    def slip(self, right, *wrong):
+        return self.pick(*wrong) if self.chance(0.2) else right
+
+    def uniform(self):
+        if self.chance(0.05):
+            return self.pick("tw.int64(x[0])", "tw.int64(x[g.index])", "tw.int64(tw.int8(n * 50))", "min(n, k)")
+        return self.pick("n", "n", "k", "k", "x.shape[0]", "(n - k)", "(k + 1)", "(y.extent[0] % 7)", *self.counters * 4)
+
+    def trips(self, bound):
+        """No launch may take long, whatever its integers."""
+        return f"min({bound}, {self.pick(40, 70)})"
+
+    def pattern(self):
+        kinds = [self.pivot, self.halves, self.runs, self.flattened, self.split, self.rounded, self.extremes]
+        kinds += [self.doubling, self.views, self.anything] + [self.sweep, self.sweep] * (not self.counters)
+        self.memory = self.pick("s", "s", "y")
+        return self.pick(*kinds)
+
+    def pivot(self):
+        u, s = self.uniform(), self.memory
+        beyond = self.slip(self.pick(f"t > {u}", f"t < {u}", f"t != {u}", f"not t <= {u}"), f"t >= {u}", f"t <= {u}")
+        if self.chance(0.3):
+            other = self.pick(f"t < {self.uniform()}", "t % 2 == 0", f"t == {self.uniform()}")
+            beyond = self.slip(
+                self.pick(f"{beyond} and {other}", f"not (t == {u} or {other})", f"t > {u} or (t < {u} and {other})"),
+                f"{beyond} or {other}", f"not (t == {u} and {other})",
+            )  # fmt: skip
+        return [f"if {beyond}:", f"    {s}[t] += {s}[{self.slip(u, f'{u} + 1', f'{u} - 1', self.uniform)}]"]
+
+    def halves(self):
+        u, s = self.uniform(), self.memory
+        other = self.pick(f"t + {u}", f"2 * {u} - {self.slip(1, 0, 2, 3)} - t")
+        return [f"if t {self.slip('<', '<=', '!=')} {u}:", f"    {s}[t] += {s}[{other}]"]
+
+    def runs(self):
+        u, s = self.uniform(), self.memory
+        pitch, owner = self.slip(self.pick(u, u, f"({u} + 1)"), f"({u} - 1)", self.uniform), self.slip("t", "(t // 2)")
+        stop = self.trips(self.slip(u, f"{u} + 1"))
+        return self.pick(
+            [f"for j in range({self.slip(0, -1)}, {stop}):", f"    {s}[{owner} * {pitch} + j] = 1"],
+            [f"for j in range({stop} - 1, {self.slip(-1, -2)}, -1):", f"    {s}[{owner} * {pitch} + j] += 1"],
+            [f"if t < {u}:", f"    for j in range({self.trips(self.uniform())}):", f"        {s}[j * {pitch} + t] = 1"],
+            [f"if {u} {self.slip('!=', '<=', '>=')} 0:", f"    {s}[{self.pick(0, 100)} + t * {u}] = 1"],
+            [f"if t < 2 and {u} < 0:", f"    {s}[100 + t * {u}] = 1", f"a += {s}[{self.slip(101, 98, 97)}]"],
+        )
+
+    def flattened(self):
+        u, s, step = self.uniform(), self.memory, self.slip(self.threads, self.threads // 2, "n")
+        v = self.slip(u, f"({u} + 1)", self.uniform)
+        target = self.pick(
+            f"m[e // {u}, e % {v}]", f"m[e % {u}, e // {v}]", f"m[e // {u}, e - e // {u} * {v}]",
+            f"{s}[e // {u} * ({u} + {self.slip(1, -1)}) + e % {v}]", f"m[8 + e // {u}, 8 + e % {v}]",
+        )  # fmt: skip
+        stop = self.trips(self.pick(f"{u} * {u}", f"{u} * {self.uniform()}", self.uniform))
+        return [f"for e in range(t, {stop}, {step}):", f"    {target} += 1"]
+
+    def split(self):
+        """Rows above a line are written, from those below it."""
+        u, v = self.uniform(), self.uniform()
+        return [
+            f"for e in range(t, {self.trips(f'{v} * {v}')}, {self.threads}):",
+            f"    if e // {v} {self.slip('>', '>=')} {u}:",
+            f"        {self.memory}[e] += {self.memory}[{u} * {v} + e % {v} + {self.slip(0, 1)}]",
+        ]
+
+    def rounded(self):
+        u, s, c = self.uniform(), self.memory, self.pick(2, 3, 4, -2)
+        i = f"(t {self.pick('+', '-')} {u})"
+        return self.pick(
+            [f"{s}[64 + {i} {self.slip('+', '-')} ({i} >> {self.pick(1, 2)})] = 1"],
+            [f"if {i} % {c} {self.slip('==', '!=')} 0:", f"    {s}[64 + {i} // {c}] = 1"],
+            [f"m[8 + {i} // {c}, 4 + {i} % {self.slip(c, 2)}] = 1"],
+            [f"if t < {u} + {self.slip(0, 1)}:", f"    {s}[(t + k) % {u}] = 1"],
+            [f"if t == 0: {s}[{self.slip(3, 1, 0)} + 8] = 1", f"a += {s}[8 + {i} % {self.pick(2, 3, f'min({u}, 3)')}]"],
+            [f"if t == 0: {s}[{self.slip(9, 7, 6)}] = 1", f"if {u} < 0: a += {s}[8 + t % {u}]"],
+            [f"if t < 2: {s}[8 + t * {self.slip(70, 1)} + t // {u}] = 1"],
+        )
+
+    def extremes(self):
+        u, s = self.uniform(), self.memory
+        limit = self.slip(f"min(t, {u})", f"max(t, {u})", f"min(t + 1, {u})", f"min(t, {u} + 1)")
+        return [f"if t > {u}:", f"    {s}[t] = 1", f"a += {s}[{limit}]"]
+
+    def views(self):
+        u, s = self.uniform(), self.memory
+        first, second = f"{s}[:{self.slip(u, f'{u} + 1')}]", f"{s}[{u}:]"
+        guard = self.pick("True", f"t < {u}", f"t <= {u}")
+        return [f"if 0 <= {u} < 50 and {guard}:", f"    {first}[t] = 1", f"    {second}[t] = 2"]
+
+    def doubling(self):
+        u, s = self.uniform(), self.memory
+        barrier = self.slip("b.sync()", "pass", "g.sync()")
+        return self.pick(
+            [f"d = {u} // 2", "while d > 0:", f"    if t < d: {s}[t] += {s}[t + d]", f"    {barrier}", "    d //= 2"],
+            ["d = 1", f"while d < {self.trips(u)}:", f"    if t {self.slip('^', '|')} d > t: {s}[t ^ d] += {s}[t]",
+             f"    {barrier}", "    d *= 2"],
+            ["d = 0", f"while d < {self.trips(u)}:", f"    if t > d: {s}[t] += {s}[d]", f"    {barrier}", "    d += 1"],
+        )  # fmt: skip
+
+    def sweep(self):
+        """A loop whose counter stands for a uniform value, or whose trips take care to touch different elements."""
+        bound = self.trips(self.uniform())
+        head = f"for c in range({self.pick(bound, f'{bound}, -1, -1', f'1, {bound}, 2')}):"
+        if self.chance(0.3):
+            read = f"{self.memory}[{self.slip('c - 60', 'c + 1', 'c - 1', 'c + 2', 'c - 3')} + 60]"
+            return [head, f"    if t == 0: {self.memory}[c + 60] = 1", f"    if t == 1: a += {read}"]
+        self.counters.append("c")
+        body = [*self.pattern(), self.slip("b.sync()", "pass", "pass", "if c % 2: b.sync()")]
+        self.counters.pop()
+        return [head, *indented(body)]
+
+    def term(self, depth=0):
+        if depth > 1 or self.chance(0.3):
+            return self.pick("t", "t", self.uniform, self.uniform, "2", "g.rank")
+        return f"({self.term(depth + 1)} {self.pick('+', '+', '-', '*', '//', '%')} {self.term(depth + 1)})"
+
+    def anything(self):
+        lines = []
+        for access in (f"{self.memory}[t + {self.term(1)}] = 1", f"a += {self.memory}[{self.term()}]"):
+            lines += [f"if {self.term(1)} {self.pick('<', '<=', '==', '>')} {self.term(1)}:", f"    {access}"]
+        return lines
+
+
+def indented(lines):
+    return [f"    {line}" for line in lines]
