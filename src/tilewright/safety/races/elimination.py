@@ -9,13 +9,14 @@ from __future__ import annotations
 import collections
 import functools
 import math
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
 import numpy as np
 
 Linear = dict[int, int]  # the multiples of variables (positive keys), of tables (negative keys) and of ONE
 Frozen = tuple[tuple[int, int], ...]
+Strongest = dict[Frozen, int]  # for each sum of multiples, the least constant that is known to make it nonnegative
 Pairs = int  # a bit for each ordered pair of threads
 ONE = 0
 _MAX_INEQUALITIES = 200
@@ -83,19 +84,20 @@ class Solver:
             else:
                 equations.append(equation)
             self.work += len(pending) + len(inequalities)
+        strongest: Strongest = {}
         while pairs:
-            self.work += len(inequalities)
-            inequalities = _tightened(inequalities)
-            for inequality in inequalities:
-                if max(inequality) <= 0:
-                    pairs &= self._where(frozen(inequality), None)
-            inequalities = [each for each in inequalities if max(each) > 0][:_MAX_INEQUALITIES]
-            variables = _cheapest(inequalities, kept)
-            if not variables:
+            self.work += len(strongest) + len(inequalities)
+            for direction, constant in map(_tightened, inequalities):
+                if not direction or direction[-1][0] < 0:
+                    pairs &= self._where(((ONE, constant), *direction), None)
+                elif direction in strongest or len(strongest) < _MAX_INEQUALITIES:
+                    strongest[direction] = min(constant, strongest.get(direction, constant))
+            combined = _eliminate_cheapest(strongest, kept)
+            if combined is None:
                 break
-            for variable in variables:
-                inequalities = _eliminated(inequalities, variable)
-        return System(tuple(equations), tuple(inequalities)), pairs
+            inequalities = combined
+        left = tuple(_linear(*each) for each in strongest.items())
+        return System(tuple(equations), left), pairs
 
     def _where_divisible(self, equation: Linear) -> Pairs:
         """Integers solve an equation only if what divides their multiples divides the rest too."""
@@ -126,32 +128,38 @@ def _substituted(expression: Linear, variable: int, equation: Linear) -> Linear:
     return combine((abs(pivot) // common, expression), ((-own if pivot > 0 else own) // common, equation))
 
 
-def _tightened(inequalities: Iterable[Linear]) -> list[Linear]:
-    """Divide each by its multiples' common factor, rounding its constant down. Of parallel ones, keep the strongest."""
-    constants: dict[Frozen, int] = {}
-    for inequality in inequalities:
-        terms = sorted(term for term in inequality.items() if term[0] != ONE)
-        factor = math.gcd(*(multiple for _, multiple in terms)) or 1
-        direction = tuple(terms) if factor == 1 else tuple((key, multiple // factor) for key, multiple in terms)
-        constant = inequality.get(ONE, 0) // factor
-        constants[direction] = min(constant, constants.get(direction, constant))
-    return [{ONE: constant, **dict(direction)} for direction, constant in constants.items()]
+def _tightened(inequality: Linear) -> tuple[Frozen, int]:
+    """Divide an inequality by its multiples' common factor, rounding its constant down."""
+    multiples = inequality.copy()
+    constant = multiples.pop(ONE, 0)
+    factor = math.gcd(*multiples.values())
+    if factor > 1:
+        return frozen({key: multiple // factor for key, multiple in multiples.items()}), constant // factor
+    return frozen(multiples), constant
 
 
-def _cheapest(inequalities: list[Linear], kept: Collection[int]) -> list[int]:
-    """Choose the variables that are bounded on one side only, or else the one that makes the fewest inequalities."""
-    bounds: dict[int, list[int]] = collections.defaultdict(lambda: [0, 0])
-    for inequality in inequalities:
-        for key, multiple in inequality.items():
+def _linear(direction: Frozen, constant: int) -> Linear:
+    return dict((*direction, (ONE, constant)))
+
+
+def _eliminate_cheapest(inequalities: Strongest, kept: Collection[int]) -> list[Linear] | None:
+    """Remove the variables that are bounded on one side only, or else the one that makes the fewest inequalities.
+
+    Return those: each of its lower bounds is at most each of its upper bounds. Give None if no variable is left.
+    """
+    lower: dict[int, list[Frozen]] = collections.defaultdict(list)
+    upper: dict[int, list[Frozen]] = collections.defaultdict(list)
+    for direction in inequalities:
+        for key, multiple in direction:
             if key > 0 and key not in kept:
-                bounds[key][multiple > 0] += 1
-    free = [key for key, counts in bounds.items() if 0 in counts]
-    return free or sorted(bounds, key=lambda key: math.prod(bounds[key]) - sum(bounds[key]))[:1]
-
-
-def _eliminated(inequalities: list[Linear], variable: int) -> list[Linear]:
-    """Each of a variable's lower bounds is at most each of its upper bounds."""
-    lower = [each for each in inequalities if each.get(variable, 0) > 0]
-    upper = [each for each in inequalities if each.get(variable, 0) < 0]
-    combined = [combine((-high[variable], low), (low[variable], high)) for low in lower for high in upper]
-    return [each for each in inequalities if variable not in each] + combined
+                (lower if multiple > 0 else upper)[key].append(direction)
+    if one_sided := lower.keys() ^ upper.keys():
+        for key in one_sided:
+            for direction in lower[key] or upper[key]:
+                inequalities.pop(direction, None)
+        return []
+    if not lower:
+        return None
+    variable = min(lower, key=lambda key: (len(lower[key]) - 1) * (len(upper[key]) - 1))
+    lows, highs = ([_linear(each, inequalities.pop(each)) for each in side[variable]] for side in (lower, upper))
+    return [combine((-high[variable], low), (low[variable], high)) for low in lows for high in highs]

@@ -31,6 +31,7 @@ class Clock:
         self.seen = np.zeros((4, warps), np.int32)
         self.times, self.shared_fences, self.global_fences, self.fenced = self.seen
         self.met = np.zeros((WARP + 1, WARP + 1), np.int32)
+        self.has_groups = False  # whether some of its lanes have met without the others
         self.tick()
 
     @property
@@ -40,6 +41,7 @@ class Clock:
     def tick(self, together: np.ndarray | bool = True) -> None:
         """Advance the time. The pairs of lanes that are `together` have then seen all that each other did."""
         self.times[self.warp] += 1
+        self.has_groups |= isinstance(together, np.ndarray)
         self.met[np.broadcast_to(together, self.met.shape)] = self.now
         np.fill_diagonal(self.met, self.now + 1)  # a lane's own accesses are always in order
 
@@ -79,6 +81,8 @@ class Shadow:
         if write:
             self._write(clock, places, lanes, readers)
         else:
+            if clock.has_groups:  # this read stands for those that are ordered before it, which its time would renew
+                readers &= ~((clock.met[lanes] > self.read_time[warp, places][:, None]) @ _LANE_BITS)
             self.read_time[warp, places] = clock.now
             self.reader_lanes[warp, places] = readers
             np.bitwise_or.at(self.reader_lanes[warp], places, _LANE_BITS[lanes])
