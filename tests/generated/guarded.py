@@ -30,7 +30,9 @@ class GuardedWriter(Chooser):
     def uniform(self):
         if self.chance(0.05):
             return self.pick("tw.int64(x[0])", "tw.int64(x[g.index])", "tw.int64(tw.int8(n * 50))", "min(n, k)")
-        return self.pick("n", "n", "k", "k", "x.shape[0]", "(n - k)", "(k + 1)", "(y.extent[0] % 7)", *self.counters * 4)
+        return self.pick(
+            "n", "n", "k", "k", "x.shape[0]", "(n - k)", "(k + 1)", "(y.extent[0] % 7)", *self.counters * 4
+        )
 
     def trips(self, bound):
         """No launch may take long, whatever its integers."""
@@ -38,7 +40,8 @@ class GuardedWriter(Chooser):
 
     def pattern(self):
         kinds = [self.pivot, self.halves, self.runs, self.flattened, self.split, self.rounded, self.extremes]
-        kinds += [self.doubling, self.views, self.anything] + [self.sweep, self.sweep] * (not self.counters)
+        kinds += [self.doubling, self.views, self.anything, self.choices, self.counting, self.leaving, self.wrapping]
+        kinds += [self.sweep, self.sweep] * (not self.counters)
         self.memory = self.pick("s", "s", "y")
         return self.pick(*kinds)
 
@@ -106,6 +109,49 @@ class GuardedWriter(Chooser):
         u, s = self.uniform(), self.memory
         limit = self.slip(f"min(t, {u})", f"max(t, {u})", f"min(t + 1, {u})", f"min(t, {u} + 1)")
         return [f"if t > {u}:", f"    {s}[t] = 1", f"a += {s}[{limit}]"]
+
+    def choices(self):
+        u, s = self.uniform(), self.memory
+        below, joined = self.slip("<", "<="), self.slip("and", "or")
+        return self.pick(
+            [f"{s}[t if t {below} {u} else t + 1] += {s}[{u}]"],
+            ["i = t + 1", f"if t {below} {u}: i = t", f"{s}[i] += {s}[{u}]"],
+            ["i = t", f"if t {self.slip('>', '<')} {u}: i = t + 2", f"{s}[i] = 1"],
+            [f"if t {below} {u} {joined} x[t % 2] > 1: {s}[t] += {s}[{u}]"],
+            [f"if not (t {self.slip('>=', '>')} {u} {self.slip('or', 'and')} x[t % 2] > 3): {s}[t] += {s}[{u}]"],
+        )
+
+    def counting(self):
+        """Loops that carry their indices."""
+        u, s = self.uniform(), self.memory
+        step = self.slip("1", "-1", "2", "j", "1 + j // 2")
+        return self.pick(
+            [f"p = t * {u}", f"for j in range({self.trips(u)}):", f"    {s}[p] = 1", f"    p += {step}"],
+            ["j = 0", f"while -9 < j < {self.trips(u)}:", f"    {s}[t * {u} + j] = 1", f"    j += {self.slip(1, -1)}"],
+            [f"i = {u} + {self.slip(1, 0)} + t", "while -50 < i < 90:", f"    {s}[i] += {s}[{u}]",
+             f"    i += {self.slip(self.threads, -self.threads, self.threads - 1)}"],
+            [f"if t < {u}:", "    p = t", f"    for j in range({self.trips(self.uniform())}):", f"        {s}[p] = 1",
+             f"        p += {self.slip(u, f'{u} - 1', f'{u} - j')}"],
+            ["p = 0", f"for j in range(t, {self.trips(u)}): p += 1", f"{s}[t {self.slip('-', '+')} p + 80] = 1"],
+        )  # fmt: skip
+
+    def leaving(self):
+        """Threads leave a loop in different trips, and go on to use how far they got."""
+        u, s = self.uniform(), self.memory
+        head = self.pick(f"for j in range({self.trips(u)}):", f"while p < {self.trips(u)}:")
+        ends = self.pick("p >= t", "p + t >= 3", f"p == {self.uniform()}", "x[p % 2] > t")
+        after = self.pick(f"{s}[t + p] = 1", f"{s}[80 + t - p] = 1", f"if p < {u}: {s}[t * {u} + p] = 1", "m[t, p] = 1")
+        return ["p = 0", head, f"    if {ends}: break", "    p += 1", after]
+
+    def wrapping(self):
+        u, s = self.uniform(), self.memory
+        return self.pick(
+            [f"if {u} > 0: {s}[128 + tw.int64(tw.int8(t) * tw.int8({u} * {self.pick(1, 16, 64)}))] = 1"],
+            [f"if {u} > 0: {s}[t * {u} * {self.pick(1, 4, 2**32)}] = 1"],
+            [f"v = tw.int8(t + {self.pick(0, 100)})", f"for j in range({self.trips(u)}):",
+             f"    if v < 0: {s}[{self.slip('t', 0, 0)}] = 1", f"    v += tw.int8({self.pick(1, 16, 64)})"],
+            [f"if t + {u} {self.pick('<', '>')} {u}: {s}[{self.slip('t', 0, 0)}] = 1"],
+        )  # fmt: skip
 
     def views(self):
         u, s = self.uniform(), self.memory

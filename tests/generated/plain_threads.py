@@ -56,7 +56,7 @@ class Thread:
             this_warp=lambda: SimpleNamespace(group_by=lambda size: group),
             shared=lambda shape, _: Memory(self, *(("m", shape) if isinstance(shape, tuple) else ("s", (shape,)))),
             int64=np.int64,
-            int8=lambda number: number.astype(np.int8),
+            int8=lambda number: np.int64(number).astype(np.int8),
         )
 
 

@@ -14,6 +14,7 @@ from generated.comparison import compare
 from generated.elements import move
 from generated.formulas import evaluate
 from generated.products import multiply
+from generated.races import attempt
 from support import building_every_artifact
 
 from tilewright.backends.cuda.codegen.memory import SharedMemoryAsCpp
@@ -32,7 +33,17 @@ from tilewright.backends.cuda.schedule.waits import _Waits
 from tilewright.errors import CompileError
 from tilewright.ir import untyped
 from tilewright.safety.bounds import ranges, verdict
-from tilewright.safety.races import conflicts, walk
+from tilewright.safety.races import (
+    case_ranges,
+    conflicts,
+    constraints,
+    control,
+    elimination,
+    launches,
+    relations,
+    transfer,
+    walk,
+)
 from tilewright.simulator.errors import MachineError
 
 TARGETS = ["sm_90a", "sm_80", "all-checks"]
@@ -93,6 +104,38 @@ FAULTS = {
     "an integer stays in float32": Fault(untyped._find_untyped, ", *builder.conversions", "", 0, evaluate),
 }  # fmt: skip
 
+Facts, Control, CaseRanges = constraints.Constraints, control.ControlWalk, case_ranges._CaseRanges
+IN_RELATIONS = {
+    "a failed < is a strict >": (Facts._all_cases, "1 - least", "1", 0),
+    "<= is strict": (Facts._all_cases, 'int(kind == "lt")', "1", 0),
+    "!= is <": (Facts._all_cases, ", ordered(b, a, 1)]", "]", 0),
+    "both sides of an or hold": (Facts._all_cases, 'kind == ("and" if outcome else "or")', 'kind != "not"', 0),
+    "a condition that stops early never does": (Facts._all_cases, " or chosen == outcome", "", 0),
+    "a choice is the wrong way round": (Facts._choice, "result, value)", "result, b if value is a else a)", 0),
+    "a related value never wraps": (Facts.value, "if value.modulus:", "if False:", 0),
+    "related threads share every unknown": (Facts._variable, "level >= self._size", "True", 0),
+    "no divisor is 0": (Facts._division, ", System(zero=(b, quotient, remainder))]", "]", 0),
+    "no divisor is negative": (Facts._division, "[positive, negative, ", "[positive, ", 0),
+    "a remainder is never its greatest": (Facts._division, "ordered(remainder, b, 1)", "ordered(remainder, b, 2)", 0),
+    "a maximum is a minimum": (Facts._extreme, 'if kind == "minimum" else', "if True else", 0),
+    "a product exceeds its factor": (constraints._by_signs, "ordered(factor, scaled)", "ordered(factor, scaled, 1)", 0),
+    "no factor is negative": (constraints._by_signs, "ordered(factor, {}, 1)", "ordered({}, {}, 1)", 0),
+    "a product never wraps": (transfer.evaluate, "0 if exact else", '0 if exact or op.kind == "mul" else', 0),
+    "a constant is rounded the wrong way": (elimination._tightened, "constant // factor", "constant // factor - 1", 0),
+    "one case refutes all": (relations.Relations._refutes, "return all(", "return any(", 0),
+    "a loop's index skips its start": (control._within, "Order(start, index, 0)", "Order(start, index, 1)", 0),
+    "a later trip is never the next": (Control._two_trips, "periods, 1))", "periods, 2))", 0),
+    "a first step is every step": (Control._two_trips, "== step else None", "== step else summary.steps[slot]", 0),
+    "a counter never wraps": (control._counted, ", modulus=gap.modulus", "", 0),
+    "a counter never falls": (CaseRanges._check_carried, "next_low < low", "False", 0),
+    "a counter takes one step": (CaseRanges._counter_range, "high + trips * max", "high + max", 0),
+    "a check passes only below its last index": (walk.Walk._on_check, "Order(index, limit, 1)", "Order(index, limit, 2)", 0),
+    "a negative integer is a small one": (launches._of_its_magnitude, " or number < 0", "", 0),
+    "the last block is like the others": (launches.LaunchProofs._kinds_of_block, ", (high - 1, high - 1)]", "]", 0),
+    "the first block is like the last": (launches.LaunchProofs._kinds_of_block, "(0, high - 2), ", "", 0),
+}  # fmt: skip
+FAULTS |= {title: Fault(*fault, attempt) for title, fault in IN_RELATIONS.items()}
+
 
 def is_exposed(fault, seed, folder):
     with fault.planted(), building_every_artifact():
@@ -111,5 +154,6 @@ if __name__ == "__main__":
         for title, each in FAULTS.items():
             if not all(word in title for word in sys.argv[1:]):
                 continue
-            seeds = [each.seed, *range(each.seed % 2, 3000, 2)]  # the even ones give thread kernels
+            others = range(3000) if each.trial is attempt else range(each.seed % 2, 3000, 2)  # even for thread kernels
+            seeds = [each.seed, *others]
             print(f"{title}: {next((s for s in seeds if is_exposed(each, s, scratch)), 'MISSED')}", flush=True)

@@ -22,7 +22,7 @@ from tilewright.backends.cuda.setting import Setting
 from tilewright.compiler import cache
 from tilewright.compiler.artifact import Artifact, BlockShape, Report, SideEffects
 from tilewright.compiler.effects import side_effects
-from tilewright.compiler.fingerprint import fingerprint
+from tilewright.compiler.fingerprint import fingerprint, is_same_program
 from tilewright.errors import RaceError, compiling
 from tilewright.frontend.build import Built, Request, build_program
 from tilewright.ir.program import Program
@@ -47,8 +47,9 @@ class Analysis:
         if self._launch_proofs and any(site.kind == "assert" for site in self.traced.program.sites):
             # The race may be only in the values that an assert's message shows, so try without reading them.
             self.request = request._replace(messages_read=False)
-            self.traced = self.trace()
-            self._prove()
+            with_reads, self.traced = self.traced, self.trace()
+            if not is_same_program(with_reads.program, self.traced.program):
+                self._prove()
         self._specialised: dict[Verdict, Program] = {}
         self._effects: dict[Verdict, SideEffects] = {}
         self._candidates: dict[Verdict, Candidate | Refusal] = {}

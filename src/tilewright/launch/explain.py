@@ -117,12 +117,12 @@ def _races(form: Form, call: Call) -> Section:
         return Section("races", ["proved free of races for all arguments"])
     known = {_named(which): interval for which, interval in finding.case.items() if interval}
     exact = ", ".join(f"{name} = {low}" for name, (low, high) in known.items() if low == high)
-    lines = [f"{name} may be from {low} to {high:,}" for name, (low, high) in known.items() if low < high]
-    if exact:
-        summary = f"proved free of races for this launch's own integers: {exact}"
-    else:
-        summary = "proved free of races for this launch's integers, and others of their magnitude"
-    return Section("races", [summary, *lines, "a launch with other integers is proved again, once for each set"])
+    summary = "proved free of races for this launch's own integers"
+    lines = [f"{summary}: {exact}" if exact else f"{summary}, and others of their magnitude"]
+    for low, high in sorted({(low, high) for low, high in known.values() if low < high}):
+        names = ", ".join(name for name, interval in known.items() if interval == (low, high))
+        lines.append(f"from {low} to {high:,}: {names}")
+    return Section("races", [*lines, "a launch with other integers is proved again, once for each set"])
 
 
 def _named(which: Argument) -> str:

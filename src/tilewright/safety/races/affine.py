@@ -191,6 +191,12 @@ def gap(base: Affine, other: Affine, dtype: DType) -> Gap:
     return Gap(difference.divisor, difference.level, difference.modulus)
 
 
+def distance(a: Affine, b: Affine) -> int | None:
+    """Return `b - a`, up to wrapping, if it is one number."""
+    difference = weighted((1, b), (-1, a))
+    return None if difference is None else difference.constant
+
+
 def either(a: Affine, b: Affine, level: int, dtype: DType) -> Affine:
     """Merge two values, between which threads choose uniformly at `level`."""
     return shifted(a, gap(a, b, dtype).covering(Gap(0, level)), dtype)
@@ -205,6 +211,13 @@ def by_thread(chosen: Any, a: Affine, b: Affine, dtype: DType) -> Affine:
     if a.terms == b.terms and a.modulus == b.modulus:
         return Affine(np.where(chosen, a.numbers, b.numbers), a.terms, a.modulus)
     return either(a, b, level_of(chosen), dtype)
+
+
+def define_choice(merged: Affine, condition: Affine, a: Affine, b: Affine) -> None:
+    """Record that `merged`, which was made to cover both values, is `a` where the condition holds and else `b`."""
+    for made in merged.terms.keys() - a.terms.keys() - b.terms.keys():
+        if not merged.modulus and made.level <= condition.level:
+            made.definition = Definition("where", (condition, a, b), merged)
 
 
 def one_of(merged: Affine, cases: Sequence[tuple[Any, Affine]]) -> Affine:

@@ -39,6 +39,7 @@ class Constraints:
         self._splits: list[Split] = []
         self._variables: dict[Hashable, int] = {}
         self._unknowns: dict[tuple[Unknown, int], Linear] = {}
+        self._conditions: dict[tuple[Unknown, bool, int], Split] = {}
         self._products: dict[int, tuple[Frozen, Frozen]] = {}  # the factors of each variable that is a product
         self._multiples: set[tuple[int, int]] = set()  # of those variables, as the kernel computes them
 
@@ -110,13 +111,21 @@ class Constraints:
             self.require(equal(self.value(result, side), computed))
 
     def _computed(self, definition: Definition, side: int) -> Linear:
-        a, b = (self.value(operand, side) for operand in definition.operands)
+        a, b = (self.value(operand, side) for operand in definition.operands[-2:])
+        if definition.kind == "where":
+            return self._choice(definition.operands[0], a, b, side)
         if definition.kind == "mul":
             return self._product(a, b)
         if definition.kind in ("minimum", "maximum"):
             return self._extreme(definition.kind, a, b)
         quotient, remainder = self._division(a, b)
         return quotient if definition.kind == "floordiv" else remainder
+
+    def _choice(self, condition: Affine, a: Linear, b: Linear, side: int) -> Linear:
+        result = self._named(object())
+        sides = ((self._cases_of(condition, True, side), a), (self._cases_of(condition, False, side), b))
+        self._splits.append([case.also(equal(result, value)) for cases, value in sides for case in cases])
+        return result
 
     def _product(self, a: Linear, b: Linear) -> Linear:
         if a.keys() <= {ONE} or b.keys() <= {ONE}:
@@ -158,19 +167,30 @@ class Constraints:
 
     def _cases(self, condition: Unknown, outcome: bool, side: int) -> Split:
         """List the ways in which a condition can have this outcome."""
+        key = condition, outcome, side
+        if key not in self._conditions:
+            cases = self._all_cases(*key)
+            self._conditions[key] = cases if len(cases) <= _MAX_CASES else [System()]
+        return self._conditions[key]
+
+    def _all_cases(self, condition: Unknown, outcome: bool, side: int) -> Split:
         definition = condition.definition
         if definition is None:
             orders = condition.implies if outcome else ()
             gaps = (ordered(self.value(low, side), self.value(high, side), least) for low, high, least in orders)
             return [System(nonnegative=tuple(gap.nonnegative[0] for gap in gaps))]
         kind = definition.kind
+        if kind == "where":
+            chooser, *values = definition.operands
+            return [
+                case
+                for chosen, value in zip((True, False), values, strict=True)
+                if value is not chooser or chosen == outcome  # as in an `and` or an `or` that stops early
+                for case in _both(self._cases_of(chooser, chosen, side), self._cases_of(value, outcome, side))
+            ]
         if kind in ("not", "and", "or"):
             parts = [self._cases_of(operand, outcome != (kind == "not"), side) for operand in definition.operands]
-            if kind == ("and" if outcome else "or"):
-                cases = [a.also(b) for a, b in itertools.product(*parts)]
-            else:
-                cases = [case for part in parts for case in part]
-            return cases if len(cases) <= _MAX_CASES else [System()]
+            return _both(*parts) if kind == ("and" if outcome else "or") else [*itertools.chain(*parts)]
         a, b = (self.value(operand, side) for operand in definition.operands)
         if kind in ("eq", "ne"):
             return [equal(a, b)] if outcome == (kind == "eq") else [ordered(a, b, 1), ordered(b, a, 1)]
@@ -195,6 +215,10 @@ class Constraints:
                 yield {key: expression[key] for key in others}, dict(factor), rest
                 if len(others) > 1:
                     yield from self._sums_of_products(rest)
+
+
+def _both(first: Split, second: Split) -> Split:
+    return [a.also(b) for a in first for b in second]
 
 
 def _by_signs(product: Linear, factor: Linear, rest: Linear) -> Split:

@@ -39,6 +39,7 @@ class _Summary:
 
     level: int  # at which threads stay in the loop together
     gaps: list[Gap]  # how far each carried value may be from its initial one
+    steps: dict[int, int | None]  # what each period adds to a carried integer, or None if that varies
 
 
 class ControlWalk(abc.ABC):
@@ -96,10 +97,22 @@ class ControlWalk(abc.ABC):
         start = self.log.time
         taken = self._values.assuming(reach, op.condition, True)
         not_taken = self._values.assuming(reach, op.condition, False)
-        synchronised = min(self._side(op.then, taken), self._side(op.otherwise, not_taken))
+        synchronised = self._side(op.then, taken)
+        from_then = self._passed(op, mark)
+        synchronised = min(synchronised, self._side(op.otherwise, not_taken))
         if synchronised:  # a barrier on each side is as good as one outside
             self.log.barriers.append(Barrier(start, self.log.time, synchronised, reach))
-        return self._collect(op, mark, reach)
+        passed = self._passed(op, mark)
+        after = self._collect(op, mark, reach)
+        if after and (len(from_then), len(passed)) == (1, 2):
+            for slot, merged, a, b in zip(op.slots, after.values, *passed, strict=True):
+                if not slot.dtype.is_float:
+                    affine.define_choice(merged, self._values[op.condition], a, b)
+        return after
+
+    def _passed(self, op: Control, mark: int) -> list[list[Affine]]:
+        """List the values of each jump to `op` that was made since there were `mark` jumps."""
+        return [edge.values for target, edge in self._jumps[mark:] if target is op.label]
 
     def _side(self, region: Region, reach: Reach) -> int:
         """Follow one side of an `if`. Return the size of the widest barrier that all its threads pass, or 0."""
@@ -182,12 +195,12 @@ class ControlWalk(abc.ABC):
 
     def _any_trips(self, op: AnyLoop, entry: Edge, start: Affine | None, level: int) -> list[Edge]:
         """Widen the loop's summary to a fixed point. Return the edges on which a `for`, from `start`, runs out."""
-        summary = self._summaries.setdefault(op, _Summary(level, [NO_GAP] * len(op.carried)))
+        summary = self._summaries.setdefault(op, _Summary(level, [NO_GAP] * len(op.carried), {}))
         summary.level = min(summary.level, level)
         logs: list[list[Any]] = [self.log.accesses, self.log.barriers, self._jumps]
         lengths = [len(log) for log in logs]
         while True:
-            before = _Summary(summary.level, list(summary.gaps))
+            before = _Summary(summary.level, list(summary.gaps), dict(summary.steps))
             finished = self._two_trips(op, entry, start, summary)
             if summary == before:
                 return finished
@@ -199,16 +212,19 @@ class ControlWalk(abc.ABC):
         dtypes = [slot.dtype for slot in op.carried]
         period = 2 if _has_barrier(op) else 1  # an even and an odd trip each time, so that buffers may alternate
 
-        def arbitrary_trip(reach: Reach) -> Edge:
+        def arbitrary_trip(reach: Reach, *facts: Order) -> Edge:
             values = [affine.shifted(*row) for row in zip(entry.values, summary.gaps, dtypes, strict=True)]
-            return Edge(reach.given(Unknown(summary.level, location=op.location)), values)
+            return Edge(reach.given(Unknown(summary.level, location=op.location, implies=facts)), values)
 
         reach = entry.reach
         finished = [arbitrary_trip(reach)]
         earlier = affine.number(-1)
         for _ in range(2 if _may_race(op) or escapes(op) else 1):
-            state = arbitrary_trip(reach)
             periods = affine.unknown(BLOCK, (0, self._last_trip(op) // period))
+            first = state = arbitrary_trip(reach, Order(earlier, periods, 1))
+            for slot, step in summary.steps.items():
+                if counted := _counted(entry.values[slot], step, periods, summary.gaps[slot]):
+                    first.values[slot] = counted
             for phase in range(period):
                 if isinstance(op, For) and start is not None:
                     goes_on = Unknown(summary.level, location=op.location)
@@ -216,7 +232,7 @@ class ControlWalk(abc.ABC):
                     index = affine.weighted((1, start), (phase, affine.number(op.step)), (period * op.step, periods))
                     if index is None:
                         index = affine.unknown(start.level)
-                    goes_on.implies = Order(earlier, periods, 1), *_within(op, start, index, self._values[op.stop])
+                    goes_on.implies = _within(op, start, index, self._values[op.stop])
                     following = self._trip(op, state.reach.given(goes_on), [index, *state.values])
                 else:
                     following = self._trip(op, state.reach, state.values)
@@ -227,6 +243,9 @@ class ControlWalk(abc.ABC):
             summary.level = min(summary.level, reach.level_beyond(entry.reach))
             for slot, row in enumerate(zip(entry.values, state.values, dtypes, strict=True)):
                 summary.gaps[slot] = summary.gaps[slot].covering(affine.gap(*row))
+                if dtypes[slot].is_integer:
+                    step = affine.distance(first.values[slot], state.values[slot])
+                    summary.steps[slot] = step if summary.steps.get(slot, step) == step else None
         return finished
 
     def _last_trip(self, op: AnyLoop) -> int:
@@ -246,6 +265,10 @@ class ControlWalk(abc.ABC):
             if span is not None and not span.terms and span.numbers.min() >= 0:
                 distance = min(distance, int(span.numbers.max()) - 1)
         return max(distance, 0) // op.step
+
+
+def _counted(initial: Affine, step: int | None, periods: Affine, gap: Gap) -> Affine | None:
+    return affine.weighted((1, initial), (step, periods), modulus=gap.modulus) if step else None
 
 
 def _within(loop: For, start: Affine, index: Affine, stop: Affine) -> tuple[Order, Order]:

@@ -77,7 +77,10 @@ class Solver:
             equation = pending.pop()
             pairs &= self._where_divisible(equation)
             choices = [(abs(multiple), key) for key, multiple in equation.items() if key > 0 and key not in kept]
-            if choices:
+            if kept and choices and min(choices)[0] > 1:  # without them, we would forget what divides the kept ones
+                kept = {*kept, *(key for _, key in choices)}
+                equations.append(equation)
+            elif choices:
                 _, variable = min(choices)
                 pending = [_substituted(each, variable, equation) for each in pending]
                 inequalities = [_substituted(each, variable, equation) for each in inequalities]

@@ -12,12 +12,11 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from tilewright.errors import DivergenceError, compiling
-from tilewright.ir.ops.tiles import BlockIndex
 from tilewright.ir.program import Program
 from tilewright.ir.roots import Argument
 from tilewright.safety.bounds.intervals import Interval
-from tilewright.safety.bounds.ranges import Ranges, any_launch
 from tilewright.safety.races.budget import WorkLimitError
+from tilewright.safety.races.case_ranges import Blocks, Given, case_ranges
 from tilewright.safety.races.causes import deciding_arguments
 from tilewright.safety.races.prove import attempt
 from tilewright.safety.races.report import Doubt
@@ -66,7 +65,7 @@ class LaunchProofs:
     def _prove(self, case: Case, thorough: bool) -> Doubt | None:
         given = dict(zip(self._deciding, case, strict=True))
         for blocks in self._kinds_of_block(given):
-            ranges = _BlockRanges(self._program, given, blocks)
+            ranges = case_ranges(self._program, given, blocks)
             try:
                 doubt = attempt(self._program, ranges, thorough=thorough).doubt
             except WorkLimitError as too_long:
@@ -77,7 +76,7 @@ class LaunchProofs:
                 return doubt
         return None
 
-    def _kinds_of_block(self, given: dict[Argument, Interval | None]) -> Iterator[tuple[Interval | None, ...]]:
+    def _kinds_of_block(self, given: Given) -> Iterator[Blocks]:
         """Along each axis of a known grid, take the last block apart from the others, whose pieces are all whole."""
         choices: list[list[Interval | None]] = []
         for axis in range(self._program.rank):
@@ -93,17 +92,3 @@ def _of_its_magnitude(number: Any) -> Interval | None:
     if number < 1:
         return 0, 0
     return next(((1, limit - 1) for limit in _MAGNITUDES if number < limit), None)
-
-
-class _BlockRanges(Ranges):
-    """The ranges in some of a launch's blocks."""
-
-    def __init__(
-        self, program: Program, given: dict[Argument, Interval | None], blocks: tuple[Interval | None, ...]
-    ) -> None:
-        self._blocks = blocks
-        super().__init__(program, lambda which: given.get(which) or any_launch(which), program.checks)
-
-    def _on_block_index(self, op: BlockIndex) -> None:
-        super()._on_block_index(op)
-        self.found[op.result] = self._blocks[op.axis] or self.found[op.result]

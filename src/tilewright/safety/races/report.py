@@ -56,7 +56,8 @@ def doubt_error(program: Program, doubt: Doubt, integers: str) -> RaceError:
     given = f", even with {integers}" if integers else ""
     lines = [f"cannot rule out that two threads touch one element of {_memory(b)} with no barrier between them{given}"]
     lines += _table([(a, "one thread"), (b, "another")])
-    advice = [f"If they can: {_remedy(a, b)}"]
+    remedy = _remedy(a, b)
+    advice = [f"If they can, {remedy[0].lower()}{remedy[1:]}"]
     if data := data_deciding(program, a, b):
         lines.append(f"No collision was found, but the proof allows for any value of {_quoted(data)}.")
         advice.append("If the data keeps them apart, index by the rank and parameters instead, or use atomic memory.")

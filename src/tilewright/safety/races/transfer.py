@@ -73,7 +73,9 @@ def _select(operands: Sequence[Affine], dtype: DType) -> Affine:
     else:
         merged = affine.by_thread(condition.numbers, a, b, dtype)
     if dtype is bool_:
-        return affine.one_of(merged, [(condition.may_be(True), a), (condition.may_be(False), b)])
+        merged = affine.one_of(merged, [(condition.may_be(True), a), (condition.may_be(False), b)])
+    if not dtype.is_float:
+        affine.define_choice(merged, condition, a, b)
     return merged
 
 
