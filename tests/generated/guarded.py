@@ -132,6 +132,8 @@ class GuardedWriter(Chooser):
              f"    i += {self.slip(self.threads, -self.threads, self.threads - 1)}"],
             [f"if t < {u}:", "    p = t", f"    for j in range({self.trips(self.uniform())}):", f"        {s}[p] = 1",
              f"        p += {self.slip(u, f'{u} - 1', f'{u} - j')}"],
+            [f"p, d = t, {self.threads}", f"for j in range({self.trips(u)}):", f"    {s}[p] = 1",
+             f"    p, d = p + d, {self.pick(2 * self.threads, 1)}"],
             ["p = 0", f"for j in range(t, {self.trips(u)}): p += 1", f"{s}[t {self.slip('-', '+')} p + 80] = 1"],
         )  # fmt: skip
 
@@ -144,18 +146,21 @@ class GuardedWriter(Chooser):
         return ["p = 0", head, f"    if {ends}: break", "    p += 1", after]
 
     def wrapping(self):
-        u, s = self.uniform(), self.memory
+        u, s, own = self.uniform(), self.memory, self.pick("t", 0)
         return self.pick(
             [f"if {u} > 0: {s}[128 + tw.int64(tw.int8(t) * tw.int8({u} * {self.pick(1, 16, 64)}))] = 1"],
             [f"if {u} > 0: {s}[t * {u} * {self.pick(1, 4, 2**32)}] = 1"],
             [f"v = tw.int8(t + {self.pick(0, 100)})", f"for j in range({self.trips(u)}):",
-             f"    if v < 0: {s}[{self.slip('t', 0, 0)}] = 1", f"    v += tw.int8({self.pick(1, 16, 64)})"],
-            [f"if t + {u} {self.pick('<', '>')} {u}: {s}[{self.slip('t', 0, 0)}] = 1"],
+             f"    if v < 0: {s}[{own}] = 1", f"    v += tw.int8({self.pick(1, 16, 64)})"],
+            [f"if t + {u} {self.pick('<', '>')} {u}: {s}[{own}] = 1"],
+            [f"v = tw.int8({u} + 120)", f"if v + tw.int8(t) < v: {s}[{own}] = 1"],
         )  # fmt: skip
 
     def views(self):
         u, s = self.uniform(), self.memory
         first, second = f"{s}[:{self.slip(u, f'{u} + 1')}]", f"{s}[{u}:]"
+        if self.chance(0.2):  # right for some extents
+            return [f"{s}[t * ((y.extent[0] + {self.pick(0, 1)}) % 2)] = 1"]
         guard = self.pick("True", f"t < {u}", f"t <= {u}")
         return [f"if 0 <= {u} < 50 and {guard}:", f"    {first}[t] = 1", f"    {second}[t] = 2"]
 

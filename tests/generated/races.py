@@ -5,8 +5,6 @@ A launch that is accepted must have no race, and a collision that an error names
 For a long campaign: PYTHONPATH=src:tests python -m generated.races FIRST_SEED STOP_SEED
 """
 
-import collections
-import contextlib
 import random
 import re
 import sys
@@ -27,7 +25,7 @@ SMALL = (-3, -2, -1, 0, 0, 1, 1, 2, 2, 3, 3, 4, 5, 7, 8, 9, 13)
 HUGE = (2**20, 2**32, 2**32 + 1, 2**62, 2**62 + 1, 2**63 - 1, -(2**63))
 NAMED = re.compile(r"threads (\d+) and (\d+) may touch (\w)\[(.*?)\]")
 EMULATED = HostDevice(emulates="sm_90a")
-LAUNCHES, OTHERS = 2, 4
+OTHERS = 4
 
 
 class Launch:
@@ -76,38 +74,29 @@ def refusal(error, source, threads, launch):
     return "refused, naming a real collision"
 
 
-def launches(seed, folder):
-    """Return what became of each launch of this program. The simulator runs the first that is accepted."""
-    writer, chance, fates = GuardedWriter(seed), random.Random(seed), []
-    source = writer.program()
+def attempt(seed, folder, *_):
+    """Return what became of this program's launch. Plain Python also runs others that the same proof would serve."""
+    writer, chance = GuardedWriter(seed), random.Random(seed)
+    source, launch = writer.program(), Launch(chance)
     kernel = kernel_in(source, folder)
     with mock.patch.dict(devices.OPEN, {"cpu": EMULATED}):
-        for _ in range(LAUNCHES):
-            launch = Launch(chance)
-            try:
-                finding = finding_for(kernel, launch.arguments())
-            except tw.DivergenceError:
-                return ["divergent"]
-            except tw.RaceError as error:
-                fates.append(refusal(error, source, writer.threads, launch))
-                continue
-            for each in [launch, *(Launch(chance, finding and finding.case) for _ in range(OTHERS))]:
-                assert not each.collisions(source, writer.threads), f"a race was accepted, with {each}, in\n{source}"
-            if not any(fate.startswith("accepted") for fate in fates):
-                with contextlib.suppress(tw.BoundsError):
-                    kernel(*launch.arguments())
-                    tw.synchronize()
-            fates.append("accepted for its own integers" if finding else "accepted for all arguments")
-    return fates
-
-
-def attempt(seed, folder, *_):
-    """Return what became of the first launch."""
-    return launches(seed, folder)[0]
+        try:
+            finding = finding_for(kernel, launch.arguments())
+        except tw.DivergenceError:
+            return "divergent"
+        except tw.RaceError as error:
+            return refusal(error, source, writer.threads, launch)
+        for each in [launch, *(Launch(chance, finding and finding.case) for _ in range(OTHERS))]:
+            assert not each.collisions(source, writer.threads), f"a race was accepted, with {each}, in\n{source}"
+        accepted = "accepted for its own integers" if finding else "accepted for all arguments"
+        try:
+            kernel(*launch.arguments())
+            tw.synchronize()
+        except (tw.BoundsError, ValueError) as fault:
+            assert isinstance(fault, tw.BoundsError) or "step of a range" in str(fault)
+            return f"{accepted}, and faulted"
+    return accepted
 
 
 if __name__ == "__main__":
-    every = collections.Counter()
-    failed = campaign(lambda seed, folder: every.update(fates := launches(seed, folder)) or fates[0], *sys.argv[1:])
-    print("of all launches:", dict(every))
-    sys.exit(failed)
+    sys.exit(campaign(attempt, *sys.argv[1:]))

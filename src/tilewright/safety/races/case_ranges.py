@@ -77,7 +77,8 @@ class _CaseRanges(Ranges):
         (total,) = sums
         if total.kind != "add" or list(total.operands).count(carried) != 1:
             return None
-        (step,) = (self.of(operand) for operand in total.operands if operand is not carried)
+        (added,) = (operand for operand in total.operands if operand is not carried)
+        step = self.of(added) if added.constant is None else (int(added.constant),) * 2  # it may be made in the loop
         first, end, (low, high) = self.of(op.start), self.of(op.stop), self.of(op.initial[slot])
         trips = max(end[1] - first[0] if op.step > 0 else first[1] - end[0], 0) // abs(op.step) + 1
         found = low + trips * min(step[0], 0), high + trips * max(step[1], 0)
