@@ -11,7 +11,7 @@ from tilewright.runtime.host import HostDevice
 
 FOLDER = ROOT / "examples" / "threads"
 SMALL = {"bitonic": 64, "nbody": 40, "radix_sort": 300, "transpose": 40}
-SMALL |= {"cell_lists": 100, "traversal": 100}
+SMALL |= {"cell_lists": 100, "traversal": 100, "cholesky": 6, "red_black": 21}
 NAMES = sorted(path.stem for path in FOLDER.glob("*.py"))
 
 

@@ -12,11 +12,10 @@ def cholesky(matrices: tw.Out):
     """Leaves L, where L @ L.T is the matrix, in the lower triangle."""
     block, a, n = tw.this_block(), matrices[0], matrices.extent[1]
     for k in range(n):
-        if block.rank == 0:
-            a[k, k] = tw.sqrt(a[k, k])
+        pivot = tw.sqrt(a[k, k])
         block.sync()
-        for i in range(k + 1 + block.rank, n, THREADS):
-            a[i, k] /= a[k, k]
+        for i in range(k + block.rank, n, THREADS):
+            a[i, k] /= pivot
         block.sync()
         rest = n - k - 1
         for element in range(block.rank, rest * rest, THREADS):

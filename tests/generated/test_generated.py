@@ -1,7 +1,7 @@
 from unittest import mock
 
 import pytest
-from generated import elements, formulas, mutants, planted, products
+from generated import elements, formulas, mutants, planted, products, races
 from generated.comparison import compare
 
 from tilewright.backends.cuda.schedule import split
@@ -36,6 +36,11 @@ def test_generated_split_loops_agree(real_device, tmp_path):
     with mock.patch.object(split, "split_loop", wraps=split.split_loop) as split_loop:
         assert [products.split(seed, tmp_path, *names) for seed in range(1, 5)].count("ran") >= 3
     assert split_loop.call_count >= 3
+
+
+def test_generated_guards_and_sizes_let_no_race_through(cpu, tmp_path):
+    fates = {races.attempt(seed, tmp_path) for seed in range(12)}
+    assert {"accepted for all arguments", "accepted for its own integers", "refused, naming a real collision"} <= fates
 
 
 @pytest.mark.parametrize("fault", planted.FAULTS.values(), ids=list(planted.FAULTS))

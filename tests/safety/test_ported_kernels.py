@@ -7,8 +7,8 @@ from support import integers, launch_saying
 import tilewright as tw
 
 FOR_ALL = "proved free of races for all arguments"
-FOR_MAGNITUDES = "proved free of races for this launch's integers, and others of their magnitude"
 FOR_OWN = "proved free of races for this launch's own integers"
+FOR_MAGNITUDES = f"{FOR_OWN}, and others of their magnitude"
 
 
 def whole(tensor):
@@ -79,7 +79,7 @@ def test_threads_beyond_a_uniform_value(device):
 
 def test_a_run_of_run_time_length_for_each_thread(device):
     y = tw.zeros(64 * 5, tw.int64)
-    launch_saying(runs, whole(y), 5, says=[FOR_MAGNITUDES, "n may be from 1 to 1,048,575"])
+    launch_saying(runs, whole(y), 5, says=[FOR_MAGNITUDES, "from 1 to 1,048,575: axis 0 of the grid, n,"])
     assert y.tolist() == [*range(5)] * 64
 
 
@@ -135,20 +135,21 @@ def by_guards(a, n, k, t):
         a[e] -= a[i * n + k] * a[k * n + j]
 
 
+@tw.thread_kernel(threads=64)
+def factorise(a: tw.Out, n: int, update: tw.Const):
+    block = tw.this_block()
+    for k in range(n):
+        for i in range(k + 1 + block.rank, n, 64):
+            a[i * n + k] /= a[k * n + k]
+        block.sync()
+        update(a, n, k, block.rank)
+        block.sync()
+
+
 @pytest.mark.parametrize("update", [by_rows, by_elements, by_guards])
 def test_an_lu_factorisation_in_flat_memory(device, update):
-    @tw.thread_kernel(threads=64)
-    def factorise(a: tw.Out, n: int):
-        block = tw.this_block()
-        for k in range(n):
-            for i in range(k + 1 + block.rank, n, 64):
-                a[i * n + k] /= a[k * n + k]
-            block.sync()
-            update(a, n, k, block.rank)
-            block.sync()
-
     a = tw.tensor(dominant(9).ravel())
-    launch_saying(factorise, whole(a), 9, says=[FOR_MAGNITUDES])
+    launch_saying(factorise, whole(a), 9, update, says=[FOR_MAGNITUDES])
     both = a.numpy().reshape(9, 9)
     np.testing.assert_allclose((np.tril(both, -1) + np.eye(9)) @ np.triu(both), dominant(9), atol=1e-12)
 
@@ -254,3 +255,70 @@ def test_a_reduction_over_the_extent_of_a_ragged_piece(device):
     y = tw.ones(150, tw.int32)
     launch_saying(fold, y.partition(64))
     assert y.tolist()[::64] == [64, 64, 22]
+
+
+def skipping_by_choice(m, t, k):
+    m[t if t < k else t + 1] += m[k]
+
+
+def skipping_by_branch(m, t, k):
+    if t >= k:
+        t += 1
+    m[t] += m[k]
+
+
+def skipping_by_a_guard_that_loads(m, t, k):
+    if t != k and m[t] > 0:
+        m[t] += m[k]
+    if t == 0 and k < 64:
+        m[64] += m[k]
+
+
+@pytest.mark.parametrize("skipping", [skipping_by_choice, skipping_by_branch, skipping_by_a_guard_that_loads])
+def test_all_elements_but_one_that_all_read(device, skipping):
+    @tw.thread_kernel(threads=64)
+    def spread(m: tw.Out, k: int):
+        skipping(m, tw.this_block().rank, k)
+
+    m = tw.ones(65, tw.int32)
+    launch_saying(spread, whole(m), 5, says=[FOR_ALL])
+    assert m.tolist() == [2] * 5 + [1] + [2] * 59
+
+
+def counting_in_a_while_loop(y, t, n):
+    j = 0
+    while j < n:
+        y[t * n + j] = 1
+        j += 1
+
+
+def advancing_a_pointer(y, t, n):
+    place = t * n
+    for _ in range(n):
+        y[place] = 1
+        place += 1
+
+
+@pytest.mark.parametrize("filling", [counting_in_a_while_loop, advancing_a_pointer])
+def test_a_counter_needs_no_loop_followed_trip_by_trip(device, filling):
+    @tw.thread_kernel(threads=64)
+    def fill(y: tw.Out, n: int):
+        filling(y, tw.this_block().rank, n)
+
+    y = tw.zeros(64 * 3)
+    launch_saying(fill, whole(y), 3, says=[FOR_MAGNITUDES])
+    assert y.numpy().all()
+
+
+def test_cells_of_one_colour_in_one_piece(device):
+    @tw.thread_kernel(threads=64)
+    def relax(u: tw.Out):
+        height, width = u.extent
+        for e in range(tw.this_block().rank, height * width, 64):
+            i, j = divmod(e, width)
+            if 0 < i < height - 1 and 0 < j < width - 1 and (i + j) % 2 == 0:
+                u[i, j] = u[i - 1, j] + u[i, j + 1]
+
+    u = tw.ones((9, 13), tw.int32)
+    launch_saying(relax, whole(u), says=[FOR_ALL])
+    assert np.array_equal(u.numpy()[1:-1, 1:-1], 2 - np.indices((7, 11)).sum(axis=0) % 2)
