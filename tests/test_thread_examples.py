@@ -39,7 +39,7 @@ def test_without_one_barrier_an_example_is_refused_or_has_no_race(monkeypatch, t
     # A barrier between atomics guards a result, not memory. The detector raises MachineError if it was more than that.
     guards_atomics = "atomic" in "".join(lines) and not (name == "radix_sort" and "targets[t] =" in lines[line - 2])
     try:
-        mutant.check(SMALL.get(name, 600))
+        mutant.check(600 if name == "nbody" else SMALL.get(name, 600))  # one tile of bodies needs no second barrier
     except tw.RaceError:
         return
     except (AssertionError, tw.BoundsError):

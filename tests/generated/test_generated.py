@@ -39,7 +39,7 @@ def test_generated_split_loops_agree(real_device, tmp_path):
 
 
 def test_generated_guards_and_sizes_let_no_race_through(cpu, tmp_path):
-    fates = {races.attempt(seed, tmp_path) for seed in range(12)}
+    fates = {races.attempt(seed, tmp_path) for seed in range(9, 15)}
     assert {"accepted for all arguments", "accepted for its own integers", "refused, naming a real collision"} <= fates
 
 

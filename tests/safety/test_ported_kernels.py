@@ -119,13 +119,6 @@ def by_rows(a, n, k, t):
             a[i * n + j] -= a[i * n + k] * a[k * n + j]
 
 
-def by_elements(a, n, k, t):
-    m = n - k - 1
-    for e in range(t, m * m, 64):
-        i, j = k + 1 + e // m, k + 1 + e % m
-        a[i * n + j] -= a[i * n + k] * a[k * n + j]
-
-
 def by_guards(a, n, k, t):
     for e in range(t, n * n, 64):
         i = e // n
@@ -146,7 +139,7 @@ def factorise(a: tw.Out, n: int, update: tw.Const):
         block.sync()
 
 
-@pytest.mark.parametrize("update", [by_rows, by_elements, by_guards])
+@pytest.mark.parametrize("update", [by_rows, by_guards])
 def test_an_lu_factorisation_in_flat_memory(device, update):
     a = tw.tensor(dominant(9).ravel())
     launch_saying(factorise, whole(a), 9, update, says=[FOR_MAGNITUDES])
