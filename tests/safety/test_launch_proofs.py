@@ -130,3 +130,13 @@ def test_no_collision_is_named_that_cannot_happen(cpu):
     said = str(caught.value)
     assert said.startswith("cannot rule out that two threads touch one element of `y`") and "may touch" not in said
     assert "any value of `x[0]`" in said and "index by the rank and parameters instead" in said
+
+
+def test_a_collision_in_a_split_piece_names_the_splits(cpu):
+    @tw.thread_kernel(threads=THREADS)
+    def halve(y: tw.Out):
+        if tw.this_block().rank < y.extent[0]:
+            y[tw.this_block().rank // 2] = 1
+
+    with pytest.raises(tw.RaceError, match=r"(?s)threads 0 and 1 may.*for some values of the partition's splits"):
+        halve(tw.zeros(40).partition(16, splits=tw.tensor([0, 10, 40])))

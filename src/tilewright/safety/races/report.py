@@ -14,7 +14,7 @@ from tilewright.safety.races.causes import data_deciding
 
 _SCRATCH = "Put block.sync() between calls by different kinds of group."
 _OWN_ELEMENTS = "Give each thread elements of its own, or let one thread write, as in `if block.rank == 0:`."
-_ATOMIC = "An index that comes from data may be any; atomic memory takes such writes."
+_ATOMIC = "The proof allows for any data; atomic memory takes such writes."
 
 
 class Doubt(NamedTuple):
@@ -44,10 +44,12 @@ def collision_error(program: Program, collision: Collision, integers: str) -> Ra
     data = data_deciding(program, a, b)
     circumstances = [f"in block {block}" if any(block) else "", f"with {integers}" if integers else ""]
     if data:
-        circumstances.append(f"for some values of {_quoted(data)}")
+        circumstances.append(f"for some values of {_quoted(program, data)}")
     if any(circumstances):
         lines.append(f"That happens {', '.join(filter(None, circumstances))}.")
-    advice = _remedy(a, b) + (f" {_ATOMIC}" if data and a is b else "")
+    advice = _remedy(a, b) + (
+        f" {_ATOMIC}" if isinstance(data, Read) and a is b and not _is_of_partition(program, data) else ""
+    )
     return RaceError("\n".join(lines), advice, b.location)
 
 
@@ -59,7 +61,7 @@ def doubt_error(program: Program, doubt: Doubt, integers: str) -> RaceError:
     remedy = _remedy(a, b)
     advice = [f"If they can, {remedy[0].lower()}{remedy[1:]}"]
     if data := data_deciding(program, a, b):
-        lines.append(f"No collision was found, but the proof allows for any value of {_quoted(data)}.")
+        lines.append(f"No collision was found, but the proof allows for any value of {_quoted(program, data)}.")
         advice.append("If the data keeps them apart, index by the rank and parameters instead, or use atomic memory.")
     else:
         lines.append("No collision was found, but the proof could not follow these indices.")
@@ -77,7 +79,14 @@ def _memory(op: Read | Write | Atomic) -> str:
     return f"the scratch area `{op.root.label}`" if _is_scratch(op) else f"`{op.root.label}`"
 
 
-def _quoted(op: Op) -> str:
+def _is_of_partition(program: Program, op: Op) -> bool:
+    """Whether this is a load that a block makes before its first statement, to find its piece."""
+    return op.location == program.location
+
+
+def _quoted(program: Program, op: Op) -> str:
+    if _is_of_partition(program, op) and isinstance(op, Read):
+        return "the partition's splits or rows"
     if isinstance(op, LaunchArgument):
         return f"`{op.which.name}`"
     place = op.location
