@@ -115,7 +115,7 @@ def _races(form: Form, call: Call) -> Section:
     finding = form.analysis.refuse_races(call.argument)
     if finding is None:
         return Section("races", ["proved free of races for all arguments"])
-    known = {_named(which): interval for which, interval in finding.case.items() if interval}
+    known = {_named(which): found for which, found in finding.case.items() if found and not _is_hidden(which)}
     exact = ", ".join(f"{name} = {low}" for name, (low, high) in known.items() if low == high)
     summary = "proved free of races for this launch's own integers"
     lines = [f"{summary}: {exact}" if exact else f"{summary}, and others of their magnitude"]
@@ -123,6 +123,11 @@ def _races(form: Form, call: Call) -> Section:
         names = ", ".join(name for name, interval in known.items() if interval == (low, high))
         lines.append(f"from {low} to {high:,}: {names}")
     return Section("races", [*lines, "a launch with other integers is proved again, once for each set"])
+
+
+def _is_hidden(which: Argument) -> bool:
+    """Whether it is a size of a partition's table, which the user never sees."""
+    return which.name.startswith("_tw_")
 
 
 def _named(which: Argument) -> str:
