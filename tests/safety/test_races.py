@@ -306,6 +306,15 @@ def sibling_groups_with_their_own_trips(t, x):
 
 
 @case(SAFE)
+def reads_on_both_sides_of_a_narrow_barrier(t, x):
+    s = tw.shared(64, tw.int64)
+    other = s[t ^ 1]
+    tw.this_warp().group_by(4).sync()
+    s[t] += other
+    return s[t]
+
+
+@case(SAFE)
 def a_loop_that_surely_runs(t, x):
     s, k = tw.shared(64, tw.int64), 0
     s[t] = t
