@@ -67,7 +67,7 @@ class GuardedWriter(Chooser):
         stop = self.trips(self.slip(u, f"{u} + 1"))
         return self.pick(
             [f"for j in range({self.slip(0, -1)}, {stop}):", f"    {s}[{owner} * {pitch} + j] = 1"],
-            [f"for j in range({stop} - 1, {self.slip(-1, -2)}, -1):", f"    {s}[{owner} * {pitch} + j] += 1"],
+            [f"for j in range(max({stop}, -5) - 1, {self.slip(-1, -2)}, -1):", f"    {s}[{owner} * {pitch} + j] += 1"],
             [f"if t < {u}:", f"    for j in range({self.trips(self.uniform())}):", f"        {s}[j * {pitch} + t] = 1"],
             [f"if {u} {self.slip('!=', '<=', '>=')} 0:", f"    {s}[{self.pick(0, 100)} + t * {u}] = 1"],
             [f"if t < 2 and {u} < 0:", f"    {s}[100 + t * {u}] = 1", f"a += {s}[{self.slip(101, 98, 97)}]"],
@@ -81,6 +81,8 @@ class GuardedWriter(Chooser):
             f"{s}[e // {u} * ({u} + {self.slip(1, -1)}) + e % {v}]", f"m[8 + e // {u}, 8 + e % {v}]",
         )  # fmt: skip
         stop = self.trips(self.pick(f"{u} * {u}", f"{u} * {self.uniform()}", self.uniform))
+        if step == "n":  # which may be negative
+            stop = f"max({stop}, -70)"
         return [f"for e in range(t, {stop}, {step}):", f"    {target} += 1"]
 
     def split(self):
