@@ -1,7 +1,7 @@
 from unittest import mock
 
 import pytest
-from generated import elements, formulas, mutants, planted, products, races
+from generated import elements, formulas, irregular, mutants, planted, products, races
 from generated.comparison import compare
 
 from tilewright.backends.cuda.schedule import split
@@ -41,6 +41,11 @@ def test_generated_split_loops_agree(real_device, tmp_path):
 def test_generated_guards_and_sizes_let_no_race_through(cpu, tmp_path):
     fates = {races.attempt(seed, tmp_path) for seed in range(9, 15)}
     assert {"accepted for all arguments", "accepted for its own integers", "refused, naming a real collision"} <= fates
+
+
+def test_generated_irregular_loops_agree(real_device, tmp_path):
+    name, count = ("cuda", 24) if real_device == "cuda" else ("sm_90a", 3)
+    assert "sometimes faulted" in [irregular.compare(seed, tmp_path, name) for seed in range(count)]
 
 
 @pytest.mark.parametrize("fault", planted.FAULTS.values(), ids=list(planted.FAULTS))

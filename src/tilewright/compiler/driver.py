@@ -33,6 +33,7 @@ from tilewright.safety.races.launches import Finding, LaunchProofs
 from tilewright.safety.races.prove import prove_threads
 from tilewright.safety.races.report import Doubt, collision_error, doubt_error
 from tilewright.simulator.reference.collisions import find_collision
+from tilewright.transforms.rows import locate_rows
 
 Arguments = Callable[[Argument], Any]  # gives the numbers that a launch passes
 
@@ -101,7 +102,7 @@ class Analysis:
     def specialised(self, verdict: Verdict) -> Program:
         if verdict not in self._specialised:
             with compiling(self.program.location):
-                self._specialised[verdict] = self.bounds.specialise(verdict)
+                self._specialised[verdict] = locate_rows(self.bounds.specialise(verdict))
         return self._specialised[verdict]
 
     def effects(self, verdict: Verdict) -> SideEffects:

@@ -117,6 +117,12 @@ class Kernel:
         """
         return explanation(*self._choice(args, options, target))
 
+    if not TYPE_CHECKING:
+
+        def __getitem__(self, key: Any) -> None:
+            message = "a kernel takes no [blocks, threads]: pass y.partition(shape), and one block runs for each piece"
+            raise TypeError(f"{message}. With no tw.Out, write {self._definition.name}.using(grid=blocks)(...)")
+
     def __repr__(self) -> str:
         return f"<kernel {self._definition.name}>"
 
@@ -146,7 +152,7 @@ class Kernel:
     __copy__ = __deepcopy__
 
     def _choice(self, args: tuple[Any, ...], options: dict[str, Any], target: str | None) -> tuple[Form, Choice, Call]:
-        definition, values = self._definition.unsplit(self._definition.bound(args, options))
+        definition, values = self._definition.with_tables(self._definition.bound(args, options))
         call = Call(definition.name, definition.parameters, definition.borrowed(values), self._options)
         destination = destination_of(call.device) if target is None else Destination.named(target)
         form = definition.form_for(call)
