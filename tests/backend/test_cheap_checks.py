@@ -77,7 +77,7 @@ def test_explain_says_how_each_check_in_a_loop_is_made(nvrtc):
     counts = row_counts.using(grid=1).explain(tw.zeros(50, tw.int32), *given)
     assert "checked once, before its loop" in counts and "in full in each trip, since its loop has an atomic" in counts
     search = first_at_least.explain(tw.zeros(32, tw.int64).partition(32), tw.arange(50), 60)
-    assert "by one comparison" in search and "memory's latency" in search.splitlines()[1]
+    assert "by one comparison" in search and "memory's latency" in search.split("\n\n")[0]
 
 
 def test_loops_over_ranges_from_data(device):
