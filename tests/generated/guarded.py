@@ -7,9 +7,14 @@ from generated.programs import Chooser
 
 LENGTH = 256  # of the shared array and of a piece
 WIDTH = 16  # of the shared matrix
+MORE_PATTERNS = 2000  # the first seed with them
 
 
 class GuardedWriter(Chooser):
+    def __init__(self, seed):
+        super().__init__(seed)
+        self.has_more_patterns = seed >= MORE_PATTERNS
+
     def program(self):
         self.threads = self.pick(4, 8, 8, 8, 12, 40)
         self.counters = []
@@ -42,6 +47,7 @@ class GuardedWriter(Chooser):
         kinds = [self.pivot, self.halves, self.runs, self.flattened, self.split, self.rounded, self.extremes]
         kinds += [self.doubling, self.views, self.anything, self.choices, self.counting, self.leaving, self.wrapping]
         kinds += [self.sweep, self.sweep] * (not self.counters)
+        kinds += [self.merging, self.pitched] * self.has_more_patterns
         self.memory = self.pick("s", "s", "y")
         return self.pick(*kinds)
 
@@ -157,6 +163,22 @@ class GuardedWriter(Chooser):
             [f"if t + {u} {self.pick('<', '>')} {u}: {s}[{own}] = 1"],
             [f"v = tw.int8({u} + 120)", f"if v + tw.int8(t) < v: {s}[{own}] = 1"],
         )  # fmt: skip
+
+    def merging(self):
+        """One sum on both sides of a branch, where it can wrap on only one."""
+        test, total = self.pick("v < 60", "v >= 60", "-9 < v < 9"), f"v + tw.int8({self.pick('t', 5, 9)})"
+        start = f"v = tw.int8(max(min({self.uniform()} + {self.pick(0, 120, 122)}, 127), -128))"
+        write = f"if w < v: {self.memory}[{self.pick('t', 0, 0)}] = 1"
+        return [start, f"if {test}: w = {total}", f"else: w = {total}", write]
+
+    def pitched(self):
+        """Rows lie a constant apart."""
+        u, s, pitch = self.uniform(), self.memory, self.pick(16, 17, 19)
+        width = f"min({u} + {self.pick(0, 14, 18)}, {pitch + self.pick(0, 0, 1)})"
+        place = f"(e // w + {self.pick(0, 1)}) * {pitch} + e % w"
+        read = f"{s}[e // w * {pitch} + {self.slip(pitch, pitch + 1)} - 1] if w < {pitch} else 0"
+        loop = f"for e in range(t, {self.trips('w * 3')}, {self.threads}):"
+        return [f"w = {width}", "if w > 0:", f"    {loop}", f"        {s}[{place}] += {self.pick(1, read)}"]
 
     def views(self):
         u, s = self.uniform(), self.memory

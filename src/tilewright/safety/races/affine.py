@@ -174,8 +174,9 @@ def as_value(total: Affine | None, dtype: DType, level: int) -> Affine:
 
 def shifted(base: Affine, by: Gap, dtype: DType) -> Affine:
     """Return a value that covers all those within this gap of `base`."""
-    if not by.stride:
-        return base
+    if not by.stride:  # the forms are the same, but the other may wrap where `base` cannot
+        modulus = math.gcd(base.modulus, by.modulus)
+        return Affine(base.numbers, base.terms, modulus) if base.terms and modulus != base.modulus else base
     total = weighted((1, base), (by.stride, unknown(by.level)), modulus=by.modulus) if dtype.is_integer else None
     return unknown(min(by.level, base.level)) if total is None else total
 
