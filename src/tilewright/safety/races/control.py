@@ -21,12 +21,14 @@ from tilewright.ir.ops.faults import TRIPS_BETWEEN_POLLS, Faulted
 from tilewright.ir.ops.groups import Collective, Sync, Vote
 from tilewright.ir.ops.memory import Atomic, Write
 from tilewright.ir.ops.values import Apply, Const
+from tilewright.ir.program import Program
 from tilewright.ir.rewrite import needed
 from tilewright.ir.threads import BLOCK
 from tilewright.safety.races import affine
 from tilewright.safety.races.accesses import AccessLog, Barrier, can_race
 from tilewright.safety.races.affine import NO_GAP, Affine, Gap, Order, Unknown
 from tilewright.safety.races.budget import Budget
+from tilewright.safety.races.causes import data_deciding
 from tilewright.safety.races.reach import Edge, Reach, join
 from tilewright.safety.races.values import PURE_KINDS, Values
 
@@ -48,7 +50,10 @@ class ControlWalk(abc.ABC):
     `voters` maps the `faulted` of each loop that may not end by itself to the size of the groups that leave it.
     """
 
-    def __init__(self, values: Values, trips: int, voters: dict[Faulted, int], budget: Budget) -> None:
+    def __init__(
+        self, program: Program, values: Values, trips: int, voters: dict[Faulted, int], budget: Budget
+    ) -> None:
+        self._program = program
         self.log = AccessLog(values, budget)
         self.voters = voters
         self.generalised = False  # whether following more trips could prove more
@@ -144,16 +149,18 @@ class ControlWalk(abc.ABC):
             depends_on_data = following.reach.guards != state.reach.guards
             state = following
             # A thorough walk goes on for a while: there may be constant control besides a `break` on data.
-            if depends_on_data and (self._trips <= QUICK_TRIPS or trip >= QUICK_TRIPS or not self._may_run_out(op)):
+            if depends_on_data and (self._trips <= QUICK_TRIPS or trip >= QUICK_TRIPS or self._is_for_later(op)):
                 break
         self.generalised = True
         for poll in _own_polls(op):
             self.voters.setdefault(poll, BLOCK)
         self._any_trips(op, state, None, BLOCK)
 
-    def _may_run_out(self, op: Loop) -> bool:
-        """Whether, in the trip that was just followed, some condition that helps to end the loop was known."""
-        return any(value in self._values and not self._values[value].terms for value in _ending_conditions(op))
+    def _is_for_later(self, op: Loop) -> bool:
+        """Whether to leave a nest of loops to the proof for a launch, which knows the integers that end it."""
+        is_nest = any(isinstance(inner, For | Loop) for inner in op.body.walk())
+        may_run_out = any(value in self._values and not self._values[value].terms for value in _ending_conditions(op))
+        return is_nest and not may_run_out and not _is_ended_by_data(self._program, op)
 
     def _on_for(self, op: For, reach: Reach) -> Edge | None:
         mark = len(self._jumps)
@@ -295,6 +302,11 @@ def _ending_conditions(loop: Loop) -> list[Value]:
     targets = escapes(loop)
     _, values = needed(loop.body, lambda op: isinstance(op, Exit) and op.target in targets)
     return [value for value in values if value.dtype is bool_ and not isinstance(value.op, Const | Faulted)]
+
+
+def _is_ended_by_data(program: Program, loop: Loop) -> bool:
+    targets = escapes(loop)
+    return data_deciding(program, *(op for op in loop.body.find(Exit) if op.target in targets)) is not None
 
 
 def _own_polls(loop: Loop) -> set[Faulted]:

@@ -25,10 +25,9 @@ class Walk(ControlWalk):
     def __init__(
         self, program: Program, ranges: Ranges, trips: int, voters: dict[Faulted, int], budget: Budget
     ) -> None:
-        super().__init__(Values(program.block_size, ranges, budget), trips, voters, budget)
+        super().__init__(program, Values(program.block_size, ranges, budget), trips, voters, budget)
         self.present: dict[Collective, int] = {}  # the widest group that always arrives together
         self.doubtful: set[int] = set()  # the sites that may fail
-        self._program = program
 
     def run(self) -> None:
         everyone = Reach(np.ones(self._program.block_size, bool))
