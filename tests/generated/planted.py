@@ -35,6 +35,7 @@ from tilewright.errors import CompileError
 from tilewright.ir import untyped
 from tilewright.safety.bounds import ranges, verdict
 from tilewright.safety.races import (
+    affine,
     case_ranges,
     conflicts,
     constraints,
@@ -148,6 +149,8 @@ IN_RELATIONS = {
     "a last index fails its check": (walk.Walk._on_check, "Order(index, limit, 1)", "Order(index, limit, 2)", 89),
     "a negative integer is a small one": (launches._of_its_magnitude, " or number < 0", "", 345),
     "the last block is like the others": (launches.LaunchProofs._kinds_of_block, ", (high - 1, high - 1)]", "]", 946),
+    "a merged sum never wraps": (affine.shifted, "base.terms and modulus", "False and modulus", 2126),
+    "rows never overlap": (constraints._by_pitches, ", ordered({}, rows, 1), ordered(rows, {}, 1)", "", 2039),
     "the first block is like the last": (launches.LaunchProofs._kinds_of_block, "(0, high - 2), ", "", 684),
 }  # fmt: skip
 FAULTS |= {title: Fault(*fault, attempt) for title, fault in IN_RELATIONS.items()}

@@ -18,6 +18,7 @@ from tilewright.safety.races.elimination import ONE, Frozen, Linear, Solver, Sys
 
 Split = list[System]  # at least one of these cases holds
 _MAX_CASES = 8  # of one condition
+_LEAST_PITCH = 16
 
 
 def equal(a: Linear, b: Linear) -> System:
@@ -60,7 +61,9 @@ class Constraints:
             sums += [found for found in self._sums_of_products({a: scale_a, b: -scale_b}) if len(found[0]) == 2]
         sums += [found for product in self._products for found in self._sums_of_products({product: 1})]
         distinct = {(frozen(total), frozen(factor)): (total, factor, rest) for total, factor, rest in sums}
-        return [*self._divisions, *(_by_signs(*each) for each in distinct.values()), *self._splits]
+        by_products = [_by_signs(*each) for each in distinct.values()]
+        by_pitches = [split for equation in self.system.zero for split in _by_pitches(equation)]
+        return [*self._divisions, *by_pitches, *by_products, *self._splits]
 
     def value(self, value: Affine, side: int) -> Linear:
         if not value.is_small:
@@ -229,3 +232,13 @@ def _by_signs(product: Linear, factor: Linear, rest: Linear) -> Split:
         cases.append(away.also(ordered({}, factor)).also(ordered(factor, scaled)))
         cases.append(away.also(ordered(factor, {}, 1)).also(ordered(scaled, factor)))
     return cases
+
+
+def _by_pitches(equation: Linear) -> Iterator[Split]:
+    """In `515 * rows + columns`, the rows are 0, at least 1 or at most -1. Elimination alone would allow a fraction."""
+    multiples = {key: multiple for key, multiple in equation.items() if key != ONE}
+    for pitch in sorted({abs(multiple) for multiple in multiples.values()}, reverse=True):
+        whole = {key: multiple // pitch for key, multiple in multiples.items() if multiple % pitch == 0}
+        if pitch >= _LEAST_PITCH and 1 < len(whole) < len(multiples):
+            rows = combine((1, whole), plus=(equation.get(ONE, 0) + pitch // 2) // pitch)
+            yield [equal(rows, {}), ordered({}, rows, 1), ordered(rows, {}, 1)]
