@@ -59,7 +59,9 @@ EVERYTHING = -(2**63), 2**63
 def finding_for(kernel, arguments):
     definition = kernel._definition
     call = Call(definition.name, definition.parameters, arguments, kernel._options)
-    return definition.form_for(call).analysis.refuse_races(call.argument)
+    analysis = definition.form_for(call).analysis
+    analysis.judge(call.argument, call.any_argument)
+    return analysis.launch_proof(call.argument)
 
 
 def refusal(error, source, threads, launch):

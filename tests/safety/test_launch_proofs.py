@@ -140,3 +140,57 @@ def test_a_collision_in_a_split_piece_names_the_splits(cpu):
 
     with pytest.raises(tw.RaceError, match=r"(?s)threads 0 and 1 may.*for some values of the partition's splits"):
         halve(tw.zeros(40).partition(16, splits=tw.tensor([0, 10, 40])))
+
+
+def test_the_search_for_a_collision_has_the_integers_that_are_only_stored(cpu):
+    @tw.thread_kernel(threads=THREADS)
+    def by_way_of_memory(y: tw.Out, n: int):
+        block, s = tw.this_block(), tw.shared(THREADS, tw.int64)
+        s[block.rank] = block.rank * n
+        block.sync()
+        y[s[block.rank]] = 1
+
+    for n, begins in ((1, "cannot rule out"), (0, "threads 0 and 1")):
+        with pytest.raises(tw.RaceError, match=f"^{begins}"):
+            by_way_of_memory(tw.zeros(64).partition(64), n)
+
+
+def test_a_collision_that_needs_data_to_skip_a_barrier_says_so(cpu):
+    @tw.thread_kernel(threads=THREADS)
+    def sometimes_ordered(y: tw.Out, x: tw.In):
+        block = tw.this_block()
+        y[block.rank] = 1
+        if x[0] > 0:
+            block.sync()
+        y[7 - block.rank] = 2
+
+    with pytest.raises(tw.RaceError, match=r"for some values of `x\[0\]`"):
+        sometimes_ordered(tw.zeros(8).partition(8), tw.ones(1))
+
+
+def test_a_check_that_fails_before_any_collision_is_named(cpu):
+    @tw.thread_kernel(threads=THREADS)
+    def one_too_far(y: tw.Out, n: int):
+        if (t := tw.this_block().rank) < n:
+            for j in range(n + 1):
+                y[t * n + j] += 1
+
+    line = one_too_far.__wrapped__.__code__.co_firstlineno + 4
+    with pytest.raises(tw.RaceError, match=f"the check in line {line} failed first"):
+        one_too_far(tw.zeros(16).partition(16), 4)
+
+
+def test_an_assert_still_shows_what_it_reads_from_an_input(cpu):
+    @tw.thread_kernel(threads=THREADS)
+    def rotate(y: tw.Out, x: tw.In, n: int):
+        t = tw.this_block().rank
+        y[(t + 3) % n] = 1
+        assert x[t] != 2, f"before {x[t + 1]}"
+
+    with pytest.raises(AssertionError, match="before 3"):
+        rotate(tw.zeros(16).partition(16), tw.arange(9), 9)
+        tw.synchronize()
+
+
+def test_explain_claims_no_proof_for_a_launch_with_no_blocks(cpu, nvrtc):
+    assert "not proved, since this launch has no blocks" in rotation().explain(tw.zeros(0).partition(8), 2)

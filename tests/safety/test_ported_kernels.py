@@ -79,7 +79,7 @@ def test_threads_beyond_a_uniform_value(device):
 
 def test_a_run_of_run_time_length_for_each_thread(device):
     y = tw.zeros(64 * 5, tw.int64)
-    launch_saying(runs, whole(y), 5, says=[FOR_MAGNITUDES, "from 1 to 1,048,575: axis 0 of the grid, n,"])
+    launch_saying(runs, whole(y), 5, says=[FOR_MAGNITUDES, "are from 1 to 1,048,575: axis 0 of the grid, n,"])
     assert y.tolist() == [*range(5)] * 64
 
 
@@ -315,3 +315,20 @@ def test_cells_of_one_colour_in_one_piece(device):
     u = tw.ones((9, 13), tw.int32)
     launch_saying(relax, whole(u), says=[FOR_ALL])
     assert np.array_equal(u.numpy()[1:-1, 1:-1], 2 - np.indices((7, 11)).sum(axis=0) % 2)
+
+
+def test_rows_with_a_pitch_need_no_loop_followed_trip_by_trip(cpu):
+    @tw.thread_kernel(threads=64)
+    def eliminate(a: tw.Out, n: int, pitch: int):
+        block = tw.this_block()
+        for k in range(n):
+            m = n - k - 1
+            for e in range(block.rank, m * m, 64):
+                i, j = k + 1 + e // m, k + 1 + e % m
+                a[i * pitch + j] -= a[i * pitch + k] * a[k * pitch + j]
+            block.sync()
+
+    with tw.capture():
+        eliminate(whole(tw.zeros(5000 * 5003)), 5000, 5003)
+    with pytest.raises(tw.RaceError, match="may touch"):
+        eliminate(whole(tw.zeros(400)), 20, 18)

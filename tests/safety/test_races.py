@@ -27,6 +27,30 @@ def a_reversal_with_no_barrier(t, x):
 
 
 @case(RACY)
+def one_sum_on_both_sides_of_a_branch_that_wraps_on_one(t, x):
+    s, k = tw.shared(1, tw.int64), tw.uint8(x[0] + 255)
+    if k < 100:  # noqa: SIM108
+        j = k + 1
+    else:
+        j = k + 1
+    if j < k:
+        s[0] = t
+    return 0
+
+
+@case(SAFE)
+def a_doubling_loop_that_a_float_ends(t, x):
+    s, d = tw.shared(128, tw.int64), 1
+    while d < tw.float32(x[0]):
+        for _ in range(2):
+            if t & d == 0:
+                s[t] += s[t | d]
+        tw.this_block().sync()
+        d *= 2
+    return s[t]
+
+
+@case(RACY)
 def a_scatter_by_data(t, x):
     s = tw.shared(64, tw.int64)
     s[x[t]] = t
@@ -370,7 +394,8 @@ def test_the_error_names_both_lines_two_threads_and_the_element(cpu):
         "threads 0 and 127 may touch stage[0] with no barrier between them",
         f"  test_races.py:{line}   stage[t] = x[y.offset[0] + t]   thread 0 writes",
         f"  test_races.py:{line + 1}   y[t] = stage[127 - t]           thread 127 reads",
-        "Put block.sync() between these lines.",
+        "Put block.sync() between these lines, where every thread reaches it.",
+        "If the threads should touch different elements, check their guards and their loops' bounds instead.",
     ]
     assert caught.value.line == line + 1 and y.numpy().all()
 

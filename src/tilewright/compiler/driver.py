@@ -23,7 +23,8 @@ from tilewright.compiler import cache
 from tilewright.compiler.artifact import Artifact, BlockShape, Report, SideEffects
 from tilewright.compiler.effects import side_effects
 from tilewright.compiler.fingerprint import fingerprint, is_same_program
-from tilewright.errors import RaceError, compiling
+from tilewright.compiler.race_errors import race_error
+from tilewright.errors import compiling
 from tilewright.frontend.build import Built, Request, build_program
 from tilewright.ir.program import Program
 from tilewright.ir.threads import ThreadProgram
@@ -31,8 +32,6 @@ from tilewright.lazy import cached_property
 from tilewright.safety.bounds.verdict import Bounds, Verdict
 from tilewright.safety.races.launches import Finding, LaunchProofs
 from tilewright.safety.races.prove import prove_threads
-from tilewright.safety.races.report import Doubt, collision_error, doubt_error
-from tilewright.simulator.reference.collisions import find_collision
 from tilewright.transforms.rows import locate_rows
 
 Arguments = Callable[[Argument], Any]  # gives the numbers that a launch passes
@@ -71,27 +70,20 @@ class Analysis:
             if self._launch_proofs:
                 self.deciding_scalars |= self._launch_proofs.scalars
 
-    def refuse_races(self, arguments: Arguments, pinned: Callable[[Any], int] = operator.index) -> Finding | None:
-        """Return the case in which this launch has no race, or None if no launch has one."""
-        if self._launch_proofs is None:
-            return None
-        finding = self._launch_proofs.find(arguments, pinned)
-        if finding.doubt:
-            raise self._race_error(finding.doubt, arguments, self._launch_proofs.scalars)
-        return finding
+    def launch_proof(self, arguments: Arguments, pinned: Callable[[Any], int] = operator.index) -> Finding | None:
+        """Prove the kernel for this launch's integers, or return None if it is already proved for all."""
+        return self._launch_proofs.find(arguments, pinned) if self._launch_proofs else None
 
-    def _race_error(self, doubt: Doubt, arguments: Arguments, scalars: set[str]) -> RaceError:
-        """Name two threads only if a run of this launch makes them collide."""
-        program = self.program
-        named = [name for name in self.request.parameters if name in scalars]
-        integers = ", ".join(f"{name} = {arguments(Argument('scalar', name))}" for name in named)
-        with compiling(program.location):
-            collision = find_collision(program, arguments)
-        return collision_error(program, collision, integers) if collision else doubt_error(program, doubt, integers)
+    def judge(
+        self, arguments: Arguments, every_argument: Arguments, pinned: Callable[[Any], int] = operator.index
+    ) -> Verdict:
+        """Every launch comes through here. `pinned` is asked for each number whose very value the race proof needs.
 
-    def judge(self, arguments: Arguments, pinned: Callable[[Any], int] = operator.index) -> Verdict:
-        """Every launch comes through here. `pinned` is asked for each number whose very value the race proof needs."""
-        self.refuse_races(arguments, pinned)
+        `every_argument` also gives the scalars that decide nothing, for an error about this very launch.
+        """
+        if (finding := self.launch_proof(arguments, pinned)) and finding.doubt:
+            scalars = [name for name in self.request.parameters if Argument("scalar", name) in finding.case]
+            raise race_error(self.program, finding.doubt, every_argument, scalars)
         with compiling(self.program.location):
             return self.bounds.judge(arguments)
 

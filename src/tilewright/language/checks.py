@@ -79,8 +79,8 @@ def assert_(condition: Any, make_text: Callable[[], Text], *, reached: bool, adv
             parts.extend(_abridged(make_text().parts))
             numbers = [_bits(tile, i) for tile in printing.tiles_in(parts) for i in range(tile.size)]
         # The failing threads are alone here, so they cannot run a group operation.
-        barred = (Collective,) if tracing.messages_read else (Collective, MemoryAccess)
-        if any(isinstance(op, barred) for op in region.walk()):
+        may_race = not tracing.messages_read and any(op.root.writable for op in region.find(MemoryAccess))
+        if may_race or any(region.find(Collective)):
             parts[:] = [part if isinstance(part, str) else "?" for part in parts]
             return []
         builder.region.ops += region.ops

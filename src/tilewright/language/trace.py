@@ -34,7 +34,7 @@ class Trace:
     surroundings: Any = None  # the frontend's guards
     floats: DType = float32  # the type that an untyped float shows
     wide_collectives: frozenset[int] = frozenset()  # the `collective_floats` that must travel as float64
-    messages_read: bool = True  # whether an assert's message may read memory
+    messages_read: bool = True  # whether an assert's message may read memory that the kernel may write
     collective_floats: Iterator[int] = field(default_factory=itertools.count)  # numbers those in group operations
     loops: int = 0  # run-time loops around the current statement
     scratch: dict[int, Any] = field(default_factory=dict)  # for each size of group, the storage that no call named

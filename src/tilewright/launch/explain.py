@@ -112,17 +112,19 @@ def _splitting(choice: Choice, call: Call, dealing: Dealing) -> list[str]:
 def _races(form: Form, call: Call) -> Section:
     if not form.analysis.program.threads:
         return Section("races", [])
-    finding = form.analysis.refuse_races(call.argument)
+    finding = form.analysis.launch_proof(call.argument)
     if finding is None:
         return Section("races", ["proved free of races for all arguments"])
+    if not call.pieces:
+        return Section("races", ["not proved, since this launch has no blocks"])
     known = {_named(which): found for which, found in finding.case.items() if found and not _is_hidden(which)}
     exact = ", ".join(f"{name} = {low}" for name, (low, high) in known.items() if low == high)
     summary = "proved free of races for this launch's own integers"
     lines = [f"{summary}: {exact}" if exact else f"{summary}, and others of their magnitude"]
     for low, high in sorted({(low, high) for low, high in known.values() if low < high}):
         names = ", ".join(name for name, interval in known.items() if interval == (low, high))
-        lines.append(f"from {low} to {high:,}: {names}")
-    return Section("races", [*lines, "a launch with other integers is proved again, once for each set"])
+        lines.append(f"the proof holds while these are from {low} to {high:,}: {names}")
+    return Section("races", [*lines, "any other launch is proved again, once for each set of integers"])
 
 
 def _is_hidden(which: Argument) -> bool:

@@ -156,7 +156,7 @@ class Kernel:
         call = Call(definition.name, definition.parameters, definition.borrowed(values), self._options)
         destination = destination_of(call.device) if target is None else Destination.named(target)
         form = definition.form_for(call)
-        return form, form.choose(form.analysis.judge(call.argument), call, destination), call
+        return form, form.choose(form.analysis.judge(call.argument, call.any_argument), call, destination), call
 
     def _form(self, values: list[Any]) -> Form:
         definition = self._definition

@@ -39,7 +39,7 @@ def plan_for(definition: Definition, call: Call, passing: Passing) -> Plan:
 def _judge(form: Form, call: Call) -> Verdict:
     """Find which checks are left to the device, and raise a fault that this launch is sure to meet."""
     analysis = form.analysis
-    verdict = analysis.judge(call.argument, pinned)
+    verdict = analysis.judge(call.argument, call.any_argument, pinned)
     if call.is_symbolic:
         if not analysis.bounds.rules_out_certain_fault(verdict, call.argument, call.grid):
             raise TooSpecificError

@@ -5,8 +5,10 @@ from __future__ import annotations
 import os
 from typing import NamedTuple
 
+from tilewright.diagnostics import Site
 from tilewright.errors import RaceError
 from tilewright.ir.core import Op
+from tilewright.ir.ops.groups import Sync, Vote
 from tilewright.ir.ops.memory import Atomic, Read, Write
 from tilewright.ir.ops.values import LaunchArgument
 from tilewright.ir.program import Program
@@ -14,6 +16,12 @@ from tilewright.safety.races.causes import data_deciding
 
 _SCRATCH = "Put block.sync() between calls by different kinds of group."
 _OWN_ELEMENTS = "Give each thread elements of its own, or let one thread write, as in `if block.rank == 0:`."
+_MEANT_APART = "If the threads should touch different elements, check their guards and their loops' bounds instead."
+_BY_DATA = "If the data keeps them apart, guard or index by the rank and parameters instead, or use atomic memory."
+_NOT_FOLLOWED = (
+    "If they never do: give the thread an axis of its own, loop by range(rank, n, size), or say how the parameters are "
+    "related, as in `if n > pitch: return`."
+)
 _ATOMIC = "The proof allows for any data; atomic memory takes such writes."
 
 
@@ -41,7 +49,8 @@ def collision_error(program: Program, collision: Collision, integers: str) -> Ra
     place = _memory(b) if _is_scratch(b) else f"{b.root.label}[{', '.join(map(str, element))}]"
     lines = [f"threads {t} and {u} may touch {place} with no barrier between them"]
     lines += _table([(a, f"thread {t}"), (b, f"thread {u}")])
-    data = data_deciding(program, a, b)
+    barriers = [op for op in program.body.walk() if isinstance(op, Sync | Vote)]
+    data = data_deciding(program, a, b) or data_deciding(program, *barriers)
     circumstances = [f"in block {block}" if any(block) else "", f"with {integers}" if integers else ""]
     if data:
         circumstances.append(f"for some values of {_quoted(program, data)}")
@@ -53,19 +62,23 @@ def collision_error(program: Program, collision: Collision, integers: str) -> Ra
     return RaceError("\n".join(lines), advice, b.location)
 
 
-def doubt_error(program: Program, doubt: Doubt, integers: str) -> RaceError:
+def doubt_error(program: Program, doubt: Doubt, integers: str, failed: Site | None) -> RaceError:
+    """`failed` is the check at which the search for a collision stopped."""
     a, b, limit = doubt
     given = f", even with {integers}" if integers else ""
     lines = [f"cannot rule out that two threads touch one element of {_memory(b)} with no barrier between them{given}"]
     lines += _table([(a, "one thread"), (b, "another")])
     remedy = _remedy(a, b)
-    advice = [f"If they can, {remedy[0].lower()}{remedy[1:]}"]
-    if data := data_deciding(program, a, b):
+    advice = [f"If they do: {remedy[0].lower()}{remedy[1:]}"]
+    if failed and failed.location:
+        lines.append(f"No collision was found, because the check in line {failed.location.line} failed first.")
+        advice.insert(0, f"Mend that first: `{failed.location.text.strip()}`.")
+    elif data := data_deciding(program, a, b):
         lines.append(f"No collision was found, but the proof allows for any value of {_quoted(program, data)}.")
-        advice.append("If the data keeps them apart, index by the rank and parameters instead, or use atomic memory.")
+        advice.append(_BY_DATA)
     else:
         lines.append("No collision was found, but the proof could not follow these indices.")
-        advice.append("If they cannot, give the thread an axis of its own, or loop by range(rank, n, size).")
+        advice.append(_NOT_FOLLOWED)
     if limit:
         advice.append(f"Shorter loops would help: {limit}.")
     return RaceError("\n".join(lines), "\n".join(advice), b.location)
@@ -99,11 +112,13 @@ def _remedy(a: Read | Write | Atomic, b: Read | Write | Atomic) -> str:
     if a is b:
         return _OWN_ELEMENTS
     first, second = a.location, b.location
-    if first and second and first.function == second.function and first.line == second.line:
-        return "Read into a variable first, and put block.sync() between the read and the write, and after the write."
-    if first and second and first.function == second.function and first.line > second.line:
-        return "Put block.sync() between these lines in each trip."
-    return "Put block.sync() between these lines."
+    where = "between these lines"
+    if first and second and first.function == second.function:
+        if first.line == second.line:
+            where = "after each trip, or between a read into a variable and the write"
+        elif first.line > second.line:
+            where += " in each trip"
+    return f"Put block.sync() {where}, where every thread reaches it.\n{_MEANT_APART}"
 
 
 def _table(accesses: list[tuple[Read | Write | Atomic, str]]) -> list[str]:

@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 
+from tilewright.diagnostics import Site
 from tilewright.errors import DeviceError
 from tilewright.ir.ops.groups import Collective, Sync, Vote
 from tilewright.ir.ops.memory import Allocate, Atomic, Read, Write
@@ -40,24 +41,29 @@ class _StopError(Exception):
     """Ends a run."""
 
 
-def find_collision(program: Program, argument: Callable[[Argument], Any]) -> Collision | None:
+def find_collision(program: Program, argument: Callable[[Argument], Any]) -> Collision | Site | None:
     """Run the grid's first block and its last, on several kinds of data if data matters.
 
-    A scalar for which `argument` gives None counts as data.
+    With no collision, give the check that ended a run, if one did and data cannot be the cause. A scalar for which
+    `argument` gives None counts as data.
     """
     accesses = [op for op in program.body.walk() if isinstance(op, Collective | Read | Write | Atomic)]
     fills = FILLS if data_deciding(program, *accesses) else FILLS[:1]
     grid = [argument(Argument("grid", axis=axis)) for axis in range(program.rank)]
     runs = list(itertools.product(fills, sorted({0, math.prod(grid) - 1}) if all(grid) else ()))
+    failed = None
     for fill, number in runs:
         launch = Launch(program, {}, functools.partial(_given_or, fill[1] % 128, argument), grid)
         block = _WatchedBlock(launch, number, fill, _MAX_STEPS // min(len(runs), 8))
-        with np.errstate(all="ignore"), contextlib.suppress(_StopError, CheckFailedError, DeviceError, MachineError):
-            for _ in block.run():
-                pass
+        with np.errstate(all="ignore"), contextlib.suppress(_StopError, DeviceError, MachineError):
+            try:
+                for _ in block.run():
+                    pass
+            except CheckFailedError as error:
+                failed = program.sites[error.failure.site]
         if block.collision:
             return block.collision
-    return None
+    return failed if len(fills) == 1 else None
 
 
 def _given_or(default: int, argument: Callable[[Argument], Any], which: Argument) -> Any:
