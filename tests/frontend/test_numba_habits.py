@@ -148,6 +148,17 @@ def test_a_literal_that_float32_loses_gets_a_warning(cpu):
     assert y.item() == np.float32(0.1)
 
 
+def test_a_literal_in_a_result_that_nothing_uses_gets_none(cpu):
+    @tw.thread_kernel(threads=1)
+    def unused(y: tw.Out):
+        _, y[0] = (y.index[0] + 1) * 1e-300, 2
+
+    y = tw.zeros(1)
+    with warnings.catch_warnings(action="error"):
+        unused(y.partition(1))
+    assert y.item() == 2
+
+
 @pytest.mark.parametrize(
     ("function", "words"),
     [

@@ -15,6 +15,7 @@ from tilewright.dtypes import float32
 from tilewright.errors import Location
 from tilewright.frontend.frames import Frame
 from tilewright.ir.core import Region, Value
+from tilewright.ir.rewrite import has_effect, needed
 from tilewright.language import grid_indices, operands
 from tilewright.language.views import Out
 from tilewright.language.windows import View
@@ -139,8 +140,9 @@ def check_literals(body: Region, exact: dict[Value, Any]) -> None:
         for value, number in exact.items()
         if value.dtype is float32 and value.constant in (0, np.inf, -np.inf) and float(number) != value.constant
     }
-    for op in body.walk() if lost else ():
-        for value in op.operands if op.kind in _ARITHMETIC else ():
+    live = needed(body, has_effect)[0] if lost else ()  # a result that nothing uses is never widened
+    for op in body.walk():
+        for value in op.operands if op.kind in _ARITHMETIC and op in live else ():
             if value in lost:
                 number = lost.pop(value)
                 message = f"floats default to float32, in which {number!r} is {value.constant}"
