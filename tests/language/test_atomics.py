@@ -277,7 +277,7 @@ def test_an_atomic_argument_is_owned_like_an_output(any_device):
         (tw.zeros(4, tw.int32).into_atomic("block"), "only within a block"),
         (tw.zeros(4, tw.complex128), "cannot be atomic"),
         (tw.zeros(4).partition(4), "pass a whole tensor"),
-        (None, "pass a whole tensor"),
+        (3, "pass a whole tensor"),
     ):
         with pytest.raises(TypeError, match=words):
             launch(wrong, None, bump)
