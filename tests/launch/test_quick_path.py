@@ -109,6 +109,19 @@ def test_rules_for_pytorchs_tensors_and_for_grids_agree_with_the_analysis(nvrtc)
     assert min(fates[tuple, 0], fates[str, 1]) > 30, fates
 
 
+def test_a_full_table_of_plans_takes_a_shape_that_keeps_coming(nvrtc):
+    kernel = afresh(kernels.add)
+
+    def launch(n):
+        kernel(tw.zeros(n).partition(256), *[tw.zeros(n)] * 2)
+
+    with stand_in_gpu(), mock.patch.object(dispatcher, "_MAX_PLANS", 4):
+        for n in [*range(1001, 1030), *[5001] * 8]:
+            launch(n)
+        (plans,) = (each._plans for each in kernel._definition.dispatchers.values())
+    assert len(plans) == 4 and [*plans][-1][2].shape == (5001,)
+
+
 def test_a_float_is_refused_although_an_equal_size_was_taken(cpu):
     x = pytest.importorskip("torch").zeros(4, 4)
     for size in (2, 2.0):

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -28,6 +29,7 @@ from tilewright.tensors.geometry import Shape
 
 _MAX_DISPATCHERS = 256  # of a kernel
 _MAX_PLANS = 1024
+_ADMITTED = 8  # of this many plans from rules, a full table keeps one
 _MAX_FAMILIES = 256
 _MAX_RULES = 64  # of a family
 _MAX_FAILURES = 4  # to derive a rule, after which a family stops trying
@@ -38,8 +40,9 @@ class MayFailError(Exception):
 
 
 class _Family:
-    def __init__(self) -> None:
-        self.rules: tuple[Rule, ...] = ()  # the last one that was used comes first
+    def __init__(self, name: Any) -> None:
+        self.name = name
+        self.rules: tuple[Rule, ...] = ()  # those that were used lately come first
         self.failures = 0
 
 
@@ -51,7 +54,9 @@ class Dispatcher:
         self._family_of = definition.entries.family_of
         self._plans: dict[Any, Plan] = {}
         self._keys: collections.deque[Any] = collections.deque()  # of the plans, oldest first
+        self._admissions = itertools.cycle([True, *[False] * (_ADMITTED - 1)])
         self._families: dict[Any, _Family] = {}
+        self._last_family = _Family(None)
         self._entries_with_tables: dict[Any, Callable[..., None]] = {}
 
     @staticmethod
@@ -65,16 +70,20 @@ class Dispatcher:
         return self.definition.entries.make(self._plans, self._derived, self._launch_slowly, grid)
 
     def _derived(self, key: Any) -> Plan | None:
-        family = self._families.get(self._family_of(key))
-        if family is None:
-            return None
+        name, family = self._family_of(key), self._last_family
+        if family.name != name:  # which is quicker than hashing it
+            if name not in self._families:
+                return None
+            self._last_family = family = self._families[name]
         rules = family.rules
         for rule in rules:
             if plan := rule(key):
-                if rule is not rules[0]:
+                if rule is not rules[0] and rule is not rules[1]:
                     at = rules.index(rule)
                     family.rules = (rule, *rules[:at], *rules[at + 1 :])
-                self._keep(key, plan)
+                # A full table takes few more. Most would never be used again, and would push out those that are.
+                if len(self._keys) < _MAX_PLANS or next(self._admissions):
+                    self._keep(key, plan)
                 return plan
         return None
 
@@ -162,9 +171,9 @@ class Dispatcher:
 
     def _add_rule(self, key: Any, derive: Callable[[], Rule]) -> None:
         """Most kernels only ever see one shape, and so should not pay for a rule."""
-        family = self._families.get(self._family_of(key))
+        family = self._families.get(name := self._family_of(key))
         if family is None:
-            remember(self._families, self._family_of(key), _Family(), _MAX_FAMILIES)
+            self._last_family = remember(self._families, name, _Family(name), _MAX_FAMILIES)
         elif family.failures < _MAX_FAILURES:
             try:
                 family.rules = (derive(), *family.rules[: _MAX_RULES - 1])

@@ -61,8 +61,8 @@ def _quick_class(value: Any) -> Any:
     """A key that is quick to get, and that nearly always settles `shape_class`. An unusual argument raises."""
     kind = value.__class__
     if kind in pytorch.PLAIN_CLASSES:
-        layout = _lengths_class(value.shape), value.is_contiguous() or _strides_class(value.stride())
-        return layout, value.dtype, value.get_device(), value.data_ptr() & 15
+        strides = value.is_contiguous() or _strides_class(value.stride())
+        return _lengths_class(value.shape), strides, value.dtype, value.get_device(), value.data_ptr() & 15
     if kind is Tensor:
         geometry = value._geometry
         return _lengths_class(geometry.shape), _strides_class(geometry.strides), geometry.family
