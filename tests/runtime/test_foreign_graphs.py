@@ -102,8 +102,10 @@ def show(x: tw.In):
 
 
 @pytest.mark.parametrize("whose", ["ours", "theirs"])
-def test_each_replay_prints_its_own_values(gpu, capsys, whose):
+def test_each_replay_prints_its_own_values(gpu, capsys, monkeypatch, whose):
     x = tw.zeros(2, tw.int32)
+    # Restored afterwards, or every wait in later tests would be for all streams.
+    monkeypatch.setattr(x._geometry.device.watch, "standing_prints", False)
     with tw.capture() if whose == "ours" else foreign_graph() as graph:
         show.using(grid=2)(x)
         x += 1

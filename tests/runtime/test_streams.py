@@ -47,7 +47,7 @@ def test_only_conflicting_work_waits(queued):
     def scenario(warm):
         tensor, shared, held = tw.zeros(4096), tw.ones(2048).sync(), tw.Stream()
         with held:
-            hold_back(3000 if warm else 300)  # other processes' kernels may delay the copy below
+            hold_back()
             tensor[:2048] = shared
         with tw.Stream():
             tensor[2048:] = shared
