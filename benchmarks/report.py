@@ -1,4 +1,4 @@
-"""Writes the tables of docs/performance.md, and draws docs/speed.svg, from benchmarks/h100.json."""
+"""Writes the tables of docs/performance.md from the recorded runs, and draws docs/speed.svg from the H100's."""
 
 import json
 import re
@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any
 
 _ROOT = Path(__file__).parent.parent
-_RUN = json.loads((_ROOT / "benchmarks/h100.json").read_text())
+_RUN, _OTHER_RUN = (json.loads((_ROOT / f"benchmarks/{gpu}.json").read_text()) for gpu in ("h100", "h200"))
+_FIGURES = _RUN["figures"] + _OTHER_RUN["figures"]
 _PEERS = {"compile": "torch.compile", "Flash 2": "FlashAttention-2", "Flex": "FlexAttention"}
 _CHARTED = {
     "matmul, 8192^3": "matmul, bfloat16",
@@ -32,7 +33,7 @@ def _peer(figure: dict[str, Any]) -> str:
 
 def _table(subjects: list[str]) -> str:
     lines, last = ["| | tilewright | Peer | | Ratio |", "|---|---|---|---|---|"], None
-    for figure in (figure for figure in _RUN["figures"] if figure["subject"].partition(".")[0] in subjects):
+    for figure in (figure for figure in _FIGURES if figure["subject"].partition(".")[0] in subjects):
         name, unit = figure["name"].replace("*", r"\*"), figure["unit"].replace("us", "µs")
         ours = "| |" if name == last else f"| {name} | {figure['ours']:.4g} {unit}"
         lines.append(f"{ours} | {_peer(figure)} | {figure['peer']:.4g} {unit} | {figure['ratio']:.2f} |")
