@@ -77,6 +77,8 @@ SETUPS = {  # the longest first
         Step("python -m generated.elements *", "'moved'", EVIDENCE + "{} 0 2 cpu sm_90a"),
         Step("python -m generated.formulas *", "'agreed'", EVIDENCE + "{} 0 2 cpu sm_90a"),
         Step("python -m generated.launches *", "'admitted'", EVIDENCE + "{} 1 2"),
+        Step("python -m generated.races *", "'accepted", EVIDENCE + "{} 9 15"),
+        Step("python -m generated.irregular *", "'ran'|faulted'", EVIDENCE + "{} 0 2 sm_90a"),
         Step("python -m generated.mutants *", "'refused'", EVIDENCE + "{} 0 10"),
         Step(
             "python -m generated.planted", r"(?s)\A(?!.*MISSED).*: \d+", EVIDENCE + "{} narrow"
