@@ -11,7 +11,6 @@ from pathlib import Path
 from unittest import mock
 
 import numpy as np
-import pytest
 
 import tilewright as tw
 from tilewright.compiler import cache
@@ -213,12 +212,16 @@ def noting_pytorch(dispatcher, values):
 
 def peek(tensor):
     """An alias that can be read even after a fault has damaged the tensor."""
+    import pytest  # only here, so that the campaigns run without it
+
     return np.from_dlpack(tensor) if tensor.device == "cpu" else pytest.importorskip("torch").from_dlpack(tensor)
 
 
 @contextlib.contextmanager
 def raising_at_the_end(error, words):
     """Runs launches as a graph, so that one's fault is not raised in place of the next."""
+    import pytest
+
     with tw.capture() as graph:
         yield
     with pytest.raises(error, match=words):
