@@ -516,7 +516,7 @@ def test_a_graph_refuses_the_transforms_that_a_launch_refuses(cpu):
 
 
 def saved_sample(x):
-    """The source of `exported/launches.pt2`, which PyTorch 2.11 wrote. It has each part of the stored format."""
+    """The source of `exported/launches.pt2`, which PyTorch 2.11 wrote. `saved_indices` has the format's other parts."""
     n, total, halves, y = x.shape[0], x.new_zeros(1), x.new_zeros(2 * x.shape[0]), torch.empty_like(x)
     two_outputs(tw.partition(halves[:n], 32), tw.partition(halves[n:], 32), x)
     summed.using(grid=lambda choice: tw.cdiv(n, choice["BLOCK"]))(total, x)
@@ -534,6 +534,23 @@ def saved_sample(x):
 @pytest.mark.filterwarnings("ignore:The given buffer is not writable")
 def test_a_program_that_an_earlier_version_saved_still_runs(cpu):
     check(torch.export.load(ROOT / "tests" / "exported" / "launches.pt2").module(), saved_sample, cpu)
+
+
+def saved_indices(x):
+    """The source of `exported/indices.pt2`, which PyTorch 2.13 wrote."""
+    n = x.shape[0]
+    backwards, (a, b, c), y = torch.arange(n).flip(0), (x.new_zeros(n + 1) for _ in range(3)), x.new_zeros(n + 1)
+    shared = tw.distinct(backwards, n + 1)
+    two_outputs(tw.partition(a, 4, rows=shared), tw.partition(b, 4, rows=backwards), x)
+    tripled(c, x, rows={"y": shared})
+    number_segments(tw.partition(y, 4, splits=tw.segments(torch.arange(3) * n // 2, padded=True)))
+    return [a, b, c, y]
+
+
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="a later PyTorch wrote the file")
+@pytest.mark.filterwarnings("ignore:The given buffer is not writable")
+def test_so_does_one_with_rows_and_shared_indices(cpu):
+    check(torch.export.load(ROOT / "tests" / "exported" / "indices.pt2").module(), saved_indices, cpu)
 
 
 def test_a_saved_program_finds_its_kernels_by_name(cpu, monkeypatch):

@@ -1,4 +1,4 @@
-"""Kernels for the tests of tracing. `exported/launches.pt2` names some, so their names and meanings must stay."""
+"""Kernels for the tests of tracing. The programs in `exported` name some, so their names and meanings must stay."""
 
 import tilewright as tw
 
