@@ -55,6 +55,21 @@ def test_a_replay_gives_the_same_bits_and_strides(real_device, replays, name):
     torch.testing.assert_close(replayed, operation(*inputs), rtol=0, atol=0, check_stride=True)
 
 
+def test_a_new_shape_is_recorded_at_once_only_while_tapes_are_replayed(real_device, replays):
+    def replays_in(calls, length):
+        before, (x,) = len(replays), normal(real_device, (length, 16))
+        for _ in range(calls):
+            ops.softmax(x)
+        return len(replays) - before
+
+    for length in (300, 301, 302):
+        replays_in(CALLS + 3, length)
+    assert replays_in(2, 303) == 1
+    for length in range(304, 320):
+        replays_in(1, length)
+    assert replays_in(2, 320) == 0
+
+
 def test_inputs_that_shared_memory_in_the_recording_need_not_later(real_device, replays):
     a, b = normal(real_device, (8, 8), (8, 8))
     for _ in range(CALLS):

@@ -1,7 +1,8 @@
 """Replays a host function that only allocates, takes views and launches, for PyTorch's tensors.
 
-The third call with some shapes, strides and options is recorded. Later ones check their inputs once, allocate and
-fire, with no views, partitions or look-ups between. Where a recording meets anything else, the function just runs.
+The third call with some shapes, strides and options is recorded, or the first while the function's tapes earn their
+cost, as in the layers of a model. Later calls check their inputs once, allocate and fire, with no views, partitions or
+look-ups between. Where a recording meets anything else, the function just runs.
 """
 
 from __future__ import annotations
@@ -21,6 +22,7 @@ from tilewright.tensors.taping import TAPING, Launch, Notes
 _MAX_TAPES = 256  # of one function
 # The calls that may be recorded, counted from 0. Many only come twice, and a launch's first, slow calls spoil a tape.
 _FIRST_TRY, _GIVEN_UP = 2, 5
+_COST, _MOST_SAVED = 3, 24  # in replays: of a recording made at once, and what a function may save up for those
 _OPTION_CLASSES = {kind: kind for kind in (int, float, bool, str, type(None))}  # no other is surely unchanged
 
 
@@ -30,8 +32,10 @@ def taped(function: Callable[..., Any], tensor_count: int, known: dict[Any, Any]
     It must allocate through `taping.noted`, and depend on nothing but its arguments' descriptions.
     """
     plain = pytorch.PLAIN_CLASSES
+    saved = 0
 
     def run(*args: Any) -> Any:
+        nonlocal saved
         key: list[Any] = []
         tensors, pointers = [], []
         try:
@@ -48,12 +52,16 @@ def taped(function: Callable[..., Any], tensor_count: int, known: dict[Any, Any]
         except (KeyError, RuntimeError, TypeError):
             found = _GIVEN_UP
         if found.__class__ is _Tape:
+            saved += saved < _MOST_SAVED
             result = found.replay(tensors, pointers)
             return function(*args) if result is None else result
-        if found < _FIRST_TRY:
-            remember(known, signature, found + 1, _MAX_TAPES)
-        if not _FIRST_TRY <= found < _GIVEN_UP:
+        if found >= _GIVEN_UP:
             return function(*args)
+        if found < _FIRST_TRY:
+            if saved < _COST:
+                remember(known, signature, found + 1, _MAX_TAPES)
+                return function(*args)
+            saved -= _COST
         with Notes() as notes:
             result = function(*args)
         remember(known, signature, _Tape.of(notes, tensors, result) or found + 1, _MAX_TAPES)
