@@ -140,7 +140,9 @@ def check_literals(body: Region, exact: dict[Value, Any]) -> None:
         for value, number in exact.items()
         if value.dtype is float32 and value.constant in (0, np.inf, -np.inf) and float(number) != value.constant
     }
-    live = needed(body, has_effect)[0] if lost else ()  # a result that nothing uses is never widened
+    if not lost:
+        return
+    live, _ = needed(body, has_effect)  # a result that nothing uses is never widened
     for op in body.walk():
         for value in op.operands if op.kind in _ARITHMETIC and op in live else ():
             if value in lost:

@@ -11,6 +11,7 @@ from tilewright.abi import Argument, Dealing
 from tilewright.backends.cuda.remarks import counted
 from tilewright.backends.cuda.schedule.split import Candidate
 from tilewright.compiler.driver import Variant
+from tilewright.ir.roots import LISTING_PREFIX
 from tilewright.launch.bottlenecks import bottlenecks
 from tilewright.launch.call import Call
 from tilewright.launch.forms import Choice, Form, bounds_checks
@@ -129,7 +130,7 @@ def _races(form: Form, call: Call) -> Section:
 
 def _is_hidden(which: Argument) -> bool:
     """Whether it is a size of a partition's table, which the user never sees."""
-    return which.name.startswith("_tw_")
+    return which.name.startswith(LISTING_PREFIX)
 
 
 def _named(which: Argument) -> str:

@@ -44,16 +44,16 @@ def prove_threads(program: Program) -> Proof:
 def attempt(program: Program, ranges: Ranges, *, thorough: bool) -> Attempt:
     """Most kernels need only their short loops followed, so that is tried first."""
     try:
-        return _attempt(program, ranges, QUICK_TRIPS, may_follow_more=thorough)
+        return _follow(program, ranges, QUICK_TRIPS, thorough=thorough)
     except WorkLimitError as too_long:
         try:
-            walk, doubt = _attempt(program, ranges, 1, may_follow_more=False)
+            walk, doubt = _follow(program, ranges, 1, thorough=False)
         except DivergenceError:
             raise too_long from None
         return Attempt(walk, doubt and doubt._replace(limit=too_long.message))
 
 
-def _attempt(program: Program, ranges: Ranges, trips: int, *, may_follow_more: bool) -> Attempt:
+def _follow(program: Program, ranges: Ranges, trips: int, *, thorough: bool) -> Attempt:
     """Walk until the groups that leave each loop stop shrinking, and then look for races."""
     voters = {op: op.voters for op in program.body.find(Faulted) if op.voters}  # which an earlier proof has kept
     budget = Budget(program.location)
@@ -64,18 +64,18 @@ def _attempt(program: Program, ranges: Ranges, trips: int, *, may_follow_more: b
         try:
             walk.run()
         except DivergenceError as error:
-            if not (may_follow_more and walk.generalised):
+            if not (thorough and walk.generalised):
                 raise
             try:
-                return _attempt(program, ranges, MAX_FOLLOWED_TRIPS, may_follow_more=False)
+                return _follow(program, ranges, MAX_FOLLOWED_TRIPS, thorough=False)
             except WorkLimitError as too_long:
                 error.advice += f"\nFollowing its loops trip by trip might rule this out, but {too_long.message}."
                 raise error from None
     doubt = find_doubt(walk.log, program.block_size, budget)
-    if doubt and may_follow_more and walk.generalised:
+    if doubt and thorough and walk.generalised:
         try:
             with contextlib.suppress(DivergenceError):
-                return _attempt(program, ranges, MAX_FOLLOWED_TRIPS, may_follow_more=False)
+                return _follow(program, ranges, MAX_FOLLOWED_TRIPS, thorough=False)
         except WorkLimitError as too_long:
             doubt = doubt._replace(limit=too_long.message)
     return Attempt(walk, doubt)
