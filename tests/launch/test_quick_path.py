@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import inspect
+import itertools
 import random
 import sys
 from collections import Counter
@@ -120,6 +121,22 @@ def test_a_full_table_of_plans_takes_a_shape_that_keeps_coming(nvrtc):
             launch(n)
         (plans,) = (each._plans for each in kernel._definition.dispatchers.values())
     assert len(plans) == 4 and [*plans][-1][2].shape == (5001,)
+
+
+@tw.kernel
+def triangular_product(c: tw.Out, a: tw.In, b: tw.In):
+    total = tw.zeros(c.shape, tw.float32)
+    for k in range(0, c.offset[0] + 64, 64):
+        total += a.load((c.offset[0], k), (64, 64)) @ b.load((k, c.offset[1]), (64, 64))
+    c.store(total * total)
+
+
+def test_blocks_that_cannot_cluster_need_few_rules_for_any_grid(nvrtc):
+    with stand_in_gpu(), mock.patch.object(dispatcher, "derive_rule", wraps=dispatcher.derive_rule) as derive:
+        for rows, columns in itertools.product(range(12, 24), range(20, 34)):
+            a, b, c = (tw.zeros((64 * rows, 64 * n), tw.float16) for n in (rows, columns, columns))
+            triangular_product(c.partition((64, 64)), a, b)
+    assert 1 <= derive.call_count <= 2  # split or not
 
 
 def test_a_float_is_refused_although_an_equal_size_was_taken(cpu):

@@ -18,6 +18,7 @@ from tilewright.backends.cuda.lower import lower
 from tilewright.backends.cuda.occupancy import blocks_within_reach
 from tilewright.backends.cuda.remarks import Refusal
 from tilewright.backends.cuda.schedule.split import Candidate, find_candidate
+from tilewright.backends.cuda.schedule.tile_scheduler import products_keep_in_step
 from tilewright.backends.cuda.setting import Setting
 from tilewright.compiler import cache
 from tilewright.compiler.artifact import Artifact, BlockShape, Report, SideEffects
@@ -53,6 +54,7 @@ class Analysis:
         self._specialised: dict[Verdict, Program] = {}
         self._effects: dict[Verdict, SideEffects] = {}
         self._candidates: dict[Verdict, Candidate | Refusal] = {}
+        self._may_multicast: dict[Verdict, bool] = {}
 
     def trace(self) -> Built:
         return build_program(self.request)
@@ -107,6 +109,11 @@ class Analysis:
             with compiling(self.program.location):
                 self._candidates[verdict] = find_candidate(self.specialised(verdict))
         return self._candidates[verdict]
+
+    def may_multicast(self, verdict: Verdict) -> bool:
+        if verdict not in self._may_multicast:
+            self._may_multicast[verdict] = products_keep_in_step(self.specialised(verdict))
+        return self._may_multicast[verdict]
 
     @cached_property
     def fingerprint(self) -> str:

@@ -147,10 +147,10 @@ class Call:
         """Drop the other scalars, so that a plan made from this call serves any values of those."""
         self.scalars = {name: plain_number(value) for name, value in self.scalars.items() if name in names}
 
-    def setting(self, destination: Destination, *, has_products: bool, is_split: bool) -> Setting:
+    def setting(self, destination: Destination, *, may_multicast: bool, is_split: bool) -> Setting:
         memory = tuple((name, self._memory(self.types[name], g)) for name, g in self.geometries.items())
         widest = 4 if (self.options.hints.cluster or 0) >= 4 else 2  # telling more apart would only compile more
-        factors = tuple(largest_power_dividing([size], widest) for size in self.grid) if has_products else ()
+        factors = tuple(largest_power_dividing([size], widest) for size in self.grid) if may_multicast else ()
         multiples = frozenset(name for name, value in self.scalars.items() if value % 16 == 0)
         huge_grid = self.pieces > MAX_HARDWARE_BLOCKS
         target, architecture = destination

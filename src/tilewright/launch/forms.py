@@ -105,7 +105,8 @@ class Form:
     def choose(self, verdict: Verdict, call: Call, destination: Destination) -> Choice:
         found = self._split(verdict, call, destination.target)
         split, why_not = (None, found.reason) if isinstance(found, Refusal) else (found, None)
-        key = verdict, call.setting(destination, has_products=self._has_products, is_split=split is not None)
+        may_multicast = self._has_products and destination.target.multicast and self.analysis.may_multicast(verdict)
+        key = verdict, call.setting(destination, may_multicast=may_multicast, is_split=split is not None)
         if key not in self._variants:
             self._variants[key] = Variant(self.analysis, *key)
         return Choice(self._variants[key], split, why_not)
@@ -117,20 +118,24 @@ class Form:
             return None
         if hint == 1:
             return Refusal("the hint is 1")
-        if not hint and (refusal := why_not_for_grid(call.pieces, multiprocessors, has_products=self._has_products)):
+        has_products = self._has_products
+        # With products the answer swings with each wave, so a rule leaves it to `split_chooser`, and has fewer cases.
+        is_asked = not hint and not (has_products and call.is_symbolic)
+        if is_asked and (refusal := why_not_for_grid(call.pieces, multiprocessors, has_products=has_products)):
             return refusal
         candidate = self.analysis.splittable_loop(verdict)
         if isinstance(candidate, Refusal):
             return candidate
         if hint:
-            return Split(hint, multiprocessors if self._has_products else None, is_forced=True)
+            return Split(hint, multiprocessors if has_products else None, is_forced=True)
         if refusal := why_not_for_loop(candidate):
             return refusal
         trips = count_trips(candidate, call.argument)
-        split = opaque(split_chooser(candidate, target, multiprocessors), trips, call.pieces)
+        chooser = split_chooser(candidate, target, multiprocessors, has_products=has_products)
+        split = opaque(chooser, trips, call.pieces)
         if pinned(opaque(operator.not_, split)):
             return Refusal("its trips are too few to pay for adding up the parts")
-        if not self._has_products and spreads_instead(candidate, target, hints.cluster):
+        if not has_products and spreads_instead(candidate, target, hints.cluster):
             return Refusal("its tiles spread over a cluster instead")
         return split
 

@@ -71,7 +71,7 @@ class Setting:
     multiples: frozenset[str] = frozenset()  # the integer parameters that are multiples of 16
     hints: Hints = Hints()
     huge_grid: bool = False  # more pieces than a hardware grid holds
-    grid_factors: tuple[int, ...] = ()  # for a kernel with products, how many of 1, 2 and 4 blocks divide each axis
+    grid_factors: tuple[int, ...] = ()  # where blocks may multicast, how many of 1, 2 and 4 divide each axis
     architecture: str | None = None  # of the cubin, by default the target's; no pass may depend on it
     split: Literal["chosen", "forced"] | None = None  # whether a loop is split among blocks, and if a hint said so
 

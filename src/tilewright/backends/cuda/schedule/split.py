@@ -104,12 +104,16 @@ def count_trips(candidate: Candidate, argument: Callable[[Argument], Any]) -> in
     return max(-((start - stop) // loop.step), 0)
 
 
-def split_chooser(candidate: Candidate, target: Target, multiprocessors: int) -> Callable[[int, int], Split | None]:
-    """Return the function of the trips and the pieces that decides, for what passed both `why_not` tests."""
+def split_chooser(
+    candidate: Candidate, target: Target, multiprocessors: int, *, has_products: bool
+) -> Callable[[int, int], Split | None]:
+    """Return the function of the trips and the pieces that decides, for a loop that passed `why_not_for_loop`."""
     costs = _costs(candidate.found, target)
     wave = multiprocessors if candidate.found.loop.body.find(Dot) else None
 
     def choose(trips: int, pieces: int) -> Split | None:
+        if why_not_for_grid(pieces, multiprocessors, has_products=has_products):
+            return None
         waves, remaining = divmod(pieces, multiprocessors)
         parts = min(int(math.sqrt(trips / costs.reading)), wave // remaining if wave else MAX_PARTS, MAX_PARTS)
         if parts > 1 and trips >= costs.fewest_trips:

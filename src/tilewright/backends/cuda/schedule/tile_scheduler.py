@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from tilewright.backends.cuda.remarks import Refusal, Remarks, listed
@@ -47,7 +47,7 @@ def choose_tile_scheduler(
         blocks = "blocks stay resident, and" if has_producer else "blocks"
         remarks.note(None, f"{blocks} walk grid axes {band[0]} and {band[1]} in bands")
 
-    around = [op for op in program.body.walk() if op.regions and any(inner in loads for inner in op.walk())]
+    around = _around(program, loads)
     if _axes_of(program, around) and not huge:
         scheduler = _longest_first(scheduler, program, around)
         if has_producer:  # other blocks take one piece each, as the hardware starts them
@@ -66,6 +66,16 @@ def choose_tile_scheduler(
     blocks = f"clusters of {scheduler.cluster_size} blocks along grid axis {listed(sorted(cluster))}"
     remarks.note(None, f"{blocks} share {names} by multicast")
     return scheduler, multicast
+
+
+def products_keep_in_step(program: Program) -> bool:
+    """Whether some product runs alike in all blocks. If none does, no cluster forms, whatever divides the grid."""
+    return any(not _axes_of(program, _around(program, [dot])) for dot in program.body.find(Dot))
+
+
+def _around(program: Program, inner: Collection[Op]) -> list[Op]:
+    """The loops and branches that hold any of these operations."""
+    return [op for op in program.body.walk() if op.regions and any(each in inner for each in op.walk())]
 
 
 def _axes_of(program: Program, wanted: Sequence[Op]) -> frozenset[int]:
