@@ -136,9 +136,29 @@ from tilewright.runtime.graph import Graph, capture
 from tilewright.runtime.streams import Event, Stream
 from tilewright.runtime.timing import benchmark
 from tilewright.tensor_ops import methods as _tensor_methods
+from tilewright.tensor_ops.compaction import nonzero
 from tilewright.tensor_ops.constants import constant
+from tilewright.tensor_ops.contraction import einsum, tensordot
 from tilewright.tensor_ops.copying import tensor
-from tilewright.tensor_ops.creation import arange, empty, eye, full, linspace, ones, rand, randn, zeros
+from tilewright.tensor_ops.creation import (
+    arange,
+    empty,
+    empty_like,
+    eye,
+    full,
+    full_like,
+    linspace,
+    ones,
+    ones_like,
+    rand,
+    randn,
+    zeros,
+    zeros_like,
+)
+from tilewright.tensor_ops.fusion import fuse
+from tilewright.tensor_ops.searching import searchsorted
+from tilewright.tensor_ops.statistics import std, var
+from tilewright.tensor_ops.unique import unique
 from tilewright.tensors.base import TensorBase as _TensorBase
 from tilewright.tensors.deferred import Operation, defer, join
 from tilewright.tensors.dynamo import hide_from as _hide_from
@@ -162,16 +182,17 @@ __all__ = [
     "asin", "asinh", "astype", "atan", "atan2", "atanh", "autotune", "benchmark", "bfloat16", "block_index", "bool",
     "broadcast_to", "capture", "cbrt", "cdiv", "ceil", "char", "clip", "clz", "complex128", "complex64",
     "concatenate", "conj", "conjugate", "constant", "coop", "copysign", "cos", "cosh", "cumprod", "cumsum", "defer",
-    "distinct", "empty", "empty_cache", "erf", "erfc", "exp", "exp2", "expm1", "eye", "float16", "float32", "float64",
-    "float8_e4m3fn", "float8_e5m2", "floor", "fma", "fmod", "frexp", "from_dlpack", "full", "gamma", "grid_shape",
-    "hypot", "int128", "int16", "int32", "int64", "int8", "isfinite", "isinf", "isnan", "join", "kernel", "ldexp",
-    "lgamma", "linspace", "local", "log", "log10", "log1p", "log2", "matmul", "max", "maximum", "mean",
-    "memory_stats", "min", "minimum", "modf", "next_power_of_2", "nextafter", "ones", "partition", "permute",
-    "pinned", "popcount", "power", "prod", "rand", "randn", "random", "reduce", "reinterpret", "reshape", "rint",
-    "round", "rsqrt", "scan", "segments", "shared", "sigmoid", "sign", "sin", "sinh", "sort", "sqrt", "stack", "sum",
-    "synchronize", "take_along_axis", "tan", "tanh", "target_info", "tensor", "tfloat32", "this_block", "this_warp",
-    "thread_index", "thread_kernel", "trunc", "types", "uint128", "uint16", "uint32", "uint64", "uint8", "unsafe",
-    "where", "zeros",
+    "distinct", "einsum", "empty", "empty_cache", "empty_like", "erf", "erfc", "exp", "exp2", "expm1", "eye",
+    "float16", "float32", "float64", "float8_e4m3fn", "float8_e5m2", "floor", "fma", "fmod", "frexp", "from_dlpack",
+    "full", "full_like", "fuse", "gamma", "grid_shape", "hypot", "int128", "int16", "int32", "int64", "int8",
+    "isfinite", "isinf", "isnan", "join", "kernel", "ldexp", "lgamma", "linspace", "local", "log", "log10", "log1p",
+    "log2", "matmul", "max", "maximum", "mean", "memory_stats", "min", "minimum", "modf", "next_power_of_2",
+    "nextafter", "nonzero", "ones", "ones_like", "partition", "permute", "pinned", "popcount", "power", "prod",
+    "rand", "randn", "random", "reduce", "reinterpret", "reshape", "rint", "round", "rsqrt", "scan", "searchsorted",
+    "segments", "shared", "sigmoid", "sign", "sin", "sinh", "sort", "sqrt", "stack", "std", "sum", "synchronize",
+    "take_along_axis", "tan", "tanh", "target_info", "tensor", "tensordot", "tfloat32", "this_block", "this_warp",
+    "thread_index", "thread_kernel", "trunc", "types", "uint128", "uint16", "uint32", "uint64", "uint8", "unique",
+    "unsafe", "var", "where", "zeros", "zeros_like",
 ]  # fmt: skip
 
 _tensor_kernels: _TensorKernels[Tensor] = _tensor_methods

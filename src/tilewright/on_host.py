@@ -12,3 +12,7 @@ class OnHost:
     def _map(self, function: Callable[..., Any], *operands: Any) -> Any:
         """Return a new tensor with `function` applied to each element of `operands`, of which this is one."""
         raise NotImplementedError
+
+    def _call(self, name: str, *args: Any) -> Any:
+        """Run the tensors' counterpart of the language's function `name`."""
+        raise NotImplementedError

@@ -20,13 +20,18 @@ def on_tensors(function: Function) -> Function:
     return cast(Function, dispatch)
 
 
-def only_on_tiles(function: Function) -> Function:
-    """Refuse a tensor by name, where any other function of the language would say that it needs a kernel."""
+def also_on_tensors(function: Function) -> Function:
+    """Given a tensor, alone or in a list or a tuple, call the function of the same name in `tensor_ops.methods`."""
+    signature = inspect.signature(function)
 
     @functools.wraps(function)
     def dispatch(*args: Any, **options: Any) -> Any:
-        if any(isinstance(x, OnHost) for x in (*args, *options.values())):
-            raise TypeError(f"tw.{function.__name__} works on tiles in a kernel, and not on tensors")
+        for given in (*args, *options.values()):
+            for x in given if isinstance(given, list | tuple) else [given]:
+                if isinstance(x, OnHost):
+                    bound = signature.bind(*args, **options)
+                    bound.apply_defaults()
+                    return x._call(function.__name__, *bound.arguments.values())
         return function(*args, **options)
 
     return cast(Function, dispatch)

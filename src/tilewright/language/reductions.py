@@ -15,7 +15,7 @@ from tilewright.ir.core import Label, Region, Value
 from tilewright.ir.ops.tiles import Combining, Reduce, Scan
 from tilewright.ir.predicate import without_branches
 from tilewright.language import arithmetic, composite, conversions, functions, operands, shapes, trace
-from tilewright.language.dispatch import on_tensors
+from tilewright.language.dispatch import also_on_tensors, on_tensors
 from tilewright.language.tile import Tile
 
 Combine = Callable[[Sequence[Tile], Sequence[Tile]], Sequence[Any]]
@@ -202,11 +202,13 @@ def argmax(x: Any, axis: int | None = None, *, keepdims: bool = False) -> TileOr
     return _position(operator.gt, x, axis, keepdims)
 
 
+@also_on_tensors
 def cumsum(x: Any, axis: int | None = None) -> TileOrTensor:
     """Running sums, in float32 or int32 at least."""
     return _scan(_elementwise("add"), [_to_accumulator(x)], axis)[0]
 
 
+@also_on_tensors
 def cumprod(x: Any, axis: int | None = None) -> TileOrTensor:
     """Running products, in float32 or int32 at least."""
     return _scan(_elementwise("mul"), [_to_accumulator(x)], axis)[0]

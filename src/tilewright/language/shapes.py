@@ -11,11 +11,12 @@ from typing import Any, cast
 from tilewright import dtypes
 from tilewright.axes import expand_key
 from tilewright.errors import CompileError
+from tilewright.hints import TileOrTensor
 from tilewright.ir.core import Shape, Value
 from tilewright.ir.ops.tiles import Arange, Broadcast, Permute, Slice, Take
 from tilewright.ir.ops.values import Cast
 from tilewright.language import arithmetic, conversions, operands, trace
-from tilewright.language.dispatch import on_tensors
+from tilewright.language.dispatch import also_on_tensors, on_tensors
 from tilewright.language.tile import Composite, Tile
 from tilewright.language.trace import Function
 
@@ -171,7 +172,8 @@ def selected(parts: Sequence[Tile], number: Tile, where: Callable[[Tile, Tile, T
     return level[0]
 
 
-def stack(tiles: Sequence[Any], axis: int = 0) -> Tile:
+@also_on_tensors
+def stack(tiles: Sequence[Any], axis: int = 0) -> TileOrTensor:
     """Tiles of one shape, joined along a new axis."""
     parts = [conversions.to_tile(tile) for tile in tiles]
     if not parts or any(part.shape != parts[0].shape for part in parts):
@@ -183,7 +185,8 @@ def stack(tiles: Sequence[Any], axis: int = 0) -> Tile:
     return selected([reshape(part, (*before, 1, *after)) for part in parts], positions(shape, axis), arithmetic.where)
 
 
-def concatenate(tiles: Sequence[Any], axis: int = 0) -> Tile:
+@also_on_tensors
+def concatenate(tiles: Sequence[Any], axis: int = 0) -> TileOrTensor:
     """Tiles joined along an axis."""
     parts = [conversions.to_tile(tile) for tile in tiles]
     if not parts:

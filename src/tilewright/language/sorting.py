@@ -8,15 +8,16 @@ from typing import Any
 from tilewright import dtypes
 from tilewright.dtypes import DType, bfloat16, float16, float32, float64, int32, int64, uint32, uint64
 from tilewright.errors import CompileError
+from tilewright.hints import TileOrTensor
 from tilewright.ir.ops.values import Cast
 from tilewright.language import conversions, functions, operands, selection, shapes, trace
 from tilewright.language.arithmetic import where
-from tilewright.language.dispatch import only_on_tiles
+from tilewright.language.dispatch import also_on_tensors
 from tilewright.language.tile import Tile
 
 
-@only_on_tiles
-def sort(x: Any, axis: int | None = -1, *, descending: bool = False) -> Tile:
+@also_on_tensors
+def sort(x: Any, axis: int | None = -1, *, descending: bool = False) -> TileOrTensor:
     """A tile's elements in order along `axis`. Equal ones keep their order, and NaN is last in either direction.
 
     A short slice of the start, as in `tw.sort(x)[..., :k]`, finds just those elements.
@@ -33,8 +34,8 @@ def sort(x: Any, axis: int | None = -1, *, descending: bool = False) -> Tile:
     return _with_prefixes(first, along, tile.shape[along])
 
 
-@only_on_tiles
-def argsort(x: Any, axis: int | None = -1, *, descending: bool = False) -> Tile:
+@also_on_tensors
+def argsort(x: Any, axis: int | None = -1, *, descending: bool = False) -> TileOrTensor:
     """The int64 positions along `axis` from which `tw.sort` takes a tile's elements. A short slice is as cheap."""
     tile, along = _operands(x, axis, descending)
     keys = _keys(_unwidened(tile), descending)

@@ -9,8 +9,9 @@ from typing import Any
 from tilewright.axes import expand_key
 from tilewright.dtypes import int32
 from tilewright.errors import CompileError
+from tilewright.hints import TileOrTensor
 from tilewright.language import arithmetic, checks, conversions, operands, reductions, shapes
-from tilewright.language.dispatch import only_on_tiles
+from tilewright.language.dispatch import also_on_tensors
 from tilewright.language.tile import Tile
 
 
@@ -38,8 +39,8 @@ def index(x: Tile, key: Any) -> Tile:
     return reductions.only_hit(rest, functools.reduce(operator.and_, hits), tuple(wanted))
 
 
-@only_on_tiles
-def take_along_axis(x: Any, indices: Any, axis: int | None = -1) -> Tile:
+@also_on_tensors
+def take_along_axis(x: Any, indices: Any, axis: int | None = -1) -> TileOrTensor:
     """The elements of a tile at `indices` along `axis`, as in NumPy. The other axes broadcast."""
     tile = conversions.to_tile(x)
     if axis is None:

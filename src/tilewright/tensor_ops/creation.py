@@ -18,6 +18,7 @@ from tilewright.language.views import Out
 from tilewright.launch.decorators import kernel
 from tilewright.launch.signature import Const
 from tilewright.runtime.devices import get_device
+from tilewright.tensors import foreign
 from tilewright.tensors.geometry import as_shape
 from tilewright.tensors.partitions import Partition
 from tilewright.tensors.tensor import Tensor, allocate
@@ -61,6 +62,28 @@ def _default_type(value: Any) -> Any:
 def ones(shape: Any, dtype: Any = None, device: Any = None) -> TileOrTensor:
     """A tensor of ones, or in a kernel a tile. `dtype` is float32 by default."""
     return full(shape, 1, dtype, device)
+
+
+def zeros_like(x: Any, dtype: Any = None, device: Any = None) -> Tensor:
+    """A row-major tensor of zeros with the shape of `x`, and by default its type and device."""
+    model = foreign.borrow(x)
+    return zeros(model.shape, model.dtype if dtype is None else dtype, model.device if device is None else device)
+
+
+def empty_like(x: Any, dtype: Any = None, device: Any = None) -> Tensor:
+    """As `zeros_like`, for a tensor that is to be overwritten."""
+    return zeros_like(x, dtype, device)
+
+
+def full_like(x: Any, value: Any, dtype: Any = None, device: Any = None) -> Tensor:
+    """As `zeros_like`, filled with `value`."""
+    model = foreign.borrow(x)
+    return full(model.shape, value, model.dtype if dtype is None else dtype, model.device if device is None else device)
+
+
+def ones_like(x: Any, dtype: Any = None, device: Any = None) -> Tensor:
+    """As `zeros_like`, filled with ones."""
+    return full_like(x, 1, dtype, device)
 
 
 @in_kernels(shapes.arange)

@@ -46,6 +46,12 @@ class TensorKernels(Protocol[T]):
     def assign(self, out: T, value: Any, /) -> None:
         """`out[...] = value`."""
 
+    def read(self, x: T, key: Any, /) -> T:
+        """`x[key]`, for a key with arrays of integers or bools."""
+
+    def write(self, x: T, key: Any, value: Any, /) -> None:
+        """`x[key] = value`, likewise."""
+
     def moved_to(self, x: T, device: Device, /) -> T:
         """Copy `x` to another device."""
 

@@ -20,6 +20,9 @@ class Arithmetic(TensorBase):
     def _map(self, function: Callable[..., Any], *operands: Any) -> Self:
         return self._kernels.apply(function, *operands)
 
+    def _call(self, name: str, *args: Any) -> Any:
+        return getattr(self._kernels, name)(*args)
+
     def __add__(self, other: Any) -> Self:
         return self._kernels.binary(operator.add, self, other)
 

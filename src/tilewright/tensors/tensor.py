@@ -19,12 +19,12 @@ from tilewright.tensors.listings import listing_of
 from tilewright.tensors.operators import Arithmetic
 from tilewright.tensors.ownership import Handle
 from tilewright.tensors.partitions import ListedPartition, Partition
-from tilewright.tensors.reading import Reading
+from tilewright.tensors.protocols import Protocols
 
 _new = object.__new__
 
 
-class Tensor(Arithmetic, Reading, Exporting):
+class Tensor(Arithmetic, Protocols, Exporting):
     """A strided view of memory on one device. Make one with `tw.tensor`, `tw.zeros`, `tw.from_dlpack` and the like."""
 
     __slots__ = ()
@@ -194,9 +194,6 @@ class Tensor(Arithmetic, Reading, Exporting):
 
     def __repr__(self) -> str:
         return display.format_tensor(self._geometry, lambda shape, strides: self._borrow(shape, strides).numpy())
-
-    def __reduce__(self) -> Any:
-        raise TypeError("a tensor cannot be pickled; save its .numpy() instead")
 
     def __copy__(self) -> Tensor:
         return self.copy()
