@@ -23,6 +23,8 @@ from tilewright.frontend.merging import Variables
 from tilewright.frontend.source import find_source
 from tilewright.language import conversions, operands, trace
 
+_WRITTEN_ON_TILES = ("tilewright.language", "tilewright.array_api.elementwise")  # these are called, not inlined
+
 
 def resolve(function: Any, args: tuple[Any, ...], surroundings: Surroundings) -> Closure | Callable[..., Any]:
     """Turn the callee into a closure to inline, or into something to call now. `args` includes keywords' values."""
@@ -41,7 +43,7 @@ def resolve(function: Any, args: tuple[Any, ...], surroundings: Surroundings) ->
     if (
         module == "_operator"
         or module == "tilewright.dtypes.composites"
-        or (module.startswith("tilewright.language") and inspect.isroutine(function))
+        or (module.startswith(_WRITTEN_ON_TILES) and inspect.isroutine(function))
     ):
         return functools.partial(_call_natively, function, surroundings)
     if isinstance(function, type) and issubclass(function, tuple) and hasattr(function, "_fields"):
