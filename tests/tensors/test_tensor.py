@@ -59,7 +59,7 @@ def test_ranges_and_eye(real_device):
         (lambda: tw.zeros(12).reshape(5, 5), ValueError, "reshape must preserve the tensor's size"),
         (lambda: tw.zeros(3).broadcast_to(4), ValueError, "broadcast"),
         (lambda: tw.zeros(3)[3], IndexError, "out of range"),
-        (lambda: tw.zeros(3)[[0]], TypeError, "indexed by"),
+        (lambda: tw.zeros(3)[0.5], TypeError, "indexed by"),
         (lambda: tw.zeros(3).item(), ValueError, "one element"),
         (lambda: tw.Tensor(), TypeError, "tw.tensor"),
     ],

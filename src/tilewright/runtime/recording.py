@@ -30,6 +30,11 @@ def current_recording() -> Any:
     return recording if recording in CAPTURES else None  # a task may outlive the capture that it started in
 
 
+def is_recording(device: Any) -> bool:
+    """Whether this thread's work on `device` goes into a graph, ours or another library's."""
+    return bool(CAPTURES and current_recording()) or device.foreign_capture(device.queue.get()) is not None
+
+
 def refuse_while_recording(what: str) -> None:
     if CAPTURES and current_recording() is not None:
         raise CaptureError(f"cannot {what} inside tw.capture(), which records work and runs nothing")

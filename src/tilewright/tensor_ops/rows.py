@@ -41,10 +41,15 @@ def _as_row(index: Any) -> Any:
     return (minimum(index, 2**63 - 1) if index.dtype is uint64 else index).astype(int64)
 
 
+def home_slot(key: Any, bits: Any) -> Any:
+    """Hash an integer to one of 2**bits slots."""
+    mixed = key.astype(uint64) * _GOLDEN_RATIO
+    return (((mixed ^ mixed >> 32) * _GOLDEN_RATIO) >> uint64(64 - bits)).astype(int64)
+
+
 def _is_repeat(slots: Any, entry: Any, bits: Any) -> Any:
     """Add an entry to a hash table of 2**bits slots, which is at most half full. Say if it was there already."""
-    mixed = entry.astype(uint64) * _GOLDEN_RATIO
-    home = (((mixed ^ mixed >> 32) * _GOLDEN_RATIO) >> uint64(64 - bits)).astype(int64)
+    home = home_slot(entry, bits)
     for attempt in range(1 << bits):
         found = slots.compare_exchange((home + attempt) & ((1 << bits) - 1), 0, entry)
         if found == 0 or found == entry:

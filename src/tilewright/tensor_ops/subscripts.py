@@ -1,17 +1,225 @@
-"""Integer and mask subscripts."""
+"""Integer and mask subscripts, to read and to assign."""
 
+from __future__ import annotations
+
+import itertools
+import math
+import operator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-from tilewright.tensors.tensor import Tensor
+import numpy as np
+
+from tilewright import dtypes
+from tilewright.axes import axis_number
+from tilewright.errors import BoundsError, OwnershipError
+from tilewright.runtime.recording import is_recording
+from tilewright.tensor_ops import compaction, index_checks, subscript_keys
+from tilewright.tensor_ops.copying import assign
+from tilewright.tensor_ops.gathering import Selection, gather, scatter
+from tilewright.tensor_ops.index_arrays import as_tensor
+from tilewright.tensor_ops.index_checks import IndexedAxis
+from tilewright.tensor_ops.subscript_keys import Index, Key, on_device
+from tilewright.tensors import foreign, transfer, views
+from tilewright.tensors.geometry import Shape
+from tilewright.tensors.tensor import Tensor, allocate
 
 
 def read(x: Tensor, key: Any) -> Tensor:
-    raise NotImplementedError
+    parsed = subscript_keys.parse(x, key)
+    view, indices, _ = parsed
+    if not indices:
+        return view[...]
+    x._refuse_atomic("indexed by an array")
+    if _is_one_mask(indices) and indices[0].array.ndim == view.ndim and dtypes.words_of(x.dtype)[1] == 1:
+        return compaction.compress(view, on_device(indices[0].array, x._geometry.device))
+    return _gathered(_select(parsed), _needs_check(indices))
 
 
 def write(x: Tensor, key: Any, value: Any) -> None:
-    raise NotImplementedError
+    parsed = subscript_keys.parse(x, key)
+    view, indices, _ = parsed
+    if not indices:
+        assign(view, value)
+        return
+    _require_writable(view)
+    value = _as_value(value, view)
+    if _is_one_mask(indices) and _fill_under_mask(parsed, value):
+        return
+    selection = _select(parsed)
+    value = _fitted(value, selection.shape)
+    axes = [axis._replace(index=_apart_from(view, axis.index)) for axis in selection.axes]
+    _scatter_in_order(selection._replace(axes=axes), value, _needs_check(indices), _is_one_mask(indices))
 
 
 def take_along_axis(x: Any, indices: Any, axis: int | None) -> Tensor:
-    raise NotImplementedError
+    x = as_tensor(x, indices)
+    x._refuse_atomic("indexed by an array")
+    if axis is None:
+        x, axis = x.reshape(-1), 0
+    axis = axis_number(operator.index(axis), x.ndim)
+    index = Index(subscript_keys.index_array(indices, x._geometry.device), axis, axis)
+    if index.is_mask:
+        raise TypeError("take_along_axis needs indices that are integers, not bools")
+    given = index.array.shape
+    if len(given) != x.ndim:
+        raise ValueError(f"the tensor has {x.ndim} axes, so its indices need as many, not the shape {given}")
+    others = x._borrow((*x.shape[:axis], 1, *x.shape[axis + 1 :]), x.strides)
+    try:
+        shape = np.broadcast_shapes(others.shape, given)
+    except ValueError:
+        raise IndexError(f"indices of shape {given} do not broadcast with {x.shape}, apart from axis {axis}") from None
+    selection = Selection(x, [_indexed_axis(x, index, is_used=0 not in shape)], shape, others._broadcast_strides(shape))
+    return _gathered(selection, _needs_check([index]) and 0 not in shape)
+
+
+def _is_one_mask(indices: Sequence[Index]) -> bool:
+    return len(indices) == 1 and indices[0].is_mask
+
+
+def _needs_check(indices: Sequence[Index]) -> bool:
+    """Whether some index could be out of range, and only the device can tell."""
+    return any(isinstance(index.array, Tensor) and not index.is_mask for index in indices)
+
+
+def _select(key: Key) -> Selection:
+    view, indices, place = key
+    indices = subscript_keys.integer_indices(indices, view._geometry.device)
+    shapes = [index.array.shape for index in indices]
+    try:
+        common = np.broadcast_shapes(*shapes)
+    except ValueError:
+        raise IndexError(f"indices of shapes {' and '.join(map(str, shapes))} do not broadcast together") from None
+    sliced = sorted(set(range(view.ndim)) - {index.view_axis for index in indices})
+    sizes, strides = [view.shape[axis] for axis in sliced], [view.strides[axis] for axis in sliced]
+    axes = [_indexed_axis(view, index, is_used=0 not in common) for index in indices]
+    if trailing := len(sliced) - place:
+        axes = [axis._replace(index=axis.index[(..., *[None] * trailing)]) for axis in axes]
+    shape = (*sizes[:place], *common, *sizes[place:])
+    return Selection(view, axes, shape, (*strides[:place], *[0] * len(common), *strides[place:]))
+
+
+def _indexed_axis(view: Tensor, index: Index, *, is_used: bool) -> IndexedAxis:
+    """Check what the host can, and put the index on the device."""
+    array, size, device = index.array, view.shape[index.view_axis], view._geometry.device
+    if isinstance(array, np.ndarray):
+        if is_used and (bad := array[(array < -size) | (array >= size)]).size:
+            raise views.out_of_range(bad[0], index.axis, size)
+        array = on_device(array if is_used else np.zeros(array.shape, np.int64), device)
+    elif is_used and not size:
+        if is_recording(device):
+            raise BoundsError(f"every index is out of range for axis {index.axis}, which has size 0")
+        raise views.out_of_range(array[(0,) * array.ndim].item(), index.axis, 0)
+    return IndexedAxis(index.axis, size, view.strides[index.view_axis], array)
+
+
+def _index_shape(selection: Selection) -> Shape:
+    """The shape to which the index arrays broadcast, with as many axes as the selection has."""
+    return np.broadcast_shapes((1,) * len(selection.shape), *(axis.index.shape for axis in selection.axes))
+
+
+def _gathered(selection: Selection, needs_check: bool) -> Tensor:
+    x, axes, shape, _ = selection
+    out = allocate(shape, x.dtype, x._geometry.device)
+    is_moved = out.size and x.dtype.size
+    if not needs_check or 0 in _index_shape(selection):
+        findings = None
+    elif is_moved and not is_recording(x._geometry.device):
+        findings = index_checks.new_findings(axes)
+        gather(out, selection, findings)
+        index_checks.raise_if_bad(findings, axes)
+        return out
+    else:  # in a graph the fault comes first, so that the gather spreads its damage to the result
+        findings = index_checks.survey(axes, _index_shape(selection))
+        index_checks.raise_if_bad(findings, axes)
+    if is_moved:
+        gather(out, selection, findings)
+    return out
+
+
+def _require_writable(target: Tensor) -> None:
+    target._refuse_atomic("assigned to")
+    target._storage.refuse_if_shared()
+    if target._geometry.readonly:
+        raise OwnershipError("the target is read-only")
+    if target._region.overlaps_itself():
+        raise OwnershipError("the target overlaps itself, as a broadcast view does, so it cannot be assigned to")
+
+
+def _apart_from(target: Tensor, x: Tensor) -> Tensor:
+    return x.copy() if target._overlaps(x) else x
+
+
+def _as_value(value: Any, target: Tensor) -> Tensor:
+    """Convert what is assigned to a tensor of the target's type and device, which does not overlap it."""
+    device = target._geometry.device
+    if foreign.is_array(value) and not isinstance(value, np.ndarray):
+        value = foreign.from_dlpack(value).to(device)
+        return _apart_from(target, value) if value.dtype is target.dtype else value.astype(target.dtype)
+    if isinstance(value, int | float | complex | np.generic) and dtypes.is_numeric(target.dtype):
+        number = allocate((), target.dtype, device)
+        assign(number, value)
+        return number
+    return transfer.tensor_of(value, target.dtype, device)
+
+
+def _fitted(value: Tensor, shape: Shape) -> Tensor:
+    given = value.shape
+    while value.ndim > len(shape) and value.shape[0] == 1:
+        value = value[0]
+    try:
+        return value.broadcast_to(shape)
+    except ValueError:
+        raise ValueError(f"a value of shape {given} does not broadcast to the subscript's shape, {shape}") from None
+
+
+def _fill_under_mask(key: Key, value: Tensor) -> bool:
+    """Assign a value that is the same for each true element, which needs no count of them. Say whether it is."""
+    view, (index,), place = key
+    first, last = index.view_axis, index.view_axis + index.array.ndim
+    shape = [*view.shape[:first], *view.shape[last:]]
+    shape.insert(place, 1)
+    try:
+        value = _fitted(value, tuple(shape))
+    except ValueError:
+        return False
+    strides = value.strides[:place] + value.strides[place + 1 :]
+    value = value._borrow(view.shape, (*strides[:first], *[0] * index.array.ndim, *strides[first:]))
+    mask = _apart_from(view, on_device(index.array, view._geometry.device))
+    compaction.assign_where(view, mask[(..., *[None] * (view.ndim - last))], value)
+    return True
+
+
+def _scatter_in_order(selection: Selection, value: Tensor, needs_check: bool, is_distinct: bool) -> None:
+    axes, shape = selection.axes, _index_shape(selection)
+    if 0 in shape:
+        return
+    is_moved = value.size and value.dtype.size
+    can_wait = not is_recording(value._geometry.device)
+    differs = any(size > 1 and stride for size, stride in zip(shape, value.strides, strict=True))
+    order_matters = bool(is_moved and differs and not is_distinct)
+    findings = None
+    if needs_check:
+        findings = index_checks.survey(axes, shape, order=order_matters and can_wait)
+        if can_wait:
+            order_matters, findings = index_checks.raise_if_bad(findings, axes), None
+    if order_matters and (not can_wait or index_checks.may_repeat(axes, shape)):
+        whole = [axis.index.broadcast_to(shape) for axis in axes]
+        for chunk in _chunks(shape, 1 << index_checks.ENTRY_BITS):
+            some = [axis._replace(index=index[chunk]) for axis, index in zip(axes, whole, strict=True)]
+            skipped = index_checks.superseded(some, some[0].index.shape)
+            scatter(selection._replace(axes=some, shape=value[chunk].shape), value[chunk], skipped, findings)
+    elif is_moved:
+        scatter(selection, value, None, findings)
+    if findings is not None:  # last, so that the fault does not damage the target
+        index_checks.raise_if_bad(findings, axes)
+
+
+def _chunks(shape: Shape, most: int) -> Iterator[tuple[slice, ...]]:
+    """Cut an array into parts of at most `most` elements, in row-major order. Axes of length 1 stay whole."""
+    steps = [max(most // math.prod(shape[axis + 1 :]), 1) for axis in range(len(shape))]
+    cuts = (
+        [slice(start, start + step) for start in range(0, size, step)] if size > 1 else [slice(None)]
+        for size, step in zip(shape, steps, strict=True)
+    )
+    return itertools.product(*cuts)

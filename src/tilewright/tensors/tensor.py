@@ -157,12 +157,24 @@ class Tensor(Arithmetic, Protocols, Exporting):
         return view_of(self._storage, words.at(self._pointer), words.dtype, None, readonly=words.readonly)
 
     def __getitem__(self, key: Any) -> Tensor:
-        return self._view(*views.index(self._geometry, key))
+        try:
+            return self._view(*views.index(self._geometry, key))
+        except (TypeError, IndexError):
+            if views.is_basic(key):
+                raise
+        return self._kernels.read(self, key)
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        view = self[key]
-        view._handle = None
-        self._kernels.assign(view, value)
+        try:
+            view = self._view(*views.index(self._geometry, key))
+        except (TypeError, IndexError):
+            if views.is_basic(key):
+                raise
+        else:
+            view._handle = None
+            self._kernels.assign(view, value)
+            return
+        self._kernels.write(self, key, value)
 
     @property
     def T(self) -> Tensor:
@@ -239,4 +251,12 @@ def allocate_as(dense: Geometry) -> Tensor:
     tensor._handle = Handle()
     tensor._storage = storage = allocate_storage(dense.device, dense.high, dense.dtype.align)
     tensor._pointer = storage.address
+    return tensor
+
+
+def allocate_unfilled(shape: Shape, dtype: DType, device: Device) -> Tensor:
+    """Allocate a row-major tensor that the caller will overwrite, in any number of launches, before anybody sees it."""
+    tensor = allocate(shape, dtype, device)
+    if not tensor._storage.born_in:  # a graph's tensor can be read before the graph has run
+        tensor._storage.unfilled = False
     return tensor

@@ -32,11 +32,22 @@ def index(old: Geometry, key: Any) -> tuple[Shape, Shape, int]:
                 offset += stride * span.start
         elif isinstance(entry, int | np.integer) and not isinstance(entry, bool):
             if not -size <= entry < size:
-                raise BoundsError(f"index {entry} is out of range for axis {axis}, which has size {size}")
+                raise out_of_range(entry, axis, size)
             offset += stride * (operator.index(entry) % size)
         else:
-            raise TypeError(f"a tensor is indexed by integers, slices, None and ..., not by {type(entry).__name__}")
+            raise TypeError(f"a view is indexed by integers, slices, None and ..., not by {type(entry).__name__}")
     return tuple(size for size, _ in axes), tuple(stride for _, stride in axes), offset
+
+
+def is_basic(key: Any) -> bool:
+    """Whether a subscript has only integers, slices, None and `...`, and so gives a view."""
+    if isinstance(key, tuple):
+        return all(not isinstance(entry, tuple) and is_basic(entry) for entry in key)
+    return key is None or key is ... or (isinstance(key, int | np.integer | slice) and not isinstance(key, bool))
+
+
+def out_of_range(index: Any, axis: int, size: int) -> BoundsError:
+    return BoundsError(f"index {index} is out of range for axis {axis}, which has size {size}")
 
 
 def permute(old: Geometry, order: Any) -> tuple[Shape, Shape]:
