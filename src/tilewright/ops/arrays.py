@@ -3,50 +3,19 @@
 from __future__ import annotations
 
 import math
-import sys
 from collections.abc import Sequence
 from typing import Any
 
 import tilewright as tw
-from tilewright.tensors.taping import noted
-
-Array = Any
-_OUR_DTYPES = {f"torch.{name}": value for name, value in vars(tw).items() if isinstance(value, tw.DType)}
-
-
-def is_pytorch(x: Any) -> bool:
-    return "torch" in sys.modules and isinstance(x, sys.modules["torch"].Tensor)
-
-
-def dtype_of(x: Array) -> tw.DType:
-    if isinstance(x, tw.Tensor):
-        return x.dtype
-    if not is_pytorch(x):
-        raise TypeError(f"expected a tensor, not {type(x).__name__}")
-    dtype = _OUR_DTYPES.get(str(x.dtype))
-    if dtype is None:
-        raise TypeError(f"{x.dtype} is not an element type")
-    return dtype
+from tilewright.tensor_ops.arrays import Array as Array
+from tilewright.tensor_ops.arrays import dtype_of as dtype_of
+from tilewright.tensor_ops.arrays import empty as empty
+from tilewright.tensor_ops.arrays import is_pytorch as is_pytorch
 
 
 def wide(dtype: tw.DType) -> tw.DType:
     """The float type that statistics are kept in."""
     return tw.float64 if dtype == tw.float64 else tw.float32
-
-
-def empty(
-    like: Array, shape: Sequence[int] | None = None, dtype: tw.DType | None = None, *, zeroed: bool = False
-) -> Array:
-    """Allocate an array of the same library and device as `like`, and by default of its shape and type."""
-    if isinstance(like, tw.Tensor):
-        return tw.empty(like.shape if shape is None else tuple(shape), dtype or like.dtype, like.device)
-    torch = sys.modules["torch"]
-    if shape is None and dtype is None and not zeroed and like.is_contiguous():
-        return noted(torch.empty_like(like))  # the quickest way
-    allocate, kind = torch.zeros if zeroed else torch.empty, like.dtype if dtype is None else getattr(torch, dtype.name)
-    sizes = like.shape if shape is None else shape
-    # PyTorch reads separate sizes faster than a tuple.
-    return noted(allocate(*sizes or [()], dtype=kind, device=like.device), is_zeroed=zeroed)
 
 
 def strides_of(x: Array) -> tuple[int, ...]:
