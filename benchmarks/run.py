@@ -36,6 +36,7 @@ _GPU_SUBJECTS = [
     "outputs",
     "irregular",
     "tensors",
+    "sorting",
     "runtime",
     "host",
     "training",

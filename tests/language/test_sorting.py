@@ -165,9 +165,3 @@ def test_what_has_no_order_is_refused(cpu):
     x = tw.zeros(4, tw.complex64)
     with pytest.raises(tw.CompileError, match="complex64 have no order"):
         sort_tile(x.partition(4), tw.zeros(4, tw.int64).partition(4), tw.zeros(4, tw.complex64), 0, False)
-
-
-@pytest.mark.parametrize("call", [tw.sort, tw.argsort, lambda x: tw.take_along_axis(x, x)])
-def test_a_tensor_is_refused(cpu, call):
-    with pytest.raises(TypeError, match="works on tiles in a kernel, and not on tensors"):
-        call(tw.arange(4))

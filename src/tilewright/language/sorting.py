@@ -24,7 +24,7 @@ def sort(x: Any, axis: int | None = -1, *, descending: bool = False) -> TileOrTe
     """
     tile, along = _operands(x, axis, descending)
     narrow = _unwidened(tile)
-    keys = _keys(narrow, descending)
+    keys = sort_keys(narrow, descending)
 
     def first(count: int) -> Tile:
         if tile.dtype.is_float:  # a key has lost the sign of a zero and the bits of a NaN
@@ -38,7 +38,7 @@ def sort(x: Any, axis: int | None = -1, *, descending: bool = False) -> TileOrTe
 def argsort(x: Any, axis: int | None = -1, *, descending: bool = False) -> TileOrTensor:
     """The int64 positions along `axis` from which `tw.sort` takes a tile's elements. A short slice is as cheap."""
     tile, along = _operands(x, axis, descending)
-    keys = _keys(_unwidened(tile), descending)
+    keys = sort_keys(_unwidened(tile), descending)
     return _with_prefixes(lambda count: _order(keys, along, count), along, tile.shape[along]).astype(int64)
 
 
@@ -70,7 +70,7 @@ def _unwidened(tile: Tile) -> Tile:
     return Tile(op.operands[0]) if is_exact else tile
 
 
-def _keys(tile: Tile, descending: bool) -> Tile:
+def sort_keys(tile: Tile, descending: bool) -> Tile:
     """Give unsigned integers of the elements' size, which ascend in the wanted order."""
     dtype, word = tile.dtype, dtypes.unsigned(tile.dtype.size)
     if not dtype.is_float:

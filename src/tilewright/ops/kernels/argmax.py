@@ -2,13 +2,25 @@
 
 from __future__ import annotations
 
+import math
+from typing import Any
+
 import tilewright as tw
 from tilewright.ops.arrays import Array, as_rows, empty, require, swapped
-from tilewright.ops.kernels.order import least, less
 from tilewright.ops.kernels.sizes import rows_within, tile_size
 
 _SCAN_TILE = 2048  # what one block takes at a time
 _LONGEST_SCAN = 2**15  # and in all
+
+
+def _least(dtype: tw.DType) -> Any:
+    if dtype.is_float:
+        return -math.inf
+    return -(2 ** (8 * dtype.size - 1)) if dtype.name.startswith("int") else 0
+
+
+def _less(a: Any, b: Any) -> Any:
+    return (a < b) | ((a == a) & (b != b))
 
 
 @tw.kernel
@@ -16,15 +28,15 @@ def _argmax(best: tw.Out, at: tw.Out, x: tw.In, places: tw.In, BLOCK: tw.Const) 
     """Each block takes one stretch of some rows. `places` has the positions that an earlier pass found."""
     first, part = best.offset
     shape = (best.shape[0], BLOCK)
-    top = tw.full(shape, least(x.dtype), x.dtype)
+    top = tw.full(shape, _least(x.dtype), x.dtype)
     top_start = tw.zeros(shape, tw.int32)  # of the chunk that each lane's top came from
     for start in range(0, min(x.shape[1] - part * _LONGEST_SCAN, _LONGEST_SCAN), BLOCK):
-        chunk = x.load((first, part * _LONGEST_SCAN + start), shape, fill=least(x.dtype))
-        is_better = less(top, chunk)
+        chunk = x.load((first, part * _LONGEST_SCAN + start), shape, fill=_least(x.dtype))
+        is_better = _less(top, chunk)
         top = tw.where(is_better, chunk, top)
         top_start = tw.where(is_better, tw.int32(start), top_start)
     value = top.max(axis=1, keepdims=True)
-    candidates = tw.where(less(top, value), _LONGEST_SCAN, top_start + tw.arange(BLOCK, dtype=tw.int32))
+    candidates = tw.where(_less(top, value), _LONGEST_SCAN, top_start + tw.arange(BLOCK, dtype=tw.int32))
     within = candidates.min(axis=1, keepdims=True)
     place = part * _LONGEST_SCAN + within
     best.store(value)
