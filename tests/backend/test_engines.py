@@ -67,9 +67,11 @@ def test_float64_keeps_its_bits_in_a_chain_that_subtracts(every_target):
 
 
 @pytest.mark.parametrize("transposed", TRANSPOSITIONS)
-@pytest.mark.parametrize("depth", [8, 16])
+@pytest.mark.parametrize(
+    ("dtype", "tile"), [(tw.float64, (16, 16, 8)), (tw.float64, (16, 16, 16)), (tw.float32, (32, 64, 32))], ids=str
+)
 @pytest.mark.parametrize("device", ["sm_90a"], indirect=True)
-def test_float64_operands_are_read_without_bank_conflicts(device, monkeypatch, depth, transposed):
+def test_exact_operands_are_read_without_bank_conflicts(device, monkeypatch, dtype, tile, transposed):
     reads, load = [], Memory.on_load_shared
 
     def recording(warp, op: LoadShared, active):
@@ -77,11 +79,31 @@ def test_float64_operands_are_read_without_bank_conflicts(device, monkeypatch, d
         return load(warp, op, active)
 
     monkeypatch.setattr(Memory, "on_load_shared", recording)
-    check_product((16, 16, depth), (16, 16, depth), tw.float64, transposed)
-    assert reads
-    for nbytes, addresses in reads:
-        served_together = addresses.T.reshape(-1, min(128 // nbytes, WARP))
+    check_product(tile, tile, dtype, transposed)
+    assert {nbytes for nbytes, _ in reads} == {16 if dtype is tw.float32 else 8}
+    for _, addresses in reads:
+        served_together = addresses.T.reshape(-1, WARP // 2)
         assert all(len(set(lanes % 128)) == len(set(lanes)) for lanes in served_together)
+
+
+@tw.kernel
+def regrouped(c: tw.Out, a: tw.In, b: tw.In):
+    """`a` is (4, K, 8), and its first and last axes are the rows. `b` is (16, K, 2) likewise, as a matrix."""
+    acc = tw.zeros((32, 32), c.dtype)
+    for k in range(0, a.shape[1], 16):
+        rows = a.load((0, k, 0), (4, 16, 8)).permute(0, 2, 1).reshape(32, 16)
+        acc += rows @ b.load((0, 2 * k), (16, 32)).reshape(16, 16, 2).permute(1, 0, 2).reshape(16, 32)
+    c.store(acc)
+
+
+@pytest.mark.parametrize("dtype", [tw.float32, tw.float64], ids=str)
+def test_exact_operands_are_read_in_place_in_any_arrangement(every_target, dtype):
+    x, y, c = integers(4, 40, 8), integers(16, 40, 2, seed=1), tw.zeros((32, 32), dtype)
+    args = c.partition((32, 32)), tw.tensor(x, dtype), tw.tensor(y.reshape(16, 80), dtype)
+    regrouped(*args)
+    np.testing.assert_array_equal(c.numpy(), np.einsum("akb,ckd->abcd", x, y).reshape(32, 32))
+    printed = "".join(printed_ir(regrouped, *args, target="sm_90a").values())
+    assert "places=" in printed and "write_shared" not in printed
 
 
 def complex_integers(*shape, seed=0):

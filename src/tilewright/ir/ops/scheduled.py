@@ -220,6 +220,7 @@ class StageTile(InShared):
     offset: int
     inner: int
     box_rows: int | None = None  # if it takes less room than its shape says
+    places: tuple[tuple[int, int], ...] | None = None  # each index bit and its bytes, if not those of a matrix
 
     def is_well_typed(self) -> bool:
         named, end = self.stage.op, self.offset + (0 if self.box_rows else self.result.nbytes)

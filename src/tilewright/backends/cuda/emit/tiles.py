@@ -20,7 +20,7 @@ from tilewright.backends.cuda.memory.staged_tiles import StagedTile
 from tilewright.backends.cuda.memory.tiles import GlobalTiles
 from tilewright.backends.cuda.memory.tma import Tma
 from tilewright.backends.cuda.mma import fma, mma_sync, wgmma
-from tilewright.backends.cuda.mma.fragments import Staged
+from tilewright.backends.cuda.mma.fragments import Staged, staged
 from tilewright.backends.cuda.thread_builder import Held, vector
 from tilewright.dtypes import bool_, int32
 from tilewright.ir.core import AnyOp, Op, Region, Value
@@ -351,10 +351,7 @@ class TileEmitter:
     # Tiles in shared memory, and products.
 
     def _staged(self, tile: Value) -> Staged:
-        assert isinstance(tile.op, scheduled.InShared)
-        places = swizzled(tile.shape, tile.op.inner, tile.dtype)
-        box_rows = tile.op.box_rows if isinstance(tile.op, scheduled.StageTile) else None
-        return Staged(SharedTile(self.values[tile], tile.dtype, places), tile.shape, tile.op.inner, box_rows)
+        return staged(tile, self.values[tile])
 
     def on_stage_tile(self, op: scheduled.StageTile) -> Value:
         return self._stage_address(op.stage, op.offset)

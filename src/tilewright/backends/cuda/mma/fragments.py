@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from tilewright.backends.cuda.memory.shared import SharedTile
+from tilewright.backends.cuda.memory.shared import SharedTile, swizzled
 from tilewright.dtypes import DType
-from tilewright.ir.core import Shape
+from tilewright.ir.core import Shape, Value
 from tilewright.ir.layout import LANE_BITS, Layout, axis_bits, log2, without
-from tilewright.ir.ops.scheduled import Product
+from tilewright.ir.ops.scheduled import InShared, Product, StageTile
 from tilewright.ir.resources import MmaChoice
 
 STEP_BYTES = 32  # of K, in one tensor-core instruction, but for float64
@@ -21,6 +21,15 @@ class Staged(NamedTuple):
     shape: Shape
     inner: int
     box_rows: int | None = None  # if its boxes have no room for padding
+
+
+def staged(tile: Value, base: Value) -> Staged:
+    """How a tile in shared memory lies there, from the address `base`."""
+    assert isinstance(tile.op, InShared)
+    places, box_rows = swizzled(tile.shape, tile.op.inner, tile.dtype), None
+    if isinstance(tile.op, StageTile):
+        places, box_rows = dict(tile.op.places or places), tile.op.box_rows
+    return Staged(SharedTile(base, tile.dtype, places), tile.shape, tile.op.inner, box_rows)
 
 
 class Sides(NamedTuple):
@@ -99,7 +108,7 @@ def accumulator_layout(op: Product, thread_bits: int) -> Layout:
     sides = Sides.of(op)
     batch, m, n = sides.batch, sides.m, sides.n
     if op.mma.engine == "fma":
-        return _fma_layout(sides, thread_bits)
+        return _fma_layout(op, sides, thread_bits)
     warp_bits = thread_bits - LANE_BITS
     if op.mma.engine == "wgmma" or op.mma.chained:
         # Warps take one instruction's rows, the batch, the other rows, and then columns from the top, down to the
@@ -114,18 +123,29 @@ def accumulator_layout(op: Product, thread_bits: int) -> Layout:
     return Layout.of([*registers, *without(n[3:] + m[4:] + batch, warps)], lanes + warps)
 
 
-def _fma_layout(sides: Sides, thread_bits: int) -> Layout:
-    """A thread holds runs of up to four columns, and a warp's lanes cover eight runs of four rows.
+def _fma_layout(op: Product, sides: Sides, thread_bits: int) -> Layout:
+    """A thread holds the runs of rows and of columns that one read gives, and a warp's lanes cover 4 by 8 such runs.
 
     Shared memory serves a wide read in half the time if lanes 1 apart, or else lanes 2 apart, want the same bytes. So
     the lowest lane bit is a column's, which the left operand lacks, and the next a row's, which the right one lacks.
     """
     batch, m, n = sides.batch, sides.m, sides.n
-    run = n[: max(0, min(2, len(batch + m + n) - thread_bits))]
-    across = n[len(run) : len(run) + 3]
-    lanes = [*across[:1], *m[:1], *across[1:], *m[1:2]]
-    others = _deal(sides, without(m, lanes), without(n, run, lanes), thread_bits - len(lanes), column_surplus=len(run))
+    of_rows, of_columns = _in_one_read(op.left, m, sides.to_left), _in_one_read(op.right, n, sides.to_right)
+    run = [*(n[:2] if of_columns is None else of_columns), *(of_rows or ())]
+    run = run[: max(0, len(batch + m + n) - thread_bits)]
+    down, across = without(m, run), without(n, run)
+    lanes = [*across[:1], *down[:1], *across[1:3], *down[1:2]]
+    surplus = len(down) - len(m) + len(n) - len(across)
+    others = _deal(sides, without(down, lanes), without(across, lanes), thread_bits - len(lanes), surplus)
     return Layout.of([*run, *without(n + m + batch, run, lanes, others)], lanes + others)
+
+
+def _in_one_read(operand: Value, side: list[int], to_operand: dict[int, int]) -> list[int] | None:
+    """The bits of a side that walk within 16 bytes of an operand's stage. None if threads will place the operand."""
+    if not isinstance(operand.op, StageTile) or operand.dtype.size != 4:
+        return None
+    contiguous = staged(operand, operand).tile.contiguous_bits
+    return [bit for bit in side if to_operand[bit] in contiguous]
 
 
 def _deal(sides: Sides, rows: list[int], columns: list[int], count: int, column_surplus: int) -> list[int]:

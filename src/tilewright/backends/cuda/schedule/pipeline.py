@@ -149,13 +149,14 @@ class _Pipeliner(Rewriter):
             indices = [self.mapped[index] for index in load.indices]
             self.builder.insert(CopyRows(stage, view, fill, self.mapped[load.mask], indices, plan))
 
-    def _stage_tile(self, load: TileRead, shape: Shape, inner: int) -> Value:
+    def _stage_tile(self, load: TileRead, shape: Shape, inner: int, factor: Value | None = None) -> Value:
         batch = self.prefetch.batch_of[load]
         box_rows = trimming.box_rows if (trimming := self.prefetch.trimming(load)) else None
         if staging := self.prefetch.transports[load].staging:
             box_rows = staging.rows
+        places = None if factor is None else self.prefetch.regrouping(factor)
         return self.builder.result(
-            StageTile(self.reading[batch], batch.offsets[load], inner, box_rows), load.result.dtype, shape
+            StageTile(self.reading[batch], batch.offsets[load], inner, box_rows, places), load.result.dtype, shape
         )
 
     def _product(self, dot: Dot) -> Value:
@@ -166,7 +167,7 @@ class _Pipeliner(Rewriter):
             if load is None or inner is None:
                 return builder.cast(self.mapped[value], mma.dtype)
             # A transposition changes only which axis is contiguous.
-            tile = self._stage_tile(load, value.shape, inner % len(value.shape))
+            tile = self._stage_tile(load, value.shape, inner % len(value.shape), value)
             if tile.dtype is mma.dtype:
                 return tile
             return builder.cast(builder.result(ReadShared(tile), *tile.type), mma.dtype)

@@ -24,6 +24,7 @@ from tilewright.backends.cuda.schedule.transport import (
     shifted_transport,
 )
 from tilewright.backends.cuda.setting import Setting
+from tilewright.dtypes import float32, float64
 from tilewright.ir.core import Op, Region, Value, users
 from tilewright.ir.layout import axis_bits
 from tilewright.ir.ops.control import AnyLoop, For, escapes
@@ -100,7 +101,12 @@ class Prefetch:
         if read is None:
             reads = loads_behind(operand)
             return Source(converted=any(read in self.converted or self.is_lookup(read) for read in reads))
-        return Source(inner=_contiguous_axis(operand, self.transports[read].inner))
+        return Source(inner=_contiguous_axis(operand, self.transports[read].inner) or -1)
+
+    def regrouping(self, factor: Value) -> tuple[tuple[int, int], ...] | None:
+        """Where each index bit of a factor leads in its stage, unless it lies there as a matrix would."""
+        inner = self.transports[self.factors[factor]].inner
+        return None if _contiguous_axis(factor, inner) else tuple(_places(factor, inner).items())
 
 
 class NoRoom(NamedTuple):
@@ -167,14 +173,25 @@ def _ops_behind(tile: Value, through: tuple[type[Op], ...]) -> list[Op]:
     return list(seen)
 
 
-def _contiguous_axis(matrix: Value, inner: int) -> int | None:
-    """That of a rearranged read whose own is `inner`, or None if it does not lie in its stage as a matrix would."""
+def _places(matrix: Value, inner: int) -> dict[int, int]:
+    """Map the index bits of a rearranged read, whose own contiguous axis is `inner`, to byte offsets in its stage."""
     bits, tile = {bit: bit for axis in axis_bits(matrix.shape) for bit in axis}, matrix
     while isinstance(tile.op, Permute | Reshape):
         bits, tile = {bit: source_bits(tile.op)[old] for bit, old in bits.items()}, tile.op.source
     stored = swizzled(tile.shape, inner, tile.dtype)
-    places = {bit: stored[old] for bit, old in bits.items()}
-    return next((axis for axis in (-1, -2) if swizzled(matrix.shape, axis, tile.dtype) == places), None)
+    return {bit: stored[old] for bit, old in bits.items()}
+
+
+def _contiguous_axis(matrix: Value, inner: int) -> int | None:
+    """That of a rearranged read whose own is `inner`, or None if it does not lie in its stage as a matrix would."""
+    places = _places(matrix, inner)
+    return next((axis for axis in (-1, -2) if swizzled(matrix.shape, axis, matrix.dtype) == places), None)
+
+
+def _reads_any_arrangement(dot: Op, read: TileRead) -> bool:
+    """Whether threads load the product's operands themselves, with plain loads, as they do for exact floats."""
+    is_exact = isinstance(dot, Dot) and dot.left.dtype in (float32, float64) and not dot.sizes
+    return is_exact and isinstance(read, Load) and not read.sizes
 
 
 class _Uses(NamedTuple):
@@ -300,7 +317,7 @@ class _Chooser:
         factors, products, others = [], set(), set()
         for tile, user in self._final_users(read.result):
             is_factor = isinstance(user, Dot) and user.accumulator is not tile and has_long_rows(transport.access)
-            if is_factor and _contiguous_axis(tile, transport.inner) is not None:
+            if is_factor and (_contiguous_axis(tile, transport.inner) or _reads_any_arrangement(user, read)):
                 factors.append(tile)
                 products.add(user)
             else:
