@@ -1,4 +1,4 @@
-"""The standard's element-wise functions. Each is one launch, and also takes tiles, in `tw.fuse` and in kernels."""
+"""The standard's element-wise functions. Each is at most one launch, and takes tiles, in `tw.fuse` and in kernels."""
 
 from __future__ import annotations
 
@@ -161,8 +161,8 @@ def floor(x: Any, /) -> TileOrTensor:
 
 
 def floor_divide(x1: Any, x2: Any, /) -> TileOrTensor:
-    """The quotient, rounded down."""
-    return _apply(operator.floordiv, x1, x2)
+    """The quotient, rounded down. Beside an infinity it is floor(x1 / x2), which Python's is not."""
+    return _apply(functions.floor_of_quotient, x1, x2)
 
 
 def greater(x1: Any, x2: Any, /) -> TileOrTensor:
@@ -181,8 +181,8 @@ def hypot(x1: Any, x2: Any, /) -> TileOrTensor:
 
 
 def imag(x: Any, /) -> TileOrTensor:
-    """The imaginary part, as a new array."""
-    return _apply(formulas.imag, x)
+    """A view of the imaginary parts."""
+    return _apply(operator.attrgetter("imag"), x)
 
 
 def isfinite(x: Any, /) -> TileOrTensor:
@@ -296,8 +296,8 @@ def pow(x1: Any, x2: Any, /) -> TileOrTensor:
 
 
 def real(x: Any, /) -> TileOrTensor:
-    """The real part, as a new array."""
-    return _apply(formulas.real, x)
+    """A view of the real parts."""
+    return _apply(operator.attrgetter("real"), x)
 
 
 def reciprocal(x: Any, /) -> TileOrTensor:

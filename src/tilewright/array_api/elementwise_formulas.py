@@ -13,16 +13,6 @@ from tilewright.language.float_parts import float_type, in_wide, rounded
 
 
 @elementwise_on_tensors
-def real(x: Any) -> Any:
-    return x.real
-
-
-@elementwise_on_tensors
-def imag(x: Any) -> Any:
-    return x.imag
-
-
-@elementwise_on_tensors
 def square(x: Any) -> Any:
     return x * x
 

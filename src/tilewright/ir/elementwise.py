@@ -84,16 +84,33 @@ def _leading_zeros(x: Any) -> Any:
 
 
 def _power(base: Any, exponent: Any) -> Any:
-    if base.dtype.kind != "i":
+    if base.dtype.kind == "u":
         return np.power(base, exponent)
+    if base.dtype.kind == "f":
+        # NumPy may take a square root, which differs from C's power at -0 and at -infinity.
+        differs = (exponent == 0.5) & ((base == 0) | np.isinf(base))
+        return np.where(differs, np.abs(base), np.power(base, exponent))
     # A negative power is a fraction, which truncates to 0 unless the base is 1 or -1.
     whole = np.power(base, np.where(exponent < 0, exponent & 1, exponent))
     return np.where((exponent < 0) & (base != 1) & (base != -1), 0, whole)
 
 
 def _fused_multiply_add(a: Any, b: Any, c: Any) -> Any:
-    wide = np.float64 if a.dtype == np.float32 else np.longdouble
-    return (np.asarray(a, wide) * b + c).astype(a.dtype)
+    if a.dtype == np.float32:
+        return (np.asarray(a, np.float64) * b + c).astype(a.dtype)
+    total = np.asarray(a, np.longdouble) * b + c
+    # A long double holds only the top of the product, and where the sum cancels the rest would show.
+    cancels = np.abs(total) < np.abs(c) / 16
+    if cancels.any():
+        (a_high, a_low), (b_high, b_low) = _halves(a), _halves(b)
+        total = np.where(cancels, a_high * b_high + c + (a_high * b_low + a_low * b_high) + a_low * b_low, total)
+    return total.astype(a.dtype)
+
+
+def _halves(x: Any) -> tuple[Any, Any]:
+    """Split float64 numbers into two long doubles of about 27 bits, whose products are exact."""
+    high = (_bits(x) >> 27 << 27).view(np.float64).astype(np.longdouble)
+    return high, x - high
 
 
 def _permute_bytes(low: Any, high: Any, selector: Any) -> Any:
@@ -129,6 +146,7 @@ _ROWS = [
     _wrapping("add", "+", np.add),
     _wrapping("sub", "-", np.subtract),
     _wrapping("mul", "*", np.multiply),
+    Elementwise("mul_unfused", 2, np.multiply, {"float": "{0} * {1}"}),  # rounded before any sum
     Elementwise("div", 2, np.divide, {"float": "{0} / {1}"}),
     Elementwise("floordiv", 2, np.floor_divide, {
         "uint": "{1} ? {0} / {1} : 0", "int": "floor_divide<{T}, {U}>({0}, {1})", "float": "floor_quotient({0}, {1})",

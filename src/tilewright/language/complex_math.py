@@ -9,143 +9,126 @@ from typing import Any
 
 import numpy as np
 
-from tilewright.dtypes import DType
-from tilewright.language import arithmetic, conversions, operands
+from tilewright.dtypes import DType, int32
+from tilewright.language import complex_exponentials, complex_inverses, conversions, operands
 from tilewright.language.arithmetic import is_infinite, where
+from tilewright.language.complex_parts import larger_part, on_reals, rescaled, rounded_product
+from tilewright.language.complex_parts import make as make
 from tilewright.language.tile import Tile
 
-_ENLARGED = 2.0**54  # lifts any subnormal among the normal numbers
+_EXPONENT_BITS = 7  # a whole exponent of so many bits takes repeated squaring
 
 
-def make(real: Any, imag: Any) -> Tile:
-    """`complex(real, imag)`."""
-    return conversions.from_parts(operands.common_type(real, imag, 1j), (real, imag))
-
-
-def _real(name: str, *xs: Tile) -> Tile:
-    """Apply a row of the element-wise table to real tiles."""
-    return arithmetic.apply(name, operands.common_type(*xs), xs)
-
-
-def _larger_part(z: Tile) -> Tile:
-    return _real("maximum", abs(z.real), abs(z.imag))
-
-
-def _rescaled(z: Tile) -> tuple[Tile, Tile]:
-    """Scale `z` by an even power of two that keeps its modulus clear of overflow and subnormals. Return both."""
-    limits = np.finfo(z.dtype.numpy)
-    size = _larger_part(z)
-    one = conversions.promoted(1, z.real.dtype)
-    is_huge = size > float(limits.max) / 4
-    is_tiny = size < float(limits.tiny) * 4
-    factor = where(is_huge, one / 4, where(is_tiny, _ENLARGED, one))
-    return make(z.real * factor, z.imag * factor), factor
+def _multiply(z: Tile, w: Tile) -> Tile:
+    real = rounded_product(z.real, w.real) - rounded_product(z.imag, w.imag)
+    return make(real, rounded_product(z.real, w.imag) + rounded_product(z.imag, w.real))
 
 
 def _divide(z: Tile, w: Tile) -> Tile:
     """Smith's method, which squares nothing. Its sums could still overflow, so extreme operands are scaled."""
-    z, z_factor = _rescaled(z)
-    w, w_factor = _rescaled(w)
+    z, z_scale = rescaled(z)
+    w, w_scale = rescaled(w)
     mostly_real = abs(w.real) >= abs(w.imag)
     large, small = where(mostly_real, w.real, w.imag), where(mostly_real, w.imag, w.real)
     first, second = where(mostly_real, z.real, z.imag), where(mostly_real, z.imag, z.real)
     ratio = where(w == 0, 0, small / large)
-    denominator = where(w == 0, 0, large + small * ratio)
-    cross = second - first * ratio
-    numerators = first + second * ratio, where(mostly_real, cross, -cross)
-    return make(*(part / denominator * (w_factor / z_factor) for part in numerators))
-
-
-def _scaled(factor: Tile, x: Tile) -> Tile:
-    """Compute `factor * x`, where a zero stays zero even beside an infinite factor."""
-    return where(x == 0, x, factor * x)
-
-
-def _exponential_times(name: str, x: Tile, factor: Tile) -> Tile:
-    """Compute exp, sinh or cosh of `x`, times `factor`. The function may overflow where the product does not."""
-    whole = _real(name, x)
-    half = _real("exp", abs(x) / 2)
-    in_halves = _scaled(half, _scaled(_real(name, x / 2), factor))
-    return where(is_infinite(whole), in_halves, _scaled(whole, factor))
-
-
-def _exponential(along: str, across: str, z: Tile) -> Tile:
-    """For z = x + iy, compute along(x) cos y + i across(x) sin y, which is the form of exp, sinh and cosh."""
-    real = _exponential_times(along, z.real, _real("cos", z.imag))
-    imag = _exponential_times(across, z.real, _real("sin", z.imag))
-    return make(real, imag)
-
-
-_exp = functools.partial(_exponential, "exp", "exp")
-_sinh = functools.partial(_exponential, "sinh", "cosh")
-_cosh = functools.partial(_exponential, "cosh", "sinh")
-
-
-def _log(z: Tile, base: float = math.e) -> Tile:
-    scaled, factor = _rescaled(z)
-    large = _larger_part(z)
-    small = _real("minimum", abs(z.real), abs(z.imag))
-    modulus = abs(scaled)
-    near_one = _real("log1p", (large - 1) * (large + 1) + small * small) / 2
-    real = where(abs(abs(z) - 1) < 0.25, near_one, _real("log", modulus) - _real("log", factor))
-    return make(real / math.log(base), _real("atan2", z.imag, z.real) / math.log(base))
-
-
-def _sqrt(z: Tile) -> Tile:
-    scaled, factor = _rescaled(z)
-    large = _real("sqrt", (abs(scaled) + abs(scaled.real)) / 2) / _real("sqrt", factor)
-    small = where(large == 0, 0, abs(z.imag) / (2 * large))
-    large, small = (where(is_infinite(z.imag), math.inf, part) for part in (large, small))
-    return make(where(z.real >= 0, large, small), _real("copysign", where(z.real >= 0, small, large), z.imag))
+    denominator = where(w == 0, 0, large + rounded_product(small, ratio))
+    cross = rounded_product(first, ratio)
+    numerators = first + rounded_product(second, ratio), where(mostly_real, second - cross, cross - second)
+    return make(*numerators) / denominator * (w_scale.mapped(float) * z_scale.mapped(lambda factor: 1 / factor))
 
 
 def _power(z: Tile, w: Tile) -> Tile:
-    at_zero = where(w.real > 0, 0, make(math.nan, math.nan))
-    return where(w == 0, 1, where(z == 0, at_zero, _exp(w * _log(z))))
+    """exp(w log z). For a small whole `w`, products are more exact, unless they leave the normal numbers."""
+    count = abs(w.real).astype(int32)
+    product, square = conversions.promoted(1, z.dtype), z
+    for bit in range(_EXPONENT_BITS):
+        product = where(count >> bit & 1, product * square, product)
+        square = square * square
+    size = larger_part(product)
+    is_whole = (w.imag == 0) & (count == abs(w.real)) & (count < 1 << _EXPONENT_BITS)
+    is_normal = (size >= float(np.finfo(z.dtype.numpy).tiny)) & (size < math.inf)
+    general = where((z == 0) & (w.real > 0), 0, complex_exponentials.exp(w * complex_inverses.log(z)))
+    return where(is_whole & is_normal, where(w.real < 0, 1 / product, product), general)
 
 
-def _tanh(z: Tile) -> Tile:
-    along, across = _real("tanh", z.real), _real("tan", z.imag)
-    return make(along, across) / make(1, along * across)
+def sign(z: Tile) -> Tile:
+    """z / |z|. Zero gives zero, and one infinite part gives the direction of its axis."""
+    scaled, _ = rescaled(z)
+    modulus = abs(scaled)
+
+    def direction(part: Tile, other: Tile) -> Tile:
+        is_axis = is_infinite(part) & (abs(other) < math.inf)
+        quotient = where(is_axis, on_reals("copysign", 1, part), part / modulus)
+        return where(z == 0, 0, quotient)
+
+    return make(direction(scaled.real, scaled.imag), direction(scaled.imag, scaled.real))
 
 
-def _circular(function: Callable[[Tile], Tile]) -> Callable[[Tile], Tile]:
-    """Make a circular function of a hyperbolic one, as z -> -i f(i z)."""
+def _rotated(function: Callable[[Tile], Tile]) -> Callable[[Tile], Tile]:
+    """Turn an odd hyperbolic function into its circular one, or back, as z -> -i f(i z)."""
 
-    def circular(z: Tile) -> Tile:
+    def rotated(z: Tile) -> Tile:
         w = function(make(-z.imag, z.real))
         return make(w.imag, -w.real)
 
-    return circular
+    return rotated
 
 
 _RULES: dict[str, Callable[..., Tile]] = {
     "add": lambda z, w: make(z.real + w.real, z.imag + w.imag),
     "sub": lambda z, w: make(z.real - w.real, z.imag - w.imag),
-    "mul": lambda z, w: make(z.real * w.real - z.imag * w.imag, z.real * w.imag + z.imag * w.real),
+    "mul": _multiply,
     "div": _divide,
     "pow": _power,
     "fma": lambda a, b, c: a * b + c,
     "neg": lambda z: make(-z.real, -z.imag),
-    "abs": lambda z: _real("hypot", z.real, z.imag),
+    "abs": lambda z: on_reals("hypot", z.real, z.imag),
+    "rint": lambda z: make(on_reals("rint", z.real), on_reals("rint", z.imag)),
     "eq": lambda z, w: (z.real == w.real) & (z.imag == w.imag),
     "ne": lambda z, w: (z.real != w.real) | (z.imag != w.imag),
-    "exp": _exp,
-    "log": _log,
-    "log2": functools.partial(_log, base=2),
-    "log10": functools.partial(_log, base=10),
-    "sqrt": _sqrt,
-    "rsqrt": lambda z: _divide(conversions.promoted(1, z.dtype), _sqrt(z)),
-    "sinh": _sinh,
-    "cosh": _cosh,
-    "tanh": _tanh,
-    "sin": _circular(_sinh),
-    "cos": lambda z: _cosh(make(-z.imag, z.real)),
-    "tan": _circular(_tanh),
+    "exp": complex_exponentials.exp,
+    "expm1": complex_exponentials.expm1,
+    "sinh": complex_exponentials.sinh,
+    "cosh": complex_exponentials.cosh,
+    "tanh": complex_exponentials.tanh,
+    "sin": _rotated(complex_exponentials.sinh),
+    "cos": lambda z: complex_exponentials.cosh(make(-z.imag, z.real)),
+    "tan": _rotated(complex_exponentials.tanh),
+    "sqrt": complex_inverses.sqrt,
+    "rsqrt": lambda z: 1 / complex_inverses.sqrt(z),
+    "log": complex_inverses.log,
+    "log2": functools.partial(complex_inverses.log, name="log2"),
+    "log10": functools.partial(complex_inverses.log, name="log10"),
+    "log1p": complex_inverses.log1p,
+    "asin": complex_inverses.asin,
+    "acos": complex_inverses.acos,
+    "atan": _rotated(complex_inverses.atanh),
+    "asinh": _rotated(complex_inverses.asin),
+    "acosh": complex_inverses.acosh,
+    "atanh": complex_inverses.atanh,
+}
+
+# A real operand has no imaginary part. A zero in its place would change signed zeros, and make NaN of infinities.
+_REAL_ON_THE_RIGHT: dict[str, Callable[[Tile, Tile], Tile]] = {
+    "add": lambda z, x: make(z.real + x, z.imag),
+    "sub": lambda z, x: make(z.real - x, z.imag),
+    "mul": lambda z, x: make(z.real * x, z.imag * x),
+    "div": lambda z, x: make(z.real / x, z.imag / x),
+}
+_REAL_ON_THE_LEFT: dict[str, Callable[[Tile, Tile], Tile]] = {
+    "add": lambda x, z: make(x + z.real, z.imag),
+    "sub": lambda x, z: make(x - z.real, -z.imag),
+    "mul": lambda x, z: make(x * z.real, x * z.imag),
 }
 
 
 def apply(name: str, dtype: DType, xs: tuple[Any, ...]) -> Tile:
     if name not in _RULES:
         raise TypeError(f"`{name}` does not apply to complex numbers")
-    return _RULES[name](*(conversions.promoted(x, dtype) for x in xs))
+    zs = [conversions.promoted(x, dtype) for x in xs]
+    if name in _REAL_ON_THE_RIGHT and operands.common_type(xs[1]).is_real:
+        return _REAL_ON_THE_RIGHT[name](zs[0], zs[1].real)
+    if name in _REAL_ON_THE_LEFT and operands.common_type(xs[0]).is_real:
+        return _REAL_ON_THE_LEFT[name](zs[0].real, zs[1])
+    return _RULES[name](*zs)

@@ -144,8 +144,11 @@ def isfinite(x: Any) -> TileOrTensor:
 @elementwise_on_tensors
 @componentwise
 def sign(x: Any) -> TileOrTensor:
-    """-1, 0 or 1 in the type of `x`, or NaN."""
-    positive = arithmetic.where(x > 0, 1, x)
+    """-1, 0 or 1 in the type of `x`, or NaN. For a complex number, x / abs(x)."""
+    dtype = operands.common_type(x)
+    if dtype.kind == "complex":
+        return complex_math.sign(conversions.to_tile(x))
+    positive = arithmetic.where(x > 0, 1, abs(x) if dtype.is_float else x)  # -0.0 gives 0.0
     return positive if positive.dtype.kind in ("uint", "bool") else arithmetic.where(x < 0, -1, positive)
 
 
@@ -164,6 +167,14 @@ def conjugate(x: Any) -> TileOrTensor:
 
 
 conj = conjugate
+
+
+@elementwise_on_tensors
+def floor_of_quotient(a: Any, b: Any) -> TileOrTensor:
+    """`a // b`, except that beside an infinity it is floor(a / b), as the array API standard prefers."""
+    if not operands.common_type(a, b).is_float:
+        return elementwise("floordiv", a, b)
+    return arithmetic.where(isinf(a) | isinf(b), elementwise("div", a, b), elementwise("floordiv", a, b))
 
 
 def cdiv(a: Any, b: Any) -> Any:
