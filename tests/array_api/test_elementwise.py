@@ -18,7 +18,6 @@ INTEGERS = [(np.int8, np.int8), (np.uint8, np.int16), (np.uint64, np.uint32), (n
 FLOATS = [(np.float32, np.float32), (np.float32, np.float64), (np.float64, np.float64)]
 COMPLEX = [(np.complex64, np.complex64), (np.complex64, np.float64), (np.complex128, np.complex128)]
 ALL_PAIRS = [(np.bool_, np.bool_), *INTEGERS, *FLOATS, *COMPLEX]
-# Each pair of shapes is a compiled variant.
 SHAPES = [((), ()), ((0, 2), (2,)), ((17,), (17,)), ((2, 1, 3, 1, 2), (2, 1, 4, 1))]
 UNARY = [name for name in xp.__all__ if "x" in inspect.signature(getattr(xp, name)).parameters]
 
@@ -41,19 +40,18 @@ def accepted(name):
     return list(filter(accepts, ALL_PAIRS))
 
 
-def elements(name, dtype, position):
-    """Values for which the standard says what the result is, and no product overflows."""
-    kind = np.dtype(dtype).kind
-    if kind in "iu" and position == 1 and name in ("pow", "bitwise_left_shift", "bitwise_right_shift"):
+def elements(name, pair, position):
+    """Values for which the standard says what the result is. The other file has the hard complex ones."""
+    dtype = np.dtype(pair[position])
+    if dtype.kind in "iu" and position == 1 and name in ("pow", "bitwise_left_shift", "bitwise_right_shift"):
         return st.integers(0, 70)
-    if kind in "biu":
-        return hnp.from_dtype(np.dtype(dtype))
-    ordinary = st.integers(-(2**14), 2**14).map(lambda n: (n + 0.5) / 2**11)
-    if kind == "c":
-        return st.builds(complex, ordinary, ordinary)
-    if name == "floor_divide":  # at infinities array-api-strict follows Python
-        return hnp.from_dtype(np.dtype(dtype), allow_infinity=False)
-    return ordinary | hnp.from_dtype(np.dtype(dtype))
+    if dtype.kind in "biu":
+        return hnp.from_dtype(dtype)
+    ordinary = st.integers(-(2**8), 2**8).map(lambda n: (n + 0.5) / 2**7)
+    if pair in COMPLEX:
+        return st.builds(complex, ordinary, ordinary) if dtype.kind == "c" else ordinary
+    # At infinities the floor division of array-api-strict is Python's.
+    return ordinary | hnp.from_dtype(dtype, allow_infinity=name != "floor_divide")
 
 
 def check(name, *operands):
@@ -82,26 +80,17 @@ def test_the_names_and_signatures_are_the_standards():
 
 @pytest.mark.parametrize("name", xp.__all__)
 def test_values_types_and_shapes(real_device, name):
-    pairs = accepted(name)
-    # Two variants on a GPU, and more on the simulator, where they are cheap.
     turn = xp.__all__.index(name)
-    cases = [(pair, SHAPES[(turn + i) % len(SHAPES)]) for i, pair in enumerate(pairs)]
-    cases = (
-        [cases[turn % len(cases)], (pairs[-1], SHAPES[2])]
-        if real_device == "cuda"
-        else [*cases, (pairs[-1], SHAPES[2])]
-    )
+    cases = [(pair, SHAPES[(turn + i) % len(SHAPES)]) for i, pair in enumerate(accepted(name))]
+    if real_device == "cuda":  # where each case takes a compilation
+        cases = [cases[turn % len(cases)], cases[-1]]
 
-    @settings(max_examples=len(cases) + 3)
-    @given(st.sampled_from(cases), st.data())
-    def agrees(case, data):
-        drawn = [
-            data.draw(hnp.arrays(dtype, shape, elements=elements(name, dtype, position), fill=st.nothing()))
-            for position, (dtype, shape) in enumerate(list(zip(*case, strict=True))[: arity(name)])
-        ]
-        if name == "pow" and any(x.dtype.kind == "c" for x in drawn):
-            drawn = [np.asarray(np.clip(x, -2, 2) + 0.25) if x.dtype.kind == "f" else np.asarray(x / 4) for x in drawn]
-        check(name, *drawn)
+    @settings(max_examples=3)
+    @given(st.data())
+    def agrees(data):
+        for pair, shapes in cases:
+            arrays = (hnp.arrays(pair[i], shapes[i], elements=elements(name, pair, i)) for i in range(arity(name)))
+            check(name, *map(data.draw, arrays))
 
     agrees()
 

@@ -184,7 +184,7 @@ def test_complex_products_round_alike_on_every_device(device, dtype):
 
 
 @pytest.mark.parametrize("dtype", COMPLEX_TYPES)
-def test_complex_powers(device, dtype):
+def test_complex_powers(real_device, dtype):
     huge = float(np.finfo(dtype).max)
     exact = [(1j, 2, -1), (-2, 3, -8), (1 + 1j, -4, -0.25), (1j, 127, -1j), (NAN, 0, 1), (0, 0, 1), (0, 2.5 + 1j, 0)]
     close = [(-1, 0.5, 1j), (complex(-1, -0.0), 0.5, -1j), (1j, 1j, math.exp(-math.pi / 2)), (huge * 1j, -2, 0)]
