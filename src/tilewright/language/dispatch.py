@@ -46,7 +46,10 @@ def elementwise_on_tensors(function: Function) -> Function:
     def dispatch(*operands: Any) -> Any:
         if len(operands) != len(parameters) and not is_variadic:
             call = f"tw.{function.__name__}({', '.join(parameters)})"
-            raise arity_error(call, len(parameters), len(operands))
+            error = arity_error(call, len(parameters), len(operands))
+            if function.__name__ == "where" and len(operands) == 1 and isinstance(operands[0], OnHost):
+                error = TypeError(f"{error}; tw.nonzero(mask) gives the positions of the true elements")
+            raise error
         for operand in operands:
             if isinstance(operand, OnHost):
                 return operand._map(function, *operands)

@@ -46,7 +46,11 @@ def _move_run(mask: Any, ends: Any, load: Any, store: Any) -> None:
     """Call `store(place, load(number), is_chosen)` for each element of this warp's run."""
     warp = this_warp()
     run = block_index()[0] * _RUNS_IN_A_BLOCK + warp.index
-    place = ends.gather(run - 1, mask=0 < run <= ends.shape[0])
+    if run >= ends.shape[0]:
+        return
+    place = ends.gather(run - 1, mask=run > 0)
+    if place == ends[run]:
+        return
     lower_lanes = (uint32(1) << warp.rank.astype(uint32)) - 1
     for first in range(run * _RUN, minimum((run + 1) * _RUN, size_of(mask)), _LOADS_IN_FLIGHT * _WARP):
         numbers = [first + i * _WARP + warp.rank for i in range(_LOADS_IN_FLIGHT)]

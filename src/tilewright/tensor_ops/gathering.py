@@ -2,22 +2,22 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from tilewright.dtypes import bool_, words_of
 from tilewright.language.atomics import Atomic
-from tilewright.language.functions import cdiv
 from tilewright.language.shapes import positions
 from tilewright.language.views import In, Out, block_index
 from tilewright.launch.decorators import kernel
-from tilewright.launch.signature import Const
-from tilewright.runtime.overlap import Strided
+from tilewright.launch.kernel import Kernel
 from tilewright.tensor_ops.arrangement import piece_for
-from tilewright.tensor_ops.index_arrays import as_arguments, from_arguments, from_start, merged
+from tilewright.tensor_ops.index_arrays import as_arguments, from_arguments, from_start, merged, regrouped
 from tilewright.tensor_ops.index_checks import IndexedAxis, note_if_bad
-from tilewright.tensors.geometry import Shape
-from tilewright.tensors.tensor import Tensor, view_of
+from tilewright.tensors.geometry import Geometry, Shape
+from tilewright.tensors.tensor import Tensor
+from tilewright.tensors.views import broadcast
 
 
 class Selection(NamedTuple):
@@ -60,69 +60,76 @@ def _locate(x: Any, indices: Any, offset: Any, shape: Any, findings: Any, tiling
     return coordinates, exists
 
 
-@kernel
-def _gather(out: Out, findings: Atomic, x: In, first: In, second: In, third: In, others: In, TILING: Const) -> None:
-    indices = from_arguments(first, second, third, others, len(TILING.indices))
-    coordinates, exists = _locate(x, indices, out.offset, out.whole_shape, findings, TILING)
-    out.store(x.gather(coordinates, mask=exists))
+@functools.cache
+def _gather_kernel(tiling: _Tiling) -> Kernel:
+    @kernel
+    def gather(out: Out, findings: Atomic, x: In, first: In, second: In, third: In, others: In) -> None:
+        indices = from_arguments(first, second, third, others, x.ndim - len(tiling.sliced))
+        coordinates, exists = _locate(x, indices, out.offset, out.whole_shape, findings, tiling)
+        out.store(x.gather(coordinates, mask=exists))
+
+    return gather
 
 
-@kernel
-def _scatter(
-    target: Atomic, value: In, skipped: In, findings: In, first: In, second: In, third: In, others: In, TILING: Const
-) -> None:
-    indices = from_arguments(first, second, third, others, target.ndim - len(TILING.sliced))
-    offset = tuple([block * size for block, size in zip(block_index(), TILING.piece, strict=True)])
-    coordinates, is_stored = _locate(target, indices, offset, value.shape, None, TILING)
-    if skipped is not None:
-        is_stored &= ~skipped.load(offset, TILING.indices[-1])
-    if findings is not None:
-        for which in range(len(indices)):
-            is_stored &= findings[which] == 0
-    target.store(coordinates, value.load(offset, TILING.value), mask=is_stored)
+@functools.cache
+def _scatter_kernel(tiling: _Tiling) -> Kernel:
+    @kernel
+    def scatter(x: Atomic, value: In, skipped: In, findings: In, first: In, second: In, third: In, others: In) -> None:
+        indices = from_arguments(first, second, third, others, x.ndim - len(tiling.sliced))
+        offset = [block * size for block, size in zip(block_index(), tiling.piece, strict=True)]
+        coordinates, is_stored = _locate(x, indices, offset, value.shape, None, tiling)
+        if skipped is not None:
+            is_stored &= ~skipped.load(offset, tiling.indices[-1])
+        if findings is not None:
+            for which in range(len(indices)):
+                is_stored &= findings[which] == 0
+        x.store(coordinates, value.load(offset, tiling.value), mask=is_stored)
+
+    return scatter
 
 
-def _arrange(
-    selection: Selection, value: Tensor, indices: list[Tensor]
-) -> tuple[Tensor, Tensor, list[Tensor], _Tiling]:
-    """View a launch's operands with merged axes, and the elements as words. `value` is what is read or written."""
-    x, axes, shape, strides = selection
+@functools.lru_cache(maxsize=1024)
+def _layout(
+    shape: Shape, strides: Shape, indexed: tuple[tuple[int, int], ...], x: Geometry, value: Geometry, *indices: Geometry
+) -> tuple[_Tiling, list[Geometry]]:
+    """Merge the operands' axes, and take elements as words. `indexed` has each indexed axis's size and stride."""
     word, count = (bool_, 1) if x.dtype is bool_ else words_of(x.dtype)  # a foreign bool may be any byte
-
-    def in_words(array: Tensor, shape: Shape, strides: Shape) -> Tensor:
-        region = Strided(array._pointer, shape, strides, word.size)
-        return view_of(array._storage, region, word, None, readonly=array._geometry.readonly)
-
-    element_strides = [(*(step * count for step in steps), 1) for steps in (value._broadcast_strides(shape), strides)]
-    index_strides = [(*index._broadcast_strides(shape), 0) for index in indices]
-    shape, (value_steps, x_steps, *index_steps) = merged((*shape, count), [*element_strides, *index_strides])
+    word_strides = [(*(step * count for step in steps), 1) for steps in (broadcast(value, shape)[1], strides)]
+    index_strides = [(*broadcast(index, shape)[1], 0) for index in indices]
+    shape, (value_steps, x_steps, *index_steps) = merged((*shape, count), [*word_strides, *index_strides])
     piece = piece_for(shape, (value_steps, x_steps), max(word.size, 4))
     value_tile, *index_tiles = (
         tuple(size if step else 1 for size, step in zip(piece, steps, strict=True))
         for steps in (value_steps, *index_steps)
     )
     sliced = tuple(axis for axis, step in enumerate(x_steps) if step)
-    x_shape = (*(axis.size for axis in axes), *(shape[axis] for axis in sliced))
-    x_strides = (*(axis.stride * count for axis in axes), *(x_steps[axis] for axis in sliced))
-    return (
-        in_words(x, x_shape, x_strides),
-        in_words(value, shape, value_steps),
-        [index._borrow(shape, steps) for index, steps in zip(indices, index_steps, strict=True)],
-        _Tiling(piece, tuple(index_tiles), value_tile, sliced),
-    )
+    x_axes = [*((size, step * count) for size, step in indexed), *((shape[axis], x_steps[axis]) for axis in sliced)]
+    return _Tiling(piece, tuple(index_tiles), value_tile, sliced), [
+        regrouped(x, word, *zip(*x_axes, strict=True)),
+        regrouped(value, word, shape, value_steps),
+        *(regrouped(index, index.dtype, shape, steps) for index, steps in zip(indices, index_steps, strict=True)),
+    ]
+
+
+def _arrange(selection: Selection, value: Tensor, skipped: Tensor | None = None) -> tuple[_Tiling, list[Tensor]]:
+    """Give a launch's views of `x`, of the elements that are read or written, of each index, and of any `skipped`."""
+    x, axes, shape, strides = selection
+    operands = [x, value, *[axis.index for axis in axes], *([] if skipped is None else [skipped])]
+    indexed = tuple([(axis.size, axis.stride) for axis in axes])
+    tiling, layouts = _layout(shape, strides, indexed, *[operand._geometry for operand in operands])
+    return tiling, list(map(Tensor._borrow_as, operands, layouts))
 
 
 def gather(out: Tensor, selection: Selection, findings: Tensor | None) -> None:
     """An index that is out of range gives zero, and is noted in `findings`."""
-    x, out, indices, tiling = _arrange(selection, out, [axis.index for axis in selection.axes])
-    _gather(out.partition(tiling.piece), findings, x, *as_arguments(indices), tiling)
+    tiling, (x, out, *indices) = _arrange(selection, out)
+    _gather_kernel(tiling)(out.partition(tiling.piece), findings, x, *as_arguments(indices))
 
 
 def scatter(selection: Selection, value: Tensor, skipped: Tensor | None, findings: Tensor | None) -> None:
     """Write `value` except where `skipped` is true, or nothing at all if `findings` has a bad index."""
-    indices = [axis.index for axis in selection.axes]
-    target, value, indices, tiling = _arrange(selection, value, indices if skipped is None else [*indices, skipped])
+    tiling, (x, value, *indices) = _arrange(selection, value, skipped)
     if skipped is not None:
         skipped = indices.pop()
-    grid = tuple(map(cdiv, value.shape, tiling.piece))
-    _scatter.using(grid=grid)(target, value, skipped, findings, *as_arguments(indices), tiling)
+    grid = value._geometry.cut(tiling.piece).grid
+    _scatter_kernel(tiling).using(grid=grid)(x, value, skipped, findings, *as_arguments(indices))

@@ -2,21 +2,22 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from tilewright.dtypes import int64, uint8, uint64
+from tilewright.dtypes import DType, int64, uint8, uint64
 from tilewright.language.arithmetic import where
 from tilewright.language.functions import minimum
 from tilewright.runtime.device import Device
 from tilewright.runtime.devices import get_device
 from tilewright.tensor_ops.arrangement import merged_axes
 from tilewright.tensor_ops.joining import stack
-from tilewright.tensors import foreign, transfer
-from tilewright.tensors.geometry import Shape, row_major_strides
+from tilewright.tensors import foreign, transfer, views
+from tilewright.tensors.geometry import Geometry, Shape, geometry, row_major_strides
 from tilewright.tensors.tensor import Tensor, allocate
 
 _SEPARATE = 3  # index arrays with a parameter of their own. The others are the rows of one more.
@@ -37,10 +38,20 @@ def merged(shape: Shape, strides: Sequence[Shape]) -> tuple[Shape, list[Shape]]:
     return sizes, steps
 
 
+def regrouped(old: Geometry, dtype: DType, shape: Shape, strides: Shape) -> Geometry:
+    """Describe another view that starts at the same address."""
+    return geometry(old.device, dtype, shape, strides, old.skew, old.readonly)
+
+
+@functools.lru_cache(maxsize=1024)
+def _flattest(shape: Shape, *arrays: Geometry) -> list[Geometry]:
+    sizes, strides = merged(shape, [views.broadcast(array, shape)[1] for array in arrays])
+    return [regrouped(array, array.dtype, sizes, steps) for array, steps in zip(arrays, strides, strict=True)]
+
+
 def flattest(arrays: Sequence[Tensor], shape: Shape) -> list[Tensor]:
     """Broadcast tensors to `shape`, and view them with as few axes as they all allow."""
-    sizes, strides = merged(shape, [array._broadcast_strides(shape) for array in arrays])
-    return [array._borrow(sizes, steps) for array, steps in zip(arrays, strides, strict=True)]
+    return list(map(Tensor._borrow_as, arrays, _flattest(shape, *[array._geometry for array in arrays])))
 
 
 def shape_carrier(shape: Shape, device: Device) -> Tensor:

@@ -34,8 +34,8 @@ from tilewright.tensors.geometry import Shape
 from tilewright.tensors.tensor import Tensor, allocate
 from tilewright.tensors.views import out_of_range
 
-ENTRY_BITS = 20  # a hash table's slot has an entry's number in these, and its position in the others
-_PIECE, _THREADS = 1024, 256
+_MOST_POSITIONS, _MOST_ENTRIES = 1 << 20, 1 << 24  # in one hash table, so that it stays in the L2 cache
+_PIECE, _WARPS, _THREADS = 1024, 4, 256
 _BITS_FOR_EACH_INDEX = 64  # up to which a bitmap is no larger than the indices
 
 
@@ -82,26 +82,30 @@ def _claim_bits(has_repeats: Atomic, bitmap: Atomic, axes: In, first: In, second
 
 @thread_kernel(threads=_THREADS)
 def _mark_superseded(
-    superseded: Atomic, slots: Atomic, axes: In, first: In, second: In, third: In, others: In, bits: int
+    marks: Atomic, slots: Atomic, axes: In, first: In, second: In, third: In, others: In, bits: int, entry_bits: int
 ) -> None:
-    """A slot keeps the greatest entry of its position. Those come first, so that most repeats only have to look."""
-    entry = superseded.shape[0] - 1 - (block_index()[0] * _THREADS + this_block().rank)
-    if entry >= 0:
-        position = _position(entry, axes, from_arguments(first, second, third, others, axes.ndim - 1))
-        key = (position + 1).astype(uint64) << ENTRY_BITS
-        own, home = key | entry.astype(uint64), home_slot(position, bits)
-        for attempt in range(1 << bits):
-            slot = (home + attempt) & ((1 << bits) - 1)
-            found = slots.load(slot)
-            if found == 0:
-                found = slots.compare_exchange(slot, 0, own)
-            if found == 0:
-                break
-            if found ^ key < 1 << ENTRY_BITS:
-                if found < own:
-                    found = slots.max(slot, own)
-                superseded.store((minimum(found, own) ^ key).astype(int64), True)
-                break
+    """A slot of the hash table has a position, and below that the greatest entry that names it.
+
+    The greatest entries are taken first, so that most repeats only have to look.
+    """
+    entry = marks.shape[0] - 1 - (block_index()[0] * _THREADS + this_block().rank)
+    position = _position(entry, axes, from_arguments(first, second, third, others, axes.ndim - 1))
+    if entry < 0 or not 0 <= position < math.prod(axes.shape[:-1]):
+        return
+    key = (position + 1).astype(uint64) << uint64(entry_bits)
+    own, home = key | entry.astype(uint64), home_slot(position, bits)
+    for attempt in range(1 << bits):
+        slot = (home + attempt) & ((1 << bits) - 1)
+        found = slots.load(slot)
+        if found == 0:
+            found = slots.compare_exchange(slot, 0, own)
+        if found == 0:
+            return
+        if (found ^ key) >> uint64(entry_bits) == 0:
+            if found < own:
+                found = slots.max(slot, own)
+            marks.store((minimum(found, own) ^ key).astype(int64), True)
+            return
 
 
 @thread_kernel(threads=1)
@@ -123,7 +127,7 @@ def _arguments(axes: Sequence[IndexedAxis], shape: Shape) -> tuple[Any, ...]:
 def survey(axes: Sequence[IndexedAxis], shape: Shape, *, order: bool = False) -> Tensor:
     """Give the findings for indices that broadcast to `shape`."""
     findings = new_findings(axes)
-    _survey.using(grid=cdiv(math.prod(shape), _PIECE))(findings, *_arguments(axes, shape), order)
+    _survey.using(warps=_WARPS, grid=cdiv(math.prod(shape), _PIECE))(findings, *_arguments(axes, shape), order)
     return findings
 
 
@@ -144,21 +148,31 @@ def raise_if_bad(findings: Tensor, axes: Sequence[IndexedAxis]) -> bool:
     return bool(found[-1])
 
 
+def _limit(axes: Sequence[IndexedAxis]) -> int:
+    return math.prod(axis.size for axis in axes)
+
+
 def may_repeat(axes: Sequence[IndexedAxis], shape: Shape) -> bool:
     """Rule out repeats among many indices, if a bitmap is a cheap way to. It waits."""
-    count, limit = math.prod(shape), math.prod(axis.size for axis in axes)
-    if count < 1 << ENTRY_BITS or not count <= limit <= _BITS_FOR_EACH_INDEX * count:
+    count, limit = math.prod(shape), _limit(axes)
+    if count <= _MOST_POSITIONS or not count <= limit <= _BITS_FOR_EACH_INDEX * count:
         return True
     device = axes[0].index._geometry.device
     has_repeats, bitmap = allocate((1,), bool_, device), allocate((cdiv(limit, 32),), uint32, device)
-    _claim_bits.using(grid=cdiv(count, _PIECE))(has_repeats, bitmap, *_arguments(axes, shape))
+    _claim_bits.using(warps=_WARPS, grid=cdiv(count, _PIECE))(has_repeats, bitmap, *_arguments(axes, shape))
     return bool(has_repeats)
 
 
+def chunk_size(axes: Sequence[IndexedAxis]) -> int:
+    """The most entries that `superseded` takes."""
+    return _MOST_ENTRIES if _limit(axes) <= _MOST_POSITIONS else _MOST_POSITIONS
+
+
 def superseded(axes: Sequence[IndexedAxis], shape: Shape) -> Tensor:
-    """Mark each of at most 2**ENTRY_BITS entries that a later one repeats."""
+    """Mark each entry of the indices that a later one repeats."""
     count, device = math.prod(shape), axes[0].index._geometry.device
-    bits = next_power_of_2(count).bit_length()
-    marks, slots = allocate((count,), bool_, device), allocate((1 << bits,), uint64, device)
-    _mark_superseded.using(grid=cdiv(count, _THREADS))(marks, slots, *_arguments(axes, shape), bits)
-    return marks.reshape(shape)
+    bits, entry_bits = next_power_of_2(min(count, _limit(axes))).bit_length(), (chunk_size(axes) - 1).bit_length()
+    marks, slots = allocate(shape, bool_, device), allocate((1 << bits,), uint64, device)
+    launch = _mark_superseded.using(grid=cdiv(count, _THREADS))
+    launch(*flattest([marks], shape), slots, *_arguments(axes, shape), bits, entry_bits)
+    return marks

@@ -40,6 +40,8 @@ class Key(NamedTuple):
 def parse(x: Tensor, key: Any) -> Key:
     device = x._geometry.device
     entries = [_entry(entry, device) for entry in (key if isinstance(key, tuple) else (key,))]
+    if len(entries) == 1 and isinstance(entries[0], Tensor) and x.ndim and not _is_mask(entries[0]):
+        return Key(x, [Index(entries[0], 0, 0)], 0)  # the usual case, sooner
     spare = x.ndim - sum(map(_axes_taken, entries))
     if spare < 0:
         raise IndexError(f"too many indices: {x.ndim - spare} for {x.ndim} axes")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 import operator
@@ -17,12 +18,14 @@ from tilewright.runtime.recording import is_recording
 from tilewright.tensor_ops import compaction, index_checks, subscript_keys
 from tilewright.tensor_ops.copying import assign
 from tilewright.tensor_ops.gathering import Selection, gather, scatter
-from tilewright.tensor_ops.index_arrays import as_tensor
+from tilewright.tensor_ops.index_arrays import as_tensor, regrouped
 from tilewright.tensor_ops.index_checks import IndexedAxis
 from tilewright.tensor_ops.subscript_keys import Index, Key, on_device
 from tilewright.tensors import foreign, transfer, views
 from tilewright.tensors.geometry import Shape
-from tilewright.tensors.tensor import Tensor, allocate
+from tilewright.tensors.tensor import Tensor, allocate, allocate_unfilled
+
+_broadcast_shapes = functools.lru_cache(maxsize=1024)(np.broadcast_shapes)
 
 
 def read(x: Tensor, key: Any) -> Tensor:
@@ -87,16 +90,20 @@ def _select(key: Key) -> Selection:
     indices = subscript_keys.integer_indices(indices, view._geometry.device)
     shapes = [index.array.shape for index in indices]
     try:
-        common = np.broadcast_shapes(*shapes)
+        common = _broadcast_shapes(*shapes)
     except ValueError:
         raise IndexError(f"indices of shapes {' and '.join(map(str, shapes))} do not broadcast together") from None
     sliced = sorted(set(range(view.ndim)) - {index.view_axis for index in indices})
     sizes, strides = [view.shape[axis] for axis in sliced], [view.strides[axis] for axis in sliced]
     axes = [_indexed_axis(view, index, is_used=0 not in common) for index in indices]
     if trailing := len(sliced) - place:
-        axes = [axis._replace(index=axis.index[(..., *[None] * trailing)]) for axis in axes]
+        axes = [axis._replace(index=_with_trailing_axes(axis.index, trailing)) for axis in axes]
     shape = (*sizes[:place], *common, *sizes[place:])
     return Selection(view, axes, shape, (*strides[:place], *[0] * len(common), *strides[place:]))
+
+
+def _with_trailing_axes(x: Tensor, count: int) -> Tensor:
+    return x._borrow_as(regrouped(x._geometry, x.dtype, x.shape + (1,) * count, x.strides + (0,) * count))
 
 
 def _indexed_axis(view: Tensor, index: Index, *, is_used: bool) -> IndexedAxis:
@@ -115,12 +122,12 @@ def _indexed_axis(view: Tensor, index: Index, *, is_used: bool) -> IndexedAxis:
 
 def _index_shape(selection: Selection) -> Shape:
     """The shape to which the index arrays broadcast, with as many axes as the selection has."""
-    return np.broadcast_shapes((1,) * len(selection.shape), *(axis.index.shape for axis in selection.axes))
+    return _broadcast_shapes((1,) * len(selection.shape), *(axis.index.shape for axis in selection.axes))
 
 
 def _gathered(selection: Selection, needs_check: bool) -> Tensor:
     x, axes, shape, _ = selection
-    out = allocate(shape, x.dtype, x._geometry.device)
+    out = allocate_unfilled(shape, x.dtype, x._geometry.device)
     is_moved = out.size and x.dtype.size
     if not needs_check or 0 in _index_shape(selection):
         findings = None
@@ -154,7 +161,7 @@ def _as_value(value: Any, target: Tensor) -> Tensor:
     """Convert what is assigned to a tensor of the target's type and device, which does not overlap it."""
     device = target._geometry.device
     if foreign.is_array(value) and not isinstance(value, np.ndarray):
-        value = foreign.from_dlpack(value).to(device)
+        value = as_tensor(value).to(device)
         return _apart_from(target, value) if value.dtype is target.dtype else value.astype(target.dtype)
     if isinstance(value, int | float | complex | np.generic) and dtypes.is_numeric(target.dtype):
         number = allocate((), target.dtype, device)
@@ -165,6 +172,8 @@ def _as_value(value: Any, target: Tensor) -> Tensor:
 
 def _fitted(value: Tensor, shape: Shape) -> Tensor:
     given = value.shape
+    if given == shape:
+        return value
     while value.ndim > len(shape) and value.shape[0] == 1:
         value = value[0]
     try:
@@ -186,7 +195,7 @@ def _fill_under_mask(key: Key, value: Tensor) -> bool:
     strides = value.strides[:place] + value.strides[place + 1 :]
     value = value._borrow(view.shape, (*strides[:first], *[0] * index.array.ndim, *strides[first:]))
     mask = _apart_from(view, on_device(index.array, view._geometry.device))
-    compaction.assign_where(view, mask[(..., *[None] * (view.ndim - last))], value)
+    compaction.assign_where(view, _with_trailing_axes(mask, view.ndim - last), value)
     return True
 
 
@@ -205,10 +214,11 @@ def _scatter_in_order(selection: Selection, value: Tensor, needs_check: bool, is
             order_matters, findings = index_checks.raise_if_bad(findings, axes), None
     if order_matters and (not can_wait or index_checks.may_repeat(axes, shape)):
         whole = [axis.index.broadcast_to(shape) for axis in axes]
-        for chunk in _chunks(shape, 1 << index_checks.ENTRY_BITS):
+        for chunk in _chunks(shape, index_checks.chunk_size(axes)):
             some = [axis._replace(index=index[chunk]) for axis, index in zip(axes, whole, strict=True)]
             skipped = index_checks.superseded(some, some[0].index.shape)
-            scatter(selection._replace(axes=some, shape=value[chunk].shape), value[chunk], skipped, findings)
+            part = value[chunk]
+            scatter(selection._replace(axes=some, shape=part.shape), part, skipped, findings)
     elif is_moved:
         scatter(selection, value, None, findings)
     if findings is not None:  # last, so that the fault does not damage the target

@@ -150,6 +150,12 @@ class Tensor(Arithmetic, Protocols, Exporting):
         view._handle = None
         return view
 
+    def _borrow_as(self, layout: Geometry) -> Tensor:
+        """Like `_borrow`, for a geometry that is known already."""
+        view = _new(Tensor)
+        view._geometry, view._storage, view._pointer, view._handle = layout, self._storage, self._pointer, None
+        return view
+
     def _in_words(self) -> Tensor:
         """View the same memory as real numbers, so that a kernel can copy elements of any type."""
         self._refuse_atomic("copied")
