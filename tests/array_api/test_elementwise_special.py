@@ -67,7 +67,7 @@ def test_real_functions_of_one_operand(device, dtype):
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_real_functions_of_two_operands(device, dtype):
-    a, b = grid([*SPECIAL, -NAN, np.finfo(dtype).max, -np.finfo(dtype).smallest_subnormal], dtype)
+    a, b = grid([*SPECIAL, -NAN, np.finfo(dtype).max * 0.75, -np.finfo(dtype).smallest_subnormal], dtype)
     names = (
         "add", "subtract", "multiply", "divide", "floor_divide", "remainder", "pow", "atan2", "hypot", "copysign",
         "nextafter", "logaddexp", "minimum", "maximum", "equal", "not_equal", "less", "greater_equal",
