@@ -67,6 +67,53 @@ def arithmetic() -> Iterator[Figure]:
         yield Figure(name, "GB/s", moved * _COUNT / seconds[0] / 1e9, "a copy", 8 * _COUNT / seconds[1] / 1e9, target)
 
 
+def _activation(a: Any, b: Any, c: Any) -> Any:
+    return (tw.tanh if not isinstance(a, torch.Tensor) else torch.tanh)(a * b + c) * 0.5 + a
+
+
+def _descent(a: Any, b: Any, c: Any) -> Any:
+    r = a - 0.25 * b
+    return r, (r * r).sum()
+
+
+def _scaled_columns(a: Any, b: Any, c: Any) -> Any:
+    r = a * b
+    return r, r.sum(0)
+
+
+# Each works on tiles and on PyTorch's tensors: its name, the bytes that it moves for each element, and its target.
+_FUSED: list[tuple[str, int, Callable[..., Any], float]] = [
+    ("tanh(a * b + c) * 0.5 + a", 16, _activation, 0.95),
+    ("r = a - s * b; r, (r * r).sum()", 12, _descent, 0.90),
+    ("r = a * b; r, r.sum(0)", 12, _scaled_columns, 0.80),
+    ("(a * b).sum()", 8, lambda a, b, c: (a * b).sum(), 0.90),
+    ("(a * b).sum(0)", 8, lambda a, b, c: (a * b).sum(0), 0.85),
+    ("(a * b).sum(1)", 8, lambda a, b, c: (a * b).sum(1), 0.85),
+]
+
+
+def fusion() -> Iterator[Figure]:
+    theirs = [torch.rand(_SIDE // 2, _SIDE, device="cuda") for _ in range(3)]
+    ours, spare, count = [tw.from_dlpack(x) for x in theirs], torch.empty_like(theirs[0]), theirs[0].numel()
+    for name, moved, function, target in _FUSED:
+        fused = functools.partial(tw.fuse(function), *ours)
+        results = (x if isinstance(x, tuple) else (x,) for x in (fused(), function(*theirs)))
+        for found, expected in zip(*results, strict=True):
+            require_close(name, torch.from_dlpack(found), expected, 1e-5)
+        seconds = device_seconds([fused, lambda: spare.copy_(theirs[0])])
+        speed, peer = moved * count / seconds[0] / 1e9, 8 * count / seconds[1] / 1e9
+        yield Figure(f"{name}, fused, 2^27", "GB/s", speed, "a copy", peer, target)
+    for axis in (None, 0, 1):
+        name = f"var(a, {axis}), 2^27"
+        variances = (
+            functools.partial(tw.var, ours[0], axis),
+            functools.partial(torch.var, theirs[0], axis, correction=0),
+        )
+        require_close(name, torch.from_dlpack(variances[0]()), variances[1](), 1e-5)
+        speed, peer = (4 * count / t / 1e9 for t in device_seconds(variances))
+        yield Figure(name, "GB/s", speed, "PyTorch", peer, 0.5)
+
+
 def exact_products() -> Iterator[Figure]:
     """`@` in the types that cuBLAS, too, multiplies with all their bits."""
     for dtype, tolerance, target in _EXACT_PRODUCTS:
@@ -90,4 +137,4 @@ def small_arithmetic() -> Iterator[Figure]:
     yield Figure("host time of x + y", "us", seconds[0] * 1e6, "CuPy", seconds[1] * 1e6, 1.0)
 
 
-BENCHMARKS = [arithmetic, exact_products, small_arithmetic]
+BENCHMARKS = [arithmetic, fusion, exact_products, small_arithmetic]

@@ -9,7 +9,6 @@ from support import integers
 
 import tilewright as tw
 from tilewright.dtypes import NUMBERS, convert, promote, widened
-from tilewright.tensor_ops import mapping
 
 SHAPES = arrays.array_shapes(min_dims=0, max_dims=4, min_side=0, max_side=6) | st.sampled_from([(70, 33), (3, 1100)])
 TYPES = st.sampled_from([tw.int8, tw.uint16, tw.int32, tw.int64, tw.float16, tw.float32, tw.float64, tw.complex64])
@@ -204,14 +203,15 @@ def test_in_place_with_python_numbers(device, values, dtype, function, other, ex
 
 def test_in_place_is_one_launch_with_no_copy_and_a_view_sees_it(real_device, monkeypatch):
     a, twos = tw.full((2, 3, 4), 1.5).permute(2, 0, 1), tw.full((4, 2, 3), 2, tw.float64)
-    view, launches, launch = a[1], [], mapping.Prepared.launch
-    monkeypatch.setattr(mapping.Prepared, "launch", lambda *args: launches.append(1) or launch(*args))
+    view = a[1]
     for name in ("upload", "allocate"):
         monkeypatch.setattr(a._geometry.device, name, None, raising=False)
-    a *= twos
-    a -= 0.5
+    with tw.capture() as graph:
+        a *= twos
+        a -= 0.5
     monkeypatch.undo()
-    assert len(launches) == 2 and a.dtype is tw.float32 and (view.numpy() == 2.5).all()
+    graph.replay()
+    assert len(graph._nodes) == 2 and a.dtype is tw.float32 and (view.numpy() == 2.5).all()
 
 
 @pytest.mark.parametrize("side", [2, 512])

@@ -142,6 +142,8 @@ def unwrap(
             args = (*admit(read(function, "args"), "it"), *args)
             options = given | options
             function = function.func
+        elif isinstance(function, trace.Helper):
+            function = function.__wrapped__
         elif isinstance(function, MethodType) and not _is_ours(function):
             args = (function.__self__, *args)
             function = function.__func__

@@ -20,7 +20,7 @@ from tilewright.frontend.frames import Closure, Frame, assigned_names
 from tilewright.frontend.guards import is_kernel_value, users_method
 from tilewright.frontend.merging import Variables
 from tilewright.frontend.source import FunctionNode, locate
-from tilewright.language import checks, composite, conversions, operands, printing, tuples
+from tilewright.language import checks, composite, conversions, operands, printing, trace, tuples
 from tilewright.language.tile import Composite, Tile
 from tilewright.language.trace import KernelObject
 
@@ -86,6 +86,8 @@ class Expressions(Control):
         if method := structs.method(function, "__call__"):
             function, args = method, (function, *args)
         function, args, options = calls.unwrap(function, args, options, self.compilation.surroundings)
+        if (fusing := trace.current().fusing) and (found := fusing.call(function, args, options)) is not NotImplemented:
+            return found
         if len(args) == 2 and any(function is each for each in OPERATORS.values()):
             return self.operate(function, *args)
         if len(args) == 1 and any(function is each for each in _CALLING_A_METHOD):
@@ -144,6 +146,8 @@ class Expressions(Control):
     def subscript(self, container: Any, key: Any) -> Any:
         if method := self.item_method(container, key, "__getitem__"):
             return self.call(method, container, key)
+        if fusing := trace.current().fusing:
+            fusing.subscript(container, key)
         names_component = isinstance(container, Composite) and container._is_sequence and operands.is_number(key)
         if isinstance(container, tuple | Tile) and not names_component:
             self.compilation.counters.prefer_unrolling(key)
@@ -171,6 +175,8 @@ class Expressions(Control):
             return field
         if (found := self._member_of_struct(holder, name)) is not MISSING:
             return found
+        if fusing := trace.current().fusing:
+            fusing.attribute(holder, name)
         if isinstance(holder, int | float | complex) and name == "astype":
             return functools.partial(conversions.astype, holder)
         if isinstance(holder, Tile | KernelObject | Closure | printing.Text | library.Span):

@@ -30,6 +30,8 @@ class CertainFaultError(Exception):
 def in_range(index: Tile, limit: Any, message: str, active: Any = True, advice: str = "") -> Tile:
     """Whether 0 <= index < limit. Where it is not, and `active` holds, the launch raises a BoundsError."""
     tracing = trace.current()
+    if tracing.fusing and index.shape:
+        active = active & tracing.fusing.real_among(index)
     shape = operands.common_shape(index.shape, operands.shape_of(active))
     check = Check(
         index=operands.to_value(index, int64, shape),

@@ -12,7 +12,7 @@ from tilewright.dtypes import DType, composites
 from tilewright.errors import CompileError
 from tilewright.ir.core import Shape, Value
 from tilewright.language import trace
-from tilewright.language.tile import Composite, Tile
+from tilewright.language.tile import Composite, PythonInt, Tile
 from tilewright.language.tile import is_number as is_number
 
 MAX_TILE_ELEMENTS = 2**20
@@ -48,6 +48,7 @@ def require_numbers(*xs: Any) -> None:
 
 def common_type(*xs: Any) -> DType:
     require_numbers(*xs)
+    xs = tuple(0 if isinstance(x, PythonInt) else x for x in xs)
     typed = [dtypes.as_dtype(x.dtype) for x in xs if not is_weak(x)]
     weak = [x for x in xs if is_weak(x)]
     vectors = [dtype for dtype in typed if dtype.kind == "vector"]
@@ -79,6 +80,8 @@ def to_value(x: Any, dtype: DType | None = None, shape: Shape | None = None) -> 
     is_untyped = dtype is dtypes.float32 and (is_weak(x) or not dtypes.as_dtype(x.dtype).is_float)
     if not isinstance(x, Tile):
         return builder.untyped_const(x) if is_untyped else builder.const(x, dtype)
+    if isinstance(x, PythonInt) and dtype.is_integer:
+        x.converted_to.add(dtype)
     value = builder.untyped_cast(x._value) if is_untyped else builder.cast(x._value, dtype)
     return builder.broadcast(value, shape) if value.shape and shape is not None else value
 

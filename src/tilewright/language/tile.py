@@ -221,6 +221,19 @@ class Tile(_Lenient):
         return f"{wording.a(self.dtype)} tile of shape {self.shape}" if self.shape else f"a run-time {self.dtype}"
 
 
+class PythonInt(Tile):
+    """A run-time int64 that takes the type of the other operand, as a literal does. What it computes is typed.
+
+    The host must see to it that the value fits each of `converted_to`.
+    """
+
+    __slots__ = ("converted_to",)
+
+    def __init__(self, value: Value) -> None:
+        super().__init__(value)
+        self.converted_to: set[DType] = set()
+
+
 class Composite(Tile):
     """A tile of complex numbers, structs, vectors, arrays or tuples, held as one real tile for each of their leaves."""
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from tilewright.diagnostics import Message, Site, SiteKind
 from tilewright.dtypes import DType, float32
@@ -25,6 +25,28 @@ class KernelObject:
     __slots__ = ()
 
 
+class Helper:
+    """The base of the host's callables that stand for their plain function when a kernel calls them."""
+
+    __wrapped__: Callable[..., Any]
+
+
+class Fusing(Protocol):
+    """Watches what a fused function does, since there a tile stands for a whole tensor."""
+
+    def call(self, function: Any, args: tuple[Any, ...], options: dict[str, Any]) -> Any:
+        """Return a call's result, or NotImplemented to leave it to the frontend."""
+
+    def attribute(self, holder: Any, name: str) -> None:
+        """Raise unless `holder.name` means the same for a tile and for a tensor."""
+
+    def subscript(self, container: Any, key: Any) -> None:
+        """Likewise for `container[key]`."""
+
+    def real_among(self, index: Any) -> Any:
+        """Mask the indices that come from real elements, and so may be reported."""
+
+
 @dataclass
 class Trace:
     program: Program
@@ -36,6 +58,7 @@ class Trace:
     wide_collectives: frozenset[int] = frozenset()  # the `collective_floats` that must travel as float64
     messages_read: bool = True  # whether an assert's message may read memory that the kernel may write
     collective_floats: Iterator[int] = field(default_factory=itertools.count)  # numbers those in group operations
+    fusing: Fusing | None = None  # while a fused function is being inlined
     loops: int = 0  # run-time loops around the current statement
     scratch: dict[int, Any] = field(default_factory=dict)  # for each size of group, the storage that no call named
     tables: dict[Table, Any] = field(default_factory=dict)  # the view of each that the kernel has named

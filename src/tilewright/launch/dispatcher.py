@@ -134,12 +134,18 @@ class Dispatcher:
         plan = self._known_plan(grid, values, ours)
         return plan if plan and plan.specialisation.form.is_current() else self._analysed(grid, values, ours)
 
-    def plan_for_any_scalars(self, values: list[Any]) -> Plan:
-        """Plan a launch on our tensors that assumes nothing about the scalars. The plan is the caller's to keep."""
-        call = Call(self.definition.name, self.definition.parameters, values, self.options)
-        call.keep_scalars(set())
+    def plan_ahead(self, values: list[Any], fixed: set[str]) -> Plan:
+        """Plan a launch of a `LaunchSequence`, which assumes the values of only the `fixed` scalars.
+
+        Its `run` takes outputs that are not cut, and none of the constants, which must be the last parameters.
+        """
+        parameters = self.definition.parameters
+        call = Call(self.definition.name, parameters, values, self.options)
+        call.keep_scalars(fixed)
+        given = zip(parameters, self._passing(values), strict=True)
+        passing = tuple(Passed.UNCUT if p.kind == "out" else passed for p, passed in given if p.kind != "const")
         with self.definition.lock:
-            return plan_for(self.definition, call, self._passing(values))
+            return plan_for(self.definition, call, passing)
 
     def _keyed(self, grid: Shape | None, values: list[Any], ours: list[Any]) -> tuple[Any, list[Any]]:
         """Return the key, and the values that it describes: those given, or else our views of them."""

@@ -26,6 +26,7 @@ class Passed(enum.Enum):
     """How a call gives one parameter."""
 
     OURS = enum.auto()
+    UNCUT = enum.auto()  # an output of ours, whose partition the plan has
     PYTORCHS = enum.auto()
     ABSENT = enum.auto()  # a tensor that is None
     SCALAR = enum.auto()
@@ -40,18 +41,20 @@ def conflicting_pairs(writes: Sequence[bool]) -> list[tuple[int, int]]:
     return [(a, b) for a, b in itertools.combinations(range(len(writes)), 2) if writes[a] or writes[b]]
 
 
+def testing(guards: Sequence[Guard], namespace: dict[str, Any]) -> list[str]:
+    """Generate statements that set `same` to whether all the guards hold, and add what they need to `namespace`."""
+    namespace["MISSING"] = MISSING
+    unchanged = []
+    for i, guard in enumerate(guards):
+        namespace |= {f"holder{i}": guard.holder, f"seen{i}": guard.seen, f"holds{i}": guard.holds}
+        unchanged.append(f"(holder{i}{guard.lookup} is seen{i} or holds{i}())" if guard.lookup else f"holds{i}()")
+    return [f"try: same = {' and '.join(unchanged)}", "except Exception: same = False"]
+
+
 def run_maker(name: str, types: Sequence[Any], passing: Passing, guards: Sequence[Guard], device: Device) -> Any:
     """Generate `make(is_current, fire, is_watched)`. `types` has a `Root` for each parameter that is a tensor."""
     writer = _Writer(types, passing, device)
-    unchanged = []
-    for i, guard in enumerate(guards):
-        writer.namespace |= {f"holder{i}": guard.holder, f"seen{i}": guard.seen, f"holds{i}": guard.holds}
-        unchanged.append(f"(holder{i}{guard.lookup} is seen{i} or holds{i}())" if guard.lookup else f"holds{i}()")
-    guarding = [
-        f"try: same = {' and '.join(unchanged)}",
-        "except Exception: same = False",
-        "if not (same or is_new or is_current()): return True",
-    ]
+    guarding = [*testing(guards, writer.namespace), "if not (same or is_new or is_current()): return True"]
     pointers = listed(f"p{i}=0" for i in writer.passed_as(Passed.OURS, Passed.PYTORCHS, Passed.ABSENT))
     lines = [
         "def make(is_current, fire, is_watched):",
@@ -66,12 +69,11 @@ class _Writer:
     def __init__(self, types: Sequence[Any], passing: Passing, device: Device) -> None:
         self._passing = passing
         self._is_on_gpu = isinstance(device, CudaDevice)
-        self._ours, self._pytorchs = self.passed_as(Passed.OURS), self.passed_as(Passed.PYTORCHS)
-        self._tensors = self.passed_as(Passed.OURS, Passed.PYTORCHS)
+        self._ours, self._pytorchs = self.passed_as(Passed.OURS, Passed.UNCUT), self.passed_as(Passed.PYTORCHS)
+        self._tensors = sorted(self._ours + self._pytorchs)
         self._roots: dict[int, Root] = {i: types[i] for i in self._tensors}
         self._sent = _variables("p", self._tensors) + _variables("a", self.passed_as(Passed.SCALAR))
         self.namespace: dict[str, Any] = {
-            "MISSING": MISSING,
             "CAPTURES": CAPTURES,
             "PyTorch": PyTorch,
             "device": device,
@@ -104,7 +106,7 @@ class _Writer:
         limits = listed(f"low{n}, high{n}" for n in range(len(pairs)))
         lines = [f"bound, {limits}{_variables('reach', self._tensors)} = plan.numbers"]
         for i, root in self._roots.items():
-            if root.piece is not None:
+            if root.piece is not None and self._passing[i] is not Passed.UNCUT:
                 lines.append(f"a{i} = a{i}.{'_tensor' if i in self._ours else '_array'}")
         lines += [f"p{i} = a{i}._pointer; s{i} = a{i}._storage" for i in self._ours]
         if self._pytorchs:

@@ -19,7 +19,7 @@ from tilewright.ir.rewrite import needed
 from tilewright.launch import simulated
 from tilewright.launch.call import Call
 from tilewright.launch.forms import Form
-from tilewright.launch.runner import Passing, run_maker
+from tilewright.launch.runner import Passed, Passing, run_maker
 from tilewright.launch.targets import Destination
 from tilewright.launch.work import KernelWork
 from tilewright.lazy import cached_property
@@ -81,7 +81,8 @@ class Specialisation:
             form, device = self.form, self.device
             if (passing, device) not in form.run_makers:
                 name, types = form.analysis.program.name, list(form.analysis.request.parameters.values())
-                form.run_makers[passing, device] = run_maker(name, types, passing, form.guards, device)
+                guards = () if Passed.UNCUT in passing else form.guards  # a sequence tests them before it starts
+                form.run_makers[passing, device] = run_maker(name, types, passing, guards, device)
             fire, is_watched = self.launcher and self.launcher.fire, self.effects.can_fail or self.effects.prints
             self._runners[passing] = form.run_makers[passing, device](form.is_current, fire or _nothing, is_watched)
         return self._runners[passing]

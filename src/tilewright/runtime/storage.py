@@ -73,6 +73,13 @@ class Storage:
             advice = "drop what share() gave, run or drop the deferred operation that holds it, or write a copy"
             raise OwnershipError(f"this tensor is shared, so it cannot be written; {advice}")
 
+    def expect_overwriting(self) -> None:
+        """Let a launch that surely fills this fresh storage, before anybody sees it, take the fast path."""
+        device = self.device
+        if self.uses is device.written_by_default and not CAPTURES and not self.born_in:
+            self.unfilled = False
+            self.readable_on = self.writable_on = device.default_queue
+
     def known_damage(self) -> Damage:
         if self.damage is None:
             self.damage = Damage(self.address, self.nbytes)

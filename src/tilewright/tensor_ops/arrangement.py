@@ -1,5 +1,6 @@
-"""Arranges the operands of an element-wise launch: few axes, in memory order, cut into pieces that suit them."""
+"""Arranges the operands of tensor arithmetic: few axes, in memory order, cut into pieces that suit them."""
 
+import math
 from collections.abc import Sequence
 
 from tilewright.language.functions import next_power_of_2
@@ -7,6 +8,7 @@ from tilewright.tensors.geometry import Shape
 
 _PIECE_BYTES = 4096
 _TRANSPOSING_SIDE = 64
+_COALESCED_RUN = 32
 
 
 def merged_axes(shape: Shape, strides: Sequence[Shape]) -> tuple[Shape, list[Shape]]:
@@ -48,3 +50,22 @@ def _transposed_axis(strides: Sequence[Shape], last: int) -> int | None:
             if fastest != last:
                 return fastest
     return None
+
+
+def tile_for_reducing(shape: Shape, strides: Sequence[Shape], axes: Shape, room: int, least: int) -> Shape:
+    """Choose a tile of up to `room` elements that follows memory, with `least` along the reduced `axes` if it can."""
+    tile = [1] * len(shape)
+
+    def grow(axis: int, limit: int) -> None:
+        tile[axis] = max(tile[axis], min(limit, tile[axis] * room // math.prod(tile)))
+
+    whole = [next_power_of_2(size) for size in shape]
+    last = len(shape) - 1
+    for axis in (last, _transposed_axis(strides, last)):
+        if axis is not None:
+            grow(axis, min(whole[axis], _COALESCED_RUN))
+    for axis in reversed(axes):
+        grow(axis, min(whole[axis], least * tile[axis] // math.prod(tile[a] for a in axes)))
+    for axis in reversed(range(len(shape))):
+        grow(axis, whole[axis] if axis or shape[axis] == 1 else room)  # as in `piece_for`
+    return tuple(tile)

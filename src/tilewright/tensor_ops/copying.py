@@ -16,6 +16,10 @@ def _unchanged(x: Any) -> Any:
     return x
 
 
+def _replaced(old: Any, new: Any) -> Any:
+    return new
+
+
 def _store(out: Tensor, source: Any) -> None:
     """Write `source` to `out`. It is a number, or a tensor that does not overlap `out`."""
     if isinstance(source, Tensor):
@@ -24,7 +28,8 @@ def _store(out: Tensor, source: Any) -> None:
             # Complex and composite elements are copied as plain words.
             out, source = out._in_words(), source._in_words()
     key = ("store", out._geometry, mapping.key_of(source))
-    mapping.into(out, key, (source,), lambda: mapping.prepare(_unchanged, out, (source,), out.dtype))
+    run = mapping.PREPARED.get(key) or mapping.prepare(key, mapping.in_place(_replaced, out, source, out.dtype))
+    run(out, source, out)
 
 
 def copy(x: Tensor) -> Tensor:

@@ -6,18 +6,17 @@ import functools
 import inspect
 import math
 import operator
-from collections.abc import Sequence
 from typing import Any
 
 import ml_dtypes
-import numpy as np
 
 from tilewright import dtypes
 from tilewright.dtypes import DType, float64
 from tilewright.frontend.build import result_type
 from tilewright.language.arithmetic import where
 from tilewright.tensor_ops import mapping
-from tilewright.tensor_ops.mapping import PREPARED, Function, as_operand, common_type, key_of
+from tilewright.tensor_ops.fusing.stages import Staging
+from tilewright.tensor_ops.mapping import PREPARED, Function, as_operand, common_type, key_of, prepare
 from tilewright.tensors.tensor import Tensor
 
 _WHERE = inspect.unwrap(where)
@@ -28,20 +27,20 @@ def apply(function: Function, *operands: Any) -> Tensor:
     device = next(x for x in operands if isinstance(x, Tensor))._geometry.device
     is_where = function is _WHERE
     promoted = slice(1 if is_where else 0, None)  # the condition of `where` takes no part in promotion
-    beside = _widest(operands[promoted]) if any(isinstance(x, list | tuple) for x in operands) else None
+    beside = mapping.widest_type(operands[promoted]) if any(isinstance(x, list | tuple) for x in operands) else None
     operands = tuple(_required(as_operand(x, device, beside), x) for x in operands)
     if is_where and not isinstance(operands[0], Tensor):
         operands = (bool(operands[0]), *operands[1:])
     key = (function, *map(key_of, operands))
-    return mapping.into_new(key, operands, lambda: mapping.compute(function, operands, common_type(operands[promoted])))
+    run = PREPARED.get(key) or prepare(key, mapping.into_new(function, operands, common_type(operands[promoted])))
+    return run(*operands)
 
 
 def binary(function: Function, a: Any, b: Any) -> Any:
     """`a op b`. The fast path reuses the launch that was prepared for two tensors of these geometries."""
-    if a.__class__ is b.__class__ and (prepared := PREPARED.get((function, a._geometry, b._geometry))):
-        if (out := prepared.launch_into_new((a, b))) is not None:
-            return out
-    elif function is operator.pow and type(b) in (int, float) and b == 2 and common_type((a, b)) is a.dtype:
+    if a.__class__ is b.__class__ and (run := PREPARED.get((function, a._geometry, b._geometry))):
+        return run(a, b)
+    if function is operator.pow and type(b) in (int, float) and b == 2 and common_type((a, b)) is a.dtype:
         return apply(operator.mul, a, a)  # exact, as in a kernel
     own = (a if isinstance(a, Tensor) else b)._geometry
     a, b = as_operand(a, own.device, own.dtype), as_operand(b, own.device, own.dtype)
@@ -58,8 +57,8 @@ def update(function: Function, target: Tensor, other: Any) -> Any:
     if isinstance(other, Tensor) and target._overlaps(other):
         other = other.copy()
     key = ("update", function, own, key_of(other), is_wide)
-    mapping.into(target, key, (other,), lambda: _prepare_update(function, target, other, is_wide))
-    return target
+    run = PREPARED.get(key) or prepare(key, _stage_update(function, target, other, is_wide))
+    return run(target, other, target)
 
 
 def _needs_float64(dtype: DType, other: Any) -> bool:
@@ -83,7 +82,7 @@ def _float_range(dtype: DType) -> tuple[float, float]:
     return float(limits.smallest_subnormal) / 2, float(limits.max)
 
 
-def _prepare_update(function: Function, target: Tensor, other: Any, is_wide: bool) -> mapping.Prepared:
+def _stage_update(function: Function, target: Tensor, other: Any, is_wide: bool) -> Staging:
     working = dtypes.require_numeric(common_type((target, other)))
     if working.kind == "complex" and target.dtype.kind != "complex":
         raise TypeError(f"a {target.dtype} tensor cannot be updated in place with a complex number")
@@ -93,7 +92,7 @@ def _prepare_update(function: Function, target: Tensor, other: Any, is_wide: boo
         function = _divide_toward_zero
     else:
         result_type(function, (working, working))  # raises if the operator does not apply
-    return mapping.prepare(_in_type(function, working), target, (other,), working, update=True)
+    return mapping.in_place(_in_type(function, working), target, other, working)
 
 
 @functools.cache
@@ -112,12 +111,6 @@ def conj(x: Tensor) -> Tensor:
 
 def _conjugate(x: Any) -> Any:
     return x.conj()
-
-
-def _widest(operands: Sequence[Any]) -> DType | None:
-    """The widest type among the operands that have one."""
-    typed = [dtypes.as_dtype(x.dtype) for x in operands if isinstance(x, Tensor | np.generic | np.ndarray)]
-    return max(typed, key=lambda dtype: (dtype.align if not dtype.is_integer else 0, dtype.size), default=None)
 
 
 def _required(operand: Any, given: Any) -> Any:

@@ -1,85 +1,34 @@
-"""Runs a function on every element of some tensors and numbers, in one launch."""
+"""Takes the operands of tensor arithmetic, and fuses one of the language's own functions over them.
+
+The result of such a function needs no tracing to describe, and nothing that it reads can change.
+"""
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from tilewright import dtypes
 from tilewright.dtypes import DType
 from tilewright.frontend.build import result_type
-from tilewright.language.views import In, Out
-from tilewright.launch.decorators import kernel
-from tilewright.launch.kernel import Kernel
 from tilewright.launch.memo import remember
-from tilewright.launch.signature import Const
-from tilewright.launch.specialisation import Plan
 from tilewright.runtime.device import Device
-from tilewright.runtime.recording import CAPTURES
-from tilewright.tensor_ops.arrangement import merged_axes, piece_for
+from tilewright.tensor_ops.fusing.stages import Staging, broadcast_shape
+from tilewright.tensor_ops.fusing.survey import Expression, Operand, Survey
 from tilewright.tensors import foreign
-from tilewright.tensors.geometry import Geometry, Shape, dense_like
-from tilewright.tensors.partitions import Partition
-from tilewright.tensors.tensor import Tensor, allocate_as
+from tilewright.tensors.tensor import Tensor
 from tilewright.tensors.transfer import tensor_of
 
 Function = Callable[..., Any]
 _NUMBERS = (int, float, complex, np.generic)
 _MAX_PREPARED = 4096
-_new = object.__new__
+PREPARED: dict[Any, Function] = {}  # for operands of given geometries
 
 
-@functools.cache
-def _kernel_for(A: Any, B: Any, C: Any) -> Kernel:
-    """Make the element-wise kernel for three annotations: a number's type, or `In` for a tensor or no operand."""
-
-    @kernel
-    def elementwise(out: Out, a: A, b: B, c: C, fn: Const, UPDATE: Const) -> None:
-        given = [x.load_like(out) if isinstance(x, In) else x for x in (a, b, c) if x is not None]
-        if UPDATE:
-            given = [out.load(), *given]
-        out.store(fn(*given).astype(out.dtype))
-
-    return elementwise
-
-
-class Prepared(NamedTuple):
-    """A cached launch for operands of given geometries.
-
-    It was planned on views with merged axes, but takes the operands themselves, since only their pointers are read.
-    """
-
-    result: Geometry
-    plan: Plan
-    converters: tuple[tuple[int, Callable[[Any], Any]], ...]  # for each operand that is a number, by its position
-    padding: tuple[Any, ...]  # the kernel's arguments after the operands
-
-    def launch(self, out: Tensor, operands: Sequence[Any]) -> Any:
-        """Launch into `out`. A true result means that this plan is out of date, and that nothing ran."""
-        if self.converters:
-            operands = list(operands)
-            for i, convert in self.converters:
-                operands[i] = convert(operands[i])
-        partition = _new(Partition)
-        partition._tensor = out
-        return self.plan.run(self.plan, partition, *operands, *self.padding)
-
-    def launch_into_new(self, operands: Sequence[Any]) -> Tensor | None:
-        """Return a new tensor of the results, or None if this launch is out of date."""
-        out = allocate_as(self.result)
-        storage = out._storage
-        device = storage.device
-        if storage.uses is device.written_by_default and not CAPTURES and not storage.born_in:
-            # Nobody sees it unless the launch overwrites it all, so it can take the fast path from the start.
-            storage.unfilled = False
-            storage.readable_on = storage.writable_on = device.default_queue
-        return None if self.launch(out, operands) else out
-
-
-PREPARED: dict[Any, Prepared] = {}
+def prepare(key: Any, staging: Staging) -> Function:
+    return remember(PREPARED, key, staging.build(), _MAX_PREPARED)
 
 
 def key_of(operand: Any) -> Any:
@@ -123,69 +72,39 @@ def common_device(tensors: Sequence[Tensor]) -> Device:
     return devices.pop()
 
 
-def compute(function: Function, operands: Sequence[Any], number_type: DType, dtype: DType | None = None) -> Prepared:
-    """Prepare a launch into a new tensor, which follows the operands' order in memory."""
-    tensors = [x for x in operands if isinstance(x, Tensor)]
-    shape = _broadcast([x.shape for x in tensors])
+def widest_type(operands: Sequence[Any]) -> DType | None:
+    """The widest type among the operands that have one."""
+    typed = [dtypes.as_dtype(x.dtype) for x in operands if isinstance(x, Tensor | np.generic | np.ndarray)]
+    return max(typed, key=lambda dtype: (dtype.align if not dtype.is_integer else 0, dtype.size), default=None)
+
+
+def into_new(function: Function, operands: Sequence[Any], number_type: DType, dtype: DType | None = None) -> Staging:
+    """Stage `function(*operands)`, converted to `dtype` if that is given. Numbers take the `number_type`."""
     if dtype is None:
         dtype = result_type(function, tuple(x.dtype if isinstance(x, Tensor) else number_type for x in operands))
-    model = next((x.strides for x in tensors if x.shape == shape and 0 not in x.strides), None)
-    result = dense_like(common_device(tensors), dtype, shape, model)
-    return prepare(function, allocate_as(result), operands, number_type)
+    device = common_device([x for x in operands if isinstance(x, Tensor)])
+    return Staging(_survey(function, operands, number_type, dtype), operands, device)
 
 
-def prepare(
-    function: Function, out: Tensor, operands: Sequence[Any], number_type: DType, *, update: bool = False
-) -> Prepared:
-    """Prepare a launch into tensors like `out`. With `update`, the function first gets `out`'s own old element."""
-    tensors = [out, *(x for x in operands if isinstance(x, Tensor))]
-    common_device(tensors)
-    if _broadcast([x.shape for x in tensors]) != out.shape:
-        raise ValueError(f"an operand of shape {tensors[-1].shape} does not broadcast to the target's, {out.shape}")
-    shape, strides = merged_axes(out.shape, [x._broadcast_strides(out.shape) for x in tensors])
-    piece = piece_for(shape, strides, max(x.dtype.size for x in tensors))
-    # An axis that an input repeats along gets length 1, which `load_like` then reads once.
-    inputs = (
-        x._borrow(tuple(size if step else min(size, 1) for size, step in zip(shape, steps, strict=True)), steps)
-        for x, steps in zip(tensors[1:], strides[1:], strict=True)
+def in_place(function: Function, target: Tensor, other: Any, number_type: DType) -> Staging:
+    """Stage `target[...] = function(target, other)`, whose parameters are `target`, `other` and `target` again."""
+    tensors = [target, other] if isinstance(other, Tensor) else [target]
+    device = common_device(tensors)
+    if broadcast_shape([x.shape for x in tensors]) != target.shape:
+        raise ValueError(f"an operand of shape {other.shape} does not broadcast to the target's, {target.shape}")
+    survey = _survey(function, (target, other), number_type, target.dtype)
+    return Staging(survey, (target, other), device, [target], overlaps={(0, 0): True})
+
+
+def _survey(function: Function, operands: Sequence[Any], number_type: DType, dtype: DType) -> Survey:
+    described = (
+        Operand("tile", x.dtype) if isinstance(x, Tensor) else Operand("scalar", number_type) for x in operands
     )
-    values = [next(inputs) if isinstance(x, Tensor) else dtypes.literal(0, number_type) for x in operands]
-    absent = (None,) * (3 - len(values))
-    chosen = _kernel_for(*(In if x is None or isinstance(x, Tensor) else number_type for x in (*operands, *absent)))
-    padding = (*absent, function, update)
-    plan = chosen._dispatcher.plan_for_any_scalars([out._borrow(shape, strides[0]).partition(piece), *values, *padding])
-    converters = tuple(
-        (i, _converter(number_type, chosen, i)) for i, x in enumerate(operands) if not isinstance(x, Tensor)
-    )
-    return Prepared(out._geometry, plan, converters, padding)
-
-
-def _converter(dtype: DType, chosen: Kernel, slot: int) -> Callable[[Any], Any]:
-    if dtype.is_real:
-        return lambda number: dtypes.literal(number, dtype)
-    return chosen._definition.parameters[1 + slot].convert
-
-
-def _broadcast(shapes: list[Shape]) -> Shape:
-    try:
-        return tuple(np.broadcast_shapes(*shapes))
-    except ValueError:
-        raise ValueError(f"tensors of shapes {' and '.join(map(str, shapes))} do not broadcast together") from None
-
-
-def into_new(key: Any, operands: Sequence[Any], plan: Callable[[], Prepared]) -> Tensor:
-    prepared = PREPARED.get(key)
-    while prepared is None or (out := prepared.launch_into_new(operands)) is None:
-        prepared = remember(PREPARED, key, plan(), _MAX_PREPARED)
-    return out
-
-
-def into(out: Tensor, key: Any, operands: Sequence[Any], plan: Callable[[], Prepared]) -> None:
-    prepared = PREPARED.get(key)
-    while prepared is None or prepared.launch(out, operands):
-        prepared = remember(PREPARED, key, plan(), _MAX_PREPARED)
+    tensors = tuple(i for i, x in enumerate(operands) if isinstance(x, Tensor))
+    return Survey(function, tuple(described), (Expression(dtype, tensors, tensors),))
 
 
 def converted(function: Function, x: Tensor, dtype: DType) -> Tensor:
     """Return a new tensor of `dtype`, with `function` of each element of `x`."""
-    return into_new((function, x._geometry, dtype), (x,), lambda: compute(function, (x,), dtype, dtype))
+    key = (function, x._geometry, dtype)
+    return (PREPARED.get(key) or prepare(key, into_new(function, (x,), dtype, dtype)))(x)
