@@ -96,7 +96,7 @@ _RULES: dict[str, Callable[..., Tile]] = {
     "cos": lambda z: complex_exponentials.cosh(make(-z.imag, z.real)),
     "tan": _rotated(complex_exponentials.tanh),
     "sqrt": complex_inverses.sqrt,
-    "rsqrt": lambda z: 1 / complex_inverses.sqrt(z),
+    "rsqrt": lambda z: _divide(conversions.promoted(1, z.dtype), complex_inverses.sqrt(z)),
     "log": complex_inverses.log,
     "log2": functools.partial(complex_inverses.log, name="log2"),
     "log10": functools.partial(complex_inverses.log, name="log10"),
