@@ -143,3 +143,12 @@ def test_narrow_floats_keep_their_type(real_device, dtype):
 def test_mistakes(cpu, call, words):
     with pytest.raises(TypeError, match=words):
         call()
+
+
+def test_a_fused_function_calls_them(real_device):
+    def formula(x, y, xp):
+        return xp.logaddexp(xp.clip(x, max=1), xp.real(xp.square(y))) + xp.floor_divide(x, 2) * xp.multiply(2, 3)
+
+    x, y = np.array([-3, 0.5, 7]), np.array([1j, 2, 0])
+    fused = tw.fuse(lambda x, y: formula(x, y, xp))
+    np.testing.assert_allclose(fused(tw.tensor(x), tw.tensor(y)).numpy(), formula(x, y, np), rtol=1e-14)
