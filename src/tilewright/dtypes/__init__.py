@@ -14,6 +14,7 @@ from tilewright.dtypes.promotion import (
     require_numeric,
     widened,
 )
+from tilewright.dtypes.recipes import recipe as _recipe
 from tilewright.dtypes.scalars import (
     NUMBERS,
     SCALARS,
@@ -52,3 +53,4 @@ __all__ = [
 ]  # fmt: skip
 
 DType._build = _build
+DType._recipe = _recipe

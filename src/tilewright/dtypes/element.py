@@ -8,6 +8,8 @@ from typing import Any, ClassVar, Literal, NamedTuple
 
 import numpy as np
 
+from tilewright.pickling import Recipe
+
 Kind = Literal[
     "bool", "int", "uint", "float", "complex", "int128", "char", "vector", "array", "tuple", "struct", "atomic"
 ]
@@ -24,12 +26,13 @@ class DType:
     """An element type. Calling it makes a value: `tw.uint32(0)`.
 
     `size` and `align` are in bytes. `any_bits` says that every bit pattern is a value, and `no_padding` that every
-    byte is part of the value.
+    byte is part of the value. A type of numbers equals NumPy's of the same name, and NumPy takes it as a dtype.
     """
 
+    # `__hash__` is a slot that holds a built-in method, since launches hash types and a Python frame would show.
     __slots__ = (
         "align", "any_bits", "bits", "count", "fields", "has_atomic", "is_float", "is_integer", "is_real", "kind",
-        "name", "namespace", "no_padding", "numpy", "size", "__dict__",
+        "name", "namespace", "no_padding", "numpy", "size", "_origin", "__dict__", "__hash__",
     )  # fmt: skip
     name: str
     kind: Kind
@@ -46,7 +49,9 @@ class DType:
     fields: tuple[Field, ...]
     count: int  # how often the fields repeat, which is once except in a vector or an array
     namespace: Mapping[str, Any] | None  # of the class that a struct was made from
-    # Making a value needs the built-in types, which need this class. So the package's `__init__` supplies it.
+    _origin: tuple[str, str] | None  # the module and the qualified name of that class
+    # These need the built-in types, which need this class. So the package's `__init__` supplies them.
+    _recipe: ClassVar[Callable[[DType], Recipe]]
     _build: ClassVar[Callable[[DType, tuple[Any, ...], dict[str, Any]], Any]]
 
     def __init__(self, *args: Any, **options: Any) -> None:
@@ -82,10 +87,15 @@ class DType:
     def __call__(self, *values: Any, **named: Any) -> Any:
         return self._build(values, named)
 
+    def __eq__(self, other: object) -> bool:
+        if other.__class__ is DType:
+            return self is other
+        if isinstance(other, np.dtype) or (isinstance(other, type) and issubclass(other, np.generic)):
+            return self.__dict__.get("dtype") is self.numpy and self.numpy == other
+        return NotImplemented
+
     def __reduce__(self) -> tuple[Any, ...]:
-        if NAMED.get(self.name) is not self:
-            raise TypeError(f"the composite type {self} cannot be pickled")
-        return _named, (self.name,)
+        return self._recipe().__reduce__()
 
     def __deepcopy__(self, memo: Any = None) -> DType:
         return self
@@ -97,7 +107,7 @@ class DType:
 
 
 def _named(name: str) -> DType:
-    """Pickles name this function, so it cannot move."""
+    """Older pickles name this function, so it cannot move."""
     return NAMED[name]
 
 
@@ -117,7 +127,11 @@ def define(name: str, kind: Kind, layout: Any, align: int = 0, fields: tuple[Fie
         "any_bits": not opaque and kind not in ("bool", "char") and all(part.any_bits for part in parts),
         "no_padding": not opaque and filled and all(part.no_padding for part in parts),
         "has_atomic": kind == "atomic" or any(part.has_atomic for part in parts), "namespace": None,
+        "__hash__": object.__hash__(dtype).__index__, "_origin": None,
     }  # fmt: skip
+    if name == numpy.name and kind != "struct":
+        # `np.dtype(x)` reads `x.dtype`. These are not slots, so a struct's methods may still have such names.
+        properties.update(dtype=numpy, type=numpy.type, itemsize=size, __hash__=hash(numpy).__index__)
     for key, value in properties.items():
         object.__setattr__(dtype, key, value)
     return dtype
@@ -144,6 +158,7 @@ def in_c_layout(name: str, kind: Kind, members: dict[str, DType], align: int = 1
 def give_methods(dtype: DType, cls: type) -> None:
     """Give a new struct type its class's methods. They also become its attributes, where it has none of that name."""
     object.__setattr__(dtype, "namespace", vars(cls))
+    object.__setattr__(dtype, "_origin", (cls.__module__, cls.__qualname__))
     for name, member in vars(cls).items():
         if isinstance(member, FunctionType | staticmethod | classmethod) and not hasattr(DType, name):
             object.__setattr__(dtype, name, member.__get__(None, dtype))  # type: ignore[call-overload]

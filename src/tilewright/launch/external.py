@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from tilewright import pickling
 from tilewright.backends.cuda.codegen import nvrtc
 from tilewright.errors import DeviceError
-from tilewright.launch import pickling
 from tilewright.launch.signature import adapted
 from tilewright.runtime.cuda_graph import KernelNode
 from tilewright.runtime.devices import get_device

@@ -6,7 +6,7 @@ import functools
 import operator
 from typing import TYPE_CHECKING, Any
 
-from tilewright.launch import pickling
+from tilewright import pickling
 from tilewright.launch.call import Call
 from tilewright.launch.definition import Definition
 from tilewright.launch.dispatcher import Dispatcher

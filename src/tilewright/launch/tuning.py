@@ -10,11 +10,11 @@ import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from tilewright import disk_cache
+from tilewright import disk_cache, pickling
 from tilewright.backends.cuda.setting import Hints
 from tilewright.frontend.constants import MISSING, constant_key
 from tilewright.frontend.source import find_source
-from tilewright.launch import pickling, tuning_partitions
+from tilewright.launch import tuning_partitions
 from tilewright.launch.dispatcher import MayFailError
 from tilewright.launch.entry import MISSES
 from tilewright.launch.explain import explanation

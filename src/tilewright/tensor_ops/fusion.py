@@ -12,13 +12,12 @@ from typing import Any
 
 import numpy as np
 
-from tilewright import dtypes
+from tilewright import dtypes, pickling
 from tilewright.dtypes.promotion import python_kind
 from tilewright.errors import OwnershipError
 from tilewright.frontend.constants import constant_key, is_constant
 from tilewright.frontend.source import remember_source
 from tilewright.language.trace import Helper
-from tilewright.launch import pickling
 from tilewright.launch.memo import remember
 from tilewright.launch.signature import Const
 from tilewright.runtime.device import Device

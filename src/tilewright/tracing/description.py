@@ -28,9 +28,9 @@ from typing import Any
 import numpy as np
 import torch
 
+from tilewright import pickling
 from tilewright.dtypes import NUMBERS, DType
 from tilewright.dtypes.element import NAMED
-from tilewright.launch import pickling
 from tilewright.launch.kernel import Kernel
 from tilewright.launch.tuning import TunedKernel
 from tilewright.launch.tuning_keys import stable_text

@@ -1,4 +1,4 @@
-"""Pickles a kernel by its name in its module, or else as the public calls that make it from something with a name.
+"""Pickles an object by its name in its module, or else as the public calls that make it from things with names.
 
 Pickles are a stored format, so they name nothing internal.
 """
@@ -24,7 +24,12 @@ class Recipe:
 
 def public(name: str, /, *args: Any, **options: Any) -> Recipe:
     """Return a recipe that calls the public function `tw.<name>`."""
-    return _call(Recipe(pkgutil.resolve_name, f"tilewright:{name}"), *args, **options)
+    return _call(imported(f"tilewright:{name}"), *args, **options)
+
+
+def imported(path: str) -> Recipe:
+    """Return a recipe that finds "module:name"."""
+    return Recipe(pkgutil.resolve_name, path)
 
 
 def _call(function: Any, /, *args: Any, **options: Any) -> Recipe:
