@@ -11,7 +11,7 @@ from tilewright.language.views import Tiles
 from tilewright.launch.external import ExternalKernel
 from tilewright.launch.forms import Check, Compiled
 
-MODULES = ["", ".coop", ".types", ".random", ".ops", ".torch", ".unsafe"]
+MODULES = ["", ".coop", ".types", ".random", ".array_api", ".ops", ".torch", ".unsafe"]
 RETURNED = [Tiles, AtomicTiles, Compiled, Check, ExternalKernel]  # public functions give these, which have no tw. name
 INTERNAL = {
     f"tw.DType.{key}" for key in ("bits", "count", "fields", "has_atomic", "is_real", "kind", "limits", "parts")

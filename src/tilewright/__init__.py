@@ -202,11 +202,12 @@ _when_imported("torch._dynamo", _join_dynamo)
 _when_imported("torch._dynamo", _hide_from)  # last, when there is everything to hide
 
 if TYPE_CHECKING:
+    from tilewright import array_api as array_api
     from tilewright import ops as ops
     from tilewright import torch as torch
 else:
 
     def __getattr__(name: str) -> object:
-        if name not in ("ops", "torch"):  # loaded on first use: one is in the public language, one imports PyTorch
+        if name not in ("array_api", "ops", "torch"):  # loaded on first use: they build on this module, or on PyTorch
             raise AttributeError(f"module 'tilewright' has no attribute {name!r}")
         return __import__(f"tilewright.{name}", fromlist=["__all__"])

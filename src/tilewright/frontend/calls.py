@@ -24,6 +24,7 @@ from tilewright.frontend.source import find_source
 from tilewright.language import conversions, operands, trace
 
 _WRITTEN_ON_TILES = ("tilewright.language", "tilewright.array_api.elementwise")  # these are called, not inlined
+_INLINED = ("tilewright.ops", "tilewright.tensor_ops", "tilewright.array_api.kernels")  # as a user's code is
 
 
 def resolve(function: Any, args: tuple[Any, ...], surroundings: Surroundings) -> Closure | Callable[..., Any]:
@@ -157,7 +158,7 @@ def unwrap(
 def _is_ours(function: Any) -> bool:
     """The library and the tensors' kernels are written as a user's are, so they do not count."""
     module = str(getattr(function, "__module__", ""))
-    return module.startswith("tilewright.") and not module.startswith(("tilewright.ops", "tilewright.tensor_ops"))
+    return module.startswith("tilewright.") and not module.startswith(_INLINED)
 
 
 def closure_of(function: FunctionType, surroundings: Surroundings) -> Closure:

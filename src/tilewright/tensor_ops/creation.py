@@ -99,7 +99,7 @@ def arange(start: Any, stop: Any = None, step: Any = 1, dtype: Any = None, devic
         if out.size:
             for end in (start, start + (out.size - 1) * step):
                 dtypes.literal(end, out.dtype if out.dtype.is_integer else int64)  # raises unless it fits
-        _count_integers(_pieces(out), start, step)
+        _count_integers(_pieces(out), _wrapped(start), _wrapped(step))
         return out
     count = (float(stop) - float(start)) / float(step)
     if not math.isfinite(count):
@@ -107,6 +107,11 @@ def arange(start: Any, stop: Any = None, step: Any = 1, dtype: Any = None, devic
     out = zeros(max(math.ceil(count), 0), dtype, device)
     _count_floats(_pieces(out), start, step, -1, 0.0)
     return out
+
+
+def _wrapped(number: int) -> int:
+    """The int64 with the same low bits. A uint64, or a step between two int64s, may not fit in one."""
+    return (number + 2**63) % 2**64 - 2**63
 
 
 def linspace(

@@ -52,6 +52,9 @@ class Reading(TensorBase):
             raise TypeError("only an integer tensor with no axes is an index")
         return operator.index(self.item())
 
+    def __format__(self, spec: str) -> str:
+        return format(self.item(), spec) if spec and not self.shape else super().__format__(spec)
+
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
         if copy is False:
             raise ValueError("converting a tensor to NumPy copies it; numpy.from_dlpack shares one that is on the CPU")
