@@ -5,7 +5,7 @@ import pytest
 from element_types import SAMPLES
 
 import tilewright as tw
-from tilewright.tensor_ops import index_checks
+from tilewright.tensor_ops import repeats
 
 KINDS = {"array": 0.35, "mask": 0.15, "slice": 0.15, "int": 0.1, "none": 0.1, "dots": 0.1, "bool": 0.05}
 
@@ -110,6 +110,8 @@ ROWS, COLUMNS = np.array([[2], [0]]), np.array([1, -1, 1])
         (slice(None), np.array([True, False, True, True]), np.array([0, 4, 0])),
         (np.zeros((0, 3), np.int64), np.array([9])),  # nothing is chosen, so nothing is checked
         (np.array([1, 1]), slice(0)),
+        np.zeros((3, 0), bool),
+        np.zeros((0, 4, 5), bool),
     ],
 )
 def test_where_the_new_axes_go(real_device, key):
@@ -216,15 +218,16 @@ def test_what_overlaps_the_target_is_read_as_it_was(real_device):
 @pytest.mark.parametrize(("length", "count"), [(50, 3000), (5000, 3000), (5000, 200), (10**6, 1500)])
 @pytest.mark.parametrize("order", ["repeats", "distinct", "sorted"])
 def test_the_last_assignment_wins_across_chunks(real_device, monkeypatch, length, count, order):
-    monkeypatch.setattr(index_checks, "_MOST_POSITIONS", 512)
-    monkeypatch.setattr(index_checks, "_MOST_ENTRIES", 2048)
+    monkeypatch.setattr(repeats, "_FEW", 512)
+    monkeypatch.setattr(repeats, "_MOST_POSITIONS", 512)
+    monkeypatch.setattr(repeats, "_MOST_ENTRIES", 2048)
     rng = np.random.default_rng(0)
     index = rng.permutation(length)[:count] if order == "distinct" else rng.integers(-length, length, count)
     assert_as_numpy(numbered(length), np.sort(index % length) if order == "sorted" else index)
 
 
 def test_chunks_of_indices_with_several_axes(real_device, monkeypatch):
-    monkeypatch.setattr(index_checks, "_MOST_ENTRIES", 8)
+    monkeypatch.setattr(repeats, "_MOST_ENTRIES", 8)
     rng = np.random.default_rng(0)
     for rows, columns in [(5, 3), (2, 11)]:
         key = slice(None), rng.integers(0, 3, (rows, 1)), rng.integers(0, 4, columns)
@@ -332,6 +335,19 @@ def test_in_a_graph_a_bad_index_is_a_fault_that_spares_the_tensor(any_device):
     index[1] = 1
     assigning.replay(), reading.replay()
     assert chosen.tolist() == [7, 8]
+
+
+def test_pytorch_s_graph_records_subscripts(gpu):
+    torch = pytest.importorskip("torch")
+    t, index, values, graph = tw.arange(5), tw.tensor([0, 0, 1]), tw.tensor([7, 8, 9]), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        t[index] = values
+        chosen = t[index]
+    index[...] = [3, 2, -2]
+    tw.synchronize()
+    graph.replay()
+    torch.cuda.synchronize()
+    assert (t.tolist(), chosen.tolist()) == ([0, 1, 8, 9, 4], [9, 8, 9])
 
 
 def test_a_graph_cannot_select_by_a_mask(any_device):

@@ -97,7 +97,7 @@ def _layout(
     word_strides = [(*(step * count for step in steps), 1) for steps in (broadcast(value, shape)[1], strides)]
     index_strides = [(*broadcast(index, shape)[1], 0) for index in indices]
     shape, (value_steps, x_steps, *index_steps) = merged((*shape, count), [*word_strides, *index_strides])
-    piece = piece_for(shape, (value_steps, x_steps), max(word.size, 4))
+    piece = piece_for(shape, (value_steps, x_steps), word.size if x_steps[-1] else max(word.size, 4))
     value_tile, *index_tiles = (
         tuple(size if step else 1 for size, step in zip(piece, steps, strict=True))
         for steps in (value_steps, *index_steps)
@@ -114,7 +114,7 @@ def _layout(
 def _arrange(selection: Selection, value: Tensor, skipped: Tensor | None = None) -> tuple[_Tiling, list[Tensor]]:
     """Give a launch's views of `x`, of the elements that are read or written, of each index, and of any `skipped`."""
     x, axes, shape, strides = selection
-    operands = [x, value, *[axis.index for axis in axes], *([] if skipped is None else [skipped])]
+    operands = [x, value, *[axis.array for axis in axes], *([] if skipped is None else [skipped])]
     indexed = tuple([(axis.size, axis.stride) for axis in axes])
     tiling, layouts = _layout(shape, strides, indexed, *[operand._geometry for operand in operands])
     return tiling, list(map(Tensor._borrow_as, operands, layouts))

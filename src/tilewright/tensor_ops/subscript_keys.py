@@ -59,6 +59,7 @@ def parse(x: Tensor, key: Any) -> Key:
             kept = [slice(None)] * taken
             if _is_mask(entry):
                 _require_mask_fits(entry.shape, x.shape, axis)
+                kept = [slice(size) for size in entry.shape]
                 if not entry.ndim:  # it chooses from a new axis of length 1
                     entry, kept = entry[None], [None]
             indices.append(Index(entry, axis, view_axis))
@@ -130,5 +131,5 @@ def _axes_taken(entry: Any) -> int:
 
 def _require_mask_fits(mask: Shape, shape: Shape, first: int) -> None:
     for axis, size in enumerate(mask, first):
-        if size != shape[axis]:
+        if size not in (shape[axis], 0):  # NumPy and the array API let an empty axis match any
             raise IndexError(f"a mask of shape {mask} does not match axis {axis}, which has size {shape[axis]}")

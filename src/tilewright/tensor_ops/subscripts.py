@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import functools
-import itertools
-import math
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -15,7 +13,7 @@ from tilewright import dtypes
 from tilewright.axes import axis_number
 from tilewright.errors import BoundsError, OwnershipError
 from tilewright.runtime.recording import is_recording
-from tilewright.tensor_ops import compaction, index_checks, subscript_keys
+from tilewright.tensor_ops import compaction, index_checks, repeats, subscript_keys
 from tilewright.tensor_ops.copying import assign
 from tilewright.tensor_ops.gathering import Selection, gather, scatter
 from tilewright.tensor_ops.index_arrays import as_tensor, regrouped
@@ -51,7 +49,7 @@ def write(x: Tensor, key: Any, value: Any) -> None:
         return
     selection = _select(parsed)
     value = _fitted(value, selection.shape)
-    axes = [axis._replace(index=_apart_from(view, axis.index)) for axis in selection.axes]
+    axes = [axis._replace(array=_apart_from(view, axis.array)) for axis in selection.axes]
     _scatter_in_order(selection._replace(axes=axes), value, _needs_check(indices), _is_one_mask(indices))
 
 
@@ -97,7 +95,7 @@ def _select(key: Key) -> Selection:
     sizes, strides = [view.shape[axis] for axis in sliced], [view.strides[axis] for axis in sliced]
     axes = [_indexed_axis(view, index, is_used=0 not in common) for index in indices]
     if trailing := len(sliced) - place:
-        axes = [axis._replace(index=_with_trailing_axes(axis.index, trailing)) for axis in axes]
+        axes = [axis._replace(array=_with_trailing_axes(axis.array, trailing)) for axis in axes]
     shape = (*sizes[:place], *common, *sizes[place:])
     return Selection(view, axes, shape, (*strides[:place], *[0] * len(common), *strides[place:]))
 
@@ -122,7 +120,7 @@ def _indexed_axis(view: Tensor, index: Index, *, is_used: bool) -> IndexedAxis:
 
 def _index_shape(selection: Selection) -> Shape:
     """The shape to which the index arrays broadcast, with as many axes as the selection has."""
-    return _broadcast_shapes((1,) * len(selection.shape), *(axis.index.shape for axis in selection.axes))
+    return _broadcast_shapes((1,) * len(selection.shape), *(axis.array.shape for axis in selection.axes))
 
 
 def _gathered(selection: Selection, needs_check: bool) -> Tensor:
@@ -212,24 +210,11 @@ def _scatter_in_order(selection: Selection, value: Tensor, needs_check: bool, is
         findings = index_checks.survey(axes, shape, order=order_matters and can_wait)
         if can_wait:
             order_matters, findings = index_checks.raise_if_bad(findings, axes), None
-    if order_matters and (not can_wait or index_checks.may_repeat(axes, shape)):
-        whole = [axis.index.broadcast_to(shape) for axis in axes]
-        for chunk in _chunks(shape, index_checks.chunk_size(axes)):
-            some = [axis._replace(index=index[chunk]) for axis, index in zip(axes, whole, strict=True)]
-            skipped = index_checks.superseded(some, some[0].index.shape)
+    if order_matters and (not can_wait or repeats.may_repeat(axes, shape)):
+        for chunk, some, skipped in repeats.in_chunks(axes, shape):
             part = value[chunk]
             scatter(selection._replace(axes=some, shape=part.shape), part, skipped, findings)
     elif is_moved:
         scatter(selection, value, None, findings)
     if findings is not None:  # last, so that the fault does not damage the target
         index_checks.raise_if_bad(findings, axes)
-
-
-def _chunks(shape: Shape, most: int) -> Iterator[tuple[slice, ...]]:
-    """Cut an array into parts of at most `most` elements, in row-major order. Axes of length 1 stay whole."""
-    steps = [max(most // math.prod(shape[axis + 1 :]), 1) for axis in range(len(shape))]
-    cuts = (
-        [slice(start, start + step) for start in range(0, size, step)] if size > 1 else [slice(None)]
-        for size, step in zip(shape, steps, strict=True)
-    )
-    return itertools.product(*cuts)
