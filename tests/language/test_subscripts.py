@@ -215,6 +215,16 @@ def test_concatenate_takes_any_sizes(device, sizes, axis):
     assert_same_bits(result_of(lambda t, _: tw.concatenate(parts(t), axis), x, x, expected), expected)
 
 
+def test_concatenate_flattens_without_an_axis(cpu):
+    @tw.kernel
+    def join(y: tw.Out):
+        y.store(tw.concatenate([tw.arange(4).reshape(2, 2).T, tw.arange(2)], None))
+
+    y = tw.zeros(6, tw.int64)
+    join(y.partition(6))
+    assert y.tolist() == [0, 2, 1, 3, 0, 1]
+
+
 def test_concatenate_promotes_and_takes_complex_and_filled_tiles(device):
     x = (integers(13) + 1j * integers(13, seed=1)).astype(np.complex64)
     expected = np.concatenate([x.real, np.ones(5, np.float32), x])

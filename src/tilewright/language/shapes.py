@@ -174,7 +174,7 @@ def selected(parts: Sequence[Tile], number: Tile, where: Callable[[Tile, Tile, T
 
 @also_on_tensors
 def stack(tiles: Sequence[Any], axis: int = 0) -> TileOrTensor:
-    """Tiles of one shape, joined along a new axis."""
+    """Tiles or tensors of one shape, joined along a new axis."""
     parts = [conversions.to_tile(tile) for tile in tiles]
     if not parts or any(part.shape != parts[0].shape for part in parts):
         raise CompileError(f"stack needs tiles of one shape, not {[part.shape for part in parts]}")
@@ -186,9 +186,11 @@ def stack(tiles: Sequence[Any], axis: int = 0) -> TileOrTensor:
 
 
 @also_on_tensors
-def concatenate(tiles: Sequence[Any], axis: int = 0) -> TileOrTensor:
-    """Tiles joined along an axis."""
+def concatenate(tiles: Sequence[Any], axis: int | None = 0) -> TileOrTensor:
+    """Tiles or tensors joined along an axis, or flattened and joined if that is None."""
     parts = [conversions.to_tile(tile) for tile in tiles]
+    if axis is None:
+        parts, axis = [reshape(part, -1) for part in parts], 0
     if not parts:
         raise CompileError("concatenate needs at least one tile")
     axis = operands.axis_number(axis, parts[0].ndim)

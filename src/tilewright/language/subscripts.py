@@ -41,7 +41,7 @@ def index(x: Tile, key: Any) -> Tile:
 
 @also_on_tensors
 def take_along_axis(x: Any, indices: Any, axis: int | None = -1) -> TileOrTensor:
-    """The elements of a tile at `indices` along `axis`, as in NumPy. The other axes broadcast."""
+    """The elements of a tile or a tensor at `indices` along `axis`, as in NumPy. The other axes broadcast."""
     tile = conversions.to_tile(x)
     if axis is None:
         tile, axis = tile.reshape(-1), 0
