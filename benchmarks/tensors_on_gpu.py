@@ -111,7 +111,7 @@ def fusion() -> Iterator[Figure]:
         )
         require_close(name, torch.from_dlpack(variances[0]()), variances[1](), 1e-5)
         speed, peer = (4 * count / t / 1e9 for t in device_seconds(variances))
-        yield Figure(name, "GB/s", speed, "PyTorch", peer, 0.5)
+        yield Figure(name, "GB/s", speed, "PyTorch", peer, 0.90)
 
 
 def exact_products() -> Iterator[Figure]:

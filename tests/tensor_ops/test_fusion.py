@@ -1,3 +1,4 @@
+import math
 import operator
 import pickle
 
@@ -83,11 +84,20 @@ def test_a_scalar_acts_as_it_does_beside_a_tensor(real_device, dtype, number):
     assert found.dtype is expected.dtype and found.tolist() == expected.tolist()
 
 
+def test_arithmetic_among_scalars_is_python_s(real_device):
+    def scaled(bits, half, x, n, decay):
+        return (bits << n) | (bits >> (32 - n)), half * (1 / n) / math.sqrt(n), x / (1 - decay**n)
+
+    bits, half, x = tw.tensor([2**31 + 5], tw.uint32), tw.ones(1, tw.float16), tw.ones(1)
+    check(scaled, bits, half, x, 3, 0.9999, rtol=1e-6)
+
+
 def test_an_integer_must_fit(cpu):
-    add, x = tw.fuse(lambda x, n: x + n), tw.zeros(2, tw.uint8)
-    assert add(x, 255).tolist() == [255, 255]
-    with pytest.raises(ValueError, match="256 does not fit in uint8"):
-        add(x, 256)
+    below, x = tw.fuse(lambda x, n: (x < n + 1) | (x == n)), tw.zeros(2, tw.uint8)
+    assert below(x, 254).tolist() == [True, True]
+    for n, wrong in ((255, 256), (-1, -1)):
+        with pytest.raises(ValueError, match=f"{wrong} does not fit in uint8"):
+            below(x, n)
 
 
 def test_new_scalars_and_lengths_compile_nothing(nvrtc, monkeypatch):
@@ -169,6 +179,9 @@ def test_a_reduced_value_may_be_used_again(real_device):
     (x,) = tensors((3, 5000))
     check(softmax, x)
     check(lambda x: (x - x.mean(), x.sum(0).max(), x.sum(), x.sum()), x)
+    norm = tw.fuse(lambda x, s: tw.sqrt((x * x).sum(1)) * s + x.argmax(1))
+    check(norm.__wrapped__, x, 0.5)
+    assert launches(lambda: norm(x, 0.5)) == 1
     expected = softmax(x)
     assert_same(tw.fuse(softmax)(x, out=x), expected)
 

@@ -80,8 +80,8 @@ def to_value(x: Any, dtype: DType | None = None, shape: Shape | None = None) -> 
     is_untyped = dtype is dtypes.float32 and (is_weak(x) or not dtypes.as_dtype(x.dtype).is_float)
     if not isinstance(x, Tile):
         return builder.untyped_const(x) if is_untyped else builder.const(x, dtype)
-    if isinstance(x, PythonInt) and dtype.is_integer:
-        x.converted_to.add(dtype)
+    if isinstance(x, PythonInt) and dtype.is_integer and dtype is not dtypes.int64:
+        trace.current().narrowed.add((x.formula, dtype))
     value = builder.untyped_cast(x._value) if is_untyped else builder.cast(x._value, dtype)
     return builder.broadcast(value, shape) if value.shape and shape is not None else value
 

@@ -222,16 +222,13 @@ class Tile(_Lenient):
 
 
 class PythonInt(Tile):
-    """A run-time int64 that takes the type of the other operand, as a literal does. What it computes is typed.
+    """A run-time int64 of a fused function, which takes the type of the other operand, as a literal does."""
 
-    The host must see to it that the value fits each of `converted_to`.
-    """
+    __slots__ = ("formula",)
 
-    __slots__ = ("converted_to",)
-
-    def __init__(self, value: Value) -> None:
+    def __init__(self, value: Value, formula: Any) -> None:
         super().__init__(value)
-        self.converted_to: set[DType] = set()
+        self.formula = formula  # how the host would compute it
 
 
 class Composite(Tile):

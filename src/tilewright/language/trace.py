@@ -59,6 +59,7 @@ class Trace:
     messages_read: bool = True  # whether an assert's message may read memory that the kernel may write
     collective_floats: Iterator[int] = field(default_factory=itertools.count)  # numbers those in group operations
     fusing: Fusing | None = None  # while a fused function is being inlined
+    narrowed: set[tuple[Any, DType]] = field(default_factory=set)  # each `PythonInt`, with a type that must hold it
     loops: int = 0  # run-time loops around the current statement
     scratch: dict[int, Any] = field(default_factory=dict)  # for each size of group, the storage that no call named
     tables: dict[Table, Any] = field(default_factory=dict)  # the view of each that the kernel has named

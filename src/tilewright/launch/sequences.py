@@ -58,6 +58,10 @@ class LaunchSequence:
         """Add `function(variable)`, which comes before all launches, and gives something like `example`."""
         return self._assign(f"{self._enclose(function)}({variable.name})", example)
 
+    def check(self, function: Callable[..., None], variables: Sequence[Variable]) -> None:
+        """Add a call that may raise, before all launches."""
+        self._statements.append(f"{self._enclose(function)}({listed(variable.name for variable in variables)})")
+
     def allocated(self, dense: Geometry) -> Variable:
         """Add a new tensor."""
         variable = self._assign(f"allocate_as({self._enclose(dense)})", allocate_as(dense))

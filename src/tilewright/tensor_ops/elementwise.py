@@ -15,7 +15,7 @@ from tilewright.dtypes import DType, float64
 from tilewright.frontend.build import result_type
 from tilewright.language.arithmetic import where
 from tilewright.tensor_ops import mapping
-from tilewright.tensor_ops.fusing.stages import Staging
+from tilewright.tensor_ops.fusing.staging import Staging
 from tilewright.tensor_ops.mapping import PREPARED, Function, as_operand, common_type, key_of, prepare
 from tilewright.tensors.tensor import Tensor
 
@@ -24,6 +24,8 @@ _WHERE = inspect.unwrap(where)
 
 def apply(function: Function, *operands: Any) -> Tensor:
     """Return a new tensor with `function` applied to each element of the operands."""
+    if run := PREPARED.get((function, *map(key_of, operands))):
+        return run(*operands)
     device = next(x for x in operands if isinstance(x, Tensor))._geometry.device
     is_where = function is _WHERE
     promoted = slice(1 if is_where else 0, None)  # the condition of `where` takes no part in promotion
@@ -42,6 +44,8 @@ def binary(function: Function, a: Any, b: Any) -> Any:
         return run(a, b)
     if function is operator.pow and type(b) in (int, float) and b == 2 and common_type((a, b)) is a.dtype:
         return apply(operator.mul, a, a)  # exact, as in a kernel
+    if run := PREPARED.get((function, key_of(a), key_of(b))):
+        return run(a, b)
     own = (a if isinstance(a, Tensor) else b)._geometry
     a, b = as_operand(a, own.device, own.dtype), as_operand(b, own.device, own.dtype)
     return NotImplemented if a is NotImplemented or b is NotImplemented else apply(function, a, b)

@@ -23,7 +23,7 @@ from tilewright.launch.signature import Const
 from tilewright.runtime.device import Device
 from tilewright.runtime.devices import get_device
 from tilewright.tensor_ops import mapping
-from tilewright.tensor_ops.fusing.stages import Overlaps, Staging
+from tilewright.tensor_ops.fusing.staging import Overlaps, Staging
 from tilewright.tensor_ops.fusing.survey import Operand, Survey, survey
 from tilewright.tensors import foreign
 from tilewright.tensors.tensor import Tensor

@@ -15,7 +15,8 @@ from tilewright.dtypes import DType
 from tilewright.frontend.build import result_type
 from tilewright.launch.memo import remember
 from tilewright.runtime.device import Device
-from tilewright.tensor_ops.fusing.stages import Staging, broadcast_shape
+from tilewright.tensor_ops.fusing.grouping import broadcast_shape
+from tilewright.tensor_ops.fusing.staging import Staging
 from tilewright.tensor_ops.fusing.survey import Expression, Operand, Survey
 from tilewright.tensors import foreign
 from tilewright.tensors.tensor import Tensor

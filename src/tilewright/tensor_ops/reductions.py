@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from tilewright.tensor_ops.fusing.reducers import Reducer
-from tilewright.tensor_ops.fusing.stages import Staging
+from tilewright.tensor_ops.fusing.staging import Staging
 from tilewright.tensor_ops.fusing.survey import Expression, Operand, Reduction, Survey
 from tilewright.tensor_ops.mapping import PREPARED, prepare
 from tilewright.tensors.geometry import integers
@@ -24,4 +24,4 @@ def _stage(name: str, x: Tensor, axis: Any, keepdims: bool) -> Staging:
     reducer = Reducer.of(name, x.dtype)
     reduction = Reduction(reducer, Expression(x.dtype, (0,), (0,), term=0), axis, keepdims)
     result = Expression(reducer.final, (1,), (1,), term=1)
-    return Staging(Survey(None, (Operand("tile", x.dtype),), (result,), (reduction,)), (x,), x._geometry.device)
+    return Staging(Survey(None, (Operand("tile", x.dtype),), (result,), {1: reduction}), (x,), x._geometry.device)

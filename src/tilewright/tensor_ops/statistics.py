@@ -1,4 +1,4 @@
-"""Variances, in two passes over memory: one for the mean, and one for the distances from it."""
+"""Variances, which stay accurate far from zero because they add up distances from a point among the data."""
 
 import math
 from typing import Any
@@ -33,19 +33,35 @@ def _spread(x: Any, axis: Axes, ddof: float, keepdims: bool, *, is_root: bool) -
     dtypes.require_numeric(dtypes.as_dtype(x.dtype))
     axes = reduced_axes(x.ndim, axis)
     count = math.prod(x.shape[a] for a in axes)
-    return _variance(x, float(count), max(count - float(ddof), 0.0), axes, bool(keepdims), is_root)
+    options = float(count), max(count - float(ddof), 0.0), axes, bool(keepdims), is_root
+    if count and dtypes.as_dtype(x.dtype).align <= 4:
+        return _in_one_pass(x, x[(*(slice(1 if a in axes else None) for a in range(x.ndim)), ...)], *options)
+    return _in_two_passes(x, *options)
 
 
 @fuse
-def _variance(x: Any, count: float, freedom: float, axes: Const, keepdims: Const, is_root: Const) -> Any:
-    is_inexact = x.dtype.kind in ("float", "complex")
-    wide = x.astype(dtypes.float64 if not is_inexact else dtypes.float32 if x.dtype.size < 4 else x.dtype)
-    distance = wide - wide.mean(axes, keepdims=True)
-    # The distances would add up to zero but for the mean's rounding, whose share of their squares this takes out.
-    drift = distance.sum(axes, keepdims=keepdims)
+def _in_one_pass(x: Any, first: Any, count: float, freedom: float, axes: Const, keep: Const, is_root: Const) -> Any:
+    """For numbers of up to 32 bits, float64 has bits to spare even if the first one lies far from the others."""
+    return _about(x, _widened(first), count, freedom, axes, keep, is_root)
+
+
+@fuse
+def _in_two_passes(x: Any, count: float, freedom: float, axes: Const, keep: Const, is_root: Const) -> Any:
+    return _about(x, _widened(x).mean(axes, keepdims=True), count, freedom, axes, keep, is_root)
+
+
+def _about(x: Any, centre: Any, count: Any, freedom: Any, axes: Axes, keepdims: bool, is_root: bool) -> Any:
+    distance = _widened(x) - centre
     squares = _squared(distance).sum(axes, keepdims=keepdims)
-    variance = where(squares == math.inf, squares, maximum(squares - _squared(drift / count) * count, 0)) / freedom
-    return (sqrt(variance) if is_root else variance).astype(x.real.dtype if is_inexact else dtypes.float32)
+    off_centre = _squared(distance.mean(axes, keepdims=keepdims)) * count
+    overflows = (squares == math.inf) & (x.dtype.align > 4)  # a narrower infinity was in the data
+    variance = where(overflows, squares, maximum(squares - off_centre, 0)) / freedom
+    final = x.real.dtype if x.dtype.kind in ("float", "complex") else dtypes.float32
+    return (sqrt(variance) if is_root else variance).astype(final)
+
+
+def _widened(x: Any) -> Any:
+    return x.astype(dtypes.complex128 if x.dtype.kind == "complex" else dtypes.float64)
 
 
 def _squared(x: Any) -> Any:

@@ -6,7 +6,9 @@ Whatever else would tell a tile from a tensor is refused.
 
 from __future__ import annotations
 
+import dataclasses
 import inspect
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple
 
@@ -14,9 +16,9 @@ from tilewright.dtypes import DType
 from tilewright.errors import CompileError
 from tilewright.ir.core import Value
 from tilewright.ir.ops.values import Cast
-from tilewright.language import complex_math, composite, conversions, operands, reductions, shapes, trace
-from tilewright.language.tile import Composite, PythonInt, Tile
-from tilewright.tensor_ops.fusing import reducers
+from tilewright.language import composite, conversions, operands, reductions, shapes, trace
+from tilewright.language.tile import Composite, Tile
+from tilewright.tensor_ops.fusing import numbers, reducers
 
 # A tensor; a Python int, complex or other scalar; a constant; or a tensor that this kernel has no need of.
 Kind = Literal["tile", "int", "complex", "scalar", "constant", "unread"]
@@ -26,6 +28,8 @@ ADVICE = "Do that to the tensor before the call, or write a kernel."
 _REDUCTIONS = {getattr(holder, name): name for holder in (reductions, Tile) for name in reducers.NAMES}
 _SIZES = ("shape", "size", "ndim")
 _REARRANGING = ("T", "reshape", "permute", "transpose", "broadcast_to", "cumsum", "cumprod")
+_KEEPING_INTEGERS = ("ceil", "comb", "factorial", "floor", "gcd", "isqrt", "lcm", "ldexp", "perm", "trunc")
+_ON_FLOATS = {x for name, x in vars(math).items() if inspect.isbuiltin(x) and name not in _KEEPING_INTEGERS}
 _ALONG_AN_AXIS = (len, sum, any, all, min, max)
 
 
@@ -69,7 +73,7 @@ def evaluate(
             return composite.from_values(source.dtype, valid.shape, iter(leaves))
         if source.kind in ("tile", "constant"):
             return (tiles if source.kind == "tile" else constants)[source.index]
-        return as_python_number(source.kind, scalars[source.index])
+        return as_python_number(source.kind, scalars[source.index], source.index)
 
     def on_reduction(name: str, x: Tile, axis: Any, keepdims: Any) -> Tile:
         inputs.append(x)
@@ -83,20 +87,20 @@ def evaluate(
     return *(conversions.to_tile(results[i]) for i in wiring.results), *(inputs[i] for i in wiring.reductions)
 
 
-def as_python_number(kind: Kind, scalar: Tile) -> Tile:
-    """Make an int64 or a complex128 take the type of the other operand, as a `float` parameter does by itself."""
+def as_python_number(kind: Kind, scalar: Tile, term: int) -> Tile:
     if kind == "complex":
-        return complex_math.make(*(operands.weak_scalar(part._value) for part in scalar._leaves))
-    return PythonInt(scalar._value) if kind == "int" else scalar
+        return numbers.python_complex(scalar)
+    return numbers.python_int(scalar, term) if kind == "int" else scalar
 
 
 def inline(function: Any, given: Sequence[Any], keywords: Sequence[str], watcher: Watcher) -> Any:
     tracing, positional = trace.current(), len(given) - len(keywords)
-    tracing.fusing = watcher
+    usual = tracing.semantics
+    tracing.fusing, tracing.semantics = watcher, dataclasses.replace(usual, elementwise=numbers.operate)
     try:
         return tracing.call(function, *given[:positional], **dict(zip(keywords, given[positional:], strict=True)))
     finally:
-        tracing.fusing = None
+        tracing.fusing, tracing.semantics = None, usual
 
 
 class Watcher:
@@ -113,6 +117,8 @@ class Watcher:
             function, args = function.__func__, (function.__self__, *args)
         if name := _REDUCTIONS.get(function):
             return self._reduce(name, *args, **options)
+        if function in _ON_FLOATS and numbers.are_python_numbers(args):
+            return trace.current().call(function, *numbers.as_floats(args), **options)
         if function in _ALONG_AN_AXIS and len(args) == 1 and _is_tensor(args[0]) and not _has_parts(args[0]):
             advice = "Pass it as an argument." if function is len else f"Write tw.{function.__name__}."
             raise CompileError(f"a fused function cannot call Python's `{function.__name__}` on a tensor", advice)

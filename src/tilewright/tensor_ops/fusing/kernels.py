@@ -34,6 +34,7 @@ class Fold(NamedTuple):
     repeats: tuple[tuple[bool, ...], ...]  # for each input, the axes that it is broadcast along
     is_first: bool  # or else its inputs are the partial results of the pass before
     is_last: bool
+    ending: Wiring | None  # for the work on the finished reductions
 
 
 def map_tiles(outs: Any, inputs: Any, scalars: Any, function: Any, constants: Any, wiring: Wiring) -> None:
@@ -99,6 +100,9 @@ def fold_tiles(outs: Any, inputs: Any, scalars: Any, function: Any, constants: A
         for trip in range(part[fold.looped] * trips, min((part[fold.looped] + 1) * trips, tiles)):
             states = [_combined(*each) for each in zip(fold.reducers, states, states_at(trip), strict=True)]
     totals = [x for r, state in zip(fold.reducers, states, strict=True) for x in _folded(r, state, fold, divisor)]
+    if fold.ending is not None:
+        finished = [x.astype(r.final) for r, x in zip(fold.reducers, totals, strict=True)]
+        totals = evaluate(function, constants, fold.ending, outs[-1].valid, finished, scalars)
     for y, total in zip(outs[stored:], totals, strict=True):
         y.store(total.astype(y.dtype))
 

@@ -45,12 +45,14 @@ class Elementwise(NamedTuple):
         return max((x.example.dtype.size for x in (*self.stores, *self.inputs)), default=1)
 
 
-class Total(NamedTuple):
-    """Where a reduction's result goes. Its `strides` are 0 along the reduced axes."""
+class Folding(NamedTuple):
+    """The reductions of a stage. `totals` take their results, or what the `ending` makes of those."""
 
-    reducer: Reducer
-    tensor: Variable
-    strides: Shape
+    axes: Shape
+    reducers: tuple[Reducer, ...]
+    totals: Sequence[Variable]
+    strides: Sequence[Shape]  # of the totals, which are 0 along the `axes`
+    ending: Wiring | None
 
 
 def add_map(sequence: LaunchSequence, work: Elementwise) -> None:
@@ -62,11 +64,11 @@ def add_map(sequence: LaunchSequence, work: Elementwise) -> None:
     sequence.launch(chosen, *stores, *inputs, *scalars, work.function, work.constants, work.wiring)
 
 
-def add_folds(sequence: LaunchSequence, work: Elementwise, axes: Shape, totals: Sequence[Total]) -> None:
-    count = math.prod(work.shape[axis] for axis in axes)
+def add_folds(sequence: LaunchSequence, work: Elementwise, folding: Folding) -> None:
+    count = math.prod(work.shape[axis] for axis in folding.axes)
     is_first = True
-    while remaining := _add_pass(sequence, work, axes, totals, count, is_first=is_first):
-        (work, axes, totals), is_first = remaining, False
+    while remaining := _add_pass(sequence, work, folding, count, is_first=is_first):
+        (work, folding), is_first = remaining, False
 
 
 class _Space(NamedTuple):
@@ -79,7 +81,8 @@ class _Space(NamedTuple):
     totals: list[Shape]
 
     @staticmethod
-    def of(work: Elementwise, axes: Shape, totals: Sequence[Total], *, locates: bool) -> _Space:
+    def of(work: Elementwise, folding: Folding, *, locates: bool) -> _Space:
+        axes = folding.axes
         is_empty = any(work.shape[axis] == 0 for axis in axes)
         sizes = tuple(1 if is_empty and axis in axes else size for axis, size in enumerate(work.shape))
         strides = work.strides()
@@ -89,7 +92,7 @@ class _Space(NamedTuple):
         model = next(varying, row_major_strides(sizes))
         weight_of = dict(zip(axes, row_major_strides(tuple(sizes[axis] for axis in axes)), strict=True))
         weights = tuple(weight_of.get(axis, 0) if locates else 0 for axis in range(len(sizes)))
-        shape, (_, weights, *merged) = merged_axes(sizes, [model, weights, *strides, *(t.strides for t in totals)])
+        shape, (_, weights, *merged) = merged_axes(sizes, [model, weights, *strides, *folding.strides])
         reduced = tuple(axis for axis, step in enumerate(merged[-1]) if not step)
         if not reduced:  # each result has one element, or none
             reduced, shape, weights = (len(shape),), (*shape, 0 if is_empty else 1), (*weights, 1)
@@ -100,11 +103,11 @@ class _Space(NamedTuple):
 
 
 def _add_pass(
-    sequence: LaunchSequence, work: Elementwise, axes: Shape, totals: Sequence[Total], count: int, *, is_first: bool
-) -> tuple[Elementwise, Shape, list[Total]] | None:
+    sequence: LaunchSequence, work: Elementwise, folding: Folding, count: int, *, is_first: bool
+) -> tuple[Elementwise, Folding] | None:
     """Add one launch, and return what remains to be reduced, if anything does."""
-    reducers = tuple(total.reducer for total in totals)
-    space = _Space.of(work, axes, totals, locates=is_first and not all(reducer.fold for reducer in reducers))
+    reducers, totals = folding.reducers, folding.totals
+    space = _Space.of(work, folding, locates=is_first and not all(reducer.fold for reducer in reducers))
     least = _FOLDED_AT_ONCE if work.stores else _FOLDED_IN_A_LOOP
     tile = tile_for_reducing(space.shape, space.strides, space.axes, _room(work, reducers), least)
     grid = [max(cdiv(size, step), 1) for size, step in zip(space.shape, tile, strict=True)]
@@ -116,22 +119,26 @@ def _add_pass(
     piece = tuple(1 if axis in space.axes else size for axis, size in enumerate(tile))
 
     is_last = all(grid[axis] == 1 for axis in space.axes)
-    totals = [total._replace(strides=steps) for total, steps in zip(totals, space.totals, strict=True)]
     if is_last:
-        outs = [Viewed(total.tensor, shape, total.strides, piece) for total in totals]
+        outs = [Viewed(total, shape, steps, piece) for total, steps in zip(totals, space.totals, strict=True)]
     else:
-        device = totals[0].tensor.example._geometry.device
+        device = totals[0].example._geometry.device
         dense = [dense_like(device, dtype, shape, None) for reducer in reducers for dtype in reducer.partial_types]
         outs = [Viewed(sequence.allocated(each), shape, each.strides, piece) for each in dense]
     stores, inputs = _viewed(work, space.shape, space.strides, tile)
     repeats = tuple(tuple(step == 0 for step in x.strides) for x in inputs)
-    fold = Fold(reducers, tile, space.axes, looped, repeats, is_first, is_last)
+    fold = Fold(reducers, tile, space.axes, looped, repeats, is_first, is_last, folding.ending if is_last else None)
     numbers = [trips, float(count), *(space.shape[axis] for axis in space.axes), *space.weights]
     kinds = (*(kind for kind, _ in work.scalars), *map(type, numbers))
     chosen = spread(fold_tiles, work.name, len(stores) + len(outs), len(inputs), kinds)
     scalars = (*(scalar for _, scalar in work.scalars), *numbers)
     sequence.launch(chosen, *stores, *outs, *inputs, *scalars, work.function, work.constants, work.wiring, fold)
-    return None if is_last else (Elementwise("combine", shape, (), [out.tensor for out in outs]), space.axes, totals)
+    if is_last:
+        return None
+    combining = Elementwise("combine", shape, (), [out.tensor for out in outs])
+    if folding.ending:
+        combining = combining._replace(scalars=work.scalars, function=work.function, constants=work.constants)
+    return combining, folding._replace(axes=space.axes, strides=space.totals)
 
 
 def _room(work: Elementwise, reducers: Sequence[Reducer]) -> int:

@@ -6,7 +6,8 @@ their own, so a result's tile shows which shapes broadcast into it. A reduction'
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import re
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from tilewright import dtypes
@@ -21,11 +22,12 @@ from tilewright.ir.ops.tiles import Arange, BlockIndex, Combining, Dot, Permute,
 from tilewright.ir.ops.values import Bitcast
 from tilewright.ir.rewrite import needed
 from tilewright.language import composite, conversions, operands, trace
-from tilewright.language.tile import PythonInt, Tile
+from tilewright.language.tile import Tile
 from tilewright.tensor_ops.fusing.inlining import ADVICE, Kind, Watcher, as_python_number, called_natively, inline
 from tilewright.tensor_ops.fusing.reducers import Reducer
 
 _NOT_ELEMENTWISE = (Arange, BlockIndex, Combining, Dot, Load, Permute, Slice, Take)
+_REDUCE_IT = ", or reduce it with .any() or .all()"  # advice for a condition, which here would still be a tensor
 
 
 class Operand(NamedTuple):
@@ -58,11 +60,11 @@ class Survey(NamedTuple):
     function: Any
     operands: tuple[Operand, ...]
     results: tuple[Expression, ...]
-    reductions: tuple[Reduction, ...] = ()
+    reductions: Mapping[int, Reduction] = {}  # by their terms
     constants: tuple[Any, ...] = ()
     keywords: tuple[str, ...] = ()
     returns_tuple: bool = False
-    conversions: tuple[tuple[int, DType], ...] = ()  # each Python int, with a type that must hold it
+    narrowed: tuple[tuple[Any, DType], ...] = ()  # the formula of each Python int, with a type that must hold it
     guards: Sequence[Guard] = ()
 
     def is_current(self) -> bool:
@@ -75,10 +77,17 @@ def survey(function: Any, given: Sequence[Operand], constants: tuple[Any, ...], 
     try:
         built = build_program(Request(_surveying, parameters, rank=1, threads=(), ordered=False, floats=float32))
     except CompileError as error:
-        if error.location and error.location.function == _surveying.__name__:
-            error.location = None
+        _reword(error)
         raise
     return surveyor.found._replace(guards=[guard for guard in built.guards if not _is_ours(guard)])
+
+
+def _reword(error: CompileError) -> None:
+    """Keep the small tiles, and the kernel that traces them, out of an error."""
+    if error.location and error.location.function == _surveying.__name__:
+        error.location = None
+    error.message = re.sub(r"tile of shape \([\d, ]*\)", "tensor", error.message)
+    error.advice = error.advice.replace("a tw.In parameter", "an argument").replace(_REDUCE_IT, "")
 
 
 def _surveying(surveyor: _Surveyor, constants: tuple[Any, ...]) -> None:
@@ -109,12 +118,12 @@ class _Surveyor:
         returned = inline(asked.function, self._terms.copy(), asked.keywords, Watcher(self._on_reduction))
         results = [_as_result(x) for x in (returned if isinstance(returned, tuple) and returned else (returned,))]
         self._refuse_what_cannot_be_fused()
-        integers = ((i, x) for i, x in enumerate(self._terms) if isinstance(x, PythonInt))
+        reductions = (Reduction(r, self._describe(x), axis, keepdims) for r, x, axis, keepdims, _ in self._reductions)
         self.found = asked._replace(
             results=tuple(map(self._describe, results)),
-            reductions=tuple(Reduction(r, self._describe(x), axis, keep) for r, x, axis, keep, _ in self._reductions),
+            reductions=dict(enumerate(reductions, len(asked.operands))),
             returns_tuple=isinstance(returned, tuple),
-            conversions=tuple((i, dtype) for i, x in integers for dtype in x.converted_to),
+            narrowed=tuple(trace.current().narrowed),
         )
         builder.region.ops.clear()  # nothing defines the stand-ins
 
@@ -127,7 +136,7 @@ class _Surveyor:
             self._founders.setdefault(family, len(self._terms))
             shape = (2, *[1] * list(self._founders).index(family))
         leaves = (Value(leaf, shape) for leaf, _ in composite.leaf_layout(operand.dtype))
-        return as_python_number(operand.kind, composite.from_values(operand.dtype, shape, leaves))
+        return as_python_number(operand.kind, composite.from_values(operand.dtype, shape, leaves), len(self._terms))
 
     def _on_reduction(self, name: str, x: Tile, axis: Any, keepdims: Any) -> Tile:
         reducer = Reducer.of(name, x.dtype)
