@@ -139,5 +139,5 @@ def test_an_error_names_the_argument(cpu):
         copy(tw.partition(torch.zeros(2), 2), torch.zeros(2, device="meta"))
     with pytest.raises(TypeError, match="a size of the grid must be an integer"):
         copy.using(grid=1.5)
-    with pytest.raises(TypeError, match="`b` of ops.matmul: expected a tensor, not list"):
-        ops.matmul(torch.zeros(2), [1.0, 2.0])
+    with pytest.raises(TypeError, match="`b` of ops.matmul: expected a tensor, not str"):
+        ops.matmul(torch.zeros(2), "ab")

@@ -10,6 +10,7 @@ from typing import Any, Literal, NamedTuple, NoReturn, TypeVar
 
 import tilewright as tw
 from tilewright.ops.arrays import is_pytorch
+from tilewright.ops.host_data import beside_any_tensor
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -44,6 +45,7 @@ class Operator:
     # `batch(operator, size, is_batched, *arguments)` serves `vmap` in one call, or gives None. See `batching`.
     batch: Callable[..., Any] | None = None
     autocast: Autocast | None = None
+    takes_host_data: bool = False  # either of its two arrays may be a list or a NumPy array, if the other is a tensor
 
     def __post_init__(self) -> None:
         head, results = self.schema.split(" -> ")
@@ -61,6 +63,8 @@ class Operator:
         """Run on arrays that are not all PyTorch's. Other libraries' are imported."""
         for x in args[: self.tensor_count]:
             if type(x) is not tw.Tensor and x is not None:
+                if self.takes_host_data and (uploaded := beside_any_tensor(*args[:2])):
+                    return self.call(*uploaded, *args[2:])
                 tensors = map(self._admit, self.parameters, args[: self.tensor_count])
                 return self.run(*tensors, *args[self.tensor_count :])
         return self.run(*args)

@@ -18,6 +18,7 @@ from tilewright.launch.tapes import taped
 from tilewright.ops.autocast import cast, devices_of
 from tilewright.ops.autograd import differentiable
 from tilewright.ops.declaration import Operator
+from tilewright.ops.host_data import beside_pytorch
 from tilewright.ops.memo import new_memo
 from tilewright.ops.registration import register
 
@@ -89,6 +90,8 @@ def _call_on_others(operator: Operator, dispatch: Callable[..., Any], *args: Any
         if not is_absent and not isinstance(args[i], torch.Tensor):
             if not torch.compiler.is_dynamo_compiling():
                 return operator.call_on_arrays(*args)
+            if operator.takes_host_data and (uploaded := beside_pytorch(*args[:2])):
+                return operator.call(*uploaded, *args[2:])
             from tilewright.ops.graph_break import outside_the_graph  # only now, since it imports Dynamo
 
             return outside_the_graph(operator.call_on_arrays, *args)

@@ -1,58 +1,53 @@
-"""Restates a complex product as one real product, with as many multiply-adds, whose operands can be fetched ahead.
+"""Restates a complex product as one real product, with as many multiply-adds, whose operands are read where they lie.
 
-A row of `a`, read as real numbers, is (re, im, re, im, ...), and so is a row of the result. The real parts multiply the
-rows of `b`, and the imaginary parts those of `i * b`, so the right operand is a new matrix with both rows for each.
+The left operand has a row for each part of each of its rows, and the right one a column for each part of each column.
+Each 2 by 2 block of their product then holds the four real products that make up one complex element.
 """
 
 from __future__ import annotations
 
-from tilewright.dtypes import DType
+from typing import Any
+
+from tilewright.dtypes import DType, float64
 from tilewright.language.arithmetic import where
-from tilewright.language.views import In, Out
-from tilewright.launch.decorators import kernel
-from tilewright.tensor_ops.copying import assign
 from tilewright.tensor_ops.creation import arange
-from tilewright.tensor_ops.gemm import Problem
-from tilewright.tensors.tensor import Tensor, allocate
-
-_MIN_SIDE = 64  # below this, writing the new matrix costs about what it saves
-_PIECE = (16, 2, 64, 2)
+from tilewright.tensor_ops.factors import restrided
+from tilewright.tensors.geometry import Geometry
 
 
-def pays(problem: Problem) -> bool:
-    return min(problem.m, problem.n, problem.k) >= _MIN_SIDE
+def contiguous_axis(matrix: Geometry) -> int | None:
+    """Which of the last two axes can be read as real numbers, if either."""
+    return next((axis for axis in (-1, -2) if matrix.strides[axis] == 1), None)
 
 
-def as_real_problem(problem: Problem, dtype: DType) -> Problem:
-    """The real product whose result has the bytes of the complex one's, which is of type `dtype`."""
-    real, m, n, k = dtype.fields[0].dtype, problem.m, problem.n, problem.k
-    a, b = _without_repeats(problem.a), _without_repeats(problem.b)
-    if a.dtype is not dtype or not a.can_reinterpret(real):
-        a = _row_major_copy(a, dtype)
-    if b.dtype is not dtype:
-        b = _row_major_copy(b, dtype)
-    batch = b.shape[:-2]
-    rows = allocate((*batch, k, 2, n, 2), real, b._geometry.device)
-    _write_row_pairs(rows.partition((1,) * len(batch) + _PIECE), b[..., None, :, None].reinterpret(real))
-    right = rows.reshape(*batch, 2 * k, 2 * n)
-    return Problem(a.reinterpret(real), right, problem.batch, m, 2 * n, 2 * k, (*problem.batch, m, 2 * n))
+def as_real(x: Geometry, axis: int) -> Geometry:
+    """The same memory as real numbers, with this one of the last two axes twice as long, and moved to the end."""
+    order = [*range(len(x.shape) - 2), -3 - axis]
+    shape, strides = [x.shape[i] for i in order], [2 * x.strides[i] for i in order]
+    return restrided(x, [*shape, 2 * x.shape[axis]], [*strides, 1], x.dtype.fields[0].dtype)
 
 
-def _without_repeats(x: Tensor) -> Tensor:
-    """Shorten each batch axis that only repeats a matrix to a length of 1, which serves the whole batch."""
-    return x[tuple(slice(None if stride else 1) for stride in x.strides[:-2])]
+def _rows_apart(dtype: DType) -> int:
+    """How far apart the two parts of a row must lie for one thread to hold both: float64 uses `mma.sync`."""
+    return 8 if dtype is float64 else 1
 
 
-def _row_major_copy(x: Tensor, dtype: DType) -> Tensor:
-    copy = allocate(x.shape, dtype, x._geometry.device)
-    assign(copy, x)
-    return copy
+def left_factor(tile: Any, along_k: bool) -> Any:
+    """From a tile of `as_real`, which is (m, 2k) or (k, 2m), make the matrix (2m, k)."""
+    apart = _rows_apart(tile.dtype)
+    if along_k:
+        return tile.reshape(-1, apart, tile.shape[1] // 2, 2).permute(0, 3, 1, 2).reshape(2 * tile.shape[0], -1)
+    return tile.reshape(tile.shape[0], -1, apart, 2).permute(1, 3, 2, 0).reshape(-1, tile.shape[0])
 
 
-@kernel
-def _write_row_pairs(out: Out, b: In) -> None:
-    """The last four axes are the row, whether it is multiplied by i, the column, and the part."""
-    parts, is_first = b.load_like(out), arange(2) == 0
-    swapped = parts[..., ::-1]
-    times_i = where(is_first, -swapped, swapped)
-    out.store(where(is_first[:, None, None], parts, times_i))
+def right_factor(tile: Any, along_k: bool) -> Any:
+    """From a tile that is (n, 2k) or (k, 2n), make the matrix (k, 2n)."""
+    return tile.reshape(tile.shape[0], -1, 2).permute(1, 0, 2).reshape(-1, 2 * tile.shape[0]) if along_k else tile
+
+
+def combined(blocks: Any) -> Any:
+    """From the product (2m, 2n) of those two, make the complex product as real numbers, (m, 2n)."""
+    rows, columns = blocks.shape
+    parts = blocks.reshape(-1, 2, _rows_apart(blocks.dtype), columns // 2, 2)
+    by_real, by_imaginary = parts[:, 0], parts[:, 1][..., ::-1]
+    return (by_real + where(arange(2) == 0, -by_imaginary, by_imaginary)).reshape(rows // 2, columns)

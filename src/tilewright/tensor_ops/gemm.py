@@ -21,9 +21,9 @@ from tilewright.launch.signature import Const
 from tilewright.launch.targets import target_info
 from tilewright.tensor_ops.creation import zeros
 from tilewright.tensor_ops.gemm_costs import LINE_BYTES, Operand, Workload
-from tilewright.tensor_ops.gemm_tiles import Gpu, choose
+from tilewright.tensor_ops.gemm_tiles import Choice, Gpu, choose
 from tilewright.tensors.foreign import partition
-from tilewright.tensors.geometry import Shape
+from tilewright.tensors.geometry import Geometry, Shape
 from tilewright.tensors.tensor import Tensor
 
 Array = Any
@@ -126,24 +126,31 @@ class Gemm(NamedTuple):
         kernel(partition(c, piece), a, b, *constants)
 
 
-def prepare_gemm(problem: Problem, dtype: DType, *, chunk: int | None = None, parts: int | None = None) -> Gemm:
+def prepare_gemm(
+    problem: Problem, dtype: DType, *, chunk: int | None = None, parts: int | None = None, realigns: bool = True
+) -> Gemm:
     """The product is computed in `dtype`. See `mainloop` for `chunk`.
 
-    `parts` blocks share each sum of the last wave; by default, as many as pay.
+    `parts` blocks share each sum of the last wave; by default, as many as pay. Unless it `realigns` them, an operand
+    is copied only if it is contiguous along neither axis. The problem may hold geometries in place of arrays.
     """
-    a, b, batch, m, n, k, _ = problem
-    info = target_info(str(a.device))
+    choice, copies = choose_for(problem, dtype, 2 if chunk else 1, parts, realigns)
+    kernel, piece = _hinted(choice.parts, choice.stages, choice.cluster), (1,) * len(problem.batch) + choice.tile[:2]
+    return Gemm(kernel, piece, (choice.tile.k, accumulator(dtype), chunk), copies)
+
+
+def choose_for(
+    problem: Problem, dtype: DType, sums: int, parts: int | None, realigns: bool, k_axes: Shape = (-1, -2)
+) -> tuple[Choice, tuple[bool | None, bool | None]]:
+    """Choose the tiles, and the `copies` of a `Gemm`. `k_axes` says which axis of each operand is K."""
+    a, b, _, m, n, k, _ = problem
+    info = target_info(a.device if isinstance(a, Geometry) else str(a.device))
     # Choosing takes long, so lengths that no tile tells apart share a choice.
     m, k = (length if length < _ROUNDED_FROM else -(-length // step) * step for length, step in ((m, 16), (k, 64)))
-    work = Workload(problem.batches, m, n, k, dtype.size, _operand(a, -1, m * k), _operand(b, -2, k * n))
-    gpu = Gpu(info["multiprocessors"], info["shared_bytes"], info["wgmma"])
-    choice = choose(work, dtype, gpu, 2 if chunk else 1, parts)
-    return Gemm(
-        _hinted(choice.parts, choice.stages, choice.cluster),
-        (1,) * len(batch) + choice.tile[:2],
-        (choice.tile.k, accumulator(dtype), chunk),
-        (not work.a.along_k if choice.copies[0] else None, work.b.along_k if choice.copies[1] else None),
-    )
+    operands = _operand(a, k_axes[0], m * k, realigns), _operand(b, k_axes[1], k * n, realigns)
+    work = Workload(problem.batches, m, n, k, dtype.size, *operands)
+    choice = choose(work, dtype, Gpu(info["multiprocessors"], info["shared_bytes"], info["wgmma"]), sums, parts)
+    return choice, (not work.a.along_k if choice.copies[0] else None, work.b.along_k if choice.copies[1] else None)
 
 
 @functools.lru_cache(256)
@@ -151,14 +158,15 @@ def _hinted(parts: int | None, stages: int | None, cluster: int | None) -> Kerne
     return _gemm.using(split=parts, stages=stages, cluster=cluster)
 
 
-def _operand(x: Array, k_axis: int, matrix_elements: int) -> Operand:
+def _operand(x: Array, k_axis: int, matrix_elements: int, realigns: bool) -> Operand:
     """The start of `x` is taken to be aligned. If it is not, the product is only slower."""
-    strides, itemsize = (x.strides, x.dtype.size) if isinstance(x, Tensor) else (x.stride(), x.element_size())
+    is_ours = isinstance(x, Tensor | Geometry)
+    strides, itemsize = (x.strides, x.dtype.size) if is_ours else (x.stride(), x.element_size())
     *batch, rows, columns = shape = x.shape
     inner = -2 if (rows == 1, abs(strides[-2])) < (columns == 1, abs(strides[-1])) else -1
     others = [strides[axis] * itemsize for axis in range(-len(shape), 0) if axis != inner and shape[axis] > 1]
     alignment = math.gcd(LINE_BYTES, *others) if strides[inner] == 1 else 0
-    return Operand(inner == k_axis, alignment, math.prod(batch) * matrix_elements * itemsize)
+    return Operand(inner == k_axis, alignment, math.prod(batch) * matrix_elements * itemsize, realigns or not alignment)
 
 
 def _with_aligned_rows(x: Array, allocate: Allocate, *, transposed: bool) -> Array:

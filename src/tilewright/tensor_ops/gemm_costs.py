@@ -52,6 +52,7 @@ class Operand(NamedTuple):
     along_k: bool  # whether it is contiguous along K
     alignment: int  # in bytes, of its rows' starts, up to a line; 0 if it is contiguous along neither axis
     nbytes: int
+    may_copy: bool = True
 
 
 class Workload(NamedTuple):

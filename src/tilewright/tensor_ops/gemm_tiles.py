@@ -12,7 +12,7 @@ from tilewright.tensor_ops import gemm_costs
 from tilewright.tensor_ops.gemm_costs import LINE_BYTES, VECTOR_BYTES, Machine, Operand, Sharing, Tile, Workload
 
 _SIDES = (16, 32, 64, 128, 256)  # to which a tile shrinks for a small result
-_MOST_PARTS = 24
+MOST_PARTS = 24
 _SUM_BYTES = 128 * 1024  # of registers
 _LARGE_SHARED_BYTES = 200 * 1024
 
@@ -124,7 +124,7 @@ def _suits_square_clusters(work: Workload, machine: Machine, tile: Tile, parts: 
 
 
 def _may_copy(operand: Operand) -> tuple[bool, ...]:
-    return (False, True) if operand.alignment < VECTOR_BYTES else (False,)
+    return (False, True) if operand.may_copy and operand.alignment < VECTOR_BYTES else (False,)
 
 
 def _aligned(operand: Operand) -> Operand:
@@ -135,7 +135,7 @@ def _parts_to_try(work: Workload, machine: Machine, tile: Tile) -> list[int]:
     """As many as fill the last wave, or fewer; and if it is over half full, as many as fill two or three."""
     rows, columns = gemm_costs.count_pieces(work, tile)
     remaining = (work.batches * rows * columns - 1) % machine.multiprocessors + 1
-    filling = min(machine.multiprocessors // remaining, _MOST_PARTS)
+    filling = min(machine.multiprocessors // remaining, MOST_PARTS)
     counts = [filling, -(-filling // 2), -(-filling // 4)]
     if filling == 1 and work.batches * rows * columns < 2 * machine.multiprocessors:
         counts = [waves * machine.multiprocessors // remaining for waves in (2, 3)]

@@ -3,16 +3,25 @@
 from __future__ import annotations
 
 import contextlib
-from typing import Any
+import functools
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from tilewright import dtypes
 from tilewright.dtypes import DType
-from tilewright.runtime.device import Device
-from tilewright.tensor_ops import complex_matmul, gemm
-from tilewright.tensor_ops.gemm import Problem
+from tilewright.tensor_ops.copying import assign
+from tilewright.tensor_ops.factors import Factor, Label, Space
 from tilewright.tensor_ops.mapping import as_operand, common_device
-from tilewright.tensors.geometry import row_major_strides
+from tilewright.tensor_ops.pairwise import Pair, Step, plan_pair, product_type
+from tilewright.tensors.geometry import Geometry, Shape, row_major_strides
 from tilewright.tensors.tensor import Tensor, allocate
+
+
+class Product(NamedTuple):
+    shape: Shape  # of the result, which is row-major
+    dtype: DType
+    step: Step | None  # None if there is nothing to multiply
 
 
 def matmul(a: Any, b: Any) -> Any:
@@ -23,28 +32,55 @@ def matmul(a: Any, b: Any) -> Any:
         return NotImplemented
     if not getattr(a, "ndim", 0) or not getattr(b, "ndim", 0):
         raise ValueError("`@` needs tensors with at least one axis; use `*` to scale")
+    device = common_device([a, b])
+    shape, dtype, step = _cached_plan(a._geometry, b._geometry)
+    if step is None:
+        return allocate(shape, dtype, device)
+    return step.run(a, b, allocate_like, assign)._view(shape, row_major_strides(shape))
+
+
+def allocate_like(like: Tensor, shape: Shape, dtype: DType | None = None) -> Tensor:
+    return allocate(shape, dtype or like.dtype, like._geometry.device)
+
+
+def plan_matmul(a: Geometry, b: Geometry, parts: int | None = None) -> Product:
+    """See `prepare_gemm` for `parts`."""
     dtype = dtypes.require_numeric(dtypes.promote(a.dtype, b.dtype))
-    problem, device = _problem(a, b), common_device([a, b])
-    if dtype.kind == "complex" and complex_matmul.pays(problem):
-        real = complex_matmul.as_real_problem(problem, dtype)
-        return _multiply(real, real.a.dtype, device).reinterpret(dtype)
-    return _multiply(problem, dtype, device)
+    batch = _batch_of(a.shape, b.shape)
+    of_a: list[Label] = [*range(2 - len(a.shape), 0), *"mk"[-len(a.shape) :]]
+    of_b: list[Label] = [*range(2 - len(b.shape), 0), *"kn"[: len(b.shape)]]
+    lengths: dict[Label, int] = dict(enumerate(batch, -len(batch)))
+    for labels, x in ((of_a, a), (of_b, b)):
+        lengths = dict(zip(labels, x.shape, strict=True)) | lengths
+    kept = [*range(-len(batch), 0), *(label for label in "mn" if label in lengths)]
+    shape = tuple(lengths[label] for label in kept)
+    if 0 in lengths.values():
+        return Product(shape, product_type(dtype), None)
 
+    def may_copy(x: Geometry) -> bool:
+        return dtype.kind == "complex" and (x.dtype is not dtype or 1 not in x.strides[-2:])
 
-def _multiply(problem: Problem, dtype: DType, device: Device) -> Tensor:
-    result_type = dtype if dtype.is_float else dtypes.accumulator(dtype)
-    c = allocate((*problem.batch, problem.m, problem.n), result_type, device)
-    gemm.prepare_gemm(problem, dtype).launch(
-        c, problem.a, problem.b, lambda like, shape: allocate(shape, like.dtype, device)
+    pair = Pair(
+        Factor.of(a, of_a),
+        Factor.of(b, of_b),
+        Space(lengths, a.device),
+        tuple(label for label in kept if lengths[label] > 1),
+        ("k",) if lengths["k"] > 1 else (),
+        dtype,
+        is_row_major=True,
+        may_copy=(may_copy(a), may_copy(b)),
     )
-    return c._view(problem.result_shape, row_major_strides(problem.result_shape))
+    return Product(shape, product_type(dtype), plan_pair(pair, parts))
 
 
-def _problem(a: Tensor, b: Tensor) -> Problem:
-    if a.shape[-1] == b.shape[0 if b.ndim == 1 else -2]:
-        with contextlib.suppress(ValueError):  # from batches that do not broadcast
-            return Problem.of(a, b)
-    raise ValueError(f"tensors of shapes {a.shape} and {b.shape} do not multiply")
+_cached_plan = functools.lru_cache(1024)(plan_matmul)
+
+
+def _batch_of(a: Shape, b: Shape) -> Shape:
+    if a[-1] == b[0 if len(b) == 1 else -2]:
+        with contextlib.suppress(ValueError):
+            return np.broadcast_shapes(a[:-2], b[:-2])
+    raise ValueError(f"tensors of shapes {a} and {b} do not multiply")
 
 
 def matmul_in_place(target: Tensor, other: Any) -> Any:

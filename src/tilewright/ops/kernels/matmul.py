@@ -6,13 +6,18 @@ import itertools
 from collections.abc import Callable
 
 import tilewright as tw
-from tilewright.ops import arrays
-from tilewright.ops.arrays import Array, as_rows, dtype_of, empty, reshaped, strides_of, swapped, wide
+from tilewright.dtypes import promote, require_numeric
+from tilewright.ops.arrays import Array, as_rows, dtype_of, empty, is_pytorch, reshaped, strides_of, swapped, wide
+from tilewright.ops.kernels.copy import copy
 from tilewright.ops.kernels.sizes import rows_within, tile_size
 from tilewright.ops.memo import remembered
+from tilewright.runtime.devices import get_device
 from tilewright.tensor_ops import gemm
 from tilewright.tensor_ops.gemm import Problem
 from tilewright.tensor_ops.gemm_costs import VECTOR_BYTES
+from tilewright.tensor_ops.matmul import plan_matmul
+from tilewright.tensor_ops.pairwise import product_type
+from tilewright.tensors.geometry import geometry
 
 _CHUNK_STEPS = 8
 _GEMV_ELEMENTS = 2048  # of a tile
@@ -57,8 +62,12 @@ def _launch_gemv(problem: Problem, matrix: Array, vector: Array) -> Array:
     return y
 
 
+def result_type(a: Array, b: Array) -> tw.DType:
+    return product_type(require_numeric(promote(dtype_of(a), dtype_of(b))))
+
+
 def check_matmul(a: Array, b: Array, split_k: int | None) -> None:
-    arrays.require_floats(a=a, b=b)
+    result_type(a, b)
     if not (a.ndim and b.ndim) or a.shape[-1] != b.shape[0 if b.ndim == 1 else -2]:
         raise ValueError(f"tensors of shapes {tuple(a.shape)} and {tuple(b.shape)} do not multiply")
     if split_k is not None and not split_k >= 1:
@@ -71,6 +80,8 @@ def check_matmul(a: Array, b: Array, split_k: int | None) -> None:
 def _route(a: Array, b: Array, split_k: int | None) -> Callable[[Array, Array], Array]:
     """Check the arguments, and return the function that multiplies any like them."""
     check_matmul(a, b, split_k)
+    if dtype_of(a) is not dtype_of(b) or not dtype_of(a).is_float:
+        return _as_the_operator(a, b, split_k)
     if a.ndim > 2 and b.ndim == 2 and _has_even_rows(a):  # one tall product wastes fewer rows than many short ones
         folded, shape = _route(as_rows(a), b, split_k), (*a.shape[:-1], b.shape[1])
         return lambda a, b: folded(as_rows(a), b).reshape(*shape)
@@ -89,6 +100,19 @@ def _route(a: Array, b: Array, split_k: int | None) -> Callable[[Array, Array], 
         return directly(problem.a, problem.b).reshape(problem.result_shape)
 
     return directly if a.ndim == b.ndim > 1 else through_views
+
+
+def _as_the_operator(a: Array, b: Array, split_k: int | None) -> Callable[[Array, Array], Array]:
+    """All but floats of one type take the plan of `@`."""
+    described = (geometry(get_device(x.device), dtype_of(x), tuple(x.shape), strides_of(x), 0, False) for x in (a, b))
+    shape, dtype, step = plan_matmul(*described, parts=split_k)
+
+    def multiply(a: Array, b: Array) -> Array:
+        if any(is_pytorch(x) and x.is_conj() for x in (a, b)):
+            return matmul(*(x.resolve_conj() if is_pytorch(x) else x for x in (a, b)), split_k=split_k)
+        return empty(a, shape, dtype, zeroed=True) if step is None else step.run(a, b, empty, copy).reshape(shape)
+
+    return multiply
 
 
 def _has_even_rows(x: Array) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import sys
 from collections.abc import Sequence
 from itertools import zip_longest
 from typing import Any
@@ -26,7 +27,8 @@ def _check(a: Array, b: Array, split_k: int | None) -> None:
 
 def _allocate(a: Array, b: Array, split_k: int | None) -> Array:
     batch = (right if left == 1 else left for left, right in _batches(a, b))
-    return a.new_empty((*batch, *a.shape[-2:-1], *(b.shape[-1:] if b.ndim > 1 else ())))
+    dtype = getattr(sys.modules["torch"], kernels.result_type(a, b).name)
+    return a.new_empty((*batch, *a.shape[-2:-1], *(b.shape[-1:] if b.ndim > 1 else ())), dtype=dtype)
 
 
 def _batch(operator: Operator, size: int, is_batched: Sequence[bool], a: Array, b: Array, split_k: int | None) -> Array:
@@ -51,6 +53,12 @@ def _keep_operands(ctx: Any, c: Array, a: Array, b: Array, *unused: Any) -> tupl
     needs = ctx.needs_input_grad
     ctx.layouts = a.shape, a.stride(), b.shape, b.stride()
     return a if needs[1] else None, b if needs[0] else None
+
+
+def _keep_for_matmul(ctx: Any, c: Array, a: Array, b: Array, split_k: int | None) -> tuple[Array, ...]:
+    if c.is_complex():
+        ctx.are_complex = a.is_complex(), b.is_complex()
+    return _keep_operands(ctx, c, a, b)
 
 
 def _summed_product(left: Array, right: Array, shape: Sequence[int], transposed: bool) -> Array:
@@ -78,6 +86,14 @@ def _summed_product(left: Array, right: Array, shape: Sequence[int], transposed:
 
 
 def _backward(ctx: Any, grad: Array, a: Array, b: Array, split_k: int | None) -> tuple[Array, ...]:
+    """Autograd casts each gradient to its input's type, but would not drop an imaginary part."""
+    if not grad.is_complex():
+        return _gradients(ctx, grad, a, b)
+    gradients = _gradients(ctx, grad, *(x if x is None else x.conj_physical() for x in (a, b)))
+    return tuple(x if x is None or keeps else x.real for x, keeps in zip(gradients, ctx.are_complex, strict=False))
+
+
+def _gradients(ctx: Any, grad: Array, a: Array, b: Array) -> tuple[Array, ...]:
     a_shape, a_strides, b_shape, b_strides = ctx.layouts
     a_transposed, b_transposed = _is_transposed(a_strides), _is_transposed(b_strides)
     if len(a_shape) == len(b_shape) == 2 and not a_transposed:  # the usual cases, with the fewest views
@@ -105,17 +121,18 @@ _MATMUL = declare(
     kernels.matmul,
     _allocate,
     _check,
-    keep=_keep_operands,
+    keep=_keep_for_matmul,
     backward=_backward,
     linear_in=(0, 1),
     batch=_batch,
     autocast=Autocast("narrow", 2),
+    takes_host_data=True,
 )
 
 
 @public
 def matmul(a: Array, b: Array, *, split_k: int | None = None) -> Array:
-    """`a @ b`, with NumPy's rules for vectors and batches. `split_k` blocks share each sum of the last wave."""
+    """`a @ b`, of any types that `@` takes. `split_k` blocks share each sum of the last wave."""
     return _MATMUL.call(a, b, split_k)
 
 
