@@ -19,6 +19,7 @@ from tilewright.launch import simulated
 from tilewright.launch.dispatcher import Dispatcher
 from tilewright.launch.runner import Passed
 from tilewright.ops.memo import MEMOS
+from tilewright.tensor_ops import contraction, matmul
 
 ROOT = Path(__file__).parent.parent
 HAS_NVRTC = sys.platform == "linux"
@@ -196,6 +197,7 @@ def forget_choices():
     """Tests put other devices and targets behind one name, which the library and PyTorch's tensors know them by."""
     for memo in MEMOS:
         memo.clear()
+    contraction._plan.cache_clear(), matmul._cached_plan.cache_clear()
     while _DISPATCHERS_OF_PYTORCH:
         dispatcher = _DISPATCHERS_OF_PYTORCH.pop()
         dispatcher._plans.clear(), dispatcher._families.clear()

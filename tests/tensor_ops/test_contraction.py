@@ -6,16 +6,10 @@ from stand_in_gpu import stand_in_gpu
 from support import output_of
 
 import tilewright as tw
-from tilewright.tensor_ops import contraction, dots, gemm_variants, matmul, pairwise
+from tilewright.tensor_ops import dots, gemm_variants, pairwise
 from tilewright.tensors import tensor
 
 TYPES = [np.float32, np.float64, np.complex64, np.complex128, np.float16, np.int8, np.int64, np.bool_]
-
-
-@pytest.fixture(autouse=True)
-def _no_plan_outlives_its_test():
-    yield
-    contraction._plan.cache_clear(), matmul._cached_plan.cache_clear()
 
 
 @pytest.fixture
