@@ -114,3 +114,19 @@ def test_large_top_k(gpu, shape, k):
     order = stable_order(data, descending=True)[:, :k]
     assert_same_bits(places, order)
     assert_same_bits(values, np.take_along_axis(data, order, 1))
+
+
+@pytest.mark.parametrize("equal_nan", [True, False])
+def test_unique_gives_what_numpy_does(real_device, equal_nan):
+    data = awkward((9, 7), tw.float32)
+    options = {"return_index": True, "return_inverse": True, "return_counts": True, "equal_nan": equal_nan}
+    for found, expected in zip(tw.unique(tw.tensor(data), **options), np.unique(data, **options), strict=True):
+        np.testing.assert_array_equal(found.numpy(), expected, strict=True)
+
+
+def test_unique_of_complex_numbers_of_one_and_of_none(real_device):
+    data = np.array([2 + 1j, complex(0, np.nan), 1 + 3j, 2 - 1j, 2 + 1j, complex(np.nan, 0), 1 + 3j], np.complex64)
+    values, counts = tw.unique(tw.tensor(data), return_counts=True)
+    assert values[:3].tolist() == [1 + 3j, 2 - 1j, 2 + 1j] and counts.tolist() == [2, 1, 2, 2]
+    assert [y.tolist() for y in tw.unique(tw.tensor(True), True, True, True)] == [[True], [0], 0, [1]]
+    assert [y.shape for y in tw.unique(tw.zeros((0, 2)), True, True, True)] == [(0,), (0,), (0, 2), (0,)]
