@@ -277,6 +277,23 @@ def test_other_libraries_arrays(real_device):
     assert_same((tw.tensor(x), tw.tensor(v)), expected)
 
 
+def test_more_elements_than_32_bits_count(gpu):
+    x = tw.zeros(2**31 + 100, tw.int8)
+    x[2**31 + 7] = 3
+    _, place, total = tw.fuse(lambda x: (x + 1, (x + 1).argmax(), (x.astype(tw.int64) + 1).sum()))(
+        x, out=(x, *tensors((), (), dtype=tw.int64))
+    )
+    assert (place.item(), total.item(), x[-1].item()) == (2**31 + 7, 2**31 + 103, 1)
+
+
+def test_no_temporary_is_as_large_as_an_operand(nvrtc):
+    with stand_in_gpu():
+        x = tw.zeros((1 << 12, 1 << 12))
+        for reduce in (tw.var, lambda x: tw.var(x.reshape(-1, 64), 1), tw.fuse(lambda x: (x * x).sum(0))):
+            reduce(x)
+        assert tw.memory_stats()["reserved"] < 1.1 * 4 * x.size
+
+
 def test_explain_shows_each_kernel(nvrtc):
     text = descend.explain(*tensors((1 << 16,), (1 << 16,), (1 << 16,)), 0.5, target="sm_90a")
     assert "descend" in text and "combine" in text

@@ -75,8 +75,8 @@ class Fused(Helper):
             if key is not None and all(y.__class__ is Tensor for y in outs):
                 return self._run(key, operands, names, outs)
         with foreign.on_their_stream((*outs, *operands)):
-            operands, ours = _converted(operands, out)
-            results = self._run(tuple(map(_key_of, operands)), operands, names, ours)
+            converted, ours = _converted(operands, out)
+            results = self._run(tuple(map(_key_of, converted)), converted, names, ours)
         if out is None:
             return results
         return tuple(outs) if isinstance(results, tuple) else outs[0]
@@ -181,7 +181,9 @@ def _describe(x: Any, shapes: list[Any]) -> Operand:
 
 def _converted(operands: Sequence[Any], out: Any) -> tuple[list[Any], list[Tensor]]:
     """Make each operand a tensor, a number or a constant, and each `out` a tensor."""
-    given = [] if out is None else list(out) if isinstance(out, tuple | list) and out else [out]
+    given = [] if out is None else out if isinstance(out, tuple | list) else [out]
+    if out is not None and not given:
+        raise ValueError("`out` must have a tensor for each result, and has none")
     if refused := [y for y in given if not foreign.is_array(y)]:
         raise TypeError(f"`out` takes a tensor or a tuple of them, not {type(refused[0]).__name__}")
     outs = [y if isinstance(y, Tensor) else foreign.borrow(y) for y in given]

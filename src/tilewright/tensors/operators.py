@@ -6,8 +6,6 @@ import operator
 from collections.abc import Callable
 from typing import Any, Self
 
-import numpy as np
-
 from tilewright.axes import Axes
 from tilewright.tensors.base import TensorBase
 
@@ -221,31 +219,21 @@ class Arithmetic(TensorBase):
         """The position of the first NaN, or else of the first greatest element."""
         return self._reduce("argmax", axis, keepdims, of_numpy)
 
-    def var(self, axis: Axes = None, *, ddof: float = 0, keepdims: bool = False, **of_numpy: Any) -> Self:
+    def var(self, axis: Axes = None, *, ddof: float = 0, keepdims: bool = False) -> Self:
         """`tw.var` of this tensor."""
-        if of_numpy:
-            return self._for_numpy("var", of_numpy, axis=axis, ddof=ddof, keepdims=keepdims)
         return self._kernels.var(self, axis, ddof=ddof, keepdims=keepdims)
 
-    def std(self, axis: Axes = None, *, ddof: float = 0, keepdims: bool = False, **of_numpy: Any) -> Self:
+    def std(self, axis: Axes = None, *, ddof: float = 0, keepdims: bool = False) -> Self:
         """`tw.std` of this tensor."""
-        if of_numpy:
-            return self._for_numpy("std", of_numpy, axis=axis, ddof=ddof, keepdims=keepdims)
         return self._kernels.std(self, axis, ddof=ddof, keepdims=keepdims)
 
-    def cumsum(self, axis: int | None = None, **of_numpy: Any) -> Self:
+    def cumsum(self, axis: int | None = None) -> Self:
         """Running sums along `axis`, or of all elements in row-major order."""
-        return self._for_numpy("cumsum", of_numpy, axis=axis) if of_numpy else self._call("cumsum", self, axis)
+        return self._call("cumsum", self, axis)
 
-    def cumprod(self, axis: int | None = None, **of_numpy: Any) -> Self:
+    def cumprod(self, axis: int | None = None) -> Self:
         """Running products along `axis`, or of all elements in row-major order."""
-        return self._for_numpy("cumprod", of_numpy, axis=axis) if of_numpy else self._call("cumprod", self, axis)
-
-    def _for_numpy(self, name: str, of_numpy: dict[str, Any], **options: Any) -> Any:
-        """`np.var(tensor)` calls `tensor.var(dtype=…, out=…)`, and its caller expects NumPy's own types and options."""
-        if not {"dtype", "out"} <= of_numpy.keys():
-            raise TypeError(f"a tensor's {name} takes only {' and '.join(options)}, not {' or '.join(of_numpy)}")
-        return getattr(np.asarray(self), name)(**options, **of_numpy)
+        return self._call("cumprod", self, axis)
 
     def _reduce(self, name: str, axis: Axes, keepdims: bool, of_numpy: dict[str, Any]) -> Any:
         """`np.sum(tensor)` calls `tensor.sum(dtype=None, out=None)`, and its caller expects a NumPy value."""

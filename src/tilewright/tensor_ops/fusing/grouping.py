@@ -58,7 +58,7 @@ class Grouping:
     def _reducing_stages(self) -> list[Stage]:
         reductions = self._survey.reductions
         wanted = {term for result in self._survey.results for term in result.reads}
-        for term in reversed(reductions):
+        for term in sorted(reductions, reverse=True):
             if term in wanted:
                 wanted.update(reductions[term].operand.reads)
         stages: dict[Any, Stage] = {}

@@ -37,7 +37,7 @@ class Source(NamedTuple):
     """Where a kernel finds an operand or a reduction's result: among its tiles, its scalars or its constants."""
 
     kind: Kind
-    index: int = 0
+    number: int = 0
     dtype: DType | None = None  # of one that is unread
 
 
@@ -72,8 +72,8 @@ def evaluate(
             unread.extend(leaves := [builder.result(Cast(valid._value), leaf, valid.shape) for leaf, _ in layout])
             return composite.from_values(source.dtype, valid.shape, iter(leaves))
         if source.kind in ("tile", "constant"):
-            return (tiles if source.kind == "tile" else constants)[source.index]
-        return as_python_number(source.kind, scalars[source.index], source.index)
+            return (tiles if source.kind == "tile" else constants)[source.number]
+        return as_python_number(source.kind, scalars[source.number], source.number)
 
     def on_reduction(name: str, x: Tile, axis: Any, keepdims: Any) -> Tile:
         inputs.append(x)

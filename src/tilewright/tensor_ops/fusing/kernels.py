@@ -102,7 +102,7 @@ def fold_tiles(outs: Any, inputs: Any, scalars: Any, function: Any, constants: A
     totals = [x for r, state in zip(fold.reducers, states, strict=True) for x in _folded(r, state, fold, divisor)]
     if fold.ending is not None:
         finished = [x.astype(r.final) for r, x in zip(fold.reducers, totals, strict=True)]
-        totals = evaluate(function, constants, fold.ending, outs[-1].valid, finished, scalars)
+        totals = list(evaluate(function, constants, fold.ending, outs[-1].valid, finished, scalars))
     for y, total in zip(outs[stored:], totals, strict=True):
         y.store(total.astype(y.dtype))
 
