@@ -1,3 +1,5 @@
+import importlib
+
 import numpy as np
 import pytest
 from kernels import add, attention, matmul, softmax
@@ -72,3 +74,8 @@ def test_attention_reads_and_writes_nothing_around_its_tensors(every_target, cau
 
 def test_the_demo_checks_itself(real_device):
     assert output_of(ROOT / "examples" / "demo.py").count("matches NumPy") == 4
+
+
+@pytest.mark.parametrize("name", ["conjugate_gradients", "matrix_product_state"])
+def test_an_example_on_tensors_checks_itself(real_device, name, capsys):
+    assert importlib.import_module(name).main() and "matches NumPy" in capsys.readouterr().out
