@@ -25,6 +25,7 @@ from tilewright.tensor_ops.order import Order
 
 _DIGITS = 256  # a block has a thread for each
 _THREADS, _ITEMS = 256, 16
+_WINDOW = 8  # the blocks that are looked back at together, since many start in the time of one load
 _COUNTED_AT_ONCE, _COUNTING_BLOCKS = 8, 1056
 _OWN, _RUNNING = 1, 2  # in a published count's low bits: it is one block's, or that of all blocks up to it
 _LONGEST_IN_32_BITS = 2**30 - 2**16  # so that a count, with the last block's padding, leaves room for those bits
@@ -78,12 +79,16 @@ def _rank_in_warp(counts: Any, digit: Any) -> Any:
 
 def _look_back(progress: Any, b: Any, own: Any) -> Any:
     """How many elements with this thread's digit lie in the blocks before `b`."""
-    before = progress.dtype(0)
-    for other in range(b - 1, -1, -1):
-        while (seen := progress.load(other)) == 0:
-            pass
-        before += seen >> 2
-        if seen & _RUNNING:
+    before, is_done = progress.dtype(0), b == 0
+    for nearest in range(b - 1, -1, -_WINDOW):
+        window = [progress.load(nearest - i, mask=nearest >= i) for i in range(_WINDOW)]
+        for i, seen in enumerate(window):
+            if not is_done and nearest >= i:
+                while seen == 0:
+                    seen = progress.load(nearest - i)
+                before += seen >> 2
+                is_done = seen & _RUNNING != 0
+        if is_done:
             break
     progress.store(b, before + own << 2 | _RUNNING)
     return before
