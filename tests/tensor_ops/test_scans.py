@@ -1,9 +1,12 @@
 """`tw.cumsum` and `tw.cumprod` on tensors, against NumPy."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 
 import tilewright as tw
+from tilewright.tensor_ops import row_scan
 
 
 def integers(shape, dtype=np.int32):
@@ -35,6 +38,19 @@ def test_a_result_has_the_type_of_a_sum(real_device, dtype):
 def test_long_float32_sums_are_rounded_once(real_device):
     data = np.random.default_rng(0).random(300_000, np.float32)
     np.testing.assert_allclose(tw.cumsum(tw.tensor(data)).numpy(), data.cumsum(dtype=np.float64), 6.1e-8)
+
+
+@pytest.mark.parametrize("lead", [1, 70])
+def test_rows_whose_totals_fill_three_levels_of_the_tree(real_device, lead):
+    data = integers((2, 9000))
+    with mock.patch.multiple(row_scan, _TILE=8, _LEAD_BYTES=32 * lead):
+        np.testing.assert_array_equal(tw.cumsum(tw.tensor(data), 1).numpy(), data.cumsum(1))
+
+
+def test_a_long_row_is_lowered_without_a_race(device):
+    data = integers(8200)
+    with mock.patch.object(row_scan, "_LEAD_BYTES", 4 * 4096):
+        np.testing.assert_array_equal(tw.cumsum(tw.tensor(data)).numpy(), data.cumsum())
 
 
 def test_long_complex_products(real_device):

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import tilewright as tw
 from tilewright.ops.arrays import Array, as_rows, dtype_of, require, swapped
-from tilewright.tensor_ops import scans
+from tilewright.tensor_ops.scan_rules import sums
+from tilewright.tensor_ops.scans import scan_middle_axis
 
 
 def check_cumsum(x: Array, axis: int, reverse: bool) -> None:
@@ -15,5 +16,5 @@ def cumsum(x: Array, axis: int, reverse: bool) -> Array:
     """With `reverse` the sums start from the far end, which is the backward pass."""
     check_cumsum(x, axis, reverse)
     moved, dtype = swapped(x, axis), dtype_of(x)
-    y = scans.scan(as_rows(moved)[:, :, None], scans.SUM, dtype if dtype.is_float else tw.int64, reverse=reverse)
+    y = scan_middle_axis(as_rows(moved)[:, :, None], sums(dtype if dtype.is_float else tw.int64), reverse=reverse)
     return swapped(y.reshape(moved.shape), axis)
