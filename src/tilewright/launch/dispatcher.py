@@ -134,18 +134,23 @@ class Dispatcher:
         plan = self._known_plan(grid, values, ours)
         return plan if plan and plan.specialisation.form.is_current() else self._analysed(grid, values, ours)
 
-    def plan_ahead(self, values: list[Any], fixed: set[str]) -> Plan:
+    def plan_ahead(self, values: list[Any], fixed: set[str]) -> tuple[Plan, Callable[..., Any]]:
         """Plan a launch of a `LaunchSequence`, which assumes the values of only the `fixed` scalars.
 
-        Its `run` takes outputs that are not cut, and none of the constants, which must be the last parameters.
+        The function that runs it takes outputs that are not cut, and none of the constants, which must come last.
         """
         parameters = self.definition.parameters
-        call = Call(self.definition.name, parameters, values, self.options)
-        call.keep_scalars(fixed)
         given = zip(parameters, self._passing(values), strict=True)
         passing = tuple(Passed.UNCUT if p.kind == "out" else passed for p, passed in given if p.kind != "const")
-        with self.definition.lock:
-            return plan_for(self.definition, call, passing)
+        # The tables and the rules serve only if no other scalar could decide a check.
+        if all(p.name in fixed or p.scalar is None or p.scalar.dtype.is_float for p in parameters):
+            plan = self.plan(None, values)
+        else:
+            call = Call(self.definition.name, parameters, values, self.options)
+            call.keep_scalars(fixed)
+            with self.definition.lock:
+                plan = plan_for(self.definition, call, passing)
+        return plan, plan.specialisation.runner(passing)
 
     def _keyed(self, grid: Shape | None, values: list[Any], ours: list[Any]) -> tuple[Any, list[Any]]:
         """Return the key, and the values that it describes: those given, or else our views of them."""

@@ -102,10 +102,10 @@ class LaunchSequence:
             elif parameter.kind != "const":
                 sent.append(self._enclose(argument))
                 fixed.add(parameter.name)
-        plan = launch.kernel._dispatcher.plan_ahead(launch.examples(), fixed)
+        plan, run = launch.kernel._dispatcher.plan_ahead(launch.examples(), fixed)
         tensors = [argument.tensor for argument in launch.arguments if isinstance(argument, Viewed)]
         fresh = [x.name for i, x in enumerate(tensors) if x.name in self._allocated and _fills(plan, i, x.example)]
-        firing = f"{self._enclose(plan.run)}({self._enclose(plan)}, {listed(sent)})"
+        firing = f"{self._enclose(run)}({self._enclose(plan)}, {listed(sent)})"
         return [*(f"{name}._storage.expect_overwriting()" for name in fresh), firing]
 
     def _enclose(self, value: Any) -> str:
