@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import itertools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -14,13 +13,11 @@ from tilewright.axes import axis_number
 from tilewright.dtypes import DType
 from tilewright.runtime.devices import get_device
 from tilewright.tensor_ops import labels
-from tilewright.tensor_ops.copying import assign
-from tilewright.tensor_ops.dots import prepare_dots
 from tilewright.tensor_ops.factors import Factor, Label, Space
 from tilewright.tensor_ops.labels import Equation
 from tilewright.tensor_ops.mapping import as_operand, common_device, common_type
 from tilewright.tensor_ops.matmul import allocate_like
-from tilewright.tensor_ops.pairwise import Pair, Step, plan_dots, plan_pair, product_type
+from tilewright.tensor_ops.pairwise import Pair, Step, plan_dots, plan_pair, plan_sum, product_type
 from tilewright.tensors import foreign
 from tilewright.tensors.geometry import Geometry, Shape, integers
 from tilewright.tensors.tensor import Tensor, allocate
@@ -175,11 +172,8 @@ class _Planner:
     def _sum_alone(self, place: int, dtype: DType) -> None:
         """Sum a factor in `dtype` over the labels that nothing else has. If there are none, that only converts it."""
         x, space, needed = self.factors[place], self.space, self._needed(place)
-        kept = space.runs([label for label in x.strides if label in needed], x)
-        summed = space.runs([label for label in x.strides if label not in needed], x) or [()]
-        result = space.dense(dtype, [*itertools.chain(*kept)])
-        launch = prepare_dots(space.view(result, kept), space.view(x, kept + summed))
-        self._add_step([place], Step(result, space.length(result.strides), launch))
+        result = space.dense(dtype, x.slowest_first(label for label in x.strides if label in needed))
+        self._add_step([place], plan_sum(space, x, result, [label for label in x.strides if label not in needed]))
 
     def _multiply(self, i: int, j: int, dtype: DType) -> None:
         """Contract the factors at two places, of which `i` is the lower."""
@@ -198,7 +192,7 @@ class _Planner:
             self._multiply(larger, len(self.factors) - 1, dtype)
 
     def _add_step(self, places: list[int], step: Step) -> None:
-        self._add(places, step.result, lambda a, b=None: step.run(a, b, allocate_like, assign))
+        self._add(places, step.result, functools.partial(step.run, allocate_like))
 
     def _add(self, places: list[int], result: Factor, function: Callable[..., Tensor]) -> None:
         for place in places:

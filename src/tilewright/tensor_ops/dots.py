@@ -67,11 +67,13 @@ def _dots(out: Out, a: In, b: In, trips: int, TILING: Const) -> None:
 
 
 # `prepare_dots` shares out the sums, among more blocks than a split would.
-_fetching_ahead, _loading_directly = _dots.using(split=1), _dots.using(split=1, stages=1)
+_fetching_ahead, _loading_directly = _dots.using(split=1), _dots.using(split=1, stages=1, warps=8)
 
 
 def prepare_dots(c: Geometry, *operands: Geometry) -> Launch:
     """`c` is the product of one operand or two, summed along their last axes: the one or more that `c` lacks."""
+    if len(operands) == 1 and c.dtype.kind == "complex" and c.dtype is operands[0].dtype:
+        return prepare_dots(*(_as_real(x, len(c.shape)) for x in (c, *operands)))
     kept, lengths, dtype = len(c.shape), operands[0].shape, accumulator(c.dtype)
     c = restrided(c, c.shape + (1,) * (len(lengths) - kept), c.strides + (0,) * (len(lengths) - kept))
     terms, repeats = math.prod(lengths[kept:]), any(0 in x.strides[:kept] for x in operands)
@@ -129,6 +131,14 @@ def in_parts(launch: Launch, c: Geometry, partials: Geometry) -> Launch:
         add_up(c, sums, None, allocate)
 
     return launch_both
+
+
+def _as_real(x: Geometry, axis: int) -> Geometry:
+    """With a new axis for the two parts, which then move in one vector."""
+    shape, strides = list(x.shape), [2 * stride for stride in x.strides]
+    shape.insert(axis, 2)
+    strides.insert(axis, 1)
+    return restrided(x, shape, strides, x.dtype.fields[0].dtype)
 
 
 def _with_axes(x: Geometry, axes: Sequence[int]) -> Geometry:

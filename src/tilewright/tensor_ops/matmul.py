@@ -10,7 +10,6 @@ import numpy as np
 
 from tilewright import dtypes
 from tilewright.dtypes import DType
-from tilewright.tensor_ops.copying import assign
 from tilewright.tensor_ops.factors import Factor, Label, Space
 from tilewright.tensor_ops.mapping import as_operand, common_device
 from tilewright.tensor_ops.pairwise import Pair, Step, plan_pair, product_type
@@ -36,7 +35,7 @@ def matmul(a: Any, b: Any) -> Any:
     shape, dtype, step = _cached_plan(a._geometry, b._geometry)
     if step is None:
         return allocate(shape, dtype, device)
-    return step.run(a, b, allocate_like, assign)._view(shape, row_major_strides(shape))
+    return step.run(allocate_like, a, b)._view(shape, row_major_strides(shape))
 
 
 def allocate_like(like: Tensor, shape: Shape, dtype: DType | None = None) -> Tensor:

@@ -8,13 +8,13 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from tilewright.dtypes import DType, accumulator
 from tilewright.language.functions import cdiv
 from tilewright.tensor_ops.dots import prepare_dots
-from tilewright.tensor_ops.factors import Allocate, Array, Factor, Label, Launch, Run, Space, viewed
+from tilewright.tensor_ops.factors import Allocate, Array, Factor, Label, Launch, Run, Space
 from tilewright.tensor_ops.gemm_tiles import least_side
 from tilewright.tensor_ops.gemm_variants import prepare_products
 from tilewright.tensors.geometry import Geometry
@@ -59,23 +59,19 @@ class Pair(NamedTuple):
 
 
 class Step(NamedTuple):
-    """A planned contraction of two operands."""
+    """A planned contraction of two operands, or of one and None."""
 
     result: Factor
     size: int
     launch: Launch
-    copies: tuple[tuple[Geometry, Geometry] | None, ...] = (None, None)  # for each operand, from which view to which
+    copies: tuple[Step | None, Step | None] = (None, None)  # that come first, for each operand
     is_swapped: bool = False
 
-    def run(self, a: Array, b: Array, allocate: Allocate, assign: Callable[[Array, Array], object]) -> Array:
+    def run(self, allocate: Allocate, a: Array, b: Array = None) -> Array:
         """Give the result's memory, as a vector of the library of `a`."""
-        c, operands = allocate(a, (self.size,), self.result.dtype), [a, b]
-        for i, copy in enumerate(self.copies):
-            if copy:
-                source, target = copy
-                old, operands[i] = operands[i], allocate(c, (target.size,), target.dtype)
-                assign(viewed(operands[i], target), viewed(old, source))
-        self.launch(c, operands[self.is_swapped], operands[not self.is_swapped], allocate)
+        c, (of_a, of_b) = allocate(a, (self.size,), self.result.dtype), self.copies
+        a, b = of_a.run(allocate, a) if of_a else a, of_b.run(allocate, b) if of_b else b
+        self.launch(c, b if self.is_swapped else a, a if self.is_swapped else b, allocate)
         return c
 
 
@@ -102,16 +98,18 @@ def plan_pair(pair: Pair, parts: int | None = None) -> Step:
     space = pair.space
     batch = pair.runs([label for label in pair.kept if label not in m + n], left, right)
     outer = space.runs([label for label in pair.summed if label not in k], left, right)
-    has_short_rows = space.length(n) * pair.dtype.size < _SHORT_ROW_BYTES  # which should then follow each other
-    rows = [*batch, m] if has_short_rows else sorted([*batch, m], key=pair.place)
+    # M goes among the batch if that puts the result in order, unless its rows are short and should follow each other.
+    rows = sorted([*batch, m], key=pair.place)
+    if tuple(itertools.chain(*rows, n)) != pair.kept or space.length(n) * pair.dtype.size < _SHORT_ROW_BYTES:
+        rows = [*batch, m]
     result = pair.result([*rows, n], product_type(pair.dtype))
 
     def operand(x: Factor, *matrix: Run) -> Geometry:
         return space.view(x, [*(run if x.stride(run) else () for run in batch), *outer, *matrix])
 
     views = space.view(result, [*batch, m, n]), operand(left, m, k), operand(right, k, n)
-    new = (right, left) if is_swapped else (left, right)
-    copies = tuple(_copy_between(space, *each) for each in zip((pair.a, pair.b), new, strict=True))
+    a, b = (right, left) if is_swapped else (left, right)
+    copies = None if a is pair.a else plan_sum(space, pair.a, a), None if b is pair.b else plan_sum(space, pair.b, b)
     return Step(result, space.length(pair.kept), prepare_products(*views, pair.dtype, parts), copies, is_swapped)
 
 
@@ -137,11 +135,11 @@ def plan_dots(pair: Pair, dtype: DType) -> Step:
     return Step(result, space.length(pair.kept), launch)
 
 
-def _copy_between(space: Space, old: Factor, new: Factor) -> tuple[Geometry, Geometry] | None:
-    if new is old:
-        return None
-    runs = space.runs(new.strides, new, old)
-    return space.view(old, runs), space.view(new, runs)
+def plan_sum(space: Space, x: Factor, result: Factor, summed: Sequence[Label] = ()) -> Step:
+    """Plan a sum of one operand, which over no labels is a copy."""
+    kept = space.runs(result.strides, result, x)
+    launch = prepare_dots(space.view(result, kept), space.view(x, kept + (space.runs(summed, x) or [()])))
+    return Step(result, space.length(result.strides), launch)
 
 
 def _timed_arrangements(pair: Pair) -> Iterator[tuple[float, _Arrangement]]:

@@ -8,7 +8,6 @@ from collections.abc import Callable
 import tilewright as tw
 from tilewright.dtypes import promote, require_numeric
 from tilewright.ops.arrays import Array, as_rows, dtype_of, empty, is_pytorch, reshaped, strides_of, swapped, wide
-from tilewright.ops.kernels.copy import copy
 from tilewright.ops.kernels.sizes import rows_within, tile_size
 from tilewright.ops.memo import remembered
 from tilewright.runtime.devices import get_device
@@ -110,7 +109,7 @@ def _as_the_operator(a: Array, b: Array, split_k: int | None) -> Callable[[Array
     def multiply(a: Array, b: Array) -> Array:
         if any(is_pytorch(x) and x.is_conj() for x in (a, b)):
             return matmul(*(x.resolve_conj() if is_pytorch(x) else x for x in (a, b)), split_k=split_k)
-        return empty(a, shape, dtype, zeroed=True) if step is None else step.run(a, b, empty, copy).reshape(shape)
+        return empty(a, shape, dtype, zeroed=True) if step is None else step.run(empty, a, b).reshape(shape)
 
     return multiply
 
