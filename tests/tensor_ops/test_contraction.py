@@ -236,6 +236,15 @@ def test_three_operands_take_a_cheap_order(cpu, allocations):
     assert max(allocations[1:]) == 40 * 4
 
 
+def test_a_graph_replays_a_contraction(real_device):
+    x = tw.ones((40, 40))
+    with tw.capture() as graph:
+        y = tw.einsum("ij,jk,ki,->", x, x, x, 2)
+    x *= 2
+    graph.replay()
+    assert y.item() == 2 * 80**3
+
+
 def test_opt_einsum_is_imported_only_when_needed():
     program = "import sys, tilewright as tw; tw.einsum('i,i', [1], [2]); print('opt_einsum' in sys.modules)"
     assert output_of("-c", program, TILEWRIGHT_DEVICE="cpu") == "False"

@@ -84,9 +84,9 @@ def prepare_products(c: Geometry, a: Geometry, b: Geometry, dtype: DType, parts:
             c, a, b = (complex_matmul.as_real(x, axis) for x, axis in ((c, -1), (a, of_a), (b, of_b)))
             along_k, k_axes, dtype, m, n = (of_a == -1, of_b == -2), (of_a, -3 - of_b), c.dtype, 2 * m, 2 * n
 
-    # Wider elements are fetched well enough from misaligned rows that no copy is worth its memory.
-    realigns = dtype.size < 4
     sharers = 1 if parts else _sharers(c, m, n, outer * k)
+    # No copy is worth its memory for an operand that is read only once, or of elements that `cp.async` can fetch.
+    realigns = dtype.size < 4 and sharers == 1
     if sharers == 1 and not has_outer_k and not along_k:
         problem = Problem(a, b, tuple(batch), m, n, k, c.shape)
         return _on_views(gemm.prepare_gemm(problem, dtype, parts=parts, realigns=realigns), c, a, b)

@@ -103,12 +103,13 @@ def _route(a: Array, b: Array, split_k: int | None) -> Callable[[Array, Array], 
 
 def _as_the_operator(a: Array, b: Array, split_k: int | None) -> Callable[[Array, Array], Array]:
     """All but floats of one type take the plan of `@`."""
-    described = (geometry(get_device(x.device), dtype_of(x), tuple(x.shape), strides_of(x), 0, False) for x in (a, b))
-    shape, dtype, step = plan_matmul(*described, parts=split_k)
+    of_a, of_b = (geometry(get_device(x.device), dtype_of(x), tuple(x.shape), strides_of(x), 0, False) for x in (a, b))
+    shape, dtype, step = plan_matmul(of_a, of_b, split_k)
 
     def multiply(a: Array, b: Array) -> Array:
         if any(is_pytorch(x) and x.is_conj() for x in (a, b)):
-            return matmul(*(x.resolve_conj() if is_pytorch(x) else x for x in (a, b)), split_k=split_k)
+            a, b = (x.resolve_conj() if is_pytorch(x) else x for x in (a, b))
+            return matmul(a, b, split_k)
         return empty(a, shape, dtype, zeroed=True) if step is None else step.run(empty, a, b).reshape(shape)
 
     return multiply
