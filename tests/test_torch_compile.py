@@ -631,3 +631,15 @@ def test_inductors_cache_hits_and_never_confuses_two_kernels(gpu, tmp_path):
 
     assert run("2", "3") == "[6.0, 12.0] 0"
     assert run("3", "4") == "[12.0, 20.0] 2"
+
+
+def test_element_types_are_compared_and_hashed_in_a_graph():
+    scales = {tw.float32: 2, tw.float16: 3}
+
+    def scaled(x, dtype):
+        tests = dtype == tw.float32, dtype != tw.float32, dtype in (tw.int8, tw.float16), dtype == np.float32
+        return [x * scales[dtype] * {tw.float32: 5, tw.float16: 7}[dtype] + test for test in tests]
+
+    compiled = torch.compile(scaled, fullgraph=True, backend="eager")
+    for dtype in scales:
+        assert compiled(torch.ones(1), dtype) == scaled(torch.ones(1), dtype)

@@ -95,8 +95,29 @@ class KernelVariable(variables.UserDefinedObjectVariable):
 
 
 class DTypeVariable(variables.UserDefinedObjectVariable):
+    """A type is guarded by identity and never changes, so it is compared and hashed while tracing."""
+
     def call_function(self, tx: Any, args: Any, kwargs: Any) -> Any:
         return TypedValueVariable(self, list(args), dict(kwargs))
+
+    def richcompare_impl(self, tx: Any, other: Any, op: str) -> Any:
+        theirs = other.as_python_constant() if other.is_python_constant() else getattr(other, "value", None)
+        return variables.ConstantVariable.create(getattr(self.value, op)(theirs))
+
+    def hash_impl(self, tx: Any) -> tuple[int, bool]:
+        return hash(self.value), False
+
+    # Before PyTorch 2.13, these three are asked instead.
+    def var_getattr(self, tx: Any, name: str) -> Any:
+        return variables.GetAttrVariable(self, name) if name == "__eq__" else super().var_getattr(tx, name)
+
+    def call_method(self, tx: Any, name: str, args: Any, kwargs: Any) -> Any:
+        if name == "__eq__":
+            return self.richcompare_impl(tx, args[0], name)
+        return super().call_method(tx, name, args, kwargs)
+
+    def is_python_hashable(self) -> bool:
+        return True
 
 
 class PartitionFunctionVariable(variables.SkipFunctionVariable):
