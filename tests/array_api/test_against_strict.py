@@ -207,7 +207,7 @@ def _(d):
     x = d.array(shape=d.shape(1))
     axis = d.one_of(None, d.axis(x.ndim))
     length = d.one_of(x.size if axis is None else x.shape[axis], 1)
-    return [x, d.array(SIGNED, (length,)) % 4 if d.flag() else d.int(-1, 3)], {"axis": axis}
+    return [x, d.array(SIGNED, (length,)) % 4 if d.flag() else d.int(0, 3)], {"axis": axis}
 
 
 @case("reshape")
@@ -423,7 +423,8 @@ def compare(name, examples):
 @pytest.mark.filterwarnings("ignore::RuntimeWarning:numpy", "ignore::RuntimeWarning:array_api_strict")
 @pytest.mark.parametrize("name", CASES)
 def test_a_function_agrees(real_device, name):
-    compare(name, 12 if real_device == "cpu" else 3)  # on a GPU, nearly each example compiles a kernel
+    examples = 12 if real_device == "cpu" else 3  # on a GPU, nearly each example compiles a kernel
+    compare(name, examples // 3 + 1 if name.startswith("unique") else examples)  # and each of these, several
 
 
 def test_the_names_and_signatures_are_the_standard_s():

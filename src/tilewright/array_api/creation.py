@@ -22,11 +22,11 @@ __all__ = [
 
 def arange(start: Any, /, stop: Any = None, step: Any = 1, *, dtype: Any = None, device: Any = None) -> Tensor:
     """`start`, `start + step`, ... up to `stop`: int64 for integers, and else float32."""
-    bounds = [_number(bound) for bound in ((0, start, step) if stop is None else (start, stop, step))]
+    start, stop, step = map(_number, (0, start, step) if stop is None else (start, stop, step))
     is_inexact = dtype is not None and dtypes.as_dtype(dtype).kind in ("float", "complex")
-    if is_inexact and any(abs(bound) >= 2**63 for bound in bounds):  # beyond what integers count in
-        bounds = [float(bound) for bound in bounds]
-    return tw.arange(*bounds, dtype=dtype, device=device)
+    if is_inexact and max(abs(start), abs(stop)) >= 2**63:  # beyond what integers count in
+        start = float(start)
+    return tw.arange(start, stop, step, dtype, device)
 
 
 def empty(shape: Any, *, dtype: Any = None, device: Any = None) -> Tensor:

@@ -14,6 +14,7 @@ from tilewright.array_api.conversion import asarray
 from tilewright.array_api.indexing import along, take
 from tilewright.array_api.statistics import cumulative_sum
 from tilewright.axes import Axes, axis_number
+from tilewright.tensor_ops import joining
 from tilewright.tensors import views
 from tilewright.tensors.geometry import Shape, integers
 from tilewright.tensors.tensor import Tensor
@@ -38,7 +39,7 @@ def broadcast_to(x: Tensor, /, shape: Shape) -> Tensor:
 
 def concat(arrays: Sequence[Tensor], /, *, axis: int | None = 0) -> Tensor:
     """The tensors joined along an axis, or flattened and joined."""
-    return tw.concatenate(_some(arrays), axis)
+    return joining.concatenate(_some(arrays), axis)
 
 
 def expand_dims(x: Tensor, /, axis: int = 0) -> Tensor:

@@ -24,7 +24,8 @@ _WRITE_FIRST_ARGUMENT: dict[Function, str] = {
 _ORDERED: dict[Function, str] = {
     np.min: "min", np.amin: "min", np.max: "max", np.amax: "max", np.argmin: "argmin", np.argmax: "argmax",
 }  # fmt: skip
-_REDUCTIONS = {**_ORDERED, np.sum: "sum", np.prod: "prod", np.mean: "mean", np.any: "any", np.all: "all"}
+_REDUCTIONS: dict[Function, str] = {np.sum: "sum", np.prod: "prod", np.mean: "mean", np.any: "any", np.all: "all"}
+_REDUCTIONS.update(_ORDERED)
 _PLAIN_ARRAYS = np.ndarray.__array_function__
 
 
