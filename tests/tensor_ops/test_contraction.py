@@ -265,5 +265,5 @@ def test_opt_einsum_is_imported_only_when_needed():
 )
 def test_large_contractions(gpu, subscripts, lengths, dtype):
     arrays = [whole(np.random.default_rng(shape), shape, dtype) for shape in shapes_of(subscripts, lengths)]
-    expected = np.einsum(subscripts, *(x.astype(complex) for x in arrays), optimize=True)
+    expected = np.einsum(subscripts, *(x.astype(complex) for x in arrays), optimize=("optimal", 1 << 30))
     np.testing.assert_allclose(tw.einsum(subscripts, *map(tw.tensor, arrays)).numpy(), expected, rtol=1e-5)
