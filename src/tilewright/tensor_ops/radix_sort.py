@@ -15,7 +15,7 @@ from tilewright.language.arithmetic import where
 from tilewright.language.arrays import local, shared
 from tilewright.language.atomics import Atomic
 from tilewright.language.coop.reduce_scan import scan
-from tilewright.language.functions import cdiv, clz, minimum, popcount
+from tilewright.language.functions import cdiv, minimum, popcount
 from tilewright.language.groups import this_block, this_warp
 from tilewright.language.views import In, block_index, grid_shape
 from tilewright.launch.decorators import thread_kernel
@@ -25,7 +25,7 @@ from tilewright.tensor_ops.order import Order
 
 _DIGITS = 256  # a block has a thread for each
 _THREADS, _ITEMS = 256, 16
-_WINDOW = 8  # the blocks that are looked back at together, since many start in the time of one load
+_WINDOW = 4  # the blocks that are looked back at together, since many start in the time of one load
 _COUNTED_AT_ONCE, _COUNTING_BLOCKS = 8, 1056
 _OWN, _RUNNING = 1, 2  # in a published count's low bits: it is one block's, or that of all blocks up to it
 _LONGEST_IN_32_BITS = 2**30 - 2**16  # so that a count, with the last block's padding, leaves room for those bits
@@ -70,11 +70,11 @@ def _lanes_with(digit: Any) -> Any:
 def _rank_in_warp(counts: Any, digit: Any) -> Any:
     """Count an element of each lane, and give the number of the warp's earlier ones with its digit."""
     warp = this_warp()
-    peers, lane = _lanes_with(digit), uint32(warp.rank)
-    seen = counts.add(digit, popcount(peers), mask=peers >> lane == 1)
-    rank = warp.shuffle(seen, 31 - clz(peers) & 31) + popcount(peers & (uint32(1) << lane) - 1)
+    peers, seen = _lanes_with(digit), counts.load(digit)
     warp.sync()
-    return rank
+    counts.store(digit, seen + popcount(peers))  # with no branch, which would hold back the loads of later elements
+    warp.sync()
+    return seen + popcount(peers & (uint32(1) << uint32(warp.rank)) - 1)
 
 
 def _look_back(progress: Any, b: Any, own: Any) -> Any:
@@ -133,17 +133,17 @@ def _sort_by_digit(
     block.sync()
 
     for i, item in enumerate(items):
-        ranks[i] = minimum(counts.load((warp.index, ranks[i] >> 16 & _DIGITS - 1)) + (ranks[i] & 0xFFFF), size - 1)
+        ranks[i] = counts.load((warp.index, ranks[i] >> 16 & _DIGITS - 1)) + (ranks[i] & 0xFFFF)
         staged.store(minimum(ranks[i], size - 1), item)
-    if places is not None:
-        kind = places.dtype if origins is None else origins.dtype
-        staged_origins = shared(size, atomic(kind, "block"))
-        at = [b * size + source for source in sources]
-        given = at if origins is None else [origins[row].gather(p, mask=p < origins.shape[1]) for p in at]
-        for i, origin in enumerate(given):
-            staged_origins.store(minimum(ranks[i], size - 1), origin.astype(kind))
+    given = [b * size + source for source in sources]
+    if origins is not None:  # they arrive during the look back
+        given = [origins[row].gather(place, mask=place < origins.shape[1]) for place in given]
     if is_digit:
         targets[t] = in_row + _look_back(progress[row, :, t], b, own) - in_block
+    if places is not None:
+        staged_origins = shared(size, atomic(totals.dtype, "block"))
+        for i, origin in enumerate(given):
+            staged_origins.store(minimum(ranks[i], size - 1), origin.astype(totals.dtype))
     block.sync()
 
     for i in range(N):

@@ -75,8 +75,9 @@ def _pieces(y: Array, elements: int, least_width: int = 1) -> Any:
 
 def _run_length(rows: int, length: int, k: int) -> int | None:
     run = min(next_power_of_2(math.isqrt(length // k // 2) + 1), _LONGEST_RUN)
-    is_small = length <= _SHORTEST_ROW or (length <= block_sort.LONGEST and rows * length <= _FEW_ELEMENTS)
-    return None if is_small or run < _SHORTEST_RUN else run
+    spares_radix_sort = max(cdiv(length, run), k * run) <= block_sort.LONGEST < length
+    pays = spares_radix_sort or (length > _SHORTEST_ROW and rows * length > _FEW_ELEMENTS)
+    return run if pays and run >= _SHORTEST_RUN else None
 
 
 def first_in_order(x: Array, k: int, order: Order, *, values: bool = True, places: bool = True) -> tuple[Array, Array]:
