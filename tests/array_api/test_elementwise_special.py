@@ -211,3 +211,10 @@ def test_fma_gives_the_whole_rounding_error_of_a_float64_product(real_device):
     a, b = np.random.default_rng(0).normal(size=(2, 64))
     errors = [float(Fraction(p) * Fraction(q) - Fraction(p * q)) for p, q in zip(a, b, strict=True)]
     assert tw.fma(tw.tensor(a), tw.tensor(b), tw.tensor(-a * b)).tolist() == errors
+
+
+def test_a_real_number_meets_each_part_of_a_tensor_alone(real_device):
+    z = tw.tensor([complex(INF, 1)])
+    assert (z * 2).item() == (2 * z).item() == (z / 0.5).item() == complex(INF, 2)
+    z *= 2
+    assert z.item() == complex(INF, 2)

@@ -101,7 +101,7 @@ def _stage_update(function: Function, target: Tensor, other: Any, is_wide: bool)
 
 @functools.cache
 def _in_type(function: Function, dtype: DType) -> Function:
-    return lambda a, b: function(a.astype(dtype), b.astype(dtype))
+    return lambda a, b: function(a.astype(dtype), b.astype(mapping.part_type(dtype) if b.dtype.is_real else dtype))
 
 
 def _divide_toward_zero(a: Any, b: Any) -> Any:

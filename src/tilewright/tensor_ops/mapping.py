@@ -98,11 +98,20 @@ def in_place(function: Function, target: Tensor, other: Any, number_type: DType)
 
 
 def _survey(function: Function, operands: Sequence[Any], number_type: DType, dtype: DType) -> Survey:
-    described = (
-        Operand("tile", x.dtype) if isinstance(x, Tensor) else Operand("scalar", number_type) for x in operands
-    )
+    described = (_describe(x, number_type) for x in operands)
     tensors = tuple(i for i, x in enumerate(operands) if isinstance(x, Tensor))
     return Survey(function, tuple(described), (Expression(dtype, tensors, tensors),))
+
+
+def _describe(x: Any, number_type: DType) -> Operand:
+    if isinstance(x, Tensor):
+        return Operand("tile", x.dtype)
+    return Operand("scalar", number_type if np.iscomplexobj(x) else part_type(number_type))
+
+
+def part_type(dtype: DType) -> DType:
+    """The type of a real operand beside a `dtype`. Next to a complex number it stays real, and meets each part."""
+    return dtype.fields[0].dtype if dtype.kind == "complex" else dtype
 
 
 def converted(function: Function, x: Tensor, dtype: DType) -> Tensor:
