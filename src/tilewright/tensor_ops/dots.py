@@ -5,18 +5,18 @@ Memory limits these, so a tile follows the operands' strides along any number of
 
 from __future__ import annotations
 
-import functools
 import math
 import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from tilewright.dtypes import DType, accumulator
+from tilewright.dtypes import DType, accumulator, complex128
+from tilewright.language.arithmetic import where
 from tilewright.language.functions import cdiv, next_power_of_2
 from tilewright.language.views import In, Out
 from tilewright.launch.decorators import kernel
 from tilewright.launch.signature import Const
-from tilewright.tensor_ops.creation import zeros
+from tilewright.tensor_ops.creation import arange, zeros
 from tilewright.tensor_ops.factors import Allocate, Array, Launch, restrided, viewed
 from tilewright.tensors.foreign import partition
 from tilewright.tensors.geometry import Geometry, Shape, row_major_strides
@@ -63,7 +63,10 @@ def _dots(out: Out, a: In, b: In, trips: int, TILING: Const) -> None:
     else:
         for trip in range(part * trips, min((part + 1) * trips, math.prod(counts))):
             total += term(trip)
-    out.store(total.sum(summed, keepdims=True).astype(out.dtype))
+    result = total.sum(summed, keepdims=True)
+    if dtype is complex128:  # `out` is then `_as_real`, or each part would be stored on its own
+        result = where(arange(2) == 0, result.real[..., None], result.imag[..., None])
+    out.store(result.astype(out.dtype))
 
 
 # `prepare_dots` shares out the sums, among more blocks than a split would.
@@ -100,19 +103,24 @@ def prepare_dots(c: Geometry, *operands: Geometry) -> Launch:
     # A short loop gains more from many blocks at once, and a complex tile would be copied a part at a time.
     chosen = _loading_directly if tiles < _MIN_TRIPS or dtype.kind == "complex" else _fetching_ahead
 
-    def launch_into(out: Geometry, c: Array, a: Array, b: Array, allocate: Allocate) -> None:
-        right = None if b is None else viewed(b, views[1])
-        chosen(partition(viewed(c, out), piece), viewed(a, views[0]), right, trips, tiling)
+    def writing(out: Geometry) -> Launch:
+        out, cut = (_as_real(out, len(piece)), (*piece, 2)) if dtype is complex128 else (out, piece)
+
+        def launch(c: Array, a: Array, b: Array, allocate: Allocate) -> None:
+            right = None if b is None else viewed(b, views[1])
+            chosen(partition(viewed(c, out), cut), viewed(a, views[0]), right, trips, tiling)
+
+        return launch
 
     if trips >= tiles:
-        return functools.partial(launch_into, _with_axes(c, order))
+        return writing(_with_axes(c, order))
     c = _with_axes(c, [axis for axis in order if axis < kept])
     partials = partial_sums(c, cdiv(tiles, trips))
     shape, strides = list(partials.shape[1:]), list(partials.strides[1:])
     for place in summed:
         shape.insert(place, partials.shape[0] if place == summed[0] else 1)
         strides.insert(place, partials.strides[0])
-    return in_parts(functools.partial(launch_into, restrided(partials, shape, strides)), c, partials)
+    return in_parts(writing(restrided(partials, shape, strides)), c, partials)
 
 
 def partial_sums(c: Geometry, parts: int) -> Geometry:
