@@ -204,11 +204,11 @@ def argmax(x: Any, axis: int | None = None, *, keepdims: bool = False) -> TileOr
 
 @also_on_tensors
 def cumsum(x: Any, axis: int | None = None) -> TileOrTensor:
-    """Running sums, in float32 or int32 at least."""
+    """Running sums, with the type that `tw.sum` gives. With no `axis`, they run through all elements, flattened."""
     return _scan(_elementwise("add"), [_to_accumulator(x)], axis)[0]
 
 
 @also_on_tensors
 def cumprod(x: Any, axis: int | None = None) -> TileOrTensor:
-    """Running products, in float32 or int32 at least."""
+    """Running products, as `tw.cumsum` gives sums."""
     return _scan(_elementwise("mul"), [_to_accumulator(x)], axis)[0]

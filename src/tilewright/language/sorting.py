@@ -18,9 +18,9 @@ from tilewright.language.tile import Tile
 
 @also_on_tensors
 def sort(x: Any, axis: int | None = -1, *, descending: bool = False) -> TileOrTensor:
-    """A tile's elements in order along `axis`. Equal ones keep their order, and NaN is last in either direction.
+    """A tile or a tensor, sorted along `axis`. Equal elements keep their order, and NaN is last in either direction.
 
-    A short slice of the start, as in `tw.sort(x)[..., :k]`, finds just those elements.
+    In a kernel, a short slice of the start, as in `tw.sort(x)[..., :k]`, finds just those elements.
     """
     tile, along = _operands(x, axis, descending)
     narrow = _unwidened(tile)
@@ -36,7 +36,7 @@ def sort(x: Any, axis: int | None = -1, *, descending: bool = False) -> TileOrTe
 
 @also_on_tensors
 def argsort(x: Any, axis: int | None = -1, *, descending: bool = False) -> TileOrTensor:
-    """The int64 positions along `axis` from which `tw.sort` takes a tile's elements. A short slice is as cheap."""
+    """The int64 positions along `axis` from which `tw.sort` takes the elements. A short slice is as cheap."""
     tile, along = _operands(x, axis, descending)
     keys = sort_keys(_unwidened(tile), descending)
     return _with_prefixes(lambda count: _order(keys, along, count), along, tile.shape[along]).astype(int64)

@@ -18,6 +18,7 @@ from tilewright.launch.signature import Const
 from tilewright.tensor_ops.arrays import Array, empty
 from tilewright.tensor_ops.row_scan import scan_rows
 from tilewright.tensor_ops.scan_rules import Scan, products, sums, terms
+from tilewright.tensor_ops.tile_sizes import tile_size
 from tilewright.tensors.foreign import partition
 from tilewright.tensors.tensor import Tensor
 
@@ -49,9 +50,9 @@ def scan_middle_axis(x: Array, scan: Scan, *, reverse: bool = False) -> Array:
     if not outer * length * inner:
         return y
     if length * columns <= _LONGEST_WHOLE * 8 // max(scan.working.size, 8):
-        size = next_power_of_2(length)
+        size = tile_size(length) if length > _TILE // 8 and inner == 1 else next_power_of_2(length)
         columns = min(next_power_of_2(inner), max(_TILE // size, columns))
-        _scan_chunks(partition(y, (max(_TILE // (size * columns), 1), size, columns)), x, None, scan, reverse)
+        _scan_chunks(partition(y, (next_power_of_2(_TILE // (size * columns)), size, columns)), x, None, scan, reverse)
     elif inner == 1 and not reverse:
         scan_rows(y[:, :, 0], x[:, :, 0], scan)
     else:

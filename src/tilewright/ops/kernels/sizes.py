@@ -5,16 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 import tilewright as tw
-
-_VECTOR = 16  # elements, so that rows of any type keep their alignment
-
-
-def tile_size(length: int) -> int:
-    """The least that holds `length`, of four sizes in each octave."""
-    length = max(int(length), 1)
-    octave = 1 << (length - 1).bit_length()
-    step = max(octave // 8, min(octave, _VECTOR))
-    return -(-length // step) * step
+from tilewright.tensor_ops.tile_sizes import VECTOR
+from tilewright.tensor_ops.tile_sizes import tile_size as tile_size
 
 
 def rows_within(elements: int, width: int) -> int:
@@ -24,5 +16,5 @@ def rows_within(elements: int, width: int) -> int:
 
 def within(length: Any, size: int) -> Any:
     """In a kernel, which places lie within a `length` whose `tile_size` this is. Most surely do, and need no test."""
-    surely = max(size - max(size // 4, _VECTOR), 0)
+    surely = max(size - max(size // 4, VECTOR), 0)
     return tw.arange(size, dtype=tw.int32) < max(tw.int32(length), surely)
