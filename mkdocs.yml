@@ -18,6 +18,7 @@ nav:
   - Tiles of any size: sizes.md
   - Fast products: products.md
   - Tensors: tensors.md
+  - Indexing, sorting and contraction: arrays.md
   - NumPy and the array API: array-api.md
   - Streams and graphs: streams.md
   - PyTorch and other libraries: pytorch.md
