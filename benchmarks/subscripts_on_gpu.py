@@ -65,6 +65,7 @@ def subscripts() -> Iterator[Figure]:
     matrix = v.view(-1, _WIDTH)
     yield _figure("m[idx], 2^18 rows of 256", operator.getitem, matrix, index[: len(matrix)] % len(matrix))
     yield _figure("v[idx] = w, with repeats", _assign, v.clone(), index, w, expected=_last_wins(v, index, w))
+    yield _figure("v[idx] = w[0], with repeats", _assign, v.clone(), index, w[0])
     yield _figure("nonzero, 2^26 bools, half true", _nonzero, mask)
     yield _figure("searchsorted, 2^24 in 2^20", _searchsorted, v[: 1 << 20].sort().values, w[: 1 << 24])
 

@@ -5,7 +5,7 @@ import pytest
 from element_types import SAMPLES
 
 import tilewright as tw
-from tilewright.tensor_ops import repeats
+from tilewright.tensor_ops import compaction, repeats
 
 KINDS = {"array": 0.35, "mask": 0.15, "slice": 0.15, "int": 0.1, "none": 0.1, "dots": 0.1, "bool": 0.05}
 
@@ -226,6 +226,19 @@ def test_the_last_assignment_wins_across_chunks(real_device, monkeypatch, length
     assert_as_numpy(numbered(length), np.sort(index % length) if order == "sorted" else index)
 
 
+@pytest.mark.parametrize("rows", [[4, 0, 2, 1], [4, 0, 4, 1], [0, 1, 2, 4]])
+def test_a_bitmap_finds_repeats_among_rows(device, monkeypatch, rows):
+    monkeypatch.setattr(repeats, "_FEW", 2)
+    assert_as_numpy(numbered(5, 8), np.array(rows))
+
+
+def test_an_index_that_is_broadcast_repeats(real_device, monkeypatch):
+    monkeypatch.setattr(repeats, "_FEW", 2)
+    t = tw.zeros(8, tw.int64)
+    t[tw.tensor([5, 1]).broadcast_to((3, 2))] = tw.arange(6).reshape(3, 2)
+    assert t.tolist() == [0, 5, 0, 0, 0, 4, 0, 0]
+
+
 def test_chunks_of_indices_with_several_axes(real_device, monkeypatch):
     monkeypatch.setattr(repeats, "_MOST_ENTRIES", 8)
     rng = np.random.default_rng(0)
@@ -305,6 +318,47 @@ def test_a_bad_value_or_target_changes_nothing(real_device):
 def test_an_index_on_another_device_is_refused(late):
     with pytest.raises(ValueError, match="index is on cpu, and the tensor on late:0"):
         tw.zeros(2)[tw.tensor([0], device="cpu")]
+
+
+def test_checks_wait_for_indices_from_another_stream(queued, monkeypatch):
+    monkeypatch.setattr(repeats, "_FEW", 2)
+    t, index = tw.arange(4), tw.tensor([9, 9, 9])
+    for given, expected in [([3, 0, 1], [8, 9, 2, 7]), ([2, 1, 2], [8, 8, 9, 7])]:
+        with tw.Stream():
+            index[...] = tw.tensor(given)
+        t[index] = tw.arange(7, 10)
+        assert t.tolist() == expected
+    with tw.Stream():
+        assert t[t > 7].tolist() == [8, 8, 9]
+        index += 2
+    for value in (0, tw.arange(3)):
+        with pytest.raises(tw.BoundsError, match="index 4 "):
+            t[index] = value
+    assert t.tolist() == [8, 8, 9, 7]
+
+
+def test_a_damaged_index_raises_its_own_fault(any_device):
+    @tw.kernel
+    def look_up(out: tw.Out, x: tw.In):
+        out.store(x[x[0]])
+
+    t, index = tw.arange(4), tw.zeros(1, tw.int64)
+    look_up(index.partition(1), tw.tensor([5]))
+    for _ in range(2):
+        with pytest.raises(tw.BoundsError, match="index 5 .* `x`"):
+            t[index]
+
+
+def test_a_mask_that_shrinks_after_its_count_shows_no_stale_memory(cpu, monkeypatch):
+    t, mask, count = tw.arange(100, 200), tw.ones(100, tw.bool), compaction._run_ends
+
+    def count_and_clear(flat):
+        counted = count(flat)
+        mask[10:] = False
+        return counted
+
+    monkeypatch.setattr(compaction, "_run_ends", count_and_clear)
+    assert t[mask].tolist() == [*range(100, 110), *[100] * 90]
 
 
 def test_graphs_follow_their_indices(any_device):

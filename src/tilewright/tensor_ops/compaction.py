@@ -19,7 +19,8 @@ from tilewright.launch.decorators import kernel, thread_kernel
 from tilewright.runtime.recording import CaptureError, is_recording
 from tilewright.tensor_ops.arrangement import merged_axes, piece_for
 from tilewright.tensor_ops.index_arrays import as_tensor, element, flattest, shape_carrier, size_of, unravel
-from tilewright.tensors.tensor import Tensor, allocate
+from tilewright.tensor_ops.readback import read_later
+from tilewright.tensors.tensor import Tensor, allocate, allocate_unfilled
 
 _RUN, _RUNS_IN_A_BLOCK, _WARP = 1024, 8, 32
 _LOADS_IN_FLIGHT = 8
@@ -42,29 +43,34 @@ def _accumulate(ends: Out, counts: In) -> None:
         total += some.sum()
 
 
-def _move_run(mask: Any, ends: Any, load: Any, store: Any) -> None:
+def _move_run(mask: Any, ends: Any, total: Any, load: Any, store: Any) -> None:
     """Call `store(place, load(number), is_chosen)` for each element of this warp's run."""
     warp = this_warp()
     run = block_index()[0] * _RUNS_IN_A_BLOCK + warp.index
     if run >= ends.shape[0]:
         return
-    place = ends.gather(run - 1, mask=run > 0)
-    if place == ends[run]:
+    start, end = ends.gather(run - 1, mask=run > 0), ends[run]
+    if start == end:
         return
     lower_lanes = (uint32(1) << warp.rank.astype(uint32)) - 1
     for first in range(run * _RUN, minimum((run + 1) * _RUN, size_of(mask)), _LOADS_IN_FLIGHT * _WARP):
         numbers = [first + i * _WARP + warp.rank for i in range(_LOADS_IN_FLIGHT)]
         for is_chosen, value in [(element(mask, number).astype(bool_), load(number)) for number in numbers]:
             votes = warp.ballot(is_chosen)
-            store(place + popcount(votes & lower_lanes), value, is_chosen)
-            place += popcount(votes)
+            place = start + popcount(votes & lower_lanes)
+            store(place, value, is_chosen & (place >= 0) & (place < total))
+            start += popcount(votes)
+    # The result was not zeroed, and another thread of the host may have cleared some of the mask since it was counted.
+    for place in range(start + warp.rank, end, _WARP):
+        store(place, load(run * _RUN), (place >= 0) & (place < total))
 
 
 @thread_kernel(threads=_RUNS_IN_A_BLOCK * _WARP)
 def _compact(out: Atomic, x: In, mask: In, ends: In) -> None:
-    _move_run(
-        mask, ends, lambda number: element(x, number), lambda place, value, keep: out.store(place, value, mask=keep)
-    )
+    def store(place: Any, value: Any, is_chosen: Any) -> None:
+        out.store(place, value, mask=is_chosen)
+
+    _move_run(mask, ends, out.shape[0], lambda number: element(x, number), store)
 
 
 @thread_kernel(threads=_RUNS_IN_A_BLOCK * _WARP)
@@ -73,7 +79,7 @@ def _locate(out: Atomic, axes: In, mask: In, ends: In) -> None:
         for axis, coordinate in enumerate(unravel(number, axes.shape[:-1])):
             out.store((axis, place), coordinate, mask=is_chosen)
 
-    _move_run(mask, ends, lambda number: number, store)
+    _move_run(mask, ends, out.shape[1], lambda number: number, store)
 
 
 def _run_ends(mask: Tensor) -> tuple[Tensor, int]:
@@ -81,21 +87,25 @@ def _run_ends(mask: Tensor) -> tuple[Tensor, int]:
     device, runs = mask._geometry.device, cdiv(mask.size, _RUN)
     if is_recording(device):
         raise CaptureError("a graph cannot record what a mask selects, since data decides its size; try tw.where")
-    counts, ends = allocate((runs,), int32, device), allocate((runs,), int64, device)
+    counts = allocate_unfilled((runs,), int32, device)
     _count(counts.partition(_RUNS_IN_A_BLOCK), mask)
+    ends = allocate_unfilled((runs,), int64, device)
     _accumulate(ends.partition((None,)), counts)
-    return ends, ends[-1].item()
+    (total,) = read_later(ends._view((1,), (1,), runs - 1))()
+    return ends, total
 
 
 def compress(x: Tensor, mask: Tensor) -> Tensor:
     """`x[mask]`, for a mask of the same shape and elements of one word."""
     if not x.size:
         return allocate((0,), x.dtype, x._geometry.device)
-    (flat_mask,), (flat,) = flattest([mask], x.shape), flattest([x._in_words()], x.shape)
+    (flat_mask,) = flattest([mask], x.shape)
+    (flat,) = flattest([x if x.dtype.is_real else x._in_words()], x.shape)
     ends, total = _run_ends(flat_mask)
-    out = allocate((total,), x.dtype, x._geometry.device)
+    out = allocate_unfilled((total,), x.dtype, x._geometry.device)
     if total:
-        _compact.using(grid=cdiv(ends.size, _RUNS_IN_A_BLOCK))(out._in_words(), flat, flat_mask, ends)
+        words = out if x.dtype.is_real else out._in_words()
+        _compact.using(grid=cdiv(ends.size, _RUNS_IN_A_BLOCK))(words, flat, flat_mask, ends)
     return out
 
 
@@ -134,7 +144,7 @@ def nonzero(x: Any) -> tuple[Tensor, ...]:
         return tuple(allocate((x.ndim, 0), int64, device))
     (mask,) = flattest([x], x.shape)
     ends, total = _run_ends(mask)
-    out = allocate((x.ndim, total), int64, device)
+    out = allocate_unfilled((x.ndim, total), int64, device)
     if total:
-        _locate.using(grid=cdiv(ends.size, _RUNS_IN_A_BLOCK))(out, shape_carrier(x.shape, device), mask, ends)
+        _locate.using(grid=cdiv(ends.size, _RUNS_IN_A_BLOCK))(out, shape_carrier(x.shape, mask), mask, ends)
     return tuple(out)

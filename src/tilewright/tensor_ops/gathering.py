@@ -14,7 +14,8 @@ from tilewright.launch.decorators import kernel
 from tilewright.launch.kernel import Kernel
 from tilewright.tensor_ops.arrangement import piece_for
 from tilewright.tensor_ops.index_arrays import as_arguments, from_arguments, from_start, merged, regrouped
-from tilewright.tensor_ops.index_checks import IndexedAxis, note_if_bad
+from tilewright.tensor_ops.index_checks import IndexedAxis
+from tilewright.tensor_ops.repeats import claim
 from tilewright.tensors.geometry import Geometry, Shape
 from tilewright.tensors.tensor import Tensor
 from tilewright.tensors.views import broadcast
@@ -42,31 +43,29 @@ class _Tiling(NamedTuple):
 
 
 def _locate(x: Any, indices: Any, offset: Any, shape: Any, findings: Any, tiling: _Tiling) -> tuple[Any, Any]:
-    """Give a piece's coordinates in `x`, and the mask of those that exist."""
-    coordinates: Any = ()
-    exists: Any = True
-    for which, index in enumerate(indices):
-        given = index.load(offset, tiling.indices[which])
-        place, is_inside = from_start(given, x.shape[which])
-        if findings is not None:
-            note_if_bad(findings, which, given, is_inside)
-        coordinates, exists = (*coordinates, place), exists & is_inside
-    for axis, start in enumerate(offset):
-        place = start + positions(tiling.piece, axis)
-        if axis in tiling.sliced:
-            coordinates, exists = (*coordinates, place), exists & (place < x.shape[len(coordinates)])
-        else:
-            exists &= place < shape[axis]
-    return coordinates, exists
+    """Give a piece's coordinates in `x`, and the mask of those that are to be moved."""
+    places = [start + positions(tiling.piece, axis) for axis, start in enumerate(offset)]
+    chosen = [from_start(index.load(offset, tiling.indices[i]), x.shape[i])[0] for i, index in enumerate(indices)]
+    # Only a mask that is computed from the very tiles that index `x` proves them in range.
+    coordinates = tuple([place.broadcast_to(tiling.piece) for place in (*chosen, *[places[i] for i in tiling.sliced])])
+    is_moved: Any = True
+    for place, size in zip(coordinates, x.shape, strict=True):
+        is_moved &= (place >= 0) & (place < size)
+    for axis, place in enumerate(places):
+        if axis not in tiling.sliced:
+            is_moved &= place < shape[axis]
+    if findings is not None:
+        is_moved &= all(findings[which] == 0 for which in range(len(indices)))
+    return coordinates, is_moved
 
 
 @functools.cache
 def _gather_kernel(tiling: _Tiling) -> Kernel:
     @kernel
-    def gather(out: Out, findings: Atomic, x: In, first: In, second: In, third: In, others: In) -> None:
+    def gather(out: Out, x: In, findings: In, first: In, second: In, third: In, others: In) -> None:
         indices = from_arguments(first, second, third, others, x.ndim - len(tiling.sliced))
-        coordinates, exists = _locate(x, indices, out.offset, out.whole_shape, findings, tiling)
-        out.store(x.gather(coordinates, mask=exists))
+        coordinates, is_moved = _locate(x, indices, out.offset, out.whole_shape, findings, tiling)
+        out.store(x.gather(coordinates, mask=is_moved))
 
     return gather
 
@@ -74,16 +73,22 @@ def _gather_kernel(tiling: _Tiling) -> Kernel:
 @functools.cache
 def _scatter_kernel(tiling: _Tiling) -> Kernel:
     @kernel
-    def scatter(x: Atomic, value: In, skipped: In, findings: In, first: In, second: In, third: In, others: In) -> None:
-        indices = from_arguments(first, second, third, others, x.ndim - len(tiling.sliced))
+    def scatter(
+        x: Atomic, value: In, findings: In, skipped: In, bitmap: Atomic, first: In, second: In, third: In, others: In
+    ) -> None:
+        if bitmap is not None and bitmap.load(0):  # there are repeats, so the assignment will be made again
+            return
+        count = x.ndim - len(tiling.sliced)
+        indices = from_arguments(first, second, third, others, count)
         offset = [block * size for block, size in zip(block_index(), tiling.piece, strict=True)]
-        coordinates, is_stored = _locate(x, indices, offset, value.shape, None, tiling)
+        coordinates, is_moved = _locate(x, indices, offset, value.shape, findings, tiling)
         if skipped is not None:
-            is_stored &= ~skipped.load(offset, tiling.indices[-1])
-        if findings is not None:
-            for which in range(len(indices)):
-                is_stored &= findings[which] == 0
-        x.store(coordinates, value.load(offset, tiling.value), mask=is_stored)
+            is_moved &= ~skipped.load(offset, tiling.indices[-1])
+        x.store(coordinates, value.load(offset, tiling.value), mask=is_moved)
+        if bitmap is not None and (findings is None or findings[count]):
+            for place in coordinates[count:]:
+                is_moved &= place == 0  # an entry claims its position once, however many words it moves
+            claim(bitmap, coordinates[:count], x.shape[:count], is_moved)
 
     return scatter
 
@@ -121,15 +126,20 @@ def _arrange(selection: Selection, value: Tensor, skipped: Tensor | None = None)
 
 
 def gather(out: Tensor, selection: Selection, findings: Tensor | None) -> None:
-    """An index that is out of range gives zero, and is noted in `findings`."""
     tiling, (x, out, *indices) = _arrange(selection, out)
-    _gather_kernel(tiling)(out.partition(tiling.piece), findings, x, *as_arguments(indices))
+    _gather_kernel(tiling)(out.partition(tiling.piece), x, findings, *as_arguments(indices))
 
 
-def scatter(selection: Selection, value: Tensor, skipped: Tensor | None, findings: Tensor | None) -> None:
-    """Write `value` except where `skipped` is true, or nothing at all if `findings` has a bad index."""
+def scatter(
+    selection: Selection,
+    value: Tensor,
+    findings: Tensor | None,
+    skipped: Tensor | None = None,
+    bitmap: Tensor | None = None,
+) -> None:
+    """Write `value` except where `skipped` is true. With a `bitmap`, look for repeats too, and give up at one."""
     tiling, (x, value, *indices) = _arrange(selection, value, skipped)
     if skipped is not None:
         skipped = indices.pop()
     grid = value._geometry.cut(tiling.piece).grid
-    _scatter_kernel(tiling).using(grid=grid)(x, value, skipped, findings, *as_arguments(indices))
+    _scatter_kernel(tiling).using(grid=grid)(x, value, findings, skipped, bitmap, *as_arguments(indices))

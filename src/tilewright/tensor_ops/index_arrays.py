@@ -12,13 +12,12 @@ import numpy as np
 from tilewright.dtypes import DType, int64, uint8, uint64
 from tilewright.language.arithmetic import where
 from tilewright.language.functions import minimum
-from tilewright.runtime.device import Device
 from tilewright.runtime.devices import get_device
 from tilewright.tensor_ops.arrangement import merged_axes
 from tilewright.tensor_ops.joining import stack
 from tilewright.tensors import foreign, transfer, views
 from tilewright.tensors.geometry import Geometry, Shape, geometry, row_major_strides
-from tilewright.tensors.tensor import Tensor, allocate
+from tilewright.tensors.tensor import Tensor
 
 _SEPARATE = 3  # index arrays with a parameter of their own. The others are the rows of one more.
 
@@ -54,9 +53,9 @@ def flattest(arrays: Sequence[Tensor], shape: Shape) -> list[Tensor]:
     return list(map(Tensor._borrow_as, arrays, _flattest(shape, *[array._geometry for array in arrays])))
 
 
-def shape_carrier(shape: Shape, device: Device) -> Tensor:
-    """Make an empty tensor that takes any number of sizes to a kernel, as all but the last of its own."""
-    return allocate((*shape, 0), uint8, device)
+def shape_carrier(shape: Shape, lender: Tensor) -> Tensor:
+    """Make an empty view that takes any number of sizes to a kernel, as all but the last of its own."""
+    return lender._borrow_as(geometry(lender._geometry.device, uint8, (*shape, 0), (1,) * (len(shape) + 1), 0, True))
 
 
 def as_arguments(arrays: Sequence[Tensor]) -> tuple[Any, ...]:

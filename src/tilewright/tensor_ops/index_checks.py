@@ -1,7 +1,8 @@
 """Finds the indices that are out of range.
 
-A kernel that meets a bad index does not fault, which would damage what it writes. It notes the index in `findings`,
-which has an entry for each index array, and the host raises. An index of 0 is never bad, so 0 means none.
+A fault would damage what its kernel writes. So a launch of its own notes a bad index in `findings`, which has an entry
+for each index array, and the host raises. An index of 0 is never bad, so 0 means none. The gather or the scatter is
+queued before the host waits, so that the device stays busy. A scatter writes nothing if `findings` has a bad index.
 """
 
 from __future__ import annotations
@@ -9,6 +10,8 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from tilewright.dtypes import int64, uint64
 from tilewright.language.atomics import Atomic
@@ -28,6 +31,7 @@ from tilewright.tensor_ops.index_arrays import (
     shape_carrier,
     size_of,
 )
+from tilewright.tensor_ops.readback import read_later
 from tilewright.tensors.geometry import Shape
 from tilewright.tensors.tensor import Tensor, allocate
 from tilewright.tensors.views import out_of_range
@@ -40,10 +44,6 @@ class IndexedAxis(NamedTuple):
     size: int
     stride: int
     array: Tensor  # of indices
-
-
-def note_if_bad(findings: Atomic, which: int, index: Any, is_inside: Any) -> None:
-    findings.max(which, index.astype(uint64), mask=~is_inside)
 
 
 def position_of(entry: Any, axes: In, indices: Sequence[Any]) -> Any:
@@ -60,7 +60,7 @@ def _survey(findings: Atomic, axes: In, first: In, second: In, third: In, others
     entries = block_index()[0] * _PIECE + arange(_PIECE)
     for which, index in enumerate(indices):
         given = element(index, entries)
-        note_if_bad(findings, which, given, from_start(given, axes.shape[which])[1])
+        findings.max(which, given.astype(uint64), mask=~from_start(given, axes.shape[which])[1])
     if ORDER:
         descends = position_of(entries, axes, indices) <= position_of(entries - 1, axes, indices)
         findings.store(len(indices), 1, mask=(descends & (entries > 0) & (entries < size_of(first))).any())
@@ -72,36 +72,36 @@ def _fault(findings: Atomic, which: int, axis: int, size: int, TYPE: Const) -> N
     refuse_if(index != 0, "entry", f"index {index} is out of range for axis {axis}, which has size {size}", "")
 
 
-def new_findings(axes: Sequence[IndexedAxis]) -> Tensor:
-    """The entry after those of the arrays says whether the indices ever fail to ascend."""
-    return allocate((len(axes) + 1,), uint64, axes[0].array._geometry.device)
-
-
 def flat_arguments(axes: Sequence[IndexedAxis], shape: Shape) -> tuple[Any, ...]:
     """Give the parameters from `axes` to `others` of a kernel that takes the indices' entries by number."""
-    sizes = shape_carrier(tuple(axis.size for axis in axes), axes[0].array._geometry.device)
+    sizes = shape_carrier(tuple(axis.size for axis in axes), axes[0].array)
     return sizes, *as_arguments(flattest([axis.array for axis in axes], shape))
 
 
-def survey(axes: Sequence[IndexedAxis], shape: Shape, *, order: bool = False) -> Tensor:
-    """Give the findings for indices that broadcast to `shape`."""
-    findings = new_findings(axes)
-    _survey.using(warps=_WARPS, grid=cdiv(math.prod(shape), _PIECE))(findings, *flat_arguments(axes, shape), order)
-    return findings
+class Check:
+    """A check of indices that broadcast to `shape`. It is queued at once, and `finish` gives the outcome.
 
-
-def raise_if_bad(findings: Tensor, axes: Sequence[IndexedAxis]) -> bool:
-    """Wait, and raise for a bad index. Return whether the indices may fail to ascend.
-
-    A graph cannot wait, so it gets launches that fault instead, which damages `findings`.
+    With `order`, the entry of `findings` after those of the arrays says whether the indices ever fail to ascend.
     """
-    types = [uint64 if axis.array.dtype is uint64 else int64 for axis in axes]
-    if is_recording(findings._geometry.device):
-        for which, axis in enumerate(axes):
-            _fault.using(grid=1)(findings, which, axis.number, axis.size, types[which])
-        return True
-    found = findings.numpy()
-    for which, axis in enumerate(axes):
-        if found[which]:
-            raise out_of_range(found[which].astype(types[which].numpy), axis.number, axis.size)
-    return bool(found[-1])
+
+    def __init__(self, axes: Sequence[IndexedAxis], shape: Shape, *, order: bool = False) -> None:
+        device = axes[0].array._geometry.device
+        self._axes = axes
+        self.findings = allocate((len(axes) + 1,), uint64, device)
+        launch = _survey.using(warps=_WARPS, grid=cdiv(math.prod(shape), _PIECE))
+        launch(self.findings, *flat_arguments(axes, shape), order)
+        self._wait = None if is_recording(device) else read_later(self.findings)
+
+    def finish(self) -> bool:
+        """Wait for the check alone, and raise for a bad index. Return whether the indices may fail to ascend.
+
+        A graph cannot wait, so it gets launches that fault instead, which damages `findings`.
+        """
+        found = self._wait() if self._wait else None
+        for which, axis in enumerate(self._axes):
+            dtype = uint64 if axis.array.dtype is uint64 else int64
+            if found is None:
+                _fault.using(grid=1)(self.findings, which, axis.number, axis.size, dtype)
+            elif found[which]:
+                raise out_of_range(np.uint64(found[which]).astype(dtype.numpy), axis.number, axis.size)
+        return found is None or bool(found[-1])

@@ -1,7 +1,7 @@
 """Finds the entries of an assignment's indices that a later one repeats, so that only the last is written.
 
-A bitmap shows quickly that there are none. Otherwise the indices are taken a chunk at a time, which bounds the hash
-table, and a later chunk's assignment overwrites an earlier one's.
+A plain scatter can show that there are none, in a bitmap whose atomics hide behind its stores. Otherwise the indices
+are taken a chunk at a time, which bounds the hash table, and a later chunk's assignment overwrites an earlier one's.
 """
 
 from __future__ import annotations
@@ -9,35 +9,36 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 from tilewright.dtypes import bool_, int64, uint32, uint64
 from tilewright.language.atomics import Atomic
 from tilewright.language.functions import cdiv, minimum, next_power_of_2
 from tilewright.language.groups import this_block
-from tilewright.language.shapes import arange
 from tilewright.language.views import In, block_index
-from tilewright.launch.decorators import kernel, thread_kernel
-from tilewright.tensor_ops.index_arrays import flattest, from_arguments, size_of
+from tilewright.launch.decorators import thread_kernel
+from tilewright.tensor_ops.index_arrays import flattest, from_arguments
 from tilewright.tensor_ops.index_checks import IndexedAxis, flat_arguments, position_of
+from tilewright.tensor_ops.readback import read_later
 from tilewright.tensor_ops.rows import home_slot
 from tilewright.tensors.geometry import Shape
 from tilewright.tensors.tensor import Tensor, allocate
 
 _Chunk = tuple[slice, ...]
 _MOST_POSITIONS, _MOST_ENTRIES = 1 << 20, 1 << 24  # in one hash table, so that it stays in the L2 cache
-_PIECE, _WARPS, _THREADS = 1024, 4, 256
+_THREADS = 256
 _FEW = 1 << 16  # indices, for which a hash table is small, and quicker than another wait
 _BITS_FOR_EACH_INDEX = 64  # up to which a bitmap is no larger than the indices
 
 
-@kernel
-def _claim_bits(has_repeats: Atomic, bitmap: Atomic, axes: In, first: In, second: In, third: In, others: In) -> None:
-    if not has_repeats.load(0):  # many equal indices would queue up for one word
-        entries = block_index()[0] * _PIECE + arange(_PIECE)
-        position = position_of(entries, axes, from_arguments(first, second, third, others, axes.ndim - 1))
-        word, bit = position >> 5, uint32(1) << (position & 31).astype(uint32)
-        old = bitmap.or_(word, bit, mask=(entries < size_of(first)) & (word >= 0) & (word < bitmap.shape[0]))
-        has_repeats.store(0, True, mask=(old & bit != 0).any())
+def claim(bitmap: Atomic, coordinates: Any, sizes: Any, mask: Any) -> None:
+    """In a kernel, set the bits of some positions. The first word is set if one of them was set already."""
+    position = 0
+    for place, size in zip(coordinates, sizes, strict=True):
+        position = position * size + place
+    word, bit = 1 + (position >> 5), uint32(1) << (position & 31).astype(uint32)
+    old = bitmap.or_(word, bit, mask=mask & (word >= 0) & (word < bitmap.shape[0]))
+    bitmap.store(0, 1, mask=(old & bit != 0).any())
 
 
 @thread_kernel(threads=_THREADS)
@@ -64,7 +65,8 @@ def _mark_superseded(
         if (found ^ key) >> uint64(entry_bits) == 0:
             if found < own:
                 found = slots.max(slot, own)
-            marks.store((minimum(found, own) ^ key).astype(int64), True)
+            earlier = (minimum(found, own) ^ key).astype(int64)
+            marks.store(earlier, True, mask=0 <= earlier < marks.shape[0])  # it always is, but this proves it
             return
 
 
@@ -72,15 +74,17 @@ def _limit(axes: Sequence[IndexedAxis]) -> int:
     return math.prod(axis.size for axis in axes)
 
 
-def may_repeat(axes: Sequence[IndexedAxis], shape: Shape) -> bool:
-    """Rule out repeats among many indices, if a bitmap is a cheap way to. It waits."""
+def new_bitmap(axes: Sequence[IndexedAxis], shape: Shape) -> Tensor | None:
+    """Make a bitmap for `claim`, if that is a cheap way to rule out repeats."""
     count, limit = math.prod(shape), _limit(axes)
     if count <= _FEW or not count <= limit <= _BITS_FOR_EACH_INDEX * count:
-        return True
-    device = axes[0].array._geometry.device
-    has_repeats, bitmap = allocate((1,), bool_, device), allocate((cdiv(limit, 32),), uint32, device)
-    _claim_bits.using(warps=_WARPS, grid=cdiv(count, _PIECE))(has_repeats, bitmap, *flat_arguments(axes, shape))
-    return bool(has_repeats)
+        return None
+    return allocate((1 + cdiv(limit, 32),), uint32, axes[0].array._geometry.device)
+
+
+def has_repeats(bitmap: Tensor) -> bool:
+    """Wait for the launch that claimed its bits."""
+    return read_later(bitmap[:1])() != [0]
 
 
 def in_chunks(axes: Sequence[IndexedAxis], shape: Shape) -> Iterator[tuple[_Chunk, list[IndexedAxis], Tensor]]:

@@ -89,6 +89,5 @@ def _checked_sorter(given: Any, a: Tensor) -> Tensor:
     if sorter.shape != a.shape:
         raise ValueError(f"`sorter` must have the searched tensor's shape, {a.shape}, not {sorter.shape}")
     if a.size:
-        axes = [index_checks.IndexedAxis(0, a.size, 1, sorter)]
-        index_checks.raise_if_bad(index_checks.survey(axes, a.shape), axes)
+        index_checks.Check([index_checks.IndexedAxis(0, a.size, 1, sorter)], a.shape).finish()
     return sorter

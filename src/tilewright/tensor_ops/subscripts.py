@@ -13,11 +13,11 @@ from tilewright import dtypes
 from tilewright.axes import axis_number
 from tilewright.errors import BoundsError, OwnershipError
 from tilewright.runtime.recording import is_recording
-from tilewright.tensor_ops import compaction, index_checks, repeats, subscript_keys
+from tilewright.tensor_ops import compaction, repeats, subscript_keys
 from tilewright.tensor_ops.copying import assign
 from tilewright.tensor_ops.gathering import Selection, gather, scatter
 from tilewright.tensor_ops.index_arrays import as_tensor, regrouped
-from tilewright.tensor_ops.index_checks import IndexedAxis
+from tilewright.tensor_ops.index_checks import Check, IndexedAxis
 from tilewright.tensor_ops.subscript_keys import Index, Key, on_device
 from tilewright.tensors import foreign, transfer, views
 from tilewright.tensors.geometry import Shape
@@ -125,20 +125,17 @@ def _index_shape(selection: Selection) -> Shape:
 
 def _gathered(selection: Selection, needs_check: bool) -> Tensor:
     x, axes, shape, _ = selection
-    out = allocate_unfilled(shape, x.dtype, x._geometry.device)
-    is_moved = out.size and x.dtype.size
-    if not needs_check or 0 in _index_shape(selection):
-        findings = None
-    elif is_moved and not is_recording(x._geometry.device):
-        findings = index_checks.new_findings(axes)
+    device, index_shape = x._geometry.device, _index_shape(selection)
+    check = Check(axes, index_shape) if needs_check and 0 not in index_shape else None
+    findings = None
+    if check and is_recording(device):  # the fault comes first, so that the gather spreads its damage to the result
+        check.finish()
+        check, findings = None, check.findings
+    out = allocate_unfilled(shape, x.dtype, device)
+    if out.size and x.dtype.size:
         gather(out, selection, findings)
-        index_checks.raise_if_bad(findings, axes)
-        return out
-    else:  # in a graph the fault comes first, so that the gather spreads its damage to the result
-        findings = index_checks.survey(axes, _index_shape(selection))
-        index_checks.raise_if_bad(findings, axes)
-    if is_moved:
-        gather(out, selection, findings)
+    if check:
+        check.finish()
     return out
 
 
@@ -201,20 +198,23 @@ def _scatter_in_order(selection: Selection, value: Tensor, needs_check: bool, is
     axes, shape = selection.axes, _index_shape(selection)
     if 0 in shape:
         return
-    is_moved = value.size and value.dtype.size
-    can_wait = not is_recording(value._geometry.device)
+    is_moved = value.size > 0 and value.dtype.size > 0
     differs = any(size > 1 and stride for size, stride in zip(shape, value.strides, strict=True))
-    order_matters = bool(is_moved and differs and not is_distinct)
-    findings = None
-    if needs_check:
-        findings = index_checks.survey(axes, shape, order=order_matters and can_wait)
-        if can_wait:
-            order_matters, findings = index_checks.raise_if_bad(findings, axes), None
-    if order_matters and (not can_wait or repeats.may_repeat(axes, shape)):
+    order_matters = is_moved and differs and not is_distinct
+    check = Check(axes, shape, order=order_matters) if needs_check else None
+    findings = check.findings if check else None
+    if order_matters and not is_recording(value._geometry.device):
+        if (bitmap := repeats.new_bitmap(axes, shape)) is not None:
+            scatter(selection, value, findings, bitmap=bitmap)
+        order_matters = check is None or check.finish()
+        if bitmap is not None and not (order_matters and repeats.has_repeats(bitmap)):
+            return
+        check = findings = None
+    if order_matters:
         for chunk, some, skipped in repeats.in_chunks(axes, shape):
             part = value[chunk]
-            scatter(selection._replace(axes=some, shape=part.shape), part, skipped, findings)
+            scatter(selection._replace(axes=some, shape=part.shape), part, findings, skipped)
     elif is_moved:
-        scatter(selection, value, None, findings)
-    if findings is not None:  # last, so that the fault does not damage the target
-        index_checks.raise_if_bad(findings, axes)
+        scatter(selection, value, findings)
+    if check:  # last, so that in a graph the fault does not damage the target
+        check.finish()

@@ -263,6 +263,9 @@ def allocate_as(dense: Geometry) -> Tensor:
 def allocate_unfilled(shape: Shape, dtype: DType, device: Device) -> Tensor:
     """Allocate a row-major tensor that the caller will overwrite, in any number of launches, before anybody sees it."""
     tensor = allocate(shape, dtype, device)
-    if not tensor._storage.born_in:  # a graph's tensor can be read before the graph has run
-        tensor._storage.unfilled = False
+    storage = tensor._storage
+    if not storage.born_in:  # a graph's tensor can be read before the graph has run
+        storage.unfilled = False
+        if storage.uses is device.written_by_default:  # so its first launch takes the fast path
+            storage.readable_on = storage.writable_on = device.default_queue
     return tensor
