@@ -33,7 +33,7 @@ _BITS_FOR_EACH_INDEX = 64  # up to which a bitmap is no larger than the indices
 
 def claim(bitmap: Atomic, coordinates: Any, sizes: Any, mask: Any) -> None:
     """In a kernel, set the bits of some positions. The first word is set if one of them was set already."""
-    position = 0
+    position: Any = 0
     for place, size in zip(coordinates, sizes, strict=True):
         position = position * size + place
     word, bit = 1 + (position >> 5), uint32(1) << (position & 31).astype(uint32)

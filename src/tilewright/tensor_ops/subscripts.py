@@ -130,7 +130,7 @@ def _gathered(selection: Selection, needs_check: bool) -> Tensor:
     findings = None
     if check and is_recording(device):  # the fault comes first, so that the gather spreads its damage to the result
         check.finish()
-        check, findings = None, check.findings
+        findings, check = check.findings, None
     out = allocate_unfilled(shape, x.dtype, device)
     if out.size and x.dtype.size:
         gather(out, selection, findings)
