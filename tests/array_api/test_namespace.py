@@ -117,3 +117,31 @@ def test_a_variance_with_nothing_to_divide_by_is_nan(real_device):
 def test_mistakes_are_named(cpu, call, error, words):
     with pytest.raises(error, match=words):
         call(xp.zeros((2, 3)))
+
+
+def test_asarray_keeps_integers_exact_beside_bools_and_takes_huge_ones_beside_floats(real_device):
+    assert xp.asarray([2**63 + 1, True, 2], dtype=xp.uint64).tolist() == [2**63 + 1, 1, 2]
+    assert xp.asarray([2**70, 1.5], dtype=xp.float64).tolist() == [2.0**70, 1.5]
+    assert xp.asarray([2**70, 1.5]).dtype is xp.float32 and xp.asarray([2**70, 1j]).tolist() == [2.0**70, 1j]
+    with pytest.raises(ValueError, match="300 does not fit"):
+        xp.asarray([300, True], dtype=xp.uint8)
+
+
+def test_linspace_spans_more_than_a_float_holds(real_device):
+    end = 1.5 * 2.0**1023
+    assert xp.linspace(-end, end, 5, dtype=xp.float64).tolist() == [-end, -end / 2, 0, end / 2, end]
+    assert xp.linspace(end, -end, 1, dtype=xp.float64).tolist() == [end]
+
+
+@pytest.mark.parametrize("dtype", [xp.complex64, xp.complex128], ids=str)
+def test_complex_tensors_with_the_most_axes_are_copied(real_device, dtype):
+    x = xp.reshape(xp.asarray([1j, 2, 3 + 4j], dtype=dtype), (3,) + (1,) * 31)
+    y = xp.asarray(x, copy=True)
+    y[...] = xp.flip(y)
+    assert y.shape == x.shape and xp.reshape(y, (3,)).tolist() == [3 + 4j, 2, 1j]
+
+
+def test_clip_takes_integer_bounds_of_any_type(real_device):
+    x, signed = xp.asarray([0, 7, 2**64 - 1], dtype=xp.uint64), xp.asarray([-1, 9, 2], dtype=xp.int8)
+    assert xp.clip(x, signed).tolist() == [0, 9, 2**64 - 1]
+    assert xp.clip(signed, 0, x).tolist() == [0, 7, 2]

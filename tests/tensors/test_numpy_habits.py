@@ -44,7 +44,7 @@ def test_a_kernel_tells_numpy_s_type_from_ours(cpu):
     "call",
     [
         np.sum, np.exp, np.transpose, np.round, np.linalg.norm, np.linalg.inv, np.median, np.std, np.cumsum, np.sort,
-        np.unique, np.fft.fft, np.argmax, np.diff, np.fix, np.add.reduce,
+        np.unique, np.fft.fft, np.argmax, np.diff, np.around, np.add.reduce,
         lambda x: np.sum(x, 0, np.float64),
         lambda x: np.sum(x, where=x > 1, initial=3),
         lambda x: np.sum(a=x, axis=1, out=np.zeros(3)),

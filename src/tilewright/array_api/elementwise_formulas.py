@@ -65,11 +65,21 @@ def _truth(x: Any) -> Any:
 def clip(x: Any, low: Any, high: Any) -> Any:
     """Unlike `tw.clip`, this keeps the type of `x`, and takes an integer bound that the type cannot hold."""
     if isinstance(getattr(x, "dtype", None), dtypes.DType) and x.dtype.is_integer:
-        least, greatest = x.dtype.limits
-        low, high = (min(max(b, least), greatest) if isinstance(b, int) else b for b in (low, high))
+        low, high = _within(x.dtype, low), _within(x.dtype, high)
     if low is None:
         return +x if high is None else _at_most(x, high)
     return _at_least(x, low) if high is None else _between(x, low, high)
+
+
+def _within(dtype: dtypes.DType, bound: Any) -> Any:
+    """Bring a bound into an integer type if it has no common type with that, as a uint64 has none with a signed one."""
+    least, greatest = dtype.limits
+    if isinstance(bound, int):
+        return min(max(bound, least), greatest)
+    own = getattr(bound, "dtype", None)
+    if isinstance(own, dtypes.DType) and dtypes.uint64 in (own, dtype) and "int" in (own.kind, dtype.kind):
+        return functions.clip(bound, 0, min(greatest, own.limits[1])).astype(dtype)
+    return bound
 
 
 @elementwise_on_tensors

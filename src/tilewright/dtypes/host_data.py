@@ -106,10 +106,13 @@ def _from_numbers(data: Any, dtype: DType | None) -> Any:
     array = np.array(data)
     if (dtype is not None and dtype.is_integer) or array.dtype.kind in "fcO":
         items = np.array(data, object).ravel().tolist()
-        if items and all(type(item) is int for item in items):
+        if items and all(type(item) in (int, bool) for item in items):
             # NumPy would wrap these, or turn them into floats.
             exact = dtype or int64
             return np.array([literal(item, exact) for item in items], exact.numpy).reshape(array.shape)
+        if array.dtype == object and items and all(isinstance(item, int | float | complex) for item in items):
+            # Beside floats, an integer of over 64 bits is one too.
+            array = array.astype(complex if any(isinstance(item, complex) for item in items) else float)
         if dtype is None and array.dtype.kind in "fc" and not _holds_numpy(data):
             return convert(array, float32 if array.dtype.kind == "f" else complex64)
     return array

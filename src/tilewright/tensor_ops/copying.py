@@ -9,6 +9,7 @@ from tilewright.dtypes import DType
 from tilewright.runtime.devices import get_device
 from tilewright.tensor_ops import mapping
 from tilewright.tensors import foreign, transfer
+from tilewright.tensors.geometry import MAX_RANK
 from tilewright.tensors.tensor import Tensor, allocate
 
 
@@ -24,8 +25,8 @@ def _store(out: Tensor, source: Any) -> None:
     """Write `source` to `out`. It is a number, or a tensor that does not overlap `out`."""
     if isinstance(source, Tensor):
         dtypes.require_convertible(source.dtype, out.dtype)
-        if source.dtype is out.dtype and not out.dtype.is_real:
-            # Complex and composite elements are copied as plain words.
+        if source.dtype is out.dtype and not out.dtype.is_real and out.ndim < MAX_RANK:
+            # Complex and composite elements are copied as plain words, which may take one more axis.
             out, source = out._in_words(), source._in_words()
     key = ("store", out._geometry, mapping.key_of(source))
     run = mapping.PREPARED.get(key) or mapping.prepare(key, mapping.in_place(_replaced, out, source, out.dtype))

@@ -105,7 +105,7 @@ def arange(start: Any, stop: Any = None, step: Any = 1, dtype: Any = None, devic
     if not math.isfinite(count):
         raise ValueError(f"arange({start}, {stop}, {step}) has no finite length")
     out = zeros(max(math.ceil(count), 0), dtype, device)
-    _count_floats(_pieces(out), start, step, -1, 0.0)
+    _count_floats(_pieces(out), start, step, 1.0, -1, 0.0)
     return out
 
 
@@ -121,7 +121,9 @@ def linspace(
     out = zeros(operator.index(num), dtype, device)
     last = num - 1 if endpoint and num > 1 else -1
     intervals = max(num - 1 if endpoint else num, 1)
-    _count_floats(_pieces(out), start, (float(stop) - float(start)) / intervals, last, stop)
+    scale = 2.0 if math.isinf(float(stop) - float(start)) else 1.0  # half of the distance cannot overflow
+    first = float(start) / scale
+    _count_floats(_pieces(out), first, (float(stop) / scale - first) / intervals, scale, last, stop)
     return out
 
 
@@ -173,9 +175,9 @@ def _count_integers(out: Out, start: int, step: int) -> None:
 
 
 @kernel
-def _count_floats(out: Out, start: float, step: float, last: int, stop: float) -> None:
+def _count_floats(out: Out, start: float, step: float, scale: float, last: int, stop: float) -> None:
     i = _positions(out)
-    out.store(where(i == last, stop, start + i.astype(float64) * step).astype(out.dtype))
+    out.store(where(i == last, stop, (start + i.astype(float64) * step) * scale).astype(out.dtype))
 
 
 @kernel
