@@ -270,3 +270,11 @@ def test_tensors_on_two_devices_do_not_mix(gpu):
     for function in (operator.add, operator.iadd, operator.matmul):
         with pytest.raises(ValueError, match="one device"):
             function(tw.ones(2), tw.ones(2, device="cpu"))
+
+
+@pytest.mark.parametrize("name", ["sum", "mean", "prod", "argmax"])
+def test_a_reduction_counts_each_repeat_of_a_broadcast_view_once(real_device, name):
+    for data, shape in [(np.float64([2]), (5,)), (np.float64([1, 3, 2]), (7, 3)), (np.ones((2, 1)), (2, 5000))]:
+        for axis in (None, *range(len(shape))):
+            found = getattr(tw.tensor(data).broadcast_to(shape), name)(axis)
+            np.testing.assert_allclose(found.numpy(), getattr(np.broadcast_to(data, shape), name)(axis))

@@ -71,13 +71,16 @@ def fold_tiles(outs: Any, inputs: Any, scalars: Any, function: Any, constants: A
             ]
         starts = [origin(trip)[axis] for axis in fold.axes]
         steps = [positions(fold.tile, axis) for axis in fold.axes]
+        inside = True
+        for start, step, size in zip(starts, steps, sizes, strict=True):
+            inside &= step < size - start
         if function is None:
-            values = [load(0, trip, fold.reducers[0].identity).astype(fold.reducers[0].working)]
+            (only,) = fold.reducers
+            values = [load(0, trip, only.identity).astype(only.working)]
+            if any(fold.repeats[0][axis] for axis in fold.axes):  # its one element fills the whole tile
+                values = [where(inside, values[0], full(fold.tile, only.identity, only.working))]
         else:
             tiles = [load(i, trip, 0) for i, _ in enumerate(inputs)] + [y.load() for y in outs[:stored]]
-            inside = True
-            for start, step, size in zip(starts, steps, sizes, strict=True):
-                inside &= step < size - start
             valid = (inside & outs[-1].valid).broadcast_to(fold.tile)
             results = evaluate(function, constants, wiring, valid, tiles, scalars)
             for y, result in zip(outs[:stored], results, strict=False):
