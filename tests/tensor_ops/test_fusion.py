@@ -297,6 +297,13 @@ def test_no_temporary_is_as_large_as_an_operand(nvrtc):
 def test_explain_shows_each_kernel(nvrtc):
     text = descend.explain(*tensors((1 << 16,), (1 << 16,), (1 << 16,)), 0.5, target="sm_90a")
     assert "descend" in text and "combine" in text
+    assert "launch 1 of 2 reads `x`, `r`, `p`, and writes result 0" in text and "load of `r`" in text
+    assert "`x0`" not in text and "line " not in text.replace("pipeline", "")
+
+
+def test_a_reduction_names_a_keyword_that_it_lacks(cpu):
+    with pytest.raises(tw.CompileError, match="`sum` takes only `axis` and `keepdims`, not `dim`"):
+        tw.fuse(lambda x: x.sum(dim=0))(tw.ones(3))
 
 
 @pytest.mark.parametrize(

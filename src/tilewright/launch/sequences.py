@@ -8,7 +8,7 @@ checked in each launch, as usual.
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from tilewright.frontend.guards import Guard
@@ -72,8 +72,12 @@ class LaunchSequence:
         """Add a launch. A tensor is a `Viewed`, a scalar a `Variable` or a fixed value, and constants come last."""
         self._launches.append(_Launch(kernel, arguments))
 
-    def explain(self, target: str | None) -> str:
-        return "\n\n".join(launch.kernel.explain(*launch.examples(), target=target) for launch in self._launches)
+    def explained(self, target: str | None) -> Iterator[tuple[str, dict[str, Any]]]:
+        """Yield each launch's `explain`, and its arguments by the names of their parameters."""
+        for launch in self._launches:
+            names = (parameter.name for parameter in launch.kernel._definition.parameters)
+            text = launch.kernel.explain(*launch.examples(), target=target)
+            yield text, dict(zip(names, launch.arguments, strict=True))
 
     def build(self, results: Variable | Sequence[Variable], guards: Sequence[Guard] = ()) -> Callable[..., Any]:
         """Plan the launches, and return a function from the parameters to the results.

@@ -84,7 +84,13 @@ class Fused(Helper):
     def explain(self, /, *args: Any, out: Any = None, target: str | None = None, **keywords: Any) -> str:
         """`explain` of each kernel that this call would launch."""
         operands, outs = _converted(self._listed(args, keywords), out)
-        return self._stage(operands, tuple(keywords), outs, _overlaps(operands, outs)).sequence.explain(target)
+        staging = self._stage(operands, tuple(keywords), outs, _overlaps(operands, outs))
+        names = [
+            f"{name}[{i}]" if self._signature.parameters[name].kind is inspect.Parameter.VAR_POSITIONAL else name
+            for name, given in self._signature.bind_partial(*range(len(args))).arguments.items()
+            for i in range(len(given) if isinstance(given, tuple) else 1)
+        ]
+        return staging.explain([*names, *keywords], target)
 
     def _listed(self, args: tuple[Any, ...], keywords: dict[str, Any]) -> tuple[Any, ...]:
         given = itertools.chain(enumerate(args), keywords.items())

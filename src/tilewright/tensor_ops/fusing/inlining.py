@@ -126,7 +126,9 @@ class Watcher:
             raise CompileError(f"`{function.__name__}` is not element-wise, so it cannot be fused", ADVICE)
         return NotImplemented
 
-    def _reduce(self, name: str, /, x: Any, axis: Any = None, *, keepdims: Any = False) -> Tile:
+    def _reduce(self, name: str, /, x: Any, axis: Any = None, *, keepdims: Any = False, **others: Any) -> Tile:
+        if others:
+            raise CompileError(f"`{name}` takes only `axis` and `keepdims`, not `{next(iter(others))}`")
         if trace.current().loops > self._outer_loops:
             raise CompileError("a fused function cannot reduce inside a loop", "A loop of constant length unrolls.")
         if any(isinstance(option, Tile) for option in (*operands.as_tuple(axis), keepdims)):
@@ -137,6 +139,8 @@ class Watcher:
     def attribute(self, holder: Any, name: str) -> None:
         if _is_tensor(holder) and name in _SIZES:
             raise CompileError(f"a fused function cannot read a tensor's `{name}`", "Pass it as an argument.")
+        if _is_tensor(holder) and name in ("var", "std"):
+            raise CompileError(f"`{name}` cannot be fused", f"Write it with `mean`, or call tw.{name} on the tensor.")
         if _is_tensor(holder) and name in _REARRANGING:
             raise CompileError(f"`{name}` is not element-wise, so it cannot be fused", ADVICE)
 

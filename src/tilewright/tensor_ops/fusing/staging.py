@@ -15,7 +15,7 @@ from tilewright.frontend.constants import MISSING
 from tilewright.launch.sequences import LaunchSequence, Variable
 from tilewright.launch.signature import Parameter
 from tilewright.runtime.device import Device
-from tilewright.tensor_ops.fusing import numbers, passes
+from tilewright.tensor_ops.fusing import explaining, numbers, passes
 from tilewright.tensor_ops.fusing.grouping import Grouping, Stage
 from tilewright.tensor_ops.fusing.inlining import Source, Wiring
 from tilewright.tensor_ops.fusing.survey import Operand, Survey
@@ -51,6 +51,12 @@ class Staging:
     def build(self) -> Callable[..., Any]:
         results = [self._results[i] for i in range(len(self._survey.results))]
         return self.sequence.build(results if self._survey.returns_tuple else results[0], self._survey.guards)
+
+    def explain(self, names: Sequence[str], target: str | None) -> str:
+        """`names` are the operands'."""
+        labels = {self._terms[i].name: f"`{name}`" for i, name in enumerate(names)}
+        labels |= {result.name: f"result {i}" for i, result in self._results.items()}
+        return explaining.explain(self.sequence, labels, target)
 
     def _sent(self, operand: Operand, variable: Variable) -> Variable:
         """Convert a scalar to the form that a launch sends."""
