@@ -209,5 +209,7 @@ else:
 
     def __getattr__(name: str) -> object:
         if name not in ("array_api", "ops", "torch"):  # loaded on first use: they build on this module, or on PyTorch
-            raise AttributeError(f"module 'tilewright' has no attribute {name!r}")
+            is_standard = not name.startswith("_") and name in __getattr__("array_api").__all__
+            advice = ", but tilewright.array_api has" if is_standard else ""
+            raise AttributeError(f"module 'tilewright' has no attribute {name!r}{advice}")
         return __import__(f"tilewright.{name}", fromlist=["__all__"])

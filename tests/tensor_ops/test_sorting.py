@@ -130,3 +130,11 @@ def test_unique_of_complex_numbers_of_one_and_of_none(real_device):
     assert values[:3].tolist() == [1 + 3j, 2 - 1j, 2 + 1j] and counts.tolist() == [2, 1, 2, 2]
     assert [y.tolist() for y in tw.unique(tw.tensor(True), True, True, True)] == [[True], [0], 0, [1]]
     assert [y.shape for y in tw.unique(tw.zeros((0, 2)), True, True, True)] == [(0,), (0,), (0, 2), (0,)]
+
+
+def test_what_is_no_tensor_is_told_how_to_become_one(cpu):
+    for call in (lambda: tw.sort([3, 1]), lambda: tw.cumsum(np.ones(2)), lambda: tw.concatenate([])):
+        with pytest.raises(TypeError, match="needs a tensor; make one with tw.tensor"):
+            call()
+    with pytest.raises(AttributeError, match="'roll', but tilewright.array_api has"):
+        tw.roll(tw.ones(3), 1)

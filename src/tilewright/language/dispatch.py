@@ -4,7 +4,7 @@ import functools
 import inspect
 from typing import Any, cast
 
-from tilewright.language.trace import Function
+from tilewright.language.trace import ACTIVE, Function
 from tilewright.on_host import OnHost
 
 
@@ -32,6 +32,9 @@ def also_on_tensors(function: Function) -> Function:
                     bound = signature.bind(*args, **options)
                     bound.apply_defaults()
                     return x._call(function.__name__, *bound.arguments.values())
+        if ACTIVE.get() is None:
+            advice = "make one with tw.tensor or tw.from_dlpack, and pass several in a list"
+            raise TypeError(f"outside a kernel, tw.{function.__name__} needs a tensor; {advice}")
         return function(*args, **options)
 
     return cast(Function, dispatch)

@@ -88,7 +88,8 @@ KERNEL_MEANINGS: dict[Callable[..., Any], Callable[..., Any]] = {}
 def current() -> Trace:
     trace = ACTIVE.get()
     if trace is None:
-        raise TypeError("this works only inside a kernel; decorate the function with @tw.kernel")
+        advice = "decorate the function with @tw.kernel. On the host, make an array a tensor with tw.from_dlpack"
+        raise TypeError(f"this works only inside a kernel; {advice}")
     return trace
 
 
