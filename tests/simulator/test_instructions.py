@@ -31,6 +31,7 @@ from tilewright.simulator.errors import MachineError
 from tilewright.simulator.machine.hardware import Launch
 from tilewright.simulator.machine.run import run_launch
 from tilewright.simulator.reference.blocks import run_blocks
+from tilewright.simulator.reference.core import Outline
 
 X = Root("x", tw.float32, tw.float32, (False,), piece=(512,))
 
@@ -131,5 +132,5 @@ def test_the_reference_subtracts_a_product(factors, dtype, start):
     view = b.result(View(b.true(), origin, extents, root, (0, 1), (1, 1), is_piece=True), dtype)
     b.insert(Store(view, total, b.true(), origin, forward=True, adds=False))
     x = np.zeros((4, 4), np.uint32)
-    run_blocks(Program("probe", {"x": root}, 1, b.region), {"x": x}, {}.get, (1,))
+    run_blocks(Outline(Program("probe", {"x": root}, 1, b.region)), {"x": x}, {}.get, (1,))
     assert (x.view(dtype.numpy) == start - 16).all()

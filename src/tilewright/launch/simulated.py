@@ -17,6 +17,7 @@ from tilewright.runtime.overlap import Strided
 from tilewright.simulator.machine.hardware import Launch
 from tilewright.simulator.machine.run import run_launch
 from tilewright.simulator.reference.blocks import run_blocks
+from tilewright.simulator.reference.core import Outline
 
 _EMULATED_CAPACITY = 2  # few enough that resident blocks take several pieces each
 _CAPACITY_FOR_PARTS = 4
@@ -49,7 +50,8 @@ class Sizes(NamedTuple):
 
 
 def on_simulator(program: Program, sizes: Sizes) -> Fire:
-    return _on_host(sizes, lambda tensors, arguments: run_blocks(program, tensors, arguments, sizes.grid))
+    outline = Outline(program)
+    return _on_host(sizes, lambda tensors, arguments: run_blocks(outline, tensors, arguments, sizes.grid))
 
 
 def on_emulator(variant: Variant, sizes: Sizes) -> Fire:

@@ -10,10 +10,8 @@ import numpy as np
 
 from tilewright.abi import Failure
 from tilewright.ir.core import Value
-from tilewright.ir.ops.memory import Allocate, MemoryAccess
-from tilewright.ir.program import Program
 from tilewright.ir.roots import Argument
-from tilewright.simulator.reference.core import CheckFailedError, Launch
+from tilewright.simulator.reference.core import CheckFailedError, Launch, Outline
 from tilewright.simulator.reference.memory import Memory
 from tilewright.simulator.reference.tiles import Tiles
 
@@ -27,20 +25,20 @@ class Blocks(Memory, Tiles):
 
 
 def run_blocks(
-    program: Program,
+    outline: Outline,
     tensors: dict[str, np.ndarray],
     argument: Callable[[Argument], Any],
     grid: Sequence[int],
     make_blocks: Callable[[Launch, range], Blocks] = Blocks,
 ) -> Failure | None:
     """Run every block on `tensors`, NumPy arrays of raw unsigned bits. The first failed check ends the run."""
-    launch = Launch(program, tensors, argument, grid)
+    launch = Launch(outline, tensors, argument, grid)
     total = math.prod(grid)
-    chunk = _blocks_per_chunk(launch)
+    chunk = _blocks_per_chunk(outline)
     values: dict[Value, np.ndarray] = {}
     for start in range(0, total, chunk):
         blocks = make_blocks(launch, range(start, min(start + chunk, total)))
-        if not launch.graph.has_spin_loops:
+        if not outline.graph.has_spin_loops:
             blocks.values = values  # freeing them all between chunks would make the system take the pages back
         try:
             with np.errstate(all="ignore"):
@@ -54,13 +52,6 @@ def run_blocks(
     return None
 
 
-def _blocks_per_chunk(launch: Launch) -> int:
-    ops = list(launch.program.body.walk())
-    lanes = launch.block_lanes
-    block_bytes = lanes * sum(value.nbytes for op in ops for value in op.results)
-    for root in {op.root for op in ops if isinstance(op, MemoryAccess | Allocate)}:
-        if root.array:
-            copies = lanes if root.space == "local" else 1
-            block_bytes += copies * math.prod(root.array.sizes) * root.dtype.size
-    most = _MAX_WAITING_BLOCKS if launch.graph.has_spin_loops else _MAX_CHUNK_LANES // lanes
-    return min(max(_CHUNK_BYTES // max(block_bytes, 1), 1), most)
+def _blocks_per_chunk(outline: Outline) -> int:
+    most = _MAX_WAITING_BLOCKS if outline.graph.has_spin_loops else _MAX_CHUNK_LANES // outline.block_lanes
+    return min(max(_CHUNK_BYTES // max(outline.block_bytes, 1), 1), most)

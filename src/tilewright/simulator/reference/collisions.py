@@ -28,7 +28,7 @@ from tilewright.simulator.control_flow import BasicBlock
 from tilewright.simulator.errors import MachineError
 from tilewright.simulator.interpreter import Mask
 from tilewright.simulator.reference.blocks import Blocks
-from tilewright.simulator.reference.core import CheckFailedError, Launch
+from tilewright.simulator.reference.core import CheckFailedError, Launch, Outline
 
 Fill = tuple[int, int]  # tensors hold numbers in this range, both ends included
 FILLS: tuple[Fill, ...] = ((0, 0), (1, 1), (3, 3), (0, 3), (2, 9), (40, 40), (0, 63), (100, 250), (-2, 2))
@@ -53,7 +53,7 @@ def find_collision(program: Program, argument: Callable[[Argument], Any]) -> Col
     runs = list(itertools.product(fills, sorted({0, math.prod(grid) - 1}) if all(grid) else ()))
     failed = None
     for fill, number in runs:
-        launch = Launch(program, {}, functools.partial(_given_or, fill[1] % 128, argument), grid)
+        launch = Launch(Outline(program), {}, functools.partial(_given_or, fill[1] % 128, argument), grid)
         block = _WatchedBlock(launch, number, fill, _MAX_STEPS // min(len(runs), 8))
         with np.errstate(all="ignore"), contextlib.suppress(_StopError, DeviceError, MachineError):
             try:
@@ -109,7 +109,7 @@ class _WatchedBlock(Blocks):
         return super().on_vote(op, active)
 
     def on_allocate(self, op: Allocate, active: Mask) -> None:
-        if op in self.launch.looped and op.root.array:
+        if op in self.outline.looped and op.root.array:
             self._touches.pop(op.root.array.area or op.root.array, None)
         super().on_allocate(op, active)
 

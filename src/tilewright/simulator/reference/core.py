@@ -13,6 +13,7 @@ from tilewright.ir.core import users
 from tilewright.ir.evaluate import first_failure
 from tilewright.ir.ops.faults import Check, Faulted, Print, Require
 from tilewright.ir.ops.groups import Sync, ThreadRank, Vote
+from tilewright.ir.ops.memory import Allocate, MemoryAccess
 from tilewright.ir.ops.tiles import BlockIndex, Dot
 from tilewright.ir.ops.values import Apply
 from tilewright.ir.program import Program
@@ -32,16 +33,12 @@ class CheckFailedError(Exception):
         self.failure = failure
 
 
-class Launch:
-    """What the chunks of one launch have in common. `tensors` are NumPy arrays of raw unsigned bits."""
+class Outline:
+    """What the launches of one program have in common."""
 
-    def __init__(
-        self, program: Program, tensors: dict[str, np.ndarray], argument: Callable[[Argument], Any], grid: Sequence[int]
-    ) -> None:
+    def __init__(self, program: Program) -> None:
         self.program = program
-        self.tensors = tensors | {name: bits_of(table) for name, table in program.tables.items()}
-        self.argument = argument
-        self.grid = grid
+        self.tables = {name: bits_of(table) for name, table in program.tables.items()}
         self.graph = ControlFlowGraph(program.body)
         self.looped = program.body.looped()
         # A tile kernel's block is one lane. A thread kernel's is whole warps, whose last lanes may be idle.
@@ -51,18 +48,43 @@ class Launch:
             for value, readers in users(program.body).items()
             if isinstance(value.op, Dot) and all(isinstance(op, Apply) and op.kind == "add" for op in readers)
         }
+        self.block_bytes = _block_bytes(program, self.block_lanes)
+
+
+def _block_bytes(program: Program, lanes: int) -> int:
+    """The memory that simulating one block takes."""
+    ops = list(program.body.walk())
+    total = lanes * sum(value.nbytes for op in ops for value in op.results)
+    for root in {op.root for op in ops if isinstance(op, MemoryAccess | Allocate)}:
+        if root.array:
+            copies = lanes if root.space == "local" else 1
+            total += copies * math.prod(root.array.sizes) * root.dtype.size
+    return total
+
+
+class Launch:
+    """What the chunks of one launch have in common. `tensors` are NumPy arrays of raw unsigned bits."""
+
+    def __init__(
+        self, outline: Outline, tensors: dict[str, np.ndarray], argument: Callable[[Argument], Any], grid: Sequence[int]
+    ) -> None:
+        self.outline = outline
+        self.tensors = tensors | outline.tables
+        self.argument = argument
+        self.grid = grid
 
 
 class BlocksCore(Collectives):
     def __init__(self, launch: Launch, numbers: range) -> None:
         """`numbers` are those of this chunk's blocks, in the grid's row-major order."""
         self.launch = launch
-        self.program = launch.program
+        self.outline = outline = launch.outline
+        self.program = outline.program
         self.numbers = numbers
         # For each lane, its block's place in the chunk, and its own in the block.
-        self.block, self.rank = np.divmod(np.arange(len(numbers) * launch.block_lanes), launch.block_lanes)
+        self.block, self.rank = np.divmod(np.arange(len(numbers) * outline.block_lanes), outline.block_lanes)
         self.printed: list[tuple[int, str]] = []  # lanes, with their text
-        super().__init__(launch.graph, launch.argument, self.rank < self.program.block_size, launch.block_lanes)
+        super().__init__(outline.graph, launch.argument, self.rank < self.program.block_size, outline.block_lanes)
 
     def on_block_index(self, op: BlockIndex, active: Mask) -> np.ndarray:
         numbers = np.arange(self.numbers.start, self.numbers.stop)

@@ -17,7 +17,7 @@ from tilewright.ir.rewrite import Rewriter, has_effect
 from tilewright.ir.roots import Argument
 from tilewright.simulator.interpreter import Mask
 from tilewright.simulator.reference.blocks import Blocks, run_blocks
-from tilewright.simulator.reference.core import Launch
+from tilewright.simulator.reference.core import Launch, Outline
 
 
 def addresses_only(program: Program, outputs: Collection[str]) -> Program:
@@ -66,7 +66,7 @@ def find_coverage(
     """Map each output to a bool array of what was written, and to whether any element was read before it was."""
     marks = {name: np.zeros(tensors[name].shape, tensors[name].dtype) for name in outputs}
     read_first: set[str] = set()
-    failure = run_blocks(program, tensors, argument, grid, functools.partial(_Marking, marks, read_first))
+    failure = run_blocks(Outline(program), tensors, argument, grid, functools.partial(_Marking, marks, read_first))
     if failure is not None:
         return {}
     return {name: (marks[name] != 0, name in read_first) for name in outputs}

@@ -52,7 +52,7 @@ class Memory(BlocksCore):
 
     def on_allocate(self, op: Allocate, active: Mask) -> None:
         # Outside a loop, a shared array is new, and threads that come late must not clear it again.
-        if op.root.space == "local" or op in self.launch.looped:
+        if op.root.space == "local" or op in self.outline.looped:
             memory, owners = self._memory(op.root)
             memory[owners[active]] = 0
 

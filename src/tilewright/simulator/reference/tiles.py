@@ -32,7 +32,7 @@ class Tiles(BlocksCore):
         if dtype.is_integer and left.itemsize == 1:  # exact in float64, where NumPy has a fast product
             return (left.astype(np.float64) @ right.astype(np.float64)).astype(np.int64).astype(dtype.numpy)
         # BLAS rounds by position, which no GPU does. That would show in a product whose elements are compared.
-        working = float64 if dtype.is_float and op not in self.launch.products_only_added else dtype
+        working = float64 if dtype.is_float and op not in self.outline.products_only_added else dtype
         return convert(convert(left, working) @ convert(right, working), dtype)
 
     def on_reduce(self, op: Reduce, active: Mask) -> list[np.ndarray]:

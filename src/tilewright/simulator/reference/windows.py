@@ -44,7 +44,7 @@ class Windows(NamedTuple):
 
     def store(self, active: Mask, offsets: Sequence[np.ndarray], tiles: np.ndarray, mask: np.ndarray) -> None:
         shape = tiles.shape[1:]
-        tiles = np.broadcast_to(tiles, (len(active), *shape))
+        tiles = _broadcast(tiles, (len(active), *shape))
         masks_whole_tiles = mask.ndim == 1
         if masks_whole_tiles:
             active = active & mask
@@ -94,13 +94,13 @@ class Windows(NamedTuple):
         for offset, extent, size in zip(offsets, self.extents, shape, strict=True):
             near = np.maximum(offset, -size)  # so that the differences cannot overflow
             low = np.maximum(-near, 0)
-            high = np.clip(extent - near, 0, size)
+            high = np.minimum(np.maximum(extent - near, 0), size)
             remaining = remaining & (low < high)
             clipping = (clipping * size + low) * size + high - 1
-            clips.append((np.broadcast_to(low, active.shape), np.broadcast_to(high, active.shape)))
+            clips.append((_broadcast(low, active.shape), _broadcast(high, active.shape)))
 
         firsts = [offset + low for offset, (low, _) in zip(offsets, clips, strict=True)]
-        corners = [np.broadcast_to(place, active.shape) for place in self._tensor_index(firsts, 0)]
+        corners = [_broadcast(place, active.shape) for place in self._tensor_index(firsts, 0)]
         root_strides = self.tensor.strides[1:]
         view_strides = [
             0 if axis is None else root_strides[axis] * step for axis, step in zip(self.axes, self.steps, strict=True)
@@ -117,4 +117,9 @@ class Windows(NamedTuple):
 
 
 def _filled(count: int, shape: Shape, fill: np.ndarray) -> np.ndarray:
-    return np.broadcast_to(expand(fill, len(shape)), (count, *shape)).copy()
+    return np.full((count, *shape), expand(fill, len(shape)))
+
+
+def _broadcast(array: np.ndarray, shape: Shape) -> np.ndarray:
+    """NumPy's is slow even with nothing to do, as in a launch of one block."""
+    return array if array.shape == shape else np.broadcast_to(array, shape)
