@@ -104,7 +104,7 @@ def test_numpys_reductions_take_tensors(real_device):
             assert type(result) is type(expected)
             np.testing.assert_allclose(result, expected)
     with pytest.raises(TypeError, match="not `dtype`; convert with astype"):
-        np.sum(tw.ones(3), dtype=np.float64)
+        tw.ones(3).sum(dtype=np.float64)
     with pytest.raises(TypeError, match=r"tw.where\(condition, a, b\)"):
         tw.where(tw.ones(3) > 0)
 
