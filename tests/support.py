@@ -19,7 +19,7 @@ from tilewright.launch import simulated
 from tilewright.launch.dispatcher import Dispatcher
 from tilewright.launch.runner import Passed
 from tilewright.ops.memo import MEMOS
-from tilewright.tensor_ops import contraction, matmul
+from tilewright.tensor_ops.products import contraction, matmul
 
 ROOT = Path(__file__).parent.parent
 HAS_NVRTC = sys.platform == "linux"

@@ -136,9 +136,7 @@ from tilewright.runtime.graph import Graph, capture
 from tilewright.runtime.streams import Event, Stream
 from tilewright.runtime.timing import benchmark
 from tilewright.tensor_ops import methods as _tensor_methods
-from tilewright.tensor_ops.compaction import nonzero
 from tilewright.tensor_ops.constants import constant
-from tilewright.tensor_ops.contraction import einsum, tensordot
 from tilewright.tensor_ops.copying import tensor
 from tilewright.tensor_ops.creation import (
     arange,
@@ -156,9 +154,11 @@ from tilewright.tensor_ops.creation import (
     zeros_like,
 )
 from tilewright.tensor_ops.fusion import fuse
-from tilewright.tensor_ops.searching import searchsorted
+from tilewright.tensor_ops.indexing.compaction import nonzero
+from tilewright.tensor_ops.indexing.searching import searchsorted
+from tilewright.tensor_ops.ordering.unique import unique
+from tilewright.tensor_ops.products.contraction import einsum, tensordot
 from tilewright.tensor_ops.statistics import std, var
-from tilewright.tensor_ops.unique import unique
 from tilewright.tensors.base import TensorBase as _TensorBase
 from tilewright.tensors.deferred import Operation, defer, join
 from tilewright.tensors.dynamo import hide_from as _hide_from

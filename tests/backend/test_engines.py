@@ -11,7 +11,7 @@ from tilewright.ir.ops.threads import LoadShared
 from tilewright.ir.threads import WARP
 from tilewright.launch.dump import printed_ir
 from tilewright.simulator.machine.memory import Memory
-from tilewright.tensor_ops import gemm
+from tilewright.tensor_ops.products import gemm
 
 FLOAT8 = [tw.float8_e4m3fn, tw.float8_e5m2]
 TRANSPOSITIONS = [(False, False), (False, True), (True, False), (True, True)]

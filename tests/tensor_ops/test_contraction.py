@@ -6,7 +6,7 @@ from stand_in_gpu import stand_in_gpu
 from support import output_of
 
 import tilewright as tw
-from tilewright.tensor_ops import dots, gemm_variants, pairwise
+from tilewright.tensor_ops.products import dots, gemm_variants, pairwise
 from tilewright.tensors import tensor
 
 TYPES = [np.float32, np.float64, np.complex64, np.complex128, np.float16, np.int8, np.int64, np.bool_]

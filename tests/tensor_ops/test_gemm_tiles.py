@@ -11,8 +11,8 @@ from tilewright import ops
 from tilewright.launch import simulated
 from tilewright.runtime import devices
 from tilewright.runtime.host import HostDevice
-from tilewright.tensor_ops import gemm, gemm_costs, gemm_tiles
-from tilewright.tensor_ops.gemm_costs import Operand, Workload
+from tilewright.tensor_ops.products import gemm, gemm_costs, gemm_tiles
+from tilewright.tensor_ops.products.gemm_costs import Operand, Workload
 
 H100 = gemm_tiles.Gpu(132, 227 * 1024, wgmma=True)
 

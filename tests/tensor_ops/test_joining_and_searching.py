@@ -5,7 +5,7 @@ import pytest
 from element_types import NESTED, Nested
 
 import tilewright as tw
-from tilewright.tensor_ops import compaction
+from tilewright.tensor_ops.indexing import compaction
 
 
 def assert_same(tensor, array):

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import tilewright as tw
-from tilewright.tensor_ops import row_scan
+from tilewright.tensor_ops.scanning import row_scan
 
 
 def integers(shape, dtype=np.int32):

@@ -7,7 +7,7 @@ import pytest
 
 import tilewright as tw
 from tilewright import ops
-from tilewright.tensor_ops import block_sort, radix_sort
+from tilewright.tensor_ops.ordering import block_sort, radix_sort
 
 REAL = [tw.bool, tw.int8, tw.uint16, tw.int32, tw.uint64, tw.float8_e4m3fn, tw.float16, tw.bfloat16, tw.float64]
 

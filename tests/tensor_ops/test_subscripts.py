@@ -5,7 +5,7 @@ import pytest
 from element_types import SAMPLES
 
 import tilewright as tw
-from tilewright.tensor_ops import compaction, repeats
+from tilewright.tensor_ops.indexing import compaction, repeats
 
 KINDS = {"array": 0.35, "mask": 0.15, "slice": 0.15, "int": 0.1, "none": 0.1, "dots": 0.1, "bool": 0.05}
 

@@ -13,7 +13,7 @@ from tilewright.array_api.conversion import asarray
 from tilewright.array_api.indexing import required_axis
 from tilewright.axes import Axes
 from tilewright.dtypes import DType
-from tilewright.tensor_ops import scans
+from tilewright.tensor_ops.scanning import scans
 from tilewright.tensors.geometry import integers
 from tilewright.tensors.tensor import Tensor
 

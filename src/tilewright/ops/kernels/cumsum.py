@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import tilewright as tw
 from tilewright.ops.arrays import Array, as_rows, dtype_of, require, swapped
-from tilewright.tensor_ops.scan_rules import sums
-from tilewright.tensor_ops.scans import scan_middle_axis
+from tilewright.tensor_ops.scanning.scan_rules import sums
+from tilewright.tensor_ops.scanning.scans import scan_middle_axis
 
 
 def check_cumsum(x: Array, axis: int, reverse: bool) -> None:

@@ -9,9 +9,9 @@ from tilewright.ops import arrays
 from tilewright.ops.arrays import Array, dtype_of, empty, require_shape, wide
 from tilewright.ops.fallback import halvings, launch_first_that_fits
 from tilewright.ops.kernels.matmul import choose_chunk
-from tilewright.tensor_ops.gemm import mainloop
-from tilewright.tensor_ops.gemm_costs import LINE_BYTES, Tile
-from tilewright.tensor_ops.gemm_tiles import least_side
+from tilewright.tensor_ops.products.gemm import mainloop
+from tilewright.tensor_ops.products.gemm_costs import LINE_BYTES, Tile
+from tilewright.tensor_ops.products.gemm_tiles import least_side
 
 _CLEARING_BLOCKS = 64
 _CLEARED = 1024  # elements at a time

@@ -11,11 +11,11 @@ from tilewright.ops.arrays import Array, as_rows, dtype_of, empty, is_pytorch, r
 from tilewright.ops.kernels.sizes import rows_within, tile_size
 from tilewright.ops.memo import remembered
 from tilewright.runtime.devices import get_device
-from tilewright.tensor_ops import gemm
-from tilewright.tensor_ops.gemm import Problem
-from tilewright.tensor_ops.gemm_costs import VECTOR_BYTES
-from tilewright.tensor_ops.matmul import plan_matmul
-from tilewright.tensor_ops.pairwise import product_type
+from tilewright.tensor_ops.products import gemm
+from tilewright.tensor_ops.products.gemm import Problem
+from tilewright.tensor_ops.products.gemm_costs import VECTOR_BYTES
+from tilewright.tensor_ops.products.matmul import plan_matmul
+from tilewright.tensor_ops.products.pairwise import product_type
 from tilewright.tensors.geometry import geometry
 
 _CHUNK_STEPS = 8

@@ -5,8 +5,8 @@ from __future__ import annotations
 import tilewright as tw
 from tilewright.ops.arrays import Array, as_rows, dtype_of, empty, require, require_shape, swapped
 from tilewright.ops.kernels.rows import row_piece
-from tilewright.tensor_ops.order import ascending, greatest_first
-from tilewright.tensor_ops.top_k import first_in_order
+from tilewright.tensor_ops.ordering.order import ascending, greatest_first
+from tilewright.tensor_ops.ordering.top_k import first_in_order
 
 _SCATTERED = 1024  # by one block
 

@@ -18,8 +18,8 @@ from tilewright.language.views import In, Out, block_index
 from tilewright.launch.decorators import kernel, thread_kernel
 from tilewright.runtime.recording import CaptureError, is_recording
 from tilewright.tensor_ops.arrangement import merged_axes, piece_for
-from tilewright.tensor_ops.index_arrays import as_tensor, element, flattest, shape_carrier, size_of, unravel
-from tilewright.tensor_ops.readback import read_later
+from tilewright.tensor_ops.indexing.index_arrays import as_tensor, element, flattest, shape_carrier, size_of, unravel
+from tilewright.tensor_ops.indexing.readback import read_later
 from tilewright.tensors.tensor import Tensor, allocate, allocate_unfilled
 
 _RUN, _RUNS_IN_A_BLOCK, _WARP = 1024, 8, 32

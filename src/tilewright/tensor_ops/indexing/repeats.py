@@ -17,9 +17,9 @@ from tilewright.language.functions import cdiv, minimum, next_power_of_2
 from tilewright.language.groups import this_block
 from tilewright.language.views import In, block_index
 from tilewright.launch.decorators import thread_kernel
-from tilewright.tensor_ops.index_arrays import flattest, from_arguments
-from tilewright.tensor_ops.index_checks import IndexedAxis, flat_arguments, position_of
-from tilewright.tensor_ops.readback import read_later
+from tilewright.tensor_ops.indexing.index_arrays import flattest, from_arguments
+from tilewright.tensor_ops.indexing.index_checks import IndexedAxis, flat_arguments, position_of
+from tilewright.tensor_ops.indexing.readback import read_later
 from tilewright.tensor_ops.rows import home_slot
 from tilewright.tensors.geometry import Shape
 from tilewright.tensors.tensor import Tensor, allocate

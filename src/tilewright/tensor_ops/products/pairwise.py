@@ -13,10 +13,10 @@ from typing import NamedTuple
 
 from tilewright.dtypes import DType, accumulator
 from tilewright.language.functions import cdiv
-from tilewright.tensor_ops.dots import prepare_dots
-from tilewright.tensor_ops.factors import Allocate, Array, Factor, Label, Launch, Run, Space
-from tilewright.tensor_ops.gemm_tiles import least_side
-from tilewright.tensor_ops.gemm_variants import prepare_products
+from tilewright.tensor_ops.products.dots import prepare_dots
+from tilewright.tensor_ops.products.factors import Allocate, Array, Factor, Label, Launch, Run, Space
+from tilewright.tensor_ops.products.gemm_tiles import least_side
+from tilewright.tensor_ops.products.gemm_variants import prepare_products
 from tilewright.tensors.geometry import Geometry
 
 _MIN_SIDE, _MAX_SIDE, _MAX_DEPTH = 16, 128, 32  # of a GEMM's tiles

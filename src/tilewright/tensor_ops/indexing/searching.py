@@ -13,8 +13,9 @@ from tilewright.language.shapes import arange
 from tilewright.language.views import In, Out
 from tilewright.launch.decorators import kernel
 from tilewright.launch.signature import Const
-from tilewright.tensor_ops import index_checks, mapping, subscript_keys
-from tilewright.tensor_ops.index_arrays import as_tensor, element, flattest, from_start
+from tilewright.tensor_ops import mapping
+from tilewright.tensor_ops.indexing import index_checks, subscript_keys
+from tilewright.tensor_ops.indexing.index_arrays import as_tensor, element, flattest, from_start
 from tilewright.tensors.foreign import is_array
 from tilewright.tensors.tensor import Tensor, allocate
 

@@ -8,8 +8,16 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from tilewright.dtypes import DType, accumulator, tfloat32
-from tilewright.tensor_ops import gemm_costs
-from tilewright.tensor_ops.gemm_costs import LINE_BYTES, VECTOR_BYTES, Machine, Operand, Sharing, Tile, Workload
+from tilewright.tensor_ops.products import gemm_costs
+from tilewright.tensor_ops.products.gemm_costs import (
+    LINE_BYTES,
+    VECTOR_BYTES,
+    Machine,
+    Operand,
+    Sharing,
+    Tile,
+    Workload,
+)
 
 _SIDES = (16, 32, 64, 128, 256)  # to which a tile shrinks for a small result
 MOST_PARTS = 24

@@ -18,7 +18,7 @@ from tilewright.launch.decorators import kernel
 from tilewright.launch.signature import Const
 from tilewright.tensor_ops.arrays import Array, dtype_of, empty
 from tilewright.tensor_ops.creation import arange
-from tilewright.tensor_ops.scan_rules import Scan, terms
+from tilewright.tensor_ops.scanning.scan_rules import Scan, terms
 from tilewright.tensors.foreign import partition
 
 _TILE, _WARPS = 4096, 4

@@ -15,7 +15,7 @@ from tilewright.language.views import In, Out
 from tilewright.launch.decorators import thread_kernel
 from tilewright.launch.signature import Const
 from tilewright.tensor_ops.arrays import Array
-from tilewright.tensor_ops.order import Order, last_key
+from tilewright.tensor_ops.ordering.order import Order, last_key
 from tilewright.tensors.foreign import partition
 
 _ITEMS = 8  # for each thread

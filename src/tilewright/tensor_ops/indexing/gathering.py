@@ -13,9 +13,9 @@ from tilewright.language.views import In, Out, block_index
 from tilewright.launch.decorators import kernel
 from tilewright.launch.kernel import Kernel
 from tilewright.tensor_ops.arrangement import piece_for
-from tilewright.tensor_ops.index_arrays import as_arguments, from_arguments, from_start, merged, regrouped
-from tilewright.tensor_ops.index_checks import IndexedAxis
-from tilewright.tensor_ops.repeats import claim
+from tilewright.tensor_ops.indexing.index_arrays import as_arguments, from_arguments, from_start, merged, regrouped
+from tilewright.tensor_ops.indexing.index_checks import IndexedAxis
+from tilewright.tensor_ops.indexing.repeats import claim
 from tilewright.tensors.geometry import Geometry, Shape
 from tilewright.tensors.tensor import Tensor
 from tilewright.tensors.views import broadcast

@@ -17,7 +17,7 @@ from tilewright.language.views import In, Out
 from tilewright.launch.decorators import kernel
 from tilewright.launch.signature import Const
 from tilewright.tensor_ops.creation import arange, zeros
-from tilewright.tensor_ops.factors import Allocate, Array, Launch, restrided, viewed
+from tilewright.tensor_ops.products.factors import Allocate, Array, Launch, restrided, viewed
 from tilewright.tensors.foreign import partition
 from tilewright.tensors.geometry import Geometry, Shape, row_major_strides
 

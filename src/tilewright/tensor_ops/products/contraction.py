@@ -12,12 +12,12 @@ from tilewright import dtypes
 from tilewright.axes import axis_number
 from tilewright.dtypes import DType
 from tilewright.runtime.devices import get_device
-from tilewright.tensor_ops import labels
-from tilewright.tensor_ops.factors import Factor, Label, Space
-from tilewright.tensor_ops.labels import Equation
 from tilewright.tensor_ops.mapping import as_operand, common_device, common_type
-from tilewright.tensor_ops.matmul import allocate_like
-from tilewright.tensor_ops.pairwise import Pair, Step, plan_dots, plan_pair, plan_sum, product_type
+from tilewright.tensor_ops.products import labels
+from tilewright.tensor_ops.products.factors import Factor, Label, Space
+from tilewright.tensor_ops.products.labels import Equation
+from tilewright.tensor_ops.products.matmul import allocate_like
+from tilewright.tensor_ops.products.pairwise import Pair, Step, plan_dots, plan_pair, plan_sum, product_type
 from tilewright.tensors import foreign
 from tilewright.tensors.geometry import Geometry, Shape, integers
 from tilewright.tensors.tensor import Tensor, allocate

@@ -16,8 +16,8 @@ from tilewright.language.views import In, Out
 from tilewright.launch.decorators import kernel
 from tilewright.launch.signature import Const
 from tilewright.tensor_ops.arrays import Array, empty
-from tilewright.tensor_ops.row_scan import scan_rows
-from tilewright.tensor_ops.scan_rules import Scan, products, sums, terms
+from tilewright.tensor_ops.scanning.row_scan import scan_rows
+from tilewright.tensor_ops.scanning.scan_rules import Scan, products, sums, terms
 from tilewright.tensor_ops.tile_sizes import tile_size
 from tilewright.tensors.foreign import partition
 from tilewright.tensors.tensor import Tensor

@@ -9,7 +9,7 @@ import numpy as np
 
 from tilewright import dtypes
 from tilewright.runtime.device import Device
-from tilewright.tensor_ops import compaction
+from tilewright.tensor_ops.indexing import compaction
 from tilewright.tensors import foreign, transfer, views
 from tilewright.tensors.geometry import Shape
 from tilewright.tensors.tensor import Tensor

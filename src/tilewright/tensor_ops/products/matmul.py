@@ -10,9 +10,9 @@ import numpy as np
 
 from tilewright import dtypes
 from tilewright.dtypes import DType
-from tilewright.tensor_ops.factors import Factor, Label, Space
 from tilewright.tensor_ops.mapping import as_operand, common_device
-from tilewright.tensor_ops.pairwise import Pair, Step, plan_pair, product_type
+from tilewright.tensor_ops.products.factors import Factor, Label, Space
+from tilewright.tensor_ops.products.pairwise import Pair, Step, plan_pair, product_type
 from tilewright.tensors.geometry import Geometry, Shape, row_major_strides
 from tilewright.tensors.tensor import Tensor, allocate
 

@@ -11,11 +11,11 @@ from tilewright.language.functions import isnan
 from tilewright.language.views import In, Out
 from tilewright.launch.decorators import kernel
 from tilewright.launch.signature import Const
-from tilewright.tensor_ops import scans
 from tilewright.tensor_ops.arrays import empty
-from tilewright.tensor_ops.compaction import nonzero
 from tilewright.tensor_ops.creation import arange
-from tilewright.tensor_ops.sorting import argsort, sorted_along
+from tilewright.tensor_ops.indexing.compaction import nonzero
+from tilewright.tensor_ops.ordering.sorting import argsort, sorted_along
+from tilewright.tensor_ops.scanning import scans
 from tilewright.tensors import foreign
 from tilewright.tensors.tensor import Tensor
 

@@ -20,8 +20,8 @@ from tilewright.launch.kernel import Kernel
 from tilewright.launch.signature import Const
 from tilewright.launch.targets import target_info
 from tilewright.tensor_ops.creation import zeros
-from tilewright.tensor_ops.gemm_costs import LINE_BYTES, Operand, Workload
-from tilewright.tensor_ops.gemm_tiles import Choice, Gpu, choose
+from tilewright.tensor_ops.products.gemm_costs import LINE_BYTES, Operand, Workload
+from tilewright.tensor_ops.products.gemm_tiles import Choice, Gpu, choose
 from tilewright.tensors.foreign import partition
 from tilewright.tensors.geometry import Geometry, Shape
 from tilewright.tensors.tensor import Tensor

@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 
 from tilewright.axes import axis_number
-from tilewright.tensor_ops import order
-from tilewright.tensor_ops.top_k import first_in_order
+from tilewright.tensor_ops.ordering import order
+from tilewright.tensor_ops.ordering.top_k import first_in_order
 from tilewright.tensors.tensor import Tensor
 
 

@@ -22,7 +22,7 @@ from tilewright.language.views import In, block_index
 from tilewright.launch.decorators import kernel, thread_kernel
 from tilewright.launch.signature import Const
 from tilewright.runtime.recording import is_recording
-from tilewright.tensor_ops.index_arrays import (
+from tilewright.tensor_ops.indexing.index_arrays import (
     as_arguments,
     element,
     flattest,
@@ -31,7 +31,7 @@ from tilewright.tensor_ops.index_arrays import (
     shape_carrier,
     size_of,
 )
-from tilewright.tensor_ops.readback import read_later
+from tilewright.tensor_ops.indexing.readback import read_later
 from tilewright.tensors.geometry import Shape
 from tilewright.tensors.tensor import Tensor, allocate
 from tilewright.tensors.views import out_of_range

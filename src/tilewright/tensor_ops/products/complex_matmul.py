@@ -11,7 +11,7 @@ from typing import Any
 from tilewright.dtypes import DType, float64
 from tilewright.language.arithmetic import where
 from tilewright.tensor_ops.creation import arange
-from tilewright.tensor_ops.factors import restrided
+from tilewright.tensor_ops.products.factors import restrided
 from tilewright.tensors.geometry import Geometry
 
 

@@ -16,10 +16,10 @@ from tilewright.language.functions import cdiv, next_power_of_2
 from tilewright.language.views import In, Out
 from tilewright.launch.decorators import kernel
 from tilewright.launch.signature import Const
-from tilewright.tensor_ops import block_sort, radix_sort
 from tilewright.tensor_ops.arrays import Array, dtype_of, empty
 from tilewright.tensor_ops.creation import arange
-from tilewright.tensor_ops.order import Order, ascending, last_key
+from tilewright.tensor_ops.ordering import block_sort, radix_sort
+from tilewright.tensor_ops.ordering.order import Order, ascending, last_key
 from tilewright.tensors.foreign import partition
 
 _SHORTEST_RUN, _LONGEST_RUN = 4, 512

@@ -16,11 +16,11 @@ from tilewright.launch.decorators import kernel
 from tilewright.launch.kernel import Kernel
 from tilewright.launch.signature import Const
 from tilewright.launch.targets import multiprocessors_of
-from tilewright.tensor_ops import complex_matmul, gemm
-from tilewright.tensor_ops.dots import in_parts, partial_sums
-from tilewright.tensor_ops.factors import Allocate, Array, Launch, viewed
-from tilewright.tensor_ops.gemm import Gemm, Problem
-from tilewright.tensor_ops.gemm_tiles import MOST_PARTS, Tile, least_side
+from tilewright.tensor_ops.products import complex_matmul, gemm
+from tilewright.tensor_ops.products.dots import in_parts, partial_sums
+from tilewright.tensor_ops.products.factors import Allocate, Array, Launch, viewed
+from tilewright.tensor_ops.products.gemm import Gemm, Problem
+from tilewright.tensor_ops.products.gemm_tiles import MOST_PARTS, Tile, least_side
 from tilewright.tensors.geometry import Geometry
 
 _LARGE_SIDE = 128

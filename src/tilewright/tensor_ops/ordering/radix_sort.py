@@ -21,7 +21,7 @@ from tilewright.language.views import In, block_index, grid_shape
 from tilewright.launch.decorators import thread_kernel
 from tilewright.launch.signature import Const
 from tilewright.tensor_ops.arrays import Array, dtype_of, empty
-from tilewright.tensor_ops.order import Order
+from tilewright.tensor_ops.ordering.order import Order
 
 _DIGITS = 256  # a block has a thread for each
 _THREADS, _ITEMS = 256, 16

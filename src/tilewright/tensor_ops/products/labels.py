@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from tilewright.tensor_ops.factors import Label
+from tilewright.tensor_ops.products.factors import Label
 from tilewright.tensors.geometry import Shape
 
 _DOTS = "..."

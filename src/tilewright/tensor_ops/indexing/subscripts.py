@@ -13,12 +13,12 @@ from tilewright import dtypes
 from tilewright.axes import axis_number
 from tilewright.errors import BoundsError, OwnershipError
 from tilewright.runtime.recording import is_recording
-from tilewright.tensor_ops import compaction, repeats, subscript_keys
 from tilewright.tensor_ops.copying import assign
-from tilewright.tensor_ops.gathering import Selection, gather, scatter
-from tilewright.tensor_ops.index_arrays import as_tensor, regrouped
-from tilewright.tensor_ops.index_checks import Check, IndexedAxis
-from tilewright.tensor_ops.subscript_keys import Index, Key, on_device
+from tilewright.tensor_ops.indexing import compaction, repeats, subscript_keys
+from tilewright.tensor_ops.indexing.gathering import Selection, gather, scatter
+from tilewright.tensor_ops.indexing.index_arrays import as_tensor, regrouped
+from tilewright.tensor_ops.indexing.index_checks import Check, IndexedAxis
+from tilewright.tensor_ops.indexing.subscript_keys import Index, Key, on_device
 from tilewright.tensors import foreign, transfer, views
 from tilewright.tensors.geometry import Shape
 from tilewright.tensors.tensor import Tensor, allocate, allocate_unfilled

@@ -1,0 +1,1 @@
+"""Subscripts by arrays, compaction and searching."""

@@ -1,0 +1,1 @@
+"""Sorts, top-k and `unique`."""

@@ -1,0 +1,1 @@
+"""`@`, `einsum` and `tensordot`, and the kernels that they choose among."""
