@@ -1,6 +1,7 @@
 import math
 import operator
 import pickle
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ from support import integers
 
 import tilewright as tw
 from tilewright.compiler.driver import Analysis
+from tilewright.tensor_ops import mapping
 
 SCALE = 2.0
 LEVELS = tw.constant([-1.0, 0.5, 4.0])
@@ -328,3 +330,20 @@ def test_variances_at_the_edges(real_device):
     assert np.isnan(tw.var(x[:0]).item()) and np.isnan(tw.std(x[0, :1], ddof=1).item())
     assert tw.std(tw.tensor([0, 1000], tw.float16)).item() == 500
     assert np.var(x[0], dtype=np.float64) == 1 and np.cumsum(x[0]).tolist() == x[0].cumsum().tolist() == [1, 4]
+
+
+def test_a_call_with_only_scalars_follows_the_default_device(late, monkeypatch):
+    double = tw.fuse(lambda x: 2 * x)
+    assert double(1.0).device == "late:0"
+    monkeypatch.setenv("TILEWRIGHT_DEVICE", "late:1")
+    assert double(1.0).device == "late:1"
+
+
+def test_a_loop_over_more_shapes_than_are_kept_still_finds_most(cpu, monkeypatch):
+    monkeypatch.setattr(mapping, "_MAX_PREPARED", 16)
+    mapping.PREPARED.clear()
+    parts = [tw.zeros(n) for n in range(2, 20)]
+    tw.concatenate(parts)
+    with mock.patch.object(mapping, "prepare", wraps=mapping.prepare) as prepare:
+        tw.concatenate(parts)
+    assert 2 <= prepare.call_count <= 4

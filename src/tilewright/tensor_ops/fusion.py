@@ -72,11 +72,11 @@ class Fused(Helper):
         outs = () if out is None else out if isinstance(out, tuple | list) else (out,)
         if out is None or outs:
             key = _plain_key(operands)
-            if key is not None and all(y.__class__ is Tensor for y in outs):
+            if key is not None and Tensor in map(type, operands) and all(y.__class__ is Tensor for y in outs):
                 return self._run(key, operands, names, outs)
         with foreign.on_their_stream((*outs, *operands)):
             converted, ours = _converted(operands, out)
-            results = self._run(tuple(map(_key_of, converted)), converted, names, ours)
+            results = self._run((_device_of((*converted, *ours)), *map(_key_of, converted)), converted, names, ours)
         if out is None:
             return results
         return tuple(outs) if isinstance(results, tuple) else outs[0]

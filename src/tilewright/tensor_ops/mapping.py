@@ -5,6 +5,7 @@ The result of such a function needs no tracing to describe, and nothing that it 
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -25,11 +26,15 @@ from tilewright.tensors.transfer import tensor_of
 Function = Callable[..., Any]
 _NUMBERS = (int, float, complex, np.generic)
 _MAX_PREPARED = 4096
+_ADMISSIONS = itertools.cycle([True, *[False] * 7])
 PREPARED: dict[Any, Function] = {}  # for operands of given geometries
 
 
 def prepare(key: Any, staging: Staging) -> Function:
-    return remember(PREPARED, key, staging.build(), _MAX_PREPARED)
+    """A full table takes few more, or a loop over more shapes than it holds would never find one there."""
+    run = staging.build()
+    is_kept = len(PREPARED) < _MAX_PREPARED or next(_ADMISSIONS)
+    return remember(PREPARED, key, run, _MAX_PREPARED) if is_kept else run
 
 
 def key_of(operand: Any) -> Any:

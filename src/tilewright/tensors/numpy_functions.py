@@ -35,6 +35,8 @@ def call(function: Function, types: Collection[Any], args: tuple[Any, ...], opti
     undispatched = inspect.unwrap(function)
     if function in _TAKE_TENSORS:
         return undispatched(*args, **options)
+    if function is np.result_type:
+        return function(*(x.dtype.numpy if isinstance(x, Reading) else x for x in args))
     if function in (np.shares_memory, np.may_share_memory) and all(isinstance(x, Reading) for x in args[:2]):
         return args[0]._overlaps(args[1])
     if function in _REDUCTIONS and _reduces_on_device(function, args, options):

@@ -236,7 +236,7 @@ class Arithmetic(TensorBase):
         return self._call("cumprod", self, axis)
 
     def _reduce(self, name: str, axis: Axes, keepdims: bool, of_numpy: dict[str, Any]) -> Any:
-        """`np.sum(tensor)` calls `tensor.sum(dtype=None, out=None)`, and its caller expects a NumPy value."""
+        """Code that is written for NumPy's arrays may pass `dtype=None` or `out=None`, and expects a NumPy value."""
         for key, value in of_numpy.items():
             if value is not None or key not in ("dtype", "out"):
                 advice = "convert with astype, assign the result, or call NumPy on .numpy()"
