@@ -31,12 +31,16 @@ def _peer(figure: dict[str, Any]) -> str:
     return _PEERS.get(figure["peer_name"], figure["peer_name"])
 
 
+def _number(value: float) -> str:
+    return f"{value:.4g}" if value < 9999 else f"{value:.0f}"
+
+
 def _table(subjects: list[str]) -> str:
     lines, last = ["| | tilewright | Peer | | Ratio |", "|---|---|---|---|---|"], None
     for figure in (figure for figure in _FIGURES if figure["subject"].partition(".")[0] in subjects):
         name, unit = figure["name"].replace("*", r"\*"), figure["unit"].replace("us", "µs")
-        ours = "| |" if name == last else f"| {name} | {figure['ours']:.4g} {unit}"
-        lines.append(f"{ours} | {_peer(figure)} | {figure['peer']:.4g} {unit} | {figure['ratio']:.2f} |")
+        ours = "| |" if name == last else f"| {name} | {_number(figure['ours'])} {unit}"
+        lines.append(f"{ours} | {_peer(figure)} | {_number(figure['peer'])} {unit} | {figure['ratio']:.2f} |")
         last = name
     return "\n".join(lines)
 
