@@ -147,6 +147,14 @@ def test_it_is_a_helper_in_a_kernel_and_in_another_fused_function(real_device):
     assert pickle.loads(pickle.dumps(step)) is step
 
 
+def test_a_saved_pickle_of_a_fused_function_without_a_name_of_its_own_opens(cpu):
+    # `tw.fuse(math.sin)`. It names the module that defines `fuse`, so every later release must answer to that path.
+    saved = b"ctilewright.tensor_ops.fusion\nfuse\np0\n(cmath\nsin\np1\ntp2\nRp3\n."
+    (x,) = tensors((9,))
+    for stored in saved, pickle.dumps(tw.fuse(math.sin)):
+        assert_same(pickle.loads(stored)(x), tw.sin(x))
+
+
 @pytest.mark.parametrize("name", REDUCTIONS)
 def test_each_reduction_is_that_of_the_unfused_expression(real_device, name):
     x, y = tensors((6, 5, 40), (5, 1), dtype=tw.int8)
