@@ -1,7 +1,6 @@
-"""`tilewright.ops` beside PyTorch, and the language model beside the limit that memory sets."""
+"""`tilewright.ops` beside PyTorch."""
 
 import functools
-import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -9,20 +8,11 @@ import numpy as np
 import torch
 from harness import Figure, device_seconds, rehearsed, require_close
 from kernels_on_gpu import random
-from llm.checkpoint import Config
-from llm.model import Model
 from products_on_gpu import versus
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-import tilewright as tw
 from tilewright import ops
-
-QWEN3_4B = {
-    "architectures": ["Qwen3ForCausalLM"], "num_hidden_layers": 36, "hidden_size": 2560, "intermediate_size": 9728,
-    "num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 128, "vocab_size": 151936,
-    "tie_word_embeddings": True, "rope_theta": 1e6,
-}  # fmt: skip
 
 
 def as_tuple(results: Any) -> tuple[torch.Tensor, ...]:
@@ -140,31 +130,4 @@ def grouped() -> Iterator[Figure]:
     yield from versus("grouped_matmul, 64 uneven groups", 2 * rows * depth * width, ours, {"PyTorch": [theirs]}, 0.9)
 
 
-@rehearsed()
-def decoding() -> Iterator[Figure]:
-    """Wall-clock time, with each token read by the host. The check is a pass over the same tokens as one prompt."""
-    generator, sizes, count = np.random.default_rng(0), [], 128
-    pool = tw.from_dlpack(random(151936 * 2560) * 0.02).numpy()
-
-    def read(name: str, shape: tuple[int, ...]) -> np.ndarray:
-        sizes.append(size := int(np.prod(shape)))
-        start = generator.integers(pool.size - size + 1)
-        return pool[start : start + size].reshape(shape) if shape[1:] else np.ones(shape, pool.dtype)
-
-    tw.empty_cache()
-    before, prompt = tw.memory_stats()["reserved"], generator.integers(151936, size=128).tolist()
-    model = Model(Config.parse(QWEN3_4B), read, tw.bfloat16, len(prompt) + count)
-    tokens, times = zip(*((token, time.perf_counter()) for token in model.generate(prompt, count)), strict=True)
-    held, logits = tw.memory_stats()["reserved"] - before, model.logits.numpy().copy()
-    model.prefill([*prompt, *tokens[:-1]])
-    require_close("decoding", logits, model.logits.numpy(), 0.1)
-
-    source, weights = random(1 << 29), 2 * sum(sizes)
-    [copying] = device_seconds([functools.partial(torch.empty_like(source).copy_, source)], rounds=3)
-    rate, limit = (count - 2) / (times[-1] - times[1]), 2 * source.nbytes / copying / weights
-    yield Figure("decoding, the shape of Qwen3-4B", "token/s", rate, "the limit", limit, 0.7)
-    needed = weights + sum(2 * layer.cache.size for layer in model.layers)
-    yield Figure("memory held, beside the weights and cache", "GB", held / 1e9, "those", needed / 1e9, 1 / 1.1)
-
-
-BENCHMARKS = [memory_bound, attention_forward, attention_backward, grouped, decoding]
+BENCHMARKS = [memory_bound, attention_forward, attention_backward, grouped]

@@ -31,6 +31,7 @@ _GPU_SUBJECTS = [
     "shapes",
     "targets",
     "library",
+    "decoding",
     "widths",
     "threads",
     "outputs",

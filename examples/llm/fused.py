@@ -4,7 +4,9 @@ import tilewright as tw
 
 
 @tw.kernel
-def project(y: tw.Out, x: tw.In, w: tw.In, gain: tw.In, gate: tw.In, residual: tw.In, eps: float, BK: tw.Const) -> None:
+def project_one(
+    y: tw.Out, x: tw.In, w: tw.In, gain: tw.In, gate: tw.In, residual: tw.In, eps: float, BK: tw.Const
+) -> None:
     """w @ x. A `gain` normalises x first, a `gate` multiplies by silu(gate @ x), and a `residual` is added last."""
     shape, length = (y.shape[0], BK), x.shape[0]
     total = gating = tw.zeros(shape, tw.float32)
@@ -25,27 +27,52 @@ def project(y: tw.Out, x: tw.In, w: tw.In, gain: tw.In, gate: tw.In, residual: t
 
 
 @tw.kernel
-def place(
-    qkv: tw.Out, cache: tw.Atomic, gains: tw.In, angles: tw.In, length: tw.In, eps: float, HALF: tw.Const
-) -> None:
-    """Rotates the queries and keys of a sequence's last tokens, and files the keys and values in the cache.
-
-    `qkv` is (tokens, heads, 2, HALF), with the heads of queries, keys and values in turn.
-    """
-    (token, head, _, _), (tokens, heads, _, _), shape = qkv.index, tw.grid_shape(), qkv.shape[2:]
-    position, filed = length[0] - tokens + token, head - (heads - cache.shape[1])
-    x = qkv.load().reshape(shape).astype(tw.float32)
-    if filed < cache.shape[1] // 2:
-        if gains is not None:
-            x *= tw.rsqrt((x * x).sum() / (2 * HALF) + eps) * gains[0 if filed < 0 else 1].load((0, 0), shape)
-        cos, sin = (angles[position, i].load(0, shape[1]) for i in range(2))
-        x = x * cos + tw.stack((-x[1], x[0])) * sin
-    qkv.store(x)
-    if filed >= 0:
-        cache.store((position, filed, tw.arange(2)[:, None] * HALF + tw.arange(HALF)), x.astype(cache.dtype))
+def project_few(y: tw.Out, x: tw.In, w: tw.In, gate: tw.In, residual: tw.In, BK: tw.Const) -> None:
+    """x @ w.T. A `gate` multiplies by silu(x @ gate.T), and a `residual` is added last."""
+    (tokens, outputs), (i, j) = y.shape, y.index
+    parts = x.tiles((tokens, BK))
+    result = level = tw.zeros(y.shape, tw.float32)
+    for k in range(parts.count[1]):
+        part = parts[i, k]
+        result += part @ w.tiles((outputs, BK))[j, k].T
+        if gate is not None:
+            level += part @ gate.tiles((outputs, BK))[j, k].T
+    if gate is not None:
+        result *= level * tw.sigmoid(level)
+    y.store(result if residual is None else result + residual.load_like(y))
 
 
 @tw.kernel
-def advance(token: tw.Out, length: tw.Out, chosen: tw.In) -> None:
-    token[0] = chosen[0]
-    length[0] = length[0] + 1
+def locate(
+    slots: tw.Out, angles: tw.Out, sequences: tw.In, lengths: tw.In, pages: tw.In, table: tw.In, PAGE: tw.Const
+) -> None:
+    """Looks up a token's row of the cache, and its position's angles in the `table`."""
+    token = slots.index[0]
+    position = lengths[token] - 1
+    slots[0] = pages[sequences[token], position // PAGE] * PAGE + position % PAGE
+    angles.store(table[position].load((0, 0), angles.shape[1:]))
+
+
+@tw.kernel
+def place(qkv: tw.Out, cache: tw.Atomic, gains: tw.In, slots: tw.In, angles: tw.In, eps: float, HALF: tw.Const) -> None:
+    """Rotates queries and keys, and files the keys and values in the cache.
+
+    `qkv` is (tokens, heads, 2, HALF), with the heads of queries, keys and values in turn.
+    """
+    (token, head, _, _), shape = qkv.index, qkv.shape[2:]
+    slot, filed = slots[token], head - (qkv.whole_shape[1] - cache.shape[1])
+    x = qkv.load().reshape(shape).astype(tw.float32)
+    cos, sin = (angles[token, i].load(0, HALF) for i in range(2))
+    if filed < cache.shape[1] // 2:
+        if gains is not None:
+            x *= tw.rsqrt((x * x).sum() / (2 * HALF) + eps) * gains[0 if filed < 0 else 1].load((0, 0), shape)
+        x = x * cos + tw.stack((-x[1], x[0])) * sin
+    qkv.store(x)
+    if filed >= 0:
+        cache.store((slot, filed, tw.arange(2)[:, None] * HALF + tw.arange(HALF)), x.astype(cache.dtype))
+
+
+@tw.kernel
+def advance(tokens: tw.Out, lengths: tw.Out, chosen: tw.In) -> None:
+    tokens.store(chosen.load_like(tokens))
+    lengths.store(lengths.load() + 1)
