@@ -1,3 +1,5 @@
+import functools
+
 import numpy as np
 import pytest
 from support import integers, on_threads
@@ -202,6 +204,20 @@ def test_one_helper_reduces_and_scans_groups_of_any_size(device, threads, width)
         columns = [v.cumsum(), [-(2**31), *np.maximum.accumulate(v)[:-1]], np.array(maps)[:-1, 0]]
         assert np.array_equal(result[:, 3:6].T, columns)
         assert np.array_equal(result[:, 7:], np.hstack([sums + 100, sums - items]))
+
+
+@pytest.mark.parametrize("threads", [608, 1024])
+def test_a_reduction_over_many_warps_keeps_its_order_and_is_uniform(device, threads):
+    def composed(t, x):
+        block = tw.this_block()
+        scale, shift = tw.coop.reduce(block, (2 * x[t] + 1, x[t]), then)
+        if scale % 2:
+            block.sync()
+        return shift
+
+    x = integers(threads)
+    expected = functools.reduce(then, [(2 * v + 1, v) for v in x.tolist()])[1] % 2**32
+    assert set(on_threads(composed, threads, x) % 2**32) == {expected}
 
 
 def test_a_sum_keeps_its_type_and_rounds_once(device):

@@ -42,16 +42,14 @@ def load(
     if default is not None:
         default = conversions.to_stored(default, x.dtype, "`default`")
         team.agree(default, "`default`")
-    values = transfer.transposed(Items(transfer.read()), storage, to_striped=False).values
-    if transfer.is_full is True:
+    values = transfer.transposed(Items(transfer.read(default)), storage, to_striped=False).values
+    if transfer.is_full is True or default is not None:
         return Items(values).as_array()
     if algorithm == "striped":
         flags = transfer.valid_flags(transfer.first, transfer.step)
     else:
         flags = transfer.valid_flags(team.rank * transfer.count, 1)
-    if default is None:
-        return Items(values, flags).as_array()
-    return Items([arithmetic.where(flag, value, default) for flag, value in zip(flags, values, strict=True)]).as_array()
+    return Items(values, flags).as_array()
 
 
 def store(
@@ -124,9 +122,10 @@ class _Transfer:
         limit = conversions.astype(functions.maximum(self.valid, 0), int32)
         return [first + i * step < limit for i in range(self.count)]
 
-    def read(self) -> list[Tile]:
+    def read(self, default: Tile | None) -> list[Tile]:
         def in_part() -> list[Tile]:
-            return [elements.read(self.view, [place], mask)[0] for place, mask in self._one_by_one()]
+            found = [(mask, elements.read(self.view, [place], mask)[0]) for place, mask in self._one_by_one()]
+            return [value if default is None else arithmetic.where(mask, value, default) for mask, value in found]
 
         return branch(
             self.is_full,

@@ -12,12 +12,13 @@ from tilewright.errors import CompileError
 from tilewright.ir.threads import BLOCK, WARP
 from tilewright.language import arithmetic, conversions, functions, packing, trace
 from tilewright.language.collective import Team, as_element, keeps_untyped
-from tilewright.language.coop.items import Items, choice, team_of
+from tilewright.language.coop.items import Items, branch, choice, team_of
 from tilewright.language.scratch import Scratch
 from tilewright.language.tile import Tile
 from tilewright.language.windows import View
 
 _ROWS = {"sum": "add", "min": "minimum", "max": "maximum"}
+_FEW_WARPS = 16  # each thread combines the totals of so many itself. More would take too many registers.
 
 
 class _Operator:
@@ -62,15 +63,41 @@ def reduce(group: Any, x: Any, op: Any = "sum", *, storage: Any = None) -> Tile:
     combine = _Operator(op, x)
     lanes = team.warps if team.span == BLOCK else team
     is_ragged = team.span == BLOCK and team.size % WARP != 0
-    total = functools.reduce(combine, combine.values)
-    for distance in _shuffle_distances(team):
-        combined = combine(total, lanes.shuffle(total, "down", distance))
-        total = arithmetic.where(team.rank + distance < team.size, combined, total) if is_ragged else combined
-    if team.span == BLOCK:
+    total = _into_first_lane(lanes, combine, functools.reduce(combine, combine.values), team.rank, team.size, is_ragged)
+    if team.span != BLOCK:
+        total = team.shuffle(total, "index", 0) if team.size > 1 else total
+    elif is_ragged or lanes.groups <= _FEW_WARPS:
         total = functools.reduce(combine, _from_each_warp(team, total, lanes.rank == 0, storage))
-    elif team.size > 1:
-        total = team.shuffle(total, "index", 0)
+    else:
+        total = _by_first_warp(team, combine, total, storage)
     return total.astype(combine.dtype)
+
+
+def _by_first_warp(block: Team, combine: _Operator, total: Tile, storage: Any) -> Tile:
+    """Give every thread the combination of what each warp's first lane holds."""
+    warps, words = block.warps, packing.to_words(total)
+    count, size = warps.groups, len(words)
+    scratch = Scratch(block, (count + 1) * size, storage)
+    scratch.write(warps.index * size, words, warps.rank == 0)
+    block.sync()
+
+    def combine_all() -> list[Tile]:
+        part = packing.from_words(total.dtype, scratch.read(warps.rank * size, size, warps.rank < count))
+        whole = _into_first_lane(warps, combine, part, warps.rank, count, count < WARP)
+        scratch.write(count * size, packing.to_words(whole), warps.rank == 0)
+        return []
+
+    branch(warps.index == 0, combine_all, list)
+    block.sync()
+    return packing.from_words(total.dtype, scratch.read(count * size, size))
+
+
+def _into_first_lane(lanes: Team, combine: _Operator, total: Tile, rank: Tile, count: int, is_ragged: bool) -> Tile:
+    """Combine the lanes whose `rank` is below `count`."""
+    for distance in _shuffle_distances(count):
+        combined = combine(total, lanes.shuffle(total, "down", distance))
+        total = arithmetic.where(rank + distance < count, combined, total) if is_ragged else combined
+    return total
 
 
 @keeps_untyped
@@ -109,7 +136,7 @@ def scan(
 def _earlier_threads(team: Team, combine: _Operator, total: Tile, storage: Any) -> Tile:
     """Combine the totals of all lower ranks. What rank 0 gets has no meaning."""
     lanes = team.warps if team.span == BLOCK else team
-    for distance in _shuffle_distances(team):
+    for distance in _shuffle_distances(team.size):
         total = arithmetic.where(lanes.rank >= distance, combine(lanes.shuffle(total, "up", distance), total), total)
     before = lanes.shuffle(total, "up", 1) if team.size > 1 else total
     if team.size <= WARP:
@@ -134,8 +161,8 @@ def _from_each_warp(block: Team, value: Tile, is_writer: Tile, storage: Any) -> 
     return [packing.from_words(value.dtype, everything[i * len(words) :]) for i in range(warps.groups)]
 
 
-def _shuffle_distances(team: Team) -> list[int]:
-    return [distance for distance in (1, 2, 4, 8, 16) if distance < team.size]
+def _shuffle_distances(count: int) -> list[int]:
+    return [distance for distance in (1, 2, 4, 8, 16) if distance < count]
 
 
 def _number_in(dtype: DType) -> DType:
