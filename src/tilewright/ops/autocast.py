@@ -26,7 +26,7 @@ def cast(rule: Autocast, args: tuple[Any, ...]) -> tuple[Any, ...]:
     types = {x.dtype for x in args[: rule.first] if _is_eligible(x)}
     if rule.to == "narrow":
         dtype = torch.get_autocast_dtype(device)
-    elif rule.to == "second" and _is_eligible(args[1]):
+    elif rule.to == "second" and _is_eligible(args[1]) and args[1].element_size() > 1:
         dtype = args[1].dtype
     elif rule.to == "float32" or len(types) > 1:
         dtype = torch.float32

@@ -27,6 +27,7 @@ def differentiable(operator: Operator, *, in_dispatcher: bool) -> Callable[..., 
     """
     run, keep, gradients, count = operator.run_on_pytorch, operator.keep, operator.backward, operator.tensor_count
     has_extras = operator.result_count > 1 and gradients is not None
+    leading = operator.differentiable_results
     nothing = (None,) * (len(operator.parameters) + 1)  # PyTorch ignores a None too many
 
     def forward(ctx: Any, *args: Any) -> Any:
@@ -42,19 +43,19 @@ def differentiable(operator: Operator, *, in_dispatcher: bool) -> Callable[..., 
         if gradients is not None:
             ctx.save_for_backward(*(args[:count] if keep is None else keep(ctx, result, *args)))
         if has_extras:
-            ctx.mark_non_differentiable(*result[1:])
+            ctx.mark_non_differentiable(*result[leading:])
             ctx.set_materialize_grads(False)
         return result
 
-    def backward(ctx: Any, grad: Any, *unused: Any) -> Any:
+    def backward(ctx: Any, *grads: Any) -> Any:
         if gradients is None:
             operator.refuse_gradient()
-        if grad is None:
+        if grads[0] is None and all(grad is None for grad in grads[:leading]):
             return nothing
-        saved = ctx.saved_tensors
+        given = *grads[:leading], *ctx.saved_tensors
         if in_dispatcher:  # `torch.func.vjp` has left its level by now
-            grad, *saved = (x if x is None else unwrap_if_dead(x) for x in (grad, *saved))
-        return gradients(ctx, grad, *saved, *ctx.options) + nothing
+            given = tuple(x if x is None else unwrap_if_dead(x) for x in given)
+        return gradients(ctx, *given, *ctx.options) + nothing
 
     def jvp(ctx: Any, *tangents: Any) -> Any:
         return _tangent(operator, ctx, tangents)
@@ -74,7 +75,7 @@ def _tangent(operator: Operator, ctx: Any, tangents: tuple[Any, ...]) -> Any:
             continue
         if i not in operator.linear_in:
             name = operator.parameters[i]
-            raise TypeError(f"ops.{operator.name} has no forward-mode derivative, and `{name}` has a tangent")
+            raise TypeError(f"ops.{operator.public_name} has no forward-mode derivative, and `{name}` has a tangent")
         args = [*ctx.saved_tensors, *ctx.options]
         args[i] = tangent
         terms.append(operator.call(*args))

@@ -38,6 +38,7 @@ class Operator:
     # `backward(ctx, grad, *saved, *other_arguments)` gives their gradients, from that of the first result.
     keep: Callable[..., tuple[Any, ...]] | None = None
     backward: Callable[..., Any] | None = None
+    differentiable_results: int = 1  # with more, `backward` takes a gradient for each, or None for one that is unused
     is_gradient: bool = False  # it may be part of a graph, which refuses only when it is differentiated again
     is_constant: bool = False  # its results are integers
     linear_in: tuple[int, ...] = ()  # the arguments that may have a forward-mode tangent
@@ -46,10 +47,14 @@ class Operator:
     batch: Callable[..., Any] | None = None
     autocast: Autocast | None = None
     takes_host_data: bool = False  # either of its two arrays may be a list or a NumPy array, if the other is a tensor
+    public_name: str = ""  # for messages, where it is not the operator's
+    # An earlier operator's schema, which exported programs may name, and a function that calls this one in its place.
+    supersedes: tuple[str, Callable[..., Any]] | None = None
 
     def __post_init__(self) -> None:
         head, results = self.schema.split(" -> ")
         self.name, parameters = head.removesuffix(")").split("(")
+        self.public_name = self.public_name or self.name
         self.parameters = [each.split()[1].split("=")[0] for each in parameters.split(", ")]
         self.optional = tuple(re.findall(r"Tensor\? (\w+)", parameters))
         self.tensor_count = parameters.count("Tensor")
@@ -74,16 +79,18 @@ class Operator:
             return x
         if not is_pytorch(x):
             if not hasattr(type(x), "__dlpack__"):
-                raise TypeError(f"`{name}` of ops.{self.name}: expected a tensor, not {type(x).__name__}")
+                raise TypeError(f"`{name}` of ops.{self.public_name}: expected a tensor, not {type(x).__name__}")
             return tw.from_dlpack(x)
         if x.requires_grad and sys.modules["torch"].is_grad_enabled() and not self.is_constant:
-            raise TypeError(f"an input of ops.{self.name} needs a gradient, so all its arrays must be PyTorch tensors")
+            raise TypeError(
+                f"an input of ops.{self.public_name} needs a gradient, so all its arrays must be PyTorch tensors"
+            )
         return x
 
     def refuse_gradient(self, *unused: Any) -> NoReturn:
         if self.is_gradient:
-            raise TypeError(f"ops.{self.name} has no backward pass, so there is no second derivative")
-        raise TypeError(f"ops.{self.name} has no backward pass; detach its inputs, or use torch.no_grad()")
+            raise TypeError(f"ops.{self.public_name} has no backward pass, so there is no second derivative")
+        raise TypeError(f"ops.{self.public_name} has no backward pass; detach its inputs, or use torch.no_grad()")
 
 
 OPERATORS: list[Operator] = []

@@ -43,10 +43,18 @@ def register(operator: Operator) -> Kernel:
         for device in autocast.devices_of(rule):
             key = autocast.KEYS[device]
             _LIBRARY.impl(overload, _autocast_kernel(rule, overload, key), key)
+    if operator.supersedes:
+        _register_superseded(*operator.supersedes)
     if not operator.wanted_if:
         return overload
     flags = [None if name is None else operator.parameters.index(name) for name in operator.wanted_if]
     return lambda *args: tuple(y if i is None or args[i] else None for y, i in zip(overload(*args), flags, strict=True))
+
+
+def _register_superseded(schema: str, function: Kernel) -> None:
+    overload = getattr(torch.ops.tilewright, _LIBRARY.define(schema, tags=_TAGS)).default
+    defaults = tuple(parameter.default_value for parameter in overload._schema.arguments)
+    _LIBRARY.impl(overload, lambda *args: _padded(function(*args, *defaults[len(args) :])), "CompositeImplicitAutograd")
 
 
 def _padded(result: Any) -> Any:
