@@ -6,6 +6,7 @@ generic proxy, and TMA and `wgmma` the asynchronous one.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Hashable, Iterator
 from typing import NamedTuple
 
@@ -16,6 +17,7 @@ from tilewright.ir.ops.engines import ClusterWait, ProxyFence
 from tilewright.ir.ops.memory import Atomic, Gather, Load, Store
 from tilewright.ir.ops.scheduled import (
     Acquire,
+    AsyncCopy,
     AsyncStore,
     ForEachPiece,
     FromOwners,
@@ -27,7 +29,7 @@ from tilewright.ir.ops.scheduled import (
     WriteShared,
 )  # fmt: skip
 from tilewright.ir.ops.threads import Barrier
-from tilewright.ir.resources import Buffer
+from tilewright.ir.resources import Buffer, Ring
 from tilewright.ir.scheduled import ScheduledProgram
 from tilewright.ir.threads import WARP
 
@@ -97,6 +99,7 @@ class _Barriers:
         self.kernel, self.builder, self.users = kernel, Builder(Region()), users(kernel.program.body)
         stages = ((op.stage.op, op.plan.offset) for op in kernel.program.body.find(ThreadCopy))
         self.copied = {(stage.ring, offset) for stage, offset in stages if isinstance(stage, Acquire)}  # by threads
+        self.kept_apart = {ring for ring in kernel.rings if self._keeps_proxies_apart(ring)}
         self.unordered: set[Touch] = set()  # what no barrier has followed yet
         if kernel.block_number:
             self.unordered.add(Touch(kernel.block_number, writes=False))
@@ -121,7 +124,8 @@ class _Barriers:
 
     def _last_readers(self, ops: list[Op]) -> set[Op]:
         """For each stage that these operations wait for, the last of them in which threads read it."""
-        readers = (self._readers_in_threads(op.result) for op in ops if isinstance(op, WaitFull))
+        waits = (op for op in ops if isinstance(op, WaitFull) and op.ring not in self.kept_apart)
+        readers = (self._readers_in_threads(wait.result) for wait in waits)
         return {next(op for op in reversed(ops) if not each.isdisjoint(op.walk())) for each in readers if each}
 
     def _control(self, op: Control) -> None:
@@ -217,6 +221,24 @@ class _Barriers:
         copied = [tile for tile in self._tiles_in(wait.result) if (wait.ring, tile.offset) in self.copied]
         by_wgmma = any(_is_wgmma(reader) for tile in copied for reader in self.users[tile.result])
         return by_wgmma or not self._readers_in_threads(wait.result)
+
+    def _keeps_proxies_apart(self, ring: Ring) -> bool:
+        """Whether TMA fills some of a ring, but never the bytes that threads touch, such as a product's scales."""
+        body = self.kernel.program.body
+
+        def in_ring(stage: Value) -> bool:
+            return isinstance(stage.op, Acquire | WaitFull) and stage.op.ring is ring
+
+        by_tma = [
+            (op.offset, math.prod(op.shape) * op.root.dtype.size) for op in body.find(AsyncCopy) if in_ring(op.stage)
+        ]
+        tiles = [tile for tile in body.find(StageTile) if in_ring(tile.stage)]
+        touched = [
+            (tile.offset, tile.result.nbytes)
+            for tile in tiles
+            if (ring, tile.offset) in self.copied or not all(map(_is_wgmma, self.users.get(tile.result, [])))
+        ]
+        return bool(by_tma) and all(a + m <= b or b + n <= a for a, m in by_tma for b, n in touched)
 
     def _is_read(self, output: str) -> bool:
         return any(
