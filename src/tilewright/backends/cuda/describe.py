@@ -116,9 +116,15 @@ def _details(dot: Dot, mma: MmaChoice) -> list[str]:
         details.append("as its transpose, which suits the instruction's shapes and registers")
     if mma.promoted:
         details.append("partial sums are added up in float32")
+    if mma.parts > 1:
+        details.append(f"in {mma.parts} parts, each of which is added to its sum before the next starts")
     if mma.dtype is not dot.left.dtype:
-        needs = "both operands by TMA" if mma.engine == "wgmma" else "sm_89 or sm_120, and operands 32 deep"
-        details.append(f"as float16: float8 needs {needs}, contiguous along K")
+        needs = (
+            "its right operand fetched ahead, and both"
+            if mma.engine == "wgmma"
+            else "sm_89 or sm_120, and operands 32 deep,"
+        )
+        details.append(f"as float16: float8 needs {needs} contiguous along K")
     return details
 
 

@@ -10,6 +10,7 @@ from tilewright.backends.cuda.conversions.small_integers import convert_small_in
 from tilewright.backends.cuda.emit.kernel import emit_tile_kernel
 from tilewright.backends.cuda.emit.threads import emit_thread_kernel
 from tilewright.backends.cuda.layout.assign import assign_layouts
+from tilewright.backends.cuda.layout.byte_operands import pack_as_fragments
 from tilewright.backends.cuda.layout.convert import insert_conversions
 from tilewright.backends.cuda.layout.indices import lay_out_indices
 from tilewright.backends.cuda.memory.access import Accesses
@@ -23,9 +24,11 @@ from tilewright.backends.cuda.schedule.choices import choose
 from tilewright.backends.cuda.schedule.early_loads import start_loads_early
 from tilewright.backends.cuda.schedule.early_products import start_products_early
 from tilewright.backends.cuda.schedule.multistage import insert_multistage
+from tilewright.backends.cuda.schedule.partial_sums import separate_partial_sums
 from tilewright.backends.cuda.schedule.ping_pong import insert_ping_pong
 from tilewright.backends.cuda.schedule.pipeline import insert_pipeline
 from tilewright.backends.cuda.schedule.prefetch import NoRoom
+from tilewright.backends.cuda.schedule.promotion import schedule_promotions
 from tilewright.backends.cuda.schedule.roles import assign_roles
 from tilewright.backends.cuda.schedule.rotation import rotate_loops
 from tilewright.backends.cuda.schedule.split import apply_split
@@ -57,7 +60,7 @@ from tilewright.transforms.skips import skips_to_masks
 from tilewright.transforms.unrolling import unroll_short_loops
 
 Observer = Callable[[str, Program | ScheduledProgram], None]  # sees the IR after each pass, by the pass's name
-_REORDERINGS = {"rotation": rotate_loops, "early_products": start_products_early}
+_REORDERINGS = {"partial_sums": separate_partial_sums, "rotation": rotate_loops, "early_products": start_products_early}
 
 
 def lower(program: Program, setting: Setting, observe: Observer = lambda name, ir: None) -> ThreadProgram:
@@ -139,9 +142,11 @@ def _schedule(
     lay_out_indices(kernel, choices.reporting.moved)
     accesses = Accesses(setting, kernel.program.body)
     layouts = assign_layouts(kernel, accesses)
+    pack_as_fragments(kernel.program.body, layouts)
     store_by_tma(kernel, setting, layouts, accesses, remarks)
     observe("stores", kernel)
     insert_conversions(kernel, layouts, accesses)
+    schedule_promotions(kernel)
     start_loads_early(kernel, remarks)
     observe("layout", kernel)
     kernel.allocation = allocate(kernel, setting)

@@ -272,6 +272,7 @@ class ConvertLayout(Op):
     """The same tile in another layout."""
 
     tile: Value
+    by_shuffles: bool = False
 
     def is_well_typed(self) -> bool:
         return self.result.type == self.tile.type
@@ -342,6 +343,17 @@ class AsyncDot(Product):
     mma: MmaChoice
     subtracts: bool
     sizes: Shape
+    part: int | None = None  # if it computes only this one of `mma.parts` equal runs of each thread's registers
+
+
+@operation("join_parts", Level.SCHEDULED)
+class JoinParts(Op):
+    """Takes the first run of each thread's registers from the first tile, the second from the second, and so on."""
+
+    parts: list[Value]
+
+    def is_well_typed(self) -> bool:
+        return all(part.type == self.result.type for part in self.parts)
 
 
 # Stores by TMA.

@@ -30,6 +30,7 @@ class ControlFlow(OpPrinter):
         super().__init__(context)
         self._targets: dict[Label, _Target] = {}
         self._enclosing: list[Label] = []
+        self._variables: dict[Value, list[str]] = {}  # that exits assign, for each slot
 
     def on_if(self, op: If) -> None:
         target = self._open(op)
@@ -39,12 +40,14 @@ class ControlFlow(OpPrinter):
                     self.out.asm("", clobbers_memory=False)  # or NVRTC may compute both sides every time, and select
                 self._region(side, op)
         self._place_label(target)
+        self._unpack(op.slots)
 
     def on_scope(self, op: Scope) -> None:
         target = self._open(op)
         with self.out.braces():
             self._region(op.body, op)
         self._place_label(target)
+        self._unpack(op.slots)
 
     def on_loop(self, op: Loop) -> None:
         self._loop(op, self._open(op, op.initial), "for (;;)")
@@ -52,20 +55,21 @@ class ControlFlow(OpPrinter):
     def on_for(self, op: For) -> None:
         target = self._open(op, op.initial)
         self._loop(op, target, self._for_header(op))
+        self._unpack(op.carried)
         for result, carried in zip(op.results, op.carried, strict=False):
             self.out.elements[result] = self.out.elements[carried]
 
     def on_exit(self, op: Exit) -> None:
         out = self.out
         target = self._targets[op.target]
-        variables = {name for slot in target.slots for name in out.elements[slot]}
+        variables = {name for slot in target.slots for name in self._variables[slot]}
         moves = []
         for slot, value in zip(target.slots, op.values, strict=True):
-            for variable, source in zip(out.elements[slot], out.elements[value], strict=True):
+            for variable, source in zip(self._variables[slot], self._sources(value), strict=True):
                 if source == variable:
                     continue
                 if source in variables:  # the moves are simultaneous, so save what another may overwrite
-                    source = out.declare(c_type(slot.dtype), source)
+                    source = out.declare(_variable_type(slot), source)
                 moves.append(f"{variable} = {source};")
         for move in moves:
             out.line(move)
@@ -78,10 +82,21 @@ class ControlFlow(OpPrinter):
         """Declare the variables that exits to `op` assign, and name the label that they jump to."""
         out = self.out
         for i, slot in enumerate(op.slots):
-            starts = out.elements[initial[i]] if initial else [""] * slot.size
-            out.elements[slot] = [out.declare(c_type(slot.dtype), start) for start in starts]
+            count = slot.nbytes // 4 if _is_packed(slot) else slot.size
+            starts = self._sources(initial[i]) if initial else [""] * count
+            self._variables[slot] = out.elements[slot] = [out.declare(_variable_type(slot), start) for start in starts]
         target = self._targets[op.label] = _Target(out.fresh_name("label"), op.slots)
         return target
+
+    def _sources(self, value: Value) -> list[str]:
+        elements = self.out.elements[value]
+        return self.out.pack(elements, value.dtype) if _is_packed(value) else elements
+
+    def _unpack(self, slots: Sequence[Value]) -> None:
+        """Name the elements that these slots' words hold now."""
+        for slot in filter(_is_packed, slots):
+            words = [self.out.declare("u32", word) for word in self._variables[slot]]
+            self.out.elements[slot] = self.out.unpack(words, slot.dtype, slot.size)
 
     def _region(self, region: Region, owner: Control) -> None:
         self._enclosing.append(owner.label)
@@ -119,8 +134,18 @@ class ControlFlow(OpPrinter):
             out.line("#pragma unroll")  # constant indices keep a local array in registers
         with out.braces(header):
             with out.braces():  # C++ forbids a jump past a declaration that is still in scope
+                self._unpack(op.carried)
                 self._region(op.body, op)
             self._place_label(target)
+
+
+def _is_packed(value: Value) -> bool:
+    """Whether exits pass it in words. ptxas would take each word of float8 apart, and put it together again."""
+    return value.dtype.is_float and value.dtype.size == 1 and value.size % 4 == 0
+
+
+def _variable_type(slot: Value) -> str:
+    return "u32" if _is_packed(slot) else c_type(slot.dtype)
 
 
 def _may_overflow(op: For) -> bool:

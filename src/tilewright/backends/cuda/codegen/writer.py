@@ -21,6 +21,7 @@ class Writer:
         self._name_count = 0
         self._scopes: list[dict[tuple[str, str], str]] = [{}]  # the variables that `define` made in each open block
         self._source_words: dict[tuple[str, ...], str] = {}  # the word that each group of elements was unpacked from
+        self._source_bytes: dict[str, tuple[str, int]] = {}  # and each float8's word, with its place there
 
     def line(self, text: str) -> None:
         place = self.location
@@ -74,10 +75,21 @@ class Writer:
                 words.append(self._source_words[group])
             elif per_word == 1:
                 words.append(self.define(c_type(word), to_bits(group[0], dtype)))
+            elif permutation := self._permutation(group):
+                words.append(self.define("u32", permutation))
             else:
                 shifted = (f"(u32){to_bits(element, dtype)} << {dtype.bits * i}" for i, element in enumerate(group))
                 words.append(self.define(c_type(word), " | ".join(shifted)))
         return words
+
+    def _permutation(self, group: Sequence[str]) -> str | None:
+        """The one instruction that takes four bytes from two words, which ptxas does not find by itself."""
+        sources = [self._source_bytes[element] for element in group if element in self._source_bytes]
+        words = list(dict.fromkeys(word for word, _ in sources))
+        if len(sources) != 4 or len(words) > 2:
+            return None
+        selector = sum((4 * words.index(word) + place) << 4 * i for i, (word, place) in enumerate(sources))
+        return f"__byte_perm({words[0]}, {words[-1]}, {selector:#06x})"
 
     def unpack(self, words: Sequence[str], dtype: DType, count: int) -> list[str]:
         """Split words into the `count` elements that they hold."""
@@ -88,6 +100,8 @@ class Writer:
             group = [self.define(ctype, from_bits(f"{word} >> {dtype.bits * i}", dtype)) for i in range(per_word)]
             if dtype is not bool_:  # a bool was normalised, so its word no longer stands for it
                 self._source_words[tuple(group)] = word
+            if dtype.is_float and dtype.size == 1:
+                self._source_bytes |= {element: (word, i) for i, element in enumerate(group)}
             elements += group
         return elements
 

@@ -185,6 +185,8 @@ class TileEmitter:
         return exchange.Scratch(self.emit, buffer, self._address(buffer), mbarrier)
 
     def on_convert_layout(self, op: scheduled.ConvertLayout) -> Value:
+        if op.by_shuffles:
+            return exchange.convert_by_shuffles(self.emit, self._held(op.tile), self._layout(op.result))
         return exchange.convert(
             self.emit, [self.values[op.tile]], self._layout(op.tile), self._layout(op.result), self._scratch(op)
         )[0]
@@ -372,6 +374,9 @@ class TileEmitter:
         return multiply(self.emit, op, first, self._staged(right), accumulator)
 
     on_sync_dot = on_async_dot = _product
+
+    def on_join_parts(self, op: scheduled.JoinParts) -> Value:
+        return self.emit.join([self.emit.split(self.values[tile], len(op.parts))[i] for i, tile in enumerate(op.parts)])
 
     def on_first_turn(self, op: scheduled.FirstTurn) -> None:
         emit = self.emit

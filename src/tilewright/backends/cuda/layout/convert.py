@@ -176,6 +176,8 @@ class _Converter:
         return self.builder.remember((value, layout), converted)
 
     def _convert(self, tile: Value, layout: Layout) -> Value:
+        if exchange.traded_bits(self.kernel.layout_of(tile), layout, tile.dtype):
+            return self._append(ConvertLayout(tile, by_shuffles=True), tile, layout)
         converted = self._append(ConvertLayout(tile), tile, layout)
         if found := exchange.Exchange.between(
             self.kernel.layout_of(tile), layout, tile.dtype.size, self.kernel.block_bits
@@ -236,7 +238,7 @@ class _Converter:
         layout = self._wanted(op.result)
         op.left, op.right = (self._in(operand, self._wanted(operand)) for operand in (op.left, op.right))
         op.accumulator = self._in(op.accumulator, layout)
-        fragment = None if op.mma.engine == "fma" else Sides.of(op).left_fragment(layout)
+        fragment = None if op.mma.engine == "fma" else Sides.of(op).left_fragment(layout, whole=True)
         rank = len(op.left.shape)
         op.left = self._staged(op, op.left, rank - 1, None if op.mma.swapped else fragment)
         op.right = self._staged(op, op.right, rank - 2, fragment if op.mma.swapped else None)
@@ -247,6 +249,8 @@ class _Converter:
         layout, shape = self.kernel.layouts[operand], operand.shape
         if fragment and layout.threads == fragment.threads:
             return operand
+        if fragment and exchange.traded_bits(layout, fragment, operand.dtype):
+            return self._convert(operand, fragment)
         # Keep contiguous the axis along which threads hold runs, if the engine can read it so.
         other = len(shape) - 1 if k_axis == len(shape) - 2 else len(shape) - 2
         transposable = can_read_across_k(op.mma, shape[other])

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from tilewright.backends.cuda.memory.shared import BANK_ROW_BYTES, Offset, SharedTile, read_shared, shared_store
 from tilewright.backends.cuda.target import VECTOR_BYTES
 from tilewright.backends.cuda.thread_builder import Held, ThreadBuilder, vector
+from tilewright.dtypes import DType, uint32
 from tilewright.ir.core import Shape, Value
 from tilewright.ir.layout import LANE_BITS, Layout, axis_bits, log2, span, without
 from tilewright.ir.ops.engines import ClusterBarrier, MbarrierExpect, MbarrierWait
@@ -104,6 +105,41 @@ class Exchange(NamedTuple):
         rounds = common[-excess:] if excess > 0 else []
         bits = without(bits, rounds)
         return Exchange(bits, rounds, within_warp, within_block, itemsize << len(bits))
+
+
+def traded_bits(source: Layout, target: Layout, dtype: DType) -> tuple[int, int] | None:
+    """The bit that leaves the lanes and the one that enters them, if shuffles can so convert a tile of float8.
+
+    That turns a product's result into a left operand, whose lanes hold four columns and not two.
+    """
+    leaving, entering = without(source.lanes, target.lanes), without(target.lanes, source.lanes)
+    is_float8 = dtype.is_float and dtype.size == 1
+    if not is_float8 or source.warps != target.warps or source.count < 8 or 0 in (*source.lanes, *target.lanes):
+        return None
+    return (leaving[0], entering[0]) if len(leaving) == len(entering) == 1 else None
+
+
+def convert_by_shuffles(emit: ThreadBuilder, held: Held, layout: Layout) -> Value:
+    """In each of two rounds, a lane sends one half of its words, and gets one half of those that it wants."""
+    dtype, source = held.registers.dtype, held.layout
+    leaving, entering = traded_bits(source, layout, dtype) or (0, 0)
+    kept = without(source.registers, [entering])
+    low, high = (emit.repack(half, uint32) for half in emit.split(emit.renamed(held, [*kept, entering]), 2))
+    lane_of = {bit: 1 << i for i, bit in enumerate(source.lanes)}
+    first = emit.linear(emit.thread, [lane_of[leaving if bit == entering else bit] for bit in layout.lanes])
+    had_high = emit.ne(emit.and_(emit.thread, lane_of[leaving]), 0)
+    wants_high = emit.ne(emit.and_(emit.thread, 1 << layout.lanes.index(entering)), 0)
+
+    def shuffled(words: Value, lane: Value) -> Value:
+        shuffles = (
+            Shuffle(word, lane, WARP, WARP, False, "a conversion", "index") for word in emit.split(words, words.size)
+        )
+        return emit.join([emit.result(shuffle, uint32) for shuffle in shuffles])
+
+    a = shuffled(emit.where(had_high, high, low), first)
+    b = shuffled(emit.where(had_high, low, high), emit.xor(first, lane_of[leaving]))
+    words = emit.join([emit.where(wants_high, b, a), emit.where(wants_high, a, b)])
+    return emit.renamed(Held(emit.repack(words, dtype), Layout.of([*kept, leaving], layout.threads)), layout.registers)
 
 
 def convert(

@@ -34,13 +34,16 @@ class Source(NamedTuple):
 
 
 def choose_mma(
-    dot: Dot, left: Source, right: Source, target: Target, chained: bool
+    dot: Dot, left: Source, right: Source, target: Target, chained: bool, is_partial: bool
 ) -> tuple[MmaChoice, Refusal | None]:
-    """The fastest engine that can compute `dot`, and why the next faster one cannot."""
+    """The fastest engine that can compute `dot`, and why the next faster one cannot.
+
+    It `is_partial` if all that threads do with it is add it to a sum, which they can do in parts.
+    """
     dtype, (*batch, rows, _) = _operand_type(dot), dot.result.shape
     if dot.real_bytes > MAX_RESULT_BYTES and (batch or rows < 16 or dtype is float64):  # others get an error
         return MmaChoice("fma", dtype, chained=chained), Refusal("the result is too large for tensor cores")
-    by_wgmma = _choose_wgmma(dot, left, right, target, chained) if dtype in _TENSOR_CORE_TYPES else None
+    by_wgmma = _choose_wgmma(dot, left, right, target, chained, is_partial) if dtype in _TENSOR_CORE_TYPES else None
     if isinstance(by_wgmma, MmaChoice):
         return by_wgmma, None
     instruction = _choose_instruction(dot, dtype, target)
@@ -54,6 +57,11 @@ def choose_mma(
             "mma.sync", dot.left.dtype, swapped, promoted=True, chained=chained, instruction=native
         ), by_wgmma
     return MmaChoice("mma.sync", dtype, swapped, chained=chained, instruction=instruction), by_wgmma
+
+
+def fits_one_run(dot: Dot, *, in_parts: bool = False) -> bool:
+    """Whether tensor cores may add up all of a float8 product, and its result has room beside a sum."""
+    return dot.left.shape[-1] <= PROMOTED_DEPTH and (in_parts or dot.result.size <= _MAX_IN_FLIGHT)
 
 
 def _is_right_in_registers(left: Source, right: Source, chained: bool) -> bool:
@@ -97,7 +105,9 @@ def _choose_instruction(dot: Dot, dtype: DType, target: Target) -> Instruction |
     return Refusal(f"tensor cores need at least {fewest_rows}8 columns and a K of {shapes[-1][-1]}")
 
 
-def _choose_wgmma(dot: Dot, left: Source, right: Source, target: Target, chained: bool) -> MmaChoice | Refusal:
+def _choose_wgmma(
+    dot: Dot, left: Source, right: Source, target: Target, chained: bool, is_partial: bool
+) -> MmaChoice | Refusal:
     dtype, (rows, columns), depth = _operand_type(dot), dot.result.shape[-2:], dot.left.shape[-1]
     if not target.wgmma:
         return Refusal("wgmma needs sm_90a")
@@ -115,7 +125,7 @@ def _choose_wgmma(dot: Dot, left: Source, right: Source, target: Target, chained
     held = (columns * real_rows if swapped else rows * real_columns) * math.prod(dot.result.shape[:-2])
     if dot.sizes and held * dot.result.dtype.size > MAX_RESULT_BYTES >= dot.real_bytes:
         return Refusal("wgmma pads rows to a power of two, and the result would then not fit in registers")
-    if _is_deep_float8(dot) and left.in_place and right.in_place and _are_along_k(left, right):
-        is_one_run = is_zeros(dot.accumulator) and depth <= PROMOTED_DEPTH and dot.result.size <= _MAX_IN_FLIGHT
+    if _is_deep_float8(dot) and (left.in_place or not swapped) and right.in_place and _are_along_k(left, right):
+        is_one_run = is_zeros(dot.accumulator) and fits_one_run(dot, in_parts=is_partial)
         return MmaChoice("wgmma", dot.left.dtype, swapped, promoted=not is_one_run, chained=chained)
     return MmaChoice("wgmma", dtype, swapped, chained=chained, from_threads=left == right == Source())

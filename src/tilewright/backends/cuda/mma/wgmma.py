@@ -12,7 +12,7 @@ from tilewright.backends.cuda.thread_builder import Held, ThreadBuilder
 from tilewright.ir.core import Shape, Value
 from tilewright.ir.layout import Layout, is_padding, log2, padded_shape, span, without
 from tilewright.ir.ops.engines import SharedOperand, Wgmma, WgmmaGroup, WgmmaStep, WgmmaWait
-from tilewright.ir.ops.scheduled import Product
+from tilewright.ir.ops.scheduled import AsyncDot, Product
 from tilewright.ir.ops.tiles import Dot, is_zeros
 from tilewright.ir.resources import MmaChoice
 from tilewright.ir.threads import WARPGROUP
@@ -47,11 +47,12 @@ def multiply(emit: ThreadBuilder, op: Product, left: Held | Staged, right: Stage
         a = _in_registers(emit, left, sides, layout, outer)
     else:
         a = _in_shared(emit, left, layout, sides.to_left, outer, left_k_axis, sides.left_k[sides.step_bits :])
+    part = op.part if isinstance(op, AsyncDot) else None
     steps = tuple(
         WgmmaStep(i * registers_each, a.instructions[i] + left_step, b.instructions[i] + right_step)
         for left_step, right_step in zip(a.steps[: sides.steps], b.steps, strict=False)
         for i, index in enumerate(span(outer))
-        if not is_padding(index, op.result.shape, op.real_sizes[:-1])
+        if not is_padding(index, op.result.shape, op.real_sizes[:-1]) and part in (None, i * op.mma.parts >> len(outer))
     )
     assert b.described is not None
     from_zero = is_zeros(op.accumulator) and not op.subtracts  # 0 - 0 is not -0
@@ -74,7 +75,7 @@ def reads_only_real(dot: Dot, mma: MmaChoice, threads: int, *, is_left: bool) ->
 
 
 def _widest(mma: MmaChoice) -> int:
-    return _MAX_PROMOTED_COLUMNS if mma.promoted else _MAX_COLUMNS
+    return _MAX_PROMOTED_COLUMNS if mma.promoted or mma.parts > 1 else _MAX_COLUMNS
 
 
 def _width(mma: MmaChoice, sizes: Shape, held: int) -> int:

@@ -12,6 +12,7 @@ from tilewright.backends.cuda.mma.choice import MAX_RESULT_BYTES, choose_mma
 from tilewright.backends.cuda.remarks import Refusal
 from tilewright.backends.cuda.schedule.compaction import compact_stages
 from tilewright.backends.cuda.schedule.prefetch import NoRoom, Prefetch, choose_prefetch, result_bytes
+from tilewright.backends.cuda.schedule.promotion import promotion_of
 from tilewright.backends.cuda.schedule.repeatable import Reporting, choose_reporting
 from tilewright.backends.cuda.schedule.spreading import choose_spread
 from tilewright.backends.cuda.schedule.three_warpgroups import suits_three_warpgroups
@@ -20,7 +21,7 @@ from tilewright.backends.cuda.schedule.warps import SMALL_PIECE, choose_threads,
 from tilewright.backends.cuda.setting import Setting
 from tilewright.backends.cuda.target import REGISTER_FILE_BYTES, Target
 from tilewright.errors import CompileError
-from tilewright.ir.core import REGION_PARAMETER, Op, Value
+from tilewright.ir.core import REGION_PARAMETER, Op, Value, users
 from tilewright.ir.ops.control import If
 from tilewright.ir.ops.tiles import Dot
 from tilewright.ir.ops.values import Cast, Pointwise
@@ -33,6 +34,7 @@ from tilewright.ir.threads import BLOCK, WARP, WARPGROUP
 _THREADS_OF_SMALL_PIECES = 128
 _MAX_CONSUMERS = 512  # threads, beside a producer
 _MAX_REGISTERS = 255
+_MOST_BESIDE_A_SUM = 96  # registers of a product, if its sum takes as many
 _MOST_PADDING = 4  # times a tile's real size, beyond which the padding counts against the limits
 # By the consumer's threads. A producer needs more if its threads copy, or if it reports faults.
 _REGISTER_SPLITS = {256: RegisterSplit(40, 232), 384: RegisterSplit(32, 160), 512: RegisterSplit(32, 112)}
@@ -88,9 +90,11 @@ def choose(program: Program, setting: Setting, no_room: NoRoom) -> Choices:
     chained = any(map(is_chained, dots))
     mma: dict[Dot, MmaChoice] = {}
     slower_engines: dict[Dot, Refusal] = {}
+    readers = users(program.body)
+    partial = {dot for dot in program.body.looped() if isinstance(dot, Dot) and promotion_of(dot, readers)}
     for dot in dots:
         left, right = prefetch.source_of(dot.left), prefetch.source_of(dot.right)
-        mma[dot], refusal = choose_mma(dot, left, right, setting.target, chained)
+        mma[dot], refusal = choose_mma(dot, left, right, setting.target, chained, dot in partial)
         if refusal:
             slower_engines[dot] = refusal
 
@@ -111,6 +115,9 @@ def choose(program: Program, setting: Setting, no_room: NoRoom) -> Choices:
         if setting.hints.warps is None and not no_room.part_of_a_warp:
             threads = lanes_of_short_piece(program, largest)
         pieces = _THREADS_OF_SMALL_PIECES // threads
+    for dot in partial:
+        if mma[dot].is_asynchronous and dot.real_bytes > _MOST_BESIDE_A_SUM * 4 * (threads - idle):
+            mma[dot] = mma[dot]._replace(parts=2)
     compact_stages(prefetch, mma, threads)
     reporting = choose_reporting(program, prefetch.batch_of, prefetch.has_producer)
     moves_registers = prefetch.has_producer and setting.target.setmaxnreg

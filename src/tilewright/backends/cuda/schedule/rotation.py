@@ -7,6 +7,7 @@
                                         acc = a + p @ load(last)
 
 If a branch may skip whole trips, the first trip is the first that runs, and the loop carries the number of the latest.
+A product that starts from zero takes with it what adds it to its sum, which then comes last.
 A product cannot simply stay in flight across the loop's back edge: ptxas then serialises every one of them.
 """
 
@@ -19,6 +20,7 @@ from typing import NamedTuple
 
 from tilewright.backends.cuda.remarks import Cost, Refusal, Remarks
 from tilewright.backends.cuda.schedule.choices import Choices
+from tilewright.backends.cuda.schedule.promotion import promotion_of, sum_of
 from tilewright.backends.cuda.schedule.reordering import (
     fit_in_registers,
     independent_products,
@@ -32,12 +34,13 @@ from tilewright.ir.core import Label, Op, Region, Value, types_of, users
 from tilewright.ir.ops.control import Exit, For, If, Scope, escapes
 from tilewright.ir.ops.faults import Fallible
 from tilewright.ir.ops.memory import Gather, Load
-from tilewright.ir.ops.tiles import Dot
+from tilewright.ir.ops.tiles import Broadcast, Dot
 from tilewright.ir.ops.values import Cast
 from tilewright.ir.program import Program
 from tilewright.ir.rewrite import Rewriter, downstream, has_effect, prune, relabel, upstream
 
 _SPARE_REGISTERS = 48  # for addresses, counters and the element-wise work
+_SPARE_BESIDE_PROMOTIONS = 24  # whose products' registers serve the element-wise work too
 _SPARE_IN_THREE = 32  # with three warpgroups, which have few
 
 
@@ -45,11 +48,15 @@ class Rotation(NamedTuple):
     """A loop's body in parts. `fetch` loads the right operands of the `deferred` products."""
 
     deferred: list[Dot]
+    promotions: list[Op]  # which add to their sums those of them that start from zero
+    held: dict[Value, Value]  # for each sum that they finish, what it is until then
+    pending: list[Value]  # all else that they need of their own trip: left operands, and scales
     fetch: list[Op]
     head: list[Op]
     rest: list[Op]
+    late: list[Op]  # what needs the last trip's sums, or the registers of its products
     passed: list[Value]  # to the next trip
-    guards: list[Guard]  # `head` and `rest` lie behind these
+    guards: list[Guard]  # `head`, `rest` and `late` lie behind these
 
 
 def rotate_loops(program: Program, choices: Choices, remarks: Remarks) -> Program:
@@ -101,10 +108,13 @@ def _analyse(loop: For, guards: list[Guard], run: Region, choices: Choices) -> R
     trip, body = Region(loop.body.params), [*deciding, *run.ops[:-1]]
     trip.ops = [*body, last]
     dots, readers = trip.find(Dot), users(trip)
+    chains = {dot: promotion_of(dot, readers) for dot in dots}
+    sums = {dot: [dot, *chains[dot]][-1].result for dot in dots}
     deferred = [
         dot
         for dot in dots
-        if readers[dot.result] == [last]
+        if readers[sums[dot]] == [last]
+        and (not chains[dot] or sum_of(dot, chains[dot]) in loop.carried)
         and choices.prefetch.in_place(dot.right)
         and set(dots) & upstream(trip, [dot.left])
     ]
@@ -119,12 +129,16 @@ def _analyse(loop: For, guards: list[Guard], run: Region, choices: Choices) -> R
     if any(user not in tiles and user not in deferred for op in tiles for user in readers[op.result]):
         return Refusal("its last product's operand has other uses")
 
-    late = downstream(trip, [loop.carried[last.values.index(dot.result)] for dot in deferred]) - set(deferred)
+    promotions, held, scales = _promotions(trip, {dot: chains[dot] for dot in deferred})
+    finishing = {*deferred, *(op for dot in deferred for op in chains[dot])}
+    late = downstream(trip, [loop.carried[last.values.index(sums[dot])] for dot in deferred]) - finishing
     firsts = independent_products(trip, dots)
     if not firsts or late & set(firsts) or any(has_effect(inner) for op in late for inner in op.walk()):
         return Refusal("a trip needs the last one's result too soon")
     live_bytes = sum(dot.real_bytes for dot in dots) + sum(_left_bytes(dot) for dot in deferred)
-    if not fit_in_registers(live_bytes, choices, _SPARE_IN_THREE if choices.idle_threads else _SPARE_REGISTERS):
+    live_bytes += sum(dot.real_bytes for dot in deferred if chains[dot])
+    spare = _SPARE_IN_THREE if choices.idle_threads else _SPARE_REGISTERS
+    if not fit_in_registers(live_bytes, choices, _SPARE_BESIDE_PROMOTIONS if promotions else spare):
         return Refusal("the tiles that are then alive together would not fit in registers")
 
     # A left operand is made last too, so that it can take the registers of the one that was in flight.
@@ -135,10 +149,22 @@ def _analyse(loop: For, guards: list[Guard], run: Region, choices: Choices) -> R
     if reads_an_output(head | late):
         return Refusal("it reads an output")
     own = run.ops[:-1]
-    rest = [op for op in own if op not in head and op not in tiles and op not in deferred]
-    rest.sort(key=lambda op: op in late)
+    others = [op for op in own if op not in head and op not in tiles and op not in finishing]
+    rest, ending = [op for op in others if op not in late], [op for op in others if op in late]
+    pending = [*(dot.left for dot in deferred), *scales]
     fetching, leading = [op for op in body if op in fetch], [op for op in own if op in head]
-    return Rotation(deferred, fetching, leading, rest, last.values, guards)
+    return Rotation(deferred, promotions, held, pending, fetching, leading, rest, ending, last.values, guards)
+
+
+def _promotions(trip: Region, chains: dict[Dot, list[Op]]) -> tuple[list[Op], dict[Value, Value], list[Value]]:
+    """The operations that follow these products, what each sum is before them, and the other values that they read."""
+    ops = [op for chain in chains.values() for op in chain]
+    held = {chain[-1].result: sum_of(dot, chain) for dot, chain in chains.items() if chain}
+    held |= {dot.result: dot.accumulator for dot, chain in chains.items() if not chain}
+    ops[:0] = dict.fromkeys(x.op for op in ops for x in op.operands if isinstance(x.op, Broadcast))  # cheaper to carry
+    made = {*held.values(), *(op.result for op in (*chains, *ops))}
+    own = {*trip.params, *(result for op in trip.ops for result in op.results)}
+    return ops, held, list(dict.fromkeys(x for op in ops for x in op.operands if x in own - made))
 
 
 def _left_bytes(dot: Dot) -> int:
@@ -190,7 +216,8 @@ class _Rotator(Rewriter):
         builder, rotation, label = self.builder, self.rotations[loop], Label()
         last = self._last_index(start, stop, loop.step)
         self.mapped.update(zip(loop.body.params, [start, *initial], strict=True))
-        self.inline([*(op for guard in rotation.guards for op in guard.before), *rotation.head, *rotation.rest])
+        self.inline([*(op for guard in rotation.guards for op in guard.before), *rotation.head])
+        self.inline([*rotation.rest, *rotation.late])
         state = [start, *self._state(rotation)]
         with builder.inside(Region([Value(*value.type) for value in (start, *state)])) as body:
             previous, latest, *carried = body.params
@@ -200,15 +227,16 @@ class _Rotator(Rewriter):
 
             def trip() -> list[Value]:
                 self.inline(rotation.head)
-                finished = self._finish(loop, latest, carried)
-                self.mapped.update(zip(loop.carried, finished, strict=True))
+                started = self._start(loop, latest, carried)
                 self.inline(rotation.rest)
+                self.mapped.update(zip(loop.carried, self._finish(loop, started, carried), strict=True))
+                self.inline(rotation.late)
                 return [index, *self._state(rotation)]
 
             builder.exit(label, self._guarded(rotation.guards, trip, [latest, *carried]))
         builder.location = loop.location
         latest, *results = builder.insert(For(start, last, state, body, label, loop.step), types_of(state)).results
-        return self._finish(loop, latest if rotation.guards else last, results)
+        return self._finish(loop, self._start(loop, latest if rotation.guards else last, results), results)
 
     def _last_index(self, start: Value, stop: Value, step: int) -> Value:
         builder = self.builder
@@ -218,21 +246,34 @@ class _Rotator(Rewriter):
         return builder.add(start, builder.mul(later_trips, step))
 
     def _state(self, rotation: Rotation) -> list[Value]:
-        """What a trip passes on: accumulators in place of the deferred results, and then the left operands."""
-        accumulators = {dot.result: dot.accumulator for dot in rotation.deferred}
-        passed = [accumulators.get(value, value) for value in rotation.passed]
-        return [self.mapped[value] for value in (*passed, *(dot.left for dot in rotation.deferred))]
+        """What a trip passes on, with its sums unfinished, and then what is needed to finish them."""
+        passed = [rotation.held.get(value, value) for value in rotation.passed]
+        return [self.mapped[value] for value in (*passed, *rotation.pending)]
 
-    def _finish(self, loop: For, index: Value, state: Sequence[Value]) -> list[Value]:
-        """The values that the original loop carries out of the trip at `index`."""
-        rotation, kept = self.rotations[loop], self.mapped
+    def _start(self, loop: For, index: Value, state: Sequence[Value]) -> dict[Value, Value]:
+        """Emit the deferred products of the trip at `index`, and give that trip's values."""
+        builder, rotation, kept = self.builder, self.rotations[loop], self.mapped
         self.mapped = kept | {loop.index: index}
         self.inline(rotation.fetch)
-        results, lefts = list(state[: len(rotation.passed)]), state[len(rotation.passed) :]
-        for dot, left in zip(rotation.deferred, lefts, strict=True):
-            slot = rotation.passed.index(dot.result)
-            self.builder.location = dot.location
-            product = Dot(left, self.mapped[dot.right], state[slot], dot.subtracts, dot.sizes)
-            results[slot] = self.builder.result(product, *dot.result.type)
+        unfinished = zip(rotation.passed, state, strict=False)
+        self.mapped |= {rotation.held[total]: value for total, value in unfinished if total in rotation.held}
+        self.mapped.update(zip(rotation.pending, state[len(rotation.passed) :], strict=True))
+        for dot in rotation.deferred:
+            builder.location = dot.location
+            if dot.result in rotation.held:
+                accumulator = self.mapped[dot.accumulator]
+            else:
+                accumulator = builder.broadcast(builder.const(0, dot.result.dtype), dot.result.shape)
+            product = dot.with_operands([self.mapped[dot.left], self.mapped[dot.right], accumulator])
+            self.mapped[dot.result] = builder.result(product, *dot.result.type)
+        started, self.mapped = self.mapped, kept
+        return started
+
+    def _finish(self, loop: For, started: dict[Value, Value], state: Sequence[Value]) -> list[Value]:
+        """The values that the original loop carries out of the trip whose products have `started`."""
+        rotation, kept = self.rotations[loop], self.mapped
+        self.mapped = started
+        self.inline(rotation.promotions)
         self.mapped = kept
-        return results
+        pairs = zip(rotation.passed, state, strict=False)
+        return [started[total] if total in rotation.held else value for total, value in pairs]

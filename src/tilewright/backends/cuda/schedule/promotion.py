@@ -1,0 +1,110 @@
+"""Schedules products that start from zero in each trip, and that threads then add to a running sum.
+
+    acc += (a @ b) * scale
+
+Block scales are applied so. `partial_sums` gives this form to float8 products that have none.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from tilewright.ir.builder import Builder
+from tilewright.ir.core import Op, Region, Value, users
+from tilewright.ir.ops.scheduled import (
+    AsyncDot,
+    JoinParts,
+    Product,
+    ReadShared,
+    Release,
+    StageTile,
+    WaitAgain,
+    WaitFull,
+)
+from tilewright.ir.ops.tiles import Broadcast, Dot, Rearrangement, is_zeros
+from tilewright.ir.ops.values import Pointwise
+from tilewright.ir.rewrite import upstream
+from tilewright.ir.scheduled import ScheduledProgram
+
+_ACCUMULATING = ("add", "sub", "fma", "maximum", "minimum")
+
+
+def promotion_of(dot: Dot | Product, readers: dict[Value, list[Op]]) -> list[Op]:
+    """The element-wise operations, if any, by which a product from zero goes into a sum and nowhere else."""
+    chain: list[Op] = []
+    value = dot.result
+    while is_zeros(dot.accumulator) and len(set(readers.get(value, ()))) == 1:
+        op = readers[value][0]
+        if not isinstance(op, Pointwise):
+            break
+        chain.append(op)
+        if others := _whole_tiles(op, beside=value):
+            return chain if len(others) == 1 and op.kind in _ACCUMULATING else []
+        value = op.result
+    return []
+
+
+def sum_of(dot: Dot, promotion: Sequence[Op]) -> Value:
+    """The tile that a product is added to."""
+    return _whole_tiles(promotion[-1], beside=[dot, *promotion][-2].result)[0]
+
+
+def _whole_tiles(op: Op, beside: Value) -> list[Value]:
+    return [x for x in op.operands if x is not beside and x.shape and not _is_broadcast(x)]
+
+
+def _is_broadcast(tile: Value) -> bool:
+    """Whether it is made from smaller tiles alone, as the product of a row's scale and a column's is."""
+    sources = tile.op.operands if isinstance(tile.op, Pointwise) else [tile]
+    return all(isinstance(x.op, Broadcast) for x in sources if x.shape)
+
+
+def schedule_promotions(kernel: ScheduledProgram) -> None:
+    """Start each such product early. If it does not fit in registers beside its sum, it goes there part by part."""
+    body = kernel.program.body
+    readers, looped = users(body), body.looped()
+    for region in [region for op in body.walk() if op in looped for region in op.regions]:
+        for dot in [op for op in region.ops if isinstance(op, AsyncDot)]:
+            chain = promotion_of(dot, readers)
+            if chain and all(op in region.ops for op in chain):
+                _start_before_scales(region, dot)
+                if dot.mma.parts > 1:
+                    _split(kernel, region, dot, chain)
+
+
+def _start_before_scales(region: Region, dot: AsyncDot) -> None:
+    """What threads read and compute just before a product, and not for it, can run beside it."""
+    stop = start = region.ops.index(dot)
+    while start and isinstance(region.ops[start - 1], Pointwise | Rearrangement | StageTile | ReadShared):
+        start -= 1
+    needed = upstream(region, [dot.result])
+    region.ops[start : stop + 1] = sorted(region.ops[start : stop + 1], key=lambda op: op not in needed)
+
+
+def _split(kernel: ScheduledProgram, region: Region, dot: AsyncDot, chain: Sequence[Op]) -> None:
+    """The operations stay as the first part. What they give in another part's registers is never used."""
+    start, stop = region.ops.index(dot), region.ops.index(chain[-1]) + 1
+    between = region.ops[start + 1 : stop]
+    if any(op.regions or isinstance(op, Product | WaitFull) for op in between):
+        return
+    stages = [factor.op.stage for factor in dot.factors if isinstance(factor.op, StageTile)]
+    releases = [op for op in between if isinstance(op, Release) and op.stage in stages]
+    builder, total = Builder(Region(), share=False), chain[-1].result
+    dot.part, parts = 0, [total]
+    for part in range(1, dot.mma.parts):
+        copies: dict[Value, Value] = {}
+        builder.region.ops += [WaitAgain(stage) for stage in stages[:1]]  # or ptxas starts it before the last is added
+        for op in (dot, *chain):
+            copy = op.with_operands([copies.get(operand, operand) for operand in op.operands])
+            builder.location = op.location
+            copies[op.result] = builder.result(copy, *op.result.type)
+            kernel.layouts[copy.result] = kernel.layouts[op.result]
+            if isinstance(copy, AsyncDot):
+                copy.part = part
+                builder.region.ops += releases if part == dot.mma.parts - 1 else []
+        parts.append(copies[total])
+    joined = builder.result(JoinParts(parts), *total.type)
+    kernel.layouts[joined] = kernel.layouts[total]
+    for op in (inner for later in region.ops[stop:] for inner in later.walk()):
+        op.set_operands([joined if operand is total else operand for operand in op.operands])
+    region.ops[start + 1 : stop] = [*(op for op in between if op not in releases), *builder.region.ops]

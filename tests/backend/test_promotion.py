@@ -1,0 +1,102 @@
+"""Products that start from zero in each trip, and that threads add to a sum: scaled ones, and those of float8."""
+
+import numpy as np
+import pytest
+from support import integers, launch_saying
+
+import tilewright as tw
+
+FLOAT8 = tw.float8_e4m3fn
+
+
+@tw.kernel
+def scaled(c: tw.Out, a: tw.In, b: tw.In, scales: tw.In, BK: tw.Const):
+    BM, BN = c.shape
+    acc = tw.zeros((BM, BN))
+    for k in range(scales.shape[1]):
+        product = a.load((0, k * BK), (BM, BK)) @ b.load((0, k * BK), (BN, BK)).T
+        acc += product.astype(tw.float32) * scales.load((0, k), (BM, 1))
+    c.store(acc)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "piece", "stages"),
+    [(FLOAT8, (256, 128), None), (tw.int8, (128, 256), 1), (tw.bfloat16, (64, 224), 2)],
+    ids=str,
+)
+def test_a_product_that_does_not_fit_beside_its_sum_goes_in_parts(device, dtype, piece, stages):
+    (m, n), steps = piece, 3
+    a, b = integers(m, steps, 32, low=-2, high=3), integers(n, steps, 32, low=-2, high=3, seed=1)
+    scales, c = integers(m, steps, seed=2), tw.zeros(piece)
+    operands = (tw.tensor(x.reshape(len(x), -1), dtype) for x in (a, b))
+    args = c.partition(piece), *operands, tw.tensor(scales, tw.float32), 32
+    launch_saying(scaled.using(stages=stages), *args, says=["in 2 parts"])
+    np.testing.assert_array_equal(c.numpy(), np.einsum("msk,nsk,ms->mn", a, b, scales))
+
+
+def test_scaled_float8_neither_spills_nor_fences_its_scales(nvrtc):
+    a, b, scales = tw.empty((256, 1024), FLOAT8), tw.empty((128, 1024), FLOAT8), tw.empty((256, 8))
+    compiled = scaled.compile(
+        tw.empty((256, 128), tw.bfloat16).partition((256, 128)), a, b, scales, 128, target="sm_90a"
+    )
+    first, last = compiled.cuda.index("wgmma.fence"), compiled.cuda.rindex("wgmma.wait_group")
+    assert compiled.spills == 0
+    assert "ld.shared" in compiled.cuda[first:last]
+    assert "fence.proxy" not in compiled.cuda[first:last]
+
+
+@tw.kernel
+def chained(o: tw.Out, q: tw.In, k: tw.In, v: tw.In, decay: tw.In, trips: int, FORM: tw.Const):
+    """Attention's loop, in whole numbers. `v` is (size, keys)."""
+    (BM, D), BN = o.shape, 64
+    query, acc = q.load((0, 0), (BM, D)), tw.zeros((BM, D))
+    for j in range(trips):
+        if FORM == "skipping" and j == 1:
+            continue
+        p = tw.clip(query @ k.load((j * BN, 0), (BN, D)).T, -4, 4)
+        alpha, values = decay.load((0, j), (BM, 1)), v.load((0, j * BN), (D, BN)).T
+        if FORM == "permuted":
+            p = p.reshape(BM, BN // 16, 2, 4, 2).permute(0, 1, 3, 2, 4).reshape(BM, BN)
+        if FORM == "scaled":
+            acc -= (p.astype(v.dtype) @ values) * alpha
+        else:
+            acc = acc * alpha + p.astype(v.dtype) @ values
+    o.store(acc)
+
+
+@pytest.mark.parametrize(
+    ("form", "dtype", "trips"),
+    [("plain", FLOAT8, 3), ("permuted", FLOAT8, 2), ("skipping", tw.float8_e5m2, 4), ("scaled", tw.bfloat16, 3)],
+    ids=str,
+)
+def test_a_loop_rotates_with_what_adds_its_last_product(every_target, form, dtype, trips):
+    q, k, v = (integers(rows, 32, low=-2, high=3, seed=i) for i, rows in enumerate((64, 256, 256)))
+    decay, o, expected = integers(64, 4, low=1, high=4, seed=3), tw.zeros((64, 32)), 0
+    for j in (j for j in range(trips) if form != "skipping" or j != 1):
+        keys = slice(64 * j, 64 * j + 64)
+        product, alpha = np.clip(q @ k[keys].T, -4, 4) @ v[keys], decay[:, j, None]
+        expected = expected - product * alpha if form == "scaled" else expected * alpha + product
+    if form == "permuted":
+        v = v.reshape(-1, 2, 4, 2, 32).swapaxes(1, 2).reshape(v.shape)
+    operands = (tw.tensor(x.copy(), dtype) for x in (q, k, v.T))
+    args = o.partition((64, 32)), *operands, tw.tensor(decay, tw.float32), trips, form
+    launch_saying(chained, *args, says=["the loop is rotated"])
+    np.testing.assert_array_equal(o.numpy(), expected)
+
+
+@pytest.mark.parametrize(("form", "shuffles"), [("plain", True), ("permuted", False)])
+def test_float8_weights_stay_in_registers(nvrtc, form, shuffles):
+    q, v, o = tw.empty((256, 128), FLOAT8), tw.empty((128, 256), FLOAT8), tw.empty((128, 128))
+    cuda = chained.compile(o.partition((128, 128)), q, q, v, tw.empty((128, 4)), 4, form, target="sm_90a").cuda
+    products = cuda[cuda.index("wgmma.fence") : cuda.rindex("wgmma.wait_group")]
+    assert "f32.f16.f16" not in cuda
+    assert "st.shared" not in products
+    assert ("__shfl_sync" in products) == shuffles
+
+
+def test_chained_float8_keeps_small_terms_beside_a_large_sum(device):
+    """The first trip's sum is 2¹⁶ times each later term, which tensor cores alone would drop."""
+    q, k, v = np.ones((64, 32)), np.ones((256, 32)), np.full((32, 256), 0.25)
+    v[:, :64], o = 256, tw.zeros((64, 32))
+    chained(o.partition((64, 32)), *(tw.tensor(x, FLOAT8) for x in (q, k, v)), tw.ones((64, 4)), 4, "plain")
+    assert (o.numpy() == 4 * (64 * 256 + 192 * 0.25)).all()
