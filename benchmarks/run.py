@@ -39,6 +39,7 @@ _GPU_SUBJECTS = [
     "tensors",
     "subscripts",
     "sorting",
+    "sampling",
     "einsum",
     "runtime",
     "host",

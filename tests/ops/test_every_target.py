@@ -46,6 +46,7 @@ def calls():
         "rms_norm": lambda: ops.rms_norm(x, x[0]),
         "rms_norm_backward": lambda: ops.rms_norm_backward(x, x, x[0], 1e-6),
         "rope": lambda: ops.rope(q, zeros(2048, 64), zeros(2048, 64)),
+        "sample": lambda: ops.sample(x, 0, top_k=50, top_p=0.9),
         "softmax": lambda: ops.softmax(x),
         "softmax_backward": lambda: ops.softmax_backward(x, x),
         "sort": lambda: ops.sort(x[:, :256]),

@@ -110,6 +110,7 @@ OTHERS = {
         ops.paged_attention, paged, lambda n: [(2, 2, 8), *[(n, 4, 1, 8)] * 2, [[1, 0], [2, 0]], [6, 3]]
     ),
     "rms_norm_backward": Case(ops.rms_norm_backward, pulled_back(rms_norm), lambda n: [(2, n, 8), (2, n, 8), (8,)]),
+    "sample": Case(partial(ops.sample, temperature=1e-30), lambda x, seeds: x.argmax(-1), lambda n: [(n, 8), ids(n)]),
     "softmax_backward": Case(
         ops.softmax_backward, lambda g, y: y * (g - (g * y).sum(-1, keepdim=True)), lambda n: [(n, 8)] * 2
     ),
@@ -344,7 +345,7 @@ def dual_tangent(function, x, tangent):
         return forward_ad.unpack_dual(function(forward_ad.make_dual(x, tangent))).tangent
 
 
-@pytest.mark.parametrize("name", [name for name in CASES if name not in ("argmax", "histogram")])
+@pytest.mark.parametrize("name", [name for name in CASES if name not in ("argmax", "histogram", "sample")])
 def test_a_tangent_is_right_or_refused(real_device, name):
     inputs = given(name, real_device)
     for i in floats(inputs):
@@ -545,6 +546,7 @@ def test_inside_an_autograd_function(real_device):
         lambda x: ops.cross_entropy(x, x.long()),
         lambda x: ops.histogram(x, 4, 1.0, 0.0),
         lambda x: ops.dropout(x, 2.0, 0),
+        lambda x: ops.sample(x, x.long()),
     ],
 )
 def test_a_tracer_gets_the_same_error(cpu, call):
