@@ -1,5 +1,7 @@
 """Gathered, sliced, reshaped and unpacked operands are fetched ahead, and keep their meaning and their checks."""
 
+import re
+
 import numpy as np
 import pytest
 from exact_products import product
@@ -112,6 +114,25 @@ def test_pages_are_fetched_ahead_in_a_rotated_loop(every_target, warps, stages):
     args = o.partition((16 * warps, 16)), q, cache, tw.tensor(table), lengths
     launch_saying(paged.using(warps=warps, stages=stages), *args, says=["is rotated", "by cp.async, in", "on demand"])
     np.testing.assert_array_equal(o.numpy(), expected)
+
+
+def test_only_the_producer_reads_the_pages_of_a_rotated_loop(every_target):
+    @tw.kernel
+    def apart(o: tw.Out, q: tw.In, keys: tw.In, values: tw.In, table: tw.In):
+        acc = tw.zeros(o.shape)
+        for j in range(0, 8 * table.shape[0], 32):
+            at = j + tw.arange(32)
+            key = keys.gather((table.gather(at // 8), at % 8, slice(0, 16)))
+            p = tw.maximum(q.load_like(o) @ key.T, 0).astype(q.dtype)
+            acc += p @ values.gather((table.gather(at // 8), at % 8, slice(0, 16)))
+        o.store(acc)
+
+    q, cache = tw.ones((64, 16), tw.float16), tw.ones((12, 8, 16), tw.float16)
+    args = tw.zeros((64, 16)).partition((64, 16)), q, cache, cache[:11], tw.arange(12)
+    said = apart.explain(*args, target="sm_90a")
+    assert "is rotated" in said and not re.search("pipeline:.*`table`", said)
+    with pytest.raises(tw.BoundsError, match="index 11"):
+        apart(*args), tw.synchronize()
 
 
 @pytest.mark.parametrize(("explains", "error"), [(False, tw.BoundsError), (True, AssertionError)])

@@ -149,7 +149,12 @@ def _analyse(loop: For, guards: list[Guard], run: Region, choices: Choices) -> R
     if reads_an_output(head | late):
         return Refusal("it reads an output")
     own = run.ops[:-1]
-    others = [op for op in own if op not in head and op not in tiles and op not in finishing]
+    moved = {*tiles, *finishing}
+    for check in fetch:  # The next trip checks a gather's indices. If this one did too, it would have to read them.
+        is_of_tile = isinstance(check, Fallible) and any(x.shape for x in check.results)
+        if is_of_tile and (following := downstream(trip, check.results)) <= {*fetch, *finishing}:
+            moved |= {check, *following}
+    others = [op for op in own if op not in head and op not in moved]
     rest, ending = [op for op in others if op not in late], [op for op in others if op in late]
     pending = [*(dot.left for dot in deferred), *scales]
     fetching, leading = [op for op in body if op in fetch], [op for op in own if op in head]
