@@ -23,6 +23,7 @@ nav:
   - Streams and graphs: streams.md
   - PyTorch and other libraries: pytorch.md
   - The library: library.md
+  - Attention: attention.md
   - A language model: llm.md
   - Safety: safety.md
   - Debugging and limits: debugging.md
