@@ -25,6 +25,11 @@ def attention_backward(size):
     ops.attention_backward(*[zeros(1, 8, 2048, size)] * 4, causal=True)
 
 
+def quantized_matmul(rows):
+    qweight, qzeros = zeros(256, 2048, dtype=tw.int32), zeros(16, 256, dtype=tw.int32)
+    ops.quantized_matmul(zeros(rows, 2048), qweight, zeros(16, 2048), qzeros)
+
+
 def calls():
     x, square, ids = zeros(512, 4096), zeros(2048, 2048), zeros(512, dtype=tw.int64)
     q, cache, pages = zeros(1, 8, 2048, 128), zeros(64, 64, 8, 128), zeros(4, 8, dtype=tw.int32)
@@ -43,6 +48,7 @@ def calls():
         "layer_norm_backward": lambda: ops.layer_norm_backward(x, x, x[0], 1e-5),
         "matmul": lambda: ops.matmul(square, square),
         "paged_attention": lambda: ops.paged_attention(zeros(4, 32, 128), cache, cache, pages, pages[:, 0]),
+        "quantized_matmul": lambda: [quantized_matmul(rows) for rows in (16, 2048)],
         "rms_norm": lambda: ops.rms_norm(x, x[0]),
         "rms_norm_backward": lambda: ops.rms_norm_backward(x, x, x[0], 1e-6),
         "rope": lambda: ops.rope(q, zeros(2048, 64), zeros(2048, 64)),

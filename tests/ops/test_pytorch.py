@@ -52,6 +52,16 @@ def paged(q, keys, values, pages, lengths):
     return ((q[:, :, None] @ k.mT * 8**-0.5).masked_fill(~seen, -torch.inf).softmax(-1) @ v)[:, :, 0]
 
 
+def quantized(x, words):
+    """One row of words, which serve as zero points too."""
+    return ops.quantized_matmul(x, words.int(), x.new_ones(1, 8), words[:, :1].int(), format="gptq_v2")
+
+
+def dequantized(x, words):
+    codes = words >> 4 * torch.arange(8, device=x.device)[:, None] & 15
+    return x @ (codes - codes[:, 0]).to(x.dtype)
+
+
 def layer_norm(x, weight, bias=0):
     return (x - x.mean(-1, keepdim=True)) * (x.var(-1, correction=0, keepdim=True) + 1e-5).rsqrt() * weight + bias
 
@@ -77,6 +87,7 @@ DIFFERENTIABLE = {
     "grouped_matmul": Case(ops.grouped_matmul, grouped, lambda n: [(n, 8), (3, 8, 4), [0, 2, 2, n]]),
     "layer_norm": Case(ops.layer_norm, layer_norm, lambda n: [(2, n, 8), (8,), (8,)]),
     "matmul": Case(ops.matmul, torch.matmul, lambda n: [(2, n, 8), (8, 4)]),
+    "quantized_matmul": Case(quantized, dequantized, lambda n: [(2, n, 8), [[7**i for i in range(4, 12)]]]),
     "rms_norm": Case(ops.rms_norm, rms_norm, lambda n: [(2, n, 8), (8,)]),
     "rope": Case(ops.rope, rope, lambda n: [(2, 2, n, 8), (n, 4), (n, 4)]),
     "softmax": Case(partial(ops.softmax, axis=1), lambda x: x.softmax(1), lambda n: [(2, 8, n)]),
@@ -117,6 +128,7 @@ OTHERS = {
 }
 CASES = DIFFERENTIABLE | OTHERS
 LINEAR = {"cumsum": [0], "dropout": [0], "embedding": [1], "grouped_matmul": [0, 1], "matmul": [0, 1], "rope": [0]}
+LINEAR["quantized_matmul"] = [0]
 
 
 @pytest.fixture(autouse=True)
