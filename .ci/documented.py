@@ -54,6 +54,7 @@ WITH_CUDA_12 = (
     " -k 'test_bindings or test_records or own_result and sm_90a'"
 )
 COMMIT = "git init --quiet && git add . && git -c user.name=ci -c user.email=ci@example.com commit --quiet -m clone"
+NONE_SKIPPED = r"\d+ passed(, \d+ deselected)? in"
 EVIDENCE = "PYTHONPATH=src:tests "
 
 SETUPS = {  # the longest first
@@ -92,13 +93,13 @@ SETUPS = {  # the longest first
         Step('pip install "cuda-bindings>=12.9.4,<13" "nvidia-cuda-nvrtc-cu12>=12.8"', run=f"uv {{}} {OLDEST}"),
         also("uv pip uninstall nvidia-cuda-nvrtc && tilewright doctor", r"(?s)cuda-bindings 12\.9\.4.*NVRTC 12\.8,"),
         # Its counts of registers may differ from the records, but a spill or a serialised wgmma still fails.
-        also(f"pytest --update-records {WITH_CUDA_12}", r"\d+ passed(, \d+ deselected)? in"),
+        also(f"pytest --update-records {WITH_CUDA_12}", NONE_SKIPPED),
     ],
     "llm": [
         install('pip install -e ".[llm]"'),
         Step('python -m examples.llm "Once upon a time"', r"Once upon a time\W+\w", "{} --tokens 3"),
         # In the main tests, `transformers` holds `tokenizers` back.
-        also('uv pip install -e ".[llm,test]" && pytest tests/language_model', r"\d+ passed in"),
+        also('uv pip install -e ".[llm,test]" && pytest -m "not gpu" tests/language_model', NONE_SKIPPED),
     ],
     "uv-test": [Step("uv run --extra test pytest -n auto --dist worksteal", " passed", f"{{}} -k '{OPTIONAL}'")],
     "pip-test": [

@@ -29,11 +29,12 @@ class Tokenizer:
             loaded.add_special_tokens([token for token in named if token not in known])
             self._loaded = loaded.compile() if hasattr(loaded, "compile") else loaded  # 1.x has this step
 
-    def encode(self, text: str) -> list[int]:
+    def encode(self, text: str, *, as_it_is: bool = False) -> list[int]:
+        """The tokenizer may put a start token first, unless it must take the text `as_it_is`."""
         if any("\ud800" <= character <= "\udfff" for character in text):  # how Python keeps an argument's stray bytes
             raise ModelError("the prompt is not valid text in this locale's encoding")
         with self._blaming_the_file():
-            return list(self._loaded.encode(text).ids)
+            return list(self._loaded.encode(text, add_special_tokens=not as_it_is).ids)
 
     def decode(self, tokens: list[int]) -> str:
         with self._blaming_the_file():
@@ -76,9 +77,24 @@ def _listed_tokens(settings: Fields) -> list[dict[str, Any]]:
     return tokens
 
 
+def tokens_by_role(files: Files) -> dict[str, str]:
+    """`bos_token` and its like, as a chat template knows them."""
+    given = files.fields("tokenizer_config.json", optional=True).given
+    if "added_tokens_decoder" not in given:  # an older layout
+        given = given | files.fields("special_tokens_map.json", optional=True).given
+    if isinstance(extra := given.get("extra_special_tokens"), dict):
+        given = given | extra
+    return {role: text for role, token in given.items() if role.endswith("_token") and (text := _text_of(token))}
+
+
+def _text_of(token: Any) -> str | None:
+    """A token is saved as a string, or as an object."""
+    content = token.get("content") if isinstance(token, dict) else token
+    return content if isinstance(content, str) else None
+
+
 def _named_tokens(settings: Fields) -> list[str]:
     named = [settings.given.get(f"{role}_token") for role in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")]
     extra = settings.given.get("extra_special_tokens") or settings.get("additional_special_tokens", list)
     named += extra.values() if isinstance(extra, dict) else extra if isinstance(extra, list) else []
-    contents = [token.get("content") if isinstance(token, dict) else token for token in named]
-    return [content for content in contents if isinstance(content, str)]
+    return [text for text in map(_text_of, named) if text is not None]
