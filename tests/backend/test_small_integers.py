@@ -162,3 +162,21 @@ def test_scaled_weights_stay_in_pairs(nvrtc):
     x, w, scales = tw.zeros((256, 256), tw.bfloat16), tw.zeros((256, 256), tw.int8), tw.zeros(256, tw.bfloat16)
     body = body_of(fused.dequantised_matmul.compile(tw.zeros((256, 256)).partition((256, 128)), x, w.T, scales))
     assert "fma_bfloat16x2(" in body and "from_small" not in body and "pair_" not in body
+
+
+@tw.kernel
+def less_zero_points(y: tw.Out, words: tw.In, zeros: tw.In, field: tw.Const):
+    y.store((field(words.load_like(y)) - field(zeros.load((0, 0), (8, 1)))).astype(y.dtype))
+
+
+@pytest.mark.parametrize("dtype", FLOATS[:2], ids=str)
+def test_a_zero_point_shares_the_magic_number_s_subtraction(device, dtype):
+    words, zeros = np.arange(256, dtype=np.int32)[None], np.array([0, 1, 7, 15, 127, 128, 200, 255], np.int32)[:, None]
+    for field in (lambda x: x & 15, lambda x: x & 255, lambda x: (x & 127) + 100, lambda x: x << 24 >> 24):
+        y = tw.zeros((8, 256), dtype)
+        args = y.partition((8, 256)), tw.tensor(words.repeat(8, axis=0)), tw.tensor(zeros), field
+        less_zero_points(*args)
+        assert_same_bits(y.numpy(), convert(field(words) - field(zeros), dtype), "the differences")
+        if device == "sm_90a" and HAS_NVRTC and field(np.int32(255)) == 15:
+            body = body_of(less_zero_points.compile(*args, target=device))
+            assert body.count("x2(") == body.count("and_xor(") > 0

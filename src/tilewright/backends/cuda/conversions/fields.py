@@ -39,6 +39,9 @@ class Ranges:
     def of(self, value: Value) -> Interval:
         return self._known.get(value, value.dtype.limits)
 
+    def never_wraps(self, value: Value) -> bool:
+        return value in self._known
+
     def magnitude(self, value: Value) -> int:
         return max(map(abs, self.of(value)))
 

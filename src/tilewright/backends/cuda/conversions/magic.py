@@ -58,7 +58,14 @@ def as_pairs(emit: ThreadBuilder, field: Field, dtype: DType) -> Value | None:
     if field.bits > FRACTION_BITS[dtype] or subtrahend is None:
         return None
     biased = emit.apply("and_xor", _low_bits(emit, field), field.mask * _BOTH_HALVES, magic * _BOTH_HALVES)
-    return emit.apply(f"sub_{dtype}x2", biased, subtrahend)
+    return biased if bias == 0 else emit.apply(f"sub_{dtype}x2", biased, subtrahend)
+
+
+def free_offset(field: Field, dtype: DType) -> int:
+    """The offset with which `as_pairs` has no constant to take off at the end."""
+    if field.bits > FRACTION_BITS[dtype]:
+        return 0 if field.is_signed else -(1 << FRACTION_BITS[dtype])
+    return _magic_and_bias(field._replace(offset=0), dtype)[1]
 
 
 def _as_pairs_with_top_bit(emit: ThreadBuilder, field: Field, dtype: DType) -> Value | None:

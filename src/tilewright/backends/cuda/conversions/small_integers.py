@@ -9,7 +9,7 @@ from __future__ import annotations
 from tilewright.backends.cuda.conversions import magic
 from tilewright.backends.cuda.conversions.fields import Ranges
 from tilewright.backends.cuda.thread_builder import ThreadBuilder
-from tilewright.dtypes import DType, bfloat16, float16, float32
+from tilewright.dtypes import DType, bfloat16, float16, float32, int32
 from tilewright.ir.core import Region, Value, users
 from tilewright.ir.ops.threads import Pick
 from tilewright.ir.ops.values import Apply, Cast
@@ -58,7 +58,7 @@ class _Converter:
     def _convert(self, emit: ThreadBuilder, source: Value, dtype: DType) -> Value | None:
         if dtype in (float16, bfloat16) and source.size % 2 == 0:
             if source.dtype.is_integer:
-                words = magic.as_pairs(emit, self._ranges.field(source), dtype)
+                words = self._pairs(emit, source, tuple(range(source.size)), dtype)
             else:
                 words = self._paired_arithmetic(emit, source, dtype)
             if words is not None:
@@ -70,6 +70,35 @@ class _Converter:
         if single is None and dtype is not float32 and source.dtype.size >= 4:
             single = emit.cast(source, float32)  # exact, so it needs no care against rounding twice
         return None if single is None else emit.cast(single, dtype)
+
+    def _pairs(self, emit: ThreadBuilder, integers: Value, registers: tuple[int, ...], dtype: DType) -> Value | None:
+        """These registers of a vector of integers as `dtype`, in pairs."""
+        if (words := self._less_zero_points(emit, integers, registers, dtype)) is not None:
+            return words
+        field = self._ranges.field(integers)
+        return magic.as_pairs(emit, field._replace(source=emit.pick(field.source, registers)), dtype)
+
+    def _less_zero_points(
+        self, emit: ThreadBuilder, integers: Value, registers: tuple[int, ...], dtype: DType
+    ) -> Value | None:
+        """For `w - z`, where each `z` serves many: one subtraction takes off both `z` and the magic number."""
+        if integers.op.kind != "sub" or not self._ranges.never_wraps(integers):
+            return None
+        left, right = integers.op.operands
+        zeros = right.op.source if isinstance(right.op, Pick) else right
+        if zeros.size >= left.size or zeros.constant is not None:
+            return None
+        field = self._ranges.field(left)
+        offset = magic.free_offset(field, dtype)
+        moved = offset - field.offset
+        if max(abs(end + moved) for end in self._ranges.of(zeros)) > 2 << magic.FRACTION_BITS[dtype]:
+            return None
+        words = magic.as_pairs(emit, field._replace(source=emit.pick(field.source, registers), offset=offset), dtype)
+        if words is None:
+            return None
+        subtrahends = emit.cast(emit.cast(emit.add(emit.cast(zeros, int32), moved), float32), dtype)
+        chosen = [right.op.registers[i] for i in registers] if isinstance(right.op, Pick) else registers
+        return emit.apply(f"sub_{dtype}x2", words, magic.pack(emit, emit.pick(subtrahends, chosen)))
 
     def _paired_arithmetic(self, emit: ThreadBuilder, value: Value, dtype: DType) -> Value | None:
         """Compute a float32 sum, difference or product, of which only the rounding to `dtype` is wanted, in pairs."""
@@ -101,6 +130,5 @@ class _Converter:
         if op.source.dtype is dtype:
             return magic.pack(emit, emit.pick(op.source, registers))
         if op.source.dtype.is_integer and self._ranges.magnitude(op.source) <= 2 << magic.FRACTION_BITS[dtype]:
-            field = self._ranges.field(op.source)
-            return magic.as_pairs(emit, field._replace(source=emit.pick(field.source, registers)), dtype)
+            return self._pairs(emit, op.source, registers, dtype)
         return None
