@@ -6,8 +6,16 @@ import dataclasses
 import functools
 from collections.abc import Iterator
 
+import numpy as np
+
+import tilewright as tw
+
 from .config import Config
 from .files import Fields, Files, ModelError
+from .gptq import Packed
+from .matrices import Dense, Loader, Matrix
+from .quantization import Quantization
+from .quantized import Quantized, Stack
 from .weights import Reader, Weights
 
 # With these, `transformers` may choose another token than the likeliest, even when it does not sample.
@@ -28,6 +36,7 @@ class Checkpoint(Files):
             raise ModelError(f"{name} holds an adapter (adapter_config.json); merge it, and save to another folder")
         self._fields = self.fields("config.json")
         self.declared = Config.parse(self._fields.given)
+        self._quantization = Quantization.find(self, self._fields)
 
     @functools.cached_property
     def config(self) -> Config:
@@ -35,7 +44,12 @@ class Checkpoint(Files):
         return dataclasses.replace(self.declared, tied=self.declared.tied and self._weights.tie())
 
     def reader(self) -> Reader:
-        return self._weights.read
+        """Gives quantised weights as floats."""
+        return self._read
+
+    def loader(self, dtype: tw.DType) -> Loader:
+        """Keeps quantised weights packed."""
+        return functools.partial(self._matrix, dtype)
 
     def end_tokens(self) -> set[int]:
         given = self._generation.given.get("eos_token_id")
@@ -53,9 +67,29 @@ class Checkpoint(Files):
             more = f" and {len(unused) - 1} more" if unused[1:] else ""
             yield f"config.json has no place for the weight {unused[0]}{more}"
 
+    def _read(self, name: str, shape: tuple[int, ...]) -> np.ndarray:
+        module = name.removesuffix(".weight")
+        if self._is_quantized(module):
+            return Packed.read(self._weights, self._quantization, module, *shape).dense()
+        return self._weights.read(name, shape)
+
+    def _matrix(self, dtype: tw.DType, parts: dict[str, int], depth: int) -> Matrix:
+        if not any(map(self._is_quantized, parts)):
+            dense = Dense.load(self._read, dtype, parts, depth)
+            return dense if self._quantization is None else Stack([dense])  # whose gate may be of any kind
+        if all(map(self._is_quantized, parts)):
+            packed = [Packed.read(self._weights, self._quantization, *part, depth) for part in parts.items()]
+            if stacked := Packed.stack(packed):
+                return Quantized.upload(stacked)
+        return Stack([self._matrix(dtype, {name: outputs}, depth) for name, outputs in parts.items()])
+
+    def _is_quantized(self, module: str) -> bool:
+        return f"{module}.qweight" in self._weights
+
     @functools.cached_property
     def _weights(self) -> Weights:
-        return Weights(self, self._fields.get("transformers_weights", str))
+        base_name = self._quantization.base_name if self._quantization else None
+        return Weights(self, self._fields.get("transformers_weights", str), base_name)
 
     @functools.cached_property
     def _generation(self) -> Fields:

@@ -11,7 +11,7 @@ import numpy as np
 
 from .files import Fields, ModelError
 
-_UNSUPPORTED = ("attention_bias", "mlp_bias", "use_sliding_window", "quantization_config", "per_layer_config")
+_UNSUPPORTED = ("attention_bias", "mlp_bias", "use_sliding_window", "per_layer_config")
 _LARGEST_HEAD = 256  # that `ops.attention` takes
 
 

@@ -1,0 +1,191 @@
+"""A GPTQ checkpoint gives the result of the weights that it stands for, or an error that names the cause."""
+
+import numpy as np
+import pytest
+from language_model.saved import Saved, logits, run
+from llm.checkpoint import Checkpoint
+from llm.model import Model
+
+import tilewright as tw
+
+PROMPT = [5, 99, 31, 260]
+LAYER = "model.layers.0"
+QUERIES, GATE = f"{LAYER}.self_attn.q_proj", f"{LAYER}.mlp.gate_proj"
+
+
+def pack(fields, bits):
+    count = 32 // bits
+    return sum(fields[:, i::count].astype(np.uint32) << np.uint32(i * bits) for i in range(count)).view(np.int32)
+
+
+def quantize(weight, bits=4, group_size=16, sym=True, desc_act=False, checkpoint_format="gptq", seed=0, **unused):
+    """Rounds to the nearest level. Gives a module's tensors as GPTQModel saves them, and the weight that they mean."""
+    weight, most = weight.astype(np.float32), 2**bits - 1
+    g_idx = np.arange(weight.shape[1]) // (weight.shape[1] if group_size == -1 else group_size)
+    g_idx = np.random.default_rng(seed).permutation(g_idx) if desc_act else g_idx
+    groups = [weight[:, g_idx == group] for group in range(g_idx.max() + 1)]
+    low, high = (np.stack([bound(group, axis=1, initial=0) for group in groups]) for bound in (np.min, np.max))
+    scales = ((2 * np.maximum(high, -low) if sym else high - low) / most).astype(np.float16)
+    zeros = np.full(scales.shape, 2 ** (bits - 1)) if sym else np.round(-low / scales).clip(0, most)
+    codes = (np.round(weight / scales[g_idx].T) + zeros[g_idx].T).clip(0, most)
+    qzeros = pack(zeros, bits) - pack(np.full(zeros.shape, checkpoint_format == "gptq"), bits)
+    tensors = {
+        "qweight": pack(codes, bits).T.copy(),
+        "scales": scales,
+        "qzeros": qzeros,
+        "g_idx": g_idx.astype(np.int32),
+    }
+    return tensors, ((codes - zeros[g_idx].T) * scales[g_idx].T).astype(np.float32, order="C")
+
+
+def quantized(folder, modules=None, family="Llama", **settings):
+    """A checkpoint, and the folder of its twin in floats. `modules` gives some their own settings, or None."""
+    saved, twin = Saved(folder / "packed", family), Saved(folder / "floats", family)
+    settings = {"quant_method": "gptq", "bits": 4, "group_size": 16, "sym": True} | settings
+    saved.configure(quantization_config=settings)
+    saved.weights[f"{QUERIES}.weight"][1] **= 2  # with no negative weight, an asymmetric zero point is 0
+    names = [name.removesuffix(".weight") for name in saved.weights if name.endswith("_proj.weight")]
+    for module, own in ({name: {} for name in names} | (modules or {})).items():
+        twin.weights[f"{module}.weight"] = saved.weights[f"{module}.weight"]
+        if own is not None:
+            tensors, twin.weights[f"{module}.weight"] = quantize(
+                saved.weights.pop(f"{module}.weight"), **settings | own
+            )
+            saved.weights.update({f"{module}.{name}": tensor for name, tensor in tensors.items()})
+    return saved, twin.write()
+
+
+def generate(folder, dtype=tw.float32):
+    """The tokens, and the logits that a step of decoding gives for the last."""
+    checkpoint = Checkpoint(folder)
+    model = Model(checkpoint.config, checkpoint.reader(), dtype, 8, load=checkpoint.loader(dtype))
+    tokens = list(model.generate(PROMPT, 2))
+    assert not list(checkpoint.ignored())
+    return tokens, model.logits.numpy()
+
+
+def require_same(saved, twin, dtype=tw.float32, tolerance=1e-4):
+    tokens, found = generate(saved.write(), dtype)
+    expected = logits(twin, PROMPT + tokens[:1])
+    assert np.linalg.norm(found - expected) < tolerance * np.linalg.norm(expected)
+
+
+ASYMMETRIC = {"sym": False, "meta": {"quantizer": ["optimum:1.24.0", "gptqmodel:2.2.0"]}}
+
+
+def test_greedy_output_matches_transformers(real_device, tmp_path, transformers):
+    torch = pytest.importorskip("torch")
+    saved, twin = quantized(tmp_path, family="Qwen3", desc_act=True, **ASYMMETRIC)
+    tokens, found = generate(saved.write())
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(twin, dtype=torch.float32)
+    expected = theirs(torch.tensor([PROMPT + tokens[:1]])).logits[0].detach().numpy()
+    assert tokens == expected[-2:].argmax(axis=1).tolist()
+    np.testing.assert_allclose(found, expected[-1], atol=1e-4)
+
+
+SETTINGS = {
+    "gptq_v2": {"sym": False, "checkpoint_format": "gptq_v2"},
+    "one group": {"group_size": -1, "desc_act": True},
+    "8 bits and a short last group": {"bits": 8, "group_size": 32, **ASYMMETRIC},
+    "some modules in floats": {"modules": {QUERIES: None, f"{LAYER}.mlp.up_proj": None}},
+    "modules with settings of their own": {"modules": {QUERIES: {"desc_act": True}, GATE: {"bits": 8}}},
+}
+
+
+@pytest.mark.parametrize("name", SETTINGS)
+def test_settings(real_device, tmp_path, name):
+    require_same(*quantized(tmp_path, **SETTINGS[name]))
+
+
+@pytest.mark.parametrize("dtype", [tw.bfloat16, tw.float16], ids=str)
+@pytest.mark.parametrize("desc_act", [False, True])
+def test_narrow_types(gpu, tmp_path, dtype, desc_act):
+    require_same(*quantized(tmp_path, desc_act=desc_act, **ASYMMETRIC), dtype, 0.05)
+
+
+def drop(saved, ending):
+    for name in [name for name in saved.weights if name.endswith(ending)]:
+        del saved.weights[name]
+
+
+def by_old_autogptq(saved):
+    for name, scales in [(name, weight) for name, weight in saved.weights.items() if name.endswith(".scales")]:
+        saved.weights[name.replace("scales", "bias")] = np.zeros_like(scales[0])
+    drop(saved, ".g_idx")
+    del saved.config["quantization_config"]
+    saved.files["quantize_config.json"] = {"bits": 4, "group_size": 16, "model_file_base_name": None}
+    saved.shards = {"gptq_model-4bit-16g.safetensors": saved.weights}
+
+
+def the_format_in_the_other_file(saved):
+    settings = saved.config["quantization_config"]
+    saved.files["quantize_config.json"] = settings | {"format": settings.pop("checkpoint_format")}
+
+
+FORMS = {
+    "by old AutoGPTQ": ({}, by_old_autogptq),
+    "shards": ({}, Saved.shard),
+    "a quantised head, said to be tied": (
+        {"modules": {"lm_head": {}}},
+        lambda s: s.configure(tie_word_embeddings=True),
+    ),
+    "the format in the other file": (SETTINGS["gptq_v2"], the_format_in_the_other_file),
+    "symmetric, with the wrong format": (
+        {"checkpoint_format": "gptq_v2"},
+        lambda saved: saved.config["quantization_config"].update(checkpoint_format="gptq"),
+    ),
+    "reordered": ({"desc_act": True, **ASYMMETRIC}, lambda saved: None),
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_each_form_holds_the_same_weights(cpu, tmp_path, form):
+    settings, change = FORMS[form]
+    saved, twin = quantized(tmp_path, **settings)
+    change(saved)
+    checkpoint = Checkpoint(saved.write())
+    assert not checkpoint.config.tied
+    for name, weight in Saved(tmp_path).weights.items():
+        np.testing.assert_array_equal(*(each.reader()(name, weight.shape) for each in (checkpoint, Checkpoint(twin))))
+    assert not list(checkpoint.ignored())
+
+
+def setting(**fields):
+    return lambda saved: saved.config["quantization_config"].update(fields)
+
+
+def tensor(name, change):
+    return lambda saved: saved.weights.update({f"{QUERIES}.{name}": change(saved.weights.get(f"{QUERIES}.{name}"))})
+
+
+REFUSALS = {
+    "the method awq": setting(quant_method="awq"),
+    "the method bitsandbytes": setting(quant_method=None, load_in_4bit=True),
+    "the format marlin": setting(is_marlin_format=True),
+    "the format bitblas": setting(checkpoint_format="bitblas"),
+    "both gptq and gptq_v2": setting(checkpoint_format="gptq", format="gptq_v2"),
+    "GPTQ with 3 bits": setting(bits=3),
+    "lacks `bits`": setting(bits=None),
+    "`group_size` in": setting(group_size=0),
+    "`pack_dtype` in": setting(pack_dtype="int16"),
+    "has `adapter`": setting(adapter={"name": "lora"}),
+    "makes AutoGPTQ overwrite its neighbours": setting(meta=None),
+    "neither a `quantization_config`": lambda saved: saved.config.pop("quantization_config"),
+    "lacks the weight model.layers.0.self_attn.q_proj.g_idx": lambda saved: drop(saved, ".g_idx"),
+    "lacks the weight model.layers.0.self_attn.q_proj.qzeros": lambda saved: drop(saved, ".qzeros"),
+    "has 2 bits for each weight": tensor("qweight", lambda words: words[:2]),
+    "AWQ and Marlin are not read": tensor("qweight", lambda words: words.T.copy()),
+    "qweight is stored as F32": tensor("qweight", lambda words: words.astype(np.float32)),
+    "scales has the shape (1, 32)": tensor("scales", lambda scales: scales[:1]),
+    "does not number groups of one size": tensor("g_idx", lambda groups: groups * 2),
+    "a bias that is not zero": tensor("bias", lambda absent: np.ones(32, np.float16)),
+}
+
+
+@pytest.mark.parametrize("cause", REFUSALS)
+def test_a_refusal_names_its_cause(cpu, tmp_path, cause):
+    saved, _ = quantized(tmp_path, desc_act=True, **ASYMMETRIC)
+    REFUSALS[cause](saved)
+    with pytest.raises(SystemExit) as ended:
+        run(saved.write())
+    assert cause in str(ended.value)
