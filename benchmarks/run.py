@@ -32,6 +32,8 @@ _GPU_SUBJECTS = [
     "targets",
     "library",
     "decoding",
+    "experts",
+    "losses",
     "widths",
     "threads",
     "outputs",

@@ -30,6 +30,11 @@ def quantized_matmul(rows):
     ops.quantized_matmul(zeros(rows, 2048), qweight, zeros(16, 2048), qzeros)
 
 
+def moe():
+    matrices = zeros(2, 1024, 1024).mT
+    ops.moe(zeros(128, 1024), matrices, matrices, matrices, zeros(128, 1, dtype=tw.int64), zeros(128, 1))
+
+
 def calls():
     x, square, ids = zeros(512, 4096), zeros(2048, 2048), zeros(512, dtype=tw.int64)
     q, cache, pages = zeros(1, 8, 2048, 128), zeros(64, 64, 8, 128), zeros(4, 8, dtype=tw.int32)
@@ -46,7 +51,9 @@ def calls():
         "histogram": lambda: ops.histogram(x, 256, 0, 1),
         "layer_norm": lambda: ops.layer_norm(x, x[0], x[0]),
         "layer_norm_backward": lambda: ops.layer_norm_backward(x, x, x[0], 1e-5),
+        "linear_cross_entropy": lambda: ops.linear_cross_entropy(x, zeros(4096, 4096), ids),
         "matmul": lambda: ops.matmul(square, square),
+        "moe": moe,
         "paged_attention": lambda: ops.paged_attention(zeros(4, 32, 128), cache, cache, pages, pages[:, 0]),
         "quantized_matmul": lambda: [quantized_matmul(rows) for rows in (16, 2048)],
         "rms_norm": lambda: ops.rms_norm(x, x[0]),

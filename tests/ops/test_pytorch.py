@@ -41,6 +41,12 @@ def attention(q, k, v):
     return (q @ k.mT * q.shape[-1] ** -0.5).masked_fill(~seen, -torch.inf).softmax(-1) @ v
 
 
+def moe(x, gate, up, down, experts, weights):
+    rows = x[:, None, None]
+    terms = (F.silu(rows @ gate[experts]) * (rows @ up[experts])) @ down[experts]
+    return (weights[:, None] @ terms[:, :, 0])[:, 0]
+
+
 def dropout(x):
     kept = ops.dropout(tw.ones(tuple(x.shape), device=str(x.device)), 0.5, 7).tolist()
     return x * torch.tensor(kept, dtype=x.dtype, device=x.device)
@@ -86,7 +92,15 @@ DIFFERENTIABLE = {
     "embedding": Case(ops.embedding, F.embedding, lambda n: [ids(n), (7, 8)]),
     "grouped_matmul": Case(ops.grouped_matmul, grouped, lambda n: [(n, 8), (3, 8, 4), [0, 2, 2, n]]),
     "layer_norm": Case(ops.layer_norm, layer_norm, lambda n: [(2, n, 8), (8,), (8,)]),
+    "linear_cross_entropy": Case(
+        partial(ops.linear_cross_entropy, label_smoothing=0.25),
+        lambda x, head, targets: (
+            0.75 * F.cross_entropy(x @ head.T, targets) - 0.25 * (x @ head.T).log_softmax(-1).mean()
+        ),
+        lambda n: [(n, 8), (7, 8), ids(n)],
+    ),
     "matmul": Case(ops.matmul, torch.matmul, lambda n: [(2, n, 8), (8, 4)]),
+    "moe": Case(ops.moe, moe, lambda n: [(n, 4), *[(6, 4, 2)] * 2, (6, 2, 4), [[i, 1] for i in ids(n)], (n, 2)]),
     "quantized_matmul": Case(quantized, dequantized, lambda n: [(2, n, 8), [[7**i for i in range(4, 12)]]]),
     "rms_norm": Case(ops.rms_norm, rms_norm, lambda n: [(2, n, 8), (8,)]),
     "rope": Case(ops.rope, rope, lambda n: [(2, 2, n, 8), (n, 4), (n, 4)]),
@@ -556,6 +570,8 @@ def test_inside_an_autograd_function(real_device):
         lambda x: ops.rope(x.T, x, x),
         lambda x: ops.embedding(x, x),
         lambda x: ops.cross_entropy(x, x.long()),
+        lambda x: ops.linear_cross_entropy(x, x, x[:, 0].long(), weight=x[0]),
+        lambda x: ops.moe(x, x, x, x, x.long(), x),
         lambda x: ops.histogram(x, 4, 1.0, 0.0),
         lambda x: ops.dropout(x, 2.0, 0),
         lambda x: ops.sample(x, x.long()),

@@ -4,10 +4,13 @@ import sys as _sys
 
 from tilewright.ops.declaration import OPERATORS as _OPERATORS
 from tilewright.ops.operators.attention import attention, attention_backward, paged_attention
+from tilewright.ops.operators.cross_entropy import cross_entropy, cross_entropy_backward
+from tilewright.ops.operators.linear_cross_entropy import linear_cross_entropy
+from tilewright.ops.operators.moe import moe
 from tilewright.ops.operators.norms import layer_norm, layer_norm_backward, rms_norm, rms_norm_backward
 from tilewright.ops.operators.ordering import argmax, cumsum, histogram, sort, topk
 from tilewright.ops.operators.pointwise import dropout, embedding, rope, swiglu
-from tilewright.ops.operators.probabilities import cross_entropy, cross_entropy_backward, softmax, softmax_backward
+from tilewright.ops.operators.probabilities import softmax, softmax_backward
 from tilewright.ops.operators.products import grouped_matmul, matmul
 from tilewright.ops.operators.quantized import quantized_matmul
 from tilewright.ops.operators.sampling import sample
@@ -15,9 +18,9 @@ from tilewright.tensors.hooks import when_imported as _when_imported
 
 __all__ = [
     "argmax", "attention", "attention_backward", "cross_entropy", "cross_entropy_backward", "cumsum", "dropout",
-    "embedding", "grouped_matmul", "histogram", "layer_norm", "layer_norm_backward", "matmul", "paged_attention",
-    "quantized_matmul", "rms_norm", "rms_norm_backward", "rope", "sample", "softmax", "softmax_backward", "sort",
-    "swiglu", "topk",
+    "embedding", "grouped_matmul", "histogram", "layer_norm", "layer_norm_backward", "linear_cross_entropy", "matmul",
+    "moe", "paged_attention", "quantized_matmul", "rms_norm", "rms_norm_backward", "rope", "sample", "softmax",
+    "softmax_backward", "sort", "swiglu", "topk",
 ]  # fmt: skip
 
 # A saved pickle may name an operation under one of these modules.

@@ -22,6 +22,10 @@ def strides_of(x: Array) -> tuple[int, ...]:
     return x.strides if isinstance(x, tw.Tensor) else x.stride()
 
 
+def is_transposed(strides: Sequence[int]) -> bool:
+    return len(strides) > 1 and strides[-1] != 1 and strides[-2] == 1
+
+
 def reshaped(x: Array, *shape: int) -> Array:
     """`x.reshape`, but checked: where PyTorch must copy, it reads the storage without asking if it is still there."""
     if not isinstance(x, tw.Tensor) and not x.is_contiguous() and type(x).__name__ in ("Tensor", "Parameter"):
@@ -81,6 +85,12 @@ def require_floats(**named: Array) -> None:
         if not dtype.is_float or dtype is not (first := first or dtype):
             types = " and ".join(f"`{name}` is {dtype_of(x)}" for name, x in named.items())
             raise TypeError(f"this needs floats of one type, but {types}")
+
+
+def require_16_bits(name: str, x: Array) -> None:
+    """For an operation that keeps intermediate results in its input's type."""
+    if dtype_of(x).size < 2:
+        raise TypeError(f"this needs floats of 16 bits or more, but `{name}` is {dtype_of(x)}")
 
 
 def require_integers(name: str, x: Array) -> None:

@@ -21,7 +21,7 @@ _PIECES = {4: [(128, 128), (64, 64)], 8: [(64, 64)]}  # by the element's size
 _NARROW_PIECES = [(128, 256), (128, 128), (64, 128)]
 
 
-def _choose_tile(dtype: tw.DType, groups: int, m: int, n: int) -> Tile:
+def choose_tile(dtype: tw.DType, groups: int, m: int, n: int) -> Tile:
     """The largest that makes enough pieces. Only the device knows the groups' lengths, so `m` is their mean."""
     for rows, columns in _PIECES.get(dtype.size, _NARROW_PIECES):
         if groups * tw.cdiv(m, rows) * tw.cdiv(n, columns) >= _ENOUGH_PIECES:
@@ -67,7 +67,7 @@ def grouped_matmul(a: Array, b: Array, offsets: Array) -> Array:
     check_grouped_matmul(a, b, offsets)
     c = empty(a, (a.shape[0], b.shape[2]))
     groups, _, n = b.shape
-    tile = _choose_tile(dtype_of(a), groups, tw.cdiv(a.shape[0], max(groups, 1)), n)
+    tile = choose_tile(dtype_of(a), groups, tw.cdiv(a.shape[0], max(groups, 1)), n)
     if arrays.is_pytorch(c):
         _clear_unless_ascending.using(grid=_CLEARING_BLOCKS)(c.reshape(-1), offsets, a.shape[0])
     pieces = tw.partition(c, (tile.m, tile.n), splits=offsets)
@@ -98,7 +98,7 @@ def grouped_outer(a: Array, b: Array, offsets: Array) -> Array:
     arrays.require_floats(a=a, b=b)
     require_shape("b", b, (a.shape[0], b.shape[-1]))
     c = empty(a, (offsets.shape[0] - 1, a.shape[1], b.shape[1]))
-    tile = _choose_tile(dtype_of(a), *c.shape)
+    tile = choose_tile(dtype_of(a), *c.shape)
     pieces = tw.partition(c, (1, tile.m, tile.n))
 
     def launch(depth: int) -> None:

@@ -38,23 +38,24 @@ def swiglu(gate: Array, up: Array) -> Array:
     return y
 
 
-def _swiglu_slopes(piece: Any, grad: Any, gate: Any, up: Any) -> tuple[Any, Any]:
-    g = widened(gate.load_like(piece))
+def swiglu_slopes(grad: Any, gate: Any, up: Any) -> tuple[Any, Any]:
+    """In a kernel, the gradients of the tiles `gate` and `up`."""
+    g = widened(gate)
     sigmoid = 1 / (1 + tw.exp(-g))
-    scaled = sigmoid * grad.load_like(piece)
-    return scaled * up.load_like(piece) * (1 + g * (1 - sigmoid)), scaled * g
+    scaled = sigmoid * grad
+    return scaled * up * (1 + g * (1 - sigmoid)), scaled * g
 
 
 @tw.kernel
 def _swiglu_backward(dgate: tw.Out, dup: tw.Out, grad: tw.In, gate: tw.In, up: tw.In) -> None:
-    of_gate, of_up = _swiglu_slopes(dgate, grad, gate, up)
+    of_gate, of_up = swiglu_slopes(*(x.load_like(dgate) for x in (grad, gate, up)))
     dgate.store(of_gate)
     dup.store(of_up)
 
 
 @tw.kernel
 def _gate_backward(dgate: tw.Out, grad: tw.In, gate: tw.In, up: tw.In) -> None:
-    dgate.store(_swiglu_slopes(dgate, grad, gate, up)[0])
+    dgate.store(swiglu_slopes(*(x.load_like(dgate) for x in (grad, gate, up)))[0])
 
 
 def swiglu_gradients(grad: Array, gate: Array, up: Array, of_up: bool) -> tuple[Array, Array]:

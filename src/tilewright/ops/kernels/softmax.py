@@ -24,6 +24,17 @@ def padded(x: Any, offset: tuple[Any, ...], shape: tuple[int, ...]) -> Any:
     return tile
 
 
+def finite_top(top: Any) -> Any:
+    return tw.where(top == -math.inf, 0, top)  # all may be masked so far
+
+
+def with_chunk(top: Any, total: Any, chunk: Any, dtype: tw.DType) -> tuple[Any, Any]:
+    """One step of `top_and_total`, for rows of `dtype`."""
+    high = tw.maximum(top, chunk.max(axis=-1, keepdims=True))
+    shift = finite_top(high)
+    return high, total * exp(top - shift, dtype) + exp(chunk - shift, dtype).sum(axis=-1, keepdims=True)
+
+
 def top_and_total(x: Any, first: tuple[Any, ...], shape: tuple[int, ...], *, is_whole: bool = False) -> tuple[Any, Any]:
     """Online softmax over rows of any length: return the greatest element, and the sum of exp(element - greatest).
 
@@ -31,10 +42,7 @@ def top_and_total(x: Any, first: tuple[Any, ...], shape: tuple[int, ...], *, is_
     """
 
     def add_chunk(start: Any, top: Any, total: Any) -> tuple[Any, Any]:
-        chunk = padded(x, (*first, start), shape)
-        high = tw.maximum(top, chunk.max(axis=-1, keepdims=True))
-        shift = tw.where(high == -math.inf, 0, high)  # all may be masked so far
-        return high, total * exp(top - shift, x.dtype) + exp(chunk - shift, x.dtype).sum(axis=-1, keepdims=True)
+        return with_chunk(top, total, padded(x, (*first, start), shape), x.dtype)
 
     top = tw.full((*shape[:-1], 1), -math.inf, wide(x.dtype))
     total = tw.zeros(top.shape, top.dtype)

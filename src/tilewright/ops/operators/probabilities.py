@@ -1,17 +1,13 @@
-"""`softmax` and `cross_entropy`."""
+"""`softmax`."""
 
 from __future__ import annotations
 
-import math
-from typing import Any
-
-from tilewright.ops.arrays import Array, require, require_floats, require_shape, swapped
+from tilewright.ops.arrays import Array, require_floats, require_shape, swapped
 from tilewright.ops.batching import leading
 from tilewright.ops.declaration import Autocast, Operator, declare, public
-from tilewright.ops.kernels import cross_entropy as loss_kernels
 from tilewright.ops.kernels import softmax as softmax_kernels
 from tilewright.ops.kernels.copy import copy
-from tilewright.ops.operators.results import along, like, wide
+from tilewright.ops.operators.results import along
 
 
 def _softmax(x: Array, axis: int) -> Array:
@@ -84,66 +80,3 @@ def softmax(x: Array, axis: int = -1) -> Array:
 def softmax_backward(grad: Array, y: Array, axis: int = -1) -> Array:
     """The gradient of softmax's input, from that of its result `y`."""
     return _SOFTMAX_BACKWARD.call(grad, y, axis)
-
-
-def _check_loss(logits: Array, targets: Array, reduction: str, ignored: int) -> None:
-    loss_kernels.check_cross_entropy(logits, targets, reduction)
-    require(logits.ndim, "this needs a tensor with at least one axis")
-
-
-def _check_loss_gradient(grad: Array, logits: Array, targets: Array, reduction: str, ignored: int) -> None:
-    _check_loss(logits, targets, reduction, ignored)
-    require_shape("grad", grad, targets.shape if reduction == "none" else ())
-
-
-def _allocate_loss(logits: Array, targets: Array, reduction: str, ignored: int) -> tuple[Array, ...]:
-    shapes = targets.shape if reduction == "none" else (), (math.prod(targets.shape), 2), ()
-    return tuple(logits.new_empty(shape, dtype=wide(logits)) for shape in shapes)
-
-
-def _loss_backward(
-    ctx: Any, grad: Array, logits: Array, targets: Array, summary: Array, weight: Array, reduction: str, ignored: int
-) -> tuple[Array, ...]:
-    return (_LOSS_BACKWARD.call(grad, logits, targets, summary, weight, ignored),)
-
-
-# Autocast has nothing to do: the loss of narrow logits is already computed and returned in float32.
-_LOSS = declare(
-    "cross_entropy(Tensor logits, Tensor targets, str reduction, SymInt ignored) -> (Tensor, Tensor, Tensor)",
-    loss_kernels.cross_entropy_forward,
-    _allocate_loss,
-    _check_loss,
-    keep=lambda ctx, result, logits, targets, *unused: (logits, targets, *result[1:]),
-    backward=_loss_backward,
-)
-_LOSS_BACKWARD = declare(
-    "cross_entropy_backward(Tensor grad, Tensor logits, Tensor targets, Tensor summary, Tensor weight, "
-    "SymInt ignored) -> Tensor",
-    loss_kernels.cross_entropy_gradient,
-    lambda grad, logits, *unused: like(logits),
-    is_gradient=True,
-)
-_LOSS_BACKWARD_FROM_INPUTS = declare(
-    "cross_entropy_backward_from_inputs(Tensor grad, Tensor logits, Tensor targets, str reduction, SymInt ignored) "
-    "-> Tensor",
-    lambda grad, logits, targets, reduction, ignored: loss_kernels.cross_entropy_backward(
-        grad, logits, targets, reduction=reduction, ignore_index=ignored
-    ),
-    lambda grad, logits, *unused: like(logits),
-    _check_loss_gradient,
-    is_gradient=True,
-)
-
-
-@public
-def cross_entropy(logits: Array, targets: Array, *, reduction: str = "mean", ignore_index: int = -100) -> Array:
-    """-log(softmax(logits)[target]), in float32 at least. Classes lie along the last axis."""
-    return _LOSS.call(logits, targets, reduction, ignore_index)[0]
-
-
-@public
-def cross_entropy_backward(
-    grad: Array, logits: Array, targets: Array, *, reduction: str = "mean", ignore_index: int = -100
-) -> Array:
-    """The gradient of the logits, from that of the loss."""
-    return _LOSS_BACKWARD_FROM_INPUTS.call(grad, logits, targets, reduction, ignore_index)

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from itertools import zip_longest
 from typing import Any
 
-from tilewright.ops.arrays import Array
+from tilewright.ops.arrays import Array, is_transposed
 from tilewright.ops.declaration import Autocast, Operator, declare, public
 from tilewright.ops.kernels import grouped_matmul as grouped_kernels
 from tilewright.ops.kernels import matmul as kernels
@@ -42,10 +42,6 @@ def _batch(operator: Operator, size: int, is_batched: Sequence[bool], a: Array, 
     c = operator.call(*(x[:, *[None] * (rank - x.ndim)] for x in (left, right)), split_k)
     c = c.squeeze(-2) if is_row else c
     return c.squeeze(-1) if is_column else c
-
-
-def _is_transposed(strides: Sequence[int]) -> bool:
-    return len(strides) > 1 and strides[-1] != 1 and strides[-2] == 1
 
 
 def _keep_operands(ctx: Any, c: Array, a: Array, b: Array, *unused: Any) -> tuple[Array, ...]:
@@ -95,7 +91,7 @@ def _backward(ctx: Any, grad: Array, a: Array, b: Array, split_k: int | None) ->
 
 def _gradients(ctx: Any, grad: Array, a: Array, b: Array) -> tuple[Array, ...]:
     a_shape, a_strides, b_shape, b_strides = ctx.layouts
-    a_transposed, b_transposed = _is_transposed(a_strides), _is_transposed(b_strides)
+    a_transposed, b_transposed = is_transposed(a_strides), is_transposed(b_strides)
     if len(a_shape) == len(b_shape) == 2 and not a_transposed:  # the usual cases, with the fewest views
         da = None if b is None else _MATMUL.call(grad, b.mT, None)
         if a is None:
@@ -140,10 +136,9 @@ def _grouped_backward(ctx: Any, grad: Array, a: Array, b: Array, offsets: Array)
     da = None if b is None else _GROUPED.call(grad, b.mT, offsets)
     if a is None:
         return (da,)
-    is_transposed = _is_transposed(ctx.layouts[3])
-    return da, _GROUPED_BACKWARD.call(grad, a, offsets).mT if is_transposed else _GROUPED_BACKWARD.call(
-        a, grad, offsets
-    )
+    if is_transposed(ctx.layouts[3]):
+        return da, _GROUPED_BACKWARD.call(grad, a, offsets).mT
+    return da, _GROUPED_BACKWARD.call(a, grad, offsets)
 
 
 _GROUPED = declare(
