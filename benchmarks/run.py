@@ -31,6 +31,7 @@ _GPU_SUBJECTS = [
     "shapes",
     "targets",
     "library",
+    "attention",
     "decoding",
     "experts",
     "losses",
