@@ -81,7 +81,8 @@ def run(options: argparse.Namespace, device: str) -> None:
     dtype = options.dtype or ("float32" if device == "cpu" else "bfloat16")
     progress = functools.partial(tqdm, desc="loading", unit="layer", leave=False)
     capacities = [len(prompt) + options.tokens for prompt in prompts]
-    model = Model(checkpoint.config, checkpoint.reader(), getattr(tw, dtype), capacities, progress, choose=choose)
+    read, load = checkpoint.reader(), checkpoint.loader(getattr(tw, dtype))
+    model = Model(checkpoint.config, read, getattr(tw, dtype), capacities, progress, choose=choose, load=load)
     for note in checkpoint.ignored():
         print(f"warning: {note}", file=sys.stderr)
 
