@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import numbers
+import sys
 from collections.abc import Sequence
 from typing import Any, Literal
 
@@ -41,7 +42,8 @@ def _fold_into_batch(operator: Operator, size: int, is_batched: Sequence[bool], 
 def _allocate(q: Array, k: Array, v: Array, *rest: Any) -> tuple[Array, ...]:
     rows, with_logsums = q.shape[:-1], rest[-1]
     logsums = q.new_empty(rows, dtype=wide(q)) if with_logsums else None
-    return q.new_empty((*rows, v.shape[-1])), logsums, q.new_empty((2, *rows), dtype=wide(q))
+    dtype = sys.modules["torch"].bfloat16 if q.element_size() == 1 else q.dtype
+    return q.new_empty((*rows, v.shape[-1]), dtype=dtype), logsums, q.new_empty((2, *rows), dtype=wide(q))
 
 
 def _keep(ctx: Any, result: tuple[Array, ...], q: Array, k: Array, v: Array, bias: Array, *rest: Any) -> Any:
@@ -49,6 +51,7 @@ def _keep(ctx: Any, result: tuple[Array, ...], q: Array, k: Array, v: Array, bia
 
 
 def _backward(ctx: Any, grad: Array, logsum_grad: Array, *args: Any) -> tuple[Array, ...]:
+    checks.require_gradients(args[0])
     needs, o, with_logsums = ctx.needs_input_grad, args[4], args[-1]
     grads = o.new_zeros(o.shape) if grad is None else grad, logsum_grad if with_logsums else None
     return _BACKWARD.call(*grads, *args[:-1], needs[1] or needs[2], needs[3])
@@ -70,7 +73,7 @@ _ATTENTION: Operator = declare(
     backward=_backward,
     differentiable_results=2,
     batch=_fold_into_batch,
-    autocast=Autocast("narrow", 3, like=_PYTORCHS),
+    autocast=Autocast("narrow", 3, like=_PYTORCHS, keeps_float8=True),
     public_name="attention",
     supersedes=(
         "attention(Tensor q, Tensor k, Tensor v, Tensor? offsets, bool causal, float? scale) -> (Tensor, Tensor)",
@@ -132,6 +135,8 @@ def attention(
 
     With `offsets`, which run from 0 to the number of tokens, the sequences are packed end to end, and the keys by
     `key_offsets` if they have their own. `return_logsums` adds each row's `log(sum(exp(scores)))` as a second result.
+
+    float8 inputs give bfloat16, and have no gradient. Their weights may be rounded to float8 too.
     """
     options = bool(causal), scale, _is_at_end(align), window, softcap, bool(return_logsums)
     results = _ATTENTION.call(q, k, v, bias, offsets, key_offsets, *options)

@@ -9,7 +9,7 @@ import tilewright as tw
 from tilewright.ops import arrays
 from tilewright.ops.arrays import Array, dtype_of, empty, require_shape, unstacked
 from tilewright.ops.fallback import launch_first_that_fits
-from tilewright.ops.kernels.attention.checks import check_attention
+from tilewright.ops.kernels.attention.checks import check_attention, require_gradients
 from tilewright.ops.kernels.attention.forward import attention_forward
 from tilewright.ops.kernels.attention.scores import LOG2_E, Band, hides_any, is_seen
 from tilewright.ops.kernels.attention.sequences import pieces, place_of, positions, positions_at, rows, sequence_of
@@ -135,6 +135,7 @@ def attention_gradients(
 
 
 def check_gradients(grad: Array, q: Array, k: Array, v: Array, *rest: Any) -> None:
+    require_gradients(q)
     arrays.require_floats(grad=grad, q=q)
     check_attention(q, k, v, *rest)
     require_shape("grad", grad, (*q.shape[:-1], v.shape[-1]))

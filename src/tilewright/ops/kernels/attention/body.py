@@ -6,16 +6,17 @@ import math
 from typing import Any
 
 import tilewright as tw
-from tilewright.ops.kernels.attention import caches, scores, sequences
+from tilewright.ops.kernels.attention import caches, float8, scores, sequences
 from tilewright.ops.kernels.attention.scores import least_finite
 from tilewright.ops.kernels.attention.sequences import Sequence
 
 _FAR = 2**10  # beside less, float32 keeps a logarithm to more bits than a 16-bit result has
 
 
-def exact_scaling(base_2: float, working: tw.DType) -> tuple[float, float]:
+def exact_scaling(base_2: float, working: tw.DType, in_float8: bool) -> tuple[float, float]:
     """The kernel's `round_scale`, which is the next power of two, and its `huge`."""
-    return 2.0 ** math.frexp(base_2)[1], (2.0**57 if working == tw.float64 else 2.0**28) / base_2
+    most = 2.0**57 if working == tw.float64 else 2.0**23 if in_float8 else 2.0**28
+    return 2.0 ** math.frexp(base_2)[1], most / base_2
 
 
 def least_top(dtype: tw.DType, round_scale: Any) -> Any:
@@ -42,6 +43,7 @@ def attend(
     `huge`. Any lower score then weighs next to nothing, so `round_scale` serves as well, and its products are exact.
 
     The heads of a piece share their keys. With `SPLIT`, the outputs have every head once for each part of the keys.
+    With float8 queries and no pages, `v` is as `float8.prepared` leaves it.
     """
     at, queries = sequences.place_of(o, offsets), sequences.sequence_of(o, q, offsets)
     if SPLIT:
@@ -62,9 +64,14 @@ def attend(
         share = tw.cdiv(max(stop - start, 0), BN * parts) * BN
         start, stop = start + part * share, min(start + (part + 1) * share, stop)
 
-    def tile_of(x: Any, first: Any, size: int, overrun: bool) -> Any:
+    in_float8 = q.dtype.size == 1 and pages is None
+    weight_type, values = float8.WEIGHTS if in_float8 else q.dtype, keys
+    if in_float8 and at.is_packed:
+        values = Sequence(None, float8.spaced(keys.start, o.segment), keys.length)
+
+    def tile_of(x: Any, sequence: Sequence, first: Any, size: int, overrun: bool) -> Any:
         if pages is None:
-            return sequences.rows(x, keys, kv_head, first, BN, size, overrun=overrun)
+            return sequences.rows(x, sequence, kv_head, first, BN, size, overrun=overrun).astype(q.dtype)
         return caches.cached_rows(x, own_pages, PAGE, kv_head, seen, first, BN, size).astype(q.dtype)
 
     def factor_for(top: Any) -> Any:
@@ -76,23 +83,24 @@ def attend(
     total = tw.zeros((BM, 1), dtype)
     acc = tw.zeros((BM, DV), dtype)
     for j in range(start, stop, BN):
-        s = scores.capped(query @ tile_of(k, j, D, overrun=True).T, key_gain, cap, FORM)
+        s = scores.capped(query @ tile_of(k, keys, j, D, overrun=True).T, key_gain, cap, FORM)
         if bias is not None:
             s = scores.biased(s, scores.bias_at(bias, queries, keys, at, j, BN, FORM))
         if scores.hides_any(band, at.first, at.tokens, j, BN):
             s = tw.where(scores.is_seen(band, sequences.positions_at(at), j, sequences.positions(0, BN)), s, -math.inf)
         top = tw.maximum(top, s.max(axis=1, keepdims=True))
         factor = factor_for(top)
-        high = top * factor
+        high = top * factor - tw.where(abs(top) < huge, dtype(float8.LIFT), 0) if in_float8 else top * factor
         p = tw.exp2(tw.fma(s, factor, -high))
         rescale = tw.exp2(base - high)
         base = high
         total = total * rescale + p.sum(axis=1, keepdims=True)
-        acc = acc * rescale + p.astype(q.dtype) @ tile_of(v, j, DV, overrun=False)
+        weights = (float8.in_fragment_order(p) if in_float8 else p).astype(weight_type)
+        acc = acc * rescale + weights @ tile_of(v, values, j, DV, overrun=in_float8)
     total = tw.where(total == 0, 1, total)
     error = tw.fma(top, factor_for(top), -base)
     # The top's weight is not quite 1, and went into `acc` rounded. A row with no other weight must give its value.
-    mean = acc / (total - tw.exp2(error) + tw.exp2(error).astype(q.dtype))
+    mean = acc / (total - tw.exp2(error) + tw.exp2(error).astype(weight_type))
     o.store((mean if pages is None else mean * (dtype(value_scale) * _of_head(value_scales, kv_head))).reshape(o.shape))
     if shifts is not None:
         is_far = abs(base) >= (_FAR if q.dtype.size < 4 else 0)

@@ -9,9 +9,9 @@ import tilewright as tw
 from tilewright.ops import arrays
 from tilewright.ops.arrays import Array, dtype_of, require, require_shape
 from tilewright.ops.kernels.attention.scores import Options
+from tilewright.ops.kernels.float8 import FLOAT8
 
 MAX_SIZE = 256  # of a head, except in a paged cache
-FLOAT8 = tw.float8_e4m3fn, tw.float8_e5m2
 
 
 def check_attention(q: Array, k: Array, v: Array, bias: Array, offsets: Array, key_offsets: Array, *given: Any) -> None:
@@ -36,6 +36,11 @@ def check_attention(q: Array, k: Array, v: Array, bias: Array, offsets: Array, k
     if bias is not None:
         _check_bias(bias, (*q.shape[:3], k.shape[2]) if offsets is None else (q.shape[1], q.shape[0], k.shape[0]))
     _check_options(options)
+
+
+def require_gradients(q: Array) -> None:
+    if dtype_of(q) in FLOAT8:
+        raise TypeError("ops.attention has no backward pass in float8; detach its inputs, or convert them to bfloat16")
 
 
 def _check_bias(bias: Array, scores: tuple[int, ...]) -> None:

@@ -8,12 +8,13 @@ from typing import Any, NamedTuple
 import tilewright as tw
 from tilewright.ops.arrays import Array, dtype_of, empty, reshaped, unstacked, wide
 from tilewright.ops.fallback import Choices
-from tilewright.ops.kernels.attention import body, scores, tiles
+from tilewright.ops.kernels.attention import body, float8, scores, tiles
 from tilewright.ops.kernels.attention.checks import check_attention
 from tilewright.ops.kernels.attention.scores import Form, Options, Scaling
 from tilewright.ops.kernels.attention.sequences import pieces
 from tilewright.ops.kernels.attention.splitting import parts_for
 from tilewright.ops.kernels.attention.tiles import Tile, tile_width
+from tilewright.ops.kernels.float8 import FLOAT8
 from tilewright.ops.kernels.sizes import tile_size
 from tilewright.ops.memo import remembered
 
@@ -44,14 +45,19 @@ class Setup(NamedTuple):
     widths: tuple[int, int]  # of a key's tile and a value's
     working: tw.DType
     multiprocessors: int
+    route: float8.Route | None  # for float8 queries
 
 
-def set_up(q: Array, v: Array, form: Form, options: Options, choices: list[Tile], group: int) -> Setup:
+def set_up(
+    q: Array, v: Array, form: Form, options: Options, choices: list[Tile], group: int, route: float8.Route | None = None
+) -> Setup:
     scaling, working = scores.scaling_of(q, options, form), wide(dtype_of(q))
-    exact, multiprocessors = body.exact_scaling(scaling.base_2, working), tw.target_info(q.device)["multiprocessors"]
-    return Setup(
-        form, scaling, exact, Choices(choices), group, (tile_width(q), tile_width(v)), working, multiprocessors
-    )
+    exact = body.exact_scaling(scaling.base_2, working, route == "native")
+    widths = tile_width(q), tile_width(v)
+    if route == "native":  # a step of a product takes 32 of float8
+        widths = tw.cdiv(widths[0], 32) * 32, widths[1]
+    multiprocessors = tw.target_info(q.device)["multiprocessors"]
+    return Setup(form, scaling, exact, Choices(choices), group, widths, working, multiprocessors, route)
 
 
 def launch(
@@ -111,9 +117,21 @@ def _setup(q: Array, k: Array, v: Array, bias: Array, offsets: Array, key_offset
     check_attention(q, k, v, bias, offsets, key_offsets, *given)
     options = Options(*given)
     form, kind = scores.form_of(bias, options), tiles.kind_of(q, k, offsets, options.causal)
+    route = _route_of(q, v, kind)
     if kind.few_rows:
-        return set_up(q, v, form, options, tiles.for_few_rows(q, v, kind.few_rows), q.shape[1] // k.shape[1])
-    return set_up(q, v, form, options, tiles.for_forward(q, v, kind.prefers_192, form.bias_by_query), 1)
+        return set_up(q, v, form, options, tiles.for_few_rows(q, v, kind.few_rows), q.shape[1] // k.shape[1], route)
+    if route == "native":
+        return set_up(q, v, form, options, tiles.for_float8(form.bias_by_query), 1, route)
+    return set_up(q, v, form, options, tiles.for_forward(q, v, kind.prefers_192, form.bias_by_query), 1, route)
+
+
+def _route_of(q: Array, v: Array, kind: tiles.Kind) -> float8.Route | None:
+    """Few rows wait for memory, so any copy of the keys or the values would cost them more than it saves."""
+    if dtype_of(q) not in FLOAT8:
+        return None
+    if kind.few_rows:
+        return "converted"
+    return "native" if tw.target_info(q.device)["wgmma"] and tile_width(q, v) <= float8.MAX_SIZE else "copied"
 
 
 def attention_forward(
@@ -123,10 +141,14 @@ def attention_forward(
     """Return the result, the natural logsums if wanted, and for the backward pass `shifts` and `logsums` stacked."""
     setup = _setup(q, k, v, bias, offsets, key_offsets, causal, scale, at_end, window, softcap)
     rows, is_packed = q.shape[:-1], offsets is not None
-    o = empty(q, (*rows, v.shape[-1]), zeroed=is_packed)  # with bad offsets, nothing is written
+    dtype = tw.bfloat16 if setup.route else None
+    o = empty(q, (*rows, v.shape[-1]), dtype, zeroed=is_packed)  # with bad offsets, nothing is written
     summary = empty(q, (2, *rows), setup.working, zeroed=is_packed and with_logsums)
     keys = k.shape[0 if is_packed else 2]
-    inputs = Inputs(q, k, v, scores.laid_out(bias, q, keys), offsets, offsets if key_offsets is None else key_offsets)
+    key_offsets = offsets if key_offsets is None else key_offsets
+    if setup.route:
+        q, k, v = float8.prepared(q, k, v, key_offsets, setup.route)
+    inputs = Inputs(q, k, v, scores.laid_out(bias, q, keys), offsets, key_offsets)
     if is_packed:  # a guess, since the host never reads the offsets
         keys = tw.cdiv(keys, max(offsets.shape[0] - 1, 1))
     elif causal and not at_end:

@@ -69,7 +69,7 @@ def folded(rows: int, group: int) -> tuple[int, int]:
 
 
 def for_forward(q: Array, v: Array, prefers_192: bool = False, has_large_bias: bool = False) -> list[Tile]:
-    width, is_narrow = tile_width(q, v), dtype_of(q).size == 2
+    width, is_narrow = tile_width(q, v), dtype_of(q).size <= 2
     is_plainest = q.ndim == 4 and q.shape[-1] == 128 and not tw.target_info(q.device)["tma"] and not has_large_bias
     usual = [Tile(rows, rows, max(rows // 16, 4)) for rows in row_counts(q, width)]
     if is_narrow and has_large_bias:
@@ -81,6 +81,11 @@ def for_forward(q: Array, v: Array, prefers_192: bool = False, has_large_bias: b
     return suited(q, width, _FORWARD_WITHOUT_TMA if is_plainest else _FORWARD, usual)
 
 
+def for_float8(has_large_bias: bool) -> list[Tile]:
+    """Where tensor cores take it as it is."""
+    return [Tile(128, 64 if has_large_bias else 128, 8), Tile(64, 32, 4)]
+
+
 def for_few_rows(q: Array, v: Array, rows: int) -> list[Tile]:
     """These wait for memory, so a step is as long as leaves room for a few stages."""
     room = tw.target_info(q.device)["shared_bytes"] // 3
@@ -90,13 +95,13 @@ def for_few_rows(q: Array, v: Array, rows: int) -> list[Tile]:
 
 
 def row_counts(q: Array, width: int) -> list[int]:
-    if dtype_of(q).size != 2:
+    if dtype_of(q).size > 2:
         return halvings(32, 2)
     return halvings(128 if width <= 128 else 64, 2)
 
 
 def suited(q: Array, width: int, without_wgmma: dict[int, Tile], usual: list[Tile]) -> list[Tile]:
-    if dtype_of(q).size != 2 or tw.target_info(q.device)["wgmma"]:
+    if dtype_of(q).size > 2 or tw.target_info(q.device)["wgmma"]:
         return usual
     best = next(tile for most, tile in without_wgmma.items() if width <= most)
     return [best, *(tile for tile in usual if tile.rows < best.rows and tile.step <= best.step)]

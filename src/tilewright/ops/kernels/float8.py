@@ -1,0 +1,24 @@
+"""Copies float8 operands to where tensor cores can read them, which is only along the axis that they sum."""
+
+from __future__ import annotations
+
+import tilewright as tw
+from tilewright.ops.arrays import Array, empty, strides_of
+
+FLOAT8 = tw.float8_e4m3fn, tw.float8_e5m2
+_VECTOR, _LINE = 16, 128  # bytes
+
+
+@tw.kernel
+def _copy(y: tw.Out, x: tw.In) -> None:
+    y.store(x.load(y.offset, y.shape))
+
+
+def with_aligned_rows(x: Array) -> Array:
+    """The matrix, or a copy of it, with contiguous rows that start at multiples of 16 bytes."""
+    (rows, columns), (pitch, step) = x.shape, strides_of(x)
+    if (step == 1 and (pitch % _VECTOR == 0 or rows == 1)) or not rows * columns:
+        return x
+    padded = empty(x, (rows, tw.cdiv(columns, _LINE) * _LINE))
+    _copy(tw.partition(padded, (_LINE, _LINE)), x)
+    return padded[:, :columns]
