@@ -35,6 +35,7 @@ _GPU_SUBJECTS = [
     "decoding",
     "experts",
     "losses",
+    "float8",
     "widths",
     "threads",
     "outputs",

@@ -35,6 +35,11 @@ def moe():
     ops.moe(zeros(128, 1024), matrices, matrices, matrices, zeros(128, 1, dtype=tw.int64), zeros(128, 1))
 
 
+def scaled_matmul(rows):
+    a, b = (zeros(n, 2048, dtype=tw.float8_e4m3fn) for n in (rows, 4096))
+    ops.scaled_matmul(a, b.T, zeros(rows, 16, dtype=tw.float32), zeros(16, 32, dtype=tw.float32))
+
+
 def calls():
     x, square, ids = zeros(512, 4096), zeros(2048, 2048), zeros(512, dtype=tw.int64)
     q, cache, pages = zeros(1, 8, 2048, 128), zeros(64, 64, 8, 128), zeros(4, 8, dtype=tw.int32)
@@ -60,6 +65,7 @@ def calls():
         "rms_norm_backward": lambda: ops.rms_norm_backward(x, x, x[0], 1e-6),
         "rope": lambda: ops.rope(q, zeros(2048, 64), zeros(2048, 64)),
         "sample": lambda: ops.sample(x, 0, top_k=50, top_p=0.9),
+        "scaled_matmul": lambda: [scaled_matmul(rows) for rows in (16, 4096)],
         "softmax": lambda: ops.softmax(x),
         "softmax_backward": lambda: ops.softmax_backward(x, x),
         "sort": lambda: ops.sort(x[:, :256]),

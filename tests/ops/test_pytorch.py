@@ -136,6 +136,11 @@ OTHERS = {
     ),
     "rms_norm_backward": Case(ops.rms_norm_backward, pulled_back(rms_norm), lambda n: [(2, n, 8), (2, n, 8), (8,)]),
     "sample": Case(partial(ops.sample, temperature=1e-30), lambda x, seeds: x.argmax(-1), lambda n: [(n, 8), ids(n)]),
+    "scaled_matmul": Case(
+        lambda a, b: ops.scaled_matmul(a.to(torch.float8_e4m3fn), b.to(torch.float8_e4m3fn), a[:, :1].float(), 0.5),
+        lambda a, b: (a.float() @ b.float() * a[:, :1] / 2).bfloat16(),
+        lambda n: [[[i, 1] for i in ids(n)], [[1, 2], [3, -1]]],
+    ),
     "softmax_backward": Case(
         ops.softmax_backward, lambda g, y: y * (g - (g * y).sum(-1, keepdim=True)), lambda n: [(n, 8)] * 2
     ),

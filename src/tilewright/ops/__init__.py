@@ -14,13 +14,14 @@ from tilewright.ops.operators.probabilities import softmax, softmax_backward
 from tilewright.ops.operators.products import grouped_matmul, matmul
 from tilewright.ops.operators.quantized import quantized_matmul
 from tilewright.ops.operators.sampling import sample
+from tilewright.ops.operators.scaled_matmul import scaled_matmul
 from tilewright.tensors.hooks import when_imported as _when_imported
 
 __all__ = [
     "argmax", "attention", "attention_backward", "cross_entropy", "cross_entropy_backward", "cumsum", "dropout",
     "embedding", "grouped_matmul", "histogram", "layer_norm", "layer_norm_backward", "linear_cross_entropy", "matmul",
-    "moe", "paged_attention", "quantized_matmul", "rms_norm", "rms_norm_backward", "rope", "sample", "softmax",
-    "softmax_backward", "sort", "swiglu", "topk",
+    "moe", "paged_attention", "quantized_matmul", "rms_norm", "rms_norm_backward", "rope", "sample", "scaled_matmul",
+    "softmax", "softmax_backward", "sort", "swiglu", "topk",
 ]  # fmt: skip
 
 # A saved pickle may name an operation under one of these modules.
