@@ -27,6 +27,8 @@ def convert(array: Any, target: DType) -> Any:
     array = np.asarray(array)
     if array.dtype == target.numpy and target is not tfloat32:
         return array
+    if array.dtype.kind in "biu" and target.is_integer:
+        return array.astype(target.numpy)  # the common case, without the cost of the general one
     source = as_dtype(array.dtype)
     require_convertible(source, target)
     with np.errstate(all="ignore"):
@@ -55,7 +57,7 @@ def literal(value: Any, dtype: DType) -> Any:
         return convert(value, dtype)[()]
     if isinstance(value, complex):
         return convert(np.complex128(value), dtype)[()]
-    if not isinstance(value, numbers.Real):
+    if not isinstance(value, int | numbers.Real):  # the second is slow to ask
         raise TypeError(f"expected a number to make {wording.a(dtype)}, not {type(value).__name__}")
     if isinstance(value, int) and dtype.is_integer:
         low, high = dtype.limits

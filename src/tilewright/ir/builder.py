@@ -50,7 +50,10 @@ class Builder:
 
     def recall(self, key: Any) -> Value | None:
         """The value remembered under `key`, if it is in reach from here."""
-        return next((known[key] for known in reversed(self._known) if key in known), None)
+        for known in reversed(self._known):
+            if (value := known.get(key)) is not None:
+                return value
+        return None
 
     def remember(self, key: Any, value: Value) -> Value:
         self._known[-1][key] = value
@@ -102,11 +105,11 @@ class Builder:
         typed = operands[1:] if kind == "where" else operands
         dtype = next((x.dtype for x in typed if isinstance(x, Value)), int32)
         args = [x if isinstance(x, Value) else self.const(x, dtype) for x in operands]
-        shape = max((arg.shape for arg in args), key=len)
-        args = [_unsplat(arg) for arg in args]
+        if shape := _widest_shape(args):
+            args = [_unsplat(arg) for arg in args]
         result = self._identity(kind, args)
         if result is None:
-            inner = max((arg.shape for arg in args), key=len)
+            inner = shape and _widest_shape(args)
             result = self.shared(Apply(kind, args), ELEMENTWISE[kind].result_type(dtype), inner)
         return self.broadcast(result, shape)
 
@@ -234,6 +237,14 @@ def _keeps_every_value(source: DType, middle: DType, target: DType) -> bool:
     """Whether converting through `middle` changes nothing."""
     is_small = source.is_integer and source.size == 1 and middle.is_float and middle.size >= 2 and target.is_float
     return is_small or (source is int32 and middle is int64)
+
+
+def _widest_shape(values: Sequence[Value]) -> Shape:
+    widest: Shape = ()
+    for value in values:  # `max` with a key takes several times as long, and every operation comes this way
+        if len(value.shape) > len(widest):
+            widest = value.shape
+    return widest
 
 
 def _unsplat(value: Value) -> Value:

@@ -27,8 +27,9 @@ def _const(op: Const) -> Any:
 
 
 def _apply(op: Apply, *arrays: Any) -> Any:
-    ndim = len(op.result.shape)
-    return ELEMENTWISE[op.kind].numpy(*(expand(array, ndim) for array in arrays))
+    if ndim := len(op.result.shape):
+        return ELEMENTWISE[op.kind].numpy(*[expand(array, ndim) for array in arrays])
+    return ELEMENTWISE[op.kind].numpy(*arrays)
 
 
 def _broadcast(op: Broadcast, array: Any) -> Any:

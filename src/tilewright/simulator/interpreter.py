@@ -68,16 +68,20 @@ class Interpreter:
                 yield
                 continue
             block, active = chosen
+            values, keep_others = self.values, self.graph.has_spin_loops
             for op in block.ops:
                 if evaluate := EVALUATORS.get(op.kind):
-                    result = evaluate(op, *self.arrays(op.operands))
+                    result = evaluate(op, *map(values.__getitem__, op.operands))
+                    if not keep_others:  # most operations end here, so they are spared the calls below
+                        values[op.results[0]] = result
+                        continue
                 else:
                     result = getattr(self, "on_" + op.kind)(op, active)
                     if isinstance(result, GeneratorType):
                         result = yield from result
                 if result is not None:
                     results = result if isinstance(result, list) else [result]
-                    self._assign(op.results, results, active, keep_others=self.graph.has_spin_loops)
+                    self._assign(op.results, results, active, keep_others=keep_others)
             self._leave(block, active)
 
     def _choose_block(self) -> tuple[BasicBlock, Mask] | None:

@@ -42,8 +42,9 @@ class Clock:
         """Advance the time. The pairs of lanes that are `together` have then seen all that each other did."""
         self.times[self.warp] += 1
         self.has_groups |= isinstance(together, np.ndarray)
-        self.met[np.broadcast_to(together, self.met.shape)] = self.now
+        self.met[together] = self.now
         np.fill_diagonal(self.met, self.now + 1)  # a lane's own accesses are always in order
+        self.last_met = self.met.min()  # of the whole warp
 
     def fence(self, *, of_global: bool) -> None:
         fences = self.global_fences if of_global else self.shared_fences
@@ -69,36 +70,40 @@ class Shadow:
 
     def access(self, clock: Clock, places: np.ndarray, lanes: Lanes, *, write: bool) -> None:
         """Record accesses, and raise if one is not ordered after an earlier one that it conflicts with."""
-        places, lanes = (array.reshape(-1) for array in np.broadcast_arrays(places, lanes))
-        warp = clock.warp
+        lanes = np.asarray(lanes)
+        lanes = lanes.reshape(1) if lanes.size == 1 else np.broadcast_to(lanes, places.shape).reshape(-1)
+        places, warp = places.reshape(-1), clock.warp
         writer, write_time = self.writer[places], self.write_time[places]
-        by_other_warp = write_time > clock.times[writer]
-        by_other_lane = (writer == warp) & (write_time >= clock.met[self.writer_lane[places], lanes])
-        self._refuse(by_other_warp | by_other_lane, places, warp, "after a write")
+        unordered = write_time > clock.times.take(writer)
+        if (is_own := writer == warp).any():
+            unordered |= is_own & (write_time >= clock.met[self.writer_lane[places], lanes])
+        self._refuse(unordered, places, warp, "after a write")
 
         # Reads from before the whole warp last met can conflict with none of its lanes.
-        readers = np.where(self.read_time[warp, places] >= clock.met.min(), self.reader_lanes[warp, places], 0)
+        read_time, reader_lanes = self.read_time[warp], self.reader_lanes[warp]
+        readers = reader_lanes[places] * (read_time[places] >= clock.last_met)
         if write:
             self._write(clock, places, lanes, readers)
-        else:
-            if clock.has_groups:  # this read stands for those that are ordered before it, which its time would renew
-                readers &= ~((clock.met[lanes] > self.read_time[warp, places][:, None]) @ _LANE_BITS)
-            self.read_time[warp, places] = clock.now
-            self.reader_lanes[warp, places] = readers
-            np.bitwise_or.at(self.reader_lanes[warp], places, _LANE_BITS[lanes])
+            return
+        if clock.has_groups:  # this read stands for those that are ordered before it, which its time would renew
+            readers &= ~((clock.met[lanes] > read_time[places][:, None]) @ _LANE_BITS)
+        read_time[places] = clock.now
+        reader_lanes[places] = readers | _LANE_BITS[lanes]
+        if len(lanes) > 1:  # several lanes may read one place
+            np.bitwise_or.at(reader_lanes, places, _LANE_BITS[lanes])
 
     def _write(self, clock: Clock, places: np.ndarray, lanes: np.ndarray, readers: np.ndarray) -> None:
         warp = clock.warp
-        unordered = _any_after(self.read_time[:, places], clock.times)
+        unordered = _any_after(self.read_time, places, clock.times)
         if (readers & ~_LANE_BITS[lanes]).any():
             has_read = (readers[:, None] & _LANE_BITS) != 0
-            has_not_met_since = self.read_time[warp, places][:, None] >= clock.met[lanes]
+            has_not_met_since = self.read_time[warp][places][:, None] >= clock.met[lanes]
             unordered |= (has_read & has_not_met_since).any(axis=1)
         self._refuse(unordered, places, warp, "after a read")
         self.writer[places] = warp
         self.writer_lane[places] = lanes
         self.write_time[places] = clock.now
-        self.reader_lanes[warp, places] = 0
+        self.reader_lanes[warp][places] = 0
         self._refuse(self.writer_lane[places] != lanes, places, warp, "in two lanes at once")
 
     def _refuse(self, unordered: np.ndarray, places: np.ndarray, warp: int, when: str) -> None:
@@ -116,7 +121,7 @@ class GlobalShadow(Shadow):
 
     def check_tma_store(self, clock: Clock, places: np.ndarray) -> None:
         unfenced = self.write_time[places] > clock.global_fences[self.writer[places]]
-        unfenced |= _any_after(self.read_time[:, places], clock.global_fences)
+        unfenced |= _any_after(self.read_time, places, clock.global_fences)
         self._refuse_unfenced(unfenced, places, clock.warp, "write")
 
 
@@ -141,21 +146,23 @@ class SharedShadow(Shadow):
             self.is_generic_write[places] = not asynchronous
             self.is_thread_copy[places] = False
         elif not asynchronous:
-            self.generic_read_time[clock.warp, places] = clock.now
+            self.generic_read_time[clock.warp][places] = clock.now
 
     def start_thread_copy(self, places: np.ndarray) -> None:
         """Mark bytes that were just recorded as written."""
         self.in_flight[places] = self.is_thread_copy[places] = True
 
     def _require_fences(self, clock: Clock, places: np.ndarray, *, write: bool) -> None:
-        fences, writers = clock.shared_fences, self.writer[places]
-        fenced = np.where(self.is_thread_copy[places], clock.fenced[writers], fences[writers])
-        unfenced = self.is_generic_write[places] & (self.write_time[places] > fenced)
+        fences, unfenced = clock.shared_fences, self.is_generic_write[places]
+        if unfenced.any():
+            writers = self.writer[places]
+            fenced = np.where(self.is_thread_copy[places], clock.fenced.take(writers), fences.take(writers))
+            unfenced &= self.write_time[places] > fenced
         if write:
-            unfenced |= _any_after(self.generic_read_time[:, places], fences)
+            unfenced |= _any_after(self.generic_read_time, places, fences)
         self._refuse_unfenced(unfenced, places, clock.warp, "write" if write else "read")
 
 
-def _any_after(access_times: np.ndarray, known: np.ndarray) -> np.ndarray:
-    """Mark the places (columns) that some warp (row) accessed after its time in `known`."""
-    return np.logical_or.reduce(access_times > known[:, None], axis=0)
+def _any_after(access_times: np.ndarray, places: np.ndarray, known: np.ndarray) -> np.ndarray:
+    """Mark those of the `places` (columns) that some warp (row) accessed after its time in `known`."""
+    return np.logical_or.reduce(access_times.take(places, axis=1) > known[:, None], axis=0)
