@@ -50,6 +50,7 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: runs on the GPU")
     Dispatcher._passing = noting_pytorch
+    gc.set_threshold(50_000, 5, 20)  # the compiler makes so many objects that the default spends a tenth of the time
     if "TILEWRIGHT_CACHE" not in os.environ:
         folder = tempfile.TemporaryDirectory(prefix="tilewright-")
         config.add_cleanup(folder.cleanup)
