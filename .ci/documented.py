@@ -99,7 +99,8 @@ SETUPS = {  # the longest first
         install('pip install -e ".[llm]"'),
         Step('python -m examples.llm "Once upon a time"', r"Once upon a time\W+\w", "{} --tokens 3"),
         # In the main tests, `transformers` holds `tokenizers` back.
-        also('uv pip install -e ".[llm,test]" && pytest -m "not gpu" tests/language_model', NONE_SKIPPED),
+        also('uv pip install -e ".[llm,test]"'),
+        also("pytest tests/language_model -m 'not gpu' -k 'not transformers'", NONE_SKIPPED),
     ],
     "uv-test": [Step("uv run --extra test pytest -n auto --dist worksteal", " passed", f"{{}} -k '{OPTIONAL}'")],
     "pip-test": [
