@@ -153,6 +153,7 @@ def test_a_saved_pickle_of_a_fused_function_without_a_name_of_its_own_opens(cpu)
     (x,) = tensors((9,))
     for stored in saved, pickle.dumps(tw.fuse(math.sin)):
         assert_same(pickle.loads(stored)(x), tw.sin(x))
+    assert b"tensor_ops" not in stored
 
 
 @pytest.mark.parametrize("name", REDUCTIONS)

@@ -139,7 +139,7 @@ class Fused(Helper):
     def __reduce__(self) -> Any:
         function = self.__wrapped__
         is_named = isinstance(function, FunctionType) and pickling.named(function) is self
-        return function.__qualname__ if is_named else (fuse, (function,))
+        return function.__qualname__ if is_named else pickling.public("fuse", function).__reduce__()
 
 
 def _signature_of(function: Callable[..., Any]) -> inspect.Signature:
