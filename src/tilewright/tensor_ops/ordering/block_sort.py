@@ -45,7 +45,7 @@ def _sort_rows(values: Out, places: Out, x: In, ORDER: Const, THREADS: Const) ->
 
 
 def _element(row: In, place: Any) -> Any:
-    """The mask always holds. It spares the kernel a check, and so its outputs a fill."""
+    """The mask always holds. It spares the kernel a check."""
     return row.gather(place, mask=(place >= 0) & (place < row.shape[0]))
 
 

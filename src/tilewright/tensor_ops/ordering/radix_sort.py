@@ -24,7 +24,7 @@ from tilewright.tensor_ops.arrays import Array, dtype_of, empty
 from tilewright.tensor_ops.ordering.order import Order
 
 _DIGITS = 256  # a block has a thread for each
-_THREADS, _ITEMS = 256, 16
+_THREADS, _ITEMS = _DIGITS, 16
 _WINDOW = 4  # the blocks that are looked back at together, since many start in the time of one load
 _COUNTED_AT_ONCE, _COUNTING_BLOCKS = 8, 1056
 _OWN, _RUNNING = 1, 2  # in a published count's low bits: it is one block's, or that of all blocks up to it
@@ -122,14 +122,13 @@ def _sort_by_digit(
         ranks[i] = digit << 16 | _rank_in_warp(counts[warp.index], digit)
     block.sync()
 
-    is_digit, own_digit = t < _DIGITS, t % _DIGITS  # from here, thread t speaks for digit t
-    by_warp = [counts.load((w, own_digit), mask=is_digit) for w in range(warps)]
+    by_warp = [counts.load((w, t)) for w in range(warps)]  # from here, thread t speaks for digit t
     own = sum(by_warp)
-    progress.store((row, b, own_digit), own << 2 | _OWN, mask=is_digit)
-    total = totals[byte, row, own_digit]
+    progress.store((row, b, t), own << 2 | _OWN)
+    total = totals[byte, row, t]
     in_block, in_row = scan(block, (own, total), lambda p, q: (p[0] + q[0], p[1] + q[1]), True, (0, 0))
     for w in tuple(range(warps)):
-        counts.store((w, own_digit), sum(by_warp[:w], in_block), mask=is_digit)
+        counts.store((w, t), sum(by_warp[:w], in_block))
     block.sync()
 
     for i, item in enumerate(items):
@@ -138,8 +137,7 @@ def _sort_by_digit(
     given = [b * size + source for source in sources]
     if origins is not None:  # they arrive during the look back
         given = [origins[row].gather(place, mask=place < origins.shape[1]) for place in given]
-    if is_digit:
-        targets[t] = in_row + _look_back(progress[row, :, t], b, own) - in_block
+    targets[t] = in_row + _look_back(progress[row, :, t], b, own) - in_block
     if places is not None:
         staged_origins = shared(size, atomic(totals.dtype, "block"))
         for i, origin in enumerate(given):
@@ -160,8 +158,7 @@ def sort_rows(values: Array, places: Array, x: Array, order: Order) -> None:
     """Either output may be None, or shorter than the rows of `x`."""
     rows, length = x.shape
     passes, counted = dtype_of(x).size, uint32 if length <= _LONGEST_IN_32_BITS else uint64
-    items = _ITEMS
-    blocks = cdiv(length, _THREADS * items)
+    blocks = cdiv(length, _THREADS * _ITEMS)
     totals = empty(x, (passes, rows, _DIGITS), counted, zeroed=True)
     progress = empty(x, (passes, rows, blocks, _DIGITS), counted, zeroed=True)
     _count_digits.using(grid=(rows, min(blocks, cdiv(_COUNTING_BLOCKS, rows))))(totals, x, order)
@@ -170,8 +167,8 @@ def sort_rows(values: Array, places: Array, x: Array, order: Order) -> None:
     is_roomy = values is not None and values.shape[1] == length
     buffers = [values if is_roomy and i else empty(x, x.shape) for i in range(min(passes - 1, 2))]
     trails = [None if places is None else empty(x, x.shape, counted) for _ in buffers]
-    sort_by_digit, origins = _sort_by_digit.using(grid=(rows, blocks), threads=_THREADS), None
+    sort_by_digit, origins = _sort_by_digit.using(grid=(rows, blocks)), None
     for byte in range(passes):
         moved, trail = (values, places) if byte == passes - 1 else (buffers[byte % 2], trails[byte % 2])
-        sort_by_digit(moved, trail, progress[byte], x, origins, totals, byte, order, items)
+        sort_by_digit(moved, trail, progress[byte], x, origins, totals, byte, order, _ITEMS)
         x, origins = moved, trail

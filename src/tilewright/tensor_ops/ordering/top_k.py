@@ -33,8 +33,8 @@ def _keys_at(x: In, rows: Any, places: Any, order: Order) -> Any:
     return where(exists, order(x.gather((rows, places), mask=exists)), last_key(order, x.dtype))
 
 
-def _indices(piece: Out) -> tuple[Any, Any]:
-    return piece.offset[0] + arange(piece.shape[0])[:, None], piece.offset[1] + arange(piece.shape[1])
+def _rows_of(piece: Out) -> Any:
+    return piece.offset[0] + arange(piece.shape[0])[:, None]
 
 
 @kernel
@@ -49,14 +49,14 @@ def _best_of_runs(best: Out, x: In, ORDER: Const, RUN: Const) -> None:
 def _keys_of_runs(keys: Out, x: In, chosen: In, ORDER: Const, RUN: Const) -> None:
     (rows, width), (first, start) = keys.shape, keys.offset
     places = chosen.load((first, start // RUN), (rows, width // RUN))[:, :, None] * RUN + arange(RUN)
-    keys.store(_keys_at(x, _indices(keys)[0], places.reshape(keys.shape), ORDER))
+    keys.store(_keys_at(x, _rows_of(keys), places.reshape(keys.shape), ORDER))
 
 
 @kernel
 def _trace_back(values: Out, places: Out, x: In, chosen: In, picks: In, run: int) -> None:
     """`picks` are places among the elements of the `chosen` runs."""
     piece = places if values is None else values
-    rows, pick = _indices(piece)[0], picks.load_like(piece)
+    rows, pick = _rows_of(piece), picks.load_like(piece)
     place = _inside(chosen, rows, pick // run) * run + pick % run
     if values is not None:
         values.store(_inside(x, rows, place))
