@@ -12,11 +12,11 @@ from tilewright import dtypes
 from tilewright.axes import axis_number
 from tilewright.dtypes import DType
 from tilewright.runtime.devices import get_device
+from tilewright.tensor_ops.arrays import empty
 from tilewright.tensor_ops.mapping import as_operand, common_device, common_type
 from tilewright.tensor_ops.products import labels
 from tilewright.tensor_ops.products.factors import Factor, Label, Space
 from tilewright.tensor_ops.products.labels import Equation
-from tilewright.tensor_ops.products.matmul import allocate_like
 from tilewright.tensor_ops.products.pairwise import Pair, Step, plan_dots, plan_pair, plan_sum, product_type
 from tilewright.tensors import foreign
 from tilewright.tensors.geometry import Geometry, Shape, integers
@@ -192,7 +192,7 @@ class _Planner:
             self._multiply(larger, len(self.factors) - 1, dtype)
 
     def _add_step(self, places: list[int], step: Step) -> None:
-        self._add(places, step.result, functools.partial(step.run, allocate_like))
+        self._add(places, step.result, functools.partial(step.run, empty))
 
     def _add(self, places: list[int], result: Factor, function: Callable[..., Tensor]) -> None:
         for place in places:

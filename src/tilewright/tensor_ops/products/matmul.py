@@ -10,6 +10,7 @@ import numpy as np
 
 from tilewright import dtypes
 from tilewright.dtypes import DType
+from tilewright.tensor_ops.arrays import empty
 from tilewright.tensor_ops.mapping import as_operand, common_device
 from tilewright.tensor_ops.products.factors import Factor, Label, Space
 from tilewright.tensor_ops.products.pairwise import Pair, Step, plan_pair, product_type
@@ -35,11 +36,7 @@ def matmul(a: Any, b: Any) -> Any:
     shape, dtype, step = _cached_plan(a._geometry, b._geometry)
     if step is None:
         return allocate(shape, dtype, device)
-    return step.run(allocate_like, a, b)._view(shape, row_major_strides(shape))
-
-
-def allocate_like(like: Tensor, shape: Shape, dtype: DType | None = None) -> Tensor:
-    return allocate(shape, dtype or like.dtype, like._geometry.device)
+    return step.run(empty, a, b)._view(shape, row_major_strides(shape))
 
 
 def plan_matmul(a: Geometry, b: Geometry, parts: int | None = None) -> Product:
