@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
@@ -16,7 +15,7 @@ from tilewright.array_api.statistics import cumulative_sum
 from tilewright.axes import Axes, axis_number
 from tilewright.tensor_ops import joining
 from tilewright.tensors import views
-from tilewright.tensors.geometry import Shape, integers
+from tilewright.tensors.geometry import Shape, distinct_axes, integers
 from tilewright.tensors.tensor import Tensor
 
 __all__ = [
@@ -53,14 +52,14 @@ def expand_dims(x: Tensor, /, axis: int = 0) -> Tensor:
 def flip(x: Tensor, /, *, axis: Axes = None) -> Tensor:
     """A view that is reversed along `axis`, or along every axis."""
     x = asarray(x)
-    axes = range(x.ndim) if axis is None else _distinct_axes(axis, x.ndim)
+    axes = range(x.ndim) if axis is None else distinct_axes(axis, x.ndim)
     return x[tuple(slice(None, None, -1 if a in axes else 1) for a in range(x.ndim))]
 
 
 def moveaxis(x: Tensor, source: int | Shape, destination: int | Shape, /) -> Tensor:
     """A view with some axes moved, and the others in their order."""
     x = asarray(x)
-    moved, places = _distinct_axes(source, x.ndim), _distinct_axes(destination, x.ndim)
+    moved, places = distinct_axes(source, x.ndim), distinct_axes(destination, x.ndim)
     if len(moved) != len(places):
         raise ValueError(f"the source {source} and the destination {destination} must name as many axes")
     arriving = dict(zip(places, moved, strict=True))
@@ -132,7 +131,7 @@ def roll(x: Tensor, /, shift: int | Shape, *, axis: Axes = None) -> Tensor:
 def squeeze(x: Tensor, /, axis: int | Shape) -> Tensor:
     """A view without these axes, which must have size 1."""
     x = asarray(x)
-    axes = _distinct_axes(axis, x.ndim)
+    axes = distinct_axes(axis, x.ndim)
     if any(x.shape[a] != 1 for a in axes):
         raise ValueError(f"only axes of size 1 can be squeezed, not axis {axis} of shape {x.shape}")
     return x[tuple(0 if a in axes else slice(None) for a in range(x.ndim))]
@@ -169,13 +168,6 @@ def _spread(x: Tensor, runs: list[list[tuple[int, int]]]) -> Tensor:
 def _require_counts(counts: Sequence[int]) -> None:
     if min(counts, default=0) < 0:
         raise ValueError(f"nothing can be repeated {min(counts)} times")
-
-
-def _distinct_axes(axis: Any, ndim: int) -> list[int]:
-    axes = [axis_number(a, ndim) for a in integers(axis, "an axis")]
-    if len(set(axes)) != len(axes):
-        raise ValueError(f"{axis} names an axis twice")
-    return axes
 
 
 def _some(arrays: Sequence[Tensor]) -> list[Tensor]:

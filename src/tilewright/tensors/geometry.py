@@ -7,7 +7,7 @@ import math
 import operator
 from typing import Any
 
-from tilewright.axes import MAX_LENGTH
+from tilewright.axes import MAX_LENGTH, axis_number
 from tilewright.dtypes import DType, words_of
 from tilewright.runtime.device import Device
 from tilewright.runtime.overlap import Strided, reach
@@ -97,6 +97,14 @@ def _integer(number: Any, what: str) -> int:
 
 def integers(numbers: Any, what: str) -> Shape:
     return tuple(_integer(n, what) for n in (numbers if isinstance(numbers, tuple | list) else (numbers,)))
+
+
+def distinct_axes(axis: Any, ndim: int) -> list[int]:
+    """The numbers of an axis, or of several, in the order given."""
+    axes = [axis_number(a, ndim) for a in integers(axis, "an axis")]
+    if len(set(axes)) != len(axes):
+        raise ValueError(f"{axis} names an axis twice")
+    return axes
 
 
 class SymbolicGrid(tuple[Any, ...]):

@@ -8,11 +8,10 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from tilewright import dtypes
-from tilewright.axes import axis_number
 from tilewright.dtypes import DType, int64
 from tilewright.language import reductions as on_tiles
 from tilewright.language.functions import maximum, minimum
-from tilewright.tensors.geometry import Shape, integers
+from tilewright.tensors.geometry import Shape, distinct_axes
 
 # How each combines two tiles, how it folds one, and its identity, or None for an end of the type's range.
 _RULES: dict[str, tuple[Callable[[Any, Any], Any], Callable[..., Any] | None, Any]] = {
@@ -65,10 +64,7 @@ class Reducer(NamedTuple):
 
 
 def reduced_axes(ndim: int, axis: Any) -> Shape:
-    axes = sorted(range(ndim) if axis is None else (axis_number(a, ndim) for a in integers(axis, "an axis")))
-    if len(set(axes)) != len(axes):
-        raise ValueError(f"{axis} names an axis twice")
-    return tuple(axes)
+    return tuple(range(ndim) if axis is None else sorted(distinct_axes(axis, ndim)))
 
 
 def _types(name: str, dtype: DType) -> tuple[DType, DType]:
