@@ -1,9 +1,11 @@
-"""Checks the integer arrays that users give as `splits` or `rows`."""
+"""Checks and widens the integer arrays that users give as `splits`, `rows` or subscripts."""
 
 from __future__ import annotations
 
 from typing import Any
 
+from tilewright.dtypes import int64, uint64
+from tilewright.language.functions import minimum
 from tilewright.tensors import foreign, pytorch
 
 
@@ -22,3 +24,8 @@ def index_vector(given: Any, name: str, device: str | None) -> Any:
     if device and vector.device != device:
         raise ValueError(f"`{name}` is on {vector.device}, and the tensor on {device}")
     return vector
+
+
+def as_int64(index: Any) -> Any:
+    """An unsigned index must not wrap round to a negative one."""
+    return (minimum(index, 2**63 - 1) if index.dtype is uint64 else index).astype(int64)

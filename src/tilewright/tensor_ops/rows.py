@@ -15,13 +15,13 @@ from tilewright.language.arithmetic import where
 from tilewright.language.arrays import shared
 from tilewright.language.atomics import Atomic
 from tilewright.language.checks import refuse_if
-from tilewright.language.functions import minimum, next_power_of_2
+from tilewright.language.functions import next_power_of_2
 from tilewright.language.groups import this_block
 from tilewright.language.views import In, Out
 from tilewright.launch.decorators import kernel, thread_kernel
 from tilewright.launch.signature import Const
 from tilewright.tensor_ops.creation import arange, zeros
-from tilewright.tensor_ops.index_vectors import index_vector
+from tilewright.tensor_ops.index_vectors import as_int64, index_vector
 from tilewright.tensors import foreign
 from tilewright.tensors.tensor import Tensor
 
@@ -34,11 +34,6 @@ _IF_REPEATED = (
     "Each row has one owner. Combine the values of equal indices first, as by summing them, "
     "or make the parameter a tw.Atomic, and index it in the kernel."
 )
-
-
-def _as_row(index: Any) -> Any:
-    """An unsigned index must not wrap round to -1."""
-    return (minimum(index, 2**63 - 1) if index.dtype is uint64 else index).astype(int64)
 
 
 def home_slot(key: Any, bits: Any) -> Any:
@@ -73,7 +68,7 @@ def _report(is_outside: Any, is_repeat: Any, index: Any, place: Any, limit: int)
 def _check_in_one_block(table: Out, indices: In, limit: int, BITS: Const) -> None:
     block, slots = this_block(), shared(1 << BITS, atomic(table.dtype, "block"))
     places = [block.rank + first for first in range(0, table.shape[0], block.size)]
-    rows = [_as_row(indices[place]) if place < table.extent[0] else int64(-1) for place in places]
+    rows = [as_int64(indices[place]) if place < table.extent[0] else int64(-1) for place in places]
     is_wrong = False
     for place, row in zip(places, rows, strict=True):
         is_outside, is_repeat = _claim(row, limit, slots, BITS)
@@ -101,7 +96,7 @@ def _note(wrong: Atomic, is_outside: Any, is_repeat: Any, place: Any) -> None:
 def _check_by_hashing(table: Out, wrong: Atomic, slots: Atomic, indices: In, limit: int, bits: int) -> None:
     i = this_block().rank
     if i < table.extent[0]:
-        row = _as_row(indices[place := table.offset[0] + i])
+        row = as_int64(indices[place := table.offset[0] + i])
         is_outside, is_repeat = _claim(row, limit, slots, bits)
         table[i] = _entry(row, is_outside, table)
         _note(wrong, is_outside, is_repeat, place)
@@ -109,7 +104,7 @@ def _check_by_hashing(table: Out, wrong: Atomic, slots: Atomic, indices: In, lim
 
 @kernel
 def _check_by_bitmap(table: Out, wrong: Atomic, bitmap: Atomic, indices: In, limit: int) -> None:
-    rows = where(table.valid, _as_row(indices.load_like(table)), -1)
+    rows = where(table.valid, as_int64(indices.load_like(table)), -1)
     is_outside = (rows < -1) | (rows >= limit)
     table.store(_entry(rows, is_outside, table))
     bit = uint32(1) << (rows & 31).astype(uint32)

@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from tilewright.dtypes import DType, int64, uint8, uint64
+from tilewright.dtypes import DType, uint8
 from tilewright.language.arithmetic import where
-from tilewright.language.functions import minimum
 from tilewright.runtime.devices import get_device
 from tilewright.tensor_ops.arrangement import merged_axes
+from tilewright.tensor_ops.index_vectors import as_int64
 from tilewright.tensor_ops.joining import stack
 from tilewright.tensors import foreign, transfer, views
 from tilewright.tensors.geometry import Geometry, Shape, geometry, row_major_strides
@@ -62,7 +62,7 @@ def as_arguments(arrays: Sequence[Tensor]) -> tuple[Any, ...]:
     """Give index arrays of one shape as a kernel's parameters `first`, `second`, `third` and `others`."""
     separate, others = arrays[:_SEPARATE], arrays[_SEPARATE:]
     if len(others) > 1:
-        return *separate, stack([_saturated(array).astype(int64) for array in others], 0)
+        return *separate, stack([as_int64(array) for array in others], 0)
     return *separate, *[None] * (_SEPARATE - len(separate)), others[0][None] if others else None
 
 
@@ -71,14 +71,9 @@ def from_arguments(first: Any, second: Any, third: Any, others: Any, count: int)
     return [*(first, second, third)[:count], *[others[row] for row in range(count - _SEPARATE)]]
 
 
-def _saturated(index: Any) -> Any:
-    """An unsigned index must not wrap round to a negative one."""
-    return minimum(index, 2**63 - 1) if index.dtype is uint64 else index
-
-
 def from_start(index: Any, size: Any) -> tuple[Any, Any]:
     """In a kernel, count an index from the start of its axis, and say whether it is in range."""
-    signed = _saturated(index).astype(int64)
+    signed = as_int64(index)
     place = where(signed < 0, signed + size, signed)
     return place, (place >= 0) & (place < size)
 
