@@ -8,15 +8,13 @@ from typing import Any
 
 from tilewright import dtypes
 from tilewright.dtypes import DType
+from tilewright.tensors import pytorch
 from tilewright.tensors.taping import noted
 from tilewright.tensors.tensor import Tensor, allocate
 
 Array = Any
+is_pytorch = pytorch.is_tensor
 _OUR_DTYPES = {f"torch.{value.name}": value for value in vars(dtypes).values() if isinstance(value, DType)}
-
-
-def is_pytorch(x: Any) -> bool:
-    return "torch" in sys.modules and isinstance(x, sys.modules["torch"].Tensor)
 
 
 def dtype_of(x: Array) -> DType:
