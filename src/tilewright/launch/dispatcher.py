@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import collections
 import contextlib
-import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -17,7 +16,7 @@ from tilewright.frontend.constants import MISSING
 from tilewright.launch.call import Call
 from tilewright.launch.definition import Definition
 from tilewright.launch.entry import MISSES
-from tilewright.launch.memo import remember
+from tilewright.launch.memo import admissions, remember
 from tilewright.launch.options import Options
 from tilewright.launch.plan import plan_for
 from tilewright.launch.rules import Rule, derive_rule
@@ -29,7 +28,6 @@ from tilewright.tensors.geometry import Shape
 
 _MAX_DISPATCHERS = 256  # of a kernel
 _MAX_PLANS = 1024
-_ADMITTED = 8  # of this many plans from rules, a full table keeps one
 _MAX_FAMILIES = 256
 _MAX_RULES = 64  # of a family
 _MAX_FAILURES = 4  # to derive a rule, after which a family stops trying
@@ -54,7 +52,7 @@ class Dispatcher:
         self._family_of = definition.entries.family_of
         self._plans: dict[Any, Plan] = {}
         self._keys: collections.deque[Any] = collections.deque()  # of the plans, oldest first
-        self._admissions = itertools.cycle([True, *[False] * (_ADMITTED - 1)])
+        self._admissions = admissions()
         self._families: dict[Any, _Family] = {}
         self._last_family = _Family(None)
         self._entries_with_tables: dict[Any, Callable[..., None]] = {}

@@ -1,8 +1,11 @@
 """Dictionaries of bounded size."""
 
+import itertools
+from collections.abc import Iterator
 from typing import Any, TypeVar
 
 Remembered = TypeVar("Remembered")
+_ADMITTED = 8  # of this many new entries, a full table takes one
 
 
 def remember(table: dict[Any, Remembered], key: Any, value: Remembered, limit: int) -> Remembered:
@@ -11,3 +14,8 @@ def remember(table: dict[Any, Remembered], key: Any, value: Remembered, limit: i
         table.pop(next(iter(table), None), None)
     table[key] = value
     return value
+
+
+def admissions() -> Iterator[bool]:
+    """Whether a full table takes each new entry. If it took all, a loop over more than it holds would find none."""
+    return itertools.cycle([True, *[False] * (_ADMITTED - 1)])

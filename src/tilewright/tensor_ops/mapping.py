@@ -5,7 +5,6 @@ The result of such a function needs no tracing to describe, and nothing that it 
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,7 +13,7 @@ import numpy as np
 from tilewright import dtypes
 from tilewright.dtypes import DType
 from tilewright.frontend.build import result_type
-from tilewright.launch.memo import remember
+from tilewright.launch.memo import admissions, remember
 from tilewright.runtime.device import Device
 from tilewright.tensor_ops.fusing.grouping import broadcast_shape
 from tilewright.tensor_ops.fusing.staging import Staging
@@ -26,12 +25,11 @@ from tilewright.tensors.transfer import tensor_of
 Function = Callable[..., Any]
 _NUMBERS = (int, float, complex, np.generic)
 _MAX_PREPARED = 4096
-_ADMISSIONS = itertools.cycle([True, *[False] * 7])
+_ADMISSIONS = admissions()
 PREPARED: dict[Any, Function] = {}  # for operands of given geometries
 
 
 def prepare(key: Any, staging: Staging) -> Function:
-    """A full table takes few more, or a loop over more shapes than it holds would never find one there."""
     run = staging.build()
     is_kept = len(PREPARED) < _MAX_PREPARED or next(_ADMISSIONS)
     return remember(PREPARED, key, run, _MAX_PREPARED) if is_kept else run
