@@ -25,7 +25,7 @@ def routed(tokens: int) -> tuple[torch.Tensor, ...]:
 
 
 def ours(gate_up: Any, down: Any, x: Any, experts: Any, weights: Any) -> torch.Tensor:
-    return ops.moe(x, *gate_up.mT.chunk(2, -1), down.mT, experts, weights)
+    return ops.moe(x, *(half.mT for half in gate_up.chunk(2, 1)), down.mT, experts, weights)
 
 
 def pytorchs(gate_up: Any, down: Any, x: Any, experts: Any, weights: Any) -> torch.Tensor:

@@ -38,9 +38,8 @@ def peak_bytes(run: Callable[[], Any]) -> int:
 
 
 def _require_alike(name: str, results: tuple[torch.Tensor, ...], expected: tuple[torch.Tensor, ...]) -> None:
-    """PyTorch rounds log-probabilities to bfloat16, which costs its gradients about 2%."""
     for own, theirs in zip(results, expected, strict=True):
-        require_close(name, own.float(), theirs.float(), 4e-2)
+        require_close(name, own.float(), theirs.float(), 1e-2)
 
 
 @rehearsed(lambda: with_gradients(ops.linear_cross_entropy, *projection(_TOKENS)))

@@ -32,34 +32,37 @@ def _multiply_into(c: Array, a: Array, b: Array) -> None:
     prepare_gemm(Problem.of(a, b), dtype_of(a), chunk=choose_chunk(dtype_of(a))).launch(c, a, b, empty)
 
 
-def _unit_of_rest(dtype: tw.DType) -> int:
-    """A 256th of the type's last place, as a shift of a float32's bits."""
-    return 8 if dtype == tw.bfloat16 else 5
+def _store_24_bits(high: tw.Out, low: tw.Out, total: Any) -> None:
+    """Round a float32 tile to its upper three bytes. Adding to its bits instead could carry out of a NaN."""
+    power_of_two = (total.reinterpret(tw.uint32) & 0xFF800000).reinterpret(tw.float32)
+    bits = (total + power_of_two * 2**-16).reinterpret(tw.uint32)
+    high.store((bits >> 16).astype(tw.uint16).reinterpret(high.dtype))
+    low.store((bits >> 8).astype(tw.uint8))
 
 
-def _bits(x: Any) -> Any:
-    return x.astype(tw.float32).reinterpret(tw.int32)
+def _load_24_bits(high: tw.Out, low: tw.Out) -> Any:
+    upper = high.load().reinterpret(tw.uint16).astype(tw.uint32)
+    return (upper << 16 | low.load().astype(tw.uint32) << 8).reinterpret(tw.float32)
 
 
 @tw.kernel
 def _add_to_head(
     dhead: tw.Out, rest: tw.Out, dlogits: tw.In, x: tw.In, IS_FIRST: tw.Const, IS_LAST: tw.Const, BK: tw.Const
 ) -> None:
-    """A 16-bit sum keeps its next 8 bits in `rest`, so that the chunks' roundings do not add up."""
-    (BM, BN), (top, left), unit = dhead.shape, dhead.offset, _unit_of_rest(dhead.dtype)
+    """Between chunks, a 16-bit `dhead` and `rest` hold three bytes of a float32, so that roundings do not add up."""
+    (BM, BN), (top, left) = dhead.shape, dhead.offset
 
     def product(step: Any) -> Any:
         return dlogits.load((step * BK, top), (BK, BM)).T @ x.load((step * BK, left), (BK, BN))
 
-    total = mainloop(product, tw.cdiv(x.shape[0], BK), dhead.shape, wide(x.dtype), choose_chunk(x.dtype))
-    if not IS_FIRST and rest is None:
-        total += dhead.load()
-    elif not IS_FIRST:
-        total += (_bits(dhead.load()) + (rest.load().astype(tw.int32) << unit)).reinterpret(tw.float32)
-    rounded = total.astype(dhead.dtype)
-    dhead.store(rounded)
-    if rest is not None and not IS_LAST:
-        rest.store(((_bits(total) - _bits(rounded)) >> unit).clip(-128, 127).astype(tw.int8))
+    so_far = None
+    if not IS_FIRST:  # before the loop, while there are registers to load it all at once
+        so_far = dhead.load() if rest is None else _load_24_bits(dhead, rest)
+    total = mainloop(product, tw.cdiv(x.shape[0], BK), dhead.shape, wide(x.dtype), choose_chunk(x.dtype), so_far)
+    if rest is None or IS_LAST:
+        dhead.store(total)
+    else:
+        _store_24_bits(dhead, rest, total)
 
 
 def _accumulate(dhead: Array, rest: Array, dlogits: Array, x: Array, is_first: bool, is_last: bool) -> None:
@@ -95,7 +98,7 @@ def loss_and_gradients(
     losses, grads = each.reshape(tokens), None if grad is None else reshaped(grad.broadcast_to(targets.shape), tokens)
     share = total_and_share(None, flat, dtype, criterion)[1] if of_x or of_head else None
     dx, dhead = empty(x) if of_x else None, empty(head, zeroed=not tokens) if of_head else None
-    rest = empty(head, dtype=tw.int8) if of_head and tokens > length and dtype_of(x).size == 2 else None
+    rest = empty(head, dtype=tw.uint8) if of_head and tokens > length and dtype_of(x).size == 2 else None
     room = empty(x, (length, tw.cdiv(classes, _ROW_ALIGNMENT) * _ROW_ALIGNMENT))
 
     for start in range(0, tokens, length):

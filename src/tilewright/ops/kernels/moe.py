@@ -60,13 +60,13 @@ def _tiles_of(matrix: tw.In, c: tw.Out, depth: int) -> Callable[[Any], Any]:
 
 @tw.kernel
 def _activate(
-    h: tw.Out, owners: tw.In, x: tw.In, gate: tw.In, up: tw.In, choices: tw.In, chosen: tw.int32, BK: tw.Const
+    h: tw.Out, owners: tw.In, x: tw.In, gate: tw.In, up: tw.In, choices: tw.In, CHOSEN: tw.Const, BK: tw.Const
 ) -> None:
     expert = owners[h.index[0]] - 1
     if expert < 0:
         return
     choice = choices.load(h.offset[0], h.shape[0])[:, None] - 1
-    tokens, gates, ups = choice // chosen, _tiles_of(gate[expert], h, BK), _tiles_of(up[expert], h, BK)
+    tokens, gates, ups = choice // CHOSEN, _tiles_of(gate[expert], h, BK), _tiles_of(up[expert], h, BK)
     g, u = tw.zeros(h.shape), tw.zeros(h.shape)
     for step in range(tw.cdiv(x.shape[1], BK)):
         columns = step * BK + tw.arange(BK)

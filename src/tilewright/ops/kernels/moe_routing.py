@@ -63,38 +63,38 @@ def _sort_few(owners: tw.Out, choices: tw.Out, rows: tw.Atomic, experts: tw.In, 
 
 
 @tw.kernel
-def _count(ranks: tw.Out, counts: tw.Atomic, totals: tw.Atomic, experts: tw.In, gate: tw.In) -> None:
+def _count(ranks: tw.Out, counts: tw.Atomic, experts: tw.In, gate: tw.In) -> None:
     chosen = _load_checked_chunk(experts, ranks.offset[0], _CHUNK, gate)
     rank, count = _ranks(chosen), (chosen[:, None] == chosen[None, :]).sum(axis=0)
-    is_first = (chosen >= 0) & (rank == 0)
     ranks.store(rank)
-    counts.store((chosen, ranks.index[0]), count, mask=is_first)
-    totals.add(chosen, count, mask=is_first)
+    counts.store((chosen, ranks.index[0]), count, mask=(chosen >= 0) & (rank == 0))
 
 
 @tw.kernel
-def _lay_out(firsts: tw.Out, ends: tw.Out, counts: tw.In, totals: tw.In, tile_rows: tw.int32) -> None:
-    """For one expert, find the row at which each chunk's choices start, and where its last tile ends."""
-    expert = firsts.index[0]
-    earlier, tiles = totals[:expert], tw.zeros(_SCANNED, tw.int32)
-    for start in range(0, expert, _SCANNED):
-        tiles += tw.cdiv(earlier.load(start, _SCANNED), tile_rows)
-    row = tiles.sum() * tile_rows
-    ends.store(row + tw.cdiv(totals[expert], tile_rows) * tile_rows)
-    for start in range(0, counts.shape[1], _SCANNED):
-        own = counts.load((expert, start), (1, _SCANNED))
-        firsts.store(row + own.cumsum(axis=1) - own, offset=(0, start))
-        row += own.sum()
+def _accumulate(counts: tw.Out, totals: tw.Out, unit: tw.int32) -> None:
+    """Replace each count in a row by the sum of those before it. The total is rounded up to a multiple of `unit`."""
+    tiles, total = counts[0].tiles(_SCANNED), tw.int32(0)
+    for i in range(tiles.count[0]):
+        own = tiles[i]
+        tiles[i] = total + own.cumsum() - own
+        total += own.sum()
+    totals.store(tw.cdiv(total, unit) * unit)
 
 
 @tw.kernel
 def _place(
-    rows: tw.Out, owners: tw.Atomic, choices: tw.Atomic, experts: tw.In, firsts: tw.In, tile_rows: tw.int32
+    rows: tw.Out,
+    owners: tw.Atomic,
+    choices: tw.Atomic,
+    experts: tw.In,
+    offsets: tw.In,
+    earlier: tw.In,
+    tile_rows: tw.int32,
 ) -> None:
-    """`rows` starts as the ranks within each chunk."""
-    chosen, _ = _load_chunk(experts, rows.offset[0], _CHUNK, firsts.shape[0])
+    """`rows` starts as the ranks within each chunk, and `earlier` counts an expert's choices in the chunks before."""
+    chosen, _ = _load_chunk(experts, rows.offset[0], _CHUNK, earlier.shape[0])
     exists = chosen >= 0
-    row = rows.load() + firsts.gather((chosen, rows.index[0]), mask=exists)
+    row = offsets.gather(chosen, mask=exists) + earlier.gather((chosen, rows.index[0]), mask=exists) + rows.load()
     rows.store(tw.where(exists, row, -1))
     owners.store(row // tile_rows, chosen + 1, mask=exists & (row % tile_rows == 0))
     choices.store(row, (rows.offset[0] + tw.arange(_CHUNK) + 1).astype(tw.int32), mask=exists)
@@ -111,11 +111,12 @@ def sort_by_expert(experts: Array, gate: Array, tile_rows: int, *, needs_offsets
         owners, choices = (empty(rows, (size,)) for size in (tiles, tiles * tile_rows))
         _sort_few(tw.partition(owners, 1), tw.partition(choices, tile_rows), rows, experts, gate, tile_size(length))
         return Routing(tile_rows, owners, choices, rows)
-    owners, choices, offsets, totals, counts = _zeros(rows, tiles, tiles * tile_rows, count + 1, count, count * chunks)
-    counts, firsts = counts.reshape(count, chunks), empty(rows, (count, chunks))
-    _count(tw.partition(rows, _CHUNK), counts, totals, experts, gate)
-    _lay_out(tw.partition(firsts, (1, None)), tw.partition(offsets[1:], 1), counts, totals, tile_rows)
-    _place(tw.partition(rows, _CHUNK), owners, choices, experts, firsts, tile_rows)
+    owners, choices, offsets, counts = _zeros(rows, tiles, tiles * tile_rows, count + 1, count * chunks)
+    counts, lengths = counts.reshape(count, chunks), offsets[:count]
+    _count(tw.partition(rows, _CHUNK), counts, experts, gate)
+    _accumulate(tw.partition(counts, (1, None)), tw.partition(lengths, 1), tile_rows)
+    _accumulate(tw.partition(lengths[None], (1, None)), tw.partition(offsets[count:], 1), tile_rows)
+    _place(tw.partition(rows, _CHUNK), owners, choices, experts, offsets, counts, tile_rows)
     return Routing(tile_rows, owners, choices, rows, offsets)
 
 

@@ -68,23 +68,25 @@ def _with_rank(x: Array, rank: int) -> Array:
     return x if x.ndim == rank else x[(None,) * (rank - x.ndim)]
 
 
-def mainloop(product: Callable[[Any], Any], steps: Any, shape: Shape, dtype: DType, chunk: int | None) -> Any:
+def mainloop(
+    product: Callable[[Any], Any], steps: Any, shape: Shape, dtype: DType, chunk: int | None, onto: Any = None
+) -> Any:
     """In a kernel, add up `product(step)` for `steps` steps along K, in a tile of `shape` and `dtype`.
 
     With `chunk`, each so many steps are summed on their own, which rounds less than one long chain of additions.
+    The sum starts as the tile `onto`, if there is one.
     """
 
-    def partial_sum(start: Any, count: Any) -> Any:
-        total = zeros(shape, dtype)
+    def partial_sum(start: Any, count: Any, total: Any) -> Any:
         for step in range(count):
             total += product(start + step)
         return total
 
+    total = zeros(shape, dtype) if onto is None else onto
     if chunk is None:
-        return partial_sum(0, steps)
-    total = zeros(shape, dtype)
+        return partial_sum(0, steps, total)
     for done in range(0, steps, chunk):
-        total += partial_sum(done, min(steps - done, chunk))
+        total += partial_sum(done, min(steps - done, chunk), zeros(shape, dtype))
     return total
 
 
