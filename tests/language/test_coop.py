@@ -170,6 +170,16 @@ def test_groups_loop_apart_and_store_to_an_atomic_view(device):
     assert y.tolist() == list(range(90))
 
 
+def test_a_load_of_all_that_is_left_needs_no_check_on_the_device(nvrtc):
+    @tw.thread_kernel(threads=32)
+    def from_anywhere(y: tw.Out, x: tw.In, starts: tw.In):
+        warp, start = tw.this_warp(), tw.int64(starts[0])
+        y[warp.rank] = sum(tw.coop.load(warp, x, 4, offset=start, valid=x.shape[0] - start, default=0))
+
+    checks = from_anywhere.compile(tw.zeros(32).partition(32), tw.zeros(999), tw.zeros(1, tw.uint16)).checks
+    assert "device" not in {check.where for check in checks}
+
+
 def then(f, g):
     """Composes maps x -> a * x + b, which is associative and not commutative."""
     return f[0] * g[0], f[1] * g[0] + g[1]

@@ -101,7 +101,7 @@ class _Transfer:
             team.agree(valid, "`valid`")
             self.valid = operands.known(functions.minimum(valid, total))
         self.is_full = self.valid == total
-        self.allowed = self._check()
+        self.allowed = self._check(True if valid is None else operands.known(valid) > 0)
         if algorithm in _BLOCKS_ONLY:
             self.first = team.warps.index * (WARP * count) + team.warps.rank
             self.step = WARP
@@ -112,9 +112,11 @@ class _Transfer:
             self.first = team.rank
             self.step = team.size
 
-    def _check(self) -> Tile:
-        """Check the bounds of the first element and the last, which cover all."""
-        active = self.valid > 0
+    def _check(self, active: Any) -> Tile:
+        """Check the bounds of the first element and the last, which cover all.
+
+        `active` tests the caller's own `valid`, from which the proofs learn more than from its minimum with the total.
+        """
         return self.view._check(0, self.offset, active) & self.view._check(0, self.offset + self.valid - 1, active)
 
     def valid_flags(self, first: Tile, step: int) -> list[Tile]:
