@@ -82,7 +82,7 @@ def _for_own_run(is_wanted: Any, function: Callable[[Any], Any]) -> Any:
     warp, result = tw.this_warp(), tw.float32(0)
     waiting = warp.ballot(is_wanted)
     for _ in range(tw.popcount(waiting)):
-        lane = 31 - tw.int32(tw.clz(waiting))
+        lane = 31 - tw.int32(tw.clz(waiting)) & 31
         waiting ^= tw.uint32(1) << tw.uint32(lane)
         result = tw.where(warp.rank == lane, function(_run_of(lane)), result)
     return result
@@ -142,6 +142,24 @@ def _earlier(a: Any, b: Any) -> Any:
     return b if b[0] < a[0] else a
 
 
+def _logit_at(row: Any, place: Any) -> Any:
+    return widened(row.gather(place, mask=(place >= 0) & (place < row.shape[0])))  # the mask spares a check
+
+
+def _race(row: Any, own_weight: Any, weigh: Callable[..., Any], seed: Any, counter: Any, length: int) -> Any:
+    """A block draws a run, and then a place in it."""
+    block = tw.this_block()
+    own = _arrival(own_weight, seed, counter + block.rank), _run_of(tw.this_warp().rank)
+    _, run = tw.coop.reduce(block, own, _earlier)
+    first = tw.float32(math.inf), tw.int32(0)
+    for i in range(block.rank, min(length, row.shape[0] - run * length), block.size):
+        place = tw.int32(run * length + i)
+        weight = weigh(_logit_at(row, place), place)
+        first = _earlier(first, (_arrival(weight, seed, counter + _MOST_RUNS + i), place))
+    _, place = tw.coop.reduce(block, first, _earlier)
+    return place
+
+
 @tw.thread_kernel(threads=_WARP)
 def _draw(
     tokens: tw.Out, logits: tw.In, tops: tw.In, weights: tw.In, seeds: tw.In, seed: int, scale: float, k: int, p: float,
@@ -158,41 +176,28 @@ def _draw(
     top = tw.coop.reduce(block, own_top, "max")
 
     # What is left are the logits above `least`, and those equal to it that lie before `end`.
-    def weight_left(logit: Any, place: Any, least: Any, end: Any) -> Any:
+    def weight_left(logit: Any, place: Any) -> Any:
         return tw.where((logit > least) | ~(logit < least) & (place < end), _weight(logit, top, scale), 0)
 
-    def own_weight_left(least: Any, end: Any) -> Any:
-        is_live = (own_top >= least) & (own_top > -math.inf)
-        return _for_own_run(is_live, lambda run: _sum_of_run(row, run, LENGTH, lambda *x: weight_left(*x, least, end)))
-
-    def draw(own_weight: Any, least: Any, end: Any, counter: Any) -> Any:
-        _, run = tw.coop.reduce(block, (_arrival(own_weight, seed, counter + block.rank), own_run), _earlier)
-        first = tw.float32(math.inf), tw.int32(0)
-        for i in range(block.rank, min(LENGTH, row.shape[0] - run * LENGTH), block.size):
-            place = tw.int32(run * LENGTH + i)
-            weight = weight_left(widened(row[place]), place, least, end)
-            first = _earlier(first, (_arrival(weight, seed, counter + _MOST_RUNS + i), place))
-        _, place = tw.coop.reduce(block, first, _earlier)
-        return place
-
-    token, end = tw.int32(0), tw.int32(row.shape[0])
-    if top > -math.inf:
-        if weights is None:
-            least = _least_of_top_k(row, own_top, k, LENGTH)
-            own_weight = own_weight_left(least, end)
-        else:
-            least = tops.dtype(-math.inf)
-            own_weight = weights[index].gather(own_run, mask=own_run < tops.shape[1]) * _weight(own_top, top, scale)
-        token = draw(own_weight, least, end, counter)
+    token, least, end = tw.int32(0), tops.dtype(-math.inf), tw.int32(row.shape[0])
+    if weights is None:
+        least, own_weight = _least_of_top_k(row, own_top, k, LENGTH), tw.float32(0)
+    else:
+        own_weight = weights[index].gather(own_run, mask=own_run < tops.shape[1]) * _weight(own_top, top, scale)
+    enough = tw.float32(0)  # for top-p, once it is known
+    while top > -math.inf:
+        if weights is None or (HAS_TOP_P and enough > 0):
+            is_live = (own_top >= least) & (own_top > -math.inf)
+            own_weight = _for_own_run(is_live, lambda run: _sum_of_run(row, run, LENGTH, weight_left))
         if HAS_TOP_P:
-            enough = tw.float32(p * tw.float64(tw.coop.reduce(block, own_weight, "sum")))
-            while True:
-                least = _without_nan(row[token])
-                own_weight = own_weight_left(least, token)
-                if tw.coop.reduce(block, own_weight, "sum") < max(enough, 1):  # the first class is always kept
-                    break
-                counter += _MOST_RUNS + LENGTH
-                token = draw(own_weight, least, token, counter)
+            total = tw.coop.reduce(block, own_weight, "sum")
+            if total < enough:
+                break
+            enough = max(enough, tw.float32(p * tw.float64(total)), 1)  # the first class is always kept
+        token = _race(row, own_weight, weight_left, seed, counter, LENGTH)
+        if not HAS_TOP_P:
+            break
+        least, end, counter = _without_nan(_logit_at(row, token)), token, counter + _MOST_RUNS + LENGTH
     if block.rank == 0:
         tokens[0] = token
 
