@@ -35,7 +35,9 @@ def in_turn(runs: list[Run]) -> Run:
     return lambda: next(following)()
 
 
-def beside_cudnn(name: str, ours: list[Run], theirs: list[Run], target: float | None, tolerance: float = 1e-2) -> Figure:
+def beside_cudnn(
+    name: str, ours: list[Run], theirs: list[Run], target: float | None, tolerance: float = 1e-2
+) -> Figure:
     expected = theirs[0]().float()
     require_close(name, ours[0]().float().reshape(expected.shape), expected, tolerance)
     own, peer = device_seconds([in_turn(ours), in_turn(theirs)], rounds=5, calls=12, pause=0.5)

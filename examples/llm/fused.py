@@ -10,7 +10,7 @@ def project_one(
     """w @ x. A `gain` normalises x first, a `gate` multiplies by silu(gate @ x), and a `residual` is added last."""
     shape, length = (y.shape[0], BK), x.shape[0]
     total = gating = tw.zeros(shape, tw.float32)
-    squares = tw.zeros(BK, tw.float32)
+    squares, added = tw.zeros(BK, tw.float32), 0 if residual is None else residual.load_like(y)
     for start in range(0, length, BK):
         part = x.load(start, BK).astype(tw.float32)
         if gain is not None:
@@ -23,7 +23,7 @@ def project_one(
     if gate is not None:
         level = gating.sum(axis=1) * scale
         result *= level * tw.sigmoid(level)
-    y.store(result if residual is None else result + residual.load_like(y))
+    y.store(result + added)
 
 
 @tw.kernel
@@ -49,7 +49,7 @@ def locate(
     """Looks up a token's row of the cache, and its position's angles in the `table`."""
     token = slots.index[0]
     position = lengths[token] - 1
-    slots[0] = pages[sequences[token], position // PAGE] * PAGE + position % PAGE
+    slots.store(pages[sequences[token], position // PAGE] * PAGE + position % PAGE)
     angles.store(table[position].load((0, 0), angles.shape[1:]))
 
 

@@ -28,10 +28,12 @@ class Argument(NamedTuple):
     """One number that the launch passes: `name` is a parameter's, and `axis` a tensor's or the grid's.
 
     A scalar that has parts is sent as 64-bit words, numbered by `axis`. A "split" is a field of `Dealing`.
+    The "early" ones are 0 except in our graphs: "chained" lets the next launch start at once, and the first so many
+    "blocks" read their early inputs before they wait for the launch before.
     """
 
     kind: Literal[
-        "map", "pointer", "scalar", "words", "ticket", "turns", "shape", "stride", "grid", "split", "reporting"
+        "map", "pointer", "scalar", "words", "ticket", "turns", "shape", "stride", "grid", "split", "early", "reporting"
     ]
     name: str = ""
     axis: int = 0

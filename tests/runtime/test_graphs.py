@@ -1,3 +1,4 @@
+import copy
 import gc
 import sys
 
@@ -6,6 +7,7 @@ import pytest
 from kernels import add, matmul
 
 import tilewright as tw
+from tilewright.runtime import dependencies, zeroing
 from tilewright.runtime import graph as graphs
 
 
@@ -104,6 +106,48 @@ def test_independent_launches_do_not_depend_on_each_other(late):
         halves.sum(0)
         x += 1
     assert list(graphs._dependencies(graph._nodes)) == [[], [], [0, 1], [0, 1]]
+
+
+def test_an_edge_that_others_imply_is_dropped(monkeypatch):
+    edges = [[], [0], [0], [0, 1], [0, 1, 2, 3], [1, 4], [0, 5]]
+    assert list(dependencies.without_implied(edges)) == [[], [0], [0], [1], [2, 3], [4], [5]]
+    monkeypatch.setattr(dependencies, "_REMEMBERED", 4)
+    assert list(dependencies.without_implied(edges))[-2:] == [[4], [0, 5]]
+
+
+def test_an_input_is_read_early_only_if_no_earlier_node_writes_a_line_of_it(late):
+    table, x = tw.ones(256), tw.ones(8)
+    with tw.capture() as graph:
+        table[40:48] = x
+        for start in (24, 32, 48, 64, 128):
+            x[...] = table[start : start + 8]
+        table[128:136] = x
+    nodes = [node._replace(work=copy.copy(node.work)) for node in graph._nodes]
+    for node in nodes:
+        node.work.early_inputs = [1]
+    assert list(graphs._may_read_early(nodes)) == [True, True, False, False, True, True, False]
+
+
+@tw.kernel
+def bump(counts: tw.Atomic, at: tw.In):
+    counts.add(at[0], 1)
+
+
+@pytest.mark.parametrize("most", [2, zeroing.MAX_SPANS])
+def test_small_fresh_tensors_are_zeroed_together_in_each_replay(any_device, monkeypatch, most):
+    monkeypatch.setattr(graphs, "MAX_SPANS", most)
+    at, sizes = tw.zeros(1, tw.int64), [1, 7, 300_000, 70_001, 4]
+    with tw.capture() as graph:
+        made = [tw.zeros(size, tw.int32) for size in sizes]
+        for counts in made:
+            bump.using(grid=3)(counts, at)
+    fills = [len(node.storages) for node in graph._nodes if node.first_user]
+    assert fills == ([2, 1, 2] if most == 2 else [4, 1])
+    for _ in range(2):
+        graph.replay()
+        assert [(counts[0].item(), counts.sum().item()) for counts in made] == [(3, 3)] * len(sizes)
+        for counts in made:
+            counts[...] = -1
 
 
 def test_a_fault_in_a_replay_is_raised_each_time(real_device):

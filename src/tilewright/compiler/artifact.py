@@ -38,6 +38,7 @@ class BlockShape:
     resident: bool  # blocks loop over pieces, so any number of blocks will do
     blocks_per_piece: int = 1
     slot_bytes: int = 0  # what each part of a split loop takes of the workspace
+    has_producer: bool = False
 
     def count(self, pieces: int, capacity: int) -> int:
         """How many blocks to launch on a GPU that holds `capacity` of them at once."""
@@ -85,6 +86,7 @@ class Artifact:
     maps: tuple[TensorMap, ...]
     block: BlockShape
     starts_early: bool  # it waits for the stream's earlier work itself, so it may be launched before that ends
+    early_inputs: tuple[str, ...]  # which it reads before that wait, if the launch allows
     effects: SideEffects
     report: Report
 

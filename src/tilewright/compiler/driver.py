@@ -160,6 +160,7 @@ class Variant:
             maps=tuple(lowered.maps),
             block=block_shape(lowered),
             starts_early=lowered.starts_early,
+            early_inputs=lowered.early_inputs,
             effects=self.analysis.effects(self.verdict),
             report=Report(
                 cuda=source.text,
@@ -188,4 +189,5 @@ def block_shape(lowered: ThreadProgram) -> BlockShape:
         lowered.resident,
         lowered.blocks_per_piece,
         lowered.slot_bytes,
+        lowered.has_producer,
     )

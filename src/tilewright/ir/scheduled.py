@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from tilewright.ir.core import Op, Value
 from tilewright.ir.layout import Layout, log2
+from tilewright.ir.ops.memory import MemoryAccess
 from tilewright.ir.program import Program
 from tilewright.ir.resources import Buffer, Ring
 from tilewright.ir.threads import WARP
@@ -78,6 +79,7 @@ class ScheduledProgram:
     idle_threads: int = 0  # the last of `threads`, which would hold only padding, and so do not exist
     staged: set[Op] = field(default_factory=set)  # the loads and stores that shift their rows in shared memory
     realigned: set[Op] = field(default_factory=set)  # the loads that shift theirs in registers
+    early_reads: list[MemoryAccess] = field(default_factory=list)  # which may come before the launch's wait
     allocation: Allocation = field(default_factory=Allocation)
 
     @property

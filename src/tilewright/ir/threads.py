@@ -25,6 +25,8 @@ class ThreadProgram:
     cluster: int = 1  # blocks that run together, and reach each other's shared memory
     blocks_per_piece: int = 1  # of a cluster, over which its tiles are spread
     starts_early: bool = False  # it waits for the stream's earlier work itself, so it may be launched before that ends
+    early_inputs: tuple[str, ...] = ()  # which it reads before that wait, if the launch allows
+    has_producer: bool = False
     min_blocks: int = 0  # that ptxas must leave registers for on each multiprocessor
     enough_registers: int = 0  # an estimate, for a kernel in which ptxas takes far more to start loads early
     converts_float8: bool = False  # the target has instructions for that, which came with its float8 products

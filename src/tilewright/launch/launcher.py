@@ -31,7 +31,8 @@ _WORD_BYTES = 8
 _PROGRAMMATIC_STREAM_SERIALIZATION = 6  # the CUlaunchAttributeID that lets a launch start early
 _START_EARLY = ctypes.create_string_buffer(struct.pack("<I4xi60x", _PROGRAMMATIC_STREAM_SERIALIZATION, 1))
 
-_FIXED_KINDS = ("shape", "stride", "grid", "split", "reporting")  # the same throughout a plan, and last in the struct
+# These are the same throughout a plan, and last in the struct.
+_FIXED_KINDS = ("shape", "stride", "grid", "split", "early", "reporting")
 _SCALAR_FORMATS = {"int": "q", "float": "d", "bool": "?7x"}
 _MAPS_REMEMBERED = 1024  # enough for one kernel's uses throughout a large model
 
@@ -76,6 +77,8 @@ class Launcher:
         def value_of(which: Argument) -> int:
             if which.kind == "reporting":
                 return self._device.reports.address(which.name)
+            if which.kind == "early":
+                return 0
             return dealt[which.name] if which.kind == "split" else size_argument(which, geometries, grid)
 
         bound = [dealt["blocks"], dealt["workspace_bytes"], _packed(list(map(value_of, self._fixed)))]
@@ -91,12 +94,18 @@ class Launcher:
     def workspace_bytes(bound: tuple[Any, ...]) -> int:
         return bound[1]
 
-    def node(self, bound: tuple[Any, ...], ticket: int, *sent: Any, workspace: int = 0) -> KernelNode:
-        """Describe one launch as a node of a graph."""
+    def node(
+        self, bound: tuple[Any, ...], ticket: int, *sent: Any, workspace: int = 0, reads_early: bool = False
+    ) -> KernelNode:
+        """Describe one launch as a node of a graph. Only its first wave can start before the launch before it ends."""
         buffer, block, turns = self._buffer(), self.artifact.block, self._device.turns
         # With a stand-in for the driver's function, firing only packs the arguments.
         pack = self._make_fire(buffer, (), lambda: 0, None, lambda stream: turns.fresh(), lambda *_: workspace)
         pack(bound, 0, ticket, *sent)
+        early = {"chained": 1, "blocks": self._capacity * reads_early}
+        for from_end, which in enumerate(reversed(self._fixed), 1):
+            if which.kind == "early":
+                struct.pack_into("<q", buffer, len(buffer) - _SPARE_BYTES - from_end * _WORD_BYTES, early[which.name])
         packed = ctypes.c_char.from_buffer(buffer, _ARGUMENTS_OFFSET)
         sizes = (bound[0], 1, 1, block.threads, 1, 1)
         return KernelNode(self._function, sizes, block.shared_bytes, [packed], self.artifact.starts_early)
@@ -117,7 +126,8 @@ class Launcher:
         """Generate `fire`, which packs the whole buffer with one call, and then launches."""
         artifact, block = self.artifact, self.artifact.block
         shape = struct.pack("<6I4x", 1, 1, block.threads, 1, 1, block.shared_bytes)
-        attributes = struct.pack("<QI", ctypes.addressof(_START_EARLY), 1) if artifact.starts_early else b""
+        is_early = artifact.starts_early and block.has_producer  # only a long prologue is worth it on a stream
+        attributes = struct.pack("<QI", ctypes.addressof(_START_EARLY), 1) if is_early else b""
         fields = [
             ("I", "blocks"),
             (f"{len(shape)}s", repr(shape)),

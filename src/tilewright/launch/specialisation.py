@@ -131,9 +131,11 @@ class PlannedWork(KernelWork):
         regions = [Strided(0, shape, strides, itemsize) for (shape, strides), itemsize in described]
         self._apart: set[tuple[int, int, int]] = set()  # pairs of arguments, at distances where they do not overlap
         super().__init__(shared.device, regions, grid, shared.effects, _nothing, _nothing)
+        self.stops_at_fault = shared.effects.can_fail and not shared.variant  # compiled code only skips the access
         if launcher := shared.launcher:
             bound = plan.numbers[0]
             self.fire, self.node = functools.partial(launcher.fire, bound), functools.partial(launcher.node, bound)
+            self.early_inputs = [list(shared.itemsizes).index(name) for name in launcher.artifact.early_inputs]
             self.workspace_bytes = launcher.workspace_bytes(bound)
         elif shared.variant:
             self.fire = simulated.on_emulator(shared.variant, self._simulated())

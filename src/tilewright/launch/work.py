@@ -33,9 +33,8 @@ class KernelWork(Work):
         super().__init__(device, regions, effects.accesses, fire, node)
         self.grid = grid
         self.effects = effects
-        self.can_fail = effects.can_fail
         self.prints = effects.prints
-        self.needs_ticket = not device.is_synchronous and (self.can_fail or self.prints)
+        self.needs_ticket = not device.is_synchronous and (effects.can_fail or self.prints)
 
     def fault(self, failure: Failure) -> Fault:
         block, thread = failure.block, None

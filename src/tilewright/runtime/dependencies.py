@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from tilewright.runtime.intervals import IntervalMap
 
 _MAX_DEPENDENCIES = 32  # of one access, before it is widened
+_REMEMBERED = 4096  # nodes, among which implied edges are found
 
 
 class Range(NamedTuple):
@@ -56,6 +58,21 @@ def dependencies(nodes: Iterable[Iterable[Range]]) -> Iterator[list[int]]:
             for start, end, old in users.pieces(low, high):
                 writer, readers = old or _Users()
                 users.assign(start, end, _Users(writer, _Reader(number, readers)))
+
+
+def without_implied(edges: Iterable[Sequence[int]]) -> Iterator[list[int]]:
+    """Drop each edge that a path of others implies, unless it spans very many nodes."""
+    ancestors: deque[int] = deque(maxlen=_REMEMBERED)  # for each recent node, bit i is the node i + 1 before it
+    for number, after in enumerate(edges):
+        kept, reached = [], 0
+        for earlier in sorted(after, reverse=True):
+            if (distance := number - earlier) > _REMEMBERED:
+                kept.append(earlier)
+            elif not reached >> (distance - 1) & 1:
+                kept.append(earlier)
+                reached |= (ancestors[-distance] << 1 | 1) << (distance - 1)
+        ancestors.append(reached & ((1 << _REMEMBERED) - 1))
+        yield kept[::-1]
 
 
 def _widened_if_crowded(access: Range, users: IntervalMap[_Users]) -> Range:

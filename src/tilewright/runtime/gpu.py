@@ -41,6 +41,7 @@ class CudaDevice(Device):
             raise DeviceError(f"{self.name} is sm_{major}{minor}, and tilewright needs sm_80 or later, so {advice}")
         self.multiprocessors = attribute("MULTIPROCESSOR_COUNT")
         self._reads_host_pages = attribute("PAGEABLE_MEMORY_ACCESS_USES_HOST_PAGE_TABLES")
+        self.overlaps_launches = major >= 9
         self.target = f"sm_{major}{minor}a" if major == 9 else f"sm_{major}{minor}"
         self.model = check(api.cuDeviceGetName(256, handle)).split(b"\0")[0].decode() + f", {self.multiprocessors} SMs"
         self.total_bytes = check(api.cuDeviceTotalMem(handle))

@@ -9,13 +9,18 @@ from typing import Any, NamedTuple
 
 from tilewright import abi
 from tilewright.errors import OwnershipError
-from tilewright.runtime.dependencies import Range, dependencies
+from tilewright.runtime.dependencies import Range, dependencies, without_implied
 from tilewright.runtime.device import Device, Queue, Step
 from tilewright.runtime.devices import locked
 from tilewright.runtime.faults import Entry
+from tilewright.runtime.intervals import IntervalMap
 from tilewright.runtime.recording import CAPTURES, RECORDING, CaptureError, current_recording, refuse_while_recording
 from tilewright.runtime.storage import Storage, allocate_storage
-from tilewright.runtime.work import Work, fill
+from tilewright.runtime.work import Work, fill, fill_together
+from tilewright.runtime.zeroing import MAX_SPANS
+
+_SMALL_FILL_BYTES = 1 << 20
+_LINE_BYTES = 128  # of L1
 
 
 class _Node(NamedTuple):
@@ -66,7 +71,7 @@ class Graph:
         self._issue: Callable[[int], Any] | None = None
 
     def _build(self, recording: _Recording) -> None:
-        self._nodes = recording.nodes
+        self._nodes = _with_fills_gathered(recording.nodes)
         self._moves = recording.moves
         if not self._nodes:
             self._issue = lambda stream: None
@@ -86,7 +91,8 @@ class Graph:
         workspace = self._add_workspace()
         steps = []
         last_ticket = 0
-        for node, after in zip(self._nodes, _in_turns(self._nodes, _dependencies(self._nodes)), strict=True):
+        edges = without_implied(_in_turns(self._nodes, _dependencies(self._nodes)))
+        for node, after, reads_early in zip(self._nodes, edges, _may_read_early(self._nodes), strict=True):
             ticket = tagged_ticket = 0
             if self._base and node.work.needs_ticket:
                 last_ticket += 1
@@ -96,6 +102,8 @@ class Graph:
             sent = (tagged_ticket, *node.sent)
             issue = functools.partial(_fire, node.work, sent)
             extra = {"workspace": workspace} if node.work.workspace_bytes else {}
+            if reads_early:
+                extra["reads_early"] = True
             steps.append(Step(issue, after, functools.partial(node.work.node, *sent, **extra)))
         with device.lock:
             self._issue = device.build_graph(steps)
@@ -208,6 +216,18 @@ def _fire(work: Work, sent: Sequence[Any], stream: int) -> Any:
     return work.fire(stream, *sent)
 
 
+def _with_fills_gathered(nodes: Sequence[_Node]) -> list[_Node]:
+    """Have the first of the small fills do the later ones too. No node touches a fresh storage before its fill."""
+    fills = [i for i, node in enumerate(nodes) if node.first_user and node.storages[0].nbytes <= _SMALL_FILL_BYTES]
+    kept = dict(enumerate(nodes))
+    for start in range(0, len(fills), MAX_SPANS):
+        first, *others = fills[start : start + MAX_SPANS]
+        storages = [*nodes[first].storages, *(kept.pop(i).storages[0] for i in others)]
+        addresses = [storage.address for storage in storages]
+        kept[first] = _Node(fill_together(storages), storages, addresses, nodes[first].first_user)
+    return list(kept.values())
+
+
 def _spans(nodes: Sequence[_Node]) -> list[_Span]:
     """Bound all the reads of each storage, and all the writes."""
     bounds: dict[tuple[Storage, bool], tuple[int, int]] = {}
@@ -216,6 +236,18 @@ def _spans(nodes: Sequence[_Node]) -> list[_Span]:
             old_low, old_high = bounds.get((storage, writes), (low, high))
             bounds[storage, writes] = min(low, old_low), max(high, old_high)
     return [_Span(*key, *span) for key, span in bounds.items()]
+
+
+def _may_read_early(nodes: Sequence[_Node]) -> Iterator[bool]:
+    """Whether no earlier node writes a line of each node's early inputs. Any of them may be in flight as it starts."""
+    written: IntervalMap[bool] = IntervalMap()
+    for node in nodes:
+        ranges = [each for _, each in node.ranges]
+        inputs = [ranges[i] for i in node.work.early_inputs]
+        yield bool(inputs) and not any(written.overlapping(low, high) for low, high, _ in inputs)
+        for low, high, writes in ranges:
+            if writes:
+                written.assign(low - low % _LINE_BYTES, high + -high % _LINE_BYTES, True)
 
 
 def _in_turns(nodes: Sequence[_Node], edges: Iterable[list[int]]) -> Iterator[list[int]]:

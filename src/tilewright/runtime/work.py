@@ -16,6 +16,7 @@ from tilewright.runtime.faults import Access, Coverage, Entry
 from tilewright.runtime.overlap import Strided
 from tilewright.runtime.recording import CAPTURES, current_recording
 from tilewright.runtime.storage import Storage
+from tilewright.runtime.zeroing import zeroing_node
 
 _UNKNOWN: Mapping[int, Coverage] = {}
 _OVERWRITES = Access(reads=False, writes=True, replaces=True)
@@ -29,10 +30,11 @@ class Work:
     """
 
     needs_ticket = False  # it can fail or print on a device that runs it later
-    can_fail = False
+    stops_at_fault = False  # it can fail, and would then leave its outputs unwritten
     prints = False
     declares_writes = True  # or else `accesses` only says what it might write
     workspace_bytes = 0  # if it needs any, `node` also takes the address of a `workspace`
+    early_inputs: Sequence[int] = ()  # if it has any, `node` also takes whether it `reads_early`, before its wait
 
     def __init__(
         self,
@@ -62,7 +64,7 @@ class Work:
     def replaces_all(self, argument: int, storage: Storage) -> bool:
         """Whether a fresh storage need not be zeroed first: every byte is surely written, and none is read."""
         access, region = self.accesses[argument], self.regions[argument]
-        return access.replaces and not access.reads and not self.can_fail and region.nbytes == storage.nbytes
+        return access.replaces and not access.reads and not self.stops_at_fault and region.nbytes == storage.nbytes
 
     def fault(self, failure: Failure) -> Fault:
         raise NotImplementedError
@@ -185,6 +187,18 @@ def fill(storage: Storage) -> Work:
         lambda stream, _, address: device.zero(stream, address, nbytes),
         lambda _, address: FillNode(address, nbytes),
     )
+
+
+def fill_together(storages: Sequence[Storage]) -> Work:
+    """Describe the zeroing of several small storages, which in a graph is one kernel."""
+    device, sizes = storages[0].device, [storage.nbytes for storage in storages]
+
+    def fire(stream: int, _: int, *addresses: int) -> None:
+        for address, nbytes in zip(addresses, sizes, strict=True):
+            device.zero(stream, address, nbytes)
+
+    regions = [Strided(0, (nbytes,), (1,), 1) for nbytes in sizes]
+    return Work(device, regions, [_OVERWRITES] * len(sizes), fire, lambda _, *at: zeroing_node(device, at, sizes))
 
 
 def copy(device: Device, nbytes: int, issue: Callable[[int, int, int, int], None]) -> Work:

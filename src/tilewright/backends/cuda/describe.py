@@ -8,7 +8,6 @@ from __future__ import annotations
 import math
 
 from tilewright import wording
-from tilewright.backends.cuda.emit.kernel import starts_early
 from tilewright.backends.cuda.layout.assign import recomputed_tiles
 from tilewright.backends.cuda.layout.exchange import flipped_bit
 from tilewright.backends.cuda.memory import atomics
@@ -16,6 +15,7 @@ from tilewright.backends.cuda.memory.access import Accesses
 from tilewright.backends.cuda.memory.coalescing import uncoalesced
 from tilewright.backends.cuda.remarks import Cost, Refusal, Remarks, counted, dimensions, is_hidden, listed
 from tilewright.backends.cuda.schedule.choices import Choices
+from tilewright.backends.cuda.schedule.early_start import why_not_early
 from tilewright.backends.cuda.schedule.prefetch import loads_behind
 from tilewright.backends.cuda.schedule.transport import TileRead, Transport, fills_swizzle
 from tilewright.backends.cuda.setting import Setting
@@ -167,10 +167,18 @@ def describe_schedule(kernel: ScheduledProgram, setting: Setting, remarks: Remar
         remarks.note(None, f"each piece's tiles are spread over a cluster of {kernel.scheduler.spread} blocks")
     if kernel.has_producer:
         remarks.note(None, f"a producer of {counted(kernel.copying_threads, 'thread')} makes the copies")
-    if starts_early(kernel):
-        remarks.note(None, "the launch starts while the one before it ends, and waits before it touches memory")
-    elif kernel.has_producer and kernel.has_async_proxy:
-        remarks.note(None, "the launch waits for the one before it to end: a pipelined loop has a load by threads")
+    _describe_start(kernel.program, setting, remarks, has_producer=kernel.has_producer)
+    for name, read in {read.root.name: read for read in kernel.early_reads}.items():
+        remarks.note(read, f"in a graph that has not written `{name}`, its first tiles are read before that wait")
+
+
+def _describe_start(program: Program, setting: Setting, remarks: Remarks, *, has_producer: bool = False) -> None:
+    if refusal := why_not_early(program, setting.target):
+        if setting.target.tma:
+            remarks.note(None, f"the launch waits for the one before it to end: {refusal.reason}")
+        return
+    where = "" if has_producer else "in a graph, "
+    remarks.note(None, f"{where}the launch starts while the one before it ends, and waits before it touches memory")
 
 
 def describe_thread_kernel(program: Program, cheapened: Cheapened, setting: Setting, remarks: Remarks) -> None:
@@ -197,6 +205,7 @@ def describe_thread_kernel(program: Program, cheapened: Cheapened, setting: Sett
         text = f"memory's latency, since each trip of a `while` waits for `{waited_for.root.name}`"
         remarks.limit(waited_for, Cost.PERCENTS, text)
     _describe_common(program.body, setting, remarks, is_tiled=False)
+    _describe_start(program, setting, remarks)
 
 
 def largest_tile(kernel: ScheduledProgram) -> str:

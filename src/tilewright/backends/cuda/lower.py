@@ -23,6 +23,7 @@ from tilewright.backends.cuda.schedule.barriers import insert_barriers
 from tilewright.backends.cuda.schedule.choices import choose
 from tilewright.backends.cuda.schedule.early_loads import start_loads_early
 from tilewright.backends.cuda.schedule.early_products import start_products_early
+from tilewright.backends.cuda.schedule.early_start import choose_early_reads
 from tilewright.backends.cuda.schedule.multistage import insert_multistage
 from tilewright.backends.cuda.schedule.partial_sums import separate_partial_sums
 from tilewright.backends.cuda.schedule.ping_pong import insert_ping_pong
@@ -174,6 +175,8 @@ def _schedule(
         return _schedule(program, setting, observe, no_room._replace(three_warpgroups=True))
     if kernel.threads < WARP and (kernel.scratch or kernel.program.body.find(Barrier)):
         return _schedule(program, setting, observe, no_room._replace(part_of_a_warp=True))
+    choose_early_reads(kernel, setting.target)
+    observe("early_start", kernel)
     verify(kernel.program, Level.SCHEDULED)
     return kernel, remarks
 

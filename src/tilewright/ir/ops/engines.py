@@ -124,9 +124,14 @@ class ClusterWait(Synchronization):
     """Waits for every `cluster_arrive`, as a thread must before it touches another block."""
 
 
-@operation("await_earlier_launch", Level.THREAD, Effect.SYNCHRONIZES)
+@operation("await_earlier_launch", _ALSO_SCHEDULED, Effect.SYNCHRONIZES)
 class AwaitEarlierLaunch(Synchronization):
-    """Waits for the stream's earlier work, and lets the next launch start."""
+    """Waits for the stream's earlier work."""
+
+
+@operation("start_next_launch", Level.THREAD, Effect.SYNCHRONIZES)
+class StartNextLaunch(Synchronization):
+    """Lets the next launch start, if that one waits for this one itself, once every block has come here."""
 
 
 @operation("ping_pong_wait", Level.THREAD, Effect.SYNCHRONIZES)

@@ -20,6 +20,7 @@ from tilewright.ir.ops.engines import (
     PingPongSignal,
     PingPongWait,
     ProxyFence,
+    StartNextLaunch,
 )
 from tilewright.ir.ops.groups import Sync, Vote
 from tilewright.ir.ops.threads import Barrier, BarrierAny
@@ -83,6 +84,9 @@ class Barriers(WarpCore):
         self._arrive(self._ping_pong_barrier(op.warpgroup, active))
 
     def on_await_earlier_launch(self, op: AwaitEarlierLaunch, active: Mask) -> None:
+        self.is_early = False
+
+    def on_start_next_launch(self, op: StartNextLaunch, active: Mask) -> None:
         """Simulated launches never overlap."""
 
     def on_proxy_fence(self, op: ProxyFence, active: Mask) -> None:

@@ -17,6 +17,8 @@ from tilewright.simulator.errors import MachineError
 from tilewright.simulator.machine.races import GlobalShadow, SharedShadow
 from tilewright.simulator.machine.workspace import Workspace
 
+EARLY_BLOCKS = 1  # that read their early inputs before they wait, so that a launch takes both paths
+
 
 @dataclass
 class Launch:
@@ -40,6 +42,8 @@ class Launch:
         self.tensors = self.tensors | tables | {WORKSPACE: self.workspace.words}
 
     def argument(self, which: Argument) -> Any:
+        if which.kind == "early":
+            return EARLY_BLOCKS
         return getattr(self.dealing, which.name) if which.kind == "split" else self.given(which)
 
 

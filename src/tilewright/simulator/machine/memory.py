@@ -173,7 +173,7 @@ class Memory(WarpCore):
 
     def locate_global(self, root: Root, places: np.ndarray, firsts: np.ndarray, width: int) -> Located:
         """Check an access to a tensor, whose vectors of `width` start at `firsts`."""
-        tensor = self.launch.tensors[root.name]
+        tensor = self.tensor(root.name)
         memory, origin = memory_span(tensor)
         index = origin + places
         if ((index < 0) | (index >= len(memory))).any():

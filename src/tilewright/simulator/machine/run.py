@@ -26,6 +26,8 @@ class Warp(Barriers, Copies, TensorCores, Tma):
     def run(self) -> Iterator[None]:
         yield from super().run()
         self.block.running_warps -= 1
+        if self.is_early and self.number == 0:
+            raise MachineError("a block ended before the launch before it, so the next launch could overtake that one")
         if self.pending_stores:
             raise MachineError("a warp ended while the copy engine was still reading its shared memory")
         if self.unlanded:

@@ -100,7 +100,7 @@ class Tma(Memory):
     def _box(self, op: TmaLoad | TmaStore, active: Mask) -> _Box:
         lowered = self.launch.lowered
         tensor_map = lowered.maps[op.map]
-        tensor = self.launch.tensors[tensor_map.root].transpose(tensor_map.axes[::-1])
+        tensor = self.tensor(tensor_map.root).transpose(tensor_map.axes[::-1])
         dtype = lowered.program.roots[tensor_map.root].dtype
         start = self.scalar(op.address, active)
         origin = np.array([self.scalar(coordinate, active) for coordinate in reversed(op.coordinates)])

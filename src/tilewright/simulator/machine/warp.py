@@ -26,7 +26,7 @@ from tilewright.simulator.collectives import Collectives
 from tilewright.simulator.control_flow import ControlFlowGraph
 from tilewright.simulator.errors import MachineError
 from tilewright.simulator.interpreter import Mask
-from tilewright.simulator.machine.hardware import Block
+from tilewright.simulator.machine.hardware import EARLY_BLOCKS, Block
 from tilewright.simulator.machine.races import Clock
 
 LANES = np.arange(WARP)
@@ -42,7 +42,14 @@ class WarpCore(Collectives):
         self.number = number
         self.threads = number * WARP + LANES
         self.clock = Clock(block.rank * block.warps + number, block.cluster_warps)
+        self.is_early = self.launch.lowered.starts_early  # until it has waited for the launch before
         super().__init__(graph, self.launch.argument, self.threads < self.launch.lowered.threads, WARP)
+
+    def tensor(self, name: str) -> np.ndarray:
+        """Return one that is about to be read or written."""
+        if self.is_early and not (name in self.launch.lowered.early_inputs and self.block.number < EARLY_BLOCKS):
+            raise MachineError(f"`{name}` is touched while the launch before may still be running")
+        return self.launch.tensors[name]
 
     def per_lane(self, value: Value) -> np.ndarray:
         """Return a value with an entry for every lane."""

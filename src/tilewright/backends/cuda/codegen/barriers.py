@@ -17,6 +17,7 @@ from tilewright.ir.ops.engines import (
     PingPongSignal,
     PingPongWait,
     ProxyFence,
+    StartNextLaunch,
 )
 from tilewright.ir.ops.threads import Barrier, BarrierAny
 from tilewright.ir.threads import WARP, WARPGROUP
@@ -70,7 +71,10 @@ class Barriers(OpPrinter):
         self.out.asm(f"fence.proxy.async.{space};")
 
     def on_await_earlier_launch(self, op: AwaitEarlierLaunch) -> None:
-        self.out.asm("griddepcontrol.wait; griddepcontrol.launch_dependents;")
+        self.out.asm("griddepcontrol.wait;")
+
+    def on_start_next_launch(self, op: StartNextLaunch) -> None:
+        self.out.asm("griddepcontrol.launch_dependents;")
 
     def on_mbarrier_init(self, op: MbarrierInit) -> None:
         self.out.asm(f"mbarrier.init.shared::cta.b64 [%0], {op.count};", inputs=self.shared_addresses(op.address))

@@ -101,12 +101,18 @@ class Grid:
         """Each block starts with the piece of its own number, and the rest go to whoever asks first."""
         return self.emit.add(self.blocks, self._draw())
 
-    def for_each_piece(self, body: Callable[[Place], None], following: Callable[[], Value] | None = None) -> None:
-        """`following` gives the next piece on demand."""
+    def _first_item(self) -> Value:
         emit, count = self.emit, self.scheduler.pieces_per_block
         first = emit.mul(self.block, count)
-        if count > 1:
-            first = emit.add(first, emit.cast(emit.group, first.dtype))
+        return emit.add(first, emit.cast(emit.group, first.dtype)) if count > 1 else first
+
+    def for_first_piece(self, body: Callable[[Place], None]) -> None:
+        first = self._first_item()
+        self.emit.branch(self.emit.lt(first, self.total), lambda: body(self._locate(first)))
+
+    def for_each_piece(self, body: Callable[[Place], None], following: Callable[[], Value] | None = None) -> None:
+        """`following` gives the next piece on demand."""
+        emit, count, first = self.emit, self.scheduler.pieces_per_block, self._first_item()
 
         def run_and_advance(number: Value) -> tuple[Value, list[Value]]:
             body(self._locate(number))

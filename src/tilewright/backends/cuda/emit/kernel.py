@@ -2,21 +2,31 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
 
+from tilewright.backends.cuda.emit.first_lap import AfterTheWait, BeforeTheWait
 from tilewright.backends.cuda.emit.grid import Grid
 from tilewright.backends.cuda.emit.parts import slot_bytes
 from tilewright.backends.cuda.emit.rings import initialise_barriers
 from tilewright.backends.cuda.emit.tiles import TileEmitter
+from tilewright.backends.cuda.emit.waiting import reads_early, start_next_if_in_graph, wait_if
 from tilewright.backends.cuda.memory.access import Accesses
 from tilewright.backends.cuda.memory.tma import Tma
+from tilewright.backends.cuda.schedule.early_start import why_not_early
 from tilewright.backends.cuda.setting import Setting
 from tilewright.backends.cuda.thread_builder import ThreadBuilder
-from tilewright.ir.ops.control import AnyLoop
+from tilewright.ir.core import Value
 from tilewright.ir.ops.copies import CpAsyncCommit, CpAsyncWait
-from tilewright.ir.ops.engines import AwaitEarlierLaunch, ClusterArrive, ClusterWait, MbarrierInit, SetRegisters
-from tilewright.ir.ops.memory import Gather, Load
-from tilewright.ir.ops.scheduled import Role, WaitFull
+from tilewright.ir.ops.engines import (
+    AwaitEarlierLaunch,
+    ClusterArrive,
+    ClusterWait,
+    MbarrierInit,
+    SetRegisters,
+    StartNextLaunch,
+)
+from tilewright.ir.ops.scheduled import Role
 from tilewright.ir.scheduled import ScheduledProgram
 from tilewright.ir.threads import WARP, WARPGROUP, ThreadProgram
 
@@ -33,31 +43,42 @@ def emit_tile_kernel(kernel: ScheduledProgram, setting: Setting) -> ThreadProgra
         kernel.copying_threads,
         kernel.register_split,
     )
+    starts_early = why_not_early(kernel.program, setting.target) is None
+    start_next_if_in_graph(emit, setting.target)
+    if starts_early and not kernel.has_producer:
+        wait_if(emit, emit.not_(reads_early(emit)) if kernel.early_reads else emit.true())
     if kernel.block_number:
         grid.number_in_order(emit.const(kernel.allocation.starts[kernel.block_number]), emit.barrier)
 
-    def produce(role: Role) -> None:
+    def in_copying_threads(build: Callable[[], None]) -> None:
         numbering = emit.thread
         if kernel.idle_threads:
             emit.thread = emit.and_(emit.hardware_thread, WARPGROUP - 1)
-        if split:
-            emit.insert(SetRegisters(split.producer, grow=False))
         takes_part = (
             emit.lt(emit.hardware_thread, kernel.computing_threads + copying) if copying < WARPGROUP else emit.true()
         )
+        emit.branch(takes_part, build)
+        emit.thread = numbering
+
+    def copy_first_lap(role: Role, ahead: Value) -> None:
+        in_copying_threads(lambda: BeforeTheWait(kernel, accesses, grid, tma, ahead).run_lap(role.body.ops[:-1]))
+
+    def produce(role: Role, ahead: Value | None) -> None:
+        if split:
+            emit.insert(SetRegisters(split.producer, grow=False))
 
         def fill_rings() -> None:
-            emitter = TileEmitter(kernel, accesses, grid, tma, produces=True)
+            common = kernel, accesses, grid, tma
+            emitter = AfterTheWait(*common, ahead) if ahead else TileEmitter(*common, produces=True)
             emitter.run(role.body.ops[:-1])
             for state in emitter.states.values():
                 if state.ring.multicast:  # a block must outlive its partners' arrivals
                     emit.branch(emit.eq(emit.thread, 0) if copying > 1 else emit.true(), state.wait_until_drained)
 
-        emit.branch(takes_part, fill_rings)
+        in_copying_threads(fill_rings)
         if copying > 1:  # a thread must outlive its copies
             emit.insert(CpAsyncCommit())
             emit.insert(CpAsyncWait(pending=0))
-        emit.thread = numbering
 
     def consume(role: Role) -> None:
         if split:
@@ -72,12 +93,14 @@ def emit_tile_kernel(kernel: ScheduledProgram, setting: Setting) -> ThreadProgra
             emit.insert(ClusterWait())
         else:
             emit.barrier(threads)
+        producer, consumer = body.find(Role)
+        produces = emit.le(kernel.computing_threads // WARP, emit.warp)
+        if ahead := emit.variable(emit.const(0)) if kernel.early_reads else None:
+            emit.branch(emit.and_(produces, reads_early(emit)), lambda: copy_first_lap(producer, ahead))
         if kernel.has_async_proxy:
             emit.insert(AwaitEarlierLaunch())
-        producer, consumer = body.find(Role)
-        emit.branch(
-            emit.le(kernel.computing_threads // WARP, emit.warp), lambda: produce(producer), lambda: consume(consumer)
-        )
+            emit.insert(StartNextLaunch())  # on a stream too
+        emit.branch(produces, lambda: produce(producer, ahead), lambda: consume(consumer))
     else:
         if scheduler.spread > 1:
             emit.branch(emit.eq(emit.hardware_thread, 0), lambda: _initialise_counters(emit, kernel))
@@ -92,7 +115,9 @@ def emit_tile_kernel(kernel: ScheduledProgram, setting: Setting) -> ThreadProgra
         tma.maps,
         cluster=scheduler.cluster_size,
         blocks_per_piece=scheduler.spread,
-        starts_early=starts_early(kernel),
+        starts_early=starts_early,
+        early_inputs=tuple(dict.fromkeys(read.root.name for read in kernel.early_reads)),
+        has_producer=kernel.has_producer,
         converts_float8=setting.target.float8_mma,
         slot_bytes=slot_bytes(kernel),
     )
@@ -101,12 +126,3 @@ def emit_tile_kernel(kernel: ScheduledProgram, setting: Setting) -> ThreadProgra
 def _initialise_counters(emit: ThreadBuilder, kernel: ScheduledProgram) -> None:
     for address in kernel.allocation.counters.values():
         emit.insert(MbarrierInit(emit.const(address), 1))
-
-
-def starts_early(kernel: ScheduledProgram) -> bool:
-    """It saves microseconds once, but rules out read-only loads, which ptxas can move among a pipeline's products."""
-    for loop in kernel.program.body.find(AnyLoop):
-        reads = (op for op in loop.walk() if isinstance(op, Load | Gather))
-        if loop.body.find(WaitFull) and any(op.result.shape and not op.root.writable for op in reads):
-            return False
-    return kernel.has_producer and kernel.has_async_proxy

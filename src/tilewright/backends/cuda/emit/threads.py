@@ -7,9 +7,11 @@ from dataclasses import replace
 
 from tilewright.backends.cuda.emit.faults import Reporter
 from tilewright.backends.cuda.emit.grid import Grid, Place
+from tilewright.backends.cuda.emit.waiting import start_next_if_in_graph
 from tilewright.backends.cuda.memory.access import Accesses
 from tilewright.backends.cuda.memory.arrays import SharedArrays, array_bytes
 from tilewright.backends.cuda.memory.elements import Elements
+from tilewright.backends.cuda.schedule.early_start import why_not_early
 from tilewright.backends.cuda.setting import Setting
 from tilewright.backends.cuda.target import VECTOR_BYTES
 from tilewright.backends.cuda.thread_builder import Held, ThreadBuilder
@@ -17,6 +19,7 @@ from tilewright.dtypes import bool_, int64, uint32
 from tilewright.ir.core import AnyOp, Op, Value
 from tilewright.ir.layout import Layout
 from tilewright.ir.ops.control import Loop
+from tilewright.ir.ops.engines import AwaitEarlierLaunch
 from tilewright.ir.ops.faults import TRIPS_BETWEEN_POLLS, Check, Faulted, Print, Require
 from tilewright.ir.ops.groups import Sync, ThreadRank, Vote
 from tilewright.ir.ops.memory import Allocate, Atomic, Read, Write
@@ -35,6 +38,10 @@ def emit_thread_kernel(program: Program, setting: Setting) -> ThreadProgram:
     thread = ThreadEmitter(emit, program, setting, arrays)
     grid = Grid(emit, TileScheduler(program.rank, setting.huge_grid, persistent=setting.huge_grid))
     nbytes = arrays.nbytes
+    starts_early = why_not_early(program, setting.target) is None
+    start_next_if_in_graph(emit, setting.target)
+    if starts_early:
+        emit.insert(AwaitEarlierLaunch())
     if program.ordered:
         grid.number_in_order(emit.const(nbytes), thread.barrier)
         nbytes += VECTOR_BYTES
@@ -46,6 +53,7 @@ def emit_thread_kernel(program: Program, setting: Setting) -> ThreadProgram:
         nbytes,
         resident=setting.huge_grid,
         notes=arrays.notes,
+        starts_early=starts_early,
         converts_float8=setting.target.float8_mma,
     )
 

@@ -10,6 +10,7 @@ from tilewright.backends.cuda.emit.faults import Reporter
 from tilewright.backends.cuda.emit.grid import Grid, Place
 from tilewright.backends.cuda.emit.parts import PartCombiner
 from tilewright.backends.cuda.emit.rings import PipelineState, stage_address
+from tilewright.backends.cuda.emit.waiting import reads_early, wait_if
 from tilewright.backends.cuda.layout import exchange
 from tilewright.backends.cuda.layout.reductions import Combiner
 from tilewright.backends.cuda.memory.access import Accesses
@@ -28,6 +29,7 @@ from tilewright.ir.layout import Layout, axis_bits
 from tilewright.ir.ops import scheduled
 from tilewright.ir.ops.control import Control, Exit
 from tilewright.ir.ops.engines import (
+    AwaitEarlierLaunch,
     ClusterBarrier,
     MbarrierExpect,
     MbarrierWait,
@@ -95,6 +97,10 @@ class TileEmitter:
 
     def on_barrier(self, op: Barrier) -> None:
         self.emit.insert(ClusterBarrier() if op.threads > self.kernel.threads else Barrier(op.threads))
+
+    def on_await_earlier_launch(self, op: AwaitEarlierLaunch) -> None:
+        """Any other block has waited already."""
+        wait_if(self.emit, reads_early(self.emit))
 
     # Control.
 
