@@ -135,7 +135,7 @@ def _least_of_top_k(row: Any, own_top: Any, k: Any, length: int) -> Any:
 def _arrival(weight: Any, seed: Any, counter: Any) -> Any:
     """An exponential time. Of several, each is the first with a chance in proportion to its weight."""
     chance = (tw.random.bits(seed, ~counter).astype(tw.float32) + 0.5) * 2.0**-32  # `tw.randn` counts up from 0
-    return -tw.log1p(-min(chance, 1 - 2.0**-24)) / weight
+    return -tw.log1p(-tw.minimum(chance, 1 - 2.0**-24)) / weight
 
 
 def _earlier(a: Any, b: Any) -> Any:
@@ -193,7 +193,7 @@ def _draw(
             total = tw.coop.reduce(block, own_weight, "sum")
             if total < enough:
                 break
-            enough = max(enough, tw.float32(p * tw.float64(total)), 1)  # the first class is always kept
+            enough = tw.maximum(enough, tw.maximum(tw.float32(p * tw.float64(total)), 1))  # the first is always kept
         token = _race(row, own_weight, weight_left, seed, counter, LENGTH)
         if not HAS_TOP_P:
             break
