@@ -91,10 +91,15 @@ class Region:
 
     def walk(self) -> Iterator[Op]:
         """Every operation at any depth, in program order."""
-        for op in self.ops:
-            yield op
-            for region in op.regions:
-                yield from region.walk()
+        pending: list[Iterator[Op]] = [iter(self.ops)]  # recursion would pass each through a generator for each level
+        while pending:
+            for op in pending[-1]:
+                yield op
+                if regions := op.regions:
+                    pending.append(itertools.chain.from_iterable(region.ops for region in regions))
+                    break
+            else:
+                pending.pop()
 
     def find(self, kind: type[AnyOp]) -> list[AnyOp]:
         """The operations of one class at any depth, in program order."""
