@@ -177,7 +177,8 @@ class Variant:
         with compiling(lowered.program.location):
             source = print_cuda(lowered)
         architecture = self.setting.architecture or self.setting.target.architecture
-        return source, nvrtc.compile_source(source.with_every_line(), lowered.program.name, architecture)
+        # Our code uses no textures and no runtime, so NVRTC need not read their declarations.
+        return source, nvrtc.compile_source(source.with_every_line(), lowered.program.name, architecture, "--minimal")
 
 
 def block_shape(lowered: ThreadProgram) -> BlockShape:
