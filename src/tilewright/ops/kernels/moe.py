@@ -58,17 +58,21 @@ def _tiles_of(matrix: tw.In, c: tw.Out, depth: int) -> Callable[[Any], Any]:
     return lambda step: matrix.load((step * depth, c.offset[1]), (depth, c.shape[1]))
 
 
+def _expert_and_steps(c: tw.Out, owners: tw.In, a: tw.In, depth: int) -> tuple[Any, Any]:
+    """A spare tile takes no steps. It still stores its zeros, so that a fresh result needs no fill."""
+    owner = owners[c.index[0]]
+    return max(owner - 1, 0), tw.cdiv(a.shape[1], depth) if owner > 0 else 0
+
+
 @tw.kernel
 def _activate(
     h: tw.Out, owners: tw.In, x: tw.In, gate: tw.In, up: tw.In, choices: tw.In, CHOSEN: tw.Const, BK: tw.Const
 ) -> None:
-    expert = owners[h.index[0]] - 1
-    if expert < 0:
-        return
+    expert, steps = _expert_and_steps(h, owners, x, BK)
     choice = choices.load(h.offset[0], h.shape[0])[:, None] - 1
     tokens, gates, ups = choice // CHOSEN, _tiles_of(gate[expert], h, BK), _tiles_of(up[expert], h, BK)
     g, u = tw.zeros(h.shape), tw.zeros(h.shape)
-    for step in range(tw.cdiv(x.shape[1], BK)):
+    for step in range(steps):
         columns = step * BK + tw.arange(BK)
         rows = x.gather((tokens, columns), mask=(choice >= 0) & (columns < x.shape[1]))
         g += rows @ gates(step)
@@ -78,15 +82,13 @@ def _activate(
 
 @tw.kernel
 def _project(c: tw.Out, owners: tw.In, a: tw.In, b: tw.In, BK: tw.Const) -> None:
-    expert = owners[c.index[0]] - 1
-    if expert < 0:
-        return
+    expert, steps = _expert_and_steps(c, owners, a, BK)
     factors = _tiles_of(b[expert], c, BK)
 
     def product(step: Any) -> Any:
         return a.load((c.offset[0], step * BK), (c.shape[0], BK)) @ factors(step)
 
-    c.store(mainloop(product, tw.cdiv(a.shape[1], BK), c.shape, wide(a.dtype), choose_chunk(a.dtype)))
+    c.store(mainloop(product, steps, c.shape, wide(a.dtype), choose_chunk(a.dtype)))
 
 
 @tw.kernel
