@@ -62,7 +62,7 @@ class Checkpoint(Files):
         """Once the model is loaded, says what in the files has no effect."""
         for key, neutral in _NEUTRAL.items():
             if self._generation.given.get(key) not in (None, neutral):
-                yield f"`{key}` in {self._generation.file} is not applied: the likeliest token is always chosen"
+                yield f"`{key}` in {self._generation.file} is not applied"
         if unused := self._weights.unused():
             more = f" and {len(unused) - 1} more" if unused[1:] else ""
             yield f"config.json has no place for the weight {unused[0]}{more}"
