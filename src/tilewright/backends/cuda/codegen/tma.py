@@ -19,7 +19,8 @@ class Tma(OpPrinter):
             instruction += ".multicast::cluster"
             operands += f", %{len(inputs)}"
             inputs.append(f'"h"((u16){self.out.scalar(op.receivers)})')
-        self.out.asm(f"{instruction} {operands};", inputs=inputs)
+        # Only lane 0 comes here. Unless ptxas is told so, it puts a loop over the lanes round each copy.
+        self.out.asm(f"{{.reg .pred p; elect.sync _|p, 1; @p {instruction} {operands};}}", inputs=inputs)
 
     def on_tma_store(self, op: TmaStore) -> None:
         rank = len(op.coordinates)
