@@ -21,7 +21,7 @@ class Writer:
         self._name_count = 0
         self._scopes: list[dict[tuple[str, str], str]] = [{}]  # the variables that `define` made in each open block
         self._source_words: dict[tuple[str, ...], str] = {}  # the word that each group of elements was unpacked from
-        self._source_bytes: dict[str, tuple[str, int]] = {}  # and each float8's word, with its place there
+        self._source_bytes: dict[str, tuple[str, range]] = {}  # and each narrow float's word, with its bytes there
 
     def line(self, text: str) -> None:
         place = self.location
@@ -86,9 +86,10 @@ class Writer:
         """The one instruction that takes four bytes from two words, which ptxas does not find by itself."""
         sources = [self._source_bytes[element] for element in group if element in self._source_bytes]
         words = list(dict.fromkeys(word for word, _ in sources))
-        if len(sources) != 4 or len(words) > 2:
+        places = [4 * words.index(word) + place for word, own in sources for place in own]
+        if len(places) != 4 or len(words) > 2:
             return None
-        selector = sum((4 * words.index(word) + place) << 4 * i for i, (word, place) in enumerate(sources))
+        selector = sum(place << 4 * i for i, place in enumerate(places))
         return f"__byte_perm({words[0]}, {words[-1]}, {selector:#06x})"
 
     def unpack(self, words: Sequence[str], dtype: DType, count: int) -> list[str]:
@@ -100,8 +101,9 @@ class Writer:
             group = [self.define(ctype, from_bits(f"{word} >> {dtype.bits * i}", dtype)) for i in range(per_word)]
             if dtype is not bool_:  # a bool was normalised, so its word no longer stands for it
                 self._source_words[tuple(group)] = word
-            if dtype.is_float and dtype.size == 1:
-                self._source_bytes |= {element: (word, i) for i, element in enumerate(group)}
+            if dtype.is_float and dtype.size < 4:
+                for i, element in enumerate(group):
+                    self._source_bytes[element] = word, range(i * dtype.size, (i + 1) * dtype.size)
             elements += group
         return elements
 

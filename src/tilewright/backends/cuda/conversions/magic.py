@@ -87,6 +87,13 @@ def _as_pairs_with_top_bit(emit: ThreadBuilder, field: Field, dtype: DType) -> V
     return signed if rest.constant == 0 else emit.apply(f"add_{dtype}x2", signed, rest)
 
 
+def in_first_binade(emit: ThreadBuilder, integers: Value, offset: int, dtype: DType) -> Value:
+    """Pairs of `integers + offset`, which lie from 2**f to 2**(f + 1). Multiply-adds spare the integer unit."""
+    low, high = (emit.cast(emit.pick(integers, range(i, integers.size, 2)), uint32) for i in range(2))
+    rest = (_magic(dtype) + offset - (1 << FRACTION_BITS[dtype])) * _BOTH_HALVES
+    return emit.add(emit.mul(low, _BOTH_HALVES) if low is high else emit.add(low, emit.mul(high, 1 << 16)), rest)
+
+
 def constant_pair(emit: ThreadBuilder, number: float, dtype: DType) -> Value | None:
     bits = bits_of(number, dtype)
     return None if bits is None else emit.const(bits * _BOTH_HALVES, uint32)

@@ -96,9 +96,13 @@ class _Converter:
         words = magic.as_pairs(emit, field._replace(source=emit.pick(field.source, registers), offset=offset), dtype)
         if words is None:
             return None
-        subtrahends = emit.cast(emit.cast(emit.add(emit.cast(zeros, int32), moved), float32), dtype)
         chosen = [right.op.registers[i] for i in registers] if isinstance(right.op, Pick) else registers
-        return emit.apply(f"sub_{dtype}x2", words, magic.pack(emit, emit.pick(subtrahends, chosen)))
+        if self._ranges.of(zeros)[0] + moved >= 1 << magic.FRACTION_BITS[dtype]:
+            subtrahends = magic.in_first_binade(emit, emit.pick(zeros, chosen), moved, dtype)
+        else:
+            floats = emit.cast(emit.cast(emit.add(emit.cast(zeros, int32), moved), float32), dtype)
+            subtrahends = magic.pack(emit, emit.pick(floats, chosen))
+        return emit.apply(f"sub_{dtype}x2", words, subtrahends)
 
     def _paired_arithmetic(self, emit: ThreadBuilder, value: Value, dtype: DType) -> Value | None:
         """Compute a float32 sum, difference or product, of which only the rounding to `dtype` is wanted, in pairs."""
