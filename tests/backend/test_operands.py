@@ -214,7 +214,7 @@ def test_packed_weights_and_their_scales_are_fetched_ahead(every_target, piece):
     (x, xs), (scales, ss), c = whole_numbers(20, 192), whole_numbers(3, 72), tw.zeros((20, 72))
     nibbles = integers(192, 72, low=0, high=16, dtype=np.uint32)
     words = sum(nibbles[i::8] << 4 * i for i in range(8)).view(np.int32)
-    says = ["`w`, `x` and `scales` by TMA and cp.async", "through wgmma"]
+    says = ["`w`, `x` and `scales` by TMA, in", "through wgmma" if piece[0] > 32 else "through mma.sync"]
     launch_saying(unpacking, c.partition(piece), x, tw.tensor(words), scales, says=says)
     np.testing.assert_array_equal(c.numpy(), xs @ ((nibbles - 8.0) * ss.repeat(64, axis=0)))
 

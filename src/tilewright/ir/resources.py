@@ -85,6 +85,7 @@ class MmaChoice(NamedTuple):
     chained: bool = False  # a warp keeps whole rows, so that a result can be a later left operand where it lies
     from_threads: bool = False  # a `wgmma` whose operands both pass through registers, with nothing fetched ahead
     instruction: tuple[int, int, int] | None = None  # the M, N and K of one `mma.sync`
+    k_order: tuple[int, ...] | None = None  # the numbers of K's bits as `mma.sync` takes them, if not in turn
     parts: int = 1  # of a `wgmma` whose result would not fit in registers beside the sum that threads add it to
 
     @property

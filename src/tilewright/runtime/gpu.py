@@ -254,11 +254,12 @@ class CudaDevice(Device):
         api, function, rank = self.api, driver.encode_function(), len(recipe.box)
         element = recipe.added_as or f"UINT{8 * itemsize}"
         kind = int(getattr(api.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{element}"))
+        swizzle = f"{recipe.swizzle}B" if recipe.swizzle > 16 else "NONE"
         options = (
             struct.pack(f"<{rank}I", *recipe.box),
             struct.pack(f"<{rank}I", *[1] * rank),
             int(api.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE),
-            int(getattr(api.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{recipe.swizzle}B")),
+            int(getattr(api.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{swizzle}")),
             int(api.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B),
             int(api.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
         )

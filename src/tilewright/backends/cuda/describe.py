@@ -111,7 +111,7 @@ def _reuse(dot: Dot, looped: set[Op]) -> float:
 
 
 def _details(dot: Dot, mma: MmaChoice) -> list[str]:
-    details = []
+    details = ["with K in the order of the packed words"] if mma.k_order else []
     if mma.swapped:
         details.append("as its transpose, which suits the instruction's shapes and registers")
     if mma.promoted:

@@ -19,7 +19,7 @@ from tilewright.simulator.machine.hardware import BarrierState, Block
 from tilewright.simulator.machine.memory import Memory, memory_span
 
 _GLOBAL_ALIGNMENT = 16
-_SWIZZLE_ROWS = 8  # the pattern repeats after this many, and a box must start where it does
+_SHARED_ALIGNMENT = 128  # the swizzle follows from the address, so a box may start anywhere in its pattern
 
 
 class _Box(NamedTuple):
@@ -104,7 +104,7 @@ class Tma(Memory):
         dtype = lowered.program.roots[tensor_map.root].dtype
         start = self.scalar(op.address, active)
         origin = np.array([self.scalar(coordinate, active) for coordinate in reversed(op.coordinates)])
-        if origin[-1] * dtype.size % _GLOBAL_ALIGNMENT or start % (_SWIZZLE_ROWS * tensor_map.swizzle):
+        if origin[-1] * dtype.size % _GLOBAL_ALIGNMENT or start % _SHARED_ALIGNMENT:
             raise MachineError("a misaligned TMA copy")
         index = origin[:, None] + np.indices(tensor_map.box[::-1]).reshape(len(origin), -1)
         if isinstance(op, TmaStore) and (origin < 0).any():

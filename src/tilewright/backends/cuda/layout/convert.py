@@ -257,4 +257,6 @@ class _Converter:
         runs_along_other = shape[other] > 1 and axis_bits(shape)[other][0] in (*layout.registers[:1], layout.lanes[0])
         buffer = Buffer(operand.nbytes, alignment=SWIZZLE_REPEAT)
         inner = other if transposable and runs_along_other else k_axis
-        return self.builder.result(WriteShared(operand, buffer, inner), *operand.type)
+        key = operand, inner, self.builder.region if op.mma.k_order else op  # such products share a small operand
+        written = self.builder.recall(key) or self.builder.result(WriteShared(operand, buffer, inner), *operand.type)
+        return self.builder.remember(key, written)

@@ -57,6 +57,9 @@ class Sides(NamedTuple):
         *right_batch, right_k, right_n = axis_bits(op.right.shape)
         to_left = _pair([*batch, m], [*left_batch, left_m])
         to_right = _pair([*batch, n], [*right_batch, right_n])
+        if order := op.mma.k_order:
+            left_k, right_k = ([k[i] for i in order] for k in (left_k, right_k))
+            m, n = (m, _neighbours_first(n)) if op.mma.swapped else (_neighbours_first(m), n)
         dtype, instruction = op.mma.dtype, op.mma.instruction
         step_bits = log2(instruction[-1] if instruction else STEP_BYTES // dtype.size)
         batch_bits = [bit for axis in batch for bit in axis]
@@ -88,6 +91,11 @@ class Sides(NamedTuple):
             *steps,
         ]
         return Layout.of(registers, [k[word], k[word + 1], *rows.threads[2:]])
+
+
+def _neighbours_first(rows: list[int]) -> list[int]:
+    """An order of the engine's rows in which a thread has four neighbours, whose packed words it reads at once."""
+    return [*rows[2:5], *rows[:2], *rows[5:]] if len(rows) >= 5 else rows
 
 
 def _pair(axes: list[list[int]], others: list[list[int]]) -> dict[int, int]:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterator, Sequence
 
 from tilewright.backends.cuda.memory.shared import read_part
 from tilewright.backends.cuda.mma.fragments import Sides, Staged, padded
@@ -36,12 +37,13 @@ def multiply(emit: ThreadBuilder, op: Product, left: Held | Staged, right: Stage
     if negates_total:
         total = emit.apply("neg", total)
     total = emit.renamed(Held(total, layout), [*own_bits, *outer])
+    rights = _right_fragments(emit, right, _right_fragment(sides, layout), right_steps)
     for step in range(sides.steps):
         if isinstance(left, Held):
             a = emit.split(emit.renamed(left, sides.left_fragment(layout, whole=True).registers), steps)[step]
         else:
             a = read_part(emit, left.tile, sides.left_fragment(layout), left_steps, emit.const(step))
-        b = read_part(emit, right.tile, _right_fragment(sides, layout), right_steps, emit.const(step))
+        b = next(rights)
         if lacks_lower_rows:
             a = emit.join([word for word in emit.split(a, a.size >> sides.word_bits) for _ in range(2)])
         if negates_left:
@@ -54,6 +56,14 @@ def multiply(emit: ThreadBuilder, op: Product, left: Held | Staged, right: Stage
             total = emit.result(Mma(a, b, total, fragments, instruction), *total.type)
     total = emit.pick(total, span(1 << i for i, bit in enumerate([*own_bits, *outer]) if bit))
     return emit.sub(0, total) if negates_total else total  # unlike a negation, this leaves an exact zero positive
+
+
+def _right_fragments(emit: ThreadBuilder, right: Staged, fragment: Layout, steps: Sequence[int]) -> Iterator[Value]:
+    """That of each step in turn. Steps whose elements share vectors are read together."""
+    together = list(itertools.takewhile(right.tile.contiguous_bits.__contains__, steps))
+    layout, rest = Layout.of([*fragment.registers, *together], fragment.threads), steps[len(together) :]
+    for number in range(1 << len(rest)):
+        yield from emit.split(read_part(emit, right.tile, layout, rest, emit.const(number)), 1 << len(together))
 
 
 def _right_fragment(sides: Sides, result: Layout) -> Layout:

@@ -122,7 +122,9 @@ def choose(program: Program, setting: Setting, no_room: NoRoom) -> Choices:
             mma[dot] = mma[dot]._replace(parts=2)
     compact_stages(prefetch, mma, threads)
     reporting = choose_reporting(program, prefetch.batch_of, prefetch.has_producer)
-    moves_registers = prefetch.has_producer and setting.target.setmaxnreg
+    # Products that mostly unpack need few registers, and gain more from other blocks, which all of them would keep out.
+    only_unpacks = all(choice.k_order for choice in mma.values()) and result_bytes(mma) <= _SMALL_RESULTS
+    moves_registers = prefetch.has_producer and setting.target.setmaxnreg and not only_unpacks
     return Choices(prefetch, reporting, mma, slower_engines, threads, pieces, idle, spread, moves_registers)
 
 

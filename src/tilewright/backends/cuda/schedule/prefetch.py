@@ -10,6 +10,7 @@ from typing import NamedTuple
 from tilewright.backends.cuda.memory.access import Accesses
 from tilewright.backends.cuda.memory.shared import swizzled
 from tilewright.backends.cuda.mma.choice import Source
+from tilewright.backends.cuda.mma.unpacking import order_of_k
 from tilewright.backends.cuda.remarks import Refusal
 from tilewright.backends.cuda.schedule.repeatable import why_not_in_producer, why_not_repeatable, why_not_trips_ahead
 from tilewright.backends.cuda.schedule.rings import Batch, rings_for_each_loop, rings_for_producer
@@ -22,6 +23,7 @@ from tilewright.backends.cuda.schedule.transport import (
     has_long_rows,
     is_small,
     shifted_transport,
+    small_tile_by_tma,
 )
 from tilewright.backends.cuda.setting import Setting
 from tilewright.dtypes import float32, float64
@@ -189,9 +191,9 @@ def _contiguous_axis(matrix: Value, inner: int) -> int | None:
 
 
 def _reads_any_arrangement(dot: Op, read: TileRead) -> bool:
-    """Whether threads load the product's operands themselves, with plain loads, as they do for exact floats."""
-    is_exact = isinstance(dot, Dot) and dot.left.dtype in (float32, float64) and not dot.sizes
-    return is_exact and isinstance(read, Load) and not read.sizes
+    """Whether threads load the product's operands themselves, as for exact floats and beside packed weights."""
+    by_threads = isinstance(dot, Dot) and not dot.sizes and (dot.left.dtype in (float32, float64) or order_of_k(dot))
+    return bool(by_threads) and isinstance(read, Load) and not read.sizes
 
 
 class _Uses(NamedTuple):
@@ -237,6 +239,8 @@ class _Chooser:
     def choose(self) -> Prefetch:
         self._scan(self.program.body, ())
         self.chosen.has_producer = bool(self.batches) and self.with_producer
+        if self.chosen.has_producer:
+            self._leave_all_to_tma()
         form = rings_for_producer if self.chosen.has_producer else rings_for_each_loop
         self.chosen.ring_of = form(self.program.body, self.batches)
         self.chosen.batch_of = {read: batch for batch in self.chosen.ring_of for read in batch.loads}
@@ -245,6 +249,13 @@ class _Chooser:
             ring.threads_copy |= transport.by_threads
             ring.threads_store |= transport.by_registers or transport.stores_fill
         return self.chosen
+
+    def _leave_all_to_tma(self) -> None:
+        """If it can take the small tiles too. The producer is then one thread, whose trips are far shorter."""
+        by_threads = {read: each.access for read, each in self.chosen.transports.items() if each.by_threads}
+        found = {read: small_tile_by_tma(read, access, self.setting) for read, access in by_threads.items()}
+        if all(found.values()):
+            self.chosen.transports |= {read: transport for read, transport in found.items() if transport}
 
     def _scan(self, region: Region, loops: tuple[AnyLoop, ...]) -> None:
         for at, op in enumerate(region.ops):

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from tilewright.backends.cuda.memory.access import LINE_BYTES, Access, Accesses
 from tilewright.backends.cuda.memory.allocate import aligned
-from tilewright.backends.cuda.memory.shared import swizzle_bytes
+from tilewright.backends.cuda.memory.shared import BANK_ROW_BYTES, swizzle_bytes
 from tilewright.backends.cuda.memory.staging import Staging, has_misaligned_rows, plan_staging
 from tilewright.backends.cuda.remarks import Refusal
 from tilewright.backends.cuda.setting import Setting
@@ -22,6 +22,7 @@ from tilewright.ir.scheduled import SWIZZLE_REPEAT
 _MIN_COPY_BYTES = 4
 _MAX_COPIES = 4096  # of one tile; with more, the copying threads' addresses spill
 _SMALL_TILE = 256  # elements
+_MOST_SMALL_BOXES = 4
 _MIN_ROW_BYTES, _MIN_ROWS = 32, 8  # of the narrowest swizzle
 
 TileRead = Load | Gather
@@ -80,6 +81,16 @@ def choose_transport(read: TileRead, accesses: Accesses, setting: Setting, has_p
         too_narrow = Refusal(f"its elements lie apart, and cp.async takes {_MIN_COPY_BYTES} bytes or more")
         return Transport(_singly(access), False, by_threads, too_narrow)
     return Transport(_singly(access), False, by_threads, stores_fill=not _fills_with_zero(read))
+
+
+def small_tile_by_tma(read: TileRead, access: Access, setting: Setting) -> Transport | None:
+    """For a few short rows, as of scales. Each box is an instruction, so that pays only if no thread then copies."""
+    if not isinstance(read, Load) or read.sizes or sliced_axes(read.window) or access.inner is None:
+        return None
+    row_bytes = access.root.dtype.size << len(access.inner_bits)
+    if not VECTOR_BYTES <= row_bytes <= _MOST_SMALL_BOXES * BANK_ROW_BYTES:
+        return None
+    return None if _why_not_tma(read, access, setting, True, may_be_small=True) else Transport(access, True, None)
 
 
 def shifted_transport(read: TileRead, accesses: Accesses) -> Transport | None:
@@ -172,7 +183,9 @@ def sliced_axes(window: View) -> list[int]:
     return [i for i, axis in enumerate(window.axes) if not is_whole(axis, window.extents[i].op)]
 
 
-def _why_not_tma(read: TileRead, access: Access, setting: Setting, has_producer: bool) -> Refusal | None:
+def _why_not_tma(
+    read: TileRead, access: Access, setting: Setting, has_producer: bool, *, may_be_small: bool = False
+) -> Refusal | None:
     target, window = setting.target, read.window
     if not target.tma:
         return Refusal(f"{target.name} has no TMA")
@@ -192,7 +205,7 @@ def _why_not_tma(read: TileRead, access: Access, setting: Setting, has_producer:
         return Refusal("TMA cannot follow a step or an added axis")
     if access.width * read.result.dtype.size < VECTOR_BYTES:
         return Refusal("its offset is not known to be a multiple of 16 bytes")
-    if not fills_swizzle(access):
+    if not may_be_small and not fills_swizzle(access):
         return Refusal(f"TMA needs {_MIN_ROWS} rows of {_MIN_ROW_BYTES} bytes")
     row_major = [bit for axis in reversed(axis_bits(access.shape)) for bit in axis]
     if without(access.order, access.inner_bits) != without(row_major, access.inner_bits):
