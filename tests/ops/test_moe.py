@@ -11,10 +11,10 @@ F = torch.nn.functional
 
 def plain(x, gate, up, down, experts, weights):
     rows, y = x.flatten(0, -2), 0 * x.flatten(0, -2)
-    for e in range(len(gate)):
+    for e, (own_gate, own_up, own_down) in enumerate(zip(gate, up, down, strict=True)):
         tokens, places = torch.where(experts.flatten(0, -2) == e)
-        h = F.silu(rows[tokens] @ gate[e]) * (rows[tokens] @ up[e])
-        y = y.index_add(0, tokens, (weights.flatten(0, -2)[tokens, places, None] * (h @ down[e])).to(y.dtype))
+        h = F.silu(rows[tokens] @ own_gate) * (rows[tokens] @ own_up)
+        y = y.index_add(0, tokens, (weights.flatten(0, -2)[tokens, places, None] * (h @ own_down)).to(y.dtype))
     return y.view(x.shape)
 
 
@@ -88,7 +88,7 @@ def test_gradients(real_device, sizes, dtype, fused):
         ((300, 2, 24, 512, 264), torch.float16, False),
         ((999, 3, 5, 333, 77), torch.bfloat16, False),
         ((700, 2, 6, 520, 136), torch.float32, True),
-        ((70000, 2, 1100, 16, 16), torch.bfloat16, True),
+        ((70000, 2, 5, 16, 16), torch.bfloat16, True),
     ],
     ids=str,
 )
@@ -97,6 +97,13 @@ def test_many_tiles_give_the_same_bits_each_time(gpu, sizes, dtype, fused):
     check_with_gradients(inputs)
     first, second = (with_gradients(ops.moe, inputs, inputs[0]) for _ in range(2))
     assert all(map(torch.equal, first, second))
+
+
+def test_more_experts_than_one_scan_takes(gpu):
+    x, *_, experts, weights = layer(gpu, 70, 2, 3, 8, 8)
+    matrices = layer(gpu, 1, 1, 1100, 8, 8)[1:4]
+    exact = plain(*exactly([x, *(each[::1099] for each in matrices), experts, weights]))
+    assert (ops.moe(x, *matrices, experts * 1099, weights) - exact).norm() < 2**-7 * exact.norm()
 
 
 @pytest.mark.parametrize("empty", range(5))
