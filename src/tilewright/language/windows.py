@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Sequence
 from typing import Any, Self
 
@@ -251,4 +252,6 @@ class Grid(trace.KernelObject):
             message = f"tile index {{0}} is out of range for axis {i} of {view._name}, which has {{1}} tiles"
             enabled &= view._in_range(number, count, message)
         offset = [number * size for number, size in zip(numbers, self._shape, strict=True)]
-        return view._like(view._starts, view._axes, enabled), offset
+        located = copy.copy(view)  # which is still a whole piece, if the view is one
+        located._enabled = enabled
+        return located, offset

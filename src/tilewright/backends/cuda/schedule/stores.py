@@ -12,15 +12,20 @@ from tilewright.backends.cuda.remarks import Refusal, Remarks
 from tilewright.backends.cuda.schedule.transport import sliced_axes
 from tilewright.backends.cuda.setting import Setting
 from tilewright.backends.cuda.target import VECTOR_BYTES
+from tilewright.backends.cuda.thread_builder import in_range
 from tilewright.ir.builder import Builder
 from tilewright.ir.core import Op, Region, Shape, Value
 from tilewright.ir.layout import Layout, axis_bits, log2, without
+from tilewright.ir.ops.control import AnyLoop, For
 from tilewright.ir.ops.memory import Atomic, MemoryAccess, Store
 from tilewright.ir.ops.scheduled import AsyncStore, Role, WaitStores
-from tilewright.ir.ops.values import Asm
+from tilewright.ir.ops.tiles import BlockIndex
+from tilewright.ir.ops.values import Apply, Asm, Cast, Const, LaunchArgument
 from tilewright.ir.rewrite import prune
 from tilewright.ir.scheduled import STORE_BOX_BYTES, ScheduledProgram
 from tilewright.ir.threads import WARP
+
+_LONGEST_MOVE = 2**16  # so that an offset cannot wrap round to where a store is still in flight
 
 Box = tuple[tuple[int, ...], tuple[int, ...]]  # the index bits of its columns, and of its rows
 
@@ -63,20 +68,69 @@ def _why_not(store: Store, body: Region, setting: Setting) -> Refusal | None:
 
 def _why_not_store(store: Store, body: Region) -> Refusal | None:
     root = store.root
-    if (
-        (store.sizes or store.tile.shape) != root.piece
-        or not store.window.is_piece
-        or any(x.constant != 0 for x in store.offsets)
-    ):
-        return Refusal("TMA clips to a whole tensor, so it stores only whole pieces")
+    if _thin_axes(store) is None:
+        return Refusal("TMA clips to a whole tensor, so it stores only a whole piece, or its `tiles` along a None axis")
     if root.splits:
         return Refusal("TMA cannot clip to a split")
     if store.mask.constant is not True:
         return Refusal("it has a mask")
     *earlier, last = [op for op in body.find(MemoryAccess) if op.root.name == root.name]
-    if store in body.looped() or last is not store or any(isinstance(op, Store | Atomic) for op in earlier):
+    loops = [loop for loop in body.find(AnyLoop) if store in loop.walk()]
+    if last is not store or any(isinstance(op, Store | Atomic) for op in earlier) or (loops and earlier):
         return Refusal("the kernel writes the piece more than once, or reads it afterwards")
+    if not all(_trips_write_apart(loop, store) for loop in loops):
+        return Refusal("a loop may write an element more than once")
     return None
+
+
+def _thin_axes(store: Store) -> list[int] | None:
+    """The axes along which TMA would not clip the tile to its piece. None unless it has one element along each."""
+    root, sizes = store.root, store.sizes or store.shape
+    if not store.window.is_piece or root.piece is None or len(sizes) != root.ndim:
+        return None
+
+    def is_clipped(axis: int, cut: int | None) -> bool:
+        starts_at_zero = store.offsets[axis].constant == 0
+        return (starts_at_zero or store.forward) if cut is None else (starts_at_zero and sizes[axis] == cut)
+
+    others = [axis for axis, cut in enumerate(root.piece) if not is_clipped(axis, cut)]
+    return others if all(sizes[axis] == 1 for axis in others) else None
+
+
+def _trips_write_apart(loop: AnyLoop, store: Store) -> bool:
+    """Whether, along some axis, each trip moves the tile by at least its size."""
+    if not isinstance(loop, For):
+        return False
+    inside = {value for op in loop.walk() for value in (*op.results, *(x for r in op.regions for x in r.params))}
+
+    def move(value: Value) -> int | None:
+        """How far each trip moves an integer, if that is a constant."""
+        if value is loop.index:
+            return loop.step
+        if value not in inside or isinstance(op := value.op, Const | LaunchArgument | BlockIndex):
+            return 0
+        if not isinstance(op, Apply | Cast) or value.dtype.size < 4 or not value.dtype.is_integer:
+            return None
+        moves = [known for known in map(move, op.operands) if known is not None]
+        if len(moves) < len(op.operands):
+            return None
+        if isinstance(op, Cast) or not any(moves):
+            return moves[0]
+        first, last = op.operands[0].constant, op.operands[-1].constant
+        match op.kind:
+            case "add":
+                return moves[0] + moves[1]
+            case "sub":
+                return moves[0] - moves[1]
+            case "mul" if first is not None or last is not None:
+                return sum(moves) * int(last if first is None else first)
+            case "floordiv" | "shr" if last is not None and 0 < last < (_LONGEST_MOVE if op.kind == "floordiv" else 32):
+                quotient, rest = divmod(moves[0], int(last) if op.kind == "floordiv" else 1 << int(last))
+                return None if rest else quotient
+        return None
+
+    pairs = zip(map(move, store.offsets), store.sizes or store.shape, strict=True)
+    return any(size <= abs(moved or 0) <= _LONGEST_MOVE for moved, size in pairs)
 
 
 def _why_not_add(store: Store, body: Region) -> Refusal | None:
@@ -119,5 +173,8 @@ def _by_tma(store: Store, box: Box) -> list[Op]:
         assert axis is not None
         origin[axis] = builder.add(origin[axis], offset)
     mask = builder.and_(store.mask, window.enabled)
+    if not store.adds:
+        for axis in _thin_axes(store) or ():
+            mask = builder.and_(mask, in_range(builder, store.offsets[axis], window.extents[axis]))
     builder.insert(AsyncStore(store.tile, mask, origin, store.root, window.axes, *box, store.adds, store.sizes))
     return builder.region.ops
