@@ -88,7 +88,7 @@ def aligned(nbytes: int, alignment: int) -> int:
 
 
 def _live_ranges(kernel: ScheduledProgram) -> dict[Buffer, Live]:
-    """An operand's buffer dies with its product, since `schedule.waits` waits at once for a product that reads one."""
+    """An operand's buffer dies with its product, since `schedule.waits` waits for that before the next buffer's use."""
     ops = list(kernel.program.body.walk())
     ranges = {kernel.block_number: Live(0, len(ops))} if kernel.block_number else {}
     # Another block may write to a cluster's buffer at any time. A small one that shares no bytes spares barriers.

@@ -2,22 +2,35 @@
 
 from __future__ import annotations
 
+import collections
+import itertools
+from collections.abc import Sequence
+
 from tilewright.backends.cuda.remarks import Refusal, Remarks
 from tilewright.backends.cuda.schedule.barriers import has_block_barrier
 from tilewright.backends.cuda.schedule.trips import guards_of
 from tilewright.backends.cuda.schedule.waits import carried_operands
 from tilewright.ir.core import Op, Region
-from tilewright.ir.ops.control import For
-from tilewright.ir.ops.scheduled import FirstTurn, PassTurn, Product, Role, TakeTurn, WaitFull
+from tilewright.ir.ops.control import For, escapes
+from tilewright.ir.ops.engines import WgmmaWait
+from tilewright.ir.ops.faults import Faulted
+from tilewright.ir.ops.scheduled import AsyncDot, FirstTurn, PassTurn, Product, Role, TakeTurn, WaitFull
 from tilewright.ir.scheduled import ScheduledProgram
 from tilewright.ir.threads import WARPGROUP
 
-_WORK_WORTH_TURNS = 256  # multiplications in a trip, for each element of its largest result
+_WORK_WORTH_TURNS = 256  # multiplications in a trip, for each element of the result that threads work on
 
 
 def insert_ping_pong(kernel: ScheduledProgram, remarks: Remarks) -> None:
-    """It applies to rotated loops, which start all their products at the top of a trip."""
+    """A rotated loop's turn is the top of a trip. In another, it lasts from one trip's end into the next trip."""
     body = kernel.program.body
+    for region in [region for op in body.walk() for region in op.regions]:
+        for loop in [op for op in region.ops if isinstance(op, For) and not carried_operands(op)]:
+            if between := _between_turns(kernel, loop):
+                remarks.note(loop, "pipeline: the two warpgroups take turns")
+                loop.body.ops[between] = [PassTurn(), *loop.body.ops[between], TakeTurn()]
+                at = region.ops.index(loop)
+                region.ops[at : at + 1] = [TakeTurn(), loop, PassTurn()]
     for loop in filter(carried_operands, body.find(For)):
         _, run = guards_of(loop.body)
         end = _end_of_turn(kernel, run)
@@ -30,6 +43,32 @@ def insert_ping_pong(kernel: ScheduledProgram, remarks: Remarks) -> None:
         body.find(Role)[-1].body.ops.insert(0, FirstTurn())
 
 
+def _between_turns(kernel: ScheduledProgram, loop: For) -> slice | None:
+    """A trip's element-wise work, if one run of products comes before it and another, which it feeds, after."""
+    *ops, _ = loop.body.ops
+    dots = [op for op in ops if isinstance(op, AsyncDot)]
+    is_straight = dots == loop.body.find(Product) and not escapes(loop) and not any(map(escapes, ops))
+    if kernel.threads != 2 * WARPGROUP or not is_straight:
+        return None
+    waits = [at for at, op in enumerate(ops) if isinstance(op, WgmmaWait)]
+    places = map(ops.index, dots)
+    gaps = [(a, b) for a, b in itertools.pairwise(places) if any(a < at < b for at in waits)]
+    if len(gaps) != 1 or not dots[-1].mma.chained:
+        return None
+    if _work_of(dots) < _WORK_WORTH_TURNS * dots[0].result.size:
+        return None
+    # The warpgroup that has the turn waits for the next trip's stages, while the other still holds this trip's.
+    stages = collections.Counter(op.ring for op in loop.body.find(WaitFull))
+    is_shallow = any(kernel.allocation.stages[ring] <= 2 * count for ring, count in stages.items())
+    if is_shallow or any(has_block_barrier(kernel, op) or isinstance(op, Faulted) for op in loop.walk()):
+        return None
+    return slice(gaps[0][0] + 1, gaps[0][1])
+
+
+def _work_of(dots: Sequence[Product]) -> int:
+    return sum(dot.result.size * dot.left.shape[-1] for dot in dots)
+
+
 def _end_of_turn(kernel: ScheduledProgram, trip: Region) -> int | Refusal:
     """How many of a trip's operations a warpgroup runs before it passes the turn."""
     if kernel.threads != 2 * WARPGROUP:
@@ -38,8 +77,7 @@ def _end_of_turn(kernel: ScheduledProgram, trip: Region) -> int | Refusal:
     end = 1 + max(at for at, op in enumerate(ops) if dots[-1] in op.walk())
     if any(op.regions for op in ops[:end]):
         return Refusal("a trip does not start its products in one straight run")
-    work = sum(dot.result.size * dot.left.shape[-1] for dot in dots)
-    if work < _WORK_WORTH_TURNS * max(dot.result.size for dot in dots):
+    if _work_of(dots) < _WORK_WORTH_TURNS * max(dot.result.size for dot in dots):
         return Refusal("the element-wise work outlasts the products")
     return next((at for at in range(end) if _needs_the_other(kernel, ops[at], ops[:at])), end)
 

@@ -6,6 +6,7 @@ synchronous. `roles` separates the former, and `waits` delays the latter. Withou
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Sequence
 
@@ -14,7 +15,8 @@ from tilewright.backends.cuda.schedule.rings import Batch
 from tilewright.backends.cuda.schedule.tile_scheduler import Multicast
 from tilewright.backends.cuda.schedule.transport import TileRead, copy_layout, sliced_axes
 from tilewright.dtypes import int32, tfloat32
-from tilewright.ir.core import Op, Region, Shape, Value
+from tilewright.ir.core import Op, Region, Shape, Value, users
+from tilewright.ir.ops.control import If
 from tilewright.ir.ops.memory import Load
 from tilewright.ir.ops.scheduled import (
     Acquire,
@@ -45,6 +47,7 @@ def insert_pipeline(program: Program, choices: Choices, multicast: Multicast) ->
         return program
     pipelined = _Pipeliner(choices, multicast).run(program)
     _delay_reads(pipelined.body)
+    _sink_reads(pipelined.body)
     return pipelined
 
 
@@ -66,6 +69,24 @@ def _delay_reads(region: Region) -> None:
             stage_of = {delayed: stage for delayed, stage in stage_of.items() if delayed not in due}
             for inner in op.regions:
                 _delay_reads(inner)
+
+
+def _sink_reads(body: Region) -> None:
+    """Move a read of a stage that only one side of the next branch needs, with its rearrangements, into that side."""
+    readers = users(body)
+    for region in [body, *(region for op in body.walk() for region in op.regions)]:
+        for branch in [op for op in region.ops if isinstance(op, If)]:
+            for side in branch.regions:
+                inside, earlier = set(side.walk()), reversed(region.ops[: region.ops.index(branch)])
+                for op in itertools.takewhile(lambda op: isinstance(op, StageTile) or _is_read(op), earlier):
+                    if _is_read(op) and inside.issuperset(readers.get(op.result, [])):
+                        region.ops.remove(op)
+                        side.ops.insert(0, op)
+                        inside.add(op)
+
+
+def _is_read(op: Op) -> bool:
+    return isinstance(op, ReadShared) or (isinstance(op, Permute | Reshape) and _is_read(op.source.op))
 
 
 class _Pipeliner(Rewriter):

@@ -17,11 +17,15 @@ from tilewright.ir.builder import Builder
 from tilewright.ir.core import Op, Region, Value, types_of, users
 from tilewright.ir.ops.control import AnyLoop, Exit, For, escapes
 from tilewright.ir.ops.engines import WgmmaWait
+from tilewright.ir.ops.faults import Faulted
+from tilewright.ir.ops.memory import MemoryAccess
+from tilewright.ir.ops.parts import CombineParts
 from tilewright.ir.ops.scheduled import (
     NO_STAGE,
     AsyncDot,
     ConvertLayout,
     Product,
+    ReadShared,
     Release,
     StageTile,
     SyncDot,
@@ -29,8 +33,12 @@ from tilewright.ir.ops.scheduled import (
     WaitFull,
     WriteShared,
 )  # fmt: skip
+from tilewright.ir.ops.tiles import Rearrangement
+from tilewright.ir.ops.values import Pointwise
 from tilewright.ir.resources import Ring
 from tilewright.ir.scheduled import ScheduledProgram
+
+_CROWDED_REGISTERS, _LARGE_READ = 192, 16  # for each thread: of a trip's results, and of a tile that it reads
 
 
 @dataclass(eq=False)
@@ -71,12 +79,17 @@ def _reads(dot: Product, stage: Value) -> bool:
     return any(isinstance(factor.op, StageTile) and factor.op.stage is stage for factor in dot.factors)
 
 
+def _reads_a_buffer(dot: Product) -> bool:
+    return any(isinstance(factor.op, WriteShared) for factor in dot.factors)
+
+
 class _Waits:
     def __init__(self, kernel: ScheduledProgram, remarks: Remarks) -> None:
         self.kernel, self.remarks, body = kernel, remarks, kernel.program.body
         self.builder = Builder(Region(), share=False)
         self.users = users(body)
         self.overwrites = {op: old for loop in body.find(For) for op, old in carried_operands(loop).items()}
+        self.late_reads = {read: use for loop in body.find(For) for read, use in self._late_reads(loop).items()}
         self.finished: dict[Value, Value] = {}  # what a wait gave for each result
         self.queue: list[PendingMma] = []
         self.between_trips: dict[Region, list[PendingMma]] = {}  # in flight at its start, and once visited at its end
@@ -125,12 +138,35 @@ class _Waits:
         # The count that a wait takes must be the same on every path.
         if op.regions and (escapes(op) or any(isinstance(inner, Product | WaitFull) for inner in op.walk())):
             return True
-        # Its buffer is live only until the product, and its registers only until they are overwritten.
-        if any(isinstance(x.op, WriteShared) or self.overwrites.get(op) is x for x in dot.factors):
+        if any(self.overwrites.get(op) is x for x in dot.factors):
+            return True
+        # To the allocator and to the barriers, an operand's buffer is free once the product has started.
+        if _reads_a_buffer(dot) and any(map(self._may_use_buffer_or_barrier, op.walk())):
+            return True
+        if op in self.late_reads and pending.result in self.late_reads[op].operands:
             return True
         if self._continues(op, dot):
             return False
         return any(pending.result in inner.operands for inner in op.walk())
+
+    def _late_reads(self, loop: For) -> dict[Op, Op]:
+        """Map a crowded trip's reads of stages to their uses. ptxas can interleave the two if no wait lies between."""
+        layouts = self.kernel.layouts
+        count = {op: layouts[op.result].count for op in loop.body.ops if isinstance(op, AsyncDot | ReadShared)}
+        if sum(n for op, n in count.items() if isinstance(op, AsyncDot)) < _CROWDED_REGISTERS:
+            return {}
+        return {op: self._first_use(op) for op, n in count.items() if isinstance(op, ReadShared) and n >= _LARGE_READ}
+
+    def _first_use(self, op: Op) -> Op:
+        """Where a tile first meets another, once it has been rearranged or converted."""
+        user, *others = self.users.get(op.result, [op])
+        is_alone = isinstance(user, Rearrangement | Pointwise) and sum(bool(x.shape) for x in user.operands) == 1
+        return self._first_use(user) if is_alone and not others else user
+
+    def _may_use_buffer_or_barrier(self, op: Op) -> bool:
+        if isinstance(op, Product):
+            return _reads_a_buffer(op)
+        return isinstance(op, WriteShared | MemoryAccess | Faulted | CombineParts) or op in self.kernel.scratch
 
     def _continues(self, op: Op, dot: AsyncDot) -> bool:
         """Whether `op` only accumulates into the result of `dot`, which it may do with no wait between them."""
