@@ -88,22 +88,6 @@ def memory_bound() -> Iterator[Figure]:
 
 
 @rehearsed()
-def attention_backward() -> Iterator[Figure]:
-    grad, inputs = random(4, 16, 4096, 128), [random(4, 16, 4096, 128).requires_grad_() for _ in range(3)]
-    for causal in (False, True):
-        with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
-            outputs = (
-                ops.attention(*inputs, causal=causal),
-                functional.scaled_dot_product_attention(*inputs, is_causal=causal),
-            )
-        ours, cudnn = (functools.partial(torch.autograd.grad, o, inputs, grad, retain_graph=True) for o in outputs)
-        name = f"attention backward, 4x16x4096x128{', causal' * causal}"
-        for result, expected in zip(ours(), cudnn(), strict=True):
-            require_close(name, result.float(), expected.float(), 1e-2)
-        yield from versus(name, 10 * 64 * 4096**2 * 128 / (1 + causal), ours, {"cuDNN": [cudnn]}, 0.8, rounds=5)
-
-
-@rehearsed()
 def attention_forward() -> Iterator[Figure]:
     """The same sequences as a batch, and packed."""
     inputs, offsets = [random(4, 4096, 16, 128) for _ in range(3)], torch.arange(0, 5 * 4096, 4096, device="cuda")
@@ -130,4 +114,4 @@ def grouped() -> Iterator[Figure]:
     yield from versus("grouped_matmul, 64 uneven groups", 2 * rows * depth * width, ours, {"PyTorch": [theirs]}, 0.9)
 
 
-BENCHMARKS = [memory_bound, attention_forward, attention_backward, grouped]
+BENCHMARKS = [memory_bound, attention_forward, grouped]

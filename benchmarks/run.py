@@ -32,6 +32,7 @@ _GPU_SUBJECTS = [
     "targets",
     "library",
     "attention",
+    "attention_backward",
     "decoding",
     "experts",
     "losses",

@@ -311,11 +311,9 @@ def test_float8_has_no_infinity_to_pad_with(device):
     assert ops.softmax(x).tolist() == [[0.34375] * 3]
 
 
-@pytest.mark.parametrize("few", [0, 2**24], ids=["two passes", "one pass"])
 @pytest.mark.parametrize("size", [0, 30, 3000, 50_000])
-def test_attention_shares_its_gradient_among_equal_scores_far_from_zero(device, monkeypatch, size, few):
+def test_attention_shares_its_gradient_among_equal_scores_far_from_zero(device, size):
     """Only the last head may be far from zero."""
-    monkeypatch.setattr("tilewright.ops.kernels.attention.backward._FEW_SCORES", few)
     q, grad = np.zeros((1, 2, 40, 32)), hard("ordinary", (1, 2, 40, 32), tw.float16)
     q[:, 1] = size
     dv = ops.attention_backward(tw.tensor(grad), *[tw.tensor(q, tw.float16)] * 2, tw.tensor(grad))[2]

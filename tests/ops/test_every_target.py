@@ -112,8 +112,6 @@ def test_no_operation_is_left_out(cpu):
 @pytest.mark.parametrize("target", KINDS)
 def test_every_operation_fits_and_does_not_spill(spills_on, target):
     spills = spills_on(target, lambda: [call() for call in calls().values()])
-    if TARGETS[target].wgmma:
-        assert spills.pop("_key_gradients", 0) <= 64, "it holds two sums and two tiles of scores, and only just fits"
     assert spills == {}
 
 

@@ -1,98 +1,72 @@
-"""Attention's gradients."""
+"""Launches attention's backward pass.
+
+The blocks that own the keys compute the scores' gradient, and dK and dV from it, in four products. Where it pays, they
+also store it, and a fifth product gives dQ. Otherwise the blocks that own the queries compute it again.
+"""
 
 from __future__ import annotations
 
-import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import tilewright as tw
 from tilewright.ops import arrays
-from tilewright.ops.arrays import Array, dtype_of, empty, require_shape, unstacked
-from tilewright.ops.fallback import launch_first_that_fits
+from tilewright.ops.arrays import Array, dtype_of, empty, require_shape, unstacked, wide
+from tilewright.ops.fallback import Choices
+from tilewright.ops.kernels.attention import body, chunks, gradient_tiles, gradients, scores
 from tilewright.ops.kernels.attention.checks import check_attention, require_gradients
+from tilewright.ops.kernels.attention.chunks import Chunk
 from tilewright.ops.kernels.attention.forward import attention_forward
-from tilewright.ops.kernels.attention.scores import LOG2_E, Band, hides_any, is_seen
-from tilewright.ops.kernels.attention.sequences import pieces, place_of, positions, positions_at, rows, sequence_of
-from tilewright.ops.kernels.attention.tiles import Tile, row_counts, suited, tile_width
+from tilewright.ops.kernels.attention.scores import Form, Options, Scaling
+from tilewright.ops.kernels.attention.sequences import pieces
+from tilewright.ops.kernels.attention.tiles import Tile, tile_width
+from tilewright.ops.memo import remembered
 
-_FEW_SCORES = 2**24  # up to which a launch costs more than reading the shifts does
-# By the greatest width, for 16-bit floats without `wgmma`. Operands then take registers too, and larger tiles spill.
-_QUERY_GRADIENT = {64: Tile(128, 64, 8), 128: Tile(64, 64, 8), 256: Tile(64, 32, 8)}
-_KEY_GRADIENTS = {64: Tile(64, 64, 8), 128: Tile(64, 32, 8), 256: Tile(32, 32, 4)}
-
-
-@tw.kernel
-def _query_gradient(
-    dq: tw.Out, deltas: tw.Out, any_far: tw.Atomic, grad: tw.In, q: tw.In, k: tw.In, v: tw.In, o: tw.In, shifts: tw.In,
-    logsums: tw.In, offsets: tw.In, scale: float, CAUSAL: tw.Const, BN: tw.Const,
-) -> None:  # fmt: skip
-    """Compute dQ. `deltas` gets each row's sum of grad * o, and `any_far` whether any row has a shift."""
-    at, sequence = place_of(dq, offsets), sequence_of(dq, q, offsets)
-    BM, D = at.tokens, dq.shape[-1]
-    dtype = deltas.dtype
-    query, g = (rows(x, sequence, at.head, at.first, BM, D, overrun=True) for x in (q, grad))
-    kv_head = at.head // (q.shape[1] // k.shape[1])
-    keys = sequence_of(dq, k, offsets).length
-    band = Band(None, 0 if CAUSAL else None, keys)
-    delta = (grad.load_like(dq).astype(dtype) * o.load_like(dq)).sum(axis=-1)
-    deltas.store(delta)
-    shift, logsum = (rows(x, sequence, at.head, at.first, BM)[:, None] for x in (shifts, logsums))
-    is_far = (shift != 0).any()
-    delta = delta.reshape(BM, 1)
-    acc = tw.zeros((BM, D), dtype)
-    for j in range(0, min(keys, at.first + BM) if CAUSAL else keys, BN):
-        key = rows(k, sequence, kv_head, j, BN, D)
-        s = query @ key.T
-        dp = g @ rows(v, sequence, kv_head, j, BN, D).T
-        if hides_any(band, at.first, BM, j, BN) or is_far:
-            s = tw.where(is_seen(band, positions_at(at), j, positions(0, BN)), s - shift, -math.inf)
-        p = tw.exp2(s * (scale * LOG2_E) - logsum)
-        acc += (p * (dp - delta)).astype(k.dtype) @ key
-    dq.store((acc * scale).reshape(dq.shape))
-    if any_far is not None:
-        any_far.store(0, 1, mask=is_far)
+_DELTA_TILE = 4096  # elements
+_ROW_UNIT = 64  # to which the workspace's rows are padded, so that they start at whole cache lines
 
 
-@tw.kernel
-def _key_gradients(
-    dk: tw.Out, dv: tw.Out, any_far: tw.In, grad: tw.In, q: tw.In, k: tw.In, v: tw.In, shifts: tw.In, logsums: tw.In,
-    deltas: tw.In, offsets: tw.In, scale: float, CAUSAL: tw.Const, BM: tw.Const,
-) -> None:  # fmt: skip
-    """Compute dK and dV. A block owns some keys, so its scores are transposed; it sums over the heads that share them.
+class _Inputs(NamedTuple):
+    """The tensors that the kernels read, in their order."""
 
-    Shifts would cost it a quarter of its speed. So a large launch goes without, and a second, which gets `any_far`,
-    runs only if they are needed.
-    """
-    if any_far is not None and not any_far[0]:
-        return
-    at, sequence = place_of(dk, offsets), sequence_of(dk, k, offsets)
-    BN, D = at.tokens, dk.shape[-1]
-    group = q.shape[1] // k.shape[1]
-    key, value = (rows(x, sequence, at.head, at.first, BN, D, overrun=True) for x in (k, v))
-    queries = sequence_of(dk, q, offsets).length
-    key_sum = value_sum = tw.zeros((BN, D), deltas.dtype)
-    for member in range(group):
-        head = at.head * group + member
-        for i in range(at.first if CAUSAL else 0, queries, BM):
-            logsum, delta = (rows(x, sequence, head, i, BM) for x in (logsums, deltas))
-            query, g = (rows(x, sequence, head, i, BM, D) for x in (q, grad))
-            s = key @ query.T
-            dp = value @ g.T
-            if shifts is not None:
-                s = s - rows(shifts, sequence, head, i, BM)
-            p = tw.exp2(s * (scale * LOG2_E) - logsum)
-            if i + BM > queries or (CAUSAL and i < at.first + BN):
-                seen = positions(i, BM) >= positions(at.first, BN)[:, None] if CAUSAL else True
-                p = tw.where(seen & (positions(i, BM) < tw.int32(queries)), p, 0)
-            value_sum += p.astype(v.dtype) @ g
-            key_sum += (p * (dp - delta)).astype(k.dtype) @ query
-    dk.store((key_sum * scale).reshape(dk.shape))
-    dv.store(value_sum.reshape(dv.shape))
+    q: Array
+    k: Array
+    v: Array
+    grad: Array
+    shifts: Array
+    logsums: Array
+    deltas: Array
+    bias: Array
+    any_far: Array
+    offsets: Array
+    key_offsets: Array
 
 
-def _tiles(q: Array, without_wgmma: dict[int, Tile], rows_to_step: int) -> list[Tile]:
-    usual = [Tile(rows, rows // rows_to_step, 8 if rows > 32 else 4) for rows in row_counts(q, tile_width(q))]
-    return suited(q, tile_width(q), without_wgmma, usual)
+class _Setup(NamedTuple):
+    """What the launches take, whatever the lengths."""
+
+    form: Form
+    scaling: Scaling
+    window: int
+    widths: tuple[int, int]  # of a key's tile and a value's
+    allowance: float  # how much longer the keys' blocks may take before it is better not to store ds
+    multiprocessors: int
+    for_keys: Choices[Tile]
+    for_queries: Choices[Tile]
+    for_bias: Choices[Tile]
+
+
+def _setup_key(q: Array, v: Array, form: Form, options: Options) -> Any:
+    return q.shape[-1], v.shape[-1], q.dtype, q.device, form, options
+
+
+@remembered(_setup_key)
+def _setup(q: Array, v: Array, form: Form, options: Options) -> _Setup:
+    widths = tile_width(q), tile_width(v)
+    # Storing ds spares two products. With small heads, tensor cores compute it again sooner than memory gives it back.
+    allowance = 1.4 if dtype_of(q).size > 2 or sum(widths) > 256 else 1.1 if sum(widths) > 192 else 0
+    lists = gradient_tiles.for_keys(q, v, form), gradient_tiles.for_queries(q, v, form), gradient_tiles.for_bias(q, v)
+    numbers = scores.scaling_of(q, options, form), min(options.window or 0, 2**62)
+    return _Setup(form, *numbers, widths, allowance, tw.target_info(q.device)["multiprocessors"], *map(Choices, lists))
 
 
 def attention_gradients(
@@ -101,37 +75,111 @@ def attention_gradients(
     softcap: float | None, of_keys: bool, of_bias: bool,
 ) -> tuple[Array, Array, Array, Array]:  # fmt: skip
     """Return the gradients of `q`, `k`, `v` and `bias`, given that of the result and perhaps of the natural logsums."""
-    if at_end or v.shape != k.shape or any(x is not None for x in (logsum_grad, bias, key_offsets, window, softcap)):
-        raise TypeError("ops.attention has no gradients with these options")
-    scale, size = q.shape[-1] ** -0.5 if scale is None else scale, tile_width(q)
+    options, is_packed = Options(causal, scale, at_end, window, softcap), offsets is not None
+    setup = _setup(q, v, scores.form_of(bias, options), options)
     shifts, logsums = unstacked(summary)
-    dq = empty(q, zeroed=offsets is not None)
-    deltas = empty(shifts)
-    scores = math.prod(q.shape[:-1]) * k.shape[2 if offsets is None else 0]
-    # Only narrow floats can usually do without their shifts.
-    any_far = empty(q, (1,), tw.int32, zeroed=True) if dtype_of(q).size < 4 and scores > _FEW_SCORES else None
+    deltas, any_far = _deltas(grad, logsum_grad, o, shifts, setup)
+    laid_out = scores.laid_out(bias, q, k.shape[0 if is_packed else 2])
+    packing = offsets, offsets if key_offsets is None else key_offsets
+    inputs = _Inputs(q, k, v, grad, shifts, logsums, deltas, laid_out, any_far, *packing)
     segments = None if offsets is None else tw.segments(offsets)
+    key_segments = segments if key_offsets is None else tw.segments(key_offsets)
+    dq = empty(q, zeroed=is_packed)  # with bad offsets, nothing is written
+    dk, dv = (empty(x, zeroed=is_packed) if of_keys else None for x in (k, v))
 
-    def for_queries(tile: Tile) -> None:
-        count, step, warps = tile
-        outputs = pieces(dq, count, size, segments), pieces(deltas, count, None, segments)
-        kernel = _query_gradient.using(warps=warps)
-        kernel(*outputs, any_far, grad, q, k, v, o, shifts, logsums, offsets, scale, causal, step)
+    def with_keys(tile: Tile) -> None:
+        if not is_packed and (found := _chunks(q, k, tile, setup)):
+            _five_products(dq, dk, dv, inputs, found, tile, setup)
+        else:
+            _key_gradients(dk, dv, None, inputs, key_segments, tile, tile.step, setup)
+            _query_gradient(dq, inputs, segments, setup)
 
-    def for_keys(tile: Tile) -> None:
-        count, step, warps = tile
-        outputs = pieces(dk, count, size, segments), pieces(dv, count, size, segments)
-        kernel = _key_gradients.using(warps=warps)
-        passes = [(None, shifts)] if any_far is None else [(None, None), (any_far, shifts)]
-        for condition, shift in passes:
-            kernel(*outputs, condition, grad, q, k, v, shift, logsums, deltas, offsets, scale, causal, step)
+    if of_keys:
+        setup.for_keys.launch(with_keys)
+    else:
+        _query_gradient(dq, inputs, segments, setup)
+    return dq, dk, dv, _bias_gradient(bias, inputs, setup) if of_bias else None
 
-    launch_first_that_fits(for_queries, _tiles(q, _QUERY_GRADIENT, 1), _query_gradient, q.device, q.dtype, size)
-    if not of_keys:
-        return dq, None, None, None
-    dk, dv = empty(k, zeroed=offsets is not None), empty(v, zeroed=offsets is not None)
-    launch_first_that_fits(for_keys, _tiles(q, _KEY_GRADIENTS, 2), _key_gradients, q.device, q.dtype, size)
-    return dq, dk, dv, None
+
+def _deltas(grad: Array, logsum_grad: Array, o: Array, shifts: Array, setup: _Setup) -> tuple[Array, Array]:
+    """Give a flag too, without which every trip subtracts the shifts. Only narrow floats can usually do without."""
+    deltas, width = empty(shifts), setup.widths[1]
+    any_far = empty(o, (1,), tw.int32, zeroed=True) if dtype_of(o).size < 4 else None
+    count = _DELTA_TILE // tw.next_power_of_2(width)
+    round_scale, _ = body.exact_scaling(setup.scaling.base_2, wide(dtype_of(o)), False)
+    piece = (1, 1, count) if o.ndim == 4 else (count, 1)
+    gradients.row_deltas(tw.partition(deltas, piece), any_far, grad, o, logsum_grad, shifts, round_scale, width)
+    return deltas, any_far
+
+
+def _key_gradients(
+    dk: Array, dv: Array, ds: Any, inputs: _Inputs, segments: Any, tile: Tile, run: int, setup: _Setup
+) -> None:
+    outputs = (pieces(x, tile.rows, width, segments) for x, width in zip((dk, dv), setup.widths, strict=True))
+    kernel = gradients.key_gradients.using(warps=tile.warps)
+    kernel(*outputs, ds, *inputs, *setup.scaling, setup.window, setup.form, tile.step, run)
+
+
+def _query_gradient(dq: Array, inputs: _Inputs, segments: Any, setup: _Setup) -> None:
+    def with_tile(tile: Tile) -> None:
+        kernel, (depth, width) = gradients.query_gradient.using(warps=tile.warps), setup.widths
+        numbers = *setup.scaling, setup.window
+        kernel(pieces(dq, tile.rows, depth, segments), *inputs, *numbers, setup.form, tile.step, width)
+
+    setup.for_queries.launch(with_tile)
+
+
+def _chunks(q: Array, k: Array, tile: Tile, setup: _Setup) -> list[Chunk]:
+    batch, heads, keys, _ = k.shape
+    head_bytes = q.shape[1] // heads * keys * _padded(q.shape[2]) * dtype_of(q).size
+    if not (batch and head_bytes and setup.allowance):
+        return []
+    is_causal = setup.form.causal and not setup.form.windowed
+    room = chunks.WORKSPACE_BYTES // head_bytes, tw.cdiv(keys, tile.rows), setup.multiprocessors
+    return chunks.chunks_of(batch, heads, *room, is_causal, setup.allowance)
+
+
+def _padded(queries: int) -> int:
+    return tw.cdiv(queries, _ROW_UNIT) * _ROW_UNIT
+
+
+def _five_products(
+    dq: Array, dk: Array, dv: Array, inputs: _Inputs, found: list[Chunk], tile: Tile, setup: _Setup
+) -> None:
+    q, k = inputs[:2]
+    group, fifth = q.shape[1] // k.shape[1], gradient_tiles.for_stored(q, tile)
+    workspace = empty(q, (found[0].batches.stop, found[0].heads.stop * group, k.shape[2], _padded(q.shape[2])))
+    for chunk in found:
+        tensors = dq, dk, dv, *inputs[:8]
+        own_dq, own_dk, own_dv, *own = tensors if len(found) == 1 else (_part(x, chunk, k) for x in tensors)
+        ds = workspace[: own_dq.shape[0], : own_dq.shape[1]]
+        stored = tw.partition(ds, (1, group, tile.rows, None))
+        _key_gradients(own_dk, own_dv, stored, _Inputs(*own, *inputs[8:]), None, tile, fifth.rows, setup)
+        kernel, piece = gradients.query_gradient_from_stored, (1, 1, fifth.rows, setup.widths[0])
+        kernel(tw.partition(own_dq, piece), ds, own[1], setup.scaling.scale, setup.window, setup.form, fifth.step)
+
+
+def _part(x: Array, chunk: Chunk, k: Array) -> Array:
+    """A bias keeps the axes along which it is broadcast."""
+    if x is None:
+        return None
+    group = x.shape[1] // k.shape[1]
+    heads = slice(chunk.heads.start * group, chunk.heads.stop * group) if group else slice(None)
+    return x[chunk.batches if x.shape[0] > 1 else slice(None), heads]
+
+
+def _bias_gradient(bias: Array, inputs: _Inputs, setup: _Setup) -> Array:
+    dbias, shape = empty(bias, bias.shape), (1, 1, 1, 1, *bias.shape)[-4:]
+    summed = tuple(length == 1 for length in shape)
+
+    def with_tile(tile: Tile) -> None:
+        piece = 1, 1, 1 if summed[2] else tile.rows, 1 if summed[3] else tile.step
+        numbers = *setup.scaling[1:], setup.window, setup.form, tile.rows, tile.step, *setup.widths, summed
+        kernel = gradients.bias_gradient.using(warps=tile.warps)
+        kernel(tw.partition(dbias.reshape(shape), piece), *inputs[:8], *inputs[9:], *numbers)
+
+    setup.for_bias.launch(with_tile)
+    return dbias
 
 
 def check_gradients(grad: Array, q: Array, k: Array, v: Array, *rest: Any) -> None:

@@ -77,6 +77,11 @@ def band_of(queries: Any, keys: Any, window: Any, form: Form) -> Band:
     return Band(diagonal - reach, diagonal if form.causal else diagonal + reach, keys)
 
 
+def transposed(band: Band, queries: Any) -> Band:
+    """The queries that see each key, for scores in which the two have changed places."""
+    return Band(*(None if edge is None else -edge for edge in (band.high, band.low)), queries)
+
+
 def keys_seen(band: Band, first_query: Any, queries: Any) -> tuple[Any, Any]:
     """Where the keys that any of these queries sees start and stop."""
     start = 0 if band.low is None else max(first_query + band.low, 0)

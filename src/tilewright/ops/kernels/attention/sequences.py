@@ -36,7 +36,11 @@ def sequence_of(piece: Any, x: Any, offsets: Any) -> Sequence:
     """The sequence of `x` that goes with the piece's."""
     if offsets is None:
         return Sequence(piece.index[0], None, x.shape[2])
-    start, stop = (tw.int64(offsets[piece.segment + i]) for i in range(2))
+    return packed_sequence(x, offsets, piece.segment)
+
+
+def packed_sequence(x: Any, offsets: Any, number: Any) -> Sequence:
+    start, stop = (tw.int64(offsets[number + i]) for i in range(2))
     return Sequence(None, start, tw.clip(x[:stop][start:].shape[0], 0, x.shape[0]))  # the slices check their order too
 
 
