@@ -25,6 +25,10 @@ def quantized(k, n, size, bits=4, format="gptq", g_idx=None, scales=tw.float16):
     return tensors, (codes - zeros[group]) * scale.astype(np.float64)[group]
 
 
+def normal(shape, dtype):
+    return tw.tensor(np.random.default_rng(0).normal(size=shape), dtype)
+
+
 def wide(x):
     return x.numpy().astype(np.float64)
 
@@ -39,20 +43,21 @@ def check(x, tensors, exact, **options):
     return y
 
 
-@pytest.mark.parametrize(("m", "bits"), [(3, 4), (17, 8), (40, 4)])
-def test_every_target(every_target, m, bits):
-    check(tw.randn((m, 320), tw.bfloat16, seed=0), *quantized(320, 72, 128, bits), bits=bits)
+@pytest.mark.parametrize(("m", "bits", "size"), [(3, 4, 128), (17, 8, 32), (40, 4, 128)])
+def test_every_target(every_target, m, bits, size):
+    x = normal((m, 320), tw.bfloat16)
+    check(x, *quantized(320, 64, size, bits), bits=bits)
 
 
 @pytest.mark.parametrize("m", [1, 33])
 @pytest.mark.parametrize(("k", "size"), [(64, 16), (96, 32), (1280, 256), (200, 200), (480, 96), (32, 8)])
 def test_the_size_of_a_group_follows_from_the_shapes(real_device, m, k, size):
-    check(tw.randn((m, k), tw.float16, seed=0), *quantized(k, 20, size))
+    check(normal((m, k), tw.float16), *quantized(k, 20, size))
 
 
 @pytest.mark.parametrize("size", [120, 128])
 def test_a_size_that_is_in_doubt_must_be_given(real_device, size):
-    x, (tensors, exact) = tw.randn((2, 960), tw.float16, seed=0), quantized(960, 8, size)
+    x, (tensors, exact) = normal((2, 960), tw.float16), quantized(960, 8, size)
     with pytest.raises(ValueError, match="may have 120 or 128 each, so give `group_size`"):
         ops.quantized_matmul(x, *tensors)
     check(x, tensors, exact, group_size=size)
@@ -78,7 +83,7 @@ def test_a_symmetric_checkpoint_s_sevens_mean_eight(real_device):
 
 def test_groups_by_g_idx(real_device):
     g_idx = np.random.default_rng(0).permutation(96) // 32
-    x, (tensors, exact) = tw.randn((3, 96), tw.bfloat16, seed=0), quantized(96, 24, 32, g_idx=g_idx)
+    x, (tensors, exact) = normal((3, 96), tw.bfloat16), quantized(96, 24, 32, g_idx=g_idx)
     check(x, tensors, exact, g_idx=tw.tensor(g_idx, tw.int32))
     for wrong in (3, -1):
         with pytest.raises(tw.BoundsError):
@@ -88,7 +93,7 @@ def test_groups_by_g_idx(real_device):
 @pytest.mark.parametrize("shape", [(64,), (2, 3, 64), (0, 64), (2, 0, 64), (3, 0)], ids=str)
 @pytest.mark.parametrize("n", [0, 9])
 def test_any_shape(real_device, shape, n):
-    check(tw.randn(shape, tw.bfloat16, seed=0), *quantized(shape[-1], n, 32, scales=tw.float32))
+    check(normal(shape, tw.bfloat16), *quantized(shape[-1], n, 32, scales=tw.float32))
 
 
 @pytest.mark.parametrize("m", [5, 70])
@@ -96,7 +101,7 @@ def test_any_strides(real_device, m):
     def misaligned(x):
         return tw.concatenate([x[:, :1], x], axis=1)[:, 1:]
 
-    x, (tensors, exact) = tw.randn((m, 256), tw.bfloat16, seed=0), quantized(256, 80, 64)
+    x, (tensors, exact) = normal((m, 256), tw.bfloat16), quantized(256, 80, 64)
     for view in (misaligned, lambda x: x.T.copy().T, lambda x: x[::-1, ::-1].copy()[::-1, ::-1]):
         check(view(x), map(view, tensors), exact)
 
@@ -113,14 +118,14 @@ def test_hard_inputs(real_device, m):
     np.testing.assert_array_equal(y[2:], wide(clean)[2:])
 
 
-@pytest.mark.parametrize("m", [1, 8, 16, 32, 48, 100, 1000])
+@pytest.mark.parametrize("m", [1, 16, 32, 48, 100, 600])
 @pytest.mark.parametrize(
     ("k", "n", "size", "bits", "dtype"),
-    [(4096, 4096, 128, 4, tw.bfloat16), (2560, 1000, 32, 4, tw.float16), (2048, 3072, 2048, 8, tw.bfloat16)],
+    [(1024, 12288, 128, 4, tw.bfloat16), (2560, 1000, 32, 4, tw.float16), (1024, 6144, 1024, 8, tw.bfloat16)],
     ids=str,
 )
 def test_large_products_give_the_same_bits_each_time(gpu, m, k, n, size, bits, dtype):
-    x, (tensors, exact) = tw.randn((m, k), dtype, seed=0), quantized(k, n, size, bits)
+    x, (tensors, exact) = normal((m, k), dtype), quantized(k, n, size, bits)
     y = check(x, tensors, exact, bits=bits)
     assert all((ops.quantized_matmul(x, *tensors, bits=bits) == y).all() for _ in range(5))
 

@@ -10,25 +10,30 @@ from typing import Any, NamedTuple
 import tilewright as tw
 from tilewright.ops import arrays
 from tilewright.ops.arrays import Array, as_rows, dtype_of, empty, require, require_shape, wide
-from tilewright.ops.fallback import Choices
 from tilewright.ops.kernels.matmul import matmul
 from tilewright.ops.memo import remembered
 
 _WORD_BITS = 32
 _LEAST_GROUP = 16  # the K of a tensor core's instruction
 _FEW_ROWS = 32
+_BUSY = 0.7  # the share of multiprocessors that must have a piece
+_FEWEST_STAGES, _RING_SHARE = 3, 0.8  # of shared memory, whose rest is for scales and sums
 _DEQUANTIZED_PIECE = 64, 128
 
 
 class _Tiles(NamedTuple):
-    """A piece, and for each trip, so many `slices` of K, each of one `depth` and inside one group."""
+    """A piece, and for each trip so many `slices` of K, of one `depth`."""
 
     rows: int
     columns: int
     depth: int
-    slices: int
+    slices: int = 1
     warps: int | None = None
     stages: int | None = None
+
+
+_FOR_FEW_ROWS = [_Tiles(8, 128, 128, 2, 8, 4), _Tiles(8, 64, 128, 4, 8, 4), _Tiles(8, 32, 128, 4, 4, 4)]
+_FOR_MANY_ROWS = [_Tiles(256, 128, 64), _Tiles(128, 128, 64), _Tiles(64, 64, 128, stages=4)]
 
 
 def _unpack(words: Any, bits: int, axis: int) -> Any:
@@ -51,26 +56,24 @@ def _multiply(
     y: tw.Out, x: tw.In, qweight: tw.In, scales: tw.In, qzeros: tw.In,
     BITS: tw.Const, FORMAT: tw.Const, GROUP: tw.Const, DEPTH: tw.Const, SLICES: tw.Const,
 ) -> None:  # fmt: skip
-    """With few rows, each slice has its own warps and sums, and a scale multiplies a sum instead of each weight."""
+    """With few rows each slice has its own warps and sums, so one scale for all of it can multiply its sums."""
     (BM, BN), (top, left), BK, FIELDS = y.shape, y.offset, SLICES * DEPTH, _WORD_BITS // BITS
     GROUPS = 1 if GROUP is None else tw.cdiv(BK, GROUP)  # in a trip
-
-    def for_each_slice(rows: Any) -> Any:
-        return rows[:, None].broadcast_to((GROUPS, SLICES // GROUPS, BN)).reshape(SLICES, 1, BN)
-
-    total = tw.zeros((SLICES, BM, BN) if BM <= _FEW_ROWS else (BM, BN))
+    SCALES_SUMS = BM <= _FEW_ROWS and GROUPS <= SLICES
+    total = tw.zeros((SLICES, BM, BN))
     for step in range(tw.cdiv(x.shape[1], BK)):
         group = 0 if GROUP is None else step * BK // GROUP
-        rows = x.load((top, step * BK), (BM, BK))
+        rows = x.load((top, step * BK), (BM, BK)).reshape(BM, SLICES, DEPTH).permute(1, 0, 2)
         codes = _unpack(qweight.load((step * (BK // FIELDS), left), (BK // FIELDS, BN)), BITS, axis=0)
         zeros = _zero_points(qzeros.load((group, y.index[1] * (BN // FIELDS)), (GROUPS, BN // FIELDS)), BITS, FORMAT)
-        scale = for_each_slice(scales.load((group, left), (GROUPS, BN)))
-        weights = (codes.reshape(SLICES, DEPTH, BN) - for_each_slice(zeros)).astype(x.dtype)
-        if BM <= _FEW_ROWS:
-            total += (rows.reshape(BM, SLICES, DEPTH).permute(1, 0, 2) @ weights) * scale.astype(tw.float32)
+        scale = scales.load((group, left), (GROUPS, BN))[:, None]
+        weights = (codes.reshape(GROUPS, -1, BN) - zeros[:, None]).astype(x.dtype)
+        if SCALES_SUMS:
+            scale = scale.astype(tw.float32).broadcast_to((GROUPS, SLICES // GROUPS, BN)).reshape(SLICES, 1, BN)
+            total += (rows @ weights.reshape(SLICES, DEPTH, BN)) * scale
         else:
-            total += rows @ (weights * scale.astype(x.dtype)).reshape(BK, BN)
-    y.store(total.sum(axis=0) if BM <= _FEW_ROWS else total)
+            total += rows @ (weights * scale.astype(x.dtype)).reshape(SLICES, DEPTH, BN)
+    y.store(total.sum(axis=0))
 
 
 @tw.kernel
@@ -158,13 +161,18 @@ def _as_floats(
     return weights
 
 
-def _choose_tiles(rows: int, columns: int, bits: int, group: int | None, device: str) -> list[_Tiles]:
-    """From the fastest to the smallest."""
-    if rows <= _FEW_ROWS:
-        height, depth = max(tw.next_power_of_2(rows), 8), min(group or 64, 64)
-        return [_Tiles(height, 64, depth, 2)]
-    depth = min(group or 64, 64)
-    return [_Tiles(height, 128, depth, 64 // depth) for height in (256, 128, 64) if height < 2 * rows]
+def _choose_tiles(rows: int, columns: int, bits: int, device: str) -> _Tiles:
+    info = tw.target_info(device)
+    if rows > _FEW_ROWS:
+        tiles = next(each for each in _FOR_MANY_ROWS if each.rows < 2 * rows)
+    else:  # wide pieces read x less often, but narrow ones cost less than splitting K among blocks
+        widest = columns / (_BUSY * info["multiprocessors"])
+        tiles = next((each for each in _FOR_FEW_ROWS if each.columns <= widest), _FOR_FEW_ROWS[-1])
+        tiles = tiles._replace(rows=tw.next_power_of_2(max(rows, tiles.rows)))
+    bytes_of_each_k = tiles.slices * (2 * tiles.rows + tiles.columns * bits // 8)
+    while _FEWEST_STAGES * tiles.depth * bytes_of_each_k > _RING_SHARE * info["shared_bytes"]:
+        tiles = tiles._replace(depth=tiles.depth // 2)
+    return tiles
 
 
 def _circumstances(*args: Any) -> tuple[Any, ...]:
@@ -183,16 +191,12 @@ def _route(*args: Any) -> Callable[..., Array]:
     if group and (group < _LEAST_GROUP or group.bit_count() > 1):
         return _through_floats
     shape, rows = (*x.shape[:-1], qweight.shape[1]), math.prod(x.shape[:-1])
-    choices = Choices(_choose_tiles(rows, shape[-1], bits, group, str(x.device)))
+    tiles = _choose_tiles(rows, shape[-1], bits, str(x.device))
+    kernel = _multiply.using(warps=tiles.warps, stages=tiles.stages, cluster=1 if rows <= _FEW_ROWS else None)
 
     def multiply(x: Array, *weights: Any) -> Array:
         y = empty(x, (rows, shape[-1]))
-
-        def launch(tiles: _Tiles) -> None:
-            kernel, pieces = _multiply.using(warps=tiles.warps, stages=tiles.stages), tw.partition(y, tiles[:2])
-            kernel(pieces, as_rows(x), *weights[:3], bits, format, group, tiles.depth, tiles.slices)
-
-        choices.launch(launch)
+        kernel(tw.partition(y, tiles[:2]), as_rows(x), *weights[:3], bits, format, group, tiles.depth, tiles.slices)
         return y if len(shape) == 2 else y.reshape(shape)
 
     return multiply
