@@ -251,15 +251,3 @@ def test_emitting_turns_a_ring_into_mbarriers():
     assert outline(ir, "role acquire wait_full async_dot") == []
     # A full barrier waits for the producer, and an empty one for eight warps in each of a cluster's two blocks.
     assert re.findall(r"mbarrier_init \d+, count=(\d+)", ir) == ["1"] * 4 + ["16"] * 4
-
-
-def test_neighbouring_loads_beside_a_pipeline_start_before_either_changes_its_layout(cpu):
-    @tw.kernel
-    def onto_two(c: tw.Out, a: tw.In, b: tw.In):
-        first, second = c.load(), a.load_like(c)
-        acc = first.astype(tw.float32) + second
-        for k in range(8):
-            acc += a.tiles((128, 64))[c.index[0], k] @ b.tiles((64, 256))[k, c.index[1]]
-        c.store(acc)
-
-    assert outline(product_ir(onto_two)["layout"], "load convert_layout") == ["load"] * 2 + ["convert_layout"] * 2

@@ -1,4 +1,4 @@
-"""Starts loads together, so that their latencies overlap. Beside a pipeline or a product, only neighbouring ones.
+"""Starts loads of inputs together, in a kernel that has no pipeline, so that their latencies overlap.
 
 ptxas moves no load past a barrier or a branch, and a bounds check is a branch. An input never changes, so a load of
 one may go anywhere that its operands allow. The price is the registers that its result holds meanwhile.
@@ -12,7 +12,7 @@ from tilewright.backends.cuda.remarks import Remarks
 from tilewright.ir.core import Effect, Op, Region
 from tilewright.ir.ops.control import Control
 from tilewright.ir.ops.memory import Gather, Load
-from tilewright.ir.ops.scheduled import ConvertLayout, Product
+from tilewright.ir.ops.scheduled import Product
 from tilewright.ir.scheduled import ScheduledProgram
 
 _MAX_REGISTERS = 12  # that early loads may hold at any one place
@@ -30,25 +30,9 @@ class _Stretch:
 
 def start_loads_early(kernel: ScheduledProgram, remarks: Remarks) -> None:
     body = kernel.program.body
-    has_registers_to_spare = not kernel.rings and not body.find(Product)
-    for region in [region for op in body.find(Control) for region in op.regions]:
-        if has_registers_to_spare:
+    if not kernel.rings and not body.find(Product):
+        for region in [region for op in body.find(Control) for region in op.regions]:
             _reorder(region, kernel, remarks)
-        else:
-            _convert_after_loading(region)
-
-
-def _convert_after_loading(region: Region) -> None:
-    """Of loads that follow one another, start all before any changes its layout, which would wait for it."""
-    ops, region.ops = region.ops, []
-    delayed: list[Op] = []
-    for op in ops:
-        is_conversion = isinstance(op, ConvertLayout) and isinstance(op.tile.op, Load)
-        if _needed_by([op], delayed) or not (is_conversion or isinstance(op, Load) or _is_free_to_move(op)):
-            region.ops += delayed
-            delayed = []
-        (delayed if is_conversion else region.ops).append(op)
-    region.ops += delayed
 
 
 def _reorder(region: Region, kernel: ScheduledProgram, remarks: Remarks) -> None:
