@@ -20,7 +20,6 @@ _LEAST_TOKENS, _MOST_TOKENS = 1024, 4096  # of a chunk. With fewer, adding to th
 _LEAST_LOGITS = 1 << 24  # of a chunk, which keep the GPU busy for longer than their launches take
 _ROW_ALIGNMENT = 64  # elements
 _LEAST_DEPTH = 16
-_PAIRED_ROWS = 8  # tensor cores give one thread two rows that lie so far apart
 _SCALED = 4096  # elements at a time
 
 
@@ -34,18 +33,16 @@ def _multiply_into(c: Array, a: Array, b: Array) -> None:
 
 
 def _store_24_bits(high: tw.Out, low: tw.Out, total: Any) -> None:
-    """Round a float32 tile to its upper three bytes. `low` holds the third bytes, in pairs of rows."""
+    """Round a float32 tile to its upper three bytes. Adding to its bits instead could carry out of a NaN."""
     power_of_two = (total.reinterpret(tw.uint32) & 0xFF800000).reinterpret(tw.float32)
-    bits = (total + power_of_two * 2**-16).reinterpret(tw.uint32)  # adding to the bits could carry out of a NaN
-    rows = bits.reshape(-1, 2, _PAIRED_ROWS, total.shape[1])
+    bits = (total + power_of_two * 2**-16).reinterpret(tw.uint32)
     high.store((bits >> 16).astype(tw.uint16).reinterpret(high.dtype))
-    low.store((rows[:, 0] >> 8 & 0xFF | rows[:, 1] & 0xFF00).astype(tw.uint16).reshape(low.shape))
+    low.store((bits >> 8).astype(tw.uint8))
 
 
 def _load_24_bits(high: tw.Out, low: tw.Out) -> Any:
-    upper, pairs = (x.reinterpret(tw.uint16).astype(tw.uint32) for x in (high.load(), low.load()))
-    pairs = pairs.reshape(-1, _PAIRED_ROWS, low.shape[1])
-    return (upper << 16 | tw.stack((pairs << 8, pairs), axis=1).reshape(high.shape) & 0xFF00).reinterpret(tw.float32)
+    upper = high.load().reinterpret(tw.uint16).astype(tw.uint32)
+    return (upper << 16 | low.load().astype(tw.uint32) << 8).reinterpret(tw.float32)
 
 
 @tw.kernel
@@ -68,25 +65,16 @@ def _add_to_head(
         _store_24_bits(dhead, rest, total)
 
 
-class _HeadGradient:
-    """Its sum over the chunks."""
+def _accumulate(dhead: Array, rest: Array, dlogits: Array, x: Array, is_first: bool, is_last: bool) -> None:
+    if is_first and is_last:
+        return _multiply_into(dhead, dlogits.mT, x)
+    tile = choose_tile(dtype_of(x), 1, *dhead.shape)
+    pieces = [each if each is None else tw.partition(each, (tile.m, tile.n)) for each in (dhead, rest)]
 
-    def __init__(self, head: Array, chunks: int) -> None:
-        self.total, self._rest = empty(head, zeroed=not chunks), None
-        self._tile, self._chunks = choose_tile(dtype_of(head), 1, *head.shape), chunks
-        if chunks > 1 and dtype_of(head).size == 2:
-            (classes, width), (m, n, *_) = head.shape, self._tile
-            self._rest = tw.partition(empty(head, (tw.cdiv(classes, m) * m // 2, width), tw.uint16), (m // 2, n))
+    def launch(depth: int) -> None:
+        _add_to_head(*pieces, dlogits, x, is_first, is_last, depth)
 
-    def add(self, chunk: int, dlogits: Array, x: Array) -> None:
-        if self._chunks == 1:
-            return _multiply_into(self.total, dlogits.mT, x)
-        tile, ends = self._tile, (chunk == 0, chunk == self._chunks - 1)
-
-        def launch(depth: int) -> None:
-            _add_to_head(tw.partition(self.total, (tile.m, tile.n)), self._rest, dlogits, x, *ends, depth)
-
-        return launch_first_that_fits(launch, halvings(tile.k, _LEAST_DEPTH), _add_to_head, x.device, x.dtype, tile)
+    return launch_first_that_fits(launch, halvings(tile.k, _LEAST_DEPTH), _add_to_head, x.device, x.dtype, tile)
 
 
 def check_linear_cross_entropy(x: Array, head: Array, targets: Array, criterion: Criterion) -> None:
@@ -109,7 +97,8 @@ def loss_and_gradients(
     flat, each, length = reshaped(targets, tokens), empty(targets, dtype=dtype), _chunk_length(tokens, classes)
     losses, grads = each.reshape(tokens), None if grad is None else reshaped(grad.broadcast_to(targets.shape), tokens)
     share = total_and_share(None, flat, dtype, criterion)[1] if of_x or of_head else None
-    dx, dhead = empty(x) if of_x else None, _HeadGradient(head, tw.cdiv(tokens, length)) if of_head else None
+    dx, dhead = empty(x) if of_x else None, empty(head, zeroed=not tokens) if of_head else None
+    rest = empty(head, dtype=tw.uint8) if of_head and tokens > length and dtype_of(x).size == 2 else None
     room = empty(x, (length, tw.cdiv(classes, _ROW_ALIGNMENT) * _ROW_ALIGNMENT))
 
     for start in range(0, tokens, length):
@@ -121,10 +110,9 @@ def loss_and_gradients(
             write_gradient(logits, None if grads is None else grads[own], None, flat[own], summary, share, criterion)
         if of_x:
             _multiply_into(as_rows(dx)[own], logits, head)
-        if dhead:
-            dhead.add(start // length, logits, rows[own])
-    loss = each if criterion.reduction == "none" else total_and_share(losses, flat, dtype, criterion)[0]
-    return loss, dx, dhead and dhead.total
+        if of_head:
+            _accumulate(dhead, rest, logits, rows[own], start == 0, stop == tokens)
+    return each if criterion.reduction == "none" else total_and_share(losses, flat, dtype, criterion)[0], dx, dhead
 
 
 @tw.kernel
