@@ -57,7 +57,7 @@ def check_with_gradients(inputs):
     return found
 
 
-@pytest.mark.parametrize("tokens", [3, 70])
+@pytest.mark.parametrize("tokens", [3, 40])
 def test_our_tensors_on_each_engine(device, tokens):
     inputs = layer("cpu", tokens, 2, 3, 72, 64)
     y, exact = ops.moe(*(tw.from_dlpack(x).to(tw.zeros(1).device) for x in inputs)), plain(*exactly(inputs))

@@ -12,7 +12,7 @@ import tilewright as tw
 from tilewright.ops.arrays import Array, empty, require
 from tilewright.ops.kernels.sizes import tile_size
 
-_CHUNK = 128  # choices, which a block compares in pairs
+_CHUNK = 64  # choices, which a block compares in pairs
 _SCANNED = 1024  # counts at a time
 
 
@@ -44,7 +44,7 @@ def _load_checked_chunk(experts: tw.In, first: Any, size: int, gate: tw.In) -> A
 def _ranks(chosen: Any) -> Any:
     """For each choice, the number of earlier ones with its expert."""
     places = tw.arange(chosen.shape[0], dtype=tw.int32)
-    return ((chosen[:, None] == chosen[None, :]) & (places[:, None] < places[None, :])).sum(axis=0)
+    return ((chosen[:, None] == chosen[None, :]) & (places[:, None] > places[None, :])).sum(axis=1)
 
 
 @tw.kernel
@@ -65,9 +65,9 @@ def _sort_few(owners: tw.Out, choices: tw.Out, rows: tw.Atomic, experts: tw.In, 
 @tw.kernel
 def _count(ranks: tw.Out, counts: tw.Atomic, experts: tw.In, gate: tw.In) -> None:
     chosen = _load_checked_chunk(experts, ranks.offset[0], _CHUNK, gate)
-    rank, count = _ranks(chosen), (chosen[:, None] == chosen[None, :]).sum(axis=0)
+    rank = _ranks(chosen)
     ranks.store(rank)
-    counts.store((chosen, ranks.index[0]), count, mask=(chosen >= 0) & (rank == 0))
+    counts.max((chosen, ranks.index[0]), rank + 1, mask=chosen >= 0)
 
 
 @tw.kernel
