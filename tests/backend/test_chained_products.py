@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from support import integers
+from support import integers, launch_saying
 
 import tilewright as tw
 from tilewright.launch.dump import printed_ir
@@ -78,3 +78,16 @@ def test_a_product_of_a_buffer_runs_beside_the_next(device):
     both(*args)
     np.testing.assert_array_equal(c.numpy(), x @ w.T @ w)
     np.testing.assert_array_equal(d.numpy(), (w[:64] + w[64:]) @ x.T @ x)
+
+
+def test_two_warpgroups_each_take_half_of_a_deep_and_narrow_product(device):
+    c, args, expected = case(64, 256, 64, [2])
+    says = ["product, 64x64 float32: layout 2x8 registers, 8x4 lanes, 4x2 warps\n"]
+    launch_saying(chain.using(warps=8), *args, tw.tensor([2]), 64, says=says)
+    np.testing.assert_array_equal(c.numpy(), expected)
+
+
+def test_the_fence_for_a_stage_that_threads_read_follows_the_products(cpu):
+    _, args, _ = case(128, 128, 64, [1])
+    text = printed_ir(chain.using(warps=8), *args, tw.tensor([1]), 64, target="sm_90a")["barriers"]
+    assert text.rindex("async_dot") < text.index("proxy_fence") < text.rindex("wgmma_wait")

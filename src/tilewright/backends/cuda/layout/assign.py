@@ -13,7 +13,7 @@ from typing import NamedTuple
 from tilewright.backends.cuda.layout.widths import Wish, suits_vectors
 from tilewright.backends.cuda.memory.access import SHORTEST_RUN, Accesses, by_short_rows
 from tilewright.backends.cuda.memory.staging import can_realign, choose_staging
-from tilewright.backends.cuda.mma.fragments import Sides, accumulator_layout
+from tilewright.backends.cuda.mma.fragments import Sides, accumulator_layout, narrowest_wgmma
 from tilewright.backends.cuda.target import VECTOR_BYTES
 from tilewright.ir.core import Label, Op, Region, Value
 from tilewright.ir.layout import BitMap, Layout, axis_bits, dealt, inverted, log2, row_major, without
@@ -55,7 +55,8 @@ def assign_layouts(kernel: ScheduledProgram, accesses: Accesses) -> dict[Value, 
     """A layout for each tile that is neither recomputed, nor in shared memory, nor laid out already."""
     body, thread_bits = kernel.program.body, kernel.thread_bits
     graph, products = _Graph(body, accesses, kernel.layouts), body.find(Product)
-    graph.spread((op.result, accumulator_layout(op, thread_bits)) for op in products)
+    columns = narrowest_wgmma(body)
+    graph.spread((op.result, accumulator_layout(op, thread_bits, columns)) for op in products)
     for op in products:  # an operand that threads read from a ring is read as tensor cores want it
         left = op.factors[0]
         if op.mma.engine != "fma" and _comes_from_ring(left):

@@ -6,12 +6,14 @@ from typing import NamedTuple
 
 from tilewright.backends.cuda.memory.shared import SharedTile, swizzled
 from tilewright.dtypes import DType
-from tilewright.ir.core import Shape, Value
+from tilewright.ir.core import Region, Shape, Value
 from tilewright.ir.layout import LANE_BITS, Layout, axis_bits, log2, without
 from tilewright.ir.ops.scheduled import InShared, Product, StageTile
+from tilewright.ir.ops.tiles import Reduce
 from tilewright.ir.resources import MmaChoice
 
 STEP_BYTES = 32  # of K, in one tensor-core instruction, but for float64
+_WGMMA_COLUMNS, _DEPTH_WORTH_HALVES = 64, 256
 
 
 class Staged(NamedTuple):
@@ -112,7 +114,17 @@ def can_read_across_k(mma: MmaChoice, length: int) -> bool:
     return mma.engine == "fma" or mma.dtype.size == 8 or (mma.dtype.size == 2 and length >= 16)
 
 
-def accumulator_layout(op: Product, thread_bits: int) -> Layout:
+def narrowest_wgmma(body: Region) -> int:
+    """The fewest columns that a warpgroup takes. If a product has too few for all, some repeat the others' work.
+
+    Halves instead pass through shared memory to the next product or reduction, which only deep products make up for.
+    """
+    narrow = [op for op in body.find(Product) if op.mma.chained and op.result.shape[-1] == _WGMMA_COLUMNS]
+    depth = max((op.real_sizes[-1] for op in narrow), default=0)
+    return _WGMMA_COLUMNS // 2 if depth >= _DEPTH_WORTH_HALVES and not body.find(Reduce) else _WGMMA_COLUMNS
+
+
+def accumulator_layout(op: Product, thread_bits: int, wgmma_columns: int) -> Layout:
     sides = Sides.of(op)
     batch, m, n = sides.batch, sides.m, sides.n
     if op.mma.engine == "fma":
@@ -121,7 +133,7 @@ def accumulator_layout(op: Product, thread_bits: int) -> Layout:
     if op.mma.engine == "wgmma" or op.mma.chained:
         # Warps take one instruction's rows, the batch, the other rows, and then columns from the top, down to the
         # narrowest instruction that is worth having.
-        height, narrowest = (64, 64) if op.mma.engine == "wgmma" else (16, 8)
+        height, narrowest = (64, wgmma_columns) if op.mma.engine == "wgmma" else (16, 8)
         rows = [*m[4 : log2(height)], *batch, *m[log2(height) :]]
         warps = [*rows, *reversed(n[log2(narrowest) :]), *[0] * warp_bits][:warp_bits]
     else:

@@ -18,10 +18,12 @@ from tilewright.ir.ops.memory import Atomic, Gather, Load, Store
 from tilewright.ir.ops.scheduled import (
     Acquire,
     AsyncCopy,
+    AsyncDot,
     AsyncStore,
     ForEachPiece,
     FromOwners,
     Product,
+    Release,
     Role,
     StageTile,
     ThreadCopy,
@@ -123,10 +125,17 @@ class _Barriers:
                     self._barrier(WARP)
 
     def _last_readers(self, ops: list[Op]) -> set[Op]:
-        """For each stage that these operations wait for, the last of them in which threads read it."""
-        waits = (op for op in ops if isinstance(op, WaitFull) and op.ring not in self.kept_apart)
-        readers = (self._readers_in_threads(wait.result) for wait in waits)
-        return {next(op for op in reversed(ops) if not each.isdisjoint(op.walk())) for each in readers if each}
+        """For each stage that these operations wait for, the last of them in which threads read it.
+
+        If products start between that and the release, it is the last of those, so that the fence costs them no time.
+        """
+        found = set()
+        for stage in (op.result for op in ops if isinstance(op, WaitFull) and op.ring not in self.kept_apart):
+            if readers := self._readers_in_threads(stage):
+                last = max(at for at, op in enumerate(ops) if not readers.isdisjoint(op.walk()))
+                end = next((at for at, op in enumerate(ops) if isinstance(op, Release) and op.stage is stage), last)
+                found.add([ops[last], *(op for op in ops[last:end] if isinstance(op, AsyncDot))][-1])
+        return found
 
     def _control(self, op: Control) -> None:
         """A barrier in a region may be skipped, and a loop's accesses also precede those of its next trip."""
