@@ -106,15 +106,15 @@ def test_an_option_in_large_tiles_gives_the_same_bits_each_time(gpu, fifth_produ
 
 
 @pytest.mark.parametrize(
-    ("fitting", "bias", "stored"), [(2, (3, 1, 1, 40), [(1, 4), (1, 2)] * 3), (7, (6, 9, 40), [(2, 6), (1, 6)])]
+    ("fitting", "bias", "stored"), [(2, (3, 1, 1, 40), [(1, 6), (1, 3)] * 3), (7, (9, 9, 40), [(2, 9), (1, 9)])]
 )
 def test_the_workspace_holds_a_chunk_of_heads_at_a_time(
     real_device, monkeypatch, fifth_products, fitting, bias, stored
 ):
     cut = chunks.chunks_of
     monkeypatch.setattr(chunks, "chunks_of", lambda *args: cut(*args[:-1], math.inf))
-    monkeypatch.setattr(chunks, "WORKSPACE_BYTES", fitting * 2 * 40 * 64 * 8)
-    check(real_device, tw.float64, *inputs(9, 40, (6, 3), (8, 8), batch=3), normal(*bias), constant=[3])
+    monkeypatch.setattr(chunks, "WORKSPACE_BYTES", fitting * 3 * 40 * 64 * 8)
+    check(real_device, tw.float64, *inputs(9, 40, (9, 3), (8, 8), batch=3), normal(*bias), constant=[3])
     assert [shape[:2] for shape in fifth_products] == stored
 
 

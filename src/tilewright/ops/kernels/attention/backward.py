@@ -147,16 +147,16 @@ def _five_products(
     dq: Array, dk: Array, dv: Array, inputs: _Inputs, found: list[Chunk], tile: Tile, setup: _Setup
 ) -> None:
     q, k = inputs[:2]
-    group, fifth = q.shape[1] // k.shape[1], gradient_tiles.for_stored(q, tile)
+    group, (run, step) = q.shape[1] // k.shape[1], gradient_tiles.for_stored(q, tile)
     workspace = empty(q, (found[0].batches.stop, found[0].heads.stop * group, k.shape[2], _padded(q.shape[2])))
     for chunk in found:
         tensors = dq, dk, dv, *inputs[:8]
         own_dq, own_dk, own_dv, *own = tensors if len(found) == 1 else (_part(x, chunk, k) for x in tensors)
         ds = workspace[: own_dq.shape[0], : own_dq.shape[1]]
         stored = tw.partition(ds, (1, group, tile.rows, None))
-        _key_gradients(own_dk, own_dv, stored, _Inputs(*own, *inputs[8:]), None, tile, fifth.rows, setup)
-        kernel, piece = gradients.query_gradient_from_stored, (1, 1, fifth.rows, setup.widths[0])
-        kernel(tw.partition(own_dq, piece), ds, own[1], setup.scaling.scale, setup.window, setup.form, fifth.step)
+        _key_gradients(own_dk, own_dv, stored, _Inputs(*own, *inputs[8:]), None, tile, run, setup)
+        kernel, piece = gradients.query_gradient_from_stored, (1, 1, run, setup.widths[0])
+        kernel(tw.partition(own_dq, piece), ds, own[1], setup.scaling.scale, setup.window, setup.form, step)
 
 
 def _part(x: Array, chunk: Chunk, k: Array) -> Array:

@@ -15,8 +15,8 @@ _FOR_KEYS = {64: Tile(64, 64, 8), 128: Tile(64, 32, 8), 256: Tile(32, 32, 4)}
 def for_keys(q: Array, v: Array, form: Form) -> list[Tile]:
     """The longest step whose two tiles of scores fit in registers beside the two sums."""
     sums = tile_width(q) + tile_width(v)
-    step = 128 if sums <= 128 and not form.scaled else 64 if sums <= (192 if form.scaled else 256) else 32
-    best = Tile(128, step, 8) if sums <= 320 else Tile(64, 32 if form.scaled else 64, 8)
+    step = 128 if sums <= 128 and not form.scaled else 64 if sums <= 256 else 32
+    best = Tile(128, step, 8) if sums <= 320 else Tile(64, 32 if form.bias_by_query else 64, 8)
     return suited(q, tile_width(q, v), _FOR_KEYS, _from(best, q, v, 2))
 
 
@@ -30,10 +30,13 @@ def for_bias(q: Array, v: Array) -> list[Tile]:
     return suited(q, tile_width(q, v), _FOR_KEYS, _from(Tile(128 if tile_width(q, v) <= 128 else 64, 64, 8), q, v, 2))
 
 
-def for_stored(q: Array, for_keys: Tile) -> Tile:
-    """The one tile of the product that reads what `for_keys` stored. Its step divides that tile's rows."""
-    has_room = dtype_of(q).size == 2 and tw.target_info(q.device)["wgmma"]
-    return Tile(128, min(for_keys.rows, 64), 8) if has_room else Tile(max(for_keys[:2]), min(for_keys.rows, 32), 4)
+def for_stored(q: Array, for_keys: Tile) -> tuple[int, int]:
+    """The rows and the step of the product that reads what `for_keys` stored. Its step divides that tile's rows."""
+    if dtype_of(q).size > 2:
+        return for_keys.rows, for_keys.rows
+    if tw.target_info(q.device)["wgmma"]:
+        return 128, min(for_keys.rows, 64)
+    return 128 if tile_width(q) <= 128 else 64, min(for_keys.rows, 32)
 
 
 def _from(best: Tile, q: Array, v: Array, rows_to_step: int) -> list[Tile]:

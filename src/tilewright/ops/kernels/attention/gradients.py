@@ -15,6 +15,7 @@ from tilewright.ops.kernels.attention.scores import Form
 from tilewright.ops.kernels.attention.sequences import (
     Place,
     Sequence,
+    head_of,
     packed_sequence,
     place_of,
     positions,
@@ -66,10 +67,11 @@ def key_gradients(
     key_sum, value_sum = tw.zeros((BN, D), deltas.dtype), tw.zeros((BN, DV), deltas.dtype)
     for member in range(group):
         head = at.head * group + member
+        own_q, own_grad, *statistics = (head_of(x, queries, head) for x in (q, grad, shifts, logsums, deltas))
         for trip in range(start, stop):
             i = trip * BM
-            shift, logsum, delta = (rows(x, queries, head, i, BM) for x in (shifts, logsums, deltas))
-            query, g = rows(q, queries, head, i, BM, D), rows(grad, queries, head, i, BM, DV)
+            shift, logsum, delta = (x.load(i, BM) for x in statistics)
+            query, g = own_q.load((i, 0), (BM, D)), own_grad.load((i, 0), (BM, DV))
             products, dp = key @ query.T, value @ g.T
             others = Place(head, i, 1, BM, at.is_packed)
             added = None if bias is None else scores.bias_at(bias, queries, keys, others, at.first, BN, FORM).T
@@ -116,9 +118,10 @@ def query_gradient(
     start, stop = scores.keys_seen(band, at.first, BM)
     is_far = any_far is None or any_far[0] != 0
     acc = tw.zeros((BM, D), deltas.dtype)
+    own_k, own_v = (head_of(x, keys, kv_head) for x in (k, v))
     for j in range(start // BN * BN, stop, BN):
-        key = rows(k, keys, kv_head, j, BN, D)
-        products, dp = query @ key.T, g @ rows(v, keys, kv_head, j, BN, DV).T
+        key = own_k.load((j, 0), (BN, D))
+        products, dp = query @ key.T, g @ own_v.load((j, 0), (BN, DV)).T
         added = None if bias is None else scores.bias_at(bias, queries, keys, at, j, BN, FORM)
         s, slope = _scores(products, added, gain, cap, FORM)
         if is_far or scores.hides_any(band, at.first, BM, j, BN):

@@ -44,19 +44,23 @@ def packed_sequence(x: Any, offsets: Any, number: Any) -> Sequence:
     return Sequence(None, start, tw.clip(x[:stop][start:].shape[0], 0, x.shape[0]))  # the slices check their order too
 
 
+def head_of(x: Any, sequence: Sequence, head: Any) -> Any:
+    """A view of one head of a sequence. Taken before a loop, it spares the trips its checks."""
+    if sequence.batch is not None:
+        return x[sequence.batch, head]
+    return x[sequence.start : sequence.start + sequence.length, head]
+
+
 def rows(x: Any, sequence: Sequence, head: Any, first: Any, *shape: int, overrun: bool = False) -> Any:
     """Load some rows of one head of a sequence.
 
     Rows past its end read as zeros, because a NaN in the next packed sequence would survive a weight of zero. Where
     those rows do not affect the result, `overrun` lets them come from the next sequence, so that TMA can load them.
     """
-    if sequence.batch is not None:
-        view = x[sequence.batch, head]
-    elif overrun:
-        view = x[:, head]
-        first = sequence.start + first
+    if overrun and sequence.batch is None:
+        view, first = x[:, head], sequence.start + first
     else:
-        view = x[sequence.start : sequence.start + sequence.length, head]
+        view = head_of(x, sequence, head)
     offset = (first,) if len(shape) == 1 else (first, 0)
     return view.load(offset, shape)
 
