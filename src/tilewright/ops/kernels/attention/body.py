@@ -80,7 +80,7 @@ def attend(
     query, key_gain = sequences.rows_at(q, queries, at, D), dtype(gain) * _of_head(key_scales, kv_head)
     top = tw.full((BM, 1), least_top(dtype, round_scale), dtype)
     base = top * round_scale
-    total = tw.zeros((BM, 1), dtype)
+    total = tw.zeros((BM, float8.LANES if in_float8 else 1), dtype)
     acc = tw.zeros((BM, DV), dtype)
     for j in range(start, stop, BN):
         s = scores.capped(query @ tile_of(k, keys, j, D, overrun=True).T, key_gain, cap, FORM)
@@ -94,9 +94,10 @@ def attend(
         p = tw.exp2(tw.fma(s, factor, -high))
         rescale = tw.exp2(base - high)
         base = high
-        total = total * rescale + p.sum(axis=1, keepdims=True)
+        total = total * rescale + (float8.sums_by_lane(p) if in_float8 else p.sum(axis=1, keepdims=True))
         weights = (float8.in_fragment_order(p) if in_float8 else p).astype(weight_type)
         acc = acc * rescale + weights @ tile_of(v, values, j, DV, overrun=in_float8)
+    total = total.sum(axis=1, keepdims=True)
     total = tw.where(total == 0, 1, total)
     error = tw.fma(top, factor_for(top), -base)
     # The top's weight is not quite 1, and went into `acc` rounded. A row with no other weight must give its value.

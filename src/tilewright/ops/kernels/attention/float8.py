@@ -16,6 +16,7 @@ Route = Literal["native", "converted", "copied"]
 WEIGHTS = tw.float8_e4m3fn
 LIFT = 8  # the greatest weight is 2 to this power, so that small ones use the rest of their type's range
 MAX_SIZE = 128  # of a head on the native route, which holds the values' product beside its sum
+LANES = 4  # that share a row of a product's result
 _KEYS = 128  # in each piece of the transposed values. Every sequence starts a new one, and ends in zeros.
 
 
@@ -24,7 +25,12 @@ def in_fragment_order(x: Any) -> Any:
 
     A product leaves a thread keys 2t, 2t + 1, 2t + 8 and 2t + 9, and the next one wants four neighbours from it.
     """
-    return x.reshape(x.shape[0], -1, 2, 4, 2).permute(0, 1, 3, 2, 4).reshape(x.shape)
+    return x.reshape(x.shape[0], -1, 2, LANES, 2).permute(0, 1, 3, 2, 4).reshape(x.shape)
+
+
+def sums_by_lane(weights: Any) -> Any:
+    """Each row's sum in as many parts as threads hold it, so that none waits for another until the loop has ended."""
+    return weights.reshape(weights.shape[0], -1, LANES, 2).sum(axis=(1, 3))
 
 
 def spaced(start: Any, segment: Any) -> Any:
