@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import tilewright as tw
-from tilewright.ops.arrays import Array, empty, strides_of
+from tilewright.ops.arrays import Array, dtype_of, empty, strides_of
 
 FLOAT8 = tw.float8_e4m3fn, tw.float8_e5m2
 _VECTOR, _LINE = 16, 128  # bytes
@@ -17,8 +17,9 @@ def _copy(y: tw.Out, x: tw.In) -> None:
 def with_aligned_rows(x: Array) -> Array:
     """The matrix, or a copy of it, with contiguous rows that start at multiples of 16 bytes."""
     (rows, columns), (pitch, step) = x.shape, strides_of(x)
-    if (step == 1 and (pitch % _VECTOR == 0 or rows == 1)) or not rows * columns:
+    if (step == 1 and (pitch * dtype_of(x).size % _VECTOR == 0 or rows == 1)) or not rows * columns:
         return x
-    padded = empty(x, (rows, tw.cdiv(columns, _LINE) * _LINE))
-    _copy(tw.partition(padded, (_LINE, _LINE)), x)
+    side = _LINE // dtype_of(x).size
+    padded = empty(x, (rows, tw.cdiv(columns, side) * side))
+    _copy(tw.partition(padded, (side, side)), x)
     return padded[:, :columns]

@@ -15,6 +15,8 @@ from tilewright.ops.memo import remembered
 from tilewright.tensor_ops.products.gemm_tiles import least_side
 
 BLOCK = 128  # the side of a block that shares a scale, and so the depth of a step
+_WIDE_TIME = 1.75  # of a piece of 128 by 256, over that of a square one
+_WORTH_A_COPY = 2**35  # multiplications
 RESULT_TYPES = {dtype.name: dtype for dtype in (tw.bfloat16, tw.float16, tw.float32)}
 
 
@@ -30,11 +32,6 @@ class Tile(NamedTuple):
     n: int
     stages: int | None = None
     cluster: int | None = None
-
-
-_FEW_ROWS, _SMALLEST = 64, Tile(16, 32)
-# With `wgmma`, beside that of the first.
-_SPEEDS = {Tile(256, 128, cluster=2): 1.0, Tile(128, 128): 0.88, Tile(64, 128): 0.7, Tile(64, 64, stages=8): 0.5}
 
 
 def _column_of(scales: Any, reach: Reach, first: Any, count: int, step: Any) -> Any:
@@ -54,10 +51,12 @@ def _scaled(
     (BM, BN), (top, left) = c.shape, c.offset
 
     def scaled(x: Any, step: Any, by_step: bool) -> Any:
-        down = _column_of(a_scales, A, top, BM, step) if A is not None and A.by_step == by_step else 1
-        across = _column_of(b_scales, B, left, BN, step).T if B is not None and B.by_step == by_step else 1
-        is_outer_product = A is not None and B is not None and A.rows == B.rows == 1
-        return x * down * across if is_outer_product else x * (down * across)
+        down = _column_of(a_scales, A, top, BM, step) if A is not None and A.by_step == by_step else None
+        across = _column_of(b_scales, B, left, BN, step).T if B is not None and B.by_step == by_step else None
+        if down is not None and across is not None and (A.rows != 1 or B.rows != 1):
+            return x * (down * across)  # a thread has few such products
+        x = x if down is None else x * down
+        return x if across is None else x * across
 
     acc = tw.zeros((BM, BN))
     for step in range(tw.cdiv(a.shape[1], BLOCK)):
@@ -102,20 +101,21 @@ def _reaches(a: Array, b: Array, a_scales: Array, b_scales: Array) -> tuple[Reac
     return _reach_of("a_scale", a_scales, *a.shape), _reach_of("b_scale", b_scales, b.shape[1], b.shape[0])
 
 
-def _tiles_for(a: Array, b: Array, reaches: tuple[Reach | None, Reach | None]) -> list[Tile]:
+def _tiles_for(a: Array, b: Array, b_reach: Reach | None) -> list[Tile]:
     """From the best down to the smallest."""
     m, n, info = a.shape[0], b.shape[1], tw.target_info(a.device)
-    if m <= _FEW_ROWS:
-        return [Tile(least_side(m, _FEW_ROWS), 64, stages=8), _SMALLEST]
     if not info["wgmma"]:
-        return [Tile(128, 64), _SMALLEST]
+        return [Tile(least_side(m, 128), 64), Tile(16, 32)]
+    if m <= 64:  # these wait for memory
+        return [Tile(least_side(m, 64), max(least_side(n, 128), 64), stages=8)]
+    square, wide = (tw.cdiv(tw.cdiv(m, 128) * tw.cdiv(n, width), info["multiprocessors"]) for width in (128, 256))
+    has_room = b_reach != Reach(1, True)  # scales for each column would take registers in the loop
+    return [Tile(128, 256, cluster=2) if has_room and wide * _WIDE_TIME < square else Tile(128, least_side(n, 128))]
 
-    def time_of(tile: Tile) -> float:
-        waves = tw.cdiv(tw.cdiv(m, tile.m) * tw.cdiv(n, tile.n), info["multiprocessors"])
-        return waves * tile.m * tile.n / _SPEEDS[tile]
 
-    has_column_scales = reaches[1] == Reach(1, True)  # which take registers in the loop
-    return [min((tile for tile in _SPEEDS if tile.m < 256 or not has_column_scales), key=time_of)]
+def _by_step(scales: Array, reach: Reach | None, work: int) -> Array:
+    """For a large product, a step's scales are made to lie together. Gathering them would slow each step by a tenth."""
+    return with_aligned_rows(scales.T).T if reach == Reach(1, True) and work >= _WORTH_A_COPY else scales
 
 
 def _described(x: Array) -> Any:
@@ -126,7 +126,7 @@ def _described(x: Array) -> Any:
 def _plan(a: Array, b: Array, a_scales: Array, b_scales: Array, factor: float, dtype: str) -> Any:
     check_scaled_matmul(a, b, a_scales, b_scales, factor, dtype)
     reaches = _reaches(a, b, a_scales, b_scales)
-    return reaches, _tiles_for(a, b, reaches)
+    return reaches, _tiles_for(a, b, reaches[1])
 
 
 @functools.cache
@@ -139,7 +139,9 @@ def scaled_matmul(a: Array, b: Array, a_scales: Array, b_scales: Array, factor: 
     reaches, tiles = _plan(a, b, a_scales, b_scales, factor, dtype)
     c = empty(a, (a.shape[0], b.shape[1]), RESULT_TYPES[dtype])
     a_scales, b_scales = (x if x is None or x.ndim == 2 else reshaped(x, 1, 1) for x in (a_scales, b_scales))
-    inputs = with_aligned_rows(a), with_aligned_rows(b.T), a_scales, None if b_scales is None else b_scales.T
+    work, b_scales = a.shape[0] * a.shape[1] * b.shape[1], None if b_scales is None else b_scales.T
+    scales = _by_step(a_scales, reaches[0], work), _by_step(b_scales, reaches[1], work)
+    inputs = with_aligned_rows(a), with_aligned_rows(b.T), *scales
 
     def launch(tile: Tile) -> None:
         _hinted(tile.stages, tile.cluster)(tw.partition(c, (tile.m, tile.n)), *inputs, factor, *reaches)

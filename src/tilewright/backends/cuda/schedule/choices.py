@@ -35,7 +35,7 @@ _THREADS_OF_SMALL_PIECES = 128
 _MAX_CONSUMERS = 512  # threads, beside a producer
 _MAX_REGISTERS = 255
 _MOST_BESIDE_A_SUM = 96  # registers of a product, if its sum takes as many
-_FEW_COPIES = 6 * WARP  # for whose addresses a producer's one warp has registers
+_FEW_COPIES = 4 * WARP  # for whose addresses a producer's one warp has registers
 _MOST_PADDING = 4  # times a tile's real size, beyond which the padding counts against the limits
 # By the consumer's threads. A producer needs more if its threads copy, or if it reports faults.
 _REGISTER_SPLITS = {256: RegisterSplit(40, 232), 384: RegisterSplit(32, 160), 512: RegisterSplit(32, 112)}
