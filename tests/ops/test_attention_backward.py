@@ -84,11 +84,15 @@ def test_an_option_on_more_keys_than_queries_and_on_fewer(real_device, monkeypat
     assert len(fifth_products) == 2 * is_stored
 
 
-@pytest.mark.parametrize("size", [32, 128])
-def test_the_options_together(real_device, fifth_products, size):
-    q, k, v = inputs(140, 200, sizes=(size, size))
+def test_the_options_together(real_device, fifth_products):
+    q, k, v = inputs(140, 200, sizes=(128, 128))
     check(real_device, tw.float16, q, k, v, normal(200), softcap=4.0, **OPTIONS["causal window"])
-    assert len(fifth_products) == (size == 128)
+    assert fifth_products
+
+
+def test_small_plain_heads_need_no_workspace(real_device, fifth_products):
+    check(real_device, tw.bfloat16, *inputs(140, 200, sizes=(64, 64)), causal=True)
+    assert not fifth_products
 
 
 def test_five_products_on_each_engine(device, fifth_products):

@@ -50,7 +50,7 @@ def _between_turns(kernel: ScheduledProgram, loop: For) -> slice | None:
     is_straight = dots == loop.body.find(Product) and not escapes(loop) and not any(map(escapes, ops))
     if kernel.threads != 2 * WARPGROUP or not is_straight:
         return None
-    waits = [at for at, op in enumerate(ops) if isinstance(op, WgmmaWait)]
+    waits = [at for at, op in enumerate(ops) if isinstance(op, WgmmaWait) and op.values]
     places = map(ops.index, dots)
     gaps = [(a, b) for a, b in itertools.pairwise(places) if any(a < at < b for at in waits)]
     if len(gaps) != 1 or not dots[-1].mma.chained:

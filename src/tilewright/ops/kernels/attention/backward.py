@@ -62,11 +62,17 @@ def _setup_key(q: Array, v: Array, form: Form, options: Options) -> Any:
 @remembered(_setup_key)
 def _setup(q: Array, v: Array, form: Form, options: Options) -> _Setup:
     widths = tile_width(q), tile_width(v)
-    # Storing ds spares two products. With small heads, tensor cores compute it again sooner than memory gives it back.
-    allowance = 1.4 if dtype_of(q).size > 2 or sum(widths) > 256 else 1.1 if sum(widths) > 192 else 0
+    allowance = _allowance(dtype_of(q), sum(widths), form)
     lists = gradient_tiles.for_keys(q, v, form), gradient_tiles.for_queries(q, v, form), gradient_tiles.for_bias(q, v)
     numbers = scores.scaling_of(q, options, form), min(options.window or 0, 2**62)
     return _Setup(form, *numbers, widths, allowance, tw.target_info(q.device)["multiprocessors"], *map(Choices, lists))
+
+
+def _allowance(dtype: tw.DType, widths: int, form: Form) -> float:
+    """With small, plain heads, tensor cores compute ds again sooner than memory gives it back."""
+    if dtype.size > 2 or widths > 256 or form.scaled:
+        return 1.4
+    return 1.1 if widths > 192 else 0
 
 
 def attention_gradients(
@@ -154,7 +160,7 @@ def _five_products(
         own_dq, own_dk, own_dv, *own = tensors if len(found) == 1 else (_part(x, chunk, k) for x in tensors)
         ds = workspace[: own_dq.shape[0], : own_dq.shape[1]]
         stored = tw.partition(ds, (1, group, tile.rows, None))
-        _key_gradients(own_dk, own_dv, stored, _Inputs(*own, *inputs[8:]), None, tile, run, setup)
+        _key_gradients(own_dk, own_dv, stored, _Inputs._make([*own, *inputs[8:]]), None, tile, run, setup)
         kernel, piece = gradients.query_gradient_from_stored, (1, 1, run, setup.widths[0])
         kernel(tw.partition(own_dq, piece), ds, own[1], setup.scaling.scale, setup.window, setup.form, step)
 

@@ -27,7 +27,9 @@ def for_queries(q: Array, v: Array, form: Form) -> list[Tile]:
 
 
 def for_bias(q: Array, v: Array) -> list[Tile]:
-    return suited(q, tile_width(q, v), _FOR_KEYS, _from(Tile(128 if tile_width(q, v) <= 128 else 64, 64, 8), q, v, 2))
+    width = tile_width(q, v)
+    best = Tile(128 if width <= 128 else 64, 128 if width <= 64 else 64, 8)
+    return suited(q, width, _FOR_KEYS, _from(best, q, v, 2))
 
 
 def for_stored(q: Array, for_keys: Tile) -> tuple[int, int]:

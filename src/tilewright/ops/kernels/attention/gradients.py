@@ -169,8 +169,8 @@ def bias_gradient(
             ]
             start, stop = scores.keys_seen(band, i, BM)
             if -BM < i < queries.length and start < j + BN and j < stop:
-                own = [Sequence(batch, None, x.length) if offsets is None else x for x in (queries, keys)]
-                total += term(*own, head, i, j, band)
+                own, others = (Sequence(batch, None, x.length) if offsets is None else x for x in (queries, keys))
+                total += term(own, others, head, i, j, band)
         return total
 
     total = tw.zeros((BM, BN), deltas.dtype)

@@ -79,7 +79,8 @@ def band_of(queries: Any, keys: Any, window: Any, form: Form) -> Band:
 
 def transposed(band: Band, queries: Any) -> Band:
     """The queries that see each key, for scores in which the two have changed places."""
-    return Band(*(None if edge is None else -edge for edge in (band.high, band.low)), queries)
+    low, high = (None if edge is None else -edge for edge in (band.high, band.low))
+    return Band(low, high, queries)
 
 
 def keys_seen(band: Band, first_query: Any, queries: Any) -> tuple[Any, Any]:
