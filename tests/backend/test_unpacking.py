@@ -57,3 +57,19 @@ def test_tma_takes_small_tiles_if_threads_then_copy_nothing(nvrtc, offset, means
     y, x, words = tw.zeros((16, N)), tw.zeros((16, K), tw.float16), tw.zeros((K // 8, N), tw.int32)
     args = y.partition((16, N)), x, words, tw.zeros((4, N + 4))[:, offset : offset + N], *FORMS["plain"][1:]
     assert means in thin.explain(*args, target="sm_90a")
+
+
+def test_with_no_loop_the_words_are_loaded_straight_into_fragments(device):
+    @tw.kernel
+    def once(y: tw.Out, x: tw.In, words: tw.In):
+        y.store(x.load((0, 0), (8, K)) @ fields(words.load((0, 0), (K // 8, N)), 4).astype(x.dtype))
+
+    x, y = integers(8, K, low=-3, high=4), tw.zeros((8, N))
+    words = np.random.default_rng(0).integers(2**31, size=(K // 8, N), dtype=np.int32)
+    args = y.partition((8, N)), tw.tensor(x, tw.bfloat16), tw.tensor(words)
+    text = once.using(warps=2).explain(*args, target="sm_90a")
+    assert (
+        "fetched ahead" not in text and "int32 tile changes its layout" not in text and f"{K}x{N} bfloat16" not in text
+    )
+    once.using(warps=2)(*args)
+    np.testing.assert_array_equal(y.numpy(), x @ fields(words, 4))

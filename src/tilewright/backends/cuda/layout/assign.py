@@ -57,9 +57,9 @@ def assign_layouts(kernel: ScheduledProgram, accesses: Accesses) -> dict[Value, 
     graph, products = _Graph(body, accesses, kernel.layouts), body.find(Product)
     columns = narrowest_wgmma(body)
     graph.spread((op.result, accumulator_layout(op, thread_bits, columns)) for op in products)
-    for op in products:  # an operand that threads read from a ring is read as tensor cores want it
+    for op in products:  # an operand that threads unpack, or read from a ring, is read as tensor cores want it
         left = op.factors[0]
-        if op.mma.engine != "fma" and _comes_from_ring(left):
+        if op.mma.engine != "fma" and (op.mma.k_order or _comes_from_ring(left)):
             graph.spread([(left, Sides.of(op).left_fragment(graph.layouts[op.result], whole=True))])
 
     anchors = _memory_anchors(body, graph, accesses, kernel.block_bits, thread_bits)

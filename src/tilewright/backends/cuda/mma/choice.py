@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from tilewright.backends.cuda.mma import unpacking
 from tilewright.backends.cuda.mma.fragments import STEP_BYTES
+from tilewright.backends.cuda.mma.unpacking import choose_unpacking
 from tilewright.backends.cuda.mma.wgmma import PROMOTED_DEPTH
 from tilewright.backends.cuda.remarks import Refusal, dimensions
 from tilewright.backends.cuda.target import REGISTER_FILE_BYTES, Target
@@ -44,11 +44,8 @@ def choose_mma(
     dtype, (*batch, rows, _) = _operand_type(dot), dot.result.shape
     if dot.real_bytes > MAX_RESULT_BYTES and (batch or rows < 16 or dtype is float64):  # others get an error
         return MmaChoice("fma", dtype, chained=chained), Refusal("the result is too large for tensor cores")
-    if k_order := unpacking.order_of_k(dot):
-        swapped = dot.result.shape[-1] >= unpacking.INSTRUCTION[0] and _is_right_in_registers(left, right, chained)
-        return MmaChoice(
-            "mma.sync", dtype, swapped, chained=chained, instruction=unpacking.INSTRUCTION, k_order=k_order
-        ), None
+    if unpacking := choose_unpacking(dot):
+        return unpacking._replace(chained=chained), None
     by_wgmma = _choose_wgmma(dot, left, right, target, chained, is_partial) if dtype in _TENSOR_CORE_TYPES else None
     if isinstance(by_wgmma, MmaChoice):
         return by_wgmma, None

@@ -13,26 +13,28 @@ from tilewright.ir.layout import axis_bits, log2
 from tilewright.ir.ops.tiles import Broadcast, Dot, Permute, Reshape
 from tilewright.ir.ops.values import Pointwise
 from tilewright.ir.projections import source_bits
+from tilewright.ir.resources import MmaChoice
 
-INSTRUCTION = 16, 8, 16
+_INSTRUCTION = 16, 8, 16
 _MOST_ROWS = 32  # with more, the tensor cores' own time counts
 _LANE_BITS = 2  # of K, in one instruction
 _BYTE_BITS = 2  # which choose a byte of a word
 
 
-def order_of_k(dot: Dot) -> tuple[int, ...] | None:
-    """The numbers of K's bits in the order in which `mma.sync` should take them, if this is such a product."""
+def choose_unpacking(dot: Dot) -> MmaChoice | None:
+    """If this is such a product. The weights are the engine's left operand, which comes from registers."""
     if dot.sizes or dot.left.dtype not in (float16, bfloat16):
         return None
     (rows, columns), k = dot.result.shape[-2:], range(log2(dot.left.shape[-1]))
     for weights, axis, few, many in ((dot.right, -2, rows, columns), (dot.left, -1, columns, rows)):
         fields = _field_bits(weights, tuple(axis_bits(weights.shape)[axis]))
-        is_thin = many >= INSTRUCTION[0] and INSTRUCTION[1] <= few <= _MOST_ROWS
+        is_thin = many >= _INSTRUCTION[0] and _INSTRUCTION[1] <= few <= _MOST_ROWS
         if is_thin and _BYTE_BITS <= fields <= len(k) - _LANE_BITS:
             pair = 0 if fields == _BYTE_BITS else fields - 1  # one instruction brings any two bytes together
             lane = min(fields + 1, len(k) - _LANE_BITS)  # every other word, which the swizzle puts in other banks
             leading = [pair, *k[lane : lane + _LANE_BITS]]
-            return *leading, *(bit for bit in k if bit not in leading)
+            order = *leading, *(bit for bit in k if bit not in leading)
+            return MmaChoice("mma.sync", weights.dtype, axis == -2, instruction=_INSTRUCTION, k_order=order)
     return None
 
 

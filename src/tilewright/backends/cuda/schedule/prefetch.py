@@ -10,7 +10,7 @@ from typing import NamedTuple
 from tilewright.backends.cuda.memory.access import Accesses
 from tilewright.backends.cuda.memory.shared import swizzled
 from tilewright.backends.cuda.mma.choice import Source
-from tilewright.backends.cuda.mma.unpacking import order_of_k
+from tilewright.backends.cuda.mma.unpacking import choose_unpacking
 from tilewright.backends.cuda.remarks import Refusal
 from tilewright.backends.cuda.schedule.repeatable import why_not_in_producer, why_not_repeatable, why_not_trips_ahead
 from tilewright.backends.cuda.schedule.rings import Batch, rings_for_each_loop, rings_for_producer
@@ -192,7 +192,9 @@ def _contiguous_axis(matrix: Value, inner: int) -> int | None:
 
 def _reads_any_arrangement(dot: Op, read: TileRead) -> bool:
     """Whether threads load the product's operands themselves, as for exact floats and beside packed weights."""
-    by_threads = isinstance(dot, Dot) and not dot.sizes and (dot.left.dtype in (float32, float64) or order_of_k(dot))
+    by_threads = (
+        isinstance(dot, Dot) and not dot.sizes and (dot.left.dtype in (float32, float64) or choose_unpacking(dot))
+    )
     return bool(by_threads) and isinstance(read, Load) and not read.sizes
 
 
@@ -215,6 +217,8 @@ class _Chooser:
         _, self.steering = needed(program.body, self._may_run_ahead)
         looped = program.body.looped()
         for dot in program.body.find(Dot):
+            if dot not in looped and choose_unpacking(dot):  # its weights go straight to registers, so it needs no ring
+                continue
             for read in dict.fromkeys([*loads_behind(dot.left), *loads_behind(dot.right)]):
                 if read in looped or not _is_broadcast(read, dot):
                     self.feeds.setdefault(read, []).append(dot)
