@@ -63,9 +63,10 @@ def place(qkv: tw.Out, cache: tw.Atomic, gains: tw.In, slots: tw.In, angles: tw.
     slot, filed = slots[token], head - (qkv.whole_shape[1] - cache.shape[1])
     x = qkv.load().reshape(shape).astype(tw.float32)
     cos, sin = (angles[token, i].load(0, HALF) for i in range(2))
+    gain = None if gains is None else gains[0 if filed < 0 else 1].load((0, 0), shape)
     if filed < cache.shape[1] // 2:
-        if gains is not None:
-            x *= tw.rsqrt((x * x).sum() / (2 * HALF) + eps) * gains[0 if filed < 0 else 1].load((0, 0), shape)
+        if gain is not None:
+            x *= tw.rsqrt((x * x).sum() / (2 * HALF) + eps) * gain
         x = x * cos + tw.stack((-x[1], x[0])) * sin
     qkv.store(x)
     if filed >= 0:

@@ -73,12 +73,19 @@ class Dense(Matrix):
         """As `project`, with all fused, and rounded only to the type of `y`."""
         gating = None if gate is None else gate.weight
         if len(x) == 1:
-            # Every block normalises x for itself, which pays only if it has many rows. Otherwise longer reads are best.
-            rows, depth = (4, 1024) if norm is None else (8, 512)
+            rows, depth, stages = _tiles_for_one(x.shape[1], norm is not None, gate is not None)
             gain, eps = norm or (None, 0.0)
-            added = None if residual is None else residual[0]
-            fused.project_one.using(warps=4)(y[0].partition(rows), x[0], self.weight, gain, gating, added, eps, depth)
+            inputs = x[0], self.weight, gain, gating, None if residual is None else residual[0]
+            fused.project_one.using(warps=4, stages=stages)(y[0].partition(rows), *inputs, eps, depth)
         else:
             tokens = min(max(tw.next_power_of_2(len(x)), 16), _FEW_TOKENS)
-            h = x if norm is None else norm(x)
-            fused.project_few(y.partition((tokens, 64)), h, self.weight, gating, residual, 256 // x.dtype.size)
+            outputs, row_bytes = (64, 256) if gate is None else (128, 128)
+            inputs = x if norm is None else norm(x), self.weight, gating, residual
+            fused.project_few(y.partition((tokens, outputs)), *inputs, row_bytes // x.dtype.size)
+
+
+def _tiles_for_one(depth: int, normalises: bool, is_gated: bool) -> tuple[int, int, int]:
+    """The rows, columns and stages. A deep ring fills while the launch before runs, but leaves the next no room."""
+    if normalises:  # each block does that for itself, which pays only if it has many rows
+        return (8, 256, 4) if is_gated else (16, 256, 7)
+    return (8, 512, 8) if depth > 4096 else (4, 512, 4)

@@ -103,8 +103,9 @@ class Model:
         self.prefill(*prompts)
         reading = tw.Stream()
         for remaining in reversed(range(count)):
+            chosen = self.tokens.copy()
             with reading:
-                chosen = self.tokens.copy()
+                chosen = chosen.copy()  # so that neither the next step nor the host waits for the other
             if remaining:
                 self.step.replay()  # queued before the host waits, so that the GPU is never idle
             with reading:
