@@ -29,12 +29,14 @@ class Argument(NamedTuple):
 
     A scalar that has parts is sent as 64-bit words, numbered by `axis`. A "split" is a field of `Dealing`.
     The "early" ones are 0 except in our graphs: "chained" lets the next launch start at once, and the first so many
-    "blocks" read their early inputs before they wait for the launch before.
+    "blocks" read their early inputs before they wait for the launch before. "small" is likewise the bytes of an input
+    that L2 should fetch meanwhile.
     """
 
     kind: Literal[
-        "map", "pointer", "scalar", "words", "ticket", "turns", "shape", "stride", "grid", "split", "early", "reporting"
-    ]
+        "map", "pointer", "scalar", "words", "ticket", "turns", "shape", "stride", "grid", "split", "early", "small",
+        "reporting",
+    ]  # fmt: skip
     name: str = ""
     axis: int = 0
 

@@ -97,6 +97,7 @@ def test_a_kernel_that_gains_from_read_only_loads_keeps_them(nvrtc):
         cuda = kernel.compile(*args, target="sm_90a").cuda
         assert says in kernel.explain(*args, target="sm_90a")
         assert ("griddepcontrol.wait" in cuda) is (says == EARLY) is not ("ld.global.nc" in cuda)
+        assert ("prefetch.global.L2" in cuda.rpartition("griddepcontrol.wait")[0]) is (says == EARLY)
         assert "griddepcontrol" not in kernel.compile(*args, target="sm_80").cuda
 
 

@@ -160,7 +160,7 @@ def test_the_examples_use_the_fast_instructions_and_do_not_spill(nvrtc):
     q = bf16(1, 1, 512, 128)
     flash = attention.compile(bf16(1, 1, 512, 128).partition((1, 1, 128, 128)), q, q, q, 1.0, CAUSAL=True)
     rows = softmax.compile(bf16(2, 5000).partition((1, 8192)), bf16(2, 5000))
-    assert "ld.global.nc.v4" in rows.cuda and "ld.global.nc.u16" not in rows.cuda
+    assert "ld.global.v4" in rows.cuda and "ld.global.u16" not in rows.cuda
     for compiled in (hopper, ampere, flash, rows):
         assert compiled.spills == 0 and "C75" not in compiled.log and compiled.cubin.startswith(b"\x7fELF")
         assert {check.where for check in compiled.checks} <= {"proved", "launch"}

@@ -134,7 +134,8 @@ class PlannedWork(KernelWork):
         self.stops_at_fault = shared.effects.can_fail and not shared.variant  # compiled code only skips the access
         if launcher := shared.launcher:
             bound = plan.numbers[0]
-            self.fire, self.node = functools.partial(launcher.fire, bound), functools.partial(launcher.node, bound)
+            self.fire = functools.partial(launcher.fire, bound)
+            self.node = functools.partial(launcher.node, bound, [high for _, high in self.bounds])
             self.early_inputs = [list(shared.itemsizes).index(name) for name in launcher.artifact.early_inputs]
             self.workspace_bytes = launcher.workspace_bytes(bound)
         elif shared.variant:

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from tilewright.dtypes import DType, int32
+from tilewright.dtypes import DType, int32, uint32
 from tilewright.ir.core import Effect, Level, Op, Value, operation, types_of
 from tilewright.ir.ops.rules import are_flags, are_scalars
+from tilewright.ir.roots import Root
 
 _ALSO_SCHEDULED = Level.SCHEDULED | Level.THREAD
 _LANES = 32
@@ -132,6 +133,23 @@ class AwaitEarlierLaunch(Synchronization):
 @operation("start_next_launch", Level.THREAD, Effect.SYNCHRONIZES)
 class StartNextLaunch(Synchronization):
     """Lets the next launch start, if that one waits for this one itself, once every block has come here."""
+
+
+@operation("prefetch_line", Level.THREAD, Effect.SYNCHRONIZES)
+class PrefetchLine(Op):
+    """Where `mask` holds, has L2 fetch the line that lies so many bytes past a tensor's pointer."""
+
+    distance: Value
+    mask: Value
+    root: Root
+
+    def is_well_typed(self) -> bool:
+        return are_scalars(uint32, self.distance) and are_flags(self.mask)
+
+
+@operation("prefetch_maps", Level.THREAD, Effect.SYNCHRONIZES)
+class PrefetchMaps(Synchronization):
+    """Has TMA fetch all of the kernel's descriptors."""
 
 
 @operation("ping_pong_wait", Level.THREAD, Effect.SYNCHRONIZES)

@@ -6,7 +6,7 @@ from collections.abc import Generator
 
 import numpy as np
 
-from tilewright.ir.core import Value
+from tilewright.ir.core import Op, Value
 from tilewright.ir.ops.engines import (
     AwaitEarlierLaunch,
     ClusterArrive,
@@ -88,6 +88,11 @@ class Barriers(WarpCore):
 
     def on_start_next_launch(self, op: StartNextLaunch, active: Mask) -> None:
         """Simulated launches never overlap."""
+
+    def on_prefetch_line(self, op: Op, active: Mask) -> None:
+        """There are no caches."""
+
+    on_prefetch_maps = on_prefetch_line
 
     def on_proxy_fence(self, op: ProxyFence, active: Mask) -> None:
         if not op.of_global:

@@ -42,6 +42,8 @@ class Launch:
         self.tensors = self.tensors | tables | {WORKSPACE: self.workspace.words}
 
     def argument(self, which: Argument) -> Any:
+        if which.kind == "small":
+            return 0
         if which.kind == "early":
             return EARLY_BLOCKS
         return getattr(self.dealing, which.name) if which.kind == "split" else self.given(which)

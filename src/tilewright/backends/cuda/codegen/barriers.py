@@ -16,10 +16,13 @@ from tilewright.ir.ops.engines import (
     MbarrierWait,
     PingPongSignal,
     PingPongWait,
+    PrefetchLine,
+    PrefetchMaps,
     ProxyFence,
     StartNextLaunch,
 )
 from tilewright.ir.ops.threads import Barrier, BarrierAny
+from tilewright.ir.roots import Argument
 from tilewright.ir.threads import WARP, WARPGROUP
 
 # Named barriers. `__syncthreads` has number 0.
@@ -75,6 +78,15 @@ class Barriers(OpPrinter):
 
     def on_start_next_launch(self, op: StartNextLaunch) -> None:
         self.out.asm("griddepcontrol.launch_dependents;")
+
+    def on_prefetch_line(self, op: PrefetchLine) -> None:
+        address = f'"l"({self.base_of(op.root)} + {self.out.scalar(op.distance)})'
+        self.out.asm("prefetch.global.L2 [%0];", inputs=[address], when=self.out.scalar(op.mask))
+
+    def on_prefetch_maps(self, op: PrefetchMaps) -> None:
+        for number in range(len(self.lowered.maps)):
+            tensor_map = self.parameters.field(Argument("map", axis=number))
+            self.out.asm("prefetch.tensormap [%0];", inputs=[f'"l"(&{tensor_map})'])
 
     def on_mbarrier_init(self, op: MbarrierInit) -> None:
         self.out.asm(f"mbarrier.init.shared::cta.b64 [%0], {op.count};", inputs=self.shared_addresses(op.address))

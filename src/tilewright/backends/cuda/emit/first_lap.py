@@ -11,6 +11,7 @@ from tilewright.backends.cuda.emit.grid import Grid, Place
 from tilewright.backends.cuda.emit.tiles import TileEmitter
 from tilewright.backends.cuda.memory.access import Accesses
 from tilewright.backends.cuda.memory.tma import Tma
+from tilewright.backends.cuda.schedule.early_start import ring_of
 from tilewright.ir.core import Label, Op, Region, Value
 from tilewright.ir.ops import scheduled
 from tilewright.ir.ops.control import If, Scope
@@ -24,7 +25,7 @@ class _LapProducer(TileEmitter):
     def __init__(self, kernel: ScheduledProgram, accesses: Accesses, grid: Grid, tma: Tma, ahead: Value) -> None:
         super().__init__(kernel, accesses, grid, tma, produces=True)
         self.ahead = ahead
-        self.ring = self._state(kernel.early_reads[0].operands[0]).ring
+        self.ring = ring_of(kernel.early_reads[0])
 
     def _copy_if_due(self, op: Op, copy: Callable[[], None]) -> None:
         raise NotImplementedError

@@ -23,6 +23,7 @@ from tilewright.ir.ops.engines import (
     ClusterArrive,
     ClusterWait,
     MbarrierInit,
+    PrefetchMaps,
     SetRegisters,
     StartNextLaunch,
 )
@@ -44,7 +45,7 @@ def emit_tile_kernel(kernel: ScheduledProgram, setting: Setting) -> ThreadProgra
         kernel.register_split,
     )
     starts_early = why_not_early(kernel.program, setting.target) is None
-    start_next_if_in_graph(emit, setting.target)
+    start_next_if_in_graph(emit, kernel.program, setting.target, prefetches=starts_early)
     if starts_early and not kernel.has_producer:
         wait_if(emit, emit.not_(reads_early(emit)) if kernel.early_reads else emit.true())
     if kernel.block_number:
@@ -87,7 +88,7 @@ def emit_tile_kernel(kernel: ScheduledProgram, setting: Setting) -> ThreadProgra
 
     if kernel.has_producer:
         threads += WARPGROUP if split else max(copying, WARP)  # registers change hands only between whole warpgroups
-        emit.branch(emit.eq(emit.hardware_thread, 0), lambda: initialise_barriers(emit, kernel))
+        emit.branch(emit.eq(emit.hardware_thread, 0), lambda: _prepare_rings(emit, kernel))
         if scheduler.cluster:
             emit.insert(ClusterArrive())
             emit.insert(ClusterWait())
@@ -121,6 +122,11 @@ def emit_tile_kernel(kernel: ScheduledProgram, setting: Setting) -> ThreadProgra
         converts_float8=setting.target.float8_mma,
         slot_bytes=slot_bytes(kernel),
     )
+
+
+def _prepare_rings(emit: ThreadBuilder, kernel: ScheduledProgram) -> None:
+    emit.insert(PrefetchMaps())
+    initialise_barriers(emit, kernel)
 
 
 def _initialise_counters(emit: ThreadBuilder, kernel: ScheduledProgram) -> None:

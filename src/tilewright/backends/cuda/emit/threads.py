@@ -39,7 +39,7 @@ def emit_thread_kernel(program: Program, setting: Setting) -> ThreadProgram:
     grid = Grid(emit, TileScheduler(program.rank, setting.huge_grid, persistent=setting.huge_grid))
     nbytes = arrays.nbytes
     starts_early = why_not_early(program, setting.target) is None
-    start_next_if_in_graph(emit, setting.target)
+    start_next_if_in_graph(emit, program, setting.target, prefetches=starts_early)
     if starts_early:
         emit.insert(AwaitEarlierLaunch())
     if program.ordered:

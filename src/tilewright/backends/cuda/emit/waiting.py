@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from tilewright.backends.cuda.memory.access import LINE_BYTES
 from tilewright.backends.cuda.target import Target
 from tilewright.backends.cuda.thread_builder import ThreadBuilder
-from tilewright.dtypes import int32
+from tilewright.dtypes import int32, uint32
 from tilewright.ir.core import Value
-from tilewright.ir.ops.engines import AwaitEarlierLaunch, StartNextLaunch
+from tilewright.ir.ops.engines import AwaitEarlierLaunch, PrefetchLine, StartNextLaunch
+from tilewright.ir.program import Program
 from tilewright.ir.roots import Argument
 
 
@@ -22,9 +24,20 @@ def wait_if(emit: ThreadBuilder, condition: Value) -> None:
     emit.branch(condition, wait)
 
 
-def start_next_if_in_graph(emit: ThreadBuilder, target: Target) -> None:
+def start_next_if_in_graph(emit: ThreadBuilder, program: Program, target: Target, *, prefetches: bool) -> None:
+    """If it `prefetches`, the first block also has L2 fetch the small inputs, which is right whoever writes them."""
+
+    def prefetch() -> None:
+        distance = emit.cast(emit.mul(emit.hardware_thread, LINE_BYTES), uint32)
+        for root in program.roots.values():
+            if not root.writable and not root.table:
+                nbytes = emit.cast(emit.argument(Argument("small", root.name)), uint32)
+                emit.insert(PrefetchLine(distance, emit.lt(distance, nbytes), root))
+
     def start() -> None:
         emit.insert(StartNextLaunch())
+        if prefetches:
+            emit.branch(emit.eq(emit.hardware("block"), 0), prefetch)
 
     if target.tma:
         emit.branch(emit.ne(emit.cast(emit.argument(Argument("early", "chained")), int32), 0), start)

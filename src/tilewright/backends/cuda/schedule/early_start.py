@@ -32,6 +32,7 @@ from tilewright.ir.ops.scheduled import (
 from tilewright.ir.ops.threads import Barrier
 from tilewright.ir.ops.tiles import BlockIndex
 from tilewright.ir.program import Program
+from tilewright.ir.resources import Ring
 from tilewright.ir.rewrite import needed
 from tilewright.ir.scheduled import ScheduledProgram
 
@@ -93,15 +94,22 @@ def _first_lap(kernel: ScheduledProgram) -> list[MemoryAccess]:
     is_thin = all(min(product.result.shape[-2:]) <= _FEW_ROWS for product in body.find(Product))
     if not is_thin or not all(isinstance(op, AsyncCopy) or _is_plain_copy(op) for op in copies):
         return []
-    rings = {op: op.stage.op.ring for op in copies if isinstance(op, AsyncCopy | CopyTile)}  # type: ignore[attr-defined]
-    reads = _streamed(body, [op for op, ring in rings.items() if ring.deep and not getattr(op, "sharers", 0)])
-    if len({rings[op] for op in reads}) != 1:  # type: ignore[index]
-        return []
-    return reads if 2 * sum(map(_nbytes, reads)) > rings[reads[0]].stage_bytes else []  # type: ignore[index]
+    own = [op for op in copies if ring_of(op).deep and not (isinstance(op, AsyncCopy) and op.sharers)]
+    reads = _streamed(body, own)
+    rings = {ring_of(op) for op in reads}
+    return reads if len(rings) == 1 and 2 * sum(map(_nbytes, reads)) > rings.pop().stage_bytes else []
+
+
+def ring_of(copy: Op) -> Ring:
+    assert isinstance(copy, AsyncCopy | ThreadCopy) and isinstance(copy.stage.op, Acquire)
+    return copy.stage.op.ring
 
 
 def _move_to_start(kernel: ScheduledProgram) -> None:
-    """A copy then joins an earlier group, so it has landed all the sooner. A ring's first barrier stays before it."""
+    """Start the piece with the early reads, and then the wait.
+
+    A copy thus joins an earlier group, so it has landed all the sooner. A ring's first barrier stays before it.
+    """
     body = kernel.program.body
     piece = body.find(ForEachPiece)[0].body
     start = piece.ops[: next(i for i, op in enumerate(piece.ops) if not _may_be_passed(op, kernel))]
