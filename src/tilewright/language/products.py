@@ -36,9 +36,12 @@ def matmul(a: Any, b: Any) -> TileOrTensor:
     result_shape = operands.tile_shape((*batch, *rows, *columns))
     real_batch = tuple(size for size in batch if size > 1)
 
+    are_float8 = all(x.dtype.is_float and x.dtype.size == 1 for x in (a, b))
+
     def matrices(x: Tile) -> Value:
         matrix = x.shape[-2:]
-        return conversions.promoted(x, dtype).broadcast_to((*batch, *matrix)).reshape((*real_batch, *matrix))._value
+        operand = x if are_float8 else conversions.promoted(x, dtype)
+        return operand.broadcast_to((*batch, *matrix)).reshape((*real_batch, *matrix))._value
 
     # Only a product of untyped floats may widen. Tensor cores sum in float32, wherever the result goes.
     start = conversions.promoted if dtype is dtypes.float32 else conversions.astype

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from tilewright.dtypes import DType, int32, uint32
 from tilewright.ir.core import Effect, Level, Op, Value, operation, types_of
-from tilewright.ir.ops.rules import are_flags, are_scalars
+from tilewright.ir.ops.rules import are_flags, are_scalars, multiply_as_they_are
 from tilewright.ir.roots import Root
 
 _ALSO_SCHEDULED = Level.SCHEDULED | Level.THREAD
@@ -39,6 +39,7 @@ class WgmmaGroup(NamedTuple):
     steps: tuple[WgmmaStep, ...]
     from_zero: bool  # whether the accumulators' old values are ignored
     subtracts: bool = False  # whether the product is negated, which only floats can be
+    right_dtype: DType | None = None  # if it is not `dtype`, as one type of float8 may meet the other
 
 
 @operation("mma", Level.THREAD, Effect.READS)
@@ -57,7 +58,7 @@ class Mma(Op):
     def is_well_typed(self) -> bool:
         m, n, _ = self.instruction
         fits = self.accumulator.size == m * n // _LANES * len(self.fragments)
-        return fits and self.result.type == self.accumulator.type and self.left.dtype is self.right.dtype
+        return fits and self.result.type == self.accumulator.type and multiply_as_they_are(self.left, self.right)
 
 
 @operation("wgmma", Level.THREAD, Effect.READS | Effect.SYNCHRONIZES)
@@ -154,9 +155,10 @@ class PrefetchMaps(Synchronization):
 
 @operation("ping_pong_wait", Level.THREAD, Effect.SYNCHRONIZES)
 class PingPongWait(Op):
-    """Warpgroup 0 or 1 waits for the other's signal, on a named barrier of its own."""
+    """A warpgroup waits for another's signal, on a named barrier of its own. `holds_back` is as in `take_turn`."""
 
     warpgroup: Value
+    holds_back: bool = False
 
     def is_well_typed(self) -> bool:
         return are_scalars(int32, self.warpgroup)

@@ -24,3 +24,8 @@ def fit(shape: Shape, *values: Value) -> bool:
 
 def is_mask(value: Value, shape: Shape) -> bool:
     return value.dtype is bool_ and fit(shape, value)
+
+
+def multiply_as_they_are(left: Value, right: Value) -> bool:
+    """Whether a product's operands have one type, or each a type of float8."""
+    return left.dtype is right.dtype or all(x.dtype.is_float and x.dtype.size == 1 for x in (left, right))

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from tilewright.dtypes import int32, int64
 from tilewright.ir.core import Label, Level, Op, Region, Shape, Value, operation
 from tilewright.ir.ops.control import Structured
-from tilewright.ir.ops.rules import are_integers, are_scalars, fit
+from tilewright.ir.ops.rules import are_integers, are_scalars, fit, multiply_as_they_are
 
 
 @operation("stepped", Level.TILE)
@@ -180,7 +180,7 @@ def is_product(left: Value, right: Value, accumulator: Value) -> bool:
     *batch, rows, depth = left.shape
     *right_batch, right_depth, columns = right.shape
     fits = (batch, depth) == (right_batch, right_depth) and accumulator.shape == (*batch, rows, columns)
-    return fits and left.dtype is right.dtype
+    return fits and multiply_as_they_are(left, right)
 
 
 def is_zeros(tile: Value) -> bool:

@@ -73,7 +73,9 @@ class TensorCores(Memory):
         dtype = group.dtype
         reads = []
 
-        def read_operand(address: Value, offset: int, operand: SharedOperand, outer: np.ndarray) -> np.ndarray:
+        def read_operand(
+            address: Value, offset: int, operand: SharedOperand, outer: np.ndarray, dtype: DType
+        ) -> np.ndarray:
             start = self.scalar(address, active) + offset
             read = AsyncRead(self, fragments.operand_addresses(start, operand, outer, dtype.size), dtype)
             reads.append(read)
@@ -90,10 +92,12 @@ class TensorCores(Memory):
                 count = fragment[0].shape[1]
                 left = fragments.assemble(self.registers(op.left)[:, step.left : step.left + count], fragment)
             else:
-                left = read_operand(op.left, step.left, group.left, own_rows)
+                left = read_operand(op.left, step.left, group.left, own_rows, dtype)
             if group.subtracts:
                 left = -left
-            right = read_operand(op.right, step.right, group.right, np.arange(group.columns))
+            right = read_operand(
+                op.right, step.right, group.right, np.arange(group.columns), group.right_dtype or dtype
+            )
             product = (left @ right.T)[own]
             total[:, step.accumulator : step.accumulator + group.columns // 2] += product.astype(total.dtype)
         tokens, finish = self._in_flight.hide(total)

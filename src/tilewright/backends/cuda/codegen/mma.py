@@ -94,8 +94,8 @@ class TensorCores(OpPrinter):
 
     def on_mma(self, op: Mma) -> list[str]:
         out = self.out
-        factor, total = op.left.dtype, op.result.dtype
-        types = ".".join(_PTX_TYPES[dtype] for dtype in (total, factor, factor, total))
+        total = op.result.dtype
+        types = ".".join(_PTX_TYPES[dtype] for dtype in (total, op.left.dtype, op.right.dtype, total))
         m, n, k = op.instruction
         lefts, rights = self._fragments(op.left, m * k), self._fragments(op.right, k * n)
         c_count, a_count, b_count = m * n // WARP, len(lefts[0]), len(rights[0])
@@ -196,7 +196,7 @@ def _wgmma_definition(group: WgmmaGroup, total: DType, *, accumulates: bool) -> 
     b_operand = f"%{count + len(a_inputs)}"
 
     shape = f"m64n{group.columns}k{_K_BYTES // group.dtype.size}"
-    types = ".".join(_PTX_TYPES[dtype] for dtype in (total, group.dtype, group.dtype))
+    types = ".".join(_PTX_TYPES[dtype] for dtype in (total, group.dtype, group.right_dtype or group.dtype))
     operands = ", ".join([register_list(0, count), a_operand, b_operand, "p", *_wgmma_immediates(group)])
     scale_d = f".reg .pred p; setp.ne.b32 p, {int(accumulates)}, 0;"
     text = f"{{{scale_d} wgmma.mma_async.sync.aligned.{shape}.{types} {operands};}}"

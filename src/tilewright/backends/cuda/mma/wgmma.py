@@ -56,7 +56,9 @@ def multiply(emit: ThreadBuilder, op: Product, left: Held | Staged, right: Stage
     )
     assert b.described is not None
     from_zero = is_zeros(op.accumulator) and not op.subtracts  # 0 - 0 is not -0
-    group = WgmmaGroup(op.mma.dtype, columns, a.described, b.described, steps, from_zero, op.subtracts)
+    left_dtype, right_dtype = (factor.dtype for factor in op.factors)
+    other = None if right_dtype is left_dtype else right_dtype
+    group = WgmmaGroup(left_dtype, columns, a.described, b.described, steps, from_zero, op.subtracts, other)
     if op.mma.promoted:
         return _promoted(emit, group, a.start, b.start, emit.split(total, 1 << len(outer)))
     return emit.result(Wgmma(total, a.start, b.start, group), *total.type)

@@ -184,14 +184,15 @@ class _Pipeliner(Rewriter):
         mma, builder = self.mma[dot], self.builder
 
         def operand(value: Value) -> Value:
+            dtype = value.dtype if mma.dtype is dot.left.dtype else mma.dtype  # float8 may be of both types
             load, inner = self.prefetch.factors.get(value), self.prefetch.source_of(value).inner
             if load is None or inner is None:
-                return builder.cast(self.mapped[value], mma.dtype)
+                return builder.cast(self.mapped[value], dtype)
             # A transposition changes only which axis is contiguous.
             tile = self._stage_tile(load, value.shape, inner % len(value.shape), value)
-            if tile.dtype is mma.dtype:
+            if tile.dtype is dtype:
                 return tile
-            return builder.cast(builder.result(ReadShared(tile), *tile.type), mma.dtype)
+            return builder.cast(builder.result(ReadShared(tile), *tile.type), dtype)
 
         left, right = operand(dot.left), operand(dot.right)
         if mma.dtype is tfloat32 and mma.engine != "fma" and is_chained(dot):
