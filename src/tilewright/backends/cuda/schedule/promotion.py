@@ -107,4 +107,6 @@ def _split(kernel: ScheduledProgram, region: Region, dot: AsyncDot, chain: Seque
     kernel.layouts[joined] = kernel.layouts[total]
     for op in (inner for later in region.ops[stop:] for inner in later.walk()):
         op.set_operands([joined if operand is total else operand for operand in op.operands])
-    region.ops[start + 1 : stop] = [*(op for op in between if op not in releases), *builder.region.ops]
+    # Without a wait after the first part too, ptxas would wait for the scales between that part's instructions.
+    kept = [*(WaitAgain(stage) for stage in stages[:1]), *(op for op in between if op not in releases)]
+    region.ops[start + 1 : stop] = [*kept, *builder.region.ops]
