@@ -34,6 +34,18 @@ def test_a_product_that_does_not_fit_beside_its_sum_goes_in_parts(device, dtype,
     np.testing.assert_array_equal(c.numpy(), np.einsum("msk,nsk,ms->mn", a, b, scales))
 
 
+@pytest.mark.parametrize(
+    ("piece", "types"), [((64, 32), (FLOAT8, tw.float8_e5m2)), ((8, 64), (tw.float8_e5m2, FLOAT8))], ids=str
+)
+def test_one_type_of_float8_is_multiplied_by_the_other_as_it_is(every_target, piece, types):
+    a, b = integers(piece[0], 32, low=-7, high=8), integers(piece[1], 32, low=-7, high=8, seed=1)
+    c = tw.zeros(piece)
+    args = c.partition(piece), *map(tw.tensor, (a, b), types), tw.ones((piece[0], 1)), 32
+    assert "as float16" not in scaled.explain(*args, target="sm_90a")
+    scaled(*args)
+    np.testing.assert_array_equal(c.numpy(), a @ b.T)
+
+
 def test_scaled_float8_neither_spills_nor_fences_its_scales(nvrtc):
     a, b, scales = tw.empty((256, 1024), FLOAT8), tw.empty((128, 1024), FLOAT8), tw.empty((256, 8))
     compiled = scaled.compile(
@@ -82,6 +94,25 @@ def test_a_loop_rotates_with_what_adds_its_last_product(every_target, form, dtyp
     args = o.partition((64, 32)), *operands, tw.tensor(decay, tw.float32), trips, form
     launch_saying(chained, *args, says=["the loop is rotated"])
     np.testing.assert_array_equal(o.numpy(), expected)
+
+
+@tw.kernel
+def powers(o: tw.Out, q: tw.In, k: tw.In, v: tw.In):
+    BM, D = o.shape
+    query, acc = q.load((0, 0), (BM, 32)), tw.zeros((BM, D))
+    for j in range(0, k.shape[0], 128):
+        p = tw.exp2(tw.clip(query @ k.load((j, 0), (128, 32)).T, -2, 2))
+        acc += p.astype(v.dtype) @ v.load((0, j), (D, 128)).T
+    o.store(acc)
+
+
+@pytest.mark.parametrize("stages", [1, None])
+def test_three_warpgroups_take_turns_at_their_exponentials(device, stages):
+    q, k, v = (integers(*shape, low=-1, high=2, seed=i) for i, shape in enumerate([(192, 32), (384, 32), (104, 384)]))
+    o = tw.zeros((192, 104))
+    args = o.partition((192, 104)), *(tw.tensor(x, FLOAT8) for x in (q, k, v))
+    launch_saying(powers.using(stages=stages), *args, says=["the three warpgroups take turns"])
+    np.testing.assert_allclose(o.numpy(), 2.0 ** np.clip(q @ k.T, -2, 2) @ v.T)
 
 
 @pytest.mark.parametrize(("form", "shuffles"), [("plain", True), ("permuted", False)])

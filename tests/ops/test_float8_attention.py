@@ -61,6 +61,14 @@ def test_long_sequences(gpu, size, dtype, options):
     check_options(*inputs((4, 2), 700, 2100, size, dtype=dtype, batch=2), options)
 
 
+@pytest.mark.parametrize(("keys", "options"), [(200, {"causal": True}), (2100, {})], ids=str)
+def test_rows_in_multiples_of_192_have_their_weights_added_up_by_the_product(real_device, keys, options):
+    """The second case splits its keys too. The rounded weights' own sum gives a constant value exactly."""
+    (q, k, v), theirs = inputs((2, 1), 190, keys, 32, 64)
+    require_near(ops.attention(q, k, v, **options), exact(*theirs, **options)[0])
+    assert (ops.attention(q, k, tw.full(v.shape, 240, E4M3), **options) == 240).all()
+
+
 @pytest.mark.parametrize("is_mask", [False, True])
 def test_a_bias(real_device, is_mask):
     (ours, theirs), (bias, exact_bias) = inputs((1, 1), 70, 140, 32), given(70, 140, dtype=tw.float32, seed=3)

@@ -386,7 +386,7 @@ class WaitStores(Synchronization):
     """Waits until TMA has read all that this warp handed to it."""
 
 
-# Two consumer warpgroups take turns to start their products, as in CUTLASS's ping-pong schedule.
+# The consumer's warpgroups take turns, as in CUTLASS's ping-pong schedule.
 
 
 @operation("first_turn", Level.SCHEDULED, Effect.SYNCHRONIZES)
@@ -396,9 +396,11 @@ class FirstTurn(Synchronization):
 
 @operation("take_turn", Level.SCHEDULED, Effect.SYNCHRONIZES)
 class TakeTurn(Synchronization):
-    """Waits until it is this warpgroup's turn."""
+    """Waits until it is this warpgroup's turn. Arithmetic may start before that, unless it `holds_back`."""
+
+    holds_back: bool = False
 
 
 @operation("pass_turn", Level.SCHEDULED, Effect.SYNCHRONIZES)
 class PassTurn(Synchronization):
-    """Gives the other warpgroup the turn."""
+    """Gives the next warpgroup the turn."""

@@ -51,14 +51,16 @@ class Barriers(OpPrinter):
         return [out.define("bool", f"{count} != 0")]
 
     def on_ping_pong_wait(self, op: PingPongWait) -> None:
-        self._ping_pong("bar.sync", op.warpgroup)
+        # ptxas moves no arithmetic across a loop, and cannot tell that this one never repeats.
+        loop = "{{.reg .pred p; .reg .u32 n; TURN: {} mov.u32 n, %%nctaid.y; setp.eq.u32 p, n, 0; @p bra.uni TURN;}}"
+        self._ping_pong("bar.sync", op.warpgroup, loop if op.holds_back else "{}")
 
     def on_ping_pong_signal(self, op: PingPongSignal) -> None:
         self._ping_pong("bar.arrive", op.warpgroup)
 
-    def _ping_pong(self, instruction: str, warpgroup: Value) -> None:
+    def _ping_pong(self, instruction: str, warpgroup: Value, around: str = "{}") -> None:
         barrier = f'"r"({_FIRST_PING_PONG_BARRIER} + {self.out.scalar(warpgroup)})'
-        self.out.asm(f"{instruction} %0, {2 * WARPGROUP};", inputs=[barrier])
+        self.out.asm(around.format(f"{instruction} %0, {2 * WARPGROUP};"), inputs=[barrier])
 
     def on_cluster_barrier(self, op: ClusterBarrier) -> None:
         self.out.asm("barrier.cluster.arrive; barrier.cluster.wait;")

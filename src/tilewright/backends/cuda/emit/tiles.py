@@ -386,17 +386,22 @@ class TileEmitter:
 
     def on_first_turn(self, op: scheduled.FirstTurn) -> None:
         emit = self.emit
-        self.warpgroup = emit.cast(emit.le(WARPGROUP // WARP, emit.warp), int32)
-        emit.branch(emit.eq(self.warpgroup, 1), self._signal_other_warpgroup)
+        last = self.kernel.computing_threads // WARPGROUP - 1
+        later = (emit.cast(emit.le(i * WARPGROUP // WARP, emit.warp), int32) for i in range(1, last + 1))
+        self.warpgroup = functools.reduce(emit.add, later)
+        emit.branch(emit.eq(self.warpgroup, last), self._signal_next_warpgroup)
 
     def on_take_turn(self, op: scheduled.TakeTurn) -> None:
-        self.emit.insert(PingPongWait(self.warpgroup))
+        self.emit.insert(PingPongWait(self.warpgroup, op.holds_back))
 
     def on_pass_turn(self, op: scheduled.PassTurn) -> None:
-        self._signal_other_warpgroup()
+        self._signal_next_warpgroup()
 
-    def _signal_other_warpgroup(self) -> None:
-        self.emit.insert(PingPongSignal(self.emit.xor(self.warpgroup, 1)))
+    def _signal_next_warpgroup(self) -> None:
+        emit, own, count = self.emit, self.warpgroup, self.kernel.computing_threads // WARPGROUP
+        emit.insert(
+            PingPongSignal(emit.xor(own, 1) if count == 2 else emit.where(emit.eq(own, count - 1), 0, emit.add(own, 1)))
+        )
 
     # Faults and printing.
 

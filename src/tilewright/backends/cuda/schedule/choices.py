@@ -15,7 +15,7 @@ from tilewright.backends.cuda.schedule.prefetch import NoRoom, Prefetch, choose_
 from tilewright.backends.cuda.schedule.promotion import promotion_of
 from tilewright.backends.cuda.schedule.repeatable import Reporting, choose_reporting
 from tilewright.backends.cuda.schedule.spreading import choose_spread
-from tilewright.backends.cuda.schedule.three_warpgroups import suits_three_warpgroups
+from tilewright.backends.cuda.schedule.three_warpgroups import fits_three_warpgroups, suits_three_warpgroups
 from tilewright.backends.cuda.schedule.transport import is_small
 from tilewright.backends.cuda.schedule.warps import SMALL_PIECE, choose_threads, lanes_of_short_piece
 from tilewright.backends.cuda.setting import Setting
@@ -23,7 +23,7 @@ from tilewright.backends.cuda.target import REGISTER_FILE_BYTES, Target
 from tilewright.errors import CompileError
 from tilewright.ir.core import REGION_PARAMETER, Op, Value, users
 from tilewright.ir.ops.control import If
-from tilewright.ir.ops.tiles import Dot
+from tilewright.ir.ops.tiles import Dot, Permute, Reshape
 from tilewright.ir.ops.values import Cast, Pointwise
 from tilewright.ir.program import Program
 from tilewright.ir.resources import MmaChoice
@@ -96,7 +96,8 @@ def choose(program: Program, setting: Setting, no_room: NoRoom) -> Choices:
     partial = {dot for dot in program.body.looped() if isinstance(dot, Dot) and promotion_of(dot, readers)}
     for dot in dots:
         left, right = prefetch.source_of(dot.left), prefetch.source_of(dot.right)
-        mma[dot], refusal = choose_mma(dot, left, right, setting.target, chained, dot in partial)
+        has_room = dot in partial or fits_three_warpgroups(dot)
+        mma[dot], refusal = choose_mma(dot, left, right, setting.target, chained, has_room)
         if refusal:
             slower_engines[dot] = refusal
 
@@ -160,6 +161,13 @@ def _refuse_oversized(
             raise CompileError(message, advice, tile.op.location)
 
 
+def _keeps_rows(op: Op) -> bool:
+    """Whether it only regroups or reorders what lies within each row."""
+    if isinstance(op, Permute):
+        return op.order[0] == 0
+    return isinstance(op, Reshape) and op.source.shape[:1] == op.result.shape[:1]
+
+
 def is_chained(dot: Dot) -> bool:
     """Whether the left operand comes from a product. What a branch or a loop gives may, as attention's scores do."""
     pending, seen = [dot.left], set()
@@ -168,7 +176,7 @@ def is_chained(dot: Dot) -> bool:
         op = tile.op
         if isinstance(op, Dot | If) or (op is REGION_PARAMETER and _is_same_or_cast(dot.left, tile)):
             return True
-        if op not in seen and isinstance(op, Pointwise):
+        if op not in seen and (isinstance(op, Pointwise) or _keeps_rows(op)):
             seen.add(op)
             pending += [operand for operand in op.operands if operand.shape]
     return False

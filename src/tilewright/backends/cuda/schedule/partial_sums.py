@@ -11,6 +11,7 @@ from collections.abc import Collection, Sequence
 from tilewright.backends.cuda.mma.choice import fits_one_run
 from tilewright.backends.cuda.remarks import Remarks
 from tilewright.backends.cuda.schedule.choices import Choices
+from tilewright.backends.cuda.schedule.three_warpgroups import fits_three_warpgroups
 from tilewright.ir.core import Op, Value, users
 from tilewright.ir.ops.control import For
 from tilewright.ir.ops.tiles import Dot
@@ -24,7 +25,11 @@ def separate_partial_sums(program: Program, choices: Choices, remarks: Remarks) 
     for loop in program.body.find(For):
         dots = loop.body.find(Dot)
         for dot in dots if len(dots) > 1 else ():  # one alone has nothing to run beside
-            if choices.mma[dot].engine == "wgmma" and choices.mma[dot].promoted and fits_one_run(dot):
+            if (
+                choices.mma[dot].engine == "wgmma"
+                and choices.mma[dot].promoted
+                and fits_one_run(dot, in_parts=fits_three_warpgroups(dot))
+            ):
                 separated.add(dot)
                 remarks.note(dot, "each trip's product starts from zero, and is added to its sum in float32")
     return _Separator(program, separated).run(program) if separated else program

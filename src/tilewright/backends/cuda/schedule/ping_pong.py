@@ -1,4 +1,7 @@
-"""Has two warpgroups take turns to start their products, so that one's run beside the other's element-wise work."""
+"""Has warpgroups take turns, so that one's products run beside another's element-wise work.
+
+Two take turns to start their products. Three have them to spare, and take turns at their exponentials.
+"""
 
 from __future__ import annotations
 
@@ -31,6 +34,8 @@ def insert_ping_pong(kernel: ScheduledProgram, remarks: Remarks) -> None:
                 loop.body.ops[between] = [PassTurn(), *loop.body.ops[between], TakeTurn()]
                 at = region.ops.index(loop)
                 region.ops[at : at + 1] = [TakeTurn(), loop, PassTurn()]
+            elif kernel.idle_threads and _take_turns_at_exponentials(kernel, loop):
+                remarks.note(loop, "pipeline: the three warpgroups take turns")
     for loop in filter(carried_operands, body.find(For)):
         _, run = guards_of(loop.body)
         end = _end_of_turn(kernel, run)
@@ -63,6 +68,24 @@ def _between_turns(kernel: ScheduledProgram, loop: For) -> slice | None:
     if is_shallow or any(has_block_barrier(kernel, op) or isinstance(op, Faulted) for op in loop.walk()):
         return None
     return slice(gaps[0][0] + 1, gaps[0][1])
+
+
+def _take_turns_at_exponentials(kernel: ScheduledProgram, loop: For) -> bool:
+    """Or they fall into step, and all wait for the same unit. A turn lasts until the trip's last product starts."""
+    ops, dots = loop.body.ops, loop.body.find(Product)
+    if len(dots) < 2 or dots[-1] not in ops or escapes(loop) or any(map(escapes, ops[:-1])):
+        return False
+    stop = ops.index(dots[-1])
+    exponentials = (op for op in ops[:stop] if op.kind in ("exp", "exp2") and op.result.size == dots[0].result.size)
+    turn = ops[next(map(ops.index, exponentials), stop) : stop]
+    if not turn or any(op.regions or isinstance(op, Product) for op in turn):
+        return False
+    # Whoever has the turn must not wait for a stage that the others release only in theirs, or after it.
+    taken = collections.Counter(op.ring for op in ops[:stop] if isinstance(op, WaitFull))
+    if any(count > kernel.allocation.stages[ring] for ring, count in taken.items()):
+        return False
+    ops[stop - len(turn) : stop] = [TakeTurn(holds_back=True), *turn, PassTurn()]
+    return True
 
 
 def _work_of(dots: Sequence[Product]) -> int:

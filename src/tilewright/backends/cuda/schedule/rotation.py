@@ -34,7 +34,7 @@ from tilewright.ir.core import Label, Op, Region, Value, types_of, users
 from tilewright.ir.ops.control import Exit, For, If, Scope, escapes
 from tilewright.ir.ops.faults import Fallible
 from tilewright.ir.ops.memory import Gather, Load
-from tilewright.ir.ops.tiles import Broadcast, Dot, Reduce
+from tilewright.ir.ops.tiles import Broadcast, Dot
 from tilewright.ir.ops.values import Cast
 from tilewright.ir.program import Program
 from tilewright.ir.rewrite import Rewriter, downstream, has_effect, prune, relabel, upstream
@@ -54,7 +54,7 @@ class Rotation(NamedTuple):
     fetch: list[Op]
     head: list[Op]
     rest: list[Op]
-    late: list[Op]  # what follows the last trip's sums: all that needs them, or the registers of their products
+    late: list[Op]  # what needs the last trip's sums, or the registers of its products
     passed: list[Value]  # to the next trip
     guards: list[Guard]  # `head`, `rest` and `late` lie behind these
 
@@ -156,10 +156,6 @@ def _analyse(loop: For, guards: list[Guard], run: Region, choices: Choices) -> R
             moved |= {check, *following}
     others = [op for op in own if op not in head and op not in moved]
     rest, ending = [op for op in others if op not in late], [op for op in others if op in late]
-    if promotions and all(dot.left.dtype.size == 1 for dot in deferred):
-        # So short a product has ended by the first reduction's end, and what follows it fills the gaps in the rest.
-        cut = next((at + 1 for at, op in enumerate(rest) if isinstance(op, Reduce)), len(rest))
-        rest, ending = rest[:cut], [*rest[cut:], *ending]
     pending = [*(dot.left for dot in deferred), *scales]
     fetching, leading = [op for op in body if op in fetch], [op for op in own if op in head]
     return Rotation(deferred, promotions, held, pending, fetching, leading, rest, ending, last.values, guards)

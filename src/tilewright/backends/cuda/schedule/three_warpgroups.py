@@ -12,12 +12,20 @@ from tilewright.ir.scheduled import ScheduledProgram
 from tilewright.ir.threads import WARP, WARPGROUP
 
 _ROWS, _MOST_COLUMNS = range(129, 193), 256  # the latter in all products, for the registers that a thread then has
+_MORE_IN_FLOAT8 = 8  # whose left operands take fewer
+
+
+def fits_three_warpgroups(dot: Dot) -> bool:
+    """Whether each would hold this product's result beside a sum as large."""
+    rows, columns = dot.real_sizes[-3:-1]
+    return rows in _ROWS and 2 * columns <= _MOST_COLUMNS + 2 * _MORE_IN_FLOAT8
 
 
 def suits_three_warpgroups(mma: dict[Dot, MmaChoice], warps: int | None) -> bool:
     sides = [dot.real_sizes[:2][:: -1 if choice.swapped else 1] for dot, choice in mma.items()]
     are_plain = all(choice.is_asynchronous and len(dot.result.shape) == 2 for dot, choice in mma.items())
-    fit = all(rows in _ROWS for rows, _ in sides) and sum({columns for _, columns in sides}) <= _MOST_COLUMNS
+    most = _MOST_COLUMNS + _MORE_IN_FLOAT8 * all(choice.dtype.size == 1 for choice in mma.values())
+    fit = all(rows in _ROWS for rows, _ in sides) and sum({columns for _, columns in sides}) <= most
     return bool(mma) and are_plain and fit and warps in (None, 3 * WARPGROUP // WARP)
 
 

@@ -33,7 +33,7 @@ def attend(
     o: tw.Out, shifts: tw.Out, logsums: tw.Out, q: tw.In, k: tw.In, v: tw.In, bias: tw.In, offsets: tw.In,
     key_offsets: tw.In, pages: tw.In, lengths: tw.In, key_scales: tw.In, value_scales: tw.In, gain: float, cap: float,
     scale: float, round_scale: float, huge: float, value_scale: float, window: int, FORM: tw.Const, D: tw.Const,
-    BN: tw.Const, PAGE: tw.Const, SPLIT: tw.Const,
+    BN: tw.Const, PAGE: tw.Const, SPLIT: tw.Const, ONES: tw.Const,
 ) -> None:  # fmt: skip
     """FlashAttention. A score's weight is `exp2((s - shift) * scale - logsum)`, so `scale` has log2(e).
 
@@ -43,7 +43,8 @@ def attend(
     `huge`. Any lower score then weighs next to nothing, so `round_scale` serves as well, and its products are exact.
 
     The heads of a piece share their keys. With `SPLIT`, the outputs have every head once for each part of the keys.
-    With float8 queries and no pages, `v` is as `float8.prepared` leaves it.
+    With float8 queries and no pages, `v` is as `float8.prepared` leaves it. Its last `ONES` columns have the product
+    add up the weights too.
     """
     at, queries = sequences.place_of(o, offsets), sequences.sequence_of(o, q, offsets)
     if SPLIT:
@@ -77,31 +78,39 @@ def attend(
     def factor_for(top: Any) -> Any:
         return tw.where(abs(top) < huge, top.dtype(scale), round_scale)
 
+    def base_for(top: Any) -> Any:
+        scaled = top * factor_for(top)
+        return scaled - tw.where(abs(top) < huge, dtype(float8.LIFT), 0) if in_float8 else scaled
+
     query, key_gain = sequences.rows_at(q, queries, at, D), dtype(gain) * _of_head(key_scales, kv_head)
     top = tw.full((BM, 1), least_top(dtype, round_scale), dtype)
     base = top * round_scale
     total = tw.zeros((BM, float8.LANES if in_float8 else 1), dtype)
-    acc = tw.zeros((BM, DV), dtype)
+    acc = tw.zeros((BM, DV + ONES), dtype)
     for j in range(start, stop, BN):
         s = scores.capped(query @ tile_of(k, keys, j, D, overrun=True).T, key_gain, cap, FORM)
         if bias is not None:
             s = scores.biased(s, scores.bias_at(bias, queries, keys, at, j, BN, FORM))
         if scores.hides_any(band, at.first, at.tokens, j, BN):
             s = tw.where(scores.is_seen(band, sequences.positions_at(at), j, sequences.positions(0, BN)), s, -math.inf)
+        if ONES:  # which leave no registers to carry it in
+            base = base_for(top)
         top = tw.maximum(top, s.max(axis=1, keepdims=True))
-        factor = factor_for(top)
-        high = top * factor - tw.where(abs(top) < huge, dtype(float8.LIFT), 0) if in_float8 else top * factor
+        factor, high = factor_for(top), base_for(top)
         p = tw.exp2(tw.fma(s, factor, -high))
         rescale = tw.exp2(base - high)
         base = high
         total = total * rescale + (float8.sums_by_lane(p) if in_float8 else p.sum(axis=1, keepdims=True))
         weights = (float8.in_fragment_order(p) if in_float8 else p).astype(weight_type)
-        acc = acc * rescale + weights @ tile_of(v, values, j, DV, overrun=in_float8)
-    total = total.sum(axis=1, keepdims=True)
+        acc = acc * rescale + weights @ tile_of(v, values, j, DV + ONES, overrun=in_float8)
+    acc, total = (
+        (acc[:, :DV], acc[:, DV::2].max(axis=1, keepdims=True)) if ONES else (acc, total.sum(axis=1, keepdims=True))
+    )
     total = tw.where(total == 0, 1, total)
+    base = base_for(top) if ONES else base
     error = tw.fma(top, factor_for(top), -base)
     # The top's weight is not quite 1, and went into `acc` rounded. A row with no other weight must give its value.
-    mean = acc / (total - tw.exp2(error) + tw.exp2(error).astype(weight_type))
+    mean = acc / (total if ONES else total - tw.exp2(error) + tw.exp2(error).astype(weight_type))
     o.store((mean if pages is None else mean * (dtype(value_scale) * _of_head(value_scales, kv_head))).reshape(o.shape))
     if shifts is not None:
         is_far = abs(base) >= (_FAR if q.dtype.size < 4 else 0)

@@ -16,6 +16,7 @@ Route = Literal["native", "converted", "copied"]
 WEIGHTS = tw.float8_e4m3fn
 LIFT = 8  # the greatest weight is 2 to this power, so that small ones use the rest of their type's range
 MAX_SIZE = 128  # of a head on the native route, which holds the values' product beside its sum
+ONES = 8  # the fewest columns that a product can gain
 LANES = 4  # that share a row of a product's result
 _KEYS = 128  # in each piece of the transposed values. Every sequence starts a new one, and ends in zeros.
 
@@ -49,33 +50,37 @@ def _packed_sequence_at(place: Any, offsets: Any, tokens: Any) -> tuple[Sequence
 
 
 @tw.kernel
-def _transpose(y: tw.Out, v: tw.In, offsets: tw.In) -> None:
+def _transpose(y: tw.Out, v: tw.In, offsets: tw.In, ONES: tw.Const) -> None:
     """`y` is (batch, heads, size, keys), with a batch of one for packed sequences."""
     batch, head, _, first = y.offset
     if offsets is None:
         sequence = Sequence(batch, None, v.shape[2])
     else:
         sequence, first = _packed_sequence_at(first, offsets, v.shape[0])
-    y.store(in_fragment_order(sequences.rows(v, sequence, head, first, _KEYS, y.shape[2]).T).reshape(y.shape))
+    size = y.shape[2] - ONES
+    y.store(in_fragment_order(sequences.rows(v, sequence, head, first, _KEYS, size).T)[None, None], offset=(0, 0, 0, 0))
+    if ONES:
+        y.store(tw.ones((1, 1, ONES, _KEYS), y.dtype), offset=(0, 0, size, 0))
 
 
-def _transposed(v: Array, offsets: Array) -> Array:
+def _transposed(v: Array, offsets: Array, ones: int) -> Array:
     """A copy with the axes of `v`, but contiguous along its keys, since tensor cores cannot transpose float8."""
     if offsets is None:
         batch, keys = v.shape[0], tw.cdiv(v.shape[2], _KEYS) * _KEYS
     else:
         batch, keys = 1, spaced(v.shape[0], offsets.shape[0] - 1)
-    y = empty(v, (batch, v.shape[1], v.shape[-1], keys))
-    _transpose(tw.partition(y, (1, 1, tw.next_power_of_2(v.shape[-1]), _KEYS)), v, offsets)
+    y = empty(v, (batch, v.shape[1], v.shape[-1] + ones, keys))
+    _transpose(tw.partition(y, (1, 1, tw.next_power_of_2(v.shape[-1]) + ones, _KEYS)), v, offsets, ones)
     return y.permute(0, 1, 3, 2) if offsets is None else y[0].permute(2, 0, 1)
 
 
 def _widened(x: Array) -> Array:
+    """bfloat16 holds every float8 exactly."""
     return copy(empty(x, dtype=tw.bfloat16), x)
 
 
-def prepared(q: Array, k: Array, v: Array, key_offsets: Array, route: Route) -> tuple[Array, Array, Array]:
-    """bfloat16 holds every float8 exactly."""
+def prepared(q: Array, k: Array, v: Array, key_offsets: Array, route: Route, ones: int) -> tuple[Array, Array, Array]:
+    """On the native route `v`, whose size is then a power of two, may gain columns of `ones`."""
     if route == "native":
-        return q, k, _transposed(v, key_offsets)
+        return q, k, _transposed(v, key_offsets, ones)
     return (_widened(q), k, v) if route == "converted" else (_widened(q), _widened(k), _widened(v))

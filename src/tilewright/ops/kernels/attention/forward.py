@@ -46,6 +46,7 @@ class Setup(NamedTuple):
     working: tw.DType
     multiprocessors: int
     route: float8.Route | None  # for float8 queries
+    ones: int = 0  # the columns that their values gain
 
 
 def set_up(
@@ -82,7 +83,7 @@ def launch(
         if statistics is not None:
             outputs[1:] = (pieces(x, tokens, None, segments, heads) for x in unstacked(statistics))
         kernel = body.attend.using(warps=tile.warps)
-        kernel(*outputs, *inputs, *numbers, setup.form, depth, tile.step, page, parts > 1)
+        kernel(*outputs, *inputs, *numbers, setup.form, depth, tile.step, page, parts > 1, setup.ones)
         if parts > 1:
             _combine(o, summary, means, statistics, parts, setup)
 
@@ -103,17 +104,21 @@ def _combine(o: Array, summary: Array, means: Array, statistics: Array, parts: i
     body.combine(*outputs, *given, setup.scaling.base_2, tile_size(parts))
 
 
-def _setup_key(q: Array, k: Array, v: Array, bias: Array, offsets: Array, key_offsets: Array, *options: Any) -> Any:
+def _setup_key(
+    q: Array, k: Array, v: Array, bias: Array, offsets: Array, key_offsets: Array, with_logsums: bool, *options: Any
+) -> Any:
     own, keys, values = q.shape, k.shape, v.shape
     fit = own[0] == keys[0], values[:-1] == keys[:-1], tiles.kind_of(q, k, offsets, options[0])
     sizes = len(own), len(keys), own[1], keys[1], own[-1], keys[-1], values[-1]
-    rest = bias is None or (bias.shape, bias.dtype, own, keys), offsets is None
+    rest = bias is None or (bias.shape, bias.dtype, own, keys), offsets is None, with_logsums
     packing = key_offsets is None or (key_offsets.shape, key_offsets.dtype, offsets.shape)
     return fit, sizes, rest, packing, q.dtype, k.dtype, v.dtype, q.device, options, *map(type, options)
 
 
 @remembered(_setup_key)
-def _setup(q: Array, k: Array, v: Array, bias: Array, offsets: Array, key_offsets: Array, *given: Any) -> Setup:
+def _setup(
+    q: Array, k: Array, v: Array, bias: Array, offsets: Array, key_offsets: Array, with_logsums: bool, *given: Any
+) -> Setup:
     check_attention(q, k, v, bias, offsets, key_offsets, *given)
     options = Options(*given)
     form, kind = scores.form_of(bias, options), tiles.kind_of(q, k, offsets, options.causal)
@@ -121,7 +126,10 @@ def _setup(q: Array, k: Array, v: Array, bias: Array, offsets: Array, key_offset
     if kind.few_rows:
         return set_up(q, v, form, options, tiles.for_few_rows(q, v, kind.few_rows), q.shape[1] // k.shape[1], route)
     if route == "native":
-        return set_up(q, v, form, options, tiles.for_float8(form.bias_by_query), 1, route)
+        # Three warpgroups have no registers to add up the weights, and their rounded sum would be a rough logsum.
+        in_three = kind.fills_192 and v.shape[-1] in (64, 128) and not (with_logsums or form.scaled or form.windowed)
+        setup = set_up(q, v, form, options, tiles.for_float8(in_three, form.bias_by_query), 1, route)
+        return setup._replace(ones=float8.ONES if in_three else 0)
     return set_up(q, v, form, options, tiles.for_forward(q, v, kind.prefers_192, form.bias_by_query), 1, route)
 
 
@@ -139,7 +147,7 @@ def attention_forward(
     at_end: bool, window: int | None, softcap: float | None, with_logsums: bool,
 ) -> tuple[Array, Array, Array]:  # fmt: skip
     """Return the result, the natural logsums if wanted, and for the backward pass `shifts` and `logsums` stacked."""
-    setup = _setup(q, k, v, bias, offsets, key_offsets, causal, scale, at_end, window, softcap)
+    setup = _setup(q, k, v, bias, offsets, key_offsets, with_logsums, causal, scale, at_end, window, softcap)
     rows, is_packed = q.shape[:-1], offsets is not None
     dtype = tw.bfloat16 if setup.route else None
     o = empty(q, (*rows, v.shape[-1]), dtype, zeroed=is_packed)  # with bad offsets, nothing is written
@@ -147,7 +155,7 @@ def attention_forward(
     keys = k.shape[0 if is_packed else 2]
     key_offsets = offsets if key_offsets is None else key_offsets
     if setup.route:
-        q, k, v = float8.prepared(q, k, v, key_offsets, setup.route)
+        q, k, v = float8.prepared(q, k, v, key_offsets, setup.route, setup.ones)
     inputs = Inputs(q, k, v, scores.laid_out(bias, q, keys), offsets, key_offsets)
     if is_packed:  # a guess, since the host never reads the offsets
         keys = tw.cdiv(keys, max(offsets.shape[0] - 1, 1))

@@ -22,9 +22,10 @@ class Kind(NamedTuple):
 
     few_rows: int  # of a tile that holds all the queries that share some keys, or 0
     prefers_192: bool
+    fills_192: bool = False  # well enough for float8, which gains more from them
 
 
-_FEW_ROWS, _MANY_KEYS = 64, 256
+_FEW_ROWS, _MANY_KEYS, _MANY_QUERIES = 64, 256, 1024
 # By the greatest width, for 16-bit floats without `wgmma`. Operands then take registers too, and larger tiles spill.
 _FORWARD = {64: Tile(128, 64, 8), 128: Tile(128, 64, 8), 256: Tile(64, 32, 8)}
 # Warps with 32 rows read half as many fragments. They need every register, which only the plainest code leaves them.
@@ -43,7 +44,8 @@ def kind_of(q: Array, k: Array, offsets: Array, causal: bool) -> Kind:
         queries, keys = (tw.cdiv(x.shape[0], max(offsets.shape[0] - 1, 1)) for x in (q, k))
     if queries <= _FEW_ROWS and keys >= _MANY_KEYS:
         return Kind(_few_rows(queries * q.shape[1] // max(k.shape[1], 1)), False)
-    return Kind(0, offsets is None and not causal and _suits_192_rows(queries))
+    fills_192 = _suits_192_rows(queries) or queries >= _MANY_QUERIES
+    return Kind(0, offsets is None and not causal and _suits_192_rows(queries), fills_192)
 
 
 def rows_for_a_cache(q: Array, values: Array, sequences: int) -> int:
@@ -81,9 +83,9 @@ def for_forward(q: Array, v: Array, prefers_192: bool = False, has_large_bias: b
     return suited(q, width, _FORWARD_WITHOUT_TMA if is_plainest else _FORWARD, usual)
 
 
-def for_float8(has_large_bias: bool) -> list[Tile]:
+def for_float8(prefers_192: bool, has_large_bias: bool) -> list[Tile]:
     """Where tensor cores take it as it is."""
-    return [Tile(128, 64 if has_large_bias else 128, 8), Tile(64, 32, 4)]
+    return [Tile(192, 128, 12) if prefers_192 else Tile(128, 64 if has_large_bias else 128, 8), Tile(64, 32, 4)]
 
 
 def for_few_rows(q: Array, v: Array, rows: int) -> list[Tile]:
