@@ -41,6 +41,21 @@ def test_a_reduction_over_chunks(device, dtype, width, shape, first, stages, say
     assert (y.numpy() == (7 if width else -99)).all()
 
 
+@pytest.mark.parametrize(("shape", "stages"), [((1, 512), 8), ((4, 512), 4), ((8, 1024), 3)])
+def test_small_tiles_get_more_stages(nvrtc, shape, stages):
+    x, y = tw.zeros((4096, 8192), tw.float16), tw.zeros(4096)
+    args = y.partition(shape[0]), x, x[0], shape, 0, 0
+    assert f"in {stages} stages" in running_top.using(warps=4).explain(*args, target="sm_90a")
+
+
+@pytest.mark.parametrize("trips", [1, 3, 4, 11])
+def test_a_deep_ring_serves_a_loop_of_any_length(device, trips):
+    x, y = integers(2, 256 * trips - 8, dtype=np.float16), tw.zeros(2)
+    args = y.partition(1), tw.tensor(x), tw.tensor(x[1]), (1, 256), -50, 0
+    launch_saying(running_top.using(warps=2, split=1), *args, says=["in 5 stages"])
+    np.testing.assert_array_equal(y.numpy(), (x + x[1]).max(axis=1))
+
+
 @tw.kernel
 def recurrence(y: tw.Out, x: tw.In, decay: tw.In, rows: tw.In):
     state = tw.zeros((1, 256))

@@ -163,7 +163,7 @@ def _schedule(
         return _schedule(program, setting, observe, no_room._replace(cluster_buffers=True))
     observe("allocate", kernel)
 
-    insert_multistage(kernel, choices.reporting.moved)
+    insert_multistage(kernel, choices.reporting.moved, setting.hints)
     observe("multistage", kernel)
     insert_waits(kernel, remarks)
     observe("waits", kernel)

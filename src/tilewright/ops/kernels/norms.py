@@ -222,7 +222,7 @@ def norm_gradients(
     dbiases = empty(x, (blocks, width if centre else across), working)  # without `centre` it is not used
     summary = _summary(rows, g, weight, eps, centre, _LONGEST_BACKWARD)
     pieces = tw.partition(as_rows(dx), (share, size)), tw.partition(dweights, (1, size))
-    _backward(
+    _backward.using(stages=3)(
         *pieces, tw.partition(dbiases, (1, size if centre else 1)), g, rows, weight, summary, eps, centre, together
     )
     dtype = dtype_of(x if weight is None else weight)

@@ -102,5 +102,5 @@ def sum_of_rows(parts: Array, dtype: tw.DType) -> Array:
     count, width = parts.shape
     out = empty(parts, (width,), dtype)
     rows = rows_within(min(2 * count, _MAX_SUMMED_ROWS), 1)
-    _add_rows(tw.partition(out, _TILE_ELEMENTS // 2 // rows), parts, rows)
+    _add_rows.using(stages=3)(tw.partition(out, _TILE_ELEMENTS // 2 // rows), parts, rows)
     return out

@@ -150,4 +150,4 @@ def spread(body: Callable[..., None], name: str, outs: int, inputs: int, scalars
     exec(compile(source, file, "exec"), namespace)
     function = namespace["fused"]
     function.__name__, function.__annotations__ = name, annotations
-    return kernel(function).using(split=1)  # each pass has already shared out the rows
+    return kernel(function).using(split=1, stages=3)  # each pass has already shared the rows among many blocks

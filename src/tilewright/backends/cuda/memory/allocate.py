@@ -12,7 +12,7 @@ from typing import NamedTuple
 from tilewright.backends.cuda.setting import Setting
 from tilewright.ir.layout import without
 from tilewright.ir.ops.control import For
-from tilewright.ir.ops.scheduled import Acquire, AsyncStore, Release, WriteShared
+from tilewright.ir.ops.scheduled import Acquire, AsyncStore, Product, Release, ThreadCopy, WriteShared
 from tilewright.ir.ops.tiles import Reduce
 from tilewright.ir.resources import Buffer, Ring
 from tilewright.ir.scheduled import STORE_BOX_BYTES, SWIZZLE_REPEAT, Allocation, ScheduledProgram
@@ -20,7 +20,8 @@ from tilewright.ir.threads import WARP
 
 BARRIER_BYTES = 8
 _DEFAULT_STAGES, _MAX_STAGES = 5, 8
-_DEFAULT_WITHOUT_PRODUCER = 3  # such a kernel hides its prologue only behind a second block, so it leaves room for one
+DEFAULT_WITHOUT_PRODUCER = 3  # such a kernel hides its prologue only behind a second block, so it leaves room for one
+_BYTES_IN_FLIGHT = 128  # for each thread, which is about its share of the shared memory of a full SM
 _QUEUE_STAGES = 2
 _MAX_STORE_BOXES = 4
 _SMALL_BYTES, _MOST_KEPT = 256, 4
@@ -54,7 +55,7 @@ def allocate(kernel: ScheduledProgram, setting: Setting) -> Allocation:
         return allocation
 
     limit, boxes = setting.target.shared_bytes, _boxes_in_a_store(kernel)
-    default = _DEFAULT_STAGES if kernel.has_producer else _DEFAULT_WITHOUT_PRODUCER
+    default = _DEFAULT_STAGES if kernel.has_producer else max(DEFAULT_WITHOUT_PRODUCER, _stages_to_fill_memory(kernel))
     stages = min(setting.hints.stages or default, _MAX_STAGES)
     # A stage is worth more than a second box.
     choices = [_Depths(deep, 1, min(boxes, most)) for deep in range(stages, 0, -1) for most in (2, 1)]
@@ -65,6 +66,17 @@ def allocate(kernel: ScheduledProgram, setting: Setting) -> Allocation:
         if arranged(deeper := depths._replace(boxes=min(boxes, _MAX_STORE_BOXES))).nbytes <= limit:
             depths = deeper
     return arranged(depths)
+
+
+def _stages_to_fill_memory(kernel: ScheduledProgram) -> int:
+    """For loops with no product, enough that a few blocks on each SM keep memory busy."""
+    body = kernel.program.body
+    stage_bytes = [ring.stage_bytes for ring in kernel.rings if ring.deep]
+    if not stage_bytes or body.find(Product) or any(copy.plan.by_registers for copy in body.find(ThreadCopy)):
+        return 0
+    trips = [loop.trips for loop in body.find(For) if any(isinstance(op, Acquire) for op in loop.body.ops)]
+    ahead = _BYTES_IN_FLIGHT * kernel.threads // max(stage_bytes)
+    return 1 + min(ahead, max((ahead if count is None else count for count in trips), default=0))
 
 
 def pack(ranges: dict[Buffer, Live]) -> dict[Buffer, int]:

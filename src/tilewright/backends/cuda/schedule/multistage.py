@@ -15,6 +15,8 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from tilewright.backends.cuda.memory.allocate import DEFAULT_WITHOUT_PRODUCER
+from tilewright.backends.cuda.setting import Hints
 from tilewright.dtypes import bool_, int32, unsigned
 from tilewright.ir.builder import Builder
 from tilewright.ir.core import Op, Region, Value, types_of, users
@@ -48,17 +50,19 @@ class _Batch(NamedTuple):
     first_use: Op
 
 
-def insert_multistage(kernel: ScheduledProgram, moved_sites: Collection[int]) -> None:
+def insert_multistage(kernel: ScheduledProgram, moved_sites: Collection[int], hints: Hints) -> None:
     """A check whose site has moved is reported as its tile is fetched, and any other where it stood."""
     if kernel.rings and not kernel.has_producer:
-        scheduler = _Multistage(kernel, moved_sites)
+        scheduler = _Multistage(kernel, moved_sites, hints)
         scheduler.visit(kernel.program.body)
         prune(kernel.program.body, lambda op: has_effect(op) and op not in scheduler.replaced)
 
 
 class _Multistage:
-    def __init__(self, kernel: ScheduledProgram, moved_sites: Collection[int]) -> None:
+    def __init__(self, kernel: ScheduledProgram, moved_sites: Collection[int], hints: Hints) -> None:
         self.kernel, self.moved_sites = kernel, moved_sites
+        # Nobody asked for so deep a ring, so a loop that turns out to be short must not pay for it.
+        self.skips_fetches = not hints.stages and max(kernel.allocation.stages.values()) > DEFAULT_WITHOUT_PRODUCER
         self.builder, self.users = Builder(Region()), users(kernel.program.body)
         self.replaced: set[Op] = set()
 
@@ -164,7 +168,11 @@ class _Multistage:
         stage = builder.result(Stage(number, batch.wait.ring), int32)
         later = builder.add(index, builder.mul(builder.const(trips, index.dtype), loop.step))  # it may wrap
         mapped = {loop.index: later, batch.acquire.result: stage}
-        self._repeat(batch.fetch, mapped, self._has_trip(loop, index, trips))
+        has_trip = self._has_trip(loop, index, trips)
+        if self.skips_fetches and trips >= DEFAULT_WITHOUT_PRODUCER - 1:
+            builder.branch(has_trip, lambda: self._repeat(batch.fetch, mapped, builder.true()))
+        else:
+            self._repeat(batch.fetch, mapped, has_trip)
         builder.insert(CpAsyncCommit())
         return stage if batch.finishes else None
 
