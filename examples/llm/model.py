@@ -93,6 +93,11 @@ class Model:
         with tw.capture() as self.step:
             self._decode()
 
+    @property
+    def token(self) -> tw.Tensor:
+        """The first sequence's."""
+        return self.tokens[:1]
+
     def generate(self, prompt: Sequence[int], count: int) -> Iterator[int]:
         """The next `count` tokens in turn."""
         return (token for [token] in self.generate_batch([prompt], count))

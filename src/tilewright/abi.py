@@ -20,6 +20,7 @@ SLOTS = 4096
 TICKET_BITS = 32  # the host keeps that address above them, in one Python integer
 REPORT_ROW, RECORD_ROW = 21, 6
 MAX_RECORDS = 1 << 16
+LINE_BYTES = 128  # of the caches
 WORKSPACE, COUNTERS = "<workspace>", 1 << 14
 MAX_PARTS = 27  # a counter has a bit for each, and above those the number of a slot
 
@@ -29,13 +30,13 @@ class Argument(NamedTuple):
 
     A scalar that has parts is sent as 64-bit words, numbered by `axis`. A "split" is a field of `Dealing`.
     The "early" ones are 0 except in our graphs: "chained" lets the next launch start at once, and the first so many
-    "blocks" read their early inputs before they wait for the launch before. "small" is likewise the bytes of an input
-    that L2 should fetch meanwhile.
+    "blocks" read their early inputs before they wait for the launch before. A "prefetch" is likewise the bytes of an
+    input that L2 should fetch meanwhile.
     """
 
     kind: Literal[
-        "map", "pointer", "scalar", "words", "ticket", "turns", "shape", "stride", "grid", "split", "early", "small",
-        "reporting",
+        "map", "pointer", "scalar", "words", "ticket", "turns", "shape", "stride", "grid", "split", "early",
+        "prefetch", "reporting",
     ]  # fmt: skip
     name: str = ""
     axis: int = 0

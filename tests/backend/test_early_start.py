@@ -1,10 +1,15 @@
 """Launches that start before the one before them has ended."""
 
+import ctypes
+
 import numpy as np
 import pytest
+from stand_in_gpu import stand_in_gpu
 from support import integers, launch_saying
 
 import tilewright as tw
+from tilewright.abi import Argument
+from tilewright.runtime.gpu import CudaDevice
 from tilewright.simulator.machine.warp import WarpCore
 
 EARLY, LATE = "in a graph, the launch starts while", "the launch waits for the one before it to end"
@@ -69,6 +74,25 @@ def test_a_producer_copies_a_lap_of_weights_before_the_wait(device, read_early, 
     assert read_early == ({"w", *["scales"] * is_scaled} if device == "sm_90a" else set())
 
 
+def test_only_a_graph_that_has_not_written_the_weights_lets_blocks_read_them_early(nvrtc, monkeypatch):
+    nodes = []
+    monkeypatch.setattr(CudaDevice, "build_graph", lambda _, steps: nodes.extend(step.node() for step in steps))
+    with stand_in_gpu() as launches:
+        w, x, y = tw.empty((8, 4096)), tw.empty(4096), tw.empty(8)
+        args = y.partition(4), w, x, 0, None
+        with tw.capture() as graph:
+            matvec(*args)
+            matvec(w[0, :8].partition(4), w[1:], x, 0, None)
+            matvec(*args)
+        matvec(*args)
+    arguments = graph._nodes[0].work.specialisation.launcher.artifact.arguments
+    sent = [ctypes.string_at(ctypes.addressof(node.parameters[0]), 8 * len(arguments)) for node in nodes]
+    values = [dict(zip(arguments, np.frombuffer(each, int), strict=False)) for each in (*sent, launches[-1][1][64:])]
+    asked = [("early", "chained"), ("early", "blocks"), ("prefetch", "x"), ("prefetch", "w")]
+    found = [[each[Argument(*which)] for which in asked] for each in values]
+    assert found == [[1, 132, 16384, 0], [1, 132, 16384, 0], [1, 0, 16384, 0], [0, 0, 0, 0]]
+
+
 @tw.kernel
 def gathering(y: tw.Out, x: tw.In):
     for i in range(y.shape[0] // 64):
@@ -124,3 +148,15 @@ def test_a_launch_sees_what_any_that_may_be_in_flight_wrote(gpu):
     for replay in range(3):
         graph.replay()
         assert [set(each.tolist()) for each in sums] == [{1024 * (10 * replay + n)} for n in range(1, 11)]
+
+
+def test_a_producer_does_not_read_weights_that_are_still_being_written(gpu):
+    x, w, y = tw.ones((16, 256), tw.float16), tw.zeros((256, 256), tw.float16), tw.zeros((16, 256))
+    source = tw.zeros((256, 256))
+    with tw.capture() as graph:
+        slowly(w.partition((8, 256)), source, 200)
+        thin(y.partition((16, 64)), x, w, None)
+        source[...] = w
+    for replay in (1, 2, 3):
+        graph.replay()
+        assert (y == 256 * replay).all()

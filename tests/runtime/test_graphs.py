@@ -1,6 +1,7 @@
 import copy
 import gc
 import sys
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ from kernels import add, matmul
 import tilewright as tw
 from tilewright.runtime import dependencies, zeroing
 from tilewright.runtime import graph as graphs
+from tilewright.runtime.cuda_graph import FillNode
 
 
 def test_a_graph_keeps_its_tensors_alive(any_device):
@@ -148,6 +150,16 @@ def test_small_fresh_tensors_are_zeroed_together_in_each_replay(any_device, monk
         assert [(counts[0].item(), counts.sum().item()) for counts in made] == [(3, 3)] * len(sizes)
         for counts in made:
             counts[...] = -1
+
+
+def test_a_driver_that_cannot_assemble_the_zeroing_leaves_memsets(late, monkeypatch):
+    at = tw.zeros(1, tw.int64)
+    monkeypatch.setattr(at._storage.device, "load", mock.Mock(side_effect=tw.DeviceError("no JIT")), raising=False)
+    monkeypatch.setattr(at._storage.device, "overlaps_launches", True, raising=False)
+    with tw.capture() as graph:
+        for _ in range(2):
+            bump.using(grid=1)(tw.zeros(4, tw.int32), at)
+    assert [type(node.work.node(0, 16)) for node in graph._nodes if node.first_user] == [FillNode] * 2
 
 
 def test_a_fault_in_a_replay_is_raised_each_time(real_device):

@@ -27,13 +27,13 @@ _ARGUMENTS_OFFSET = 64
 _SPARE_BYTES = 64  # the kernel's struct is padded to the alignment of a tensor map
 _MAP_BYTES = 128
 _WORD_BYTES = 8
-_SMALL_BYTES = 32 * 1024
+_MOST_PREFETCHED_BYTES = 32 * 1024  # of an input, while a launch in a graph waits
 
 _PROGRAMMATIC_STREAM_SERIALIZATION = 6  # the CUlaunchAttributeID that lets a launch start early
 _START_EARLY = ctypes.create_string_buffer(struct.pack("<I4xi60x", _PROGRAMMATIC_STREAM_SERIALIZATION, 1))
 
 # These are the same throughout a plan, and last in the struct.
-_FIXED_KINDS = ("shape", "stride", "grid", "split", "early", "small", "reporting")
+_FIXED_KINDS = ("shape", "stride", "grid", "split", "early", "prefetch", "reporting")
 _SCALAR_FORMATS = {"int": "q", "float": "d", "bool": "?7x"}
 _MAPS_REMEMBERED = 1024  # enough for one kernel's uses throughout a large model
 
@@ -78,7 +78,7 @@ class Launcher:
         def value_of(which: Argument) -> int:
             if which.kind == "reporting":
                 return self._device.reports.address(which.name)
-            if which.kind in ("early", "small"):
+            if which.kind in ("early", "prefetch"):
                 return 0
             return dealt[which.name] if which.kind == "split" else size_argument(which, geometries, grid)
 
@@ -98,7 +98,7 @@ class Launcher:
     def node(
         self,
         bound: tuple[Any, ...],
-        reaches: Sequence[int],
+        tensor_bytes: Sequence[int],
         ticket: int,
         *sent: Any,
         workspace: int = 0,
@@ -110,8 +110,8 @@ class Launcher:
         pack = self._make_fire(buffer, (), lambda: 0, None, lambda stream: turns.fresh(), lambda *_: workspace)
         pack(bound, 0, ticket, *sent)
         early = {Argument("early", "chained"): 1, Argument("early", "blocks"): self._capacity * reads_early}
-        for name, nbytes in zip(self._variables, reaches, strict=False):
-            early[Argument("small", name)] = nbytes * (nbytes <= _SMALL_BYTES)
+        for name, nbytes in zip(self._variables, tensor_bytes, strict=False):
+            early[Argument("prefetch", name)] = nbytes * (nbytes <= _MOST_PREFETCHED_BYTES)
         for from_end, which in enumerate(reversed(self._fixed), 1):
             if which in early:
                 struct.pack_into("<q", buffer, len(buffer) - _SPARE_BYTES - from_end * _WORD_BYTES, early[which])

@@ -17,10 +17,9 @@ from tilewright.runtime.intervals import IntervalMap
 from tilewright.runtime.recording import CAPTURES, RECORDING, CaptureError, current_recording, refuse_while_recording
 from tilewright.runtime.storage import Storage, allocate_storage
 from tilewright.runtime.work import Work, fill, fill_together
-from tilewright.runtime.zeroing import MAX_SPANS
+from tilewright.runtime.zeroing import MAX_SPANS, can_zero_together
 
 _SMALL_FILL_BYTES = 1 << 20
-_LINE_BYTES = 128  # of L1
 
 
 class _Node(NamedTuple):
@@ -219,6 +218,8 @@ def _fire(work: Work, sent: Sequence[Any], stream: int) -> Any:
 def _with_fills_gathered(nodes: Sequence[_Node]) -> list[_Node]:
     """Have the first of the small fills do the later ones too. No node touches a fresh storage before its fill."""
     fills = [i for i, node in enumerate(nodes) if node.first_user and node.storages[0].nbytes <= _SMALL_FILL_BYTES]
+    if not fills or not can_zero_together(nodes[0].work.device):
+        return list(nodes)
     kept = dict(enumerate(nodes))
     for start in range(0, len(fills), MAX_SPANS):
         first, *others = fills[start : start + MAX_SPANS]
@@ -247,7 +248,7 @@ def _may_read_early(nodes: Sequence[_Node]) -> Iterator[bool]:
         yield bool(inputs) and not any(written.overlapping(low, high) for low, high, _ in inputs)
         for low, high, writes in ranges:
             if writes:
-                written.assign(low - low % _LINE_BYTES, high + -high % _LINE_BYTES, True)
+                written.assign(low - low % abi.LINE_BYTES, high + -high % abi.LINE_BYTES, True)
 
 
 def _in_turns(nodes: Sequence[_Node], edges: Iterable[list[int]]) -> Iterator[list[int]]:

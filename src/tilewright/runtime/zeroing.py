@@ -10,6 +10,7 @@ import struct
 from collections.abc import Sequence
 from typing import Any
 
+from tilewright.errors import DeviceError
 from tilewright.runtime.cuda_graph import KernelNode
 
 MAX_SPANS = 255  # that a kernel's 4 KiB of parameters hold
@@ -50,7 +51,7 @@ again:
 """
 
 
-def ptx(*, starts_early: bool) -> bytes:
+def _ptx(*, starts_early: bool) -> bytes:
     text = _PTX.format(
         version="7.8" if starts_early else "7.0",
         target="sm_90" if starts_early else "sm_80",
@@ -62,9 +63,21 @@ def ptx(*, starts_early: bool) -> bytes:
     return text.encode() + b"\0"
 
 
+def _function(device: Any) -> int:
+    return device.load(_ptx(starts_early=device.overlaps_launches), "tw_zero", _THREADS, 0)[0]
+
+
+def can_zero_together(device: Any) -> bool:
+    """The driver's assembler may be missing or disabled. A device with no driver zeroes one span after another."""
+    try:
+        return not hasattr(device, "load") or bool(_function(device))
+    except DeviceError:
+        return False
+
+
 def zeroing_node(device: Any, addresses: Sequence[int], sizes: Sequence[int]) -> KernelNode:
-    function, _ = device.load(ptx(starts_early=device.overlaps_launches), "tw_zero", _THREADS, 0)
     table = b"".join(struct.pack("<2Q", *span) for span in zip(addresses, sizes, strict=True))
     blocks = min(-(-max(sizes) // (_THREADS * _VECTOR_BYTES)), _MAX_BLOCKS)
     parameters = [ctypes.create_string_buffer(table, 16 * MAX_SPANS)]
-    return KernelNode(function, (blocks, len(sizes), 1, _THREADS, 1, 1), 0, parameters, device.overlaps_launches)
+    shape = blocks, len(sizes), 1, _THREADS, 1, 1
+    return KernelNode(_function(device), shape, 0, parameters, device.overlaps_launches)

@@ -167,18 +167,21 @@ def describe_schedule(kernel: ScheduledProgram, setting: Setting, remarks: Remar
         remarks.note(None, f"each piece's tiles are spread over a cluster of {kernel.scheduler.spread} blocks")
     if kernel.has_producer:
         remarks.note(None, f"a producer of {counted(kernel.copying_threads, 'thread')} makes the copies")
-    _describe_start(kernel.program, setting, remarks, has_producer=kernel.has_producer)
+    _describe_start(kernel.program, setting, remarks, kernel)
     for name, read in {read.root.name: read for read in kernel.early_reads}.items():
-        remarks.note(read, f"in a graph that has not written `{name}`, its first tiles are read before that wait")
+        remarks.note(read, f"in a graph that has not written `{name}`, its first tiles are read before the wait")
 
 
-def _describe_start(program: Program, setting: Setting, remarks: Remarks, *, has_producer: bool = False) -> None:
+def _describe_start(
+    program: Program, setting: Setting, remarks: Remarks, kernel: ScheduledProgram | None = None
+) -> None:
     if refusal := why_not_early(program, setting.target):
         if setting.target.tma:
             remarks.note(None, f"the launch waits for the one before it to end: {refusal.reason}")
         return
-    where = "" if has_producer else "in a graph, "
-    remarks.note(None, f"{where}the launch starts while the one before it ends, and waits before it touches memory")
+    where = "" if kernel and kernel.has_producer else "in a graph, "
+    until = "before it touches any other memory" if kernel and kernel.early_reads else "before it touches memory"
+    remarks.note(None, f"{where}the launch starts while the one before it ends, and waits {until}")
 
 
 def describe_thread_kernel(program: Program, cheapened: Cheapened, setting: Setting, remarks: Remarks) -> None:

@@ -42,7 +42,7 @@ class Launch:
         self.tensors = self.tensors | tables | {WORKSPACE: self.workspace.words}
 
     def argument(self, which: Argument) -> Any:
-        if which.kind == "small":
+        if which.kind == "prefetch":
             return 0
         if which.kind == "early":
             return EARLY_BLOCKS

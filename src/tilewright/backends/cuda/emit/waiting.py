@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from tilewright.backends.cuda.memory.access import LINE_BYTES
+from tilewright.abi import LINE_BYTES
 from tilewright.backends.cuda.target import Target
 from tilewright.backends.cuda.thread_builder import ThreadBuilder
 from tilewright.dtypes import int32, uint32
@@ -31,7 +31,7 @@ def start_next_if_in_graph(emit: ThreadBuilder, program: Program, target: Target
         distance = emit.cast(emit.mul(emit.hardware_thread, LINE_BYTES), uint32)
         for root in program.roots.values():
             if not root.writable and not root.table:
-                nbytes = emit.cast(emit.argument(Argument("small", root.name)), uint32)
+                nbytes = emit.cast(emit.argument(Argument("prefetch", root.name)), uint32)
                 emit.insert(PrefetchLine(distance, emit.lt(distance, nbytes), root))
 
     def start() -> None:

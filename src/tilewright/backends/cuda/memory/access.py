@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from tilewright.abi import LINE_BYTES as LINE_BYTES
 from tilewright.backends.cuda.memory.alignment import Alignment
 from tilewright.backends.cuda.setting import Setting
 from tilewright.backends.cuda.target import VECTOR_BYTES
@@ -16,7 +17,7 @@ from tilewright.ir.ops.scheduled import CopyTile, ReadShifted
 from tilewright.ir.roots import Root
 from tilewright.lazy import cached_property
 
-_SECTOR_BYTES, LINE_BYTES = 32, 128
+_SECTOR_BYTES = 32
 _ROW_ELEMENTS = 32  # for each thread
 SHORTEST_RUN = 64  # bytes of a row that a warp touches at once
 _MIN_SHIFTED = 4  # elements in a vector that takes two loads

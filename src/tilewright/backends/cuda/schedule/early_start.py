@@ -37,7 +37,7 @@ from tilewright.ir.rewrite import needed
 from tilewright.ir.scheduled import ScheduledProgram
 
 _FEW_BYTES = 2048  # of tiles, whose loads gain little from starting sooner
-_FEW_ROWS = 64  # of a product that waits for memory
+_THIN_PRODUCT = 64  # rows or columns; a larger one would gain too little
 
 
 def why_not_early(program: Program, target: Target) -> Refusal | None:
@@ -91,7 +91,7 @@ def _first_lap(kernel: ScheduledProgram) -> list[MemoryAccess]:
     producer = body.find(Role)[0].body
     steps = (op for op in producer.walk() if not isinstance(op, Control | Exit | Acquire | Commit))
     copies = [op for op in steps if op.effects is not Effect.NONE]
-    is_thin = all(min(product.result.shape[-2:]) <= _FEW_ROWS for product in body.find(Product))
+    is_thin = all(min(product.result.shape[-2:]) <= _THIN_PRODUCT for product in body.find(Product))
     if not is_thin or not all(isinstance(op, AsyncCopy) or _is_plain_copy(op) for op in copies):
         return []
     own = [op for op in copies if ring_of(op).deep and not (isinstance(op, AsyncCopy) and op.sharers)]
