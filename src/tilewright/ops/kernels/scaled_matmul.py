@@ -31,7 +31,6 @@ class Tile(NamedTuple):
     m: int
     n: int
     stages: int | None = None
-    cluster: int | None = None
 
 
 def _column_of(scales: Any, reach: Reach, first: Any, count: int, step: Any) -> Any:
@@ -110,7 +109,7 @@ def _tiles_for(a: Array, b: Array, b_reach: Reach | None) -> list[Tile]:
         return [Tile(least_side(m, 64), max(least_side(n, 128), 64), stages=8)]
     square, wide = (tw.cdiv(tw.cdiv(m, 128) * tw.cdiv(n, width), info["multiprocessors"]) for width in (128, 256))
     has_room = b_reach != Reach(1, True)  # scales for each column would take registers in the loop
-    return [Tile(128, 256, cluster=2) if has_room and wide * _WIDE_TIME < square else Tile(128, least_side(n, 128))]
+    return [Tile(128, 256) if has_room and wide * _WIDE_TIME < square else Tile(128, least_side(n, 128))]
 
 
 def _by_step(scales: Array, reach: Reach | None, work: int) -> Array:
@@ -130,8 +129,8 @@ def _plan(a: Array, b: Array, a_scales: Array, b_scales: Array, factor: float, d
 
 
 @functools.cache
-def _hinted(stages: int | None, cluster: int | None) -> tw.Kernel:
-    return _scaled.using(stages=stages, cluster=cluster)
+def _hinted(stages: int | None) -> tw.Kernel:
+    return _scaled.using(stages=stages)
 
 
 def scaled_matmul(a: Array, b: Array, a_scales: Array, b_scales: Array, factor: float, dtype: str) -> Array:
@@ -144,7 +143,7 @@ def scaled_matmul(a: Array, b: Array, a_scales: Array, b_scales: Array, factor: 
     inputs = with_aligned_rows(a), with_aligned_rows(b.T), *scales
 
     def launch(tile: Tile) -> None:
-        _hinted(tile.stages, tile.cluster)(tw.partition(c, (tile.m, tile.n)), *inputs, factor, *reaches)
+        _hinted(tile.stages)(tw.partition(c, (tile.m, tile.n)), *inputs, factor, *reaches)
 
     launch_first_that_fits(launch, tiles, _scaled, a.device, a.dtype, b.dtype, dtype, reaches)
     return c

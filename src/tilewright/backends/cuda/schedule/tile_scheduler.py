@@ -111,7 +111,9 @@ def _choose_cluster(
     may_stop = ends_at_fault(program, prefetch.batch_of)
     if scheduler.queue or scheduler.huge or any(map(may_wait, program.body.walk())) or may_stop:
         return Refusal("blocks may not keep in step")
-    if setting.hints.cluster is None and choices.threads > WARPGROUP and _awaits_every_product(program):
+    has_long_trips = any(choice.parts > 1 for choice in choices.mma.values())
+    would_stall = choices.threads > WARPGROUP and _awaits_every_product(program) and not has_long_trips
+    if setting.hints.cluster is None and would_stall:
         return Refusal("each trip waits for its products, and would wait for the other block's too")
 
     def spared_bytes(axes: tuple[int, ...]) -> int:
