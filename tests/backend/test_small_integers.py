@@ -140,6 +140,29 @@ def test_packed_fields_convert_exactly(device, name, across):
         assert ("__byte_perm" in body_of(unpacked_product.compile(*args, target=device))) == is_together
 
 
+@tw.kernel
+def scaled_down(y: tw.Out, identity: tw.In, words: tw.In, zeros: tw.In, BITS: tw.Const, FACTOR: tw.Const):
+    fields = words.load((0, 0), (BITS, 256))[:, None] >> tw.arange(32 // BITS, dtype=tw.int32)[:, None] * BITS
+    weights = ((fields & 2**BITS - 1).reshape(32, 256) - (zeros.load((0, 0), (1, 256)) & 2**BITS - 1)) * FACTOR
+    y.store(identity.load((0, 0), (32, 32)) @ weights.astype(identity.dtype))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "bits", "factor"),
+    [(tw.bfloat16, 4, 2**-9), (tw.float16, 4, 2**-9), (tw.bfloat16, 8, 2**-6), (tw.float16, 4, 2**-8)],
+    ids=str,
+)
+def test_fields_that_are_scaled_down_are_read_as_subnormals(device, dtype, bits, factor):
+    words, zeros = np.random.default_rng(0).integers(-(2**31), 2**31, (bits, 256), np.int32), np.arange(256)[None]
+    y, operands = tw.zeros((32, 256)), (tw.tensor(np.eye(32), dtype), tw.tensor(words), tw.tensor(zeros, tw.int32))
+    scaled_down(y.partition((32, 256)), *operands, bits, factor)
+    codes = (words[:, None] >> np.arange(0, 32, bits)[:, None]).reshape(32, 256)
+    np.testing.assert_array_equal(y.numpy(), (codes % 2**bits - zeros % 2**bits) * factor)
+    if device == "sm_90a" and HAS_NVRTC:
+        body = body_of(scaled_down.compile(y.partition((32, 256)), *operands, bits, factor, target=device))
+        assert ("and_xor(" in body) == (factor == 2**-8), "float16 has no power of two large enough for that one"
+
+
 def body_of(compiled):
     return compiled.cuda[compiled.cuda.index("__global__") :]
 

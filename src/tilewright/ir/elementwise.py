@@ -123,22 +123,23 @@ def _permute_bytes(low: Any, high: Any, selector: Any) -> Any:
 def _on_pairs(dtype: DType, one: int) -> list[Elementwise]:
     """Arithmetic on two 16-bit floats in a word. `one` is the bits of 1.0. Before sm_90, bfloat16 has only an FMA."""
 
-    def row(name: str, function: Callable[..., Any], operands: str) -> Elementwise:
+    def row(name: str, function: Callable[..., Any], operands: str, arity: int = 2) -> Elementwise:
         def half(words: Any, shift: int) -> Any:
             return np.asarray(words >> shift).astype(np.uint16).view(dtype.numpy).astype(np.float32)
 
-        def on_halves(a: Any, b: Any) -> Any:
-            results = (np.asarray(function(half(a, shift), half(b, shift))).astype(dtype.numpy) for shift in (0, 16))
-            low, high = (result.view(np.uint16).astype(np.uint32) for result in results)
+        def on_halves(*words: Any) -> Any:
+            results = (np.asarray(function(*(half(each, shift) for each in words))) for shift in (0, 16))
+            low, high = (result.astype(dtype.numpy).view(np.uint16).astype(np.uint32) for result in results)
             return low | high << 16
 
-        return Elementwise(f"{name}_{dtype}x2", 2, on_halves, {uint32: f"fma_{dtype}x2({operands})"})
+        return Elementwise(f"{name}_{dtype}x2", arity, on_halves, {uint32: f"fma_{dtype}x2({operands})"})
 
     ones, signs = one * 0x10001, 0x80008000
     return [
         row("add", np.add, f"{{0}}, {ones:#x}u, {{1}}"),
         row("sub", np.subtract, f"{{1}}, {ones | signs:#x}u, {{0}}"),
         row("mul", np.multiply, f"{{0}}, {{1}}, {signs:#x}u"),  # adding -0 keeps the sign of a zero
+        row("fma", lambda a, b, c: a * b + c, "{0}, {1}, {2}", 3),  # used only where the result is exact
     ]
 
 

@@ -16,6 +16,7 @@ from tilewright.ops.memo import remembered
 _WORD_BITS = 32
 _LEAST_GROUP = 16  # the K of a tensor core's instruction
 _FEW_ROWS = 32
+_STEP = 2.0**-9  # integers convert fastest when they are scaled down this far
 _BUSY = 0.7  # the share of multiprocessors that must have a piece
 _FEWEST_STAGES, _RING_SHARE = 3, 0.8  # of shared memory, whose rest is for scales and sums
 _DEQUANTIZED_PIECE = 64, 128
@@ -32,7 +33,7 @@ class _Tiles(NamedTuple):
     stages: int | None = None
 
 
-_FOR_FEW_ROWS = [_Tiles(8, 128, 128, 2, 8, 4), _Tiles(8, 64, 128, 4, 8, 4), _Tiles(8, 32, 128, 4, 4, 4)]
+_FOR_FEW_ROWS = [_Tiles(8, 128, 128, 2, 8, 8), _Tiles(8, 64, 128, 4, 8, 4), _Tiles(8, 32, 128, 4, 4, 4)]
 _FOR_MANY_ROWS = [_Tiles(256, 128, 64), _Tiles(128, 128, 64), _Tiles(64, 64, 128, stages=4)]
 
 
@@ -67,13 +68,13 @@ def _multiply(
         codes = _unpack(qweight.load((step * (BK // FIELDS), left), (BK // FIELDS, BN)), BITS, axis=0)
         zeros = _zero_points(qzeros.load((group, y.index[1] * (BN // FIELDS)), (GROUPS, BN // FIELDS)), BITS, FORMAT)
         scale = scales.load((group, left), (GROUPS, BN))[:, None]
-        weights = (codes.reshape(GROUPS, -1, BN) - zeros[:, None]).astype(x.dtype)
+        levels = codes.reshape(GROUPS, -1, BN) - zeros[:, None]
         if SCALES_SUMS:
             scale = scale.astype(tw.float32).broadcast_to((GROUPS, SLICES // GROUPS, BN)).reshape(SLICES, 1, BN)
-            total += (rows @ weights.reshape(SLICES, DEPTH, BN)) * scale
+            total += (rows @ (levels * _STEP).astype(x.dtype).reshape(SLICES, DEPTH, BN)) * scale
         else:
-            total += rows @ (weights * scale.astype(x.dtype)).reshape(SLICES, DEPTH, BN)
-    y.store(total.sum(axis=0))
+            total += rows @ (levels.astype(x.dtype) * scale.astype(x.dtype)).reshape(SLICES, DEPTH, BN)
+    y.store(total.sum(axis=0) * (1 / _STEP if SCALES_SUMS else 1))
 
 
 @tw.kernel

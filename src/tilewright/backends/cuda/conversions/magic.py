@@ -7,11 +7,12 @@ From 2**f to 2**(f + 1), a float with f bits of fraction counts in ones. So a fi
 from __future__ import annotations
 
 import functools
+import math
 
 import numpy as np
 
 from tilewright.backends.cuda.conversions.fields import Field
-from tilewright.backends.cuda.conversions.packed import shifted_pairs
+from tilewright.backends.cuda.conversions.packed import pairs_in_low_bytes, shifted_pairs
 from tilewright.backends.cuda.thread_builder import ThreadBuilder
 from tilewright.dtypes import DType, bfloat16, float16, float32, uint16, uint32, unsigned
 from tilewright.dtypes.conversions import convert
@@ -20,6 +21,7 @@ from tilewright.ir.ops.threads import Join, LoadGlobal, LoadShared, Pick
 from tilewright.ir.ops.values import Bitcast
 
 FRACTION_BITS = {bfloat16: 7, float16: 10, float32: 23}
+_LARGEST_POWER = {bfloat16: 2.0**127, float16: 2.0**15}
 _BOTH_HALVES = 0x10001
 _ALL_BYTES = 0x01010101
 # Selectors of `permute_bytes`, one for each word that a packed word becomes.
@@ -88,10 +90,33 @@ def _as_pairs_with_top_bit(emit: ThreadBuilder, field: Field, dtype: DType) -> V
 
 
 def in_first_binade(emit: ThreadBuilder, integers: Value, offset: int, dtype: DType) -> Value:
-    """Pairs of `integers + offset`, which lie from 2**f to 2**(f + 1). Multiply-adds spare the integer unit."""
-    low, high = (emit.cast(emit.pick(integers, range(i, integers.size, 2)), uint32) for i in range(2))
+    """Pairs of `integers + offset`, which lie from 2**f to 2**(f + 1)."""
     rest = (_magic(dtype) + offset - (1 << FRACTION_BITS[dtype])) * _BOTH_HALVES
-    return emit.add(emit.mul(low, _BOTH_HALVES) if low is high else emit.add(low, emit.mul(high, 1 << 16)), rest)
+    return emit.add(_as_halves(emit, integers), rest)
+
+
+def as_subnormals(emit: ThreadBuilder, field: Field, zeros: Value, factor: float, dtype: DType) -> Value | None:
+    """Pairs of `(field - zeros) * factor`, for a small power of two, and fields and zero points of up to 8 bits.
+
+    Read as a float, a byte counts in the least subnormal number. So a field needs no magic number, nor to be shifted to
+    the bottom of its byte, and one multiply-add does the rest.
+    """
+    least = float(np.array(1, np.uint16).view(dtype.numpy))
+    unit = constant_pair(emit, -factor / least, dtype) if least <= factor <= least * _LARGEST_POWER[dtype] else None
+    if unit is None or math.frexp(factor)[0] != 0.5 or field.is_signed or field.offset or field.bits > 8:
+        return None
+    words, heights = pairs_in_low_bytes(emit, field) or (_low_bits(emit, field), [0] * (field.source.size // 2))
+    masks = [(field.mask << height) * _BOTH_HALVES for height in heights]
+    multipliers = [(bits_of(factor / least / 2**height, dtype) or 0) * _BOTH_HALVES for height in heights]
+    masks, multipliers = (emit.join([emit.const(each, uint32) for each in table]) for table in (masks, multipliers))
+    addends = emit.apply(f"mul_{dtype}x2", _as_halves(emit, zeros), unit)
+    return emit.apply(f"fma_{dtype}x2", emit.and_(words, masks), multipliers, addends)
+
+
+def _as_halves(emit: ThreadBuilder, integers: Value) -> Value:
+    """Each two in a word, by a multiply-add, which spares the integer unit."""
+    low, high = (emit.cast(emit.pick(integers, range(i, integers.size, 2)), uint32) for i in range(2))
+    return emit.mul(low, _BOTH_HALVES) if low is high else emit.add(low, emit.mul(high, 1 << 16))
 
 
 def constant_pair(emit: ThreadBuilder, number: float, dtype: DType) -> Value | None:

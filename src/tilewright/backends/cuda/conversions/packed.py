@@ -56,6 +56,23 @@ def shifted_pairs(emit: ThreadBuilder, field: Field) -> Value | None:
     return emit.shr(pairs, emit.and_(low.positions, 7)) if (low.known % 8).any() else pairs
 
 
+def pairs_in_low_bytes(emit: ThreadBuilder, field: Field) -> tuple[Value, list[int]] | None:
+    """Words whose halves each have one element's field in their low byte, and for each word, how far up it lies.
+
+    Fields that share a byte then share a shift.
+    """
+    found = _unshifted(emit, field)
+    if found is None:
+        return None
+    low, high = found
+    heights = low.known % 8
+    if low.words is not high.words or (high.known - low.known != 16).any() or (heights != heights[0]).any():
+        return None
+    if (heights + field.bits > 8).any():
+        return None
+    return emit.shr(low.words, emit.and_(low.positions, 24)), heights[0].tolist()
+
+
 def _unshifted(emit: ThreadBuilder, field: Field) -> list[_Fields] | None:
     """Look through `words >> n`, and through `words << m >> n`, which extends a sign."""
     source = field.source

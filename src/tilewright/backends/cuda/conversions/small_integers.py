@@ -9,11 +9,12 @@ from __future__ import annotations
 from tilewright.backends.cuda.conversions import magic
 from tilewright.backends.cuda.conversions.fields import Ranges
 from tilewright.backends.cuda.thread_builder import ThreadBuilder
-from tilewright.dtypes import DType, bfloat16, float16, float32, int32
+from tilewright.dtypes import DType, bfloat16, float16, float32, int32, uint8
 from tilewright.ir.core import Region, Value, users
 from tilewright.ir.ops.threads import Pick
 from tilewright.ir.ops.values import Apply, Cast
 from tilewright.ir.threads import ThreadProgram
+from tilewright.safety.bounds.intervals import within
 
 _EXACT_IN_FLOAT32 = 1 << 24
 
@@ -111,10 +112,26 @@ class _Converter:
             return None
         if len(self._users[value]) > 1 or not any(map(self._is_converted, op.inputs)):
             return None
+        if op.kind == "mul" and (words := self._scaled_down(emit, op, dtype)) is not None:
+            return words
         left, right = (self._exact_pairs(emit, operand, value.size, dtype) for operand in op.inputs)
         if left is None or right is None:
             return None
         return emit.apply(f"{op.kind}_{dtype}x2", left, right)
+
+    def _scaled_down(self, emit: ThreadBuilder, product: Apply, dtype: DType) -> Value | None:
+        """For `(w - z) * factor`, where that is a constant."""
+        floats, factor = product.inputs
+        if factor.constant is None or not _is_from_integer(floats):
+            return None
+        (integers,) = floats.op.operands
+        if integers.op.kind != "sub" or not self._ranges.never_wraps(integers):
+            return None
+        codes, zeros = integers.op.operands
+        if codes.size != integers.size or not within(self._ranges.of(zeros), uint8.limits):
+            return None
+        zeros = emit.broadcast(zeros, codes.shape)
+        return magic.as_subnormals(emit, self._ranges.field(codes), zeros, float(factor.constant), dtype)
 
     def _is_converted(self, value: Value) -> bool:
         return _is_from_integer(value) or (isinstance(value.op, Cast) and value.op.source in self.replaced)
