@@ -45,6 +45,7 @@ _GPU_SUBJECTS = [
     "subscripts",
     "sorting",
     "sampling",
+    "quantized",
     "einsum",
     "runtime",
     "host",

@@ -4,7 +4,10 @@ import numpy as np
 import pytest
 from language_model.saved import Saved, logits, run
 from llm.checkpoint import Checkpoint
+from llm.gptq import Packed
+from llm.matrices import Norm
 from llm.model import Model
+from llm.quantized import Quantized
 
 import tilewright as tw
 
@@ -101,6 +104,23 @@ def test_settings(real_device, tmp_path, name):
 @pytest.mark.parametrize("desc_act", [False, True])
 def test_narrow_types(gpu, tmp_path, dtype, desc_act):
     require_same(*quantized(tmp_path, desc_act=desc_act, **ASYMMETRIC), dtype, 0.05)
+
+
+@pytest.mark.parametrize(("bits", "dtype"), [(4, tw.bfloat16), (8, tw.float16)], ids=str)
+def test_one_token_s_fused_products(device, bits, dtype):
+    generator, packed = np.random.default_rng(0), []
+    for weight in generator.normal(size=(2, 48, 640)) / 25:
+        parts, _ = quantize(weight, bits, 256, sym=False, checkpoint_format="gptq_v2")
+        packed.append(Packed(parts["qweight"], parts["scales"], parts["qzeros"], bits, 256, None))
+    x, gain, residual = (tw.tensor(generator.normal(size=size), dtype) for size in ((1, 640), 640, (1, 48)))
+    up, gate = map(Quantized.upload, packed)
+    found = up.project(x, norm=Norm(gain, 1e-6), gate=gate) if bits == 4 else up.project(x, residual=residual)
+
+    x, gain, residual = (each.numpy().astype(np.float64) for each in (x, gain, residual))
+    h = x / np.sqrt((x * x).mean()) * gain if bits == 4 else x
+    y, level = (h @ each.dense().T for each in packed)
+    expected = y * level / (1 + np.exp(-level)) if bits == 4 else y + residual
+    assert np.linalg.norm(found.numpy().astype(np.float64) - expected) < 0.01 * np.linalg.norm(expected)
 
 
 def drop(saved, ending):
