@@ -75,8 +75,7 @@ class Checkpoint(Files):
 
     def _matrix(self, dtype: tw.DType, parts: dict[str, int], depth: int) -> Matrix:
         if not any(map(self._is_quantized, parts)):
-            dense = Dense.load(self._read, dtype, parts, depth)
-            return dense if self._quantization is None else Stack([dense])  # whose gate may be of any kind
+            return Dense.load(self._read, dtype, parts, depth)
         if all(map(self._is_quantized, parts)):
             packed = [Packed.read(self._weights, self._quantization, *part, depth) for part in parts.items()]
             if stacked := Packed.stack(packed):

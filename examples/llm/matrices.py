@@ -61,7 +61,7 @@ class Dense(Matrix):
     def project(
         self, x: tw.Tensor, *, norm: Norm | None = None, gate: Self | None = None, residual: tw.Tensor | None = None
     ) -> tw.Tensor:
-        if len(x) > _FEW_TOKENS:
+        if len(x) > _FEW_TOKENS or not isinstance(gate, Dense | None):
             return super().project(x, norm=norm, gate=gate, residual=residual)
         y = tw.empty((len(x), len(self.weight)), x.dtype)
         self.project_into(y, x, norm, gate, residual)

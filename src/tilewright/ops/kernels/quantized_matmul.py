@@ -145,17 +145,9 @@ def check_quantized_matmul(
         require_shape("g_idx", g_idx, (depth,))
 
 
-def _as_floats(
-    like: Array,
-    qweight: Array,
-    scales: Array,
-    qzeros: Array,
-    g_idx: Array | None,
-    bits: int,
-    size: int | None,
-    format: str,
-) -> Array:
+def _as_floats(like: Array, *given: Any) -> Array:
     """The (K, N) weights, in the type of `like`."""
+    qweight, scales, qzeros, g_idx, bits, size, format = given
     weights = empty(like, (qweight.shape[0] * _WORD_BITS // bits, qweight.shape[1]))
     size = _group_size(weights.shape[0], scales.shape[0], size) if g_idx is None else 0
     _dequantize(tw.partition(weights, _DEQUANTIZED_PIECE), qweight, scales, qzeros, g_idx, size, bits, format)

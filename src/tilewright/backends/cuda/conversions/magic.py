@@ -108,9 +108,9 @@ def as_subnormals(emit: ThreadBuilder, field: Field, zeros: Value, factor: float
     words, heights = pairs_in_low_bytes(emit, field) or (_low_bits(emit, field), [0] * (field.source.size // 2))
     masks = [(field.mask << height) * _BOTH_HALVES for height in heights]
     multipliers = [(bits_of(factor / least / 2**height, dtype) or 0) * _BOTH_HALVES for height in heights]
-    masks, multipliers = (emit.join([emit.const(each, uint32) for each in table]) for table in (masks, multipliers))
+    mask, multiplier = (emit.join([emit.const(each, uint32) for each in table]) for table in (masks, multipliers))
     addends = emit.apply(f"mul_{dtype}x2", _as_halves(emit, zeros), unit)
-    return emit.apply(f"fma_{dtype}x2", emit.and_(words, masks), multipliers, addends)
+    return emit.apply(f"fma_{dtype}x2", emit.and_(words, mask), multiplier, addends)
 
 
 def _as_halves(emit: ThreadBuilder, integers: Value) -> Value:
