@@ -43,7 +43,7 @@ def check_options(ours, theirs, options):
         exact(*theirs, **options),
     )
     require_near(result, expected)
-    np.testing.assert_allclose(logsums.numpy(), expected_logsums, atol=5e-3)
+    np.testing.assert_allclose(logsums.numpy(), expected_logsums, rtol=2**-10, atol=5e-3)  # of sums in 14 bits
 
 
 @pytest.mark.parametrize(
@@ -103,11 +103,21 @@ def test_bad_offsets_are_a_fault(real_device, key_offsets):
 @pytest.mark.parametrize(
     ("score", "dtype"), [(0, E4M3), (448, E4M3), (-448, E4M3), (4096, E5M2), (57344, E5M2)], ids=str
 )
-def test_equal_scores_of_any_size_give_the_mean_of_the_values(real_device, score, dtype):
-    q, k = tw.full((1, 1, 70, 32), abs(score), dtype), tw.full((1, 1, 200, 32), score, dtype)
-    v, values = given(1, 1, 200, 32, dtype=dtype)
-    mean = values.mean(2, keepdim=True).expand(1, 1, 70, 32)
+@pytest.mark.parametrize("queries", [70, 190])
+def test_equal_scores_of_any_size_give_the_mean_of_the_values(real_device, queries, score, dtype):
+    q, k = tw.full((1, 1, queries, 32), abs(score), dtype), tw.full((1, 1, 200, 32), score, dtype)
+    v, values = given(1, 1, 200, 64, dtype=dtype)
+    mean = values.mean(2, keepdim=True).expand(1, 1, queries, 64)
     np.testing.assert_allclose(ops.attention(q, k, v).numpy().astype(np.float64), mean, rtol=2**-4, atol=1e-3)
+
+
+@pytest.mark.parametrize("scale", [np.log(2), 1e4])
+def test_rows_that_see_no_key_beside_sharp_ones(real_device, scale):
+    ours, theirs = inputs((1, 1), 190, 140, 32, 64)
+    options = {"causal": True, "align": "end", "scale": scale}
+    found, expected = ops.attention(*ours, **options).numpy().astype(np.float64), exact(*theirs, **options)[0].numpy()
+    assert not found[:, :, :50].any()
+    assert np.isclose(found, expected, atol=0.12).all(-1).mean() > 0.97  # 14 bits may reorder two scores that nearly tie
 
 
 def test_a_long_sum_far_from_zero_keeps_its_terms(real_device):
