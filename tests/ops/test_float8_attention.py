@@ -117,7 +117,7 @@ def test_rows_that_see_no_key_beside_sharp_ones(real_device, scale):
     options = {"causal": True, "align": "end", "scale": scale}
     found, expected = ops.attention(*ours, **options).numpy().astype(np.float64), exact(*theirs, **options)[0].numpy()
     assert not found[:, :, :50].any()
-    assert np.isclose(found, expected, atol=0.12).all(-1).mean() > 0.97  # 14 bits may reorder two scores that nearly tie
+    assert np.isclose(found, expected, atol=0.12).all(-1).mean() > 0.97  # 14 bits may reorder scores that nearly tie
 
 
 def test_a_long_sum_far_from_zero_keeps_its_terms(real_device):

@@ -76,10 +76,12 @@ def attend(
         return caches.cached_rows(x, own_pages, PAGE, kv_head, seen, first, BN, size).astype(q.dtype)
 
     def factor_for(top: Any) -> Any:
-        return tw.where(abs(top) < huge, top.dtype(scale), round_scale)
+        return top.dtype(scale) if ONES else tw.where(abs(top) < huge, top.dtype(scale), round_scale)
 
     def base_for(top: Any) -> Any:
         scaled = top * factor_for(top)
+        if ONES:  # Errors then only raise weights, which saturate, and are added up as they are. So one factor serves.
+            return tw.maximum(scaled - (abs(scaled) * 2**-23 + float8.LIFT), least_finite(dtype))
         return scaled - tw.where(abs(top) < huge, dtype(float8.LIFT), 0) if in_float8 else scaled
 
     query, key_gain = sequences.rows_at(q, queries, at, D), dtype(gain) * _of_head(key_scales, kv_head)
@@ -97,8 +99,8 @@ def attend(
             base = base_for(top)
         top = tw.maximum(top, s.max(axis=1, keepdims=True))
         factor, high = factor_for(top), base_for(top)
-        p = tw.exp2(tw.fma(s, factor, -high))
         rescale = tw.exp2(base - high)
+        p = tw.exp2(tw.fma(s, factor, -high))
         base = high
         total = total * rescale + (float8.sums_by_lane(p) if in_float8 else p.sum(axis=1, keepdims=True))
         weights = (float8.in_fragment_order(p) if in_float8 else p).astype(weight_type)
