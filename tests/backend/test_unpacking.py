@@ -73,3 +73,19 @@ def test_with_no_loop_the_words_are_loaded_straight_into_fragments(device):
     )
     once.using(warps=2)(*args)
     np.testing.assert_array_equal(y.numpy(), x @ fields(words, 4))
+
+
+@pytest.mark.parametrize("rows", [1, 64])
+def test_tma_never_takes_rows_at_a_run_time_offset(device, rows):
+    @tw.kernel
+    def shifted(y: tw.Out, x: tw.In, w: tw.In, scales: tw.In, shift: int):
+        total = tw.zeros(y.shape)
+        for k in range(0, x.shape[1], 64):
+            total += (x.load((0, k), (64, 64)) * scales.load((0, k + shift), (rows, 64))) @ w.load((k, 0), (64, 64))
+        y.store(total)
+
+    x, w, scales = (integers(*shape, low=-3, high=4) for shape in ((64, 128), (128, 64), (64, 136)))
+    y = tw.zeros((64, 64))
+    args = y.partition((64, 64)), *(tw.tensor(each, tw.bfloat16) for each in (x, w, scales)), 3
+    launch_saying(shifted, *args, says=["by TMA and registers"])
+    np.testing.assert_array_equal(y.numpy(), x * scales[:rows, 3:131] @ w)

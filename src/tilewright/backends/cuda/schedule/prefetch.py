@@ -256,8 +256,8 @@ class _Chooser:
 
     def _leave_all_to_tma(self) -> None:
         """If it can take the small tiles too. The producer is then one thread, whose trips are far shorter."""
-        by_threads = {read: each.access for read, each in self.chosen.transports.items() if each.by_threads}
-        found = {read: small_tile_by_tma(read, access, self.setting) for read, access in by_threads.items()}
+        by_threads = [(read, each) for read, each in self.chosen.transports.items() if each.by_threads]
+        found = {read: small_tile_by_tma(read, each, self.accesses, self.setting) for read, each in by_threads}
         if all(found.values()):
             self.chosen.transports |= {read: transport for read, transport in found.items() if transport}
 

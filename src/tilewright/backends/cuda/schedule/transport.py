@@ -83,9 +83,12 @@ def choose_transport(read: TileRead, accesses: Accesses, setting: Setting, has_p
     return Transport(_singly(access), False, by_threads, stores_fill=not _fills_with_zero(read))
 
 
-def small_tile_by_tma(read: TileRead, access: Access, setting: Setting) -> Transport | None:
+def small_tile_by_tma(read: TileRead, instead_of: Transport, accesses: Accesses, setting: Setting) -> Transport | None:
     """For a few short rows, as of scales. Each box is an instruction, so that pays only if no thread then copies."""
-    if not isinstance(read, Load) or read.sizes or sliced_axes(read.window) or access.inner is None:
+    if not isinstance(read, Load) or read.sizes or sliced_axes(read.window):
+        return None
+    access = accesses.of(read)  # a transport's own may stand for aligned vectors round misaligned rows
+    if access.inner != instead_of.inner or fills_swizzle(access):
         return None
     row_bytes = access.root.dtype.size << len(access.inner_bits)
     if not VECTOR_BYTES <= row_bytes <= _MOST_SMALL_BOXES * BANK_ROW_BYTES:
