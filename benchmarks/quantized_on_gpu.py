@@ -10,7 +10,7 @@ from harness import Figure, device_seconds, rehearsed, require_close
 from kernels_on_gpu import random
 from llm.matrices import Loader
 from llm.model import Model
-from llm.quantized import Quantized
+from llm.packed_matrices import Quantized
 
 import tilewright as tw
 from tilewright import ops

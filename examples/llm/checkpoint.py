@@ -12,10 +12,10 @@ import tilewright as tw
 
 from .config import Config
 from .files import Fields, Files, ModelError
-from .gptq import Packed
+from .gptq_settings import Quantization
+from .gptq_weights import Packed
 from .matrices import Dense, Loader, Matrix
-from .quantization import Quantization
-from .quantized import Quantized, Stack
+from .packed_matrices import Quantized, Stack
 from .weights import Reader, Weights
 
 # With these, `transformers` may choose another token than the likeliest, even when it does not sample.

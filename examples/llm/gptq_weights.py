@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from .files import ModelError
-from .quantization import BITS, Quantization
+from .gptq_settings import BITS, Quantization
 from .weights import Weights
 
 _WORDS, _INTEGERS = ("I32",), ("I32", "I64")

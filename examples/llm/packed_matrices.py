@@ -13,7 +13,7 @@ import tilewright as tw
 from tilewright import ops
 
 from . import fused_packed
-from .gptq import Packed
+from .gptq_weights import Packed
 from .matrices import Matrix, Norm
 
 _LARGEST_SLICE = 128
@@ -26,8 +26,13 @@ class _Tiles(NamedTuple):
     stages: int
 
 
-# A matrix that normalises its input is wide, so each SM has several pieces. The others need all their warps in one.
-_TILES = {"gated": _Tiles(32, 4, 4, 2), "normalised": _Tiles(32, 4, 4, 5), "plain": _Tiles(32, 8, 8, 6)}
+# Measured in the model, where a launch shares each SM with the next one, which is already reading its weights.
+_TILES = {
+    "gated": _Tiles(32, 4, 4, 3),
+    "normalised": _Tiles(32, 8, 8, 3),
+    "deep": _Tiles(16, 8, 4, 8),
+    "plain": _Tiles(32, 8, 16, 4),
+}
 
 
 class Quantized(Matrix):
@@ -62,7 +67,8 @@ class Quantized(Matrix):
         y, shape = tw.empty((1, self.sliced[0].shape[1]), x.dtype), (x.shape[1] // self.slice, self.slice)
         gain, eps = (None, 0.0) if norm is None else (self._ordered(norm.gain).reshape(shape), norm.eps)
         inputs = self._ordered(x).reshape(shape), gain, None if residual is None else residual[0], eps
-        tiles = _TILES["gated" if gate else "normalised" if norm else "plain"]
+        is_deep = x.shape[1] > 2 * y.shape[1]
+        tiles = _TILES["gated" if gate else "normalised" if norm else "deep" if is_deep else "plain"]
         kernel = fused_packed.project_one.using(warps=tiles.warps, stages=tiles.stages, split=1, cluster=1)
         gating = (None, None, None) if gate is None else gate.sliced
         kernel(y[0].partition(tiles.columns), *inputs, *self.sliced, *gating, self.bits, shape, tiles.slices)

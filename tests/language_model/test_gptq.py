@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 from language_model.saved import Saved, logits, run
 from llm.checkpoint import Checkpoint
-from llm.gptq import Packed
+from llm.gptq_weights import Packed
 from llm.matrices import Norm
 from llm.model import Model
-from llm.quantized import Quantized
+from llm.packed_matrices import Quantized
 
 import tilewright as tw
 

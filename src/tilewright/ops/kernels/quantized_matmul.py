@@ -18,6 +18,7 @@ _LEAST_GROUP = 16  # the K of a tensor core's instruction
 _FEW_ROWS = 32
 _STEP = 2.0**-9  # integers convert fastest when they are scaled down this far
 _BUSY = 0.7  # the share of multiprocessors that must have a piece
+_WORTH_SPLITTING = 8192  # of K, among blocks
 _FEWEST_STAGES, _RING_SHARE = 3, 0.8  # of shared memory, whose rest is for scales and sums
 _DEQUANTIZED_PIECE = 64, 128
 
@@ -33,7 +34,9 @@ class _Tiles(NamedTuple):
     stages: int | None = None
 
 
-_FOR_FEW_ROWS = [_Tiles(8, 128, 128, 2, 8, 8), _Tiles(8, 64, 128, 4, 8, 4), _Tiles(8, 32, 128, 4, 4, 4)]
+# For few rows, by how many columns there are. Wide pieces read x less often, and narrow ones need not split K.
+_WIDEST, _MANY_COLUMNS = _Tiles(_FEW_ROWS, 128, 128, 2, 8, 8), _Tiles(8, 64, 128, 2, 4, 5)
+_SOME_COLUMNS, _FEW_COLUMNS = _Tiles(8, 64, 128, 4, 8, 4), _Tiles(8, 32, 128, 4, 4, 4)
 _FOR_MANY_ROWS = [_Tiles(256, 128, 64), _Tiles(128, 128, 64), _Tiles(64, 64, 128, stages=4)]
 
 
@@ -128,6 +131,8 @@ def check_quantized_matmul(
         if not dtype_of(floats).is_float or dtype_of(floats).size < 2:
             raise TypeError(f"`{name}` must hold floats of 16 bits or more, not {dtype_of(floats)}")
     for name, words in (("qweight", qweight), ("qzeros", qzeros)):
+        if words is None:
+            raise TypeError(f"`{name}` must be a tensor, not None")
         if dtype_of(words) is not tw.int32:
             raise TypeError(f"`{name}` must be packed in int32, not {dtype_of(words)}")
     fields = _WORD_BITS // bits
@@ -154,13 +159,18 @@ def _as_floats(like: Array, *given: Any) -> Array:
     return weights
 
 
-def _choose_tiles(rows: int, columns: int, bits: int, device: str) -> _Tiles:
+def _choose_tiles(rows: int, depth: int, columns: int, bits: int, device: str) -> _Tiles:
     info = tw.target_info(device)
     if rows > _FEW_ROWS:
         tiles = next(each for each in _FOR_MANY_ROWS if each.rows < 2 * rows)
-    else:  # wide pieces read x less often, but narrow ones cost less than splitting K among blocks
+    else:
         widest = columns / (_BUSY * info["multiprocessors"])
-        tiles = next((each for each in _FOR_FEW_ROWS if each.columns <= widest), _FOR_FEW_ROWS[-1])
+        if widest >= _WIDEST.columns:
+            tiles = _WIDEST if 2 * rows > _FEW_ROWS else _MANY_COLUMNS
+        elif widest >= _SOME_COLUMNS.columns or (rows > _FEW_COLUMNS.rows and depth >= _WORTH_SPLITTING):
+            tiles = _SOME_COLUMNS
+        else:
+            tiles = _FEW_COLUMNS
         tiles = tiles._replace(rows=tw.next_power_of_2(max(rows, tiles.rows)))
     bytes_of_each_k = tiles.slices * (2 * tiles.rows + tiles.columns * bits // 8)
     while _FEWEST_STAGES * tiles.depth * bytes_of_each_k > _RING_SHARE * info["shared_bytes"]:
@@ -184,7 +194,7 @@ def _route(*args: Any) -> Callable[..., Array]:
     if group and (group < _LEAST_GROUP or group.bit_count() > 1):
         return _through_floats
     shape, rows = (*x.shape[:-1], qweight.shape[1]), math.prod(x.shape[:-1])
-    tiles = _choose_tiles(rows, shape[-1], bits, str(x.device))
+    tiles = _choose_tiles(rows, x.shape[-1], shape[-1], bits, str(x.device))
     kernel = _multiply.using(warps=tiles.warps, stages=tiles.stages, cluster=1 if rows <= _FEW_ROWS else None)
 
     def multiply(x: Array, *weights: Any) -> Array:
