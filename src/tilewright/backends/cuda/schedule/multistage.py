@@ -29,6 +29,7 @@ from tilewright.ir.ops.scheduled import (
     Advance,
     Commit,
     FinishCopies,
+    Product,
     Release,
     Stage,
     StageTile,
@@ -61,8 +62,11 @@ def insert_multistage(kernel: ScheduledProgram, moved_sites: Collection[int], hi
 class _Multistage:
     def __init__(self, kernel: ScheduledProgram, moved_sites: Collection[int], hints: Hints) -> None:
         self.kernel, self.moved_sites = kernel, moved_sites
-        # Nobody asked for so deep a ring, so a loop that turns out to be short must not pay for it.
-        self.skips_fetches = not hints.stages and max(kernel.allocation.stages.values()) > DEFAULT_WITHOUT_PRODUCER
+        body, is_deep = kernel.program.body, max(kernel.allocation.stages.values()) > DEFAULT_WITHOUT_PRODUCER
+        by_registers = any(copy.plan.by_registers for copy in body.find(ThreadCopy))
+        # A deep ring has many fetches past the loop's end. One that was asked for starts with no branch, and so early.
+        self.skips_in_loop = is_deep and not body.find(Product) and not by_registers
+        self.skips_at_start = self.skips_in_loop and not hints.stages
         self.builder, self.users = Builder(Region()), users(kernel.program.body)
         self.replaced: set[Op] = set()
 
@@ -169,7 +173,9 @@ class _Multistage:
         later = builder.add(index, builder.mul(builder.const(trips, index.dtype), loop.step))  # it may wrap
         mapped = {loop.index: later, batch.acquire.result: stage}
         has_trip = self._has_trip(loop, index, trips)
-        if self.skips_fetches and trips >= DEFAULT_WITHOUT_PRODUCER - 1:
+        if (
+            self.skips_in_loop if index is loop.index else self.skips_at_start
+        ) and trips >= DEFAULT_WITHOUT_PRODUCER - 1:
             builder.branch(has_trip, lambda: self._repeat(batch.fetch, mapped, builder.true()))
         else:
             self._repeat(batch.fetch, mapped, has_trip)
