@@ -79,9 +79,12 @@ class Dense(Matrix):
             fused.project_one.using(warps=4, stages=stages)(y[0].partition(rows), *inputs, eps, depth)
         else:
             tokens = min(max(tw.next_power_of_2(len(x)), 16), _FEW_TOKENS)
-            outputs, row_bytes = (64, 256) if gate is None else (128, 128)
+            kernel, outputs, row_bytes = fused.project_few, 64, 256
+            if gate is not None:  # wide enough to give each SM one piece
+                outputs = min(16 * tw.cdiv(y.shape[1], 16 * tw.target_info(y.device)["multiprocessors"]), 128)
+                kernel, row_bytes = kernel.using(stages=8, split=1), 128
             inputs = x if norm is None else norm(x), self.weight, gating, residual
-            fused.project_few(y.partition((tokens, outputs)), *inputs, row_bytes // x.dtype.size)
+            kernel(y.partition((tokens, outputs)), *inputs, row_bytes // x.dtype.size)
 
 
 def _tiles_for_one(depth: int, normalises: bool, is_gated: bool) -> tuple[int, int, int]:

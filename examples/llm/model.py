@@ -108,9 +108,8 @@ class Model:
         self.prefill(*prompts)
         reading = tw.Stream()
         for remaining in reversed(range(count)):
-            chosen = self.tokens.copy()
             with reading:
-                chosen = chosen.copy()  # so that neither the next step nor the host waits for the other
+                chosen = self.tokens.copy()
             if remaining:
                 self.step.replay()  # queued before the host waits, so that the GPU is never idle
             with reading:
