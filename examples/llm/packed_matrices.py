@@ -31,7 +31,7 @@ _TILES = {
     "gated": _Tiles(32, 4, 4, 3),
     "normalised": _Tiles(32, 8, 8, 3),
     "deep": _Tiles(16, 8, 4, 8),
-    "plain": _Tiles(32, 8, 16, 4),
+    "plain": _Tiles(32, 8, 8, 6),
 }
 
 
