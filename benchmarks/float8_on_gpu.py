@@ -51,7 +51,7 @@ def float8_attention() -> Iterator[Figure]:
     inputs = [float8(1, heads, length, size) for _ in range(3)]
     widened = [x.bfloat16() for x in inputs]
     for causal in (False, True):
-        ours = functools.partial(ops.attention, *inputs, causal=causal)
+        ours = functools.partial(ops.attention, *inputs, causal=causal, dtype=torch.bfloat16)
         theirs = functools.partial(scaled_dot_product_attention, *widened, is_causal=causal)
         with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
             require_close("attention in float8", ours().float(), theirs().float(), 0.03)

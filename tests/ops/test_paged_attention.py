@@ -50,7 +50,7 @@ def test_long_sequences_beside_short_ones(real_device, page, heads):
 
 @pytest.mark.parametrize(("page", "heads"), [(16, 4), (128, 3)])
 def test_packed_queries_are_causal_from_the_end(device, page, heads):
-    Cache([150, 7, 3, 40], page, tw.float16, 1, (32, 16)).check(heads, tw.float16, [0, 90, 90, 95, 96])
+    Cache([150, 7, 5, 40], page, tw.float16, 1, (32, 16)).check(heads, tw.float16, [0, 90, 90, 95, 96])
 
 
 def test_a_few_packed_queries_split_their_keys(real_device):
@@ -99,3 +99,8 @@ def test_a_bad_page_or_length_is_a_fault(real_device, page, first_page, length):
         cache.attend(q).numpy()
     cache.pages[1, 0], cache.lengths = good, [5, 5]
     cache.check(2, tw.float16)
+
+
+def test_a_length_that_leaves_out_the_new_tokens_is_a_fault(real_device):
+    with pytest.raises(tw.BoundsError):
+        Cache([2, 3], 16, tw.float16).attend(tw.ones((5, 2, 32), tw.float16), [0, 4, 5]).numpy()

@@ -18,6 +18,11 @@ def wide(dtype: tw.DType) -> tw.DType:
     return tw.float64 if dtype == tw.float64 else tw.float32
 
 
+def name_of(dtype: Any) -> str:
+    """Of our element type or PyTorch's, as an operator takes it."""
+    return dtype.name if isinstance(dtype, tw.DType) else str(dtype).removeprefix("torch.")
+
+
 def strides_of(x: Array) -> tuple[int, ...]:
     return x.strides if isinstance(x, tw.Tensor) else x.stride()
 

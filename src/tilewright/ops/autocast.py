@@ -24,8 +24,6 @@ def cast(rule: Autocast, args: tuple[Any, ...]) -> tuple[Any, ...]:
     if device not in devices_of(rule) or not torch.is_autocast_enabled(device):
         return args
     types = {x.dtype for x in args[: rule.first] if _is_eligible(x)}
-    if rule.keeps_float8 and all(dtype.itemsize == 1 for dtype in types):
-        return args
     if rule.to == "narrow":
         dtype = torch.get_autocast_dtype(device)
     elif rule.to == "second" and _is_eligible(args[1]) and args[1].element_size() > 1:

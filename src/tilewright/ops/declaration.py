@@ -21,7 +21,6 @@ class Autocast(NamedTuple):
     to: Literal["narrow", "float32", "widest", "second"]  # the last is the type of the second argument
     first: int
     like: str = "matmul"
-    keeps_float8: bool = False  # whether arguments that are all float8 stay so
 
 
 @dataclass(eq=False)

@@ -60,7 +60,7 @@ def _weight_of(target: Any, weight: tw.In, dtype: tw.DType) -> Any:
 
 def _spread_over(start: Any, size: int, classes: int, weight: tw.In, spread: float, dtype: tw.DType) -> tuple[Any, Any]:
     """Which of some columns are classes, and what smoothing gives each."""
-    exists = tw.arange(size, dtype=tw.int32) < min(classes - start, size).astype(tw.int32)
+    exists = tw.arange(size, dtype=tw.int32) < tw.int32(min(classes - start, size))
     return exists, (exists if weight is None else weight.load(start, size)).astype(dtype) * spread
 
 

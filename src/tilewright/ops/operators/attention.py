@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any, Literal
 
-from tilewright.ops.arrays import Array
+from tilewright.ops.arrays import Array, name_of
 from tilewright.ops.batching import with_batch
 from tilewright.ops.declaration import Autocast, Operator, declare, public
 from tilewright.ops.kernels.attention import backward, checks, forward, paged
@@ -40,9 +40,9 @@ def _fold_into_batch(operator: Operator, size: int, is_batched: Sequence[bool], 
 
 
 def _allocate(q: Array, k: Array, v: Array, *rest: Any) -> tuple[Array, ...]:
-    rows, with_logsums = q.shape[:-1], rest[-1]
+    rows, (with_logsums, name) = q.shape[:-1], rest[-2:]
     logsums = q.new_empty(rows, dtype=wide(q)) if with_logsums else None
-    dtype = sys.modules["torch"].bfloat16 if q.element_size() == 1 else q.dtype
+    dtype = getattr(sys.modules["torch"], checks.result_type(q, name).name)
     return q.new_empty((*rows, v.shape[-1]), dtype=dtype), logsums, q.new_empty((2, *rows), dtype=wide(q))
 
 
@@ -51,10 +51,9 @@ def _keep(ctx: Any, result: tuple[Array, ...], q: Array, k: Array, v: Array, bia
 
 
 def _backward(ctx: Any, grad: Array, logsum_grad: Array, *args: Any) -> tuple[Array, ...]:
-    checks.require_gradients(args[0])
-    needs, o, with_logsums = ctx.needs_input_grad, args[4], args[-1]
+    needs, o, with_logsums = ctx.needs_input_grad, args[4], args[-2]
     grads = o.new_zeros(o.shape) if grad is None else grad, logsum_grad if with_logsums else None
-    return _BACKWARD.call(*grads, *args[:-1], needs[1] or needs[2], needs[3])
+    return _BACKWARD.call(*grads, *args[:-2], needs[1] or needs[2], needs[3])
 
 
 def _allocate_gradients(grad: Array, logsum_grad: Array, q: Array, k: Array, v: Array, bias: Array, *rest: Any) -> Any:
@@ -63,21 +62,21 @@ def _allocate_gradients(grad: Array, logsum_grad: Array, q: Array, k: Array, v: 
 
 
 _ATTENTION: Operator = declare(
-    f"attend(Tensor q, Tensor k, Tensor v, Tensor? bias, {_PACKING}, {_OPTIONS}, bool with_logsums) "
-    "-> (Tensor, Tensor, Tensor)",
+    f"attend(Tensor q, Tensor k, Tensor v, Tensor? bias, {_PACKING}, {_OPTIONS}, bool with_logsums, "
+    "str? dtype) -> (Tensor, Tensor, Tensor)",
     forward.attention_forward,
     _allocate,
-    lambda *args: checks.check_attention(*args[:-1]),
+    lambda *args: checks.check_attention(*args[:-2]),
     wanted_if=(None, "with_logsums", None),
     keep=_keep,
     backward=_backward,
     differentiable_results=2,
     batch=_fold_into_batch,
-    autocast=Autocast("narrow", 3, like=_PYTORCHS, keeps_float8=True),
+    autocast=Autocast("narrow", 3, like=_PYTORCHS),
     public_name="attention",
     supersedes=(
         "attention(Tensor q, Tensor k, Tensor v, Tensor? offsets, bool causal, float? scale) -> (Tensor, Tensor)",
-        lambda *args: _ATTENTION.call(*args[:3], None, args[3], None, *args[4:], *_PLAIN, False)[::2],
+        lambda *args: _ATTENTION.call(*args[:3], None, args[3], None, *args[4:], *_PLAIN, False, None)[::2],
     ),
 )
 _BACKWARD: Operator = declare(
@@ -125,7 +124,7 @@ def _is_at_end(align: str) -> bool:
 def attention(
     q: Array, k: Array, v: Array, *, causal: bool = False, scale: float | None = None, offsets: Array = None,
     key_offsets: Array = None, align: Literal["start", "end"] = "start", window: int | None = None,
-    softcap: float | None = None, bias: Array = None, return_logsums: bool = False,
+    softcap: float | None = None, bias: Array = None, return_logsums: bool = False, dtype: Any = None,
 ) -> Array:  # fmt: skip
     """softmax(q @ k.T * scale + bias) @ v, with `scale` by default 1 / sqrt(size). A row that sees no key gives zeros.
 
@@ -136,10 +135,10 @@ def attention(
     With `offsets`, which run from 0 to the number of tokens, the sequences are packed end to end, and the keys by
     `key_offsets` if they have their own. `return_logsums` adds each row's `log(sum(exp(scores)))` as a second result.
 
-    float8 inputs give bfloat16, and have no gradient. Their weights may be rounded to float8 too.
+    For float8 inputs, whose weights may be rounded to float8 too, `dtype` asks for a wider result.
     """
     options = bool(causal), scale, _is_at_end(align), window, softcap, bool(return_logsums)
-    results = _ATTENTION.call(q, k, v, bias, offsets, key_offsets, *options)
+    results = _ATTENTION.call(q, k, v, bias, offsets, key_offsets, *options, None if dtype is None else name_of(dtype))
     return results[:2] if return_logsums else results[0]
 
 

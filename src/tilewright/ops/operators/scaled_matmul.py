@@ -8,7 +8,7 @@ import sys
 from typing import Any
 
 import tilewright as tw
-from tilewright.ops.arrays import Array
+from tilewright.ops.arrays import Array, name_of
 from tilewright.ops.declaration import declare, public
 from tilewright.ops.kernels import scaled_matmul as kernels
 
@@ -38,5 +38,4 @@ def scaled_matmul(
         raise TypeError("a scale of ops.scaled_matmul must be a number or a tensor, not None")
     tensors = [None if isinstance(x, numbers.Real) else x for x in (a_scale, b_scale)]
     factor = math.prod([float(x) for x in (a_scale, b_scale) if isinstance(x, numbers.Real)], start=1.0)
-    name = dtype.name if isinstance(dtype, tw.DType) else str(dtype).removeprefix("torch.")
-    return _SCALED.call(a, b, *tensors, factor, name)
+    return _SCALED.call(a, b, *tensors, factor, name_of(dtype))

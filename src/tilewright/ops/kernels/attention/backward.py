@@ -12,13 +12,15 @@ import tilewright as tw
 from tilewright.ops import arrays
 from tilewright.ops.arrays import Array, dtype_of, empty, require_shape, unstacked, wide
 from tilewright.ops.fallback import Choices
-from tilewright.ops.kernels.attention import body, chunks, gradient_tiles, gradients, scores
-from tilewright.ops.kernels.attention.checks import check_attention, require_gradients
+from tilewright.ops.kernels.attention import body, chunks, float8, gradient_tiles, gradients, scores
+from tilewright.ops.kernels.attention.checks import check_attention
 from tilewright.ops.kernels.attention.chunks import Chunk
 from tilewright.ops.kernels.attention.forward import attention_forward
 from tilewright.ops.kernels.attention.scores import Form, Options, Scaling
 from tilewright.ops.kernels.attention.sequences import pieces
 from tilewright.ops.kernels.attention.tiles import Tile, tile_width
+from tilewright.ops.kernels.copy import copy
+from tilewright.ops.kernels.float8 import FLOAT8
 from tilewright.ops.memo import remembered
 
 _DELTA_TILE = 4096  # elements
@@ -82,6 +84,13 @@ def attention_gradients(
 ) -> tuple[Array, Array, Array, Array]:  # fmt: skip
     """Return the gradients of `q`, `k`, `v` and `bias`, given that of the result and perhaps of the natural logsums."""
     options, is_packed = Options(causal, scale, at_end, window, softcap), offsets is not None
+    if dtype_of(q) in FLOAT8:  # in bfloat16, and from a forward pass in it, since the rounded one would not agree
+        grad, *qkv = map(float8.widened, (grad, q, k, v))
+        o, _, summary = attention_forward(qkv[0], qkv[1], qkv[2], bias, offsets, key_offsets, *options, False)
+        rest = bias, o, summary, offsets, key_offsets, *options, of_keys, of_bias
+        *widened, dbias = attention_gradients(grad, logsum_grad, qkv[0], qkv[1], qkv[2], *rest)
+        dq, dk, dv = (dx if dx is None else copy(empty(x), dx) for dx, x in zip(widened, (q, k, v), strict=True))
+        return dq, dk, dv, dbias
     setup = _setup(q, v, scores.form_of(bias, options), options)
     shifts, logsums = unstacked(summary)
     deltas, any_far = _deltas(grad, logsum_grad, o, shifts, setup)
@@ -189,16 +198,16 @@ def _bias_gradient(bias: Array, inputs: _Inputs, setup: _Setup) -> Array:
 
 
 def check_gradients(grad: Array, q: Array, k: Array, v: Array, *rest: Any) -> None:
-    require_gradients(q)
     arrays.require_floats(grad=grad, q=q)
     check_attention(q, k, v, *rest)
     require_shape("grad", grad, (*q.shape[:-1], v.shape[-1]))
 
 
 def gradients_from_inputs(
-    grad: Array, q: Array, k: Array, v: Array, bias: Array, offsets: Array, key_offsets: Array, *options: Any
+    grad: Array, q: Array, k: Array, v: Array, bias: Array, offsets: Array, key_offsets: Array, *given: Any
 ) -> tuple[Array, Array, Array]:
     """Run the forward pass again, for what `attention_gradients` needs of it."""
+    options = Options(*given)
     check_gradients(grad, q, k, v, bias, offsets, key_offsets, *options)
-    o, _, summary = attention_forward(q, k, v, bias, offsets, key_offsets, *options, False)  # type: ignore[call-arg]
-    return attention_gradients(grad, None, q, k, v, bias, o, summary, offsets, key_offsets, *options, True, False)[:3]  # type: ignore[call-arg]
+    o, _, summary = attention_forward(q, k, v, bias, offsets, key_offsets, *options, False)
+    return attention_gradients(grad, None, q, k, v, bias, o, summary, offsets, key_offsets, *options, True, False)[:3]

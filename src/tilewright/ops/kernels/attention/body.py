@@ -56,7 +56,8 @@ def attend(
     else:
         number = o.segment if at.is_packed else o.index[0]
         own_pages = pages[number]
-        keys, kv_heads = Sequence(None, None, caches.cached_length(own_pages, lengths[number], PAGE)), k.shape[2]
+        length = caches.cached_length(own_pages, lengths[number], queries.length, PAGE)
+        keys, kv_heads = Sequence(None, None, length), k.shape[2]
     kv_head = at.head // (q.shape[1] // kv_heads)
     band = scores.band_of(queries.length, keys.length, window, FORM)
     seen = scores.keys_seen(band, at.first, at.tokens)

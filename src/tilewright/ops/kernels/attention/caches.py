@@ -8,10 +8,11 @@ import tilewright as tw
 from tilewright.ops.kernels.attention.sequences import positions
 
 
-def cached_length(pages: Any, length: Any, page_size: int) -> Any:
-    """Check that the length is not negative, and that its `pages` hold it. If not, it becomes harmless."""
+def cached_length(pages: Any, length: Any, queries: Any, page_size: int) -> Any:
+    """Check that a length other than 0 counts the new `queries`, and that its `pages` hold it. A bad one gives 0."""
     length, most = tw.int64(length), pages.shape[0] * page_size
-    pages_for_length = pages[: length if length < 0 else (length - 1) // page_size + 1]  # noqa: F841 (it is checked)
+    is_too_short = length != 0 and length < max(queries, 1)
+    pages_for_length = pages[: -1 if is_too_short else (length - 1) // page_size + 1]  # noqa: F841 (it is checked)
     return length if 0 <= length <= most else 0
 
 

@@ -38,9 +38,12 @@ def check_attention(q: Array, k: Array, v: Array, bias: Array, offsets: Array, k
     _check_options(options)
 
 
-def require_gradients(q: Array) -> None:
-    if dtype_of(q) in FLOAT8:
-        raise TypeError("ops.attention has no backward pass in float8; detach its inputs, or convert them to bfloat16")
+def result_type(q: Array, name: str | None) -> tw.DType:
+    if name is None or name == dtype_of(q).name:
+        return dtype_of(q)
+    if dtype_of(q) not in FLOAT8 or name not in ("bfloat16", "float16", "float32"):
+        raise TypeError(f"`dtype` widens a float8 result to bfloat16, float16 or float32, not {dtype_of(q)} to {name}")
+    return getattr(tw, name)
 
 
 def _check_bias(bias: Array, scores: tuple[int, ...]) -> None:

@@ -74,7 +74,7 @@ def _transposed(v: Array, offsets: Array, ones: int) -> Array:
     return y.permute(0, 1, 3, 2) if offsets is None else y[0].permute(2, 0, 1)
 
 
-def _widened(x: Array) -> Array:
+def widened(x: Array) -> Array:
     """bfloat16 holds every float8 exactly."""
     return copy(empty(x, dtype=tw.bfloat16), x)
 
@@ -83,4 +83,4 @@ def prepared(q: Array, k: Array, v: Array, key_offsets: Array, route: Route, one
     """On the native route `v`, whose size is then a power of two, may gain columns of `ones`."""
     if route == "native":
         return q, k, _transposed(v, key_offsets, ones)
-    return (_widened(q), k, v) if route == "converted" else (_widened(q), _widened(k), _widened(v))
+    return (widened(q), k, v) if route == "converted" else (widened(q), widened(k), widened(v))

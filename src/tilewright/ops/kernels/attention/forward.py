@@ -9,7 +9,7 @@ import tilewright as tw
 from tilewright.ops.arrays import Array, dtype_of, empty, reshaped, unstacked, wide
 from tilewright.ops.fallback import Choices
 from tilewright.ops.kernels.attention import body, float8, scores, tiles
-from tilewright.ops.kernels.attention.checks import check_attention
+from tilewright.ops.kernels.attention.checks import check_attention, result_type
 from tilewright.ops.kernels.attention.scores import Form, Options, Scaling
 from tilewright.ops.kernels.attention.sequences import pieces
 from tilewright.ops.kernels.attention.splitting import parts_for
@@ -144,13 +144,12 @@ def _route_of(q: Array, v: Array, kind: tiles.Kind) -> float8.Route | None:
 
 def attention_forward(
     q: Array, k: Array, v: Array, bias: Array, offsets: Array, key_offsets: Array, causal: bool, scale: float | None,
-    at_end: bool, window: int | None, softcap: float | None, with_logsums: bool,
+    at_end: bool, window: int | None, softcap: float | None, with_logsums: bool, dtype: str | None = None,
 ) -> tuple[Array, Array, Array]:  # fmt: skip
     """Return the result, the natural logsums if wanted, and for the backward pass `shifts` and `logsums` stacked."""
     setup = _setup(q, k, v, bias, offsets, key_offsets, with_logsums, causal, scale, at_end, window, softcap)
     rows, is_packed = q.shape[:-1], offsets is not None
-    dtype = tw.bfloat16 if setup.route else None
-    o = empty(q, (*rows, v.shape[-1]), dtype, zeroed=is_packed)  # with bad offsets, nothing is written
+    o = empty(q, (*rows, v.shape[-1]), result_type(q, dtype), zeroed=is_packed)  # bad offsets write nothing
     summary = empty(q, (2, *rows), setup.working, zeroed=is_packed and with_logsums)
     keys = k.shape[0 if is_packed else 2]
     key_offsets = offsets if key_offsets is None else key_offsets
