@@ -77,7 +77,11 @@ def _decoding_rate(load: Loader | None) -> float:
     return rate(Model(QWEN3_4B, random_reader(), tw.bfloat16, 256, load=load), 128, 128)
 
 
-@rehearsed(lambda: _decoding_rate(random_loader()))
+def _rehearse_decoding() -> None:
+    _decoding_rate(random_loader())
+
+
+@rehearsed(_rehearse_decoding)
 def decoding() -> Iterator[Figure]:
     """The tied head stays in bfloat16."""
     ours, floats = _decoding_rate(random_loader()), _decoding_rate(None)

@@ -137,7 +137,8 @@ OTHERS = {
     "rms_norm_backward": Case(ops.rms_norm_backward, pulled_back(rms_norm), lambda n: [(2, n, 8), (2, n, 8), (8,)]),
     "sample": Case(partial(ops.sample, temperature=1e-30), lambda x, seeds: x.argmax(-1), lambda n: [(n, 8), ids(n)]),
     "scaled_matmul": Case(
-        lambda a, b: ops.scaled_matmul(a.to(torch.float8_e4m3fn), b.to(torch.float8_e4m3fn), a[:, :1].float(), 0.5),
+        # By way of float32, since Inductor cannot convert integers to float8.
+        lambda a, b: ops.scaled_matmul(*((x * 1.0).to(torch.float8_e4m3fn) for x in (a, b)), a[:, :1].float(), 0.5),
         lambda a, b: (a.float() @ b.float() * a[:, :1] / 2).bfloat16(),
         lambda n: [[[i, 1] for i in ids(n)], [[1, 2], [3, -1]]],
     ),
@@ -480,6 +481,8 @@ def test_every_operator_passes_opcheck(real_device):
         operator, args = recorder.calls[declared.name]
         needs = declared.backward is not None
         args = [x.detach().requires_grad_(needs and x.is_floating_point()) if torch.is_tensor(x) else x for x in args]
+        if declared.name == "quantized_matmul":  # which has no gradient for its scales
+            args[1:] = (x.detach() if torch.is_tensor(x) else x for x in args[1:])
         torch.library.opcheck(
             operator, args, test_utils=checks + ["test_aot_dispatch_dynamic"] * (real_device != "cpu")
         )
