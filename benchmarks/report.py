@@ -16,7 +16,6 @@ _CHARTED = {
     "matmul, bias and GELU, 4096^3": "matmul with bias and GELU",
     "attention, 4 x 16 x 4096 x 128": "attention",
     "attention, window of 1024": "attention, sliding window",
-    "attention backward, 4x16x4096x128": "attention, backward",
     "softmax, 32768 x 8192 bfloat16": "softmax",
     "moe_prefill": "mixture of experts",
     "paged_prefill_page16": "paged attention",
