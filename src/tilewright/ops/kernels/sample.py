@@ -249,6 +249,7 @@ def sample(
 
     tokens = empty(logits, (count,), tw.int64)
     seeds = None if seeds is None else reshaped(seeds, math.prod(seeds.shape))
-    draw = _draw.using(threads=_WARP * min(tw.next_power_of_2(runs), _MOST_RUNS // _WARP))
+    # A warp for each run, but never 16 of them: ptxas then spills, to fit a third block on an SM.
+    draw = _draw.using(threads=_WARP * tw.next_power_of_2(runs) if runs <= 8 else _MOST_RUNS)
     draw(tw.partition(tokens, 1), rows, tops, weights, seeds, seed, scale, k, p, length, p < 1)
     return tokens.reshape(tuple(logits.shape[:-1]))
