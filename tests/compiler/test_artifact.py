@@ -106,9 +106,10 @@ def test_arguments_are_packed_as_the_kernel_expects(stand_in):
     assert (words["reporting", "reports", 0], words["reporting", "records", 0]) == (1002, 1003)
     assert struct.unpack("<dh6x", fields["scalar", "scale", 0] + fields["scalar", "shift", 0]) == (2.5, -3)
 
-    node = launcher.node(bound, ticket, *sent)
+    node = launcher.node(bound, (), ticket, *sent)
     assert (node.function, node.sizes) == (0xF00, sizes) and len(stand_in.launches) == 1
-    assert ctypes.string_at(ctypes.addressof(node.parameters[0]), len(launch) - 64) == launch[64:]
+    in_graph = fields_of(artifact, ctypes.string_at(ctypes.addressof(node.parameters[0]), len(launch) - 64))
+    assert in_graph == fields | {("early", "chained", 0): struct.pack("<q", 1)}
 
 
 def test_tensor_maps_are_built_from_their_recipes(stand_in):
