@@ -619,6 +619,13 @@ def test_saved_programs_find_their_operators_with_their_old_arguments(real_devic
     close(operators.attention_backward(q, q, k, v, o, summary, None, True, None), pulled_back(attention)(q, q, k, v))
 
 
+def test_a_superseded_operator_keeps_its_rule_for_vmap(real_device, capfd):
+    q, k, v = given("attention", real_device)
+    found = torch.vmap(lambda q: torch.ops.tilewright.attention(q, k, v, None, True, None)[0])(torch.stack([q, 2 * q]))
+    close(found, torch.stack([attention(q, k, v), attention(2 * q, k, v)]))
+    assert "performance drop" not in capfd.readouterr().err  # PyTorch's warning that it loops
+
+
 def test_the_operators_appear_when_pytorch_is_imported():
     script = "import sys, tilewright.ops; assert 'torch' not in sys.modules; import torch; torch.ops.tilewright.rope"
     subprocess.run(

@@ -54,7 +54,8 @@ def register(operator: Operator) -> Kernel:
 def _register_superseded(schema: str, function: Kernel) -> None:
     overload = getattr(torch.ops.tilewright, _LIBRARY.define(schema, tags=_TAGS)).default
     defaults = tuple(parameter.default_value for parameter in overload._schema.arguments)
-    _LIBRARY.impl(overload, lambda *args: _padded(function(*args, *defaults[len(args) :])), "CompositeImplicitAutograd")
+    for key in ("CompositeImplicitAutograd", "FuncTorchBatchedDecomposition"):  # without the second, vmap loops
+        _LIBRARY.impl(overload, lambda *args: _padded(function(*args, *defaults[len(args) :])), key)
 
 
 def _padded(result: Any) -> Any:
