@@ -4,14 +4,11 @@ from __future__ import annotations
 
 import tilewright as tw
 from tilewright.ops.arrays import Array, dtype_of, empty, strides_of
+from tilewright.tensor_ops.products.gemm import aligned_copy
+from tilewright.tensor_ops.products.gemm_costs import LINE_BYTES
 
 FLOAT8 = tw.float8_e4m3fn, tw.float8_e5m2
-_VECTOR, _LINE = 16, 128  # bytes
-
-
-@tw.kernel
-def _copy(y: tw.Out, x: tw.In) -> None:
-    y.store(x.load(y.offset, y.shape))
+_VECTOR = 16  # bytes
 
 
 def with_aligned_rows(x: Array) -> Array:
@@ -19,7 +16,5 @@ def with_aligned_rows(x: Array) -> Array:
     (rows, columns), (pitch, step) = x.shape, strides_of(x)
     if (step == 1 and (pitch * dtype_of(x).size % _VECTOR == 0 or rows == 1)) or not rows * columns:
         return x
-    side = _LINE // dtype_of(x).size
-    padded = empty(x, (rows, tw.cdiv(columns, side) * side))
-    _copy(tw.partition(padded, (side, side)), x)
-    return padded[:, :columns]
+    side = LINE_BYTES // dtype_of(x).size  # square pieces, since the copy may transpose
+    return aligned_copy(x, empty, (side, side))

@@ -19,6 +19,7 @@ from tilewright.launch.decorators import kernel
 from tilewright.launch.kernel import Kernel
 from tilewright.launch.signature import Const
 from tilewright.launch.targets import target_info
+from tilewright.tensor_ops.arrays import dtype_of
 from tilewright.tensor_ops.creation import zeros
 from tilewright.tensor_ops.products.gemm_costs import LINE_BYTES, Operand, Workload
 from tilewright.tensor_ops.products.gemm_tiles import Choice, Gpu, choose
@@ -122,9 +123,9 @@ class Gemm(NamedTuple):
         """Write to `c`, of shape (*batch, m, n), the product of a `Problem`'s operands."""
         kernel, piece, constants, (for_a, for_b) = self
         if for_a is not None:
-            a = _with_aligned_rows(a, allocate, transposed=for_a)
+            a = _realigned(a, allocate, transposed=for_a)
         if for_b is not None:
-            b = _with_aligned_rows(b, allocate, transposed=for_b)
+            b = _realigned(b, allocate, transposed=for_b)
         kernel(partition(c, piece), a, b, *constants)
 
 
@@ -171,11 +172,14 @@ def _operand(x: Array, k_axis: int, matrix_elements: int, realigns: bool) -> Ope
     return Operand(inner == k_axis, alignment, math.prod(batch) * matrix_elements * itemsize, realigns or not alignment)
 
 
-def _with_aligned_rows(x: Array, allocate: Allocate, *, transposed: bool) -> Array:
-    """A copy of `x` that TMA can read, which is about twice as fast as threads are."""
-    order = (*range(x.ndim - 2), *((x.ndim - 1, x.ndim - 2) if transposed else (x.ndim - 2, x.ndim - 1)))
-    rows = x.permute(*order)
-    *outer, length = rows.shape
-    padded = allocate(x, (*outer, cdiv(length, 64) * 64))
-    _copy(partition(padded, (1,) * (x.ndim - 2) + _COPIED_PIECE), rows)
-    return padded[..., :length].permute(*order)
+def aligned_copy(x: Array, allocate: Allocate, piece: Shape) -> Array:
+    """A copy of `x` whose rows start at whole cache lines, so that TMA can read it, about twice as fast as threads."""
+    *outer, length = x.shape
+    unit = LINE_BYTES // dtype_of(x).size
+    padded = allocate(x, (*outer, cdiv(length, unit) * unit))
+    _copy(partition(padded, (1,) * (x.ndim - 2) + piece), x)
+    return padded[..., :length]
+
+
+def _realigned(x: Array, allocate: Allocate, *, transposed: bool) -> Array:
+    return aligned_copy(x.mT, allocate, _COPIED_PIECE).mT if transposed else aligned_copy(x, allocate, _COPIED_PIECE)
