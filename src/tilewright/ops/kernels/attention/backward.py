@@ -209,5 +209,7 @@ def gradients_from_inputs(
     """Run the forward pass again, for what `attention_gradients` needs of it."""
     options = Options(*given)
     check_gradients(grad, q, k, v, bias, offsets, key_offsets, *options)
-    o, _, summary = attention_forward(q, k, v, bias, offsets, key_offsets, *options, False)
+    o = summary = None  # float8's gradients come from a forward pass of their own
+    if dtype_of(q) not in FLOAT8:
+        o, _, summary = attention_forward(q, k, v, bias, offsets, key_offsets, *options, False)
     return attention_gradients(grad, None, q, k, v, bias, o, summary, offsets, key_offsets, *options, True, False)[:3]

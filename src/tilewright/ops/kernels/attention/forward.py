@@ -64,7 +64,10 @@ def set_up(
 def launch(
     o: Array, summary: Array, inputs: Inputs, setup: Setup, most_keys: int, window: int | None, value_scale: float = 1
 ) -> None:
-    """Write `o`, and the `shifts` and `logsums` in `summary` if there is one. No piece reads over `most_keys`."""
+    """Write `o`, and the `shifts` and `logsums` in `summary` if there is one.
+
+    `most_keys` is about the most that a piece reads. It only decides among how many blocks they are split.
+    """
     offsets, (depth, width), scaling = inputs.offsets, setup.widths, setup.scaling
     segments = None if offsets is None else tw.segments(offsets)
     page = None if inputs.pages is None else inputs.k.shape[1]
@@ -149,7 +152,8 @@ def attention_forward(
     """Return the result, the natural logsums if wanted, and for the backward pass `shifts` and `logsums` stacked."""
     setup = _setup(q, k, v, bias, offsets, key_offsets, with_logsums, causal, scale, at_end, window, softcap)
     rows, is_packed = q.shape[:-1], offsets is not None
-    o = empty(q, (*rows, v.shape[-1]), result_type(q, dtype), zeroed=is_packed)  # bad offsets write nothing
+    wider = None if dtype is None else result_type(q, dtype)
+    o = empty(q, (*rows, v.shape[-1]), wider, zeroed=is_packed)  # bad offsets write nothing
     summary = empty(q, (2, *rows), setup.working, zeroed=is_packed and with_logsums)
     keys = k.shape[0 if is_packed else 2]
     key_offsets = offsets if key_offsets is None else key_offsets
