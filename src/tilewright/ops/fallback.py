@@ -44,3 +44,8 @@ def halvings(size: int, least: int) -> list[int]:
     while sizes[-1] // 2 >= least:
         sizes.append(sizes[-1] // 2)
     return sizes
+
+
+def depths_from(depth: int) -> list[int]:
+    """List the depths of a product's step, down to the least that tensor cores take."""
+    return halvings(depth, 16)

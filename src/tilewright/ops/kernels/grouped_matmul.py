@@ -7,7 +7,7 @@ from typing import Any
 import tilewright as tw
 from tilewright.ops import arrays
 from tilewright.ops.arrays import Array, dtype_of, empty, require_shape, wide
-from tilewright.ops.fallback import halvings, launch_first_that_fits
+from tilewright.ops.fallback import depths_from, launch_first_that_fits
 from tilewright.ops.kernels.matmul import choose_chunk
 from tilewright.tensor_ops.products.gemm import mainloop
 from tilewright.tensor_ops.products.gemm_costs import LINE_BYTES, Tile
@@ -16,7 +16,6 @@ from tilewright.tensor_ops.products.gemm_tiles import least_side
 _CLEARING_BLOCKS = 64
 _CLEARED = 1024  # elements at a time
 _ENOUGH_PIECES = 96  # to keep most of a large GPU busy
-_LEAST_DEPTH = 16
 _PIECES = {4: [(128, 128), (64, 64)], 8: [(64, 64)]}  # by the element's size
 _NARROW_PIECES = [(128, 256), (128, 128), (64, 128)]
 
@@ -75,7 +74,7 @@ def grouped_matmul(a: Array, b: Array, offsets: Array) -> Array:
     def launch(depth: int) -> None:
         _grouped(pieces, a, b, depth)
 
-    launch_first_that_fits(launch, halvings(tile.k, _LEAST_DEPTH), _grouped, a.device, a.dtype, tile)
+    launch_first_that_fits(launch, depths_from(tile.k), _grouped, a.device, a.dtype, tile)
     return c
 
 
@@ -104,5 +103,5 @@ def grouped_outer(a: Array, b: Array, offsets: Array) -> Array:
     def launch(depth: int) -> None:
         _sum_over_group(pieces, a, b, offsets, depth)
 
-    launch_first_that_fits(launch, halvings(tile.k, _LEAST_DEPTH), _sum_over_group, a.device, a.dtype, tile)
+    launch_first_that_fits(launch, depths_from(tile.k), _sum_over_group, a.device, a.dtype, tile)
     return c

@@ -8,7 +8,7 @@ from typing import Any
 import tilewright as tw
 from tilewright.ops import arrays
 from tilewright.ops.arrays import Array, as_rows, dtype_of, empty, require_shape, reshaped, wide
-from tilewright.ops.fallback import halvings, launch_first_that_fits
+from tilewright.ops.fallback import depths_from, launch_first_that_fits
 from tilewright.ops.kernels.cross_entropy import Criterion, total_and_share, write_gradient, write_losses
 from tilewright.ops.kernels.grouped_matmul import choose_tile
 from tilewright.ops.kernels.matmul import choose_chunk
@@ -19,7 +19,6 @@ _CHUNKS = 8
 _LEAST_TOKENS, _MOST_TOKENS = 1024, 4096  # of a chunk. With fewer, adding to the head's gradient waits for memory.
 _LEAST_LOGITS = 1 << 24  # of a chunk, which keep the GPU busy for longer than their launches take
 _ROW_ALIGNMENT = 64  # elements
-_LEAST_DEPTH = 16
 _SCALED = 4096  # elements at a time
 
 
@@ -74,7 +73,7 @@ def _accumulate(dhead: Array, rest: Array, dlogits: Array, x: Array, is_first: b
     def launch(depth: int) -> None:
         _add_to_head(*pieces, dlogits, x, is_first, is_last, depth)
 
-    return launch_first_that_fits(launch, halvings(tile.k, _LEAST_DEPTH), _add_to_head, x.device, x.dtype, tile)
+    return launch_first_that_fits(launch, depths_from(tile.k), _add_to_head, x.device, x.dtype, tile)
 
 
 def check_linear_cross_entropy(x: Array, head: Array, targets: Array, criterion: Criterion) -> None:

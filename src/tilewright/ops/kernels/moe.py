@@ -1,4 +1,4 @@
-"""A layer of gated experts, and its gradients. Between the routing and the combination, rows lie sorted by expert."""
+"""A layer of gated experts. Between the routing and the combination, rows lie sorted by expert."""
 
 from __future__ import annotations
 
@@ -8,20 +8,18 @@ from typing import Any
 
 import tilewright as tw
 from tilewright.ops import arrays
-from tilewright.ops.arrays import Array, as_rows, dtype_of, empty, require, require_shape, reshaped, strides_of, wide
-from tilewright.ops.fallback import halvings, launch_first_that_fits
-from tilewright.ops.kernels.grouped_matmul import grouped_outer
+from tilewright.ops.arrays import Array, as_rows, dtype_of, empty, require, require_shape, reshaped, wide
+from tilewright.ops.fallback import depths_from, launch_first_that_fits
 from tilewright.ops.kernels.matmul import choose_chunk
 from tilewright.ops.kernels.moe_routing import Routing, sort_by_expert
-from tilewright.ops.kernels.pointwise import swiglu, swiglu_slopes
+from tilewright.ops.kernels.pointwise import swiglu
 from tilewright.ops.kernels.rows import widened
-from tilewright.ops.kernels.sizes import rows_within, tile_size
+from tilewright.ops.kernels.sizes import tile_size
 from tilewright.tensor_ops.products.gemm import mainloop
 from tilewright.tensor_ops.products.gemm_costs import LINE_BYTES, Tile
 from tilewright.tensor_ops.products.gemm_tiles import least_side
 
-_BLOCK = 2048  # elements, in the kernels with no product
-_LEAST_DEPTH = 16
+BLOCK = 2048  # elements, in the kernels with no product
 _MOST_UNROLLED = 16  # choices
 
 
@@ -40,7 +38,7 @@ def _choose_tile(dtype: tw.DType, rows: int, columns: int, sums: int) -> Tile:
     return Tile(rows, least_side(columns, 256 // sums), depth)
 
 
-def _multiply(kernel: tw.Kernel, routing: Routing, a: Array, b: Array, *others: Any, sums: int = 1) -> Array:
+def multiply(kernel: tw.Kernel, routing: Routing, a: Array, b: Array, *others: Any, sums: int = 1) -> Array:
     """Launch a product of each tile and its expert's matrix in `b`, and return the result."""
     c = empty(a, (routing.choices.shape[0], b.shape[2]))
     tile = _choose_tile(dtype_of(a), routing.tile_rows, b.shape[2], sums)
@@ -49,7 +47,7 @@ def _multiply(kernel: tw.Kernel, routing: Routing, a: Array, b: Array, *others: 
     def launch(depth: int) -> None:
         kernel(pieces, routing.owners, a, b, *others, depth)
 
-    launch_first_that_fits(launch, halvings(tile.k, _LEAST_DEPTH), kernel, a.device, a.dtype, tile)
+    launch_first_that_fits(launch, depths_from(tile.k), kernel, a.device, a.dtype, tile)
     return c
 
 
@@ -81,7 +79,7 @@ def _activate(
 
 
 @tw.kernel
-def _project(c: tw.Out, owners: tw.In, a: tw.In, b: tw.In, BK: tw.Const) -> None:
+def project(c: tw.Out, owners: tw.In, a: tw.In, b: tw.In, BK: tw.Const) -> None:
     expert, steps = _expert_and_steps(c, owners, a, BK)
     factors = _tiles_of(b[expert], c, BK)
 
@@ -111,16 +109,16 @@ def _combine(y: tw.Out, terms: tw.In, more: tw.In, rows: tw.In, weights: tw.In, 
 
 
 def _along_rows(x: Array) -> Any:
-    return tw.partition(x, (1, min(tile_size(x.shape[1]), _BLOCK)))
+    return tw.partition(x, (1, min(tile_size(x.shape[1]), BLOCK)))
 
 
-def _sorted(x: Array, routing: Routing, chosen: int) -> Array:
+def sorted_rows(x: Array, routing: Routing, chosen: int) -> Array:
     result = empty(x, (routing.choices.shape[0], x.shape[1]))
     _spread(_along_rows(result), x, routing.choices, chosen)
     return result
 
 
-def _combined(x: Array, routing: Routing, chosen: int, terms: Array, more: Array, weights: Array) -> Array:
+def combined(x: Array, routing: Routing, chosen: int, terms: Array, more: Array, weights: Array) -> Array:
     y = empty(x)
     rows = routing.rows.reshape(math.prod(x.shape[:-1]), chosen)
     _combine(_along_rows(as_rows(y)), terms, more, rows, weights, chosen if chosen <= _MOST_UNROLLED else None)
@@ -143,77 +141,17 @@ def check_moe(x: Array, gate: Array, up: Array, down: Array, experts: Array, wei
     require_shape("weights", weights, experts.shape)
 
 
-def _route(x: Array, gate: Array, experts: Array, *, needs_offsets: bool) -> Routing:
+def route(x: Array, gate: Array, experts: Array, *, needs_offsets: bool) -> Routing:
     flat = reshaped(experts, math.prod(experts.shape))
     return sort_by_expert(flat, gate, _choose_tile_rows(x, flat.shape[0], gate.shape[0]), needs_offsets=needs_offsets)
 
 
 def moe(x: Array, gate: Array, up: Array, down: Array, experts: Array, weights: Array) -> Array:
     check_moe(x, gate, up, down, experts, weights)
-    routing, chosen = _route(x, gate, experts, needs_offsets=False), experts.shape[-1]
+    routing, chosen = route(x, gate, experts, needs_offsets=False), experts.shape[-1]
     if dtype_of(x).size == 2:
-        h = _multiply(_activate, routing, as_rows(x), gate, up, routing.choices, chosen, sums=2)
+        h = multiply(_activate, routing, as_rows(x), gate, up, routing.choices, chosen, sums=2)
     else:  # these are summed in chunks, which leaves no registers for a second product
-        sorted_x = _sorted(as_rows(x), routing, chosen)
-        h = swiglu(*(_multiply(_project, routing, sorted_x, matrices) for matrices in (gate, up)))
-    return _combined(x, routing, chosen, _multiply(_project, routing, h, down), None, as_rows(weights))
-
-
-@tw.kernel
-def _activation_backward(
-    g: tw.Out, u: tw.Out, dh: tw.Out, dweights: tw.Atomic, choices: tw.In, weights: tw.In, SIZE: tw.Const
-) -> None:
-    """`dh` is the gradient of the activation but for its weight, and is replaced by the weighted activation.
-
-    `g` and `u` are replaced by their gradients. A row with no choice becomes zeros.
-    """
-    count, dtype = g.shape[0], wide(g.dtype)
-    choice = choices.load(g.offset[0], count) - 1
-    exists, weight = choice[:, None] >= 0, weights.gather(choice, mask=choice >= 0).astype(dtype)[:, None]
-    gates, ups, slopes = (x.tiles((count, SIZE)) for x in (g, u, dh))
-    dots = tw.zeros((count, SIZE), dtype)
-    for i in range(gates.count[1]):
-        gate, up, slope = (tw.where(exists, widened(tiles[0, i]), 0) for tiles in (gates, ups, slopes))
-        of_gate, of_up = swiglu_slopes(slope * weight, gate, up)
-        h = gate / (1 + tw.exp(-gate)) * up
-        gates[0, i], ups[0, i], slopes[0, i] = of_gate, of_up, h * weight
-        dots += slope * h
-    dweights.store(choice, dots.sum(axis=1).astype(dweights.dtype), mask=choice >= 0)
-
-
-def _matrix_gradient(matrices: Array, inputs: Array, grad: Array, routing: Routing) -> Array:
-    """It is laid out as the matrices are, which spares PyTorch a copy."""
-    if arrays.is_transposed(strides_of(matrices)):
-        return grouped_outer(grad, inputs, routing.offsets).mT
-    return grouped_outer(inputs, grad, routing.offsets)
-
-
-def moe_gradients(
-    grad: Array, x: Array, gate: Array, up: Array, down: Array, experts: Array, weights: Array, *wanted: bool
-) -> tuple[Array, ...]:
-    """Those of the weights, and if they are `wanted`, of `x`, `gate`, `up` and `down`.
-
-    The first two products are made again, so the forward pass keeps nothing but its inputs.
-    """
-    check_moe(x, gate, up, down, experts, weights)
-    require_shape("grad", grad, x.shape)
-    of_x, of_gate, of_up, of_down = wanted
-    routing, chosen = _route(x, gate, experts, needs_offsets=True), experts.shape[-1]
-    sorted_x, sorted_grad = (_sorted(as_rows(each), routing, chosen) for each in (x, grad))
-    g, u = (_multiply(_project, routing, sorted_x, matrices) for matrices in (gate, up))
-    h = _multiply(_project, routing, sorted_grad, down.mT)
-
-    dweights, size = empty(weights, zeroed=True), min(tile_size(g.shape[1]), _BLOCK // 2)
-    pieces = (tw.partition(each, (rows_within(_BLOCK, size), None)) for each in (g, u, h))
-    length = routing.rows.shape[0]
-    _activation_backward(*pieces, dweights.reshape(length), routing.choices, reshaped(weights, length), size)
-
-    dgate = _matrix_gradient(gate, sorted_x, g, routing) if of_gate else None
-    dup = _matrix_gradient(up, sorted_x, u, routing) if of_up else None
-    ddown = _matrix_gradient(down, h, sorted_grad, routing) if of_down else None
-    del sorted_x, sorted_grad, h  # the next products can use their memory
-    dx = None
-    if of_x:
-        terms = _multiply(_project, routing, g, gate.mT), _multiply(_project, routing, u, up.mT)
-        dx = _combined(x, routing, chosen, *terms, None)
-    return dweights, dx, dgate, dup, ddown
+        sorted_x = sorted_rows(as_rows(x), routing, chosen)
+        h = swiglu(*(multiply(project, routing, sorted_x, matrices) for matrices in (gate, up)))
+    return combined(x, routing, chosen, multiply(project, routing, h, down), None, as_rows(weights))

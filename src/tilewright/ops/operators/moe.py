@@ -9,6 +9,7 @@ from tilewright.ops.arrays import Array, is_transposed
 from tilewright.ops.batching import with_batch
 from tilewright.ops.declaration import Autocast, Operator, declare, public
 from tilewright.ops.kernels import moe as kernels
+from tilewright.ops.kernels.moe_backward import moe_gradients
 from tilewright.ops.operators.results import along, like
 
 _TENSORS = "Tensor x, Tensor gate, Tensor up, Tensor down, Tensor experts, Tensor weights"
@@ -46,7 +47,7 @@ _MOE = declare(
 )
 _MOE_BACKWARD = declare(
     f"moe_backward(Tensor grad, {_TENSORS}, bool {', bool '.join(_FLAGS)}) -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
-    kernels.moe_gradients,
+    moe_gradients,
     _allocate_gradients,
     wanted_if=(None, *_FLAGS),
     is_gradient=True,
