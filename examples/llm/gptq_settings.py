@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import NamedTuple
 
 from .files import Fields, Files, ModelError
@@ -17,7 +18,7 @@ class Quantization(NamedTuple):
     format: str
     symmetric: bool
     reordered: bool  # `desc_act`: a group's rows lie apart, and `g_idx` finds them
-    by_gptqmodel: bool
+    gptqmodel_version: tuple[int, ...]  # empty if another tool saved it
     base_name: str  # of the file of weights, if AutoGPTQ named it
 
     @classmethod
@@ -39,14 +40,15 @@ class Quantization(NamedTuple):
             raise ModelError(f"GPTQ with {bits!r} bits is not supported, only with 4 or 8")
         size = source("group_size")
         group_size = -1 if size.given.get("group_size") == -1 else size.count("group_size", 128)
-        tools = source("meta").part("meta").given.get("quantizer")
+        tools = str(source("meta").part("meta").given.get("quantizer")).lower()
+        version = re.search(r"gptqmodel:(\d+)\.(\d+)\.(\d+)", tools)
         return cls(
             bits=bits,
             group_size=group_size,
             format=formats.pop(),
             symmetric=source("sym").get("sym", bool, False),
             reordered=source("desc_act").get("desc_act", bool, False),
-            by_gptqmodel="gptqmodel" in str(tools).lower(),
+            gptqmodel_version=tuple(map(int, version.groups())) if version else (),
             base_name=source("model_file_base_name").get(
                 "model_file_base_name", str, f"gptq_model-{bits}bit-{group_size}g"
             ),

@@ -12,6 +12,7 @@ from .gptq_settings import BITS, Quantization
 from .weights import Weights
 
 _WORDS, _INTEGERS = ("I32",), ("I32", "I64")
+_FIRST_TO_BORROW, _LAST_TO_BORROW = (0, 9, 0), (7, 7, 0)  # GPTQModel's releases that are known to
 
 
 def unpack(words: np.ndarray, bits: int) -> np.ndarray:
@@ -101,15 +102,22 @@ def _groups(weights: Weights, settings: Quantization, module: str, depth: int) -
 
 
 def _zero_points(qzeros: np.ndarray, settings: Quantization, module: str, bits: int) -> np.ndarray:
-    """The format gptq stores each less one. GPTQModel takes the ones off a whole word, so a 0 borrows from the next."""
+    """The format gptq stores each less one, and tools differ in what a 0 then does to the later fields of its word.
+
+    AutoGPTQ sets all their bits. GPTQModel's releases borrow from the next, and its later source leaves them alone.
+    """
     stored, middle, most = unpack(qzeros, bits), 2 ** (bits - 1), 2**bits - 1
     if settings.symmetric and ((stored == middle).all() or (stored == middle - 1).all()):
         return pack(np.full_like(stored, middle), bits)  # as it must be, though some files name the wrong format
     if settings.format == "gptq_v2":
         return qzeros
-    if not settings.by_gptqmodel and (stored.reshape(-1, 32 // bits)[:, :-1] == most).any():
+    borrows = _FIRST_TO_BORROW <= settings.gptqmodel_version <= _LAST_TO_BORROW
+    if not borrows and (stored.reshape(-1, 32 // bits)[:, :-1] == most).any():
+        version = ".".join(map(str, settings.gptqmodel_version))
+        harm = f"leaves its neighbour in doubt with GPTQModel {version}"
         raise ModelError(
-            f"{module} has a zero point of 0 in the format gptq, which makes AutoGPTQ overwrite its neighbours; "
-            "quantise it with GPTQModel, or symmetrically"
+            f"{module} has a zero point of 0 in the format gptq, which "
+            f"{harm if version else 'makes AutoGPTQ overwrite its neighbours'}; "
+            "quantise it symmetrically, or in the format gptq_v2"
         )
     return qzeros + pack(np.ones_like(stored), bits)

@@ -1,10 +1,13 @@
 """A GPTQ checkpoint gives the result of the weights that it stands for, or an error that names the cause."""
 
+import functools
+
 import numpy as np
 import pytest
 from language_model.saved import Saved, logits, run
 from llm.checkpoint import Checkpoint
-from llm.gptq_weights import Packed
+from llm.files import ModelError
+from llm.gptq_weights import Packed, unpack
 from llm.matrices import Norm
 from llm.model import Model
 from llm.packed_matrices import Quantized
@@ -168,6 +171,43 @@ def test_each_form_holds_the_same_weights(cpu, tmp_path, form):
     for name, weight in Saved(tmp_path).weights.items():
         np.testing.assert_array_equal(*(each.reader()(name, weight.shape) for each in (checkpoint, Checkpoint(twin))))
     assert not list(checkpoint.ignored())
+
+
+def by_word(zeros):
+    return pack(zeros, 4) - 0x1111_1111
+
+
+def by_field(zeros):
+    return pack((zeros - 1) % 16, 4)
+
+
+def unmasked(zeros):
+    fields = (zeros - 1).astype(np.uint32).reshape(len(zeros), -1, 8)
+    return np.bitwise_or.reduce(fields << np.arange(0, 32, 4, dtype=np.uint32), axis=2).view(np.int32)
+
+
+@pytest.mark.parametrize("column", [1, 7])
+@pytest.mark.parametrize(
+    ("tool", "store", "refusal"),
+    [
+        ("gptqmodel:7.7.0", by_word, None),
+        ("gptqmodel:7.10.0.dev0", by_field, "in doubt with GPTQModel 7.10.0"),
+        ("autogptq:0.7.1", unmasked, "makes AutoGPTQ overwrite its neighbours"),
+    ],
+)
+def test_a_zero_point_of_0_as_each_tool_saves_it(tmp_path, tool, store, refusal, column):
+    """The last field of a word has no neighbour to harm."""
+    saved, _ = quantized(tmp_path, {QUERIES: {"checkpoint_format": "gptq_v2"}}, sym=False, meta={"quantizer": [tool]})
+    zeros = unpack(saved.weights[f"{QUERIES}.qzeros"], 4).astype(int).clip(1)
+    zeros[:, column] = 0
+    saved.weights[f"{QUERIES}.qzeros"] = store(zeros)
+    codes, scales = unpack(saved.weights[f"{QUERIES}.qweight"].T, 4), saved.weights[f"{QUERIES}.scales"]
+    read = functools.partial(Checkpoint(saved.write()).reader(), f"{QUERIES}.weight", codes.shape)
+    if refusal and column < 7:
+        with pytest.raises(ModelError, match=refusal):
+            read()
+    else:
+        np.testing.assert_array_equal(read(), (codes - zeros.repeat(16, axis=0).T) * scales.repeat(16, axis=0).T)
 
 
 def setting(**fields):
