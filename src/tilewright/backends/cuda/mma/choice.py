@@ -35,18 +35,18 @@ class Source(NamedTuple):
 
 
 def choose_mma(
-    dot: Dot, left: Source, right: Source, target: Target, chained: bool, is_partial: bool
+    dot: Dot, left: Source, right: Source, target: Target, chained: bool, has_room: bool
 ) -> tuple[MmaChoice, Refusal | None]:
     """The fastest engine that can compute `dot`, and why the next faster one cannot.
 
-    It `is_partial` if all that threads do with it is add it to a sum, which they can do in parts.
+    It `has_room` beside a sum, whatever its size, if threads can add it to that in parts, or three warpgroups hold it.
     """
     dtype, (*batch, rows, _) = _operand_type(dot), dot.result.shape
     if dot.real_bytes > MAX_RESULT_BYTES and (batch or rows < 16 or dtype is float64):  # others get an error
         return MmaChoice("fma", dtype, chained=chained), Refusal("the result is too large for tensor cores")
     if unpacking := choose_unpacking(dot):
         return unpacking._replace(chained=chained), None
-    by_wgmma = _choose_wgmma(dot, left, right, target, chained, is_partial) if dtype in _TENSOR_CORE_TYPES else None
+    by_wgmma = _choose_wgmma(dot, left, right, target, chained, has_room) if dtype in _TENSOR_CORE_TYPES else None
     if isinstance(by_wgmma, MmaChoice):
         return by_wgmma, None
     instruction = _choose_instruction(dot, dtype, target)
@@ -109,7 +109,7 @@ def _choose_instruction(dot: Dot, dtype: DType, target: Target) -> Instruction |
 
 
 def _choose_wgmma(
-    dot: Dot, left: Source, right: Source, target: Target, chained: bool, is_partial: bool
+    dot: Dot, left: Source, right: Source, target: Target, chained: bool, has_room: bool
 ) -> MmaChoice | Refusal:
     dtype, (rows, columns), depth = _operand_type(dot), dot.result.shape[-2:], dot.left.shape[-1]
     if not target.wgmma:
@@ -129,6 +129,6 @@ def _choose_wgmma(
     if dot.sizes and held * dot.result.dtype.size > MAX_RESULT_BYTES >= dot.real_bytes:
         return Refusal("wgmma pads rows to a power of two, and the result would then not fit in registers")
     if _is_deep_float8(dot) and (left.in_place or not swapped) and right.in_place and _are_along_k(left, right):
-        is_one_run = is_zeros(dot.accumulator) and fits_one_run(dot, in_parts=is_partial)
+        is_one_run = is_zeros(dot.accumulator) and fits_one_run(dot, in_parts=has_room)
         return MmaChoice("wgmma", dot.left.dtype, swapped, promoted=not is_one_run, chained=chained)
     return MmaChoice("wgmma", dtype, swapped, chained=chained, from_threads=left == right == Source())
