@@ -58,6 +58,35 @@ def test_scaled_float8_neither_spills_nor_fences_its_scales(nvrtc):
 
 
 @tw.kernel
+def scaled_both_ways(c: tw.Out, a: tw.In, b: tw.In, rows: tw.In, columns: tw.In, BK: tw.Const, scale: tw.Const):
+    BM, BN = c.shape
+    acc = tw.zeros((BM, BN))
+    for k in range(rows.shape[1]):
+        product = a.load((0, k * BK), (BM, BK)) @ b.load((0, k * BK), (BN, BK)).T
+        acc += scale(product, rows.load((0, k), (BM, 1)), columns.load((0, k), (BN, 1)).T)
+    c.store(acc)
+
+
+SCALINGS = [lambda p, rows, columns: p * rows * columns, lambda p, rows, columns: p * (rows * columns)]
+
+
+@pytest.mark.parametrize("scale", SCALINGS, ids=["in turn", "together"])
+def test_each_part_reads_the_scales_of_the_columns_again(device, scale):
+    a, b = integers(256, 3, 32, low=-2, high=3), integers(128, 3, 32, low=-2, high=3, seed=1)
+    rows, columns, c = integers(256, 3, seed=2), integers(128, 3, seed=3), tw.zeros((256, 128))
+    operands = (tw.tensor(x.reshape(len(x), -1), FLOAT8) for x in (a, b))
+    args = c.partition(c.shape), *operands, tw.tensor(rows, tw.float32), tw.tensor(columns, tw.float32), 32, scale
+    launch_saying(scaled_both_ways.using(stages=2), *args, says=["in 2 parts"])
+    np.testing.assert_array_equal(c.numpy(), np.einsum("msk,nsk,ms,ns->mn", a, b, rows, columns))
+
+
+def test_scales_for_rows_and_columns_do_not_spill(nvrtc):
+    a, scales, c = tw.empty((256, 1024), FLOAT8), tw.empty((256, 8)), tw.empty((256, 128), tw.bfloat16)
+    args = c.partition(c.shape), a, a, scales, scales, 128, SCALINGS[1]
+    assert scaled_both_ways.compile(*args, target="sm_90a").spills == 0
+
+
+@tw.kernel
 def chained(o: tw.Out, q: tw.In, k: tw.In, v: tw.In, decay: tw.In, trips: int, FORM: tw.Const):
     """Attention's loop, in whole numbers. `v` is (size, keys)."""
     (BM, D), BN = o.shape, 64

@@ -21,12 +21,13 @@ from tilewright.ir.ops.scheduled import (
     WaitAgain,
     WaitFull,
 )
-from tilewright.ir.ops.tiles import Broadcast, Dot, Rearrangement, is_zeros
+from tilewright.ir.ops.tiles import Broadcast, Dot, Rearrangement, Reshape, is_zeros
 from tilewright.ir.ops.values import Pointwise
 from tilewright.ir.rewrite import upstream
 from tilewright.ir.scheduled import ScheduledProgram
 
 _ACCUMULATING = ("add", "sub", "fma", "maximum", "minimum")
+_MOST_KEPT = 16  # registers of scales
 
 
 def promotion_of(dot: Dot | Product, readers: dict[Value, list[Op]]) -> list[Op]:
@@ -81,6 +82,26 @@ def _start_before_scales(region: Region, dot: AsyncDot) -> None:
     region.ops[start : stop + 1] = sorted(region.ops[start : stop + 1], key=lambda op: op not in needed)
 
 
+def _read_for_each_part(kernel: ScheduledProgram, between: Sequence[Op], chain: Sequence[Op]) -> set[Op]:
+    """A scale for each column takes too many registers to keep from one part to the next."""
+    found: set[Op] = set()
+    for op in between:
+        is_large = isinstance(op, ReadShared) and kernel.layouts[op.result].count > _MOST_KEPT
+        follows = isinstance(op, Pointwise | Rearrangement) and any(x.op in found for x in op.operands)
+        if op not in chain and (is_large or follows):
+            found.add(op)
+    return found
+
+
+def _wait_before(kernel: ScheduledProgram, ops: list[Op], first: Op, dot: AsyncDot, user: Op) -> None:
+    """Have the product's first use, and so the wait for it, come before `first`, whose result then lives briefly."""
+    if ops.index(first) < ops.index(user):
+        same = Reshape(dot.result)
+        kernel.layouts[same.add_result(*dot.result.type)], same.location = kernel.layouts[dot.result], dot.location
+        user.set_operands([same.result if operand is dot.result else operand for operand in user.operands])
+        ops.insert(ops.index(first), same)
+
+
 def _split(kernel: ScheduledProgram, region: Region, dot: AsyncDot, chain: Sequence[Op]) -> None:
     """The operations stay as the first part. What they give in another part's registers is never used."""
     start, stop = region.ops.index(dot), region.ops.index(chain[-1]) + 1
@@ -88,21 +109,27 @@ def _split(kernel: ScheduledProgram, region: Region, dot: AsyncDot, chain: Seque
     if any(op.regions or isinstance(op, Product | WaitFull) for op in between):
         return
     stages = [factor.op.stage for factor in dot.factors if isinstance(factor.op, StageTile)]
-    releases = [op for op in between if isinstance(op, Release) and op.stage in stages]
+    again = _read_for_each_part(kernel, between, chain)
+    read = [op.tile.op.stage for op in again if isinstance(op, ReadShared) and isinstance(op.tile.op, StageTile)]
+    releases = [op for op in between if isinstance(op, Release) and op.stage in (*stages, *read)]
+    if again:
+        _wait_before(kernel, between, next(op for op in between if op in again), dot, chain[0])
     builder, total = Builder(Region(), share=False), chain[-1].result
     dot.part, parts = 0, [total]
+    repeated = [dot, *(op for op in between if op in chain or op in again or dot.result in op.operands)]
     for part in range(1, dot.mma.parts):
         copies: dict[Value, Value] = {}
         builder.region.ops += [WaitAgain(stage) for stage in stages[:1]]  # or ptxas starts it before the last is added
-        for op in (dot, *chain):
+        for op in repeated:
             copy = op.with_operands([copies.get(operand, operand) for operand in op.operands])
             builder.location = op.location
             copies[op.result] = builder.result(copy, *op.result.type)
             kernel.layouts[copy.result] = kernel.layouts[op.result]
             if isinstance(copy, AsyncDot):
                 copy.part = part
-                builder.region.ops += releases if part == dot.mma.parts - 1 else []
+                builder.region.ops += releases if part == dot.mma.parts - 1 and not again else []
         parts.append(copies[total])
+    builder.region.ops += releases if again else []
     joined = builder.result(JoinParts(parts), *total.type)
     kernel.layouts[joined] = kernel.layouts[total]
     for op in (inner for later in region.ops[stop:] for inner in later.walk()):
