@@ -9,7 +9,9 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-LINE_BYTES, VECTOR_BYTES = 128, 16
+from tilewright.abi import LINE_BYTES as LINE_BYTES
+
+VECTOR_BYTES = 16
 _UNIT_AREA = 128 * 256  # what is said of a piece is said of one of this many elements
 _BAND_HEIGHT = 16  # of the pieces that run together
 

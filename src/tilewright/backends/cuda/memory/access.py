@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from tilewright.abi import LINE_BYTES as LINE_BYTES
+from tilewright.abi import LINE_BYTES
 from tilewright.backends.cuda.memory.alignment import Alignment
 from tilewright.backends.cuda.setting import Setting
 from tilewright.backends.cuda.target import VECTOR_BYTES

@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from tilewright.backends.cuda.memory.access import LINE_BYTES, Access, Accesses
+from tilewright.abi import LINE_BYTES
+from tilewright.backends.cuda.memory.access import Access, Accesses
 from tilewright.backends.cuda.memory.allocate import aligned
 from tilewright.backends.cuda.memory.shared import BANK_ROW_BYTES, swizzle_bytes
 from tilewright.backends.cuda.memory.staging import Staging, has_misaligned_rows, plan_staging
