@@ -144,6 +144,12 @@ def test_three_warpgroups_take_turns_at_their_exponentials(device, stages):
     np.testing.assert_allclose(o.numpy(), 2.0 ** np.clip(q @ k.T, -2, 2) @ v.T)
 
 
+def test_two_warpgroups_get_no_schedule_that_only_three_have_registers_for(nvrtc):
+    q, v, o = tw.empty((384, 128), FLOAT8), tw.empty((128, 384), FLOAT8), tw.empty((192, 128))
+    texts = (powers.using(warps=n).explain(o.partition((192, 128)), q, q, v, target="sm_90a") for n in (None, 8))
+    assert ["each trip's product starts from zero" in text for text in texts] == [True, False]
+
+
 @pytest.mark.parametrize(("form", "shuffles"), [("plain", True), ("permuted", False)])
 def test_float8_weights_stay_in_registers(nvrtc, form, shuffles):
     q, v, o = tw.empty((256, 128), FLOAT8), tw.empty((128, 256), FLOAT8), tw.empty((128, 128))

@@ -53,6 +53,7 @@ class Choices(NamedTuple):
     idle_threads: int
     spread: int  # blocks for each piece
     moves_registers: bool  # from a producer to the consumer
+    may_take_three: bool  # warpgroups
 
     @property
     def copying_threads(self) -> int:
@@ -94,9 +95,10 @@ def choose(program: Program, setting: Setting, no_room: NoRoom) -> Choices:
     slower_engines: dict[Dot, Refusal] = {}
     readers = users(program.body)
     partial = {dot for dot in program.body.looped() if isinstance(dot, Dot) and promotion_of(dot, readers)}
+    may_take_three = prefetch.has_producer and not no_room.three_warpgroups and setting.hints.warps in (None, 12)
     for dot in dots:
         left, right = prefetch.source_of(dot.left), prefetch.source_of(dot.right)
-        has_room = dot in partial or fits_three_warpgroups(dot)
+        has_room = dot in partial or (may_take_three and fits_three_warpgroups(dot))
         mma[dot], refusal = choose_mma(dot, left, right, setting.target, chained, has_room)
         if refusal:
             slower_engines[dot] = refusal
@@ -111,7 +113,7 @@ def choose(program: Program, setting: Setting, no_room: NoRoom) -> Choices:
     wanted = choose_threads(program, tiles, mma, setting.hints.warps, prefetch, spread, is_misaligned)
     threads = min(wanted, _MAX_CONSUMERS if prefetch.has_producer else BLOCK)
     idle = 0
-    if prefetch.has_producer and not no_room.three_warpgroups and suits_three_warpgroups(mma, setting.hints.warps):
+    if may_take_three and suits_three_warpgroups(mma):
         threads, idle = 4 * WARPGROUP, WARPGROUP
     largest, pieces = max((tile.size for tile in tiles), default=1), 1
     if threads == WARP and largest <= SMALL_PIECE and not (dots or prefetch.rings or program.ordered):
@@ -126,7 +128,9 @@ def choose(program: Program, setting: Setting, no_room: NoRoom) -> Choices:
     # Products that mostly unpack need few registers, and gain more from other blocks, which all of them would keep out.
     only_unpacks = all(choice.k_order for choice in mma.values()) and result_bytes(mma) <= _SMALL_RESULTS
     moves_registers = prefetch.has_producer and setting.target.setmaxnreg and not only_unpacks
-    return Choices(prefetch, reporting, mma, slower_engines, threads, pieces, idle, spread, moves_registers)
+    return Choices(
+        prefetch, reporting, mma, slower_engines, threads, pieces, idle, spread, moves_registers, may_take_three
+    )
 
 
 def _has_misaligned_rows(root: Root, setting: Setting) -> bool:

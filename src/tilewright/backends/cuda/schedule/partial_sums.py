@@ -28,7 +28,7 @@ def separate_partial_sums(program: Program, choices: Choices, remarks: Remarks) 
             if (
                 choices.mma[dot].engine == "wgmma"
                 and choices.mma[dot].promoted
-                and fits_one_run(dot, in_parts=fits_three_warpgroups(dot))
+                and fits_one_run(dot, in_parts=choices.may_take_three and fits_three_warpgroups(dot))
             ):
                 separated.add(dot)
                 remarks.note(dot, "each trip's product starts from zero, and is added to its sum in float32")

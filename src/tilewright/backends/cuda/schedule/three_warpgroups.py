@@ -21,12 +21,12 @@ def fits_three_warpgroups(dot: Dot) -> bool:
     return rows in _ROWS and 2 * columns <= _MOST_COLUMNS + 2 * _MORE_IN_FLOAT8
 
 
-def suits_three_warpgroups(mma: dict[Dot, MmaChoice], warps: int | None) -> bool:
+def suits_three_warpgroups(mma: dict[Dot, MmaChoice]) -> bool:
     sides = [dot.real_sizes[:2][:: -1 if choice.swapped else 1] for dot, choice in mma.items()]
     are_plain = all(choice.is_asynchronous and len(dot.result.shape) == 2 for dot, choice in mma.items())
     most = _MOST_COLUMNS + _MORE_IN_FLOAT8 * all(choice.dtype.size == 1 for choice in mma.values())
     fit = all(rows in _ROWS for rows, _ in sides) and sum({columns for _, columns in sides}) <= most
-    return bool(mma) and are_plain and fit and warps in (None, 3 * WARPGROUP // WARP)
+    return bool(mma) and are_plain and fit
 
 
 def needs_every_warpgroup(kernel: ScheduledProgram) -> bool:
