@@ -12,15 +12,15 @@ import numpy as np
 from tilewright.dtypes import DType
 from tilewright.errors import BoundsError, Location, OwnershipError, describe
 
-SiteKind = Literal["bounds", "shape", "assert", "entry", "repeat"]
+SiteKind = Literal["bounds", "shape", "assert", "raise", "entry", "repeat"]
 
 
 @dataclass(frozen=True, slots=True)
 class Site:
     """A check. `message` is a format string that may use the first two numbers which a failure reports.
 
-    An assert has its `text` instead, whose run-time values are the numbers after those. So do "entry" and "repeat",
-    the checks of a partition's indices and offsets, whose line and block are the library's and so are not shown.
+    An assert or a raise has its `text` instead, whose run-time values are the numbers after those. So do "entry" and
+    "repeat", the checks of a partition's indices and offsets, whose line and block are the library's and not shown.
     """
 
     kind: SiteKind
@@ -28,6 +28,11 @@ class Site:
     location: Location | None
     advice: str = ""
     text: Message | None = None
+
+    @property
+    def is_statement(self) -> bool:
+        """Whether the kernel's author wrote it, with a message that may read memory."""
+        return self.kind in ("assert", "raise")
 
     def error(self, numbers: Sequence[Any], block: tuple[int, ...], thread: int | None = None) -> Exception:
         first, second, *shown = numbers

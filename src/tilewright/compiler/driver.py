@@ -45,7 +45,7 @@ class Analysis:
         self.request = request
         self.traced = self.trace()
         self._prove()
-        if self._launch_proofs and any(site.kind == "assert" for site in self.traced.program.sites):
+        if self._launch_proofs and any(site.is_statement for site in self.traced.program.sites):
             # The race may be only in the values that an assert's message shows, so try without reading them.
             self.request = request._replace(messages_read=False)
             with_reads, self.traced = self.traced, self.trace()

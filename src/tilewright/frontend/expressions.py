@@ -35,12 +35,12 @@ OPERATORS: dict[type, Callable[[Any, Any], Any]] = {
 _UNARY: dict[type, Callable[[Any], Any]] = {ast.USub: operator.neg, ast.UAdd: operator.pos, ast.Invert: operator.invert}
 _CALLING_A_METHOD = (abs, len, *_UNARY.values())
 _UNSUPPORTED = {
-    "Try": "`try`", "TryStar": "`try`", "With": "`with`", "Raise": "`raise`", "Global": "`global`",
+    "Try": "`try`", "TryStar": "`try`", "With": "`with`", "Global": "`global`",
     "Nonlocal": "`nonlocal`", "Import": "`import`", "ImportFrom": "`import`", "ClassDef": "a class definition",
     "Delete": "`del`", "Match": "`match`", "Yield": "`yield`", "YieldFrom": "`yield`", "Await": "`await`",
     "Set": "a set", "SetComp": "a set", "DictComp": "a dict comprehension", "AsyncFunctionDef": "`async`",
 }  # fmt: skip
-_ADVICE = {"Raise": "Use `assert`.", "Match": "Use `if` and `elif`.", "Nonlocal": "Return the new value instead."}
+_ADVICE = {"Match": "Use `if` and `elif`.", "Nonlocal": "Return the new value instead."}
 _ONLY_FUNCTIONS = ("sort", "argsort", "take_along_axis")
 _PLAIN = (DType, tuple, str, int, float, complex, bool, dict, range)  # whose attributes follow from their value
 _REFLECTED = {"lt": "gt", "gt": "lt", "le": "ge", "ge": "le", "eq": "eq", "ne": "ne"}

@@ -6,8 +6,9 @@ import ast
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
+from tilewright.diagnostics import SiteKind
 from tilewright.dtypes import bool_, int64
-from tilewright.errors import CompileError
+from tilewright.errors import BoundsError, CompileError
 from tilewright.frontend import copies, library, pitfalls, structs
 from tilewright.frontend.counters import UnrollingPreferredError
 from tilewright.frontend.expressions import OPERATORS, WriteBack
@@ -142,21 +143,32 @@ class Statements(Places):
     def Assert(self, node: ast.Assert) -> bool:
         value = self.visit(node.test)
         holds = library.truth(value.all() if operands.shape_of(value) else value)
+        if holds is not True:
+            message = node.msg or f"assert {ast.unparse(node.test)} failed"
+            self._report_unless(holds, "assert", message, pitfalls.advice_on_assert(node.test, self.frame))
+        return True
 
+    def Raise(self, node: ast.Raise) -> bool:
+        """Control goes on, as after a failed assert, since other threads may wait for this one."""
+        match node:
+            case ast.Raise(ast.Call(error, [message], []), None) if self.visit(error) is BoundsError:
+                self._report_unless(False, "raise", message)
+                return True
+        raise CompileError("a kernel can raise only `tw.BoundsError(message)`", "For any other error, use `assert`.")
+
+    def _report_unless(self, holds: bool | Tile, kind: SiteKind, message: ast.expr | str, advice: str = "") -> None:
         def text() -> printing.Text:
             variables = dict(self.frame.variables)
             self.compilation.conditional += 1
             try:
-                return library.as_text(self.visit(node.msg) if node.msg else f"assert {ast.unparse(node.test)} failed")
+                return library.as_text(message if isinstance(message, str) else self.visit(message))
             finally:
                 self.compilation.conditional -= 1
                 self.frame.variables = variables
 
-        if holds is not True:
-            exits_before = any(junction.edges for junction in self.compilation.junctions)
-            reached = not self.compilation.conditional and not exits_before
-            checks.assert_(holds, text, reached=reached, advice=pitfalls.advice_on_assert(node.test, self.frame))
-        return True
+        exits_before = any(junction.edges for junction in self.compilation.junctions)
+        reached = not self.compilation.conditional and not exits_before
+        checks.assert_(holds, text, kind, reached=reached, advice=advice)
 
     def For(self, node: ast.For) -> bool:
         iterable = self.visit(node.iter)

@@ -7,7 +7,7 @@ from typing import Any
 
 from tilewright.diagnostics import SiteKind
 from tilewright.dtypes import bool_, int64, unsigned
-from tilewright.errors import describe
+from tilewright.errors import BoundsError, describe
 from tilewright.ir.core import Region, Value
 from tilewright.ir.ops.faults import Check, Require
 from tilewright.ir.ops.groups import Collective
@@ -66,8 +66,8 @@ def refuse_if(is_wrong: Any, kind: SiteKind, text: Text | str, advice: str) -> N
     builder.insert(Require(holds, zero, zero, shown, site=tracing.site(kind, "", printing.message_of(parts), advice)))
 
 
-def assert_(condition: Any, make_text: Callable[[], Text], *, reached: bool, advice: str = "") -> None:
-    """Compile an `assert`, whose message is computed only where the condition fails.
+def assert_(condition: Any, make_text: Callable[[], Text], kind: SiteKind, *, reached: bool, advice: str = "") -> None:
+    """Compile an `assert` or a `raise`, whose message is computed only where the condition fails.
 
     `reached` says that every block gets here: then what follows a constant failure need not even compile.
     """
@@ -95,9 +95,11 @@ def assert_(condition: Any, make_text: Callable[[], Text], *, reached: bool, adv
     message = printing.message_of(parts)
     if condition is False and reached:
         text = message.render_bits([number.constant for number in shown])
+        if kind == "raise":
+            raise CertainFaultError(BoundsError(text, advice, builder.location))
         raise CertainFaultError(AssertionError(describe(text, builder.location, advice)))
     zero = builder.const(0, int64)
-    builder.insert(Require(holds, zero, zero, shown, site=tracing.site("assert", "", message, advice)))
+    builder.insert(Require(holds, zero, zero, shown, site=tracing.site(kind, "", message, advice)))
 
 
 def _abridged(parts: Sequence[Part]) -> Iterator[Part]:

@@ -11,6 +11,8 @@ from tilewright.dtypes import DType, bool_, int64
 from tilewright.errors import CompileError
 from tilewright.ir.core import Shape, Value
 from tilewright.ir.ops import memory
+from tilewright.ir.ops.tiles import Rearrangement
+from tilewright.ir.ops.values import Cast
 from tilewright.ir.roots import Root
 from tilewright.language import arithmetic, checks, conversions, functions, grid_indices, operands, packing, trace
 from tilewright.language.indexing import Axis, distance, spread_indices
@@ -123,6 +125,8 @@ class View(trace.KernelObject):
     def _check(self, i: int, index: Tile, active: Any = True) -> Tile:
         whose = f"this piece of {self._name}" if self._root.piece else self._name
         message = f"index {{0}} is out of range for axis {i} of {whose}, which has size {{1}}"
+        if source := _input_holding(index):
+            message = f"in `{source}`, {message}"
         advice = grid_indices.advice_for(self._root, self._axes[i].root, index)
         return self._in_range(index, self._axes[i].extent, message, active, advice)
 
@@ -255,3 +259,13 @@ class Grid(trace.KernelObject):
         located = copy.copy(view)  # which is still a whole piece, if the view is one
         located._enabled = enabled
         return located, offset
+
+
+def _input_holding(index: Tile) -> str:
+    """Name the parameter that an index was read from, if nothing has been computed from it since."""
+    op = index._value.op
+    while isinstance(op, Cast | Rearrangement) and op.operands[0].dtype.is_integer:
+        op = op.operands[0].op
+    if not isinstance(op, memory.Load | memory.Gather) or op.root.array or op.root.table or op.root.is_listing:
+        return ""
+    return op.root.name

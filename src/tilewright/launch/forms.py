@@ -161,7 +161,7 @@ def bounds_checks(variant: Variant) -> tuple[Check, ...]:
     checks = []
     for number in sorted(bounds.sites):
         site = variant.analysis.program.sites[number]
-        if site.kind == "assert" or site.location is None:
+        if site.is_statement or site.location is None:
             continue
         where: Where = "proved"
         if number in variant.verdict.device_checks:
