@@ -135,7 +135,7 @@ def test_an_expert_out_of_range(real_device, tokens, wrong):
     inputs = layer(real_device, tokens, 2, 4, 40, 24)
     expected, kept = ops.moe(*inputs), inputs[4].clone()
     inputs[4][-1, 1] = wrong
-    with pytest.raises(tw.BoundsError, match=f"index {wrong} is out of range for axis 0 of `gate`"):
+    with pytest.raises(tw.BoundsError, match=f"in `experts`, index {wrong} is out of range for"):
         ops.moe(*inputs)
         tw.synchronize()
     inputs[4] = kept

@@ -86,7 +86,7 @@ def test_groups_by_g_idx(real_device):
     x, (tensors, exact) = normal((3, 96), tw.bfloat16), quantized(96, 24, 32, g_idx=g_idx)
     check(x, tensors, exact, g_idx=tw.tensor(g_idx, tw.int32))
     for wrong in (3, -1):
-        with pytest.raises(tw.BoundsError):
+        with pytest.raises(tw.BoundsError, match=f"in `g_idx`, index {wrong} is out of range"):
             ops.quantized_matmul(x, *tensors, g_idx=tw.tensor([wrong, *g_idx[1:].tolist()])).numpy()
 
 

@@ -88,6 +88,8 @@ def require_floats(**named: Array) -> None:
     first = None
     for dtype in map(dtype_of, named.values()):
         if not dtype.is_float or dtype is not (first := first or dtype):
+            if len(named) == 1:
+                raise TypeError(f"this needs floats, but `{next(iter(named))}` is {dtype}")
             types = " and ".join(f"`{name}` is {dtype_of(x)}" for name, x in named.items())
             raise TypeError(f"this needs floats of one type, but {types}")
 

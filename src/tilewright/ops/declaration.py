@@ -58,6 +58,7 @@ class Operator:
         self.parameters = [each.split()[1].split("=")[0] for each in parameters.split(", ")]
         self.optional = tuple(re.findall(r"Tensor\? (\w+)", parameters))
         self.tensor_count = parameters.count("Tensor")
+        self._are_optional = [name in self.optional for name in self.parameters[: self.tensor_count]]
         self.result_count = results.count("Tensor")
         self.refuses_gradients = self.backward is None and not self.is_gradient and not self.is_constant
         # `routing` replaces these two once there is PyTorch.
@@ -66,8 +67,8 @@ class Operator:
 
     def call_on_arrays(self, *args: Any) -> Any:
         """Run on arrays that are not all PyTorch's. Other libraries' are imported."""
-        for x in args[: self.tensor_count]:
-            if type(x) is not tw.Tensor and x is not None:
+        for x, is_optional in zip(args, self._are_optional, strict=False):
+            if type(x) is not tw.Tensor and not (x is None and is_optional):
                 if self.takes_host_data and (uploaded := beside_any_tensor(*args[:2])):
                     return self.call(*uploaded, *args[2:])
                 tensors = map(self._admit, self.parameters, args[: self.tensor_count])
@@ -75,7 +76,7 @@ class Operator:
         return self.run(*args)
 
     def _admit(self, name: str, x: Any) -> Any:
-        if x is None or isinstance(x, tw.Tensor):
+        if (x is None and name in self.optional) or isinstance(x, tw.Tensor):
             return x
         if not is_pytorch(x):
             if not hasattr(type(x), "__dlpack__"):

@@ -63,7 +63,7 @@ class TensorKernels(Protocol[T]):
         """Copy the offsets of `tw.segments`."""
 
     def piece_table(
-        self, splits: Any, length: int, size: int | None, is_padded: bool, device: str, beside: Any, /
+        self, splits: Any, length: int, size: int | None, is_padded: bool, device: str, beside: Any, name: str = "", /
     ) -> T:
         """Make the table that locates the pieces of a partition with `splits`, on the stream of the array `beside`."""
 

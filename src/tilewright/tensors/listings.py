@@ -82,6 +82,22 @@ class Segments:
         return table
 
 
+class NamedOffsets:
+    """An operation's argument, as the `splits` of the partitions in one call, which spares a copy. Errors name it."""
+
+    __slots__ = ("_name", "_offsets", "_tables")
+
+    def __init__(self, offsets: Any, name: str) -> None:
+        self._offsets, self._name = offsets, name
+        self._tables: dict[tuple[int, int | None], Any] = {}
+
+    def _table_for(self, length: int, size: int | None, device: str, beside: Any) -> Any:
+        if (table := self._tables.get((length, size))) is None:
+            table = TensorBase._kernels.piece_table(self._offsets, length, size, False, device, beside, self._name)
+            self._tables[length, size] = table
+        return table
+
+
 def distinct(indices: Any, limit: int) -> Distinct:
     """Copy and check indices once, on the device, to pass as the `rows` of any number of partitions.
 
@@ -119,7 +135,7 @@ def listing_of(array: Any, shape: Shape, piece: tuple[int | None, ...], device: 
         is_shared = rows.__class__ is Distinct
         rows = rows._table_for(length, device) if is_shared else kernels.row_table(rows, length, device, array)
         length = rows._geometry.size
-    if splits.__class__ is Segments:
+    if splits.__class__ in (Segments, NamedOffsets):
         splits = splits._table_for(length, piece[0], device, array)
     elif splits is not None:
         splits = kernels.piece_table(splits, length, piece[0], False, device, array)

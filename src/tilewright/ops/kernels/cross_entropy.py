@@ -53,8 +53,18 @@ class Criterion(NamedTuple):
         return self.weight, self.ignored, 1 - smoothing, smoothing / max(classes, 1), smoothing > 0
 
 
+def _checked(target: Any, counts: Any, classes: int) -> Any:
+    """Report a target that `counts` and is no class, and say which of the others count."""
+    is_class = (target >= 0) & (target < classes)
+    is_wrong = counts & ~is_class
+    if is_wrong.any():
+        wrong = target.reshape(-1)[is_wrong.argmax()]
+        raise tw.BoundsError(f"in `targets`, index {wrong} is out of range for {classes} classes")
+    return counts & is_class
+
+
 def _weight_of(target: Any, weight: tw.In, dtype: tw.DType) -> Any:
-    """A target that is out of range is reported where its logit is read."""
+    """A target that is out of range is reported by `_checked`."""
     return weight.gather(target, mask=(target >= 0) & (target < weight.shape[0])).astype(dtype)
 
 
@@ -108,7 +118,8 @@ def _losses(
     else:
         top, total = top_and_total(logits, losses.offset, shape, is_whole=IS_WHOLE)
         summary.store(tw.concatenate((top, total), axis=1))
-    chosen = logits.gather((losses.offset[0] + tw.arange(losses.shape[0]), target), mask=counts)
+    has_logit = _checked(target, counts, logits.shape[1])
+    chosen = logits.gather((losses.offset[0] + tw.arange(losses.shape[0]), target), mask=has_logit)
     loss = top[:, 0] - chosen + tw.log(total[:, 0])
     if weight is not None:
         loss *= _weight_of(target, weight, loss.dtype)
@@ -189,8 +200,7 @@ def _loss_backward(
     factor = share[()] if grad is None else grad.load(first, rows)[:, None] * share[()]
     row = dx.load().astype(dtype) if logits is None else padded(logits, dx.offset, dx.shape)
     if summary is None:
-        numbers = first + tw.arange(rows)[:, None]
-        logits.gather((numbers, target), mask=(numbers < logits.shape[0]) & (target != ignored))  # for its check
+        _checked(target, (first + tw.arange(rows)[:, None] < logits.shape[0]) & (target != ignored), logits.shape[1])
         e = exp(row - row.max(axis=1, keepdims=True), dx.dtype)
         total = e.sum(axis=1, keepdims=True)
     else:

@@ -12,6 +12,7 @@ from tilewright.ops.kernels.matmul import choose_chunk
 from tilewright.tensor_ops.products.gemm import mainloop
 from tilewright.tensor_ops.products.gemm_costs import LINE_BYTES, Tile
 from tilewright.tensor_ops.products.gemm_tiles import least_side
+from tilewright.tensors.listings import NamedOffsets
 
 _CLEARING_BLOCKS = 64
 _CLEARED = 1024  # elements at a time
@@ -69,7 +70,7 @@ def grouped_matmul(a: Array, b: Array, offsets: Array) -> Array:
     tile = choose_tile(dtype_of(a), groups, tw.cdiv(a.shape[0], max(groups, 1)), n)
     if arrays.is_pytorch(c):
         _clear_unless_ascending.using(grid=_CLEARING_BLOCKS)(c.reshape(-1), offsets, a.shape[0])
-    pieces = tw.partition(c, (tile.m, tile.n), splits=offsets)
+    pieces = tw.partition(c, (tile.m, tile.n), splits=NamedOffsets(offsets, "offsets"))
 
     def launch(depth: int) -> None:
         _grouped(pieces, a, b, depth)

@@ -37,7 +37,8 @@ def _load_chunk(experts: tw.In, first: Any, size: int, count: int) -> tuple[Any,
 def _load_checked_chunk(experts: tw.In, first: Any, size: int, gate: tw.In) -> Any:
     chosen, is_wrong = _load_chunk(experts, first, size, gate.shape[0])
     if is_wrong.any():
-        gate[experts[first + is_wrong.argmax()]]  # for its check
+        wrong = experts[first + is_wrong.argmax()]
+        raise tw.BoundsError(f"in `experts`, index {wrong} is out of range for {gate.shape[0]} experts")
     return chosen
 
 

@@ -12,6 +12,7 @@ from tilewright.ops.batching import with_batch
 from tilewright.ops.declaration import Autocast, Operator, declare, public
 from tilewright.ops.kernels.attention import backward, checks, forward, paged
 from tilewright.ops.operators.results import like, wide
+from tilewright.ops.options import number, number_or_item
 
 _PYTORCHS = "scaled_dot_product_attention"
 _PACKING = "Tensor? offsets, Tensor? key_offsets"
@@ -114,10 +115,21 @@ _BACKWARD_FROM_INPUTS = declare(
 )
 
 
-def _is_at_end(align: str) -> bool:
+def _numbers(scale: Any, window: Any, softcap: Any) -> tuple[Any, Any, Any]:
+    return (
+        None if scale is None else number_or_item("scale", scale),
+        None if window is None else number("window", window, int),
+        None if softcap is None else number_or_item("softcap", softcap),
+    )
+
+
+def _options(causal: Any, align: str, scale: Any, window: Any, softcap: Any) -> tuple[Any, ...]:
+    if isinstance(causal, str):
+        raise TypeError(f'`causal` must be a bool, not {causal!r}; `align` takes "start" or "end"')
     if align not in ("start", "end"):
         raise ValueError(f'`align` must be "start" or "end", not {align!r}')
-    return align == "end"
+    scale, window, softcap = _numbers(scale, window, softcap)
+    return bool(causal), scale, align == "end", window, softcap
 
 
 @public
@@ -137,7 +149,7 @@ def attention(
 
     For float8 inputs, whose weights may be rounded to float8 too, `dtype` asks for a wider result.
     """
-    options = bool(causal), scale, _is_at_end(align), window, softcap, bool(return_logsums)
+    options = *_options(causal, align, scale, window, softcap), bool(return_logsums)
     results = _ATTENTION.call(q, k, v, bias, offsets, key_offsets, *options, None if dtype is None else name_of(dtype))
     return results[:2] if return_logsums else results[0]
 
@@ -149,7 +161,7 @@ def attention_backward(
     window: int | None = None, softcap: float | None = None, bias: Array = None,
 ) -> tuple[Array, Array, Array]:  # fmt: skip
     """The gradients of `q`, `k` and `v`. It runs the forward pass again, which PyTorch's autograd spares."""
-    options = bool(causal), scale, _is_at_end(align), window, softcap
+    options = _options(causal, align, scale, window, softcap)
     return _BACKWARD_FROM_INPUTS.call(grad, q, k, v, bias, offsets, key_offsets, *options)
 
 
@@ -184,4 +196,4 @@ def paged_attention(
     given = key_scale, value_scale
     tensors = (None if isinstance(x, numbers.Real) else x for x in given)
     factors = (float(x) if isinstance(x, numbers.Real) else 1.0 for x in given)
-    return _PAGED.call(q, keys, values, pages, lengths, offsets, *tensors, scale, window, softcap, *factors)
+    return _PAGED.call(q, keys, values, pages, lengths, offsets, *tensors, *_numbers(scale, window, softcap), *factors)

@@ -11,6 +11,7 @@ from tilewright.ops.declaration import Operator, declare, public
 from tilewright.ops.kernels import cross_entropy as kernels
 from tilewright.ops.kernels.cross_entropy import Criterion
 from tilewright.ops.operators.results import like, wide
+from tilewright.ops.options import number, number_or_item
 
 CRITERION = "Tensor? weight, str reduction, SymInt ignored, float smoothing"
 
@@ -24,6 +25,10 @@ def _with_criterion(function: Callable[..., Any]) -> Callable[..., Any]:
 def _allocate(logits: Array, targets: Array, criterion: Criterion) -> tuple[Array, ...]:
     shapes = criterion.shape_of_loss(targets), (math.prod(targets.shape), criterion.summary_length), ()
     return tuple(logits.new_empty(shape, dtype=wide(logits)) for shape in shapes)
+
+
+def numbers_of_loss(ignore_index: Any, label_smoothing: Any) -> tuple[int, float]:
+    return number("ignore_index", ignore_index, int), number_or_item("label_smoothing", label_smoothing)
 
 
 def refuse_gradient_of_weight(is_needed: bool) -> None:
@@ -92,7 +97,7 @@ def cross_entropy(
 
     The options are PyTorch's: `weight` has an entry for each class, and the mean divides by the targets' weights.
     """
-    return _LOSS.call(logits, targets, weight, reduction, ignore_index, label_smoothing)[0]
+    return _LOSS.call(logits, targets, weight, reduction, *numbers_of_loss(ignore_index, label_smoothing))[0]
 
 
 @public
@@ -107,4 +112,5 @@ def cross_entropy_backward(
     label_smoothing: float = 0.0,
 ) -> Array:
     """The gradient of the logits, from that of the loss."""
-    return _BACKWARD_FROM_INPUTS.call(grad, logits, targets, weight, reduction, ignore_index, label_smoothing)
+    numbers = numbers_of_loss(ignore_index, label_smoothing)
+    return _BACKWARD_FROM_INPUTS.call(grad, logits, targets, weight, reduction, *numbers)

@@ -11,7 +11,7 @@ from tilewright.ops.arrays import Array, dtype_of, empty
 from tilewright.ops.declaration import Autocast, declare, public
 from tilewright.ops.kernels import linear_cross_entropy as kernels
 from tilewright.ops.kernels.cross_entropy import Criterion
-from tilewright.ops.operators.cross_entropy import CRITERION, refuse_gradient_of_weight
+from tilewright.ops.operators.cross_entropy import CRITERION, numbers_of_loss, refuse_gradient_of_weight
 from tilewright.ops.operators.results import like, wide
 
 
@@ -123,4 +123,5 @@ def linear_cross_entropy(
 ) -> Array:
     """`cross_entropy(x @ head.T, targets, ...)`, holding the logits of only some tokens at a time."""
     expected = _expects_gradient(x), _expects_gradient(head)
-    return _LOSS.call(x, head, targets, weight, reduction, ignore_index, label_smoothing, *expected)[0]
+    numbers = numbers_of_loss(ignore_index, label_smoothing)
+    return _LOSS.call(x, head, targets, weight, reduction, *numbers, *expected)[0]

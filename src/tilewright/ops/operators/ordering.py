@@ -12,6 +12,7 @@ from tilewright.ops.kernels import cumsum as cumsum_kernels
 from tilewright.ops.kernels import histogram as histogram_kernels
 from tilewright.ops.kernels import sort as sort_kernels
 from tilewright.ops.operators.results import along, int64
+from tilewright.ops.options import number, number_or_item
 
 _ARGMAX = declare(
     "argmax(Tensor x, int axis) -> Tensor",
@@ -61,9 +62,7 @@ def sort(x: Array, axis: int = -1, *, descending: bool = False) -> tuple[Array, 
 @public
 def topk(x: Array, k: int, axis: int = -1, *, largest: bool = True) -> tuple[Array, Array]:
     """The `k` greatest or least elements along `axis`, in order, and where each came from."""
-    if k is None:
-        raise TypeError("`k` must be an integer, not None")
-    return _TOPK.call(x, k, axis, bool(largest))
+    return _TOPK.call(x, number_or_item("k", k, int), axis, bool(largest))
 
 
 _CUMSUM: Operator = declare(
@@ -100,4 +99,5 @@ _HISTOGRAM = declare(
 @public
 def histogram(x: Array, bins: int, low: float, high: float) -> Array:
     """How many elements lie in each of `bins` equal steps from `low` to `high`. The last step includes `high`."""
-    return _HISTOGRAM.call(x, bins, low, high)
+    low, high = number_or_item("low", low, is_constant=True), number_or_item("high", high, is_constant=True)
+    return _HISTOGRAM.call(x, number("bins", bins, int), low, high)

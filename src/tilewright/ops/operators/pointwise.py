@@ -11,6 +11,7 @@ from tilewright.ops.kernels import embedding as embedding_kernels
 from tilewright.ops.kernels import pointwise as kernels
 from tilewright.ops.kernels import rope as rope_kernels
 from tilewright.ops.operators.results import like, wide
+from tilewright.ops.options import number
 
 
 def _swiglu_backward(ctx: Any, grad: Array, gate: Array, up: Array) -> tuple[Array, ...]:
@@ -132,4 +133,4 @@ def dropout(x: Array, p: float, seed: int) -> Array:
 
     One seed always drops the same places, so the same call on a gradient is the backward pass.
     """
-    return _DROPOUT.call(x, p, seed)
+    return _DROPOUT.call(x, number("p", p), seed)

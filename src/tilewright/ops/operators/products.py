@@ -12,6 +12,7 @@ from tilewright.ops.arrays import Array, is_transposed
 from tilewright.ops.declaration import Autocast, Operator, declare, public
 from tilewright.ops.kernels import grouped_matmul as grouped_kernels
 from tilewright.ops.kernels import matmul as kernels
+from tilewright.ops.options import number_or_item
 
 
 def _batches(a: Array, b: Array) -> list[tuple[int, int]]:
@@ -129,7 +130,7 @@ _MATMUL = declare(
 @public
 def matmul(a: Array, b: Array, *, split_k: int | None = None) -> Array:
     """`a @ b`, of any types that `@` takes. `split_k` blocks share each sum of the last wave."""
-    return _MATMUL.call(a, b, split_k)
+    return _MATMUL.call(a, b, None if split_k is None else number_or_item("split_k", split_k, int))
 
 
 def _grouped_backward(ctx: Any, grad: Array, a: Array, b: Array, offsets: Array) -> tuple[Array, ...]:

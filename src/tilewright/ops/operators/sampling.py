@@ -6,6 +6,7 @@ from tilewright.ops.arrays import Array
 from tilewright.ops.declaration import declare, public
 from tilewright.ops.kernels import sample as kernels
 from tilewright.ops.operators.results import int64
+from tilewright.ops.options import number_or_item
 
 _SAMPLE = declare(
     "sample(Tensor logits, Tensor? seeds, SymInt seed, float temperature, SymInt? top_k, float? top_p) -> Tensor",
@@ -28,6 +29,9 @@ def sample(
     `seed` is an integer, or a tensor of one. The same seed gives the same draws, so pass another at each step. It may
     also be a tensor with a seed for each row, which then draws what it would alone.
     """
+    temperature = number_or_item("temperature", temperature, is_constant=True)
+    top_k = None if top_k is None else number_or_item("top_k", top_k, int, is_constant=True)
+    top_p = None if top_p is None else number_or_item("top_p", top_p, is_constant=True)
     if not isinstance(seed, int) and hasattr(seed, "__dlpack__"):  # Dynamo cannot ask the second of a symbol
         return _SAMPLE.call(logits, seed, 0, temperature, top_k, top_p)
     if isinstance(seed, int) and 2**63 <= seed < 2**64:  # as `torch.seed` may give, but an operator cannot take

@@ -22,6 +22,7 @@ from tilewright.ops.kernels.attention.tiles import Tile, tile_width
 from tilewright.ops.kernels.copy import copy
 from tilewright.ops.kernels.float8 import FLOAT8
 from tilewright.ops.memo import remembered
+from tilewright.tensors.listings import NamedOffsets
 
 _DELTA_TILE = 4096  # elements
 _ROW_UNIT = 64  # to which the workspace's rows are padded, so that they start at whole cache lines
@@ -97,8 +98,8 @@ def attention_gradients(
     laid_out = scores.laid_out(bias, q, k.shape[0 if is_packed else 2])
     packing = offsets, offsets if key_offsets is None else key_offsets
     inputs = _Inputs(q, k, v, grad, shifts, logsums, deltas, laid_out, any_far, *packing)
-    segments = None if offsets is None else tw.segments(offsets)
-    key_segments = segments if key_offsets is None else tw.segments(key_offsets)
+    segments = None if offsets is None else NamedOffsets(offsets, "offsets")
+    key_segments = segments if key_offsets is None else NamedOffsets(key_offsets, "key_offsets")
     dq = empty(q, zeroed=is_packed)  # with bad offsets, nothing is written
     dk, dv = (empty(x, zeroed=is_packed) if of_keys else None for x in (k, v))
 

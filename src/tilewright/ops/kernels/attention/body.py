@@ -30,7 +30,7 @@ def _of_head(scales: Any, head: Any) -> Any:
 
 @tw.kernel
 def attend(
-    o: tw.Out, shifts: tw.Out, logsums: tw.Out, q: tw.In, k: tw.In, v: tw.In, bias: tw.In, offsets: tw.In,
+    o: tw.Out, shifts: tw.Out, logsums: tw.Out, q: tw.In, keys: tw.In, values: tw.In, bias: tw.In, offsets: tw.In,
     key_offsets: tw.In, pages: tw.In, lengths: tw.In, key_scales: tw.In, value_scales: tw.In, gain: float, cap: float,
     scale: float, round_scale: float, huge: float, value_scale: float, window: int, FORM: tw.Const, D: tw.Const,
     BN: tw.Const, PAGE: tw.Const, SPLIT: tw.Const, ONES: tw.Const,
@@ -43,8 +43,8 @@ def attend(
     `huge`. Any lower score then weighs next to nothing, so `round_scale` serves as well, and its products are exact.
 
     The heads of a piece share their keys. With `SPLIT`, the outputs have every head once for each part of the keys.
-    With float8 queries and no pages, `v` is as `float8.prepared` leaves it. Its last `ONES` columns have the product
-    add up the weights too.
+    With float8 queries and no pages, `values` are as `float8.prepared` leaves them. Their last `ONES` columns have the
+    product add up the weights too.
     """
     at, queries = sequences.place_of(o, offsets), sequences.sequence_of(o, q, offsets)
     if SPLIT:
@@ -52,14 +52,14 @@ def attend(
         at = sequences.Place(at.head - part * q.shape[1], *at[1:])
     BM, DV, dtype = at.heads * at.tokens, o.shape[-1], tw.float64 if q.dtype == tw.float64 else tw.float32
     if pages is None:
-        keys, kv_heads = sequences.sequence_of(o, k, key_offsets), k.shape[1]
+        own_keys, kv_heads = sequences.sequence_of(o, keys, key_offsets), keys.shape[1]
     else:
         number = o.segment if at.is_packed else o.index[0]
         own_pages = pages[number]
-        length = caches.cached_length(own_pages, lengths[number], queries.length, PAGE)
-        keys, kv_heads = Sequence(None, None, length), k.shape[2]
+        length = caches.cached_length(lengths, number, pages.shape[1] * PAGE, queries.length if at.is_packed else None)
+        own_keys, kv_heads = Sequence(None, None, length), keys.shape[2]
     kv_head = at.head // (q.shape[1] // kv_heads)
-    band = scores.band_of(queries.length, keys.length, window, FORM)
+    band = scores.band_of(queries.length, own_keys.length, window, FORM)
     seen = scores.keys_seen(band, at.first, at.tokens)
     start, stop = seen[0] // BN * BN, seen[1]
     if SPLIT:
@@ -67,9 +67,9 @@ def attend(
         start, stop = start + part * share, min(start + (part + 1) * share, stop)
 
     in_float8 = q.dtype.size == 1 and pages is None
-    weight_type, values = float8.WEIGHTS if in_float8 else q.dtype, keys
+    weight_type, own_values = float8.WEIGHTS if in_float8 else q.dtype, own_keys
     if in_float8 and at.is_packed:
-        values = Sequence(None, float8.spaced(keys.start, o.segment), keys.length)
+        own_values = Sequence(None, float8.spaced(own_keys.start, o.segment), own_keys.length)
 
     def tile_of(x: Any, sequence: Sequence, first: Any, size: int, overrun: bool) -> Any:
         if pages is None:
@@ -91,9 +91,9 @@ def attend(
     total = tw.zeros((BM, float8.LANES if in_float8 else 1), dtype)
     acc = tw.zeros((BM, DV + ONES), dtype)
     for j in range(start, stop, BN):
-        s = scores.capped(query @ tile_of(k, keys, j, D, overrun=True).T, key_gain, cap, FORM)
+        s = scores.capped(query @ tile_of(keys, own_keys, j, D, overrun=True).T, key_gain, cap, FORM)
         if bias is not None:
-            s = scores.biased(s, scores.bias_at(bias, queries, keys, at, j, BN, FORM))
+            s = scores.biased(s, scores.bias_at(bias, queries, own_keys, at, j, BN, FORM))
         if scores.hides_any(band, at.first, at.tokens, j, BN):
             s = tw.where(scores.is_seen(band, sequences.positions_at(at), j, sequences.positions(0, BN)), s, -math.inf)
         if ONES:  # which leave no registers to carry it in
@@ -105,7 +105,7 @@ def attend(
         base = high
         total = total * rescale + (float8.sums_by_lane(p) if in_float8 else p.sum(axis=1, keepdims=True))
         weights = (float8.in_fragment_order(p) if in_float8 else p).astype(weight_type)
-        acc = acc * rescale + weights @ tile_of(v, values, j, DV + ONES, overrun=in_float8)
+        acc = acc * rescale + weights @ tile_of(values, own_values, j, DV + ONES, overrun=in_float8)
     acc, total = (
         (acc[:, :DV], acc[:, DV::2].max(axis=1, keepdims=True)) if ONES else (acc, total.sum(axis=1, keepdims=True))
     )

@@ -8,12 +8,22 @@ import tilewright as tw
 from tilewright.ops.kernels.attention.sequences import positions
 
 
-def cached_length(pages: Any, length: Any, queries: Any, page_size: int) -> Any:
-    """Check that a length other than 0 counts the new `queries`, and that its `pages` hold it. A bad one gives 0."""
-    length, most = tw.int64(length), pages.shape[0] * page_size
-    is_too_short = length != 0 and length < max(queries, 1)
-    pages_for_length = pages[: -1 if is_too_short else (length - 1) // page_size + 1]  # noqa: F841 (it is checked)
-    return length if 0 <= length <= most else 0
+def cached_length(lengths: Any, number: Any, most: Any, queries: Any = None) -> Any:
+    """Check that a sequence's pages hold its length, or give 0. Unless that is 0, it must count the new `queries`."""
+    given = lengths[number]
+    length = tw.int64(given)
+    fits = 0 <= length <= most
+    if not fits:
+        raise tw.BoundsError(f"`lengths[{number}]` is {given}, but a row of `pages` holds from 0 to {most} tokens")
+    if queries is not None and 0 < length < queries:
+        raise tw.BoundsError(f"`lengths[{number}]` is {given}, but must count the sequence's {queries} new tokens")
+    return length if fits else 0
+
+
+@tw.kernel
+def copy_lengths(checked: tw.Out, lengths: tw.In, most: int) -> None:
+    """Check them all, since attention has no piece for a sequence with no queries."""
+    checked.store(cached_length(lengths, checked.index[0], most))
 
 
 def cached_rows(

@@ -83,6 +83,9 @@ def check_paged_attention(
         require(offsets.ndim == 1 and offsets.shape[0], "`offsets` must be a vector that starts with 0")
     batch = q.shape[0] if offsets is None else offsets.shape[0] - 1
     arrays.require_integers("pages", pages)
+    if offsets is None and pages.ndim == 2 and pages.shape[0] < batch:
+        rows = f"`q` has {batch} rows, and `pages` {pages.shape[0]}"
+        raise ValueError(f"{rows}; for several new tokens in a sequence, pass `offsets`")
     require_shape("pages", pages, (batch, *pages.shape[-1:]))
     arrays.require_integers("lengths", lengths)
     require_shape("lengths", lengths, (batch,))

@@ -17,6 +17,8 @@ from tilewright.ops.kernels.attention.tiles import Tile, tile_width
 from tilewright.ops.kernels.float8 import FLOAT8
 from tilewright.ops.kernels.sizes import tile_size
 from tilewright.ops.memo import remembered
+from tilewright.tensor_ops.splits import offsets_or_zeros
+from tilewright.tensors.listings import NamedOffsets
 
 
 class Inputs(NamedTuple):
@@ -69,7 +71,7 @@ def launch(
     `most_keys` is about the most that a piece reads. It only decides among how many blocks they are split.
     """
     offsets, (depth, width), scaling = inputs.offsets, setup.widths, setup.scaling
-    segments = None if offsets is None else tw.segments(offsets)
+    segments = None if offsets is None else NamedOffsets(offsets, "offsets")
     page = None if inputs.pages is None else inputs.k.shape[1]
     numbers = *scaling[1:], *setup.exact_scaling, value_scale, min(window or 0, 2**62)
 
@@ -156,7 +158,7 @@ def attention_forward(
     o = empty(q, (*rows, v.shape[-1]), wider, zeroed=is_packed)  # bad offsets write nothing
     summary = empty(q, (2, *rows), setup.working, zeroed=is_packed and with_logsums)
     keys = k.shape[0 if is_packed else 2]
-    key_offsets = offsets if key_offsets is None else key_offsets
+    key_offsets = offsets if key_offsets is None else offsets_or_zeros(key_offsets, keys, "key_offsets")
     if setup.route:
         q, k, v = float8.prepared(q, k, v, key_offsets, setup.route, setup.ones)
     inputs = Inputs(q, k, v, scores.laid_out(bias, q, keys), offsets, key_offsets)

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
+import tilewright as tw
 from tilewright.ops.arrays import Array, empty, reshaped
-from tilewright.ops.kernels.attention import forward, scores, tiles
+from tilewright.ops.kernels.attention import caches, forward, scores, tiles
 from tilewright.ops.kernels.attention.checks import check_paged_attention
 from tilewright.ops.kernels.attention.scores import Options
 from tilewright.ops.memo import remembered
@@ -29,6 +30,10 @@ def paged_attention(*args: Any) -> Array:
     o = empty(q, (*q.shape[:2], values.shape[3]), zeroed=offsets is not None)  # with bad offsets, nothing is written
     scales = [x if x is None else reshaped(x, -1) for x in scales]
     result, queries = (o[:, :, None], q[:, :, None]) if offsets is None else (o, q)
+    most = pages.shape[1] * keys.shape[1]
+    if offsets is not None:
+        given, lengths = lengths, empty(lengths, dtype=tw.int64)
+        caches.copy_lengths(tw.partition(lengths, 1), given, most)
     inputs = forward.Inputs(queries, keys, values, None, offsets, None, pages, lengths, *scales)
-    forward.launch(result, None, inputs, setup, pages.shape[1] * keys.shape[1], window, value_scale)
+    forward.launch(result, None, inputs, setup, most, window, value_scale)
     return o
