@@ -62,7 +62,8 @@ class Quantized(Matrix):
     def project(
         self, x: tw.Tensor, *, norm: Norm | None = None, gate: Matrix | None = None, residual: tw.Tensor | None = None
     ) -> tw.Tensor:
-        if len(x) > 1 or self.slice < 32 // self.bits or not (gate is None or self._is_like(gate)):
+        is_fusable = len(x) == 1 and x.dtype.size == 2 and self.slice >= 32 // self.bits
+        if not is_fusable or not (gate is None or self._is_like(gate)):
             return super().project(x, norm=norm, gate=gate, residual=residual)
         y, shape = tw.empty((1, self.sliced[0].shape[1]), x.dtype), (x.shape[1] // self.slice, self.slice)
         gain, eps = (None, 0.0) if norm is None else (self._ordered(norm.gain).reshape(shape), norm.eps)

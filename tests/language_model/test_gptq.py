@@ -126,6 +126,13 @@ def test_one_token_s_fused_products(device, bits, dtype):
     assert np.linalg.norm(found.numpy().astype(np.float64) - expected) < 0.01 * np.linalg.norm(expected)
 
 
+@pytest.mark.parametrize("device", ["sm_89"], indirect=True)
+def test_one_token_in_float32_fits_in_a_small_gpu(device):
+    parts, weight = quantize(np.random.default_rng(0).normal(size=(32, 128)), 4, 128, checkpoint_format="gptq_v2")
+    matrix, x = Quantized.upload(Packed(*list(parts.values())[:3], 4, 128, None)), tw.ones((1, 128))
+    np.testing.assert_allclose(matrix.project(x, norm=Norm(x[0], 0.0)).numpy()[0], weight.sum(axis=1), atol=1e-4)
+
+
 def drop(saved, ending):
     for name in [name for name in saved.weights if name.endswith(ending)]:
         del saved.weights[name]
