@@ -47,12 +47,43 @@ def test_a_slice_outside_its_piece_is_not_stored(device, first):
     np.testing.assert_array_equal(c.numpy(), np.concatenate([kept, 2 * kept]))
 
 
+def to_slice(c, k, tile):
+    c[0, :, 32 * k : 32 * (k + 1)].tiles((64, 32))[0, 0] = tile
+
+
+def to_indexed(c, k, tile):
+    c[0].tiles((64, 32))[0, k] = tile
+
+
+@pytest.mark.parametrize(
+    ("store", "first"),
+    [(to_slice, 0), (to_indexed, 0), (lambda c, k, tile: c[0].T.store(tile.T, offset=(32 * k - 32, 0)), 32)],
+)
+def test_other_spellings_take_tma_too(device, store, first):
+    padded, expected = tw.full((1, 130, 104), 7.0), np.full((1, 130, 104), 7.0)
+    expected[0, :100, : 96 - first] = run(padded[:, :100, :96], (1, 64, None), store)[:100, first:]
+    np.testing.assert_array_equal(padded.numpy(), expected)
+
+
+def test_an_indexed_piece_takes_tma_and_is_checked(device):
+    def store(c, k, tile):
+        c[k].store(tile)
+
+    c = tw.zeros((3, 128, 32))
+    products = run(c, (None, 64, 32), store)
+    np.testing.assert_array_equal(c.numpy(), np.hsplit(products, 3))
+    with pytest.raises(tw.BoundsError, match="index 2 is out of range"):
+        run(tw.zeros((4, 128, 32)), (2, 64, 32), store)
+        tw.synchronize()
+
+
 @pytest.mark.parametrize(
     ("store", "refusal", "columns"),
     [
         (to_tile(lambda k: k // 2), "a loop may write an element more than once", np.r_[32:96]),
         (to_tile(lambda k: (k + 1) - k), "a loop may write an element more than once", np.r_[[96] * 32, 64:96]),
         (lambda c, k, tile: c.store(tile, offset=(0, 0, 32 * k - 8)), "TMA clips to a whole tensor", np.r_[8:72]),
+        (lambda c, k, tile: c[0, :, :40].store(tile, offset=(0, 32 * k)), "TMA clips", np.r_[:40, [96] * 24]),
     ],
 )
 def test_threads_store_where_tma_may_not(device, store, refusal, columns):

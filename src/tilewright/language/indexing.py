@@ -18,6 +18,7 @@ class Axis(NamedTuple):
     extent: Any
     size: Any
     single: bool  # known to have length 1, so that `load_like` can broadcast it
+    is_sliced: bool = False
 
 
 def names_elements(key: Any, entries: list[Any]) -> bool:

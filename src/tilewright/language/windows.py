@@ -114,7 +114,8 @@ class View(trace.KernelObject):
         length = functions.maximum(span if abs(step) == 1 else functions.cdiv(span, abs(step)), 0)
         extent = arithmetic.where(ok, length, 0)
         size = length if isinstance(length, int) else extent
-        return start, ok, Axis(axis.root, axis.step * step, extent, size, isinstance(size, int) and size == 1)
+        is_single = isinstance(size, int) and size == 1
+        return start, ok, Axis(axis.root, axis.step * step, extent, size, is_single, is_sliced=True)
 
     def _check_bound(self, i: int, bound: Tile) -> Tile:
         axis = self._axes[i]
@@ -163,6 +164,7 @@ class View(trace.KernelObject):
             axes=tuple(axis.root for axis in self._axes),
             steps=tuple(axis.step for axis in self._axes),
             is_piece=self._plain_class() is not type(self) and not self._root.rows,
+            sliced=tuple(i for i, axis in enumerate(self._axes) if axis.is_sliced),
         )
         return trace.current().builder.shared(view, self._root.dtype)
 

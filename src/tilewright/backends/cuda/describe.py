@@ -149,7 +149,7 @@ def describe_schedule(kernel: ScheduledProgram, setting: Setting, remarks: Remar
             case Gather() | Atomic() if op.result.shape:
                 _describe_indexed(op, kernel, accesses, setting, remarks)
             case AsyncStore():
-                beside = "the work that follows" if op.adds else "the next piece's work"
+                beside = "the work that follows" if op.adds or op in looped else "the next piece's work"
                 remarks.note(op, f"{_access(op, kernel)}; by TMA, beside {beside}")
             case Product():
                 _describe_product(op, kernel, remarks)

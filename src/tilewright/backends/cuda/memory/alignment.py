@@ -50,8 +50,8 @@ class Facts(NamedTuple):
 class Alignment:
     """A carried value is taken to keep what it starts with, and the body is walked again until that is true."""
 
-    def __init__(self, setting: Setting, body: Region) -> None:
-        self._setting = setting
+    def __init__(self, setting: Setting, body: Region, max_factor: int = _MAX_FACTOR) -> None:
+        self._setting, self._max_factor = setting, max_factor
         self._facts: dict[Value, Facts] = {}
         self._controls: dict[Label, Control] = {}
         self._settled = False
@@ -78,7 +78,7 @@ class Alignment:
             self._assign(self._controls[op.target], op.values)
         elif len(op.results) == 1 and _is_followed(op.result):
             facts = self._compute(op)
-            self._facts[op.result] = facts._replace(factor=math.gcd(facts.factor, _MAX_FACTOR))
+            self._facts[op.result] = facts._replace(factor=math.gcd(facts.factor, self._max_factor))
 
     def _assign(self, op: Control, values: Sequence[Value]) -> None:
         for i, (slot, value) in enumerate(zip(op.slots, values, strict=True)):

@@ -6,9 +6,10 @@ Nothing waits until they have reached memory but the end of the launch, so nothi
 from __future__ import annotations
 
 from tilewright.backends.cuda.memory.access import Access, Accesses
+from tilewright.backends.cuda.memory.alignment import Alignment
 from tilewright.backends.cuda.memory.shared import BANK_ROW_BYTES
 from tilewright.backends.cuda.memory.tma import ADDED_AS
-from tilewright.backends.cuda.remarks import Refusal, Remarks
+from tilewright.backends.cuda.remarks import Cost, Refusal, Remarks
 from tilewright.backends.cuda.schedule.transport import sliced_axes
 from tilewright.backends.cuda.setting import Setting
 from tilewright.backends.cuda.target import VECTOR_BYTES
@@ -26,6 +27,7 @@ from tilewright.ir.scheduled import STORE_BOX_BYTES, ScheduledProgram
 from tilewright.ir.threads import WARP
 
 _LONGEST_MOVE = 2**16  # so that an offset cannot wrap round to where a store is still in flight
+_LARGE_TILE_BYTES = 8 * 1024
 
 Box = tuple[tuple[int, ...], tuple[int, ...]]  # the index bits of its columns, and of its rows
 
@@ -36,8 +38,9 @@ def store_by_tma(
     if not (kernel.has_producer and setting.target.tma):
         return
     consumer = kernel.program.body.find(Role)[-1].body
+    alignment, looped = Alignment(setting, kernel.program.body, _LONGEST_MOVE), consumer.looped()
     found = {
-        store: _why_not(store, consumer, setting)
+        store: _why_not(store, consumer, setting, alignment)
         or _box_of(accesses.of(store), store.sizes or store.shape, layouts.get(store.tile))
         for store in consumer.find(Store)
     }
@@ -49,7 +52,10 @@ def store_by_tma(
             replacements[store] = _by_tma(store, box)
         else:  # additions are atomic with each other only within one proxy
             reason = box.reason if isinstance(box, Refusal) else "threads make another addition to it"
-            remarks.note(store, f"`{store.root.name}` is stored by threads, and not by TMA: {reason}")
+            text = f"`{store.root.name}` is stored by threads, and not by TMA: {reason}"
+            remarks.note(store, text)
+            if store in looped and store.tile.nbytes >= _LARGE_TILE_BYTES:
+                remarks.limit(store, Cost.PERCENTS, text)
     for region in [consumer, *(region for op in consumer.walk() for region in op.regions)]:
         region.ops = [new for op in region.ops for new in replacements.get(op, [op])]
     if replacements:
@@ -57,8 +63,8 @@ def store_by_tma(
         prune(kernel.program.body)
 
 
-def _why_not(store: Store, body: Region, setting: Setting) -> Refusal | None:
-    if refusal := _why_not_add(store, body) if store.adds else _why_not_store(store, body):
+def _why_not(store: Store, body: Region, setting: Setting, alignment: Alignment) -> Refusal | None:
+    if refusal := _why_not_add(store, body) if store.adds else _why_not_store(store, body, alignment):
         return refusal
     memory = setting.memory_of(store.root.name)
     if not memory.describable or not memory.whole:
@@ -66,12 +72,14 @@ def _why_not(store: Store, body: Region, setting: Setting) -> Refusal | None:
     return None
 
 
-def _why_not_store(store: Store, body: Region) -> Refusal | None:
-    root = store.root
-    if _thin_axes(store) is None:
-        return Refusal("TMA clips to a whole tensor, so it stores only a whole piece, or its `tiles` along a None axis")
+def _why_not_store(store: Store, body: Region, alignment: Alignment) -> Refusal | None:
+    root, window = store.root, store.window
     if root.splits:
         return Refusal("TMA cannot clip to a split")
+    if root.rows or root.has_word_axis or None in window.axes or any(step != 1 for step in window.steps):
+        return Refusal("TMA cannot follow chosen rows, a step or an added axis, nor take elements apart")
+    if not all(_is_clipped_alike(store, axis, alignment) for axis in range(len(window.axes))):
+        return Refusal("TMA clips to a whole tensor, and the tile may cross an edge of its piece or its slice")
     if store.mask.constant is not True:
         return Refusal("it has a mask")
     *earlier, last = [op for op in body.find(MemoryAccess) if op.root.name == root.name]
@@ -83,18 +91,21 @@ def _why_not_store(store: Store, body: Region) -> Refusal | None:
     return None
 
 
-def _thin_axes(store: Store) -> list[int] | None:
-    """The axes along which TMA would not clip the tile to its piece. None unless it has one element along each."""
-    root, sizes = store.root, store.sizes or store.shape
-    if not store.window.is_piece or root.piece is None or len(sizes) != root.ndim:
-        return None
+def _is_clipped_alike(store: Store, axis: int, alignment: Alignment) -> bool:
+    """Whether, along this axis, TMA writes what the view holds of a tile that starts in it, and no other meets it."""
+    window, offset, size = store.window, store.offsets[axis], (store.sizes or store.shape)[axis]
 
-    def is_clipped(axis: int, cut: int | None) -> bool:
-        starts_at_zero = store.offsets[axis].constant == 0
-        return (starts_at_zero or store.forward) if cut is None else (starts_at_zero and sizes[axis] == cut)
+    def is_multiple(value: Value) -> bool:
+        return (alignment.factor(value) if value.constant is None else value.constant) % size == 0
 
-    others = [axis for axis, cut in enumerate(root.piece) if not is_clipped(axis, cut)]
-    return others if all(sizes[axis] == 1 for axis in others) else None
+    own = window.axes[axis]
+    if store.root.piece is None or own is None:
+        return False
+    if axis in window.sliced:
+        return is_multiple(offset) and is_multiple(window.extents[axis])
+    if (cut := store.root.piece[own]) is None:
+        return store.forward or is_multiple(offset)
+    return is_multiple(offset) and cut % size == 0
 
 
 def _trips_write_apart(loop: AnyLoop, store: Store) -> bool:
@@ -129,8 +140,13 @@ def _trips_write_apart(loop: AnyLoop, store: Store) -> bool:
                 return None if rest else quotient
         return None
 
-    pairs = zip(map(move, store.offsets), store.sizes or store.shape, strict=True)
-    return any(size <= abs(moved or 0) <= _LONGEST_MOVE for moved, size in pairs)
+    window = store.window
+    placed = dict(zip(window.axes, zip(map(move, store.offsets), store.sizes or store.shape, strict=True), strict=True))
+    for axis, start in enumerate(map(move, window.starts)):
+        offset, size = placed.get(axis, (0, 1))
+        if start is not None and offset is not None and size <= abs(start + offset) <= _LONGEST_MOVE:
+            return True
+    return False
 
 
 def _why_not_add(store: Store, body: Region) -> Refusal | None:
@@ -157,6 +173,8 @@ def _box_of(access: Access, sizes: Shape, layout: Layout | None) -> Box | Refusa
     others = [bits for axis, bits in enumerate(axes) if sizes[axis] > 1 and axis != access.inner]
     if layout is None or layout.copies % WARP or access.inner is None or len(others) != 1:
         return Refusal("the tile is not one matrix that the threads share out")
+    if access.width * size < VECTOR_BYTES and not access.root.scope:
+        return Refusal(f"its rows are not known to start at multiples of {VECTOR_BYTES} bytes")
     in_warp = Layout.of([*layout.registers, *layout.lanes], ())
     columns = in_warp.run(axes[access.inner])[: log2(BANK_ROW_BYTES // size)]
     rows = in_warp.run(others[0])[: log2(STORE_BOX_BYTES // size) - len(columns)]
@@ -174,7 +192,8 @@ def _by_tma(store: Store, box: Box) -> list[Op]:
         origin[axis] = builder.add(origin[axis], offset)
     mask = builder.and_(store.mask, window.enabled)
     if not store.adds:
-        for axis in _thin_axes(store) or ():
-            mask = builder.and_(mask, in_range(builder, store.offsets[axis], window.extents[axis]))
+        for axis, (offset, extent) in enumerate(zip(store.offsets, window.extents, strict=True)):
+            if offset.constant != 0 or axis in window.sliced:
+                mask = builder.and_(mask, in_range(builder, offset, extent))
     builder.insert(AsyncStore(store.tile, mask, origin, store.root, window.axes, *box, store.adds, store.sizes))
     return builder.region.ops
