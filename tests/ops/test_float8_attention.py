@@ -165,6 +165,9 @@ def test_pytorch_traces_a_wider_result(real_device):
     assert eager.dtype == torch.bfloat16
     compiled = torch.compile(ops.attention, backend="aot_eager", fullgraph=True)
     assert torch.equal(compiled(q, q, q, dtype=torch.bfloat16), eager)
+    grad = eager.to(q.dtype)
+    for wide, narrow in zip(*(ops.attention_backward(each, q, q, q) for each in (grad.bfloat16(), grad)), strict=True):
+        assert torch.equal(wide.float(), narrow.float())
     with pytest.raises(TypeError, match="floats of one type"):
         ops.attention(q, q, eager)
     with pytest.raises(TypeError, match="widens a float8 result"):

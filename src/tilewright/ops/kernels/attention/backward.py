@@ -199,7 +199,7 @@ def _bias_gradient(bias: Array, inputs: _Inputs, setup: _Setup) -> Array:
 
 
 def check_gradients(grad: Array, q: Array, k: Array, v: Array, *rest: Any) -> None:
-    arrays.require_floats(grad=grad, q=q)
+    arrays.require_floats(grad=grad, **({} if dtype_of(q) in FLOAT8 else {"q": q}))  # float8's result may be wider
     check_attention(q, k, v, *rest)
     require_shape("grad", grad, (*q.shape[:-1], v.shape[-1]))
 
