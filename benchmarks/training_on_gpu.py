@@ -22,7 +22,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from tilewright.compiler.toolchain import SOURCE_DIGEST
 
 ROOT = Path(__file__).resolve().parent.parent
-DEVICE, SHORTEST, LONGEST, ROUNDS, STEPS = "cuda", 1000, 4096, 7, 6
+DEVICE, SHORTEST, LONGEST, ROUNDS, STEPS = "cuda", 1000, 4096, 8, 6
 # torch.compile tunes for the first length, and the second takes the most memory. The others bring each variant of our
 # kernels, which depends on what divides the length, and on how much of a last tile it fills.
 WARM_UP = [2549, 4096, 1000, *(1024 + 448 * i + rest for rest in (1, 2, 4, 8, 16, 0) for i in range(7))]
