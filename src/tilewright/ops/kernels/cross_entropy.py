@@ -53,19 +53,20 @@ class Criterion(NamedTuple):
         return self.weight, self.ignored, 1 - smoothing, smoothing / max(classes, 1), smoothing > 0
 
 
-def _checked(target: Any, counts: Any, classes: int) -> Any:
-    """Report a target that `counts` and is no class, and say which of the others count."""
-    is_class = (target >= 0) & (target < classes)
-    is_wrong = counts & ~is_class
+def _is_class(target: Any, classes: int) -> Any:
+    return (target >= 0) & (target < classes)
+
+
+def _check_targets(target: Any, counts: Any, classes: int) -> None:
+    """It comes last in a kernel, where no load waits for the threads' vote."""
+    is_wrong = counts & ~_is_class(target, classes)
     if is_wrong.any():
         wrong = target.reshape(-1)[is_wrong.argmax()]
         raise tw.BoundsError(f"in `targets`, index {wrong} is out of range for {classes} classes")
-    return counts & is_class
 
 
 def _weight_of(target: Any, weight: tw.In, dtype: tw.DType) -> Any:
-    """A target that is out of range is reported by `_checked`."""
-    return weight.gather(target, mask=(target >= 0) & (target < weight.shape[0])).astype(dtype)
+    return weight.gather(target, mask=_is_class(target, weight.shape[0])).astype(dtype)
 
 
 def _spread_over(start: Any, size: int, classes: int, weight: tw.In, spread: float, dtype: tw.DType) -> tuple[Any, Any]:
@@ -118,7 +119,7 @@ def _losses(
     else:
         top, total = top_and_total(logits, losses.offset, shape, is_whole=IS_WHOLE)
         summary.store(tw.concatenate((top, total), axis=1))
-    has_logit = _checked(target, counts, logits.shape[1])
+    has_logit = counts & _is_class(target, logits.shape[1])
     chosen = logits.gather((losses.offset[0] + tw.arange(losses.shape[0]), target), mask=has_logit)
     loss = top[:, 0] - chosen + tw.log(total[:, 0])
     if weight is not None:
@@ -126,6 +127,7 @@ def _losses(
     if SMOOTHS:
         loss = kept * loss + (gaps + mass * tw.log(total))[:, 0]
     losses.store(tw.where(counts, loss, 0))
+    _check_targets(target, counts, logits.shape[1])
 
 
 def write_losses(losses: Array, rows: Array, targets: Array, criterion: Criterion) -> Array:
@@ -200,7 +202,6 @@ def _loss_backward(
     factor = share[()] if grad is None else grad.load(first, rows)[:, None] * share[()]
     row = dx.load().astype(dtype) if logits is None else padded(logits, dx.offset, dx.shape)
     if summary is None:
-        _checked(target, (first + tw.arange(rows)[:, None] < logits.shape[0]) & (target != ignored), logits.shape[1])
         e = exp(row - row.max(axis=1, keepdims=True), dx.dtype)
         total = e.sum(axis=1, keepdims=True)
     else:
@@ -216,6 +217,8 @@ def _loss_backward(
         mass = parts.sum() if summary is None else summary.load((first, 2), (rows, 1))
         slope = kept * slope + (p * mass - parts)
     dx.store(tw.where(target != ignored, slope * factor, 0))
+    if summary is None:
+        _check_targets(target, (first + tw.arange(rows)[:, None] < len(logits)) & (target != ignored), logits.shape[1])
 
 
 def write_gradient(
