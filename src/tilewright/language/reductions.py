@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import builtins
-import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -180,26 +179,29 @@ def first_extreme(better: Callable[[Any, Any], Any], a: Sequence[Tile], b: Seque
     return arithmetic.where(first, x, y), arithmetic.where(first, i, j)
 
 
-def _position(better: Callable[[Any, Any], Any], x: Any, axis: int | None, keepdims: bool) -> Tile:
+def _position(extreme: str, x: Any, axis: int | None, keepdims: bool) -> Tile:
+    """Two plain reductions take under half the instructions of one over pairs."""
     tile = _to_comparable(x)
     if axis is None:
         places = shapes.arange(tile.size).reshape(tile.shape)
     else:
         places = shapes.positions(tile.shape, operands.axis_number(axis, tile.ndim))
-    found = _reduce(lambda a, b: first_extreme(better, a, b), [tile, places.astype(dtypes.int32)], axis, keepdims)
-    return found[1].astype(dtypes.int64)
+    (best,) = _reduce(_elementwise(extreme), [tile], axis, keepdims=True)
+    last = tile.size // best.size - 1  # there is always a hit, and this keeps the result's range for the proofs
+    hits = arithmetic.where((tile == best) | (tile != tile), places.astype(dtypes.int32), last)
+    return _reduce(_elementwise("minimum"), [hits], axis, keepdims)[0].astype(dtypes.int64)
 
 
 @on_tensors
 def argmin(x: Any, axis: int | None = None, *, keepdims: bool = False) -> TileOrTensor:
     """The position of the first NaN, or else of the first least element."""
-    return _position(operator.lt, x, axis, keepdims)
+    return _position("minimum", x, axis, keepdims)
 
 
 @on_tensors
 def argmax(x: Any, axis: int | None = None, *, keepdims: bool = False) -> TileOrTensor:
     """The position of the first NaN, or else of the first greatest element."""
-    return _position(operator.gt, x, axis, keepdims)
+    return _position("maximum", x, axis, keepdims)
 
 
 @also_on_tensors
