@@ -34,6 +34,7 @@ _GPU_SUBJECTS = [
     "attention",
     "attention_backward",
     "decoding",
+    "streaming",
     "experts",
     "losses",
     "float8",

@@ -73,10 +73,10 @@ class Dense(Matrix):
         """As `project`, with all fused, and rounded only to the type of `y`."""
         gating = None if gate is None else gate.weight
         if len(x) == 1:
-            rows, depth, stages = _tiles_for_one(x.shape[1], norm is not None, gate is not None)
+            rows, depth = _tiles_for_one(x.shape[1], norm is not None, gate is not None)
             gain, eps = norm or (None, 0.0)
             inputs = x[0], self.weight, gain, gating, None if residual is None else residual[0]
-            fused.project_one.using(warps=4, stages=stages)(y[0].partition(rows), *inputs, eps, depth)
+            fused.project_one(y[0].partition(rows), *inputs, eps, depth)
         else:
             tokens = min(max(tw.next_power_of_2(len(x)), 16), _FEW_TOKENS)
             kernel, outputs, row_bytes = fused.project_few, 64, 256
@@ -87,8 +87,8 @@ class Dense(Matrix):
             kernel(y.partition((tokens, outputs)), *inputs, row_bytes // x.dtype.size)
 
 
-def _tiles_for_one(depth: int, normalises: bool, is_gated: bool) -> tuple[int, int, int]:
-    """The rows, columns and stages. A deep ring fills while the launch before runs, but leaves the next no room."""
+def _tiles_for_one(depth: int, normalises: bool, is_gated: bool) -> tuple[int, int]:
+    """The rows and columns of the weights that a trip reads."""
     if normalises:  # each block does that for itself, which pays only if it has many rows
-        return (8, 256, 4) if is_gated else (16, 256, 7)
-    return (8, 512, 8) if depth > 4096 else (4, 512, 4)
+        return (8, 256) if is_gated else (16, 256)
+    return (8, 512) if depth > 4096 else (4, 512)

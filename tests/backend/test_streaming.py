@@ -88,3 +88,97 @@ def test_a_while_loop_that_counts_is_fetched_ahead(device, first, stop):
     x, y, starts = integers(1024, dtype=np.float32), tw.zeros(256), range(first, stop, 256)
     launch_saying(total, y.partition(256), tw.tensor(x), tw.tensor([first, stop]), says=["`x` by cp.async"])
     np.testing.assert_array_equal(y.numpy(), sum(x[k : k + 256] for k in starts) + first + 256 * len(starts))
+
+
+DEFERRED = "they meet only after the loop"
+
+
+@tw.kernel
+def running(y: tw.Out, x: tw.In, shape: tw.Const, step: tw.Const):
+    a, b = tw.full(y.shape[0], 3, x.dtype), tw.full(y.shape[0], -5, x.dtype)
+    for start in range(0, x.shape[1], shape[1]):
+        a, b = step(tw, a, b, x.load((y.offset[0], start), shape))
+    y.store(a * 1000 + b)
+
+
+STEPS = {
+    "a sum and a maximum": (True, lambda m, a, b, t: (a + t.sum(axis=1), m.maximum(t.max(axis=1), b))),
+    "a sum of another kind": (False, lambda m, a, b, t: (a + t.max(axis=1), b)),
+    "a total that is read": (False, lambda m, a, b, t: (a + t.sum(axis=1), b + a)),
+    "a new total that is read": (False, lambda m, a, b, t: (a + t.sum(axis=1), a + t.sum(axis=1))),
+    "a term that is read": (False, lambda m, a, b, t: (a + t.sum(axis=1), b - t.sum(axis=1))),
+    "totals that swap": (False, lambda m, a, b, t: (b, a + t.sum(axis=1))),
+}
+
+
+@pytest.mark.parametrize(
+    ("step", "shape", "dtype", "trips"),
+    [
+        *((step, (2, 128), np.int32, 3) for step in STEPS),
+        ("a sum and a maximum", (3, 700), np.float32, 2),
+        ("a sum and a maximum", (4, 8), np.float32, 3),
+        ("a sum and a maximum", (1, 256), np.float32, 0),
+    ],
+)
+def test_threads_meet_after_the_loop_if_nothing_needs_the_total_sooner(device, step, shape, dtype, trips):
+    (is_deferred, function), x = STEPS[step], integers(5, trips * shape[1], dtype=dtype)
+    y, a, b = tw.tensor(np.zeros(5, dtype)), np.full(5, 3), np.full(5, -5)
+    args = y.partition(shape[0]), tw.tensor(x), shape, function
+    assert (DEFERRED in running.explain(*args, target="sm_90a")) == is_deferred
+    running(*args)
+    for start in range(0, x.shape[1], shape[1]):
+        a, b = function(np, a, b, x[:, start : start + shape[1]])
+    np.testing.assert_array_equal(y.numpy(), a * 1000 + b)
+
+
+@tw.kernel
+def times_vector(y: tw.Out, w: tw.In, x: tw.In, BK: tw.Const, FROM_LEFT: tw.Const):
+    acc = tw.zeros(y.shape, y.dtype)
+    for start in range(0, x.shape[0], BK):
+        rows, part = w.load((y.offset[0], start), (y.shape[0], BK)), x.load(start, BK)
+        acc += part @ rows.T if FROM_LEFT else rows @ part
+    y.store(acc)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "rows", "from_left", "split"),
+    [(np.float16, 8, False, 2), (np.int8, 6, False, 1), (np.float32, 4, True, 1)],
+)
+def test_a_product_with_a_vector_streams(device, dtype, rows, from_left, split):
+    w, x = integers(9, 400, dtype=dtype), integers(400, seed=1, dtype=dtype)
+    y = tw.zeros(9, tw.int32 if dtype is np.int8 else tw.float32)
+    args = y.partition(rows), tw.tensor(w), tw.tensor(x), 128, from_left
+    launch_saying(times_vector.using(split=split), *args, says=[DEFERRED, "fetched ahead"])
+    np.testing.assert_array_equal(y.numpy(), w.astype(np.float64) @ x)
+
+
+@tw.kernel
+def above_the_top(y: tw.Out, x: tw.In, first: int, stop: int, STEP: tw.Const):
+    """As in an online softmax, one reduction needs another's result, and the trips' order matters."""
+    top, total = tw.zeros(y.shape, tw.int64), tw.zeros(y.shape, tw.int64)
+    for start in range(first, stop, STEP):
+        chunk = x.load((y.offset[0], start), (1, 512))
+        top = tw.maximum(top - 1, chunk.max(axis=1))
+        total = 3 * total + (chunk > top[:, None] // 2).sum(axis=1)
+    y.store(total)
+
+
+@pytest.mark.parametrize(
+    ("first", "stop", "step"), [(0, 4096, 512), (512, 2600, 512), (1024, 0, 512), (4096, -1, -512)]
+)
+def test_a_few_pieces_run_several_trips_at_once(device, first, stop, step):
+    x, y, top, total = integers(1, 16384, dtype=np.int32), tw.zeros(1, tw.int64), 0, 0
+    launch_saying(above_the_top, y.partition(1), tw.tensor(x), first, stop, step, says=["stages of 8 KiB"])
+    for start in range(first, stop, step):
+        top = max(top - 1, x[0, start : start + 512].max())
+        total = 3 * total + (x[0, start : start + 512] > top // 2).sum()
+    assert y.tolist() == [total]
+
+
+@pytest.mark.parametrize(
+    ("rows", "width", "stages"), [(1024, 16384, 8), (4096, 16384, 5), (1024, 1024, 3), (8192, 16384, 3)]
+)
+def test_few_pieces_with_much_to_read_get_deeper_rings(nvrtc, rows, width, stages):
+    x, y = tw.empty((rows, width), tw.float16), tw.empty(rows)
+    args = y.partition(8), x, x[0], (8, 512), 0, 0
+    assert f"in {stages} stages" in running_top.using(split=1).explain(*args, target="sm_90a")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -14,7 +15,7 @@ from tilewright.ir.ops.values import Apply
 from tilewright.ir.program import Program
 from tilewright.ir.rewrite import has_effect
 
-_ASSOCIATIVE = ("add", "minimum", "maximum", "and", "or", "xor")
+ASSOCIATIVE = ("add", "minimum", "maximum", "and", "or", "xor")
 _SUMMAND = {"sub": 0, "fma": 2}  # the operand that these add to
 
 
@@ -57,6 +58,15 @@ def find_accumulation(program: Program) -> Accumulation:
         raise Unsplittable("it carries no value")
     sums = _Sums(loop)
     return Accumulation(loop, tuple(map(sums.kind_of, loop.carried)), region, before)
+
+
+def carries_a_total(loop: For) -> bool:
+    """Whether it only accumulates into one or more of its values."""
+    sums = _Sums(loop)
+    for carried in loop.carried:
+        with contextlib.suppress(Unsplittable):
+            return bool(sums.kind_of(carried))
+    return False
 
 
 def _last_loop(region: Region) -> tuple[Region, For]:
@@ -139,7 +149,7 @@ def _step_kind(op: Op, chain: set[Value]) -> str | None:
     if all(op.operands[place].size == op.result.size for place in places):
         if isinstance(op, Reshape) or (op.kind == "where" and places == [1, 2]):
             return None
-        if op.kind in _ASSOCIATIVE and len(places) == 1:
+        if op.kind in ASSOCIATIVE and len(places) == 1:
             return op.kind
         if places == [2 if isinstance(op, Dot) else _SUMMAND.get(op.kind)]:
             return "add"

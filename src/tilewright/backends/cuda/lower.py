@@ -12,6 +12,7 @@ from tilewright.backends.cuda.emit.threads import emit_thread_kernel
 from tilewright.backends.cuda.layout.assign import assign_layouts
 from tilewright.backends.cuda.layout.byte_operands import pack_as_fragments
 from tilewright.backends.cuda.layout.convert import insert_conversions
+from tilewright.backends.cuda.layout.deferral import defer_reductions
 from tilewright.backends.cuda.layout.indices import lay_out_indices
 from tilewright.backends.cuda.memory.access import Accesses
 from tilewright.backends.cuda.memory.allocate import allocate
@@ -55,10 +56,12 @@ from tilewright.transforms.fusion import fuse
 from tilewright.transforms.guards import exits_to_guards
 from tilewright.transforms.hoisting import hoist_divisions
 from tilewright.transforms.inductions import expand_inductions
+from tilewright.transforms.interleaving import interleave_trips
 from tilewright.transforms.padding import pad_tiles
 from tilewright.transforms.reductions import merge_reductions
 from tilewright.transforms.skips import skips_to_masks
 from tilewright.transforms.unrolling import unroll_short_loops
+from tilewright.transforms.vector_products import expand_vector_products
 
 Observer = Callable[[str, Program | ScheduledProgram], None]  # sees the IR after each pass, by the pass's name
 _REORDERINGS = {"partial_sums": separate_partial_sums, "rotation": rotate_loops, "early_products": start_products_early}
@@ -67,6 +70,7 @@ _REORDERINGS = {"partial_sums": separate_partial_sums, "rotation": rotate_loops,
 def lower(program: Program, setting: Setting, observe: Observer = lambda name, ir: None) -> ThreadProgram:
     setting = with_tables(setting, program)
     program = approximate_tanh(program)
+    program = expand_vector_products(program)
     program = apply_split(program, setting)
     observe("split", program)
     program = count_while_loops(program)
@@ -80,6 +84,8 @@ def lower(program: Program, setting: Setting, observe: Observer = lambda name, i
     observe("inductions", program)
     program = hoist_divisions(program)
     observe("hoisting", program)
+    if setting.few_blocks:
+        program = interleave_trips(program)
     unpadded, program = program, pad_tiles(program)
     program = merge_reductions(program)
     observe("padding", program)
@@ -144,6 +150,7 @@ def _schedule(
     accesses = Accesses(setting, kernel.program.body)
     layouts = assign_layouts(kernel, accesses)
     pack_as_fragments(kernel.program.body, layouts)
+    defer_reductions(kernel.program.body, layouts, remarks)
     store_by_tma(kernel, setting, layouts, accesses, remarks)
     observe("stores", kernel)
     insert_conversions(kernel, layouts, accesses)
@@ -163,7 +170,7 @@ def _schedule(
         return _schedule(program, setting, observe, no_room._replace(cluster_buffers=True))
     observe("allocate", kernel)
 
-    insert_multistage(kernel, choices.reporting.moved, setting.hints)
+    insert_multistage(kernel, choices.reporting.moved, setting)
     observe("multistage", kernel)
     insert_waits(kernel, remarks)
     observe("waits", kernel)

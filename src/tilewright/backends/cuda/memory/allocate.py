@@ -22,6 +22,7 @@ BARRIER_BYTES = 8
 _DEFAULT_STAGES, _MAX_STAGES = 5, 8
 DEFAULT_WITHOUT_PRODUCER = 3  # such a kernel hides its prologue only behind a second block, so it leaves room for one
 _BYTES_IN_FLIGHT = 128  # for each thread, which is about its share of the shared memory of a full SM
+_BESIDE_A_RING = 3 * 1024  # bytes, for a block's buffers and what the driver reserves
 _QUEUE_STAGES = 2
 _MAX_STORE_BOXES = 4
 _SMALL_BYTES, _MOST_KEPT = 256, 4
@@ -55,7 +56,7 @@ def allocate(kernel: ScheduledProgram, setting: Setting) -> Allocation:
         return allocation
 
     limit, boxes = setting.target.shared_bytes, _boxes_in_a_store(kernel)
-    default = _DEFAULT_STAGES if kernel.has_producer else max(DEFAULT_WITHOUT_PRODUCER, _stages_to_fill_memory(kernel))
+    default = _DEFAULT_STAGES if kernel.has_producer else _stages_to_fill_memory(kernel, setting)
     stages = min(setting.hints.stages or default, _MAX_STAGES)
     # A stage is worth more than a second box.
     choices = [_Depths(deep, 1, min(boxes, most)) for deep in range(stages, 0, -1) for most in (2, 1)]
@@ -68,15 +69,24 @@ def allocate(kernel: ScheduledProgram, setting: Setting) -> Allocation:
     return arranged(depths)
 
 
-def _stages_to_fill_memory(kernel: ScheduledProgram) -> int:
-    """For loops with no product, enough that a few blocks on each SM keep memory busy."""
+def only_streams(kernel: ScheduledProgram) -> bool:
+    """Whether it has no product, and no copy that takes registers, so that its rings may be deep."""
+    body = kernel.program.body
+    return not body.find(Product) and not any(copy.plan.by_registers for copy in body.find(ThreadCopy))
+
+
+def _stages_to_fill_memory(kernel: ScheduledProgram, setting: Setting) -> int:
+    """With no product, enough that the blocks on each SM keep memory busy, and not so many that they exclude others."""
     body = kernel.program.body
     stage_bytes = [ring.stage_bytes for ring in kernel.rings if ring.deep]
-    if not stage_bytes or body.find(Product) or any(copy.plan.by_registers for copy in body.find(ThreadCopy)):
-        return 0
+    if not stage_bytes or not only_streams(kernel):
+        return DEFAULT_WITHOUT_PRODUCER
     trips = [loop.trips for loop in body.find(For) if any(isinstance(op, Acquire) for op in loop.body.ops)]
     ahead = _BYTES_IN_FLIGHT * kernel.threads // max(stage_bytes)
-    return 1 + min(ahead, max((ahead if count is None else count for count in trips), default=0))
+    if setting.few_blocks:
+        ahead = (setting.target.shared_bytes // setting.few_blocks - _BESIDE_A_RING) // max(stage_bytes) - 1
+    useful = max((ahead if count is None else count for count in trips), default=0)
+    return max(1 + min(ahead, useful), DEFAULT_WITHOUT_PRODUCER)
 
 
 def pack(ranges: dict[Buffer, Live]) -> dict[Buffer, int]:

@@ -15,8 +15,8 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from tilewright.backends.cuda.memory.allocate import DEFAULT_WITHOUT_PRODUCER
-from tilewright.backends.cuda.setting import Hints
+from tilewright.backends.cuda.memory.allocate import DEFAULT_WITHOUT_PRODUCER, only_streams
+from tilewright.backends.cuda.setting import Setting
 from tilewright.dtypes import bool_, int32, unsigned
 from tilewright.ir.builder import Builder
 from tilewright.ir.core import Op, Region, Value, types_of, users
@@ -29,7 +29,6 @@ from tilewright.ir.ops.scheduled import (
     Advance,
     Commit,
     FinishCopies,
-    Product,
     Release,
     Stage,
     StageTile,
@@ -51,22 +50,22 @@ class _Batch(NamedTuple):
     first_use: Op
 
 
-def insert_multistage(kernel: ScheduledProgram, moved_sites: Collection[int], hints: Hints) -> None:
+def insert_multistage(kernel: ScheduledProgram, moved_sites: Collection[int], setting: Setting) -> None:
     """A check whose site has moved is reported as its tile is fetched, and any other where it stood."""
     if kernel.rings and not kernel.has_producer:
-        scheduler = _Multistage(kernel, moved_sites, hints)
+        scheduler = _Multistage(kernel, moved_sites, setting)
         scheduler.visit(kernel.program.body)
         prune(kernel.program.body, lambda op: has_effect(op) and op not in scheduler.replaced)
 
 
 class _Multistage:
-    def __init__(self, kernel: ScheduledProgram, moved_sites: Collection[int], hints: Hints) -> None:
+    def __init__(self, kernel: ScheduledProgram, moved_sites: Collection[int], setting: Setting) -> None:
         self.kernel, self.moved_sites = kernel, moved_sites
-        body, is_deep = kernel.program.body, max(kernel.allocation.stages.values()) > DEFAULT_WITHOUT_PRODUCER
-        by_registers = any(copy.plan.by_registers for copy in body.find(ThreadCopy))
-        # A deep ring has many fetches past the loop's end. One that was asked for starts with no branch, and so early.
-        self.skips_in_loop = is_deep and not body.find(Product) and not by_registers
-        self.skips_at_start = self.skips_in_loop and not hints.stages
+        stages = max(kernel.allocation.stages.values())
+        # A deep ring has many fetches past the loop's end. A long loop's starts with no branch, and so early.
+        self.skips_in_loop = stages > DEFAULT_WITHOUT_PRODUCER and only_streams(kernel)
+        is_long = setting.hints.stages or setting.few_blocks
+        self.skips_at_start = self.skips_in_loop and not is_long and stages > DEFAULT_WITHOUT_PRODUCER + 1
         self.builder, self.users = Builder(Region()), users(kernel.program.body)
         self.replaced: set[Op] = set()
 
@@ -165,7 +164,7 @@ class _Multistage:
     def _fetch(self, loop: For, batches: list[_Batch], index: Value, step: int, number: Value) -> Value | None:
         """Start the batch that is `step` batches on from the trip at `index`. Give its stage, if that needs finishing.
 
-        Past the loop's end it reads nothing and writes the fill. With a branch, ptxas could not mix it with products.
+        Past the loop's end a deep ring skips it. Otherwise it writes the fill, so that ptxas can mix it with products.
         """
         builder, (trips, position) = self.builder, divmod(step, len(batches))
         batch = batches[position]

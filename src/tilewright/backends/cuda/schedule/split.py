@@ -27,6 +27,7 @@ from tilewright.transforms.guards import exits_to_guards
 from tilewright.transforms.inductions import expand_inductions
 from tilewright.transforms.padding import pad_tiles
 from tilewright.transforms.splitting import Costs, split_loop
+from tilewright.transforms.vector_products import expand_vector_products
 
 # What one multiprocessor does in a cycle, and some times in cycles.
 _BYTES, _ELEMENTS, _WGMMA_PRODUCTS = 48, 128, 2048
@@ -46,7 +47,7 @@ class Candidate(NamedTuple):
 
 
 def find_candidate(program: Program) -> Candidate | Refusal:
-    program = expand_inductions(exits_to_guards(count_while_loops(program)))
+    program = expand_inductions(exits_to_guards(count_while_loops(expand_vector_products(program))))
     try:
         found = find_accumulation(program)
     except Unsplittable as reason:

@@ -1,6 +1,8 @@
-"""Decides whether a loop that has no product gains from a ring, which costs it a barrier in each trip."""
+"""Decides whether a loop with no product gains from a ring, which costs a barrier in each trip, or from a deep one."""
 
 from __future__ import annotations
+
+from collections.abc import Iterable
 
 from tilewright.backends.cuda.remarks import Refusal
 from tilewright.backends.cuda.schedule.transport import TileRead
@@ -8,6 +10,14 @@ from tilewright.ir.core import Op
 from tilewright.ir.ops.control import AnyLoop
 
 _MIN_TRIP_BYTES, _MAX_TRIP_BYTES = 512, 64 * 1024
+_LONG_READ_BYTES = 64 * 1024
+_FEW_BLOCKS = 2, 3, 4  # even one leaves room for a second, which may be a part of its loop or the next launch's
+
+
+def count_few_blocks(pieces: int, multiprocessors: int, tensor_bytes: Iterable[int]) -> int | None:
+    """A launch's `Setting.few_blocks`, if each piece has much to read."""
+    count = next((count for count in _FEW_BLOCKS if pieces <= count * multiprocessors), None)
+    return count if count and sum(tensor_bytes) >= pieces * _LONG_READ_BYTES else None
 
 
 def why_not_streamed(read: TileRead, loop: AnyLoop, stages: int | None) -> Refusal | None:

@@ -17,7 +17,7 @@ from tilewright.ir.threads import WARP, WARPGROUP
 SMALL_PIECE = 512  # elements; one warp takes such a piece, and a block takes several
 _ELEMENTS_IF_UNEVEN, _ELEMENTS_IN_A_CLUSTER = 48, 64  # at most, in each thread
 _SHORT_PIECES, _LANE_ELEMENTS, _MOST_LANES = (32, 64, 128), 8, 8
-_FEWEST_ELEMENTS = 24
+_FEWEST_ELEMENTS, _STREAMED_ELEMENTS = 24, 16
 _MOST_IN_TWO_WARPGROUPS = 256 * 192  # elements
 _RESULTS_OF_A_WARPGROUP = 96 * 1024  # bytes, which take three quarters of its registers
 
@@ -57,6 +57,8 @@ def choose_threads(
         each = _ELEMENTS_IN_A_CLUSTER if blocks > 1 else _ELEMENTS_IF_UNEVEN
         (threads,) = padded_shape((-(-real // (max(each // held_tiles(program, real), _FEWEST_ELEMENTS) * blocks)),))
         return max(threads, WARP)
+    if prefetch.rings:  # a ring hides latency, and each thread pays for a trip's barrier, addresses and reductions
+        return max(min(largest // _STREAMED_ELEMENTS, WARPGROUP), largest // 32, WARP)
     # Every thread pays in full for a row of weights that is broadcast, so with several of those few threads are best.
     broadcast_rows = sum(isinstance(tile.op, Load) and 1 < tile.size <= largest // 16 for tile in tiles)
     most = 128 if broadcast_rows > 2 else 256

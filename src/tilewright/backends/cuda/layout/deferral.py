@@ -1,0 +1,134 @@
+"""Has each thread keep its own share of a loop's running reduction, so that the threads meet once, after the loop.
+
+for k:                              for k:
+    total += tile(k).sum()    ->        own += the sum of this thread's elements of tile(k)
+                                    total += own.sum()
+
+A thread's share takes as many registers as its copy of the total did.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from tilewright.backends.cuda.layout.reductions import combined_bits, result_layout
+from tilewright.backends.cuda.remarks import Remarks
+from tilewright.ir.builder import Builder
+from tilewright.ir.core import Label, Op, Region, Value, users
+from tilewright.ir.layout import Layout, log2
+from tilewright.ir.ops.control import Exit, For
+from tilewright.ir.ops.parts import identity
+from tilewright.ir.ops.scheduled import Product
+from tilewright.ir.ops.tiles import Reduce, Reshape
+from tilewright.ir.ops.values import Apply
+from tilewright.ir.rewrite import prune
+from tilewright.transforms.accumulation import ASSOCIATIVE
+
+
+class _Running(NamedTuple):
+    """A carried value that each trip only combines with `term`, which is a reduction's result in some shape."""
+
+    slot: int
+    kind: str
+    term: Value
+
+
+def defer_reductions(body: Region, layouts: dict[Value, Layout], remarks: Remarks) -> None:
+    """Not beside products, whose rows each lie within a few lanes."""
+    if body.find(Product) or body.looped().isdisjoint(body.find(Reduce)):
+        return
+    for region in [body, *(region for op in body.walk() for region in op.regions)]:
+        for loop in [op for op in region.ops if isinstance(op, For) and _has_one_end(op)]:
+            for reduce in [op for op in loop.body.ops if isinstance(op, Reduce)]:
+                layout, found = layouts.get(reduce.tiles[0]), _running_totals(loop, reduce)
+                if layout and found and not set(layout.threads).isdisjoint(combined_bits(reduce)):
+                    remarks.note(reduce, "each thread reduces its own elements, and they meet only after the loop")
+                    at = region.ops.index(loop)
+                    region.ops[at : at + 1] = _Deferral(layouts, loop, reduce, found).run(layout)
+    prune(body)
+
+
+def _has_one_end(loop: For) -> bool:
+    return [jump for jump in loop.body.find(Exit) if jump.target is loop.label] == loop.body.ops[-1:]
+
+
+def _running_totals(loop: For, reduce: Reduce) -> list[_Running] | None:
+    """One for each result, since the threads would meet for any other."""
+    readers, end, count = users(loop.body), loop.body.ops[-1], len(reduce.tiles)
+
+    def only_user(value: Value) -> Op | None:
+        return readers[value][0] if len(readers.get(value, ())) == 1 else None
+
+    found = []
+    for at, (term, combined) in enumerate(zip(reduce.results, reduce.combine.ops[-1].operands, strict=True)):
+        kind = combined.op.kind
+        if kind not in ASSOCIATIVE or combined.op.operands != reduce.combine.params[at::count]:
+            return None
+        while isinstance(step := only_user(term), Reshape):
+            term = step.result
+        if not isinstance(step, Apply) or step.kind != kind or only_user(step.result) is not end:
+            return None
+        slot = end.operands.index(step.result)
+        if only_user(loop.carried[slot]) is not step:
+            return None
+        found.append(_Running(slot, kind, term))
+    return found if reduce.commutative else None
+
+
+class _Deferral:
+    """It gives the tiles an axis for each index bit, so that the bits in registers can be reduced on their own."""
+
+    def __init__(self, layouts: dict[Value, Layout], loop: For, reduce: Reduce, totals: list[_Running]) -> None:
+        self.layouts, self.loop, self.reduce, self.totals = layouts, loop, reduce, totals
+        self.rank, self.before = log2(reduce.tiles[0].size), Region()
+        self.builder = Builder(Region(), share=False)
+        self.builder.location = reduce.location
+
+    def run(self, layout: Layout) -> list[Op]:
+        """Change the loop, and give it with what goes before and after."""
+        builder, loop, bits = self.builder, self.loop, combined_bits(self.reduce)
+        with builder.inside(Region()) as trip:
+            tiles = [self._placed(Reshape(tile), tile, (2,) * self.rank, layout) for tile in self.reduce.tiles]
+            own = self._reduced(tiles, [bit for bit in bits if bit in layout.registers])
+            starts, results = [loop.initial[x.slot] for x in self.totals], [loop.results[x.slot] for x in self.totals]
+            shares = [self._carry(total, term) for total, term in zip(self.totals, own, strict=True)]
+        at = loop.body.ops.index(self.reduce)
+        loop.body.ops[at:at] = trip.ops
+        met = self._reduced(shares, [bit for bit in bits if bit not in layout.registers])
+        for total, start, result, whole in zip(self.totals, starts, results, met, strict=True):
+            term = self._placed(Reshape(whole), whole, total.term.shape, self.layouts[whole])
+            last = builder.insert(Apply(total.kind, [start, term]))
+            last.results, result.op = [result], last
+        return [*self.before.ops, loop, *builder.region.ops]
+
+    def _carry(self, total: _Running, term: Value) -> Value:
+        """Have the loop carry the threads' shares in place of the total. Give those that it ends with."""
+        loop, layout, end = self.loop, self.layouts[term], self.loop.body.ops[-1]
+        assert isinstance(end, Exit)
+        carried, result = Value(*term.type), Value(*term.type, loop)
+        self.layouts[carried] = self.layouts[result] = layout
+        end.values[total.slot] = self._placed(Apply(total.kind, [carried, term]), term, term.shape, layout)
+        loop.body.params[1 + total.slot], loop.results[total.slot] = carried, result
+        with self.builder.inside(self.before):
+            nothing = self.builder.const(identity(total.kind, term.dtype), term.dtype)
+            loop.initial[total.slot] = self.builder.broadcast(nothing, term.shape)
+        return result
+
+    def _reduced(self, tiles: list[Value], bits: Sequence[int]) -> list[Value]:
+        if not bits:
+            return tiles
+        builder, label, count = self.builder, Label(), len(tiles)
+        with builder.inside(Region([Value(tile.dtype) for tile in 2 * tiles])) as combine:
+            builder.exit(label, [builder.apply(x.kind, *combine.params[i::count]) for i, x in enumerate(self.totals)])
+        axes = tuple(sorted(self.rank - 1 - log2(bit) for bit in bits))
+        shape = tuple(1 if axis in axes else size for axis, size in enumerate(tiles[0].shape))
+        reduce = builder.insert(Reduce(tiles, combine, label, axes, True), [(tile.dtype, shape) for tile in tiles])
+        self.layouts |= dict.fromkeys(reduce.results, result_layout(reduce, self.layouts[tiles[0]]))
+        return reduce.results
+
+    def _placed(self, op: Op, like: Value, shape: tuple[int, ...], layout: Layout) -> Value:
+        result = self.builder.result(op, like.dtype, shape)
+        if shape:
+            self.layouts[result] = layout
+        return result
