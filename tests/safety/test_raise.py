@@ -71,3 +71,22 @@ def test_a_check_names_the_input_that_held_the_index(device):
         with pytest.raises(tw.BoundsError, match=words):
             look_up(tw.zeros(2).partition(2), tw.ones(4), tw.tensor([0, 4], tw.int32), shift)
             tw.synchronize()
+
+
+def test_a_raise_that_ends_a_loop_does_so_again_into_the_damaged_output(device):
+    @tw.kernel
+    def first_seven(y: tw.Out, x: tw.In):
+        j = 0
+        while True:
+            if j >= x.shape[0]:
+                raise tw.BoundsError("there is no 7")
+            if x[j] == 7:
+                break
+            j += 1
+        y.store(j)
+
+    y = tw.zeros(1, tw.int64)
+    for _ in range(2):
+        with pytest.raises(tw.BoundsError, match="there is no 7"):
+            first_seven(y.partition(1), tw.tensor([1, 2, 3]))
+            tw.synchronize()

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from tilewright.ir.core import Op, Value, users
-from tilewright.ir.ops.faults import Print
+from tilewright.ir.ops.faults import Fallible, Faulted, Print
 from tilewright.ir.ops.memory import Atomic, Gather, Load, MemoryAccess, Read, Store, Write
 from tilewright.ir.program import Program
 from tilewright.ir.rewrite import Rewriter, has_effect
@@ -29,7 +29,8 @@ def addresses_only(program: Program, outputs: Collection[str]) -> Program:
     def may_matter(op: Op) -> bool:
         return touches_output(op) or (has_effect(op) and not isinstance(op, Print))
 
-    reduced = _StoreZeros().run(program, touches_output)
+    may_spin = bool(program.body.find(Faulted))  # then a fault may be all that ends a loop
+    reduced = _StoreZeros().run(program, lambda op: touches_output(op) or (may_spin and isinstance(op, Fallible)))
     used = users(reduced.body)
     for access in reduced.body.find(MemoryAccess):
         if access.root.writable and any(result in used for result in access.results):
