@@ -182,3 +182,54 @@ def test_few_pieces_with_much_to_read_get_deeper_rings(nvrtc, rows, width, stage
     x, y = tw.empty((rows, width), tw.float16), tw.empty(rows)
     args = y.partition(8), x, x[0], (8, 512), 0, 0
     assert f"in {stages} stages" in running_top.using(split=1).explain(*args, target="sm_90a")
+
+
+@pytest.mark.parametrize("shape", [(3, 600), (1, 1024)])
+def test_running_trips_together_keeps_the_bits(device, shape):
+    @tw.kernel
+    def softmax_total(y: tw.Out, x: tw.In):
+        top, total = tw.full(y.shape, -np.inf, tw.float32), tw.zeros(y.shape)
+        for start in range(0, 4800, shape[1]):
+            chunk = x.load((y.offset[0], start), shape)
+            new = tw.maximum(top, chunk.max(axis=1))
+            top, total = new, total * tw.exp(top - new) + tw.exp(chunk - new[:, None]).sum(axis=1)
+        y.store(total)
+
+    x, results = np.random.default_rng(0).normal(size=(96, 5120)).astype(np.float32), []
+    for rows in 6, 96:  # only the larger tensor is taken to give each piece much to read
+        results.append(y := tw.zeros(6))
+        softmax_total.using(split=1)(y.partition(shape[0]), tw.tensor(x[:rows]))
+    np.testing.assert_array_equal(*(y.numpy() for y in results))
+
+
+def test_a_product_with_a_vector_of_zeros_is_positive_zero(device):
+    @tw.kernel
+    def each_product(y: tw.Out, w: tw.In, x: tw.In):
+        for k in range(w.shape[0] // 8):
+            y.tiles(8)[k] = w.tiles((8, 128))[k, 0] @ x.load(0, 128)
+
+    y = tw.ones(16)
+    each_product(y.partition((None,)), tw.full((16, 128), -1.0), tw.zeros(128))
+    assert not np.signbit(y.numpy()).any() and not y.numpy().any()
+
+
+@tw.kernel
+def checked_total(y: tw.Out, x: tw.In, WITH_TOP: tw.Const):
+    total = top = tw.zeros(1, tw.int32)
+    for start in range(0, x.shape[1], 512):
+        chunk = x.load((y.offset[0], start), (1, 512))
+        total += chunk.sum(axis=1)
+        if WITH_TOP:
+            top = tw.maximum(top, chunk.max(axis=1))
+    if total[0] < 0:
+        raise tw.BoundsError(f"the total is {total[0]}")
+    y.store(total + top)
+
+
+def test_a_check_after_the_loop_and_a_value_that_never_changes_cost_it_nothing(device):
+    x, y, kernel = tw.ones((2, 8192), tw.int32), tw.zeros(2, tw.int32), checked_total.using(split=2)
+    launch_saying(kernel, y.partition(1), x, False, says=["`x` by cp.async", "is split among 2"])
+    assert y.tolist() == [8192, 8192]
+    with pytest.raises(tw.BoundsError, match="the total is -8192"):
+        kernel(y.partition(1), -x, False)
+        tw.synchronize()

@@ -33,7 +33,10 @@ class Unusable:
         return CompileError(f"{what} {self.reason}", self.advice)
 
 
-UNASSIGNED = Unusable("may not be assigned here", "Give it a value before the branch or loop that assigns it.")
+UNASSIGNED = Unusable(
+    "may not be assigned here",
+    "Give it a value before the branch or loop that assigns it, even if the other paths raise.",
+)
 
 
 @dataclass(frozen=True, eq=False)

@@ -15,7 +15,7 @@ from tilewright.ir.elementwise import ELEMENTWISE
 from tilewright.ir.evaluate import EVALUATORS
 from tilewright.ir.ops.control import Exit, For, If, Loop, Scope
 from tilewright.ir.ops.threads import Join, Pick
-from tilewright.ir.ops.tiles import Broadcast, Reshape
+from tilewright.ir.ops.tiles import Broadcast, Reduce, Reshape
 from tilewright.ir.ops.values import Apply, Bitcast, Cast, Const, LaunchArgument, Pointwise
 from tilewright.ir.roots import Argument
 
@@ -185,6 +185,15 @@ class Builder:
         if value.shape:
             value = self.reshape(value, (1,) * (len(shape) - len(value.shape)) + value.shape)
         return value if value.shape == shape else self.shared(Broadcast(value), value.dtype, shape)
+
+    def reduce(self, kind: str, tile: Value, axes: Sequence[int]) -> Value:
+        """Combine along `axes`, which keep a length of 1, by a commutative element-wise operation."""
+        shape, label = tuple(1 if axis in axes else size for axis, size in enumerate(tile.shape)), Label()
+        if shape == tile.shape:
+            return tile
+        with self.inside(Region([Value(tile.dtype), Value(tile.dtype)])) as combine:
+            self.exit(label, [self.apply(kind, *combine.params)])
+        return self.result(Reduce([tile], combine, label, tuple(axes), commutative=True), tile.dtype, shape)
 
     def exit(self, target: Label, values: Sequence[Value] = ()) -> Exit:
         return self.insert(Exit(list(values), target))

@@ -180,7 +180,7 @@ def first_extreme(better: Callable[[Any, Any], Any], a: Sequence[Tile], b: Seque
 
 
 def _position(extreme: str, x: Any, axis: int | None, keepdims: bool) -> Tile:
-    """Two plain reductions take under half the instructions of one over pairs."""
+    """Find the extreme and then its first place, in under half the instructions of one reduction over pairs."""
     tile = _to_comparable(x)
     if axis is None:
         places = shapes.arange(tile.size).reshape(tile.shape)

@@ -270,4 +270,4 @@ def _input_holding(index: Tile) -> str:
         op = op.operands[0].op
     if not isinstance(op, memory.Load | memory.Gather) or op.root.array or op.root.table or op.root.is_listing:
         return ""
-    return op.root.name
+    return op.root.name if op.fill.constant == 0 else ""  # another fill may itself be the index

@@ -17,7 +17,7 @@ from tilewright.backends.cuda.schedule.split import (
     why_not_for_grid,
     why_not_for_loop,
 )
-from tilewright.backends.cuda.schedule.streaming import count_few_blocks
+from tilewright.backends.cuda.schedule.streaming import blocks_per_sm_if_few, streamed_inputs
 from tilewright.backends.cuda.setting import Setting
 from tilewright.backends.cuda.target import Target
 from tilewright.compiler.driver import Analysis, Variant
@@ -35,7 +35,7 @@ from tilewright.lazy import cached_property
 from tilewright.runtime.device import Device
 from tilewright.runtime.gpu import CudaDevice
 from tilewright.safety.bounds.verdict import Verdict
-from tilewright.transforms.vector_products import are_with_vectors
+from tilewright.transforms.vector_products import has_only_vector_products
 
 Where = Literal["proved", "launch", "device"]
 
@@ -79,8 +79,10 @@ class Form:
         self.run_makers: dict[Any, Any] = {}  # generated code, by how the arguments are passed and by device
         self.specialisations: dict[Any, Any] = {}
         self._constants = self._constants_now()
-        self._has_products = bool(self.analysis.program.body.find(Dot)) and not are_with_vectors(self.analysis.program)
-        self._has_loops = bool(self.analysis.program.body.find(AnyLoop))
+        program = self.analysis.program
+        self._has_products = bool(program.body.find(Dot)) and not has_only_vector_products(program)
+        self._has_loops = bool(program.body.find(AnyLoop))
+        self._streamed = streamed_inputs(program)
         self._variants: dict[tuple[Verdict, Setting], Variant] = {}
         self._launchers: dict[tuple[Variant, Device], Launcher] = {}
 
@@ -110,9 +112,11 @@ class Form:
         split, why_not = (None, found.reason) if isinstance(found, Refusal) else (found, None)
         may_multicast = self._has_products and destination.target.multicast and self.analysis.may_multicast(verdict)
         setting = call.setting(destination, may_multicast=may_multicast, is_split=split is not None)
-        if self._has_loops and not self._has_products and not call.options.threads:
-            sizes = (math.prod(each.shape) * each.dtype.size for each in call.geometries.values())
-            setting = replace(setting, few_blocks=count_few_blocks(call.pieces, multiprocessors_of(call.device), sizes))
+        if self._streamed and not self._has_products:
+            streamed = [call.geometries[name] for name in self._streamed]
+            sizes = (math.prod(each.shape) * each.dtype.size for each in streamed)
+            few = blocks_per_sm_if_few(call.pieces, multiprocessors_of(call.device), sizes)
+            setting = replace(setting, blocks_per_sm=few)
         key = verdict, setting
         if key not in self._variants:
             self._variants[key] = Variant(self.analysis, *key)

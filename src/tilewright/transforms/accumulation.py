@@ -61,7 +61,7 @@ def find_accumulation(program: Program) -> Accumulation:
 
 
 def carries_a_total(loop: For) -> bool:
-    """Whether it only accumulates into one or more of its values."""
+    """Whether any of the values that it carries is only accumulated into."""
     sums = _Sums(loop)
     for carried in loop.carried:
         with contextlib.suppress(Unsplittable):
@@ -102,6 +102,8 @@ class _Sums:
         steps = {value.op for value in chain if isinstance(value.op, Apply | Dot | Reshape)}
         steps &= {user for value in chain for user in self.users.get(value, [])}
         kinds = {kind for op in steps if (kind := _step_kind(op, chain))}
+        if not steps:  # no trip reads or changes it
+            kinds = {"add" if carried.dtype.is_float else "or"}
         if len(kinds) != 1 or not self._is_closed(chain, carried):
             raise Unsplittable("a value that it carries is not just a sum, a maximum or a minimum")
         return kinds.pop()

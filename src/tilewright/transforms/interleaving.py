@@ -25,15 +25,19 @@ _MOST_TRIPS, _MOST_ELEMENTS = 4, 8192  # together; the latter of the tiles that 
 _FEWEST_ELEMENTS = 512  # in a trip; fewer may not be fetched ahead, and would then be added up in another order
 
 
-def interleave_trips(program: Program) -> Program:
-    if all(_trips_at_once(loop) == 1 for loop in program.body.find(For)):
+def interleave_trips(program: Program, most_bytes: int) -> Program:
+    """Trips that run together load at most `most_bytes`."""
+    counts = {loop: count for loop in program.body.find(For) if (count := _trips_at_once(loop, most_bytes)) > 1}
+    # With padded tiles, more of them would get more threads, which would add up in another order.
+    is_padded = any(result.size.bit_count() > 1 for op in program.body.walk() for result in op.results)
+    if not counts or is_padded:
         return program
-    interleaved = _Interleaver().run(program)
+    interleaved = _Interleaver(counts).run(program)
     relabel(interleaved.body)
     return interleaved
 
 
-def _trips_at_once(loop: For) -> int:
+def _trips_at_once(loop: For, most_bytes: int) -> int:
     """A power of two. A plain total's reduction is better left until after the loop, which this would prevent."""
     *ops, end = loop.body.ops
     is_straight = isinstance(end, Exit) and end.target is loop.label and not loop.body.find(Control)
@@ -44,13 +48,18 @@ def _trips_at_once(loop: For) -> int:
     largest = max((result.size for op in ops for result in op.results), default=1)
     if not free or loaded < _FEWEST_ELEMENTS or carries_a_total(loop):
         return 1
-    count = min(_MOST_ELEMENTS // max(loaded, largest), _MOST_TRIPS)
+    nbytes = sum(load.result.nbytes for load in loop.body.find(Load))
+    count = min(_MOST_ELEMENTS // max(loaded, largest), most_bytes // nbytes, _MOST_TRIPS)
     return 1 << max(count.bit_length() - 1, 0)
 
 
 class _Interleaver(Rewriter):
+    def __init__(self, counts: dict[For, int]) -> None:
+        super().__init__()
+        self.counts = counts
+
     def rewrite(self, op: Op, operands: list[Value]) -> Sequence[Value]:
-        if not isinstance(op, For) or (count := _trips_at_once(op)) == 1:
+        if not isinstance(op, For) or not (count := self.counts.get(op)):
             return super().rewrite(op, operands)
         start, stop, *initial = operands
         last = self._start_of_last(start, stop, op.step, count)

@@ -8,8 +8,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from tilewright.dtypes import float32, float64
-from tilewright.ir.core import Label, Op, Region, Value
-from tilewright.ir.ops.tiles import Dot, Reduce, is_zeros
+from tilewright.ir.core import Op, Value, users
+from tilewright.ir.ops.tiles import Dot, Reshape, is_zeros
 from tilewright.ir.program import Program
 from tilewright.ir.rewrite import Rewriter
 
@@ -17,10 +17,10 @@ _MAX_ELEMENTS = 16384  # of the matrix, which threads then hold
 
 
 def expand_vector_products(program: Program) -> Program:
-    return _Expander().run(program) if are_with_vectors(program) else program
+    return _Expander(program).run(program) if has_only_vector_products(program) else program
 
 
-def are_with_vectors(program: Program) -> bool:
+def has_only_vector_products(program: Program) -> bool:
     """Whether a loop has such products, and the kernel no others, so that it can be scheduled as any that streams."""
     dots = program.body.find(Dot)
     return all(map(_suits, dots)) and not program.body.looped().isdisjoint(dots)
@@ -29,10 +29,15 @@ def are_with_vectors(program: Program) -> bool:
 def _suits(dot: Dot) -> bool:
     rows, columns = dot.result.shape[-2:]
     has_vector = columns == 1 or (rows == 1 and dot.left.dtype in (float32, float64))
-    return has_vector and is_zeros(dot.accumulator) and max(dot.left.size, dot.right.size) <= _MAX_ELEMENTS
+    is_plain = is_zeros(dot.accumulator) and not dot.subtracts
+    return has_vector and is_plain and max(dot.left.size, dot.right.size) <= _MAX_ELEMENTS
 
 
 class _Expander(Rewriter):
+    def __init__(self, program: Program) -> None:
+        super().__init__()
+        self.users = users(program.body)
+
     def rewrite(self, op: Op, operands: list[Value]) -> Sequence[Value]:
         if not isinstance(op, Dot):
             return super().rewrite(op, operands)
@@ -41,9 +46,9 @@ class _Expander(Rewriter):
         matrix, vector, axis = (left, right, rank - 1) if right.shape[-1] == 1 else (right, left, rank - 2)
         turned = builder.reshape(vector, (*vector.shape[:-2], vector.shape[-1], vector.shape[-2]))
         terms = builder.mul(matrix, builder.broadcast(turned, matrix.shape))
-        if matrix.shape[axis] == 1:
-            return [terms]
-        label = Label()
-        with builder.inside(Region([Value(dtype), Value(dtype)])) as combine:
-            builder.exit(label, [builder.add(*combine.params)])
-        return [builder.result(Reduce([terms], combine, label, (axis,), commutative=True), *op.result.type)]
+        total = builder.reduce("add", terms, (axis,))
+        return [total if self._is_only_added(op.result) else builder.add(operands[2], total)]  # or it could be -0.0
+
+    def _is_only_added(self, value: Value) -> bool:
+        readers = self.users.get(value, [])
+        return all(self._is_only_added(op.result) if isinstance(op, Reshape) else op.kind == "add" for op in readers)

@@ -15,7 +15,7 @@ from tilewright.backends.cuda.layout.convert import insert_conversions
 from tilewright.backends.cuda.layout.deferral import defer_reductions
 from tilewright.backends.cuda.layout.indices import lay_out_indices
 from tilewright.backends.cuda.memory.access import Accesses
-from tilewright.backends.cuda.memory.allocate import allocate
+from tilewright.backends.cuda.memory.allocate import DEFAULT_WITHOUT_PRODUCER, allocate, room_for_rings
 from tilewright.backends.cuda.memory.room import require_room, require_room_for_buffers
 from tilewright.backends.cuda.memory.tables import fold_table_arguments, with_tables
 from tilewright.backends.cuda.occupancy import enough_registers, min_blocks
@@ -71,6 +71,7 @@ def lower(program: Program, setting: Setting, observe: Observer = lambda name, i
     setting = with_tables(setting, program)
     program = approximate_tanh(program)
     program = expand_vector_products(program)
+    observe("vector_products", program)
     program = apply_split(program, setting)
     observe("split", program)
     program = count_while_loops(program)
@@ -84,8 +85,9 @@ def lower(program: Program, setting: Setting, observe: Observer = lambda name, i
     observe("inductions", program)
     program = hoist_divisions(program)
     observe("hoisting", program)
-    if setting.few_blocks:
-        program = interleave_trips(program)
+    if setting.blocks_per_sm:
+        program = interleave_trips(program, room_for_rings(setting) // DEFAULT_WITHOUT_PRODUCER)
+    observe("interleaving", program)
     unpadded, program = program, pad_tiles(program)
     program = merge_reductions(program)
     observe("padding", program)

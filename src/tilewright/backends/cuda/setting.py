@@ -74,7 +74,7 @@ class Setting:
     grid_factors: tuple[int, ...] = ()  # where blocks may multicast, how many of 1, 2 and 4 divide each axis
     architecture: str | None = None  # of the cubin, by default the target's; no pass may depend on it
     split: Literal["chosen", "forced"] | None = None  # whether a loop is split among blocks, and if a hint said so
-    few_blocks: int | None = None  # on each multiprocessor, if they are so few that their loops must hide latency
+    blocks_per_sm: int | None = None  # None unless they are so few that their loops must hide latency
 
     def memory_of(self, name: str) -> Memory:
         return dict(self.memory)[name]

@@ -26,7 +26,7 @@ class View(Op):
     axes: tuple[int | None, ...]
     steps: tuple[int, ...]
     is_piece: bool
-    sliced: tuple[int, ...] = ()  # the view's axes that may span less than the piece, or an input, does
+    sliced: tuple[int, ...] = ()  # the view's axes that a slice has narrowed
 
     def is_well_typed(self) -> bool:
         fits = len(self.starts) == self.root.ndim and len(self.extents) == len(self.axes) == len(self.steps)

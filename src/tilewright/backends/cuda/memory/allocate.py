@@ -75,6 +75,11 @@ def only_streams(kernel: ScheduledProgram) -> bool:
     return not body.find(Product) and not any(copy.plan.by_registers for copy in body.find(ThreadCopy))
 
 
+def room_for_rings(setting: Setting) -> int:
+    """The bytes that still let all of a launch's few blocks be resident."""
+    return setting.target.shared_bytes // (setting.blocks_per_sm or 1) - _BESIDE_A_RING
+
+
 def _stages_to_fill_memory(kernel: ScheduledProgram, setting: Setting) -> int:
     """With no product, enough that the blocks on each SM keep memory busy, and not so many that they exclude others."""
     body = kernel.program.body
@@ -83,8 +88,8 @@ def _stages_to_fill_memory(kernel: ScheduledProgram, setting: Setting) -> int:
         return DEFAULT_WITHOUT_PRODUCER
     trips = [loop.trips for loop in body.find(For) if any(isinstance(op, Acquire) for op in loop.body.ops)]
     ahead = _BYTES_IN_FLIGHT * kernel.threads // max(stage_bytes)
-    if setting.few_blocks:
-        ahead = (setting.target.shared_bytes // setting.few_blocks - _BESIDE_A_RING) // max(stage_bytes) - 1
+    if setting.blocks_per_sm:
+        ahead = room_for_rings(setting) // max(stage_bytes) - 1
     useful = max((ahead if count is None else count for count in trips), default=0)
     return max(1 + min(ahead, useful), DEFAULT_WITHOUT_PRODUCER)
 

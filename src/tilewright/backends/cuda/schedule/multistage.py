@@ -64,8 +64,8 @@ class _Multistage:
         stages = max(kernel.allocation.stages.values())
         # A deep ring has many fetches past the loop's end. A long loop's starts with no branch, and so early.
         self.skips_in_loop = stages > DEFAULT_WITHOUT_PRODUCER and only_streams(kernel)
-        is_long = setting.hints.stages or setting.few_blocks
-        self.skips_at_start = self.skips_in_loop and not is_long and stages > DEFAULT_WITHOUT_PRODUCER + 1
+        expects_many_trips = setting.hints.stages or setting.blocks_per_sm
+        self.skips_at_start = self.skips_in_loop and not expects_many_trips and stages > DEFAULT_WITHOUT_PRODUCER + 1
         self.builder, self.users = Builder(Region()), users(kernel.program.body)
         self.replaced: set[Op] = set()
 

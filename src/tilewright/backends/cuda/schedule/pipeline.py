@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from tilewright.backends.cuda.schedule.choices import Choices, is_chained
 from tilewright.backends.cuda.schedule.rings import Batch
 from tilewright.backends.cuda.schedule.tile_scheduler import Multicast
-from tilewright.backends.cuda.schedule.transport import TileRead, copy_layout, sliced_axes
+from tilewright.backends.cuda.schedule.transport import TileRead, copy_layout, partial_axes
 from tilewright.dtypes import int32, tfloat32
 from tilewright.ir.core import Op, Region, Shape, Value, users
 from tilewright.ir.ops.control import If
@@ -137,7 +137,7 @@ class _Pipeliner(Rewriter):
         """Whether the tile lies inside the view wherever that is a slice, so that nothing needs clipping to it."""
         builder, window = self.builder, load.window
         inside = builder.true()
-        for axis in sliced_axes(window):
+        for axis in partial_axes(window):
             offset, extent = self.mapped[load.offsets[axis]], self.mapped[window.extents[axis]]
             last_start = builder.sub(extent, (load.sizes or load.shape)[axis])
             inside = builder.and_(inside, builder.and_(builder.le(0, offset), builder.le(offset, last_start)))

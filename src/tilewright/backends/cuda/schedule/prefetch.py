@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
@@ -214,8 +215,11 @@ class _Chooser:
         self.chosen = Prefetch()
         self.batches: list[Batch] = []
         self.feeds: dict[Op, list[Dot]] = {}  # the products that each read is, or goes into, a factor of
-        _, self.steering = needed(program.body, self._may_run_ahead)
         looped = program.body.looped()
+        # Only a producer runs ahead of what follows the loops.
+        last = itertools.takewhile(lambda op: op not in looped, reversed(list(program.body.walk())))
+        late_checks = set() if with_producer else {op for op in last if isinstance(op, Fallible)}
+        _, self.steering = needed(program.body, lambda op: op not in late_checks and self._may_run_ahead(op))
         for dot in program.body.find(Dot):
             if dot not in looped and choose_unpacking(dot):  # its weights go straight to registers, so it needs no ring
                 continue

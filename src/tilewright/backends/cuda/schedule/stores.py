@@ -10,7 +10,7 @@ from tilewright.backends.cuda.memory.alignment import Alignment
 from tilewright.backends.cuda.memory.shared import BANK_ROW_BYTES
 from tilewright.backends.cuda.memory.tma import ADDED_AS
 from tilewright.backends.cuda.remarks import Cost, Refusal, Remarks
-from tilewright.backends.cuda.schedule.transport import sliced_axes
+from tilewright.backends.cuda.schedule.transport import partial_axes
 from tilewright.backends.cuda.setting import Setting
 from tilewright.backends.cuda.target import VECTOR_BYTES
 from tilewright.backends.cuda.thread_builder import in_range
@@ -92,7 +92,7 @@ def _why_not_store(store: Store, body: Region, alignment: Alignment) -> Refusal 
 
 
 def _is_clipped_alike(store: Store, axis: int, alignment: Alignment) -> bool:
-    """Whether, along this axis, TMA writes what the view holds of a tile that starts in it, and no other meets it."""
+    """Whether, along this axis, TMA's clipping to the tensor leaves out the same elements as the view's would."""
     window, offset, size = store.window, store.offsets[axis], (store.sizes or store.shape)[axis]
 
     def is_multiple(value: Value) -> bool:
@@ -155,7 +155,7 @@ def _why_not_add(store: Store, body: Region) -> Refusal | None:
         return Refusal(f"TMA cannot add {root.dtype}")
     if root.scope != "device":
         return Refusal("TMA's additions are atomic only within the device")
-    if sliced_axes(window) or any(step != 1 for step in window.steps) or not store.forward:
+    if partial_axes(window) or any(step != 1 for step in window.steps) or not store.forward:
         return Refusal("TMA clips to a whole tensor, not to a slice, and cannot follow a step or an added axis")
     if store.mask.shape:
         return Refusal("its mask is a tile")

@@ -8,14 +8,22 @@ from tilewright.backends.cuda.remarks import Refusal
 from tilewright.backends.cuda.schedule.transport import TileRead
 from tilewright.ir.core import Op
 from tilewright.ir.ops.control import AnyLoop
+from tilewright.ir.ops.memory import Load
+from tilewright.ir.program import Program
 
 _MIN_TRIP_BYTES, _MAX_TRIP_BYTES = 512, 64 * 1024
 _LONG_READ_BYTES = 64 * 1024
 _FEW_BLOCKS = 2, 3, 4  # even one leaves room for a second, which may be a part of its loop or the next launch's
 
 
-def count_few_blocks(pieces: int, multiprocessors: int, tensor_bytes: Iterable[int]) -> int | None:
-    """A launch's `Setting.few_blocks`, if each piece has much to read."""
+def streamed_inputs(program: Program) -> list[str]:
+    """The inputs from which loops load tiles."""
+    names = {op.root.name for op in program.body.looped() if isinstance(op, Load)}
+    return [name for name, root in program.roots.items() if name in names and not root.writable]
+
+
+def blocks_per_sm_if_few(pieces: int, multiprocessors: int, tensor_bytes: Iterable[int]) -> int | None:
+    """A launch's `Setting.blocks_per_sm`, if each piece has much to read."""
     count = next((count for count in _FEW_BLOCKS if pieces <= count * multiprocessors), None)
     return count if count and sum(tensor_bytes) >= pieces * _LONG_READ_BYTES else None
 

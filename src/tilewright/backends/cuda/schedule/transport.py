@@ -63,7 +63,7 @@ def choose_transport(read: TileRead, accesses: Accesses, setting: Setting, has_p
         return Refusal("it is a `load` with no axes, unlike a subscript")
 
     no_tma = _why_not_tma(read, access, setting, has_producer)
-    if no_tma is None and not sliced_axes(read.window):
+    if no_tma is None and not partial_axes(read.window):
         return Transport(access, True, None)
     by_threads = no_tma or Refusal("TMA clips to a whole tensor, not to a slice")
     no_vectors = _why_not_in_vectors(read, access, setting)
@@ -86,7 +86,7 @@ def choose_transport(read: TileRead, accesses: Accesses, setting: Setting, has_p
 
 def small_tile_by_tma(read: TileRead, instead_of: Transport, accesses: Accesses, setting: Setting) -> Transport | None:
     """For a few short rows, as of scales. Each box is an instruction, so that pays only if no thread then copies."""
-    if not isinstance(read, Load) or read.sizes or sliced_axes(read.window):
+    if not isinstance(read, Load) or read.sizes or partial_axes(read.window):
         return None
     access = accesses.of(read)  # a transport's own may stand for aligned vectors round misaligned rows
     if access.inner != instead_of.inner or fills_swizzle(access):
@@ -176,7 +176,7 @@ def has_long_rows(access: Access) -> bool:
     return access.root.dtype.size << len(access.inner_bits) >= _MIN_ROW_BYTES
 
 
-def sliced_axes(window: View) -> list[int]:
+def partial_axes(window: View) -> list[int]:
     """The view's axes that may not span the tensor's."""
 
     def is_whole(axis: int | None, extent: object) -> bool:
