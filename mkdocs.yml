@@ -17,6 +17,7 @@ nav:
   - Thread kernels: threads.md
   - Tiles of any size: sizes.md
   - Fast products: products.md
+  - Making a slow kernel fast: tuning.md
   - Tensors: tensors.md
   - Indexing, sorting and contraction: arrays.md
   - NumPy and the array API: array-api.md
