@@ -1,7 +1,9 @@
-"""The element-wise operations: one row each, with its types, its meaning and its CUDA spelling.
+"""The element-wise operations: one row each, with its types, its meaning, its CUDA spelling and its derivative.
 
 Operands have one type, and floats are float32 or float64: the language widens the narrow ones first.
 In a spelling, `T` is the operands' C type and `U` an unsigned type at least as wide, in which integers wrap.
+A derivative takes `f`, which has these operations as methods, then the result `y`, then the operands. It gives the
+partial derivative by each operand, and at ties and kinks the one that PyTorch takes.
 """
 
 from __future__ import annotations
@@ -17,6 +19,9 @@ import numpy as np
 from tilewright.dtypes import DType, bfloat16, bool_, float16, float32, float64, uint32, widened
 from tilewright.ir import special
 
+Derivative = Callable[..., Any]
+_LN2, _LN10, _ERF_SCALE = math.log(2), math.log(10), 2 / math.sqrt(math.pi)
+
 
 @dataclass(frozen=True)
 class Elementwise:
@@ -26,6 +31,7 @@ class Elementwise:
     arity: int
     numpy: Callable[..., Any]
     cuda: dict[Any, str]
+    derivative: Derivative | None = None  # None if it is constant between its steps, or not for floats
     predicate: bool = False
 
     def spelling(self, dtype: DType) -> str | None:
@@ -39,15 +45,35 @@ class Elementwise:
         return bool_ if self.predicate else dtype
 
 
-def _libm(name: str, numpy: Callable[..., Any], arity: int = 1, single: str = "") -> Elementwise:
+def _libm(
+    name: str, numpy: Callable[..., Any], derivative: Derivative | None = None, arity: int = 1, single: str = ""
+) -> Elementwise:
     """A function of CUDA's math library. `single` names its float32 form, where that is not `name` plus "f"."""
     operands = "(" + ", ".join(f"{{{i}}}" for i in range(arity)) + ")"
-    return Elementwise(name, arity, numpy, {float32: (single or name + "f") + operands, float64: name + operands})
+    cuda = {float32: (single or name + "f") + operands, float64: name + operands}
+    return Elementwise(name, arity, numpy, cuda, derivative)
 
 
-def _wrapping(name: str, symbol: str, numpy: Callable[..., Any]) -> Elementwise:
+def _wrapping(name: str, symbol: str, numpy: Callable[..., Any], derivative: Derivative) -> Elementwise:
     integer = "({T})(({U}){0} " + symbol + " ({U}){1})"
-    return Elementwise(name, 2, numpy, {"float": f"{{0}} {symbol} {{1}}", "integer": integer})
+    return Elementwise(name, 2, numpy, {"float": f"{{0}} {symbol} {{1}}", "integer": integer}, derivative)
+
+
+def _extreme(name: str, is_greater: bool, at_tie: float) -> Elementwise:
+    """Where the operands are equal, the first gets the share `at_tie` of the gradient."""
+
+    def derivative(f: Any, y: Any, a: Any, b: Any) -> tuple[Any, Any]:
+        share = f.where(a == b, at_tie, f.where(a < b if is_greater else a > b, 0, f.ones_like(a)))
+        return share, 1 - share
+
+    numpy, helper, symbol = (np.maximum, "greatest", ">") if is_greater else (np.minimum, "least", "<")
+    cuda = {"float": f"{helper}({{0}}, {{1}})", "any": f"{{0}} {symbol} {{1}} ? {{0}} : {{1}}"}
+    return Elementwise(name, 2, numpy, cuda, derivative)
+
+
+def _power_derivative(f: Any, y: Any, base: Any, exponent: Any) -> tuple[Any, Any]:
+    by_base = f.where(exponent == 0, 0, exponent * f.pow(base, exponent - 1))
+    return by_base, f.where((base == 0) & (exponent >= 0), 0, y * f.log(base))
 
 
 def _bitwise(name: str, symbol: str, numpy: Callable[..., Any]) -> Elementwise:
@@ -144,30 +170,33 @@ def _on_pairs(dtype: DType, one: int) -> list[Elementwise]:
 
 
 _ROWS = [
-    _wrapping("add", "+", np.add),
-    _wrapping("sub", "-", np.subtract),
-    _wrapping("mul", "*", np.multiply),
-    Elementwise("mul_unfused", 2, np.multiply, {"float": "{0} * {1}"}),  # rounded before any sum
-    Elementwise("div", 2, np.divide, {"float": "{0} / {1}"}),
+    _wrapping("add", "+", np.add, lambda f, y, a, b: (1, 1)),
+    _wrapping("sub", "-", np.subtract, lambda f, y, a, b: (1, -1)),
+    _wrapping("mul", "*", np.multiply, lambda f, y, a, b: (b, a)),
+    # This one is rounded before any sum.
+    Elementwise("mul_unfused", 2, np.multiply, {"float": "{0} * {1}"}, lambda f, y, a, b: (b, a)),
+    Elementwise("div", 2, np.divide, {"float": "{0} / {1}"}, lambda f, y, a, b: (1 / b, a * (1 / b) * -(1 / b))),
     Elementwise("floordiv", 2, np.floor_divide, {
         "uint": "{1} ? {0} / {1} : 0", "int": "floor_divide<{T}, {U}>({0}, {1})", "float": "floor_quotient({0}, {1})",
     }),
     Elementwise("mod", 2, np.remainder, {
         "uint": "{1} ? {0} % {1} : 0", "int": "floor_modulo<{T}>({0}, {1})", "float": "floor_remainder({0}, {1})",
-    }),
+    }, lambda f, y, a, b: (1, -(a // b))),
     Elementwise("cdiv", 2, lambda a, b: np.floor_divide(a, b) + (np.remainder(a, b) != 0), {
         "integer": "ceil_divide<{T}, {U}>({0}, {1})",
     }),
     Elementwise("pow", 2, _power, {
         float32: "powf({0}, {1})", float64: "pow({0}, {1})", "integer": "integer_power<{T}, {U}>({0}, {1})",
-    }),
-    Elementwise("neg", 1, np.negative, {"float": "-{0}", "integer": "({T})(0 - ({U}){0})"}),
+    }, _power_derivative),
+    Elementwise("neg", 1, np.negative, {"float": "-{0}", "integer": "({T})(0 - ({U}){0})"}, lambda f, y, x: -1),
     Elementwise("abs", 1, np.abs, {
         float32: "fabsf({0})", float64: "fabs({0})", "int": "{0} < 0 ? ({T})(0 - ({U}){0}) : {0}",
         "uint": "{0}", "bool": "{0}",
-    }),
-    Elementwise("minimum", 2, np.minimum, {"float": "least({0}, {1})", "any": "{0} < {1} ? {0} : {1}"}),
-    Elementwise("maximum", 2, np.maximum, {"float": "greatest({0}, {1})", "any": "{0} > {1} ? {0} : {1}"}),
+    }, lambda f, y, x: f.sign(x)),
+    _extreme("minimum", is_greater=False, at_tie=0.5),
+    _extreme("maximum", is_greater=True, at_tie=0.5),
+    _extreme("at_most", is_greater=False, at_tie=1),
+    _extreme("at_least", is_greater=True, at_tie=1),
     Elementwise("where", 3, np.where, {"any": "{0} ? {1} : {2}"}),
     _bitwise("and", "&", np.bitwise_and),
     _bitwise("or", "|", np.bitwise_or),
@@ -189,52 +218,58 @@ _ROWS = [
     _comparison("le", "<=", np.less_equal),
     _comparison("eq", "==", np.equal),
     _comparison("ne", "!=", np.not_equal),
-    _libm("exp", np.exp),
-    _libm("exp2", np.exp2, single="fast_exp2"),
-    _libm("expm1", np.expm1),
-    _libm("log", np.log),
-    _libm("log2", np.log2),
-    _libm("log10", np.log10),
-    _libm("log1p", np.log1p),
-    _libm("sqrt", np.sqrt),
-    _libm("rsqrt", _in_double(lambda x: 1 / np.sqrt(x))),
-    _libm("cbrt", np.cbrt),
-    _libm("sin", np.sin),
-    _libm("cos", np.cos),
-    _libm("tan", np.tan),
-    _libm("asin", np.arcsin),
-    _libm("acos", np.arccos),
-    _libm("atan", np.arctan),
-    _libm("sinh", np.sinh),
-    _libm("cosh", np.cosh),
-    _libm("tanh", np.tanh),
-    _libm("asinh", np.arcsinh),
-    _libm("acosh", np.arccosh),
-    _libm("atanh", np.arctanh),
-    _libm("erf", _in_double(np.frompyfunc(math.erf, 1, 1))),
-    _libm("erfc", _in_double(np.frompyfunc(math.erfc, 1, 1))),
+    _libm("exp", np.exp, lambda f, y, x: y),
+    _libm("exp2", np.exp2, lambda f, y, x: y * _LN2, single="fast_exp2"),
+    _libm("expm1", np.expm1, lambda f, y, x: f.exp(x)),
+    _libm("log", np.log, lambda f, y, x: 1 / x),
+    _libm("log2", np.log2, lambda f, y, x: 1 / (x * _LN2)),
+    _libm("log10", np.log10, lambda f, y, x: 1 / (x * _LN10)),
+    _libm("log1p", np.log1p, lambda f, y, x: 1 / (1 + x)),
+    _libm("sqrt", np.sqrt, lambda f, y, x: 0.5 / y),
+    _libm("rsqrt", _in_double(lambda x: 1 / np.sqrt(x)), lambda f, y, x: -0.5 * y * y * y),
+    _libm("cbrt", np.cbrt, lambda f, y, x: 1 / (3 * y * y)),
+    _libm("sin", np.sin, lambda f, y, x: f.cos(x)),
+    _libm("cos", np.cos, lambda f, y, x: -f.sin(x)),
+    _libm("tan", np.tan, lambda f, y, x: 1 + y * y),
+    _libm("asin", np.arcsin, lambda f, y, x: f.rsqrt(1 - x * x)),
+    _libm("acos", np.arccos, lambda f, y, x: -f.rsqrt(1 - x * x)),
+    _libm("atan", np.arctan, lambda f, y, x: 1 / (1 + x * x)),
+    _libm("sinh", np.sinh, lambda f, y, x: f.cosh(x)),
+    _libm("cosh", np.cosh, lambda f, y, x: f.sinh(x)),
+    _libm("tanh", np.tanh, lambda f, y, x: 1 - y * y),
+    _libm("asinh", np.arcsinh, lambda f, y, x: f.rsqrt(x * x + 1)),
+    _libm("acosh", np.arccosh, lambda f, y, x: f.rsqrt(x * x - 1)),
+    _libm("atanh", np.arctanh, lambda f, y, x: 1 / (1 - x * x)),
+    _libm("erf", _in_double(np.frompyfunc(math.erf, 1, 1)), lambda f, y, x: _ERF_SCALE * f.exp(-x * x)),
+    _libm("erfc", _in_double(np.frompyfunc(math.erfc, 1, 1)), lambda f, y, x: -_ERF_SCALE * f.exp(-x * x)),
     Elementwise("gamma", 1, _in_double(np.frompyfunc(special.gamma, 1, 1)), {
         float32: "tgammaf({0})", float64: "tgamma({0})",
-    }),
-    _libm("lgamma", _in_double(np.frompyfunc(special.lgamma, 1, 1))),
+    }, lambda f, y, x: y * f.digamma(x)),
+    _libm("lgamma", _in_double(np.frompyfunc(special.lgamma, 1, 1)), lambda f, y, x: f.digamma(x)),
     _libm("floor", np.floor),
     _libm("ceil", np.ceil),
     _libm("trunc", np.trunc),
     _libm("rint", np.rint),
-    _libm("atan2", np.arctan2, 2),
-    _libm("hypot", np.hypot, 2),
-    _libm("copysign", np.copysign, 2),
-    _libm("fmod", np.fmod, 2),
-    _libm("remainder", _in_double(np.frompyfunc(special.remainder, 2, 1)), 2),
-    _libm("nextafter", np.nextafter, 2),
+    _libm("atan2", np.arctan2, lambda f, y, a, b: (b / (a * a + b * b), -a / (a * a + b * b)), 2),
+    _libm("hypot", np.hypot, lambda f, y, a, b: (a / y, b / y), 2),
+    _libm("copysign", np.copysign, lambda f, y, a, b: (f.sign(a) * f.sign(y), 0), 2),
+    _libm("fmod", np.fmod, lambda f, y, a, b: (1, f.rint((y - a) / b)), 2),
+    _libm(
+        "remainder", _in_double(np.frompyfunc(special.remainder, 2, 1)), lambda f, y, a, b: (1, f.rint((y - a) / b)), 2
+    ),
+    _libm("nextafter", np.nextafter, lambda f, y, a, b: (1, 0), 2),
     # Exponents are small whole numbers, held as floats.
-    Elementwise("ldexp", 2, lambda x, n: np.ldexp(x, n.astype(np.int32)), {"float": "scaled({0}, (int){1})"}),
+    Elementwise("ldexp", 2, lambda x, n: np.ldexp(x, n.astype(np.int32)), {
+        "float": "scaled({0}, (int){1})",
+    }, lambda f, y, x, n: (f.ldexp(1, n), 0)),
     Elementwise("exponent", 1, lambda x: np.where(np.isfinite(x), np.frexp(x)[1], 0).astype(x.dtype), {
         "float": "({T})split({0}).exponent",
     }),
-    Elementwise("mantissa", 1, lambda x: np.frexp(x)[0], {"float": "split({0}).mantissa"}),
-    Elementwise("fraction", 1, lambda x: np.modf(x)[0], {"float": "fraction({0})"}),
-    _libm("fma", _fused_multiply_add, 3),
+    Elementwise("mantissa", 1, lambda x: np.frexp(x)[0], {
+        "float": "split({0}).mantissa",
+    }, lambda f, y, x: f.ldexp(1, -f.exponent(x))),
+    Elementwise("fraction", 1, lambda x: np.modf(x)[0], {"float": "fraction({0})"}, lambda f, y, x: 1),
+    _libm("fma", _fused_multiply_add, lambda f, y, a, b, c: (b, a, 1), 3),
     # Only the compiler makes these.
     Elementwise("tanh_roughly", 1, np.tanh, {float32: "tanh_roughly({0})"}),
     Elementwise("and_xor", 3, lambda a, b, c: a & b ^ c, {uint32: "and_xor({0}, {1}, {2})"}),
@@ -244,3 +279,5 @@ _ROWS = [
 ]  # fmt: skip
 
 ELEMENTWISE = {row.name: row for row in _ROWS}
+# `tw.clip`'s rows differ from these only in their derivatives, so no pass after the proofs sees them.
+CLIPS = {"at_most": "minimum", "at_least": "maximum"}

@@ -9,7 +9,7 @@ from typing import Any
 
 from tilewright import dtypes
 from tilewright.hints import TileOrTensor
-from tilewright.ir.elementwise import ELEMENTWISE
+from tilewright.ir.elementwise import CLIPS, ELEMENTWISE
 from tilewright.language import arithmetic, complex_math, conversions, operands
 from tilewright.language.dispatch import arity_error, elementwise_on_tensors
 from tilewright.language.tile import Tile
@@ -109,15 +109,30 @@ def clip(x: Any, low: Any = None, high: Any = None) -> TileOrTensor:
     if low is None and high is None:
         return +x
     if low is None:
-        return minimum(x, high)
+        return _at_most(x, high)
     if high is None:
-        return maximum(x, low)
+        return _at_least(x, low)
     return _between(x, low, high)
+
+
+def _bounded(row: str, x: Any, bound: Any) -> Any:
+    is_float = isinstance(x, Tile) and operands.common_type(x, bound).is_float
+    return elementwise(row if is_float else CLIPS[row], x, bound)
+
+
+@elementwise_on_tensors
+def _at_most(x: Any, high: Any) -> Any:
+    return _bounded("at_most", x, high)
+
+
+@elementwise_on_tensors
+def _at_least(x: Any, low: Any) -> Any:
+    return _bounded("at_least", x, low)
 
 
 @elementwise_on_tensors
 def _between(x: Any, low: Any, high: Any) -> Any:
-    return minimum(maximum(x, low), high)
+    return _at_most(_at_least(x, low), high)
 
 
 @elementwise_on_tensors

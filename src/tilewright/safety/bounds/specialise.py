@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from tilewright.dtypes import bool_, int32, int64
 from tilewright.ir.core import Op, Region, Value, types_of
+from tilewright.ir.elementwise import CLIPS
 from tilewright.ir.ops.control import For
 from tilewright.ir.ops.faults import Check, Fallible, Faulted
 from tilewright.ir.ops.memory import Atomic, Gather, Load, Read, Store, View, Write
@@ -61,6 +62,8 @@ class _Specialiser(Rewriter):
         builder = self.builder
         if isinstance(op, Fallible) and op.site not in self.kept:
             return [builder.broadcast(builder.true(), result.shape) for result in op.results]
+        if op.kind in CLIPS:
+            return [builder.apply(CLIPS[op.kind], *operands)]
         if isinstance(op, Stepped):
             return [self.mapped[op.value]]
         if isinstance(op, Faulted) and not self.kept:
