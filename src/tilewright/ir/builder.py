@@ -216,14 +216,19 @@ class Builder:
         return list(self.insert(If(condition, regions[0], regions[1], label), types_of(values)).results)
 
     def count(
-        self, start: Value, stop: Value, initial: Sequence[Value], body: Callable[..., Sequence[Value] | None]
+        self,
+        start: Value,
+        stop: Value,
+        initial: Sequence[Value],
+        body: Callable[..., Sequence[Value] | None],
+        step: int = 1,
     ) -> list[Value]:
         """A `for` whose body is built by `body(index, *carried)`, which returns the next carried values."""
         label = Label()
         region = Region([Value(v.dtype, v.shape) for v in (start, *initial)])
         with self.inside(region):
             self.exit(label, body(*region.params) or ())
-        return list(self.insert(For(start, stop, list(initial), region, label, step=1), types_of(initial)).results)
+        return list(self.insert(For(start, stop, list(initial), region, label, step), types_of(initial)).results)
 
     def repeat(self, initial: Sequence[Value], body: Callable[..., tuple[Value, Sequence[Value]]]) -> list[Value]:
         """A loop whose `body(*carried)` gives whether to go round again, and the next values, which are its results."""

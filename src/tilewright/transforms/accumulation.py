@@ -69,6 +69,15 @@ def carries_a_total(loop: For) -> bool:
     return False
 
 
+def only_adds_to(loop: For, carried: Sequence[Value]) -> bool:
+    """Whether each of these ends as its initial value plus terms that do not depend on it."""
+    sums = _Sums(loop)
+    try:
+        return all(sums.kind_of(value) == "add" for value in carried)
+    except Unsplittable:
+        return False
+
+
 def _last_loop(region: Region) -> tuple[Region, For]:
     """Of the loops that load. It may lie in a last branch or scope, since the parts all take the same way there."""
     ops = [op for op in region.ops if not isinstance(op, Exit)]

@@ -7,7 +7,8 @@ from collections.abc import Sequence
 from tilewright.dtypes import int64
 from tilewright.ir.core import Effect, Level, Op, Shape, Value, operation
 from tilewright.ir.ops.rules import are_flags, are_integers, are_scalars, fit, is_mask
-from tilewright.ir.roots import Root
+from tilewright.ir.ops.values import LaunchArgument
+from tilewright.ir.roots import Argument, Root
 
 
 @operation("view", Level.TILED)
@@ -32,6 +33,17 @@ class View(Op):
         fits = len(self.starts) == self.root.ndim and len(self.extents) == len(self.axes) == len(self.steps)
         fits = fits and all(axis is None or 0 <= axis < self.root.ndim for axis in self.axes)
         return fits and are_flags(self.enabled) and are_scalars(int64, *self.starts, *self.extents)
+
+
+def partial_axes(window: View) -> list[int]:
+    """The view's axes that may not span the tensor's."""
+
+    def is_whole(axis: int | None, extent: object) -> bool:
+        if axis is None or window.starts[axis].constant != 0:
+            return False
+        return isinstance(extent, LaunchArgument) and extent.which == Argument("shape", window.root.name, axis)
+
+    return [i for i, axis in enumerate(window.axes) if not is_whole(axis, window.extents[i].op)]
 
 
 class MemoryAccess(Op):

@@ -13,11 +13,11 @@ from collections.abc import Sequence
 from tilewright.backends.cuda.schedule.choices import Choices, is_chained
 from tilewright.backends.cuda.schedule.rings import Batch
 from tilewright.backends.cuda.schedule.tile_scheduler import Multicast
-from tilewright.backends.cuda.schedule.transport import TileRead, copy_layout, partial_axes
+from tilewright.backends.cuda.schedule.transport import TileRead, copy_layout
 from tilewright.dtypes import int32, tfloat32
 from tilewright.ir.core import Op, Region, Shape, Value, users
 from tilewright.ir.ops.control import If
-from tilewright.ir.ops.memory import Load
+from tilewright.ir.ops.memory import Load, partial_axes
 from tilewright.ir.ops.scheduled import (
     Acquire,
     Advance,

@@ -10,7 +10,6 @@ from tilewright.backends.cuda.memory.alignment import Alignment
 from tilewright.backends.cuda.memory.shared import BANK_ROW_BYTES
 from tilewright.backends.cuda.memory.tma import ADDED_AS
 from tilewright.backends.cuda.remarks import Cost, Refusal, Remarks
-from tilewright.backends.cuda.schedule.transport import partial_axes
 from tilewright.backends.cuda.setting import Setting
 from tilewright.backends.cuda.target import VECTOR_BYTES
 from tilewright.backends.cuda.thread_builder import in_range
@@ -18,7 +17,7 @@ from tilewright.ir.builder import Builder
 from tilewright.ir.core import Op, Region, Shape, Value
 from tilewright.ir.layout import Layout, axis_bits, log2, without
 from tilewright.ir.ops.control import AnyLoop, For
-from tilewright.ir.ops.memory import Atomic, MemoryAccess, Store
+from tilewright.ir.ops.memory import Atomic, MemoryAccess, Store, partial_axes
 from tilewright.ir.ops.scheduled import AsyncStore, Role, WaitStores
 from tilewright.ir.ops.tiles import BlockIndex
 from tilewright.ir.ops.values import Apply, Asm, Cast, Const, LaunchArgument

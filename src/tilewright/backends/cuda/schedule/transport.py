@@ -15,9 +15,8 @@ from tilewright.backends.cuda.setting import Setting
 from tilewright.backends.cuda.target import VECTOR_BYTES
 from tilewright.ir.core import Shape
 from tilewright.ir.layout import Layout, axis_bits, dealt, log2, without
-from tilewright.ir.ops.memory import Gather, Load, View
-from tilewright.ir.ops.values import Const, LaunchArgument
-from tilewright.ir.roots import Argument
+from tilewright.ir.ops.memory import Gather, Load, partial_axes
+from tilewright.ir.ops.values import Const
 from tilewright.ir.scheduled import SWIZZLE_REPEAT
 
 _MIN_COPY_BYTES = 4
@@ -174,17 +173,6 @@ def fills_swizzle(access: Access) -> bool:
 
 def has_long_rows(access: Access) -> bool:
     return access.root.dtype.size << len(access.inner_bits) >= _MIN_ROW_BYTES
-
-
-def partial_axes(window: View) -> list[int]:
-    """The view's axes that may not span the tensor's."""
-
-    def is_whole(axis: int | None, extent: object) -> bool:
-        if axis is None or window.starts[axis].constant != 0:
-            return False
-        return isinstance(extent, LaunchArgument) and extent.which == Argument("shape", window.root.name, axis)
-
-    return [i for i, axis in enumerate(window.axes) if not is_whole(axis, window.extents[i].op)]
 
 
 def _why_not_tma(

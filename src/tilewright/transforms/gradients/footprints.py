@@ -1,0 +1,141 @@
+"""Where a block's tiles lie in a tensor: whether they stay inside one piece of it, and whether any two may meet."""
+
+from __future__ import annotations
+
+import itertools
+from collections import Counter
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from tilewright.dtypes import int64
+from tilewright.ir.core import Op, Region, Value
+from tilewright.ir.ops.control import For, If
+from tilewright.ir.ops.memory import Store
+from tilewright.ir.ops.tiles import BlockIndex, Stepped
+from tilewright.ir.program import Program
+from tilewright.safety.bounds.ranges import Ranges
+
+Form = Counter[Value | None]  # a sum of values with constant factors; None stands for 1
+Around = tuple[tuple[Op, Region], ...]  # the operations that hold one, outermost first, with the region in each
+
+
+class Anchor(NamedTuple):
+    """A block stays within the `size` elements from `size` times its index along a grid axis, or else from 0."""
+
+    grid_axis: int | None
+    size: int
+
+
+def enclosing(body: Region, around: Around = ()) -> dict[Op, Around]:
+    found = dict.fromkeys(body.ops, around)
+    for op in body.ops:
+        for region in op.regions:
+            found |= enclosing(region, (*around, (op, region)))
+    return found
+
+
+def linear(value: Value, *, by_trips: bool = False) -> Form:
+    """It holds modulo 2**64. With `by_trips`, a computed loop index is taken apart too."""
+    op, form = value.op, Form()
+    if value.constant is not None:
+        form[None] = value.constant
+    elif value.dtype is int64 and (terms := _terms(op, by_trips)):
+        for operand, factor in terms:
+            form.update({leaf: count * factor for leaf, count in linear(operand, by_trips=by_trips).items()})
+    else:
+        form[value] = 1
+    return Form({leaf: count for leaf, count in form.items() if count})
+
+
+def _terms(op: Op, by_trips: bool) -> list[tuple[Value, int]]:
+    match op.kind, op.operands:
+        case "add", [a, b]:
+            return [(a, 1), (b, 1)]
+        case "sub", [a, b]:
+            return [(a, 1), (b, -1)]
+        case "mul", [a, b] if b.constant is not None:
+            return [(a, b.constant)]
+        case "mul", [a, b] if a.constant is not None:
+            return [(b, a.constant)]
+    return [(op.value, 1)] if isinstance(op, Stepped) and by_trips else []
+
+
+def placed(store: Store, axis: int, *, by_trips: bool = False) -> tuple[Form, int]:
+    """The coordinate of a tile's first element along an axis of the tensor, and the distance to its last."""
+    window = store.window
+    form = linear(window.starts[axis], by_trips=by_trips)
+    if axis not in window.axes:
+        return form, 0
+    own = window.axes.index(axis)
+    step = window.steps[own]
+    form.update({leaf: count * step for leaf, count in linear(store.offsets[own], by_trips=by_trips).items()})
+    return form, (store.shape[own] - 1) * step
+
+
+def anchor_of(stores: Sequence[Store], axis: int, ranges: Ranges) -> Anchor | None:
+    first, *others = (_anchor(store, axis, ranges) for store in stores)
+    return first if all(other == first for other in others) else None
+
+
+def _anchor(store: Store, axis: int, ranges: Ranges) -> Anchor | None:
+    form, span = placed(store, axis)
+    low, high, blocks = min(span, 0), max(span, 0), []
+    for leaf, count in form.items():
+        if leaf is not None and isinstance(leaf.op, BlockIndex):
+            blocks.append(Anchor(leaf.op.axis, count))
+        else:
+            ends = [count * end for end in ((1, 1) if leaf is None else ranges.of(leaf))]
+            low, high = low + min(ends), high + max(ends)
+    anchor, *others = blocks or [Anchor(None, span + 1)]
+    return anchor if not others and low >= 0 and high < anchor.size else None
+
+
+def touch_once(program: Program, stores: Sequence[Store]) -> bool:
+    """Whether a block surely reaches no element twice through these."""
+    around = enclosing(program.body)
+    are_apart = all(_are_apart(a, b, around) for a, b in itertools.combinations(stores, 2))
+    loops = {store: [op for op, _ in around[store] if isinstance(op, For)] for store in stores}
+    return are_apart and all(_moves_on(store, loop, loops[store][0]) for store in stores for loop in loops[store])
+
+
+def _are_apart(a: Store, b: Store, around: dict[Op, Around]) -> bool:
+    """Whether they are in different sides of a branch, or a constant distance apart. No loop may hold both."""
+    for (op, side), (other, other_side) in zip(around[a], around[b], strict=False):
+        if op is not other:
+            break
+        if not isinstance(op, If) or side is not other_side:
+            return isinstance(op, If)
+    for axis in range(a.root.ndim):
+        (form, span), (other_form, other_span) = placed(a, axis), placed(b, axis)
+        form.subtract(other_form)
+        gap = form.pop(None, 0)
+        if not any(form.values()) and (
+            gap + min(span, 0) > max(other_span, 0) or gap + max(span, 0) < min(other_span, 0)
+        ):
+            return True
+    return False
+
+
+def _moves_on(store: Store, loop: For, outermost: For) -> bool:
+    """Whether along some axis each trip moves the tile by at least its size, and nothing else moves it."""
+    inner = {value for op in outermost.walk() for value in (*op.results, *(x for r in op.regions for x in r.params))}
+
+    def varies(value: Value) -> bool:
+        is_computed = value.op.operands and not value.op.effects
+        return value in inner and (any(map(varies, value.op.operands)) if is_computed else not _is_given(value.op))
+
+    for axis in range(store.root.ndim):
+        form, span = placed(store, axis, by_trips=True)
+        stride = abs(form.pop(loop.index, 0) * loop.step)
+        if stride > abs(span) and not any(leaf and varies(leaf) for leaf in (*form, loop.start)):
+            return True
+    return False
+
+
+def _is_given(op: Op) -> bool:
+    return op.kind in ("const", "argument", "block_index")
+
+
+def conjuncts(condition: Value) -> list[Value]:
+    is_and = condition.op.kind == "and"
+    return [x for part in condition.op.operands for x in conjuncts(part)] if is_and else [condition]

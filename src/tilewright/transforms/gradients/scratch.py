@@ -1,0 +1,94 @@
+"""Memory in which a block of the backward pass keeps tiles for itself, and the names of all its tensors."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Collection, Sequence
+from typing import Literal, NamedTuple
+
+from tilewright.dtypes import DType, float32, int64, tfloat32
+from tilewright.errors import Location
+from tilewright.ir.core import Shape, Value
+from tilewright.ir.ops.control import For
+from tilewright.ir.ops.memory import Atomic
+from tilewright.ir.program import Program
+from tilewright.ir.roots import Argument, Root
+from tilewright.language import operands, shapes, trace
+from tilewright.language.tile import Tile
+from tilewright.language.views import Out
+from tilewright.transforms.gradients.writing import plain_root
+
+_PREFIX = "_derived_"  # keeps these names clear of the kernel's parameters
+
+
+def unused_name(taken: Collection[str], wanted: str) -> str:
+    return next(name for i in itertools.count() if (name := f"{_PREFIX}{wanted}{i}") not in taken)
+
+
+def add_root(program: Program, wanted: str, dtype: DType, ndim: int, **fields: object) -> Root:
+    root = plain_root(unused_name(program.roots, wanted), dtype, ndim, **fields)
+    program.roots[root.name] = root
+    return root
+
+
+def blocks_parameter(axis: int) -> str:
+    """The integer parameter that tells a launch with another grid the length of this axis of the kernel's own."""
+    return f"{_PREFIX}blocks{axis}"
+
+
+def forward_blocks(axis: int) -> Tile:
+    return Tile(trace.current().builder.argument(Argument("scalar", blocks_parameter(axis))))
+
+
+class Scratch(NamedTuple):
+    """A tensor with an axis for each of the grid's, then one of slots for each of `loops`, and then the tile's own.
+
+    A "tape" has what a loop carried, a "log" what a load read from an output, and "sums" a scatter's.
+    """
+
+    root: Root
+    kind: Literal["tape", "log", "sums"]
+    loops: tuple[For, ...]
+    dtype: DType
+    shape: Shape
+    location: Location | None
+
+    @staticmethod
+    def add(kind: Literal["tape", "log", "sums"], loops: Sequence[For], dtype: DType, shape: Shape) -> Scratch:
+        program, location = trace.current().program, trace.current().builder.location
+        piece = (*[1] * program.rank, *[None] * len(loops), *shape)
+        grid_axes = (*range(program.rank), *[None] * (len(loops) + len(shape)))
+        stored = float32 if dtype is tfloat32 else dtype
+        root = add_root(program, kind, stored, len(piece), piece=piece, grid_axes=grid_axes)
+        return Scratch(root, kind, tuple(loops), dtype, shape, location)
+
+    def slots(self, depth: int = 0) -> Tile:
+        tracing = trace.current()
+        return Tile(tracing.builder.argument(Argument("shape", self.root.name, tracing.program.rank + depth)))
+
+    def store(self, slots: Sequence[Tile], tile: Tile, mask: Tile | bool = True) -> None:
+        Out(self.root).store(tile.astype(self.root.dtype), offset=self._offset(slots), mask=mask)
+
+    def load(self, slots: Sequence[Tile]) -> Tile:
+        shape = (*[1] * (self.root.ndim - len(self.shape)), *self.shape)
+        return Out(self.root).load(self._offset(slots), shape).reshape(self.shape).astype(self.dtype)
+
+    def scatter(self, indices: Sequence[Value], terms: Tile) -> Tile:
+        """A tile of zeros, to which each term is added at its indices. One that is out of range adds nothing."""
+        self.store([], shapes.zeros(self.shape, self.dtype))
+        places = [Tile(index).astype(int64) for index in indices]
+        is_inside = shapes.full((), True)
+        for place, size in zip(places, self.shape, strict=True):
+            is_inside &= (place >= 0) & (place < size)
+        block = Out(self.root).offset[: self.root.ndim - len(places)]
+        add_atomically(self.root, [*block, *places], is_inside, terms)
+        return self.load([])
+
+    def _offset(self, slots: Sequence[Tile]) -> tuple[Tile | int, ...]:
+        return (*[0] * trace.current().program.rank, *slots, *[0] * len(self.shape))
+
+
+def add_atomically(root: Root, coordinates: Sequence[Tile | int], mask: Tile, terms: Tile) -> None:
+    places = [operands.to_value(coordinate, int64, terms.shape) for coordinate in coordinates]
+    atomic = Atomic(operands.to_mask(mask, terms.shape), terms._value, terms._value, places, root, "add", "relaxed")
+    trace.current().builder.result(atomic, terms.dtype, terms.shape)
