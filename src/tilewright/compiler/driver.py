@@ -27,7 +27,9 @@ from tilewright.compiler.fingerprint import fingerprint, is_same_program
 from tilewright.compiler.race_errors import race_error
 from tilewright.errors import compiling
 from tilewright.frontend.build import Built, Request, build_program
+from tilewright.ir.ops.memory import MemoryAccess
 from tilewright.ir.program import Program
+from tilewright.ir.roots import Root
 from tilewright.ir.threads import ThreadProgram
 from tilewright.lazy import cached_property
 from tilewright.safety.bounds.verdict import Bounds, Verdict
@@ -36,6 +38,21 @@ from tilewright.safety.races.prove import prove_threads
 from tilewright.transforms.rows import locate_rows
 
 Arguments = Callable[[Argument], Any]  # gives the numbers that a launch passes
+
+
+class Generated:
+    """Stands in a `Request` for the function of a kernel whose tile IR a transform has made."""
+
+    def __init__(self, program: Program) -> None:
+        self.program, self.__name__ = program, program.name
+
+    def built_for(self, request: Request) -> Built:
+        roots = {name: root for name, root in request.parameters.items() if isinstance(root, Root)}
+        for own in (op.root for op in self.program.body.find(MemoryAccess) if op.root.table is None):
+            given = roots[own.name]
+            # What its accesses take for granted must be what the launch has checked.
+            assert (own.dtype, own.ndim, own.piece, own.scope) == (given.dtype, given.ndim, given.piece, given.scope)
+        return Built(replace(self.program, roots=roots), [], {})
 
 
 class Analysis:
@@ -57,7 +74,8 @@ class Analysis:
         self._may_multicast: dict[Verdict, bool] = {}
 
     def trace(self) -> Built:
-        return build_program(self.request)
+        function = self.request.function
+        return function.built_for(self.request) if isinstance(function, Generated) else build_program(self.request)
 
     def _prove(self) -> None:
         self.program = self.traced.program

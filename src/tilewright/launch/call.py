@@ -15,7 +15,7 @@ from tilewright.dtypes.composites import atomic, scope_of
 from tilewright.errors import OwnershipError
 from tilewright.frontend.constants import constant_key, is_constant
 from tilewright.ir.roots import Root
-from tilewright.launch.grids import common_grid, grid_axes
+from tilewright.launch.grids import common_grid, grid_axes, require_matching
 from tilewright.launch.launcher import size_argument
 from tilewright.launch.options import Options
 from tilewright.launch.signature import Parameter
@@ -70,6 +70,10 @@ class Call:
         for parameter in parameters:
             if parameter.splits or parameter.rows:
                 grids[parameter.name] = (self._add_tables(parameter), *grids[parameter.name][1:])
+        for parameter in parameters:
+            if (axes := parameter.grid_axes) is not None:
+                require_matching(parameter.name, grids.pop(parameter.name), axes, options.grid or ())
+                self.types[parameter.name] = replace(self.types[parameter.name], grid_axes=axes)
         if not grids and options.grid is None and (absent := [p.name for p in parameters if p.kind == "out"]):
             advice = f"Pass {absent[0]}.partition(shape), or launch it as {name}.using(grid=...)(...)."
             raise TypeError(f"every tw.Out of `{name}` is None, so nothing gives its grid. {advice}")

@@ -17,17 +17,23 @@ Decorator = Callable[[Callable[..., None]], Kernel]
 
 
 @overload
-def kernel(function: Callable[..., None], *, ordered: bool = False, floats: Any = float32) -> Kernel: ...
+def kernel(
+    function: Callable[..., None], *, ordered: bool = False, floats: Any = float32, differentiable: bool = False
+) -> Kernel: ...
 @overload
-def kernel(*, ordered: bool = False, floats: Any = float32) -> Decorator: ...
-def kernel(function: Any = MISSING, *, ordered: bool = False, floats: Any = float32) -> Any:
+def kernel(*, ordered: bool = False, floats: Any = float32, differentiable: bool = False) -> Decorator: ...
+def kernel(
+    function: Any = MISSING, *, ordered: bool = False, floats: Any = float32, differentiable: bool = False
+) -> Any:
     """Make a tile kernel of `function`, whose body describes one block.
 
     Annotate each parameter with `tw.In`, `tw.Out`, `tw.Atomic`, `tw.Const`, `int`, `float`, `bool` or an element type.
     With `ordered`, a block may wait for an atomic that a lower-numbered block sets. With `floats=tw.float64`, every
-    float that comes from literals, `float` parameters and integers alone is float64.
+    float that comes from literals, `float` parameters and integers alone is float64. With `differentiable`, PyTorch's
+    autograd records each launch, and derives its backward pass as `Kernel.vjp` does.
     """
-    make = _decorator("kernel", Options(ordered=bool(ordered), floats=untyped_floats(floats)))
+    options = Options(ordered=bool(ordered), floats=untyped_floats(floats), differentiable=bool(differentiable))
+    make = _decorator("kernel", options)
     return make if function is MISSING else make(function)
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import inspect
-from types import FunctionType
 from typing import Any
 
 from tilewright.frontend.constants import MISSING
@@ -26,7 +25,7 @@ _Layout = tuple[tuple[int, int, bool] | None, ...]
 class Definition:
     """A decorated function. Its methods take a call's values as a list, with one for each parameter."""
 
-    def __init__(self, function: FunctionType, parameters: list[Parameter]) -> None:
+    def __init__(self, function: Any, parameters: list[Parameter]) -> None:
         self.function = function
         self.name = function.__name__
         self.parameters = parameters
@@ -34,6 +33,7 @@ class Definition:
         self.entries = Entries(self.name, parameters)
         self.dispatchers: dict[Options, Any] = {}
         self.versions: dict[Options, Any] = {}  # the kernels that `using` has made
+        self.backwards: dict[Any, Any] = {}  # the backward passes of recent calls
         self._forms: dict[Any, Form] = {}
         self._outputs = [i for i, parameter in enumerate(parameters) if parameter.kind == "out"]
         self._with_tables: dict[_Layout, Definition] = {}

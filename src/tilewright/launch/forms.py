@@ -78,6 +78,7 @@ class Form:
         self.guards = self.analysis.traced.guards
         self.run_makers: dict[Any, Any] = {}  # generated code, by how the arguments are passed and by device
         self.specialisations: dict[Any, Any] = {}
+        self.derivatives: dict[Any, Any] = {}
         self._constants = self._constants_now()
         program = self.analysis.program
         self._has_products = bool(program.body.find(Dot)) and not has_only_vector_products(program)

@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence
 
 from tilewright.axes import MAX_LENGTH
+from tilewright.errors import InternalError
 
 _FROM_THE_PARTITION = (
     ". Leave out `grid`, since one block runs for each piece. A grid-stride loop becomes a partition: "
@@ -36,6 +37,13 @@ def grid_axes(own: Sequence[int], grid: Sequence[int]) -> tuple[int | None, ...]
         return ()
     longer = (axis for axis, count in enumerate(grid) if count != 1)
     return tuple(None if count == 1 else next(longer) for count in own)
+
+
+def require_matching(name: str, own: Sequence[int], axes: Sequence[int | None], grid: Sequence[int]) -> None:
+    """An output's pieces, counted along these axes of the grid, must be one for each block."""
+    counts = [1 if axis is None or axis >= len(grid) else grid[axis] for axis in axes]
+    if list(own) != counts or any(count > 1 and axes.count(axis) != 1 for axis, count in enumerate(grid)):
+        raise InternalError(f"`{name}` has {tuple(own)} pieces, which do not match the grid {tuple(grid)}")
 
 
 def _has_same_axes(a: Sequence[int], b: Sequence[int]) -> bool:

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import functools
 import operator
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from tilewright import pickling
+from tilewright.launch import gradients
 from tilewright.launch.call import Call
 from tilewright.launch.definition import Definition
 from tilewright.launch.dispatcher import Dispatcher
@@ -101,6 +103,14 @@ class Kernel:
             kernel._entry = self._dispatcher.entry(grid)
             remember(self._with_grids, grid, kernel, _MAX_GRIDS)
         return kernel
+
+    def vjp(self, /, *args: Any, grads: Mapping[str, Any], wrt: Any = None, **options: Any) -> dict[str, Any]:
+        """The gradients of the tensors named in `wrt`, by default every input of floats, from those of the outputs.
+
+        It takes the arguments as they were before the launch, and writes none. `grads` maps outputs' names to their
+        gradients, and one that is left out is zero. `wrt` may name an output, for the gradient of its old contents.
+        """
+        return gradients.vjp(self._definition, self._options, self._definition.bound(args, options), grads, wrt)
 
     def compile(self, /, *args: Any, target: str | None = None, **options: Any) -> Compiled:
         """Compile for these arguments without launching.

@@ -18,6 +18,7 @@ class Options(NamedTuple):
     threads: tuple[int, ...] = ()
     ordered: bool = False
     floats: DType = float32
+    differentiable: bool = False  # whether PyTorch's autograd records a launch
     cautious: bool = False  # a tuned kernel's: see `MayFailError`
 
 

@@ -58,6 +58,7 @@ class Parameter(NamedTuple):
     keyword_only: bool
     splits: str = ""  # for an output, the hidden parameters that hold its tables
     rows: str = ""
+    grid_axes: tuple[int | None, ...] | None = None  # for a generated kernel's output, as `Root.grid_axis` gives them
 
     def convert(self, value: Any) -> Any:
         """Check a scalar parameter's value, and return it in the form that a launch sends."""

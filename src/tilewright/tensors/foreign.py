@@ -58,7 +58,7 @@ class ForeignListedPartition:
             return
         own = array if pytorch.is_tensor(array) else from_dlpack(array)
         whole_shape = own.shape
-        self._listing = listing_of(array, whole_shape, self._plain.shape, _device_name(own), splits, rows)
+        self._listing = listing_of(array, whole_shape, self._plain.shape, device_name(own), splits, rows)
         self._length = whole_shape[0]
 
     def _parts(self) -> tuple[Any, Listing]:
@@ -75,7 +75,7 @@ class ForeignListedPartition:
 LISTED: frozenset[Any] = frozenset((ListedPartition, ForeignListedPartition))
 
 
-def _device_name(x: Any) -> str:
+def device_name(x: Any) -> str:
     return x.device if isinstance(x, Tensor) else f"cuda:{x.get_device()}" if x.is_cuda else "cpu"
 
 
