@@ -47,6 +47,7 @@ _GPU_SUBJECTS = [
     "sorting",
     "sampling",
     "quantized",
+    "gradients",
     "einsum",
     "runtime",
     "host",
