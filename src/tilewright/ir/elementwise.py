@@ -71,7 +71,11 @@ def _extreme(name: str, is_greater: bool, at_tie: float) -> Elementwise:
     return Elementwise(name, 2, numpy, cuda, derivative)
 
 
-def _power_derivative(f: Any, y: Any, base: Any, exponent: Any) -> tuple[Any, Any]:
+def _of_product(f: Any, y: Any, a: Any, b: Any) -> tuple[Any, Any]:
+    return b, a
+
+
+def _of_power(f: Any, y: Any, base: Any, exponent: Any) -> tuple[Any, Any]:
     by_base = f.where(exponent == 0, 0, exponent * f.pow(base, exponent - 1))
     return by_base, f.where((base == 0) & (exponent >= 0), 0, y * f.log(base))
 
@@ -172,9 +176,9 @@ def _on_pairs(dtype: DType, one: int) -> list[Elementwise]:
 _ROWS = [
     _wrapping("add", "+", np.add, lambda f, y, a, b: (1, 1)),
     _wrapping("sub", "-", np.subtract, lambda f, y, a, b: (1, -1)),
-    _wrapping("mul", "*", np.multiply, lambda f, y, a, b: (b, a)),
+    _wrapping("mul", "*", np.multiply, _of_product),
     # This one is rounded before any sum.
-    Elementwise("mul_unfused", 2, np.multiply, {"float": "{0} * {1}"}, lambda f, y, a, b: (b, a)),
+    Elementwise("mul_unfused", 2, np.multiply, {"float": "{0} * {1}"}, _of_product),
     Elementwise("div", 2, np.divide, {"float": "{0} / {1}"}, lambda f, y, a, b: (1 / b, a * (1 / b) * -(1 / b))),
     Elementwise("floordiv", 2, np.floor_divide, {
         "uint": "{1} ? {0} / {1} : 0", "int": "floor_divide<{T}, {U}>({0}, {1})", "float": "floor_quotient({0}, {1})",
@@ -187,7 +191,7 @@ _ROWS = [
     }),
     Elementwise("pow", 2, _power, {
         float32: "powf({0}, {1})", float64: "pow({0}, {1})", "integer": "integer_power<{T}, {U}>({0}, {1})",
-    }, _power_derivative),
+    }, _of_power),
     Elementwise("neg", 1, np.negative, {"float": "-{0}", "integer": "({T})(0 - ({U}){0})"}, lambda f, y, x: -1),
     Elementwise("abs", 1, np.abs, {
         float32: "fabsf({0})", float64: "fabs({0})", "int": "{0} < 0 ? ({T})(0 - ({U}){0}) : {0}",
@@ -272,6 +276,12 @@ _ROWS = [
     _libm("fma", _fused_multiply_add, lambda f, y, a, b, c: (b, a, 1), 3),
     # Only the compiler makes these.
     Elementwise("tanh_roughly", 1, np.tanh, {float32: "tanh_roughly({0})"}),
+    Elementwise("mul_unless_zero", 2, lambda a, b: np.where(a == 0, a, a * b), {
+        "float": "{0} == 0 ? {0} : {0} * {1}",
+    }, _of_product),
+    Elementwise("mul_unless_either_zero", 2, lambda a, b: np.where((a == 0) | (b == 0), 0, a * b), {
+        "float": "({0} == 0) | ({1} == 0) ? 0 : {0} * {1}",
+    }, _of_product),
     Elementwise("and_xor", 3, lambda a, b, c: a & b ^ c, {uint32: "and_xor({0}, {1}, {2})"}),
     Elementwise("permute_bytes", 3, _permute_bytes, {uint32: "__byte_perm({0}, {1}, {2})"}),
     *_on_pairs(float16, one=0x3C00),

@@ -14,6 +14,7 @@ from tilewright.language.arithmetic import where
 from tilewright.language.tile import Tile
 from tilewright.transforms.gradients import pointwise
 from tilewright.transforms.gradients.activity import Activity
+from tilewright.transforms.gradients.finiteness import times
 from tilewright.transforms.gradients.writing import wide, zero_gradient
 
 Gradients = dict[Value, Tile]
@@ -52,7 +53,7 @@ def _of_builtin(op: Combining, tiles: list[Tile], result: Tile, given: list[Tile
     if kind == "add" and len(tiles) == 1:
         return [given[0].broadcast_to(tile.shape)]
     if kind in ("minimum", "maximum") and len(tiles) == 1:
-        is_hit = (tile == result) | (tile != tile)
+        is_hit = ~(tile > result if kind == "minimum" else tile < result)
         hits = where(is_hit, shapes.ones((), given[0].dtype), 0).sum(op.axes, keepdims=True)
         return [where(is_hit, given[0] / hits, 0)]
     return None
@@ -115,7 +116,7 @@ class _Combiner:
         rows = [second[start : start + size] for start in range(size, len(second), size)]
 
         def applied(column: Sequence[Tile]) -> list[Any]:
-            return [sum(map(pointwise.times, column[1:], row[1:]), pointwise.times(column[0], row[0])) for row in rows]
+            return [sum(map(times, column[1:], row[1:]), times(column[0], row[0])) for row in rows]
 
         vector = [term + own for term, own in zip(applied(first[:size]), second, strict=False)]
         columns = [applied(first[size + i :: size]) for i in range(size)]

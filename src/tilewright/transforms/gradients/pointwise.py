@@ -8,12 +8,13 @@ from collections.abc import Sequence
 from typing import Any
 
 from tilewright.errors import CompileError
-from tilewright.ir.core import REGION_PARAMETER, Effect, Op, Value
+from tilewright.ir.core import Op
 from tilewright.ir.elementwise import ELEMENTWISE
 from tilewright.ir.ops.values import Apply, Cast
 from tilewright.language import functions, shapes
 from tilewright.language.arithmetic import where
 from tilewright.language.tile import Tile
+from tilewright.transforms.gradients.finiteness import times
 from tilewright.transforms.gradients.writing import wide
 
 _ASYMPTOTIC = (691 / 32760, 1 / 132, 1 / 240, 1 / 252, 1 / 120, 1 / 12)  # of digamma's series in 1 / x**2, last first
@@ -34,26 +35,6 @@ def pull_back(op: Op, operands: Sequence[Tile], result: Tile, gradient: Tile) ->
     slopes = derivative(_Functions(), result, *operands)
     slopes = slopes if len(operands) > 1 else [slopes]
     return [times(gradient, slope) if isinstance(slope, Tile) or slope else None for slope in slopes]
-
-
-def times(gradient: Tile, slope: Tile | int) -> Tile:
-    """A product in which zero wins over infinity and NaN.
-
-    What lies past a piece's edge, or is masked, has a zero gradient and may have any slope. It must not spoil a sum.
-    """
-    if not isinstance(slope, Tile):
-        return gradient if slope == 1 else gradient * slope
-    if is_parameter(slope._value):
-        return gradient * slope
-    return where((gradient == 0) | (slope == 0), 0, gradient * slope)
-
-
-def is_parameter(value: Value) -> bool:
-    """Whether it comes from the launch's numbers and finite constants alone."""
-    op = value.op
-    if op is REGION_PARAMETER or op.effects is not Effect.NONE or op.kind in ("arange", "block_index"):
-        return False
-    return all(map(is_parameter, op.operands)) and math.isfinite(value.constant or 0)
 
 
 class _Functions:

@@ -2,19 +2,15 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 
 from tilewright.dtypes import bfloat16
-from tilewright.ir.core import Op, Shape, Value
-from tilewright.ir.ops.memory import Gather, Load
-from tilewright.ir.ops.tiles import Broadcast, Dot, Permute, Rearrangement, Slice
-from tilewright.ir.ops.values import Cast, Const
-from tilewright.language import functions, shapes
+from tilewright.ir.core import Op, Shape
+from tilewright.ir.ops.tiles import Broadcast, Dot, Permute, Slice
+from tilewright.language import shapes
 from tilewright.language.arithmetic import where
 from tilewright.language.tile import Tile
-
-_KEEP_FINITE = ("add", "sub", "mul", "neg", "abs", "minimum", "maximum", "where")
+from tilewright.transforms.gradients.finiteness import as_factor
 
 
 def pull_back(op: Op, operands: Sequence[Tile], gradient: Tile) -> list[Tile]:
@@ -37,7 +33,7 @@ def summed_to(gradient: Tile, shape: Shape) -> Tile:
     """Undo a broadcast from `shape`."""
     if not shape:
         return gradient.sum()
-    return gradient.sum(tuple(axis for axis, size in enumerate(shape) if size == 1), keepdims=True)
+    return gradient.sum(tuple(axis for axis, size in enumerate(shape) if size < gradient.shape[axis]), keepdims=True)
 
 
 def _spread(part: Tile, axis: int, size: int, start: int, step: int) -> Tile:
@@ -66,26 +62,7 @@ def _of_product(dot: Dot, left: Tile, right: Tile, gradient: Tile) -> list[Tile]
     dtype = bfloat16 if dot.left.dtype.size == 1 else dot.left.dtype
     narrow = (-gradient if dot.subtracts else gradient).astype(dtype)
 
-    def transposed(operand: Value, tile: Tile) -> Tile:
-        if not _is_finite_in_padding(operand):  # or else a zero gradient would not keep it out of the sums
-            tile = where(functions.isfinite(tile), tile, 0)
-        return tile.astype(dtype).permute(*range(tile.ndim - 2), -1, -2)
+    def transposed(operand: Tile) -> Tile:
+        return as_factor(operand).astype(dtype).permute(*range(operand.ndim - 2), -1, -2)
 
-    return [narrow @ transposed(dot.right, right), transposed(dot.left, left) @ narrow, gradient]
-
-
-def _is_finite_in_padding(value: Value) -> bool:
-    """Whether it is only loaded, with finite fills, and then added or multiplied."""
-    seen, pending = set(), [value]
-    while pending:
-        if (value := pending.pop()) in seen or not value.dtype.is_float:
-            continue
-        seen.add(value)
-        op = value.op
-        if isinstance(op, Load | Gather):
-            pending.append(op.fill)
-        elif isinstance(op, Cast | Rearrangement | Slice) or op.kind in _KEEP_FINITE:
-            pending += op.operands
-        elif op.kind != "argument" and not (isinstance(op, Const) and math.isfinite(op.constant)):
-            return False
-    return True
+    return [narrow @ transposed(right), transposed(left) @ narrow, gradient]

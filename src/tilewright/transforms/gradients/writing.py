@@ -20,12 +20,13 @@ from tilewright.language.methods import TILE_SEMANTICS
 from tilewright.language.tile import Tile
 
 
-class _TypedBuilder(UntypedBuilder):
+class TypedBuilder(UntypedBuilder):
     """Every float here has its final type, so equal values can be shared again."""
 
     def __init__(self, region: Region) -> None:
         super().__init__(region)
         self._share = True
+        self.finite: set[Value] = set()  # what `finiteness` has found so far
 
     def untyped_const(self, number: Any) -> Value:
         return self.const(number, float32)
@@ -40,13 +41,19 @@ class _TypedBuilder(UntypedBuilder):
 @contextmanager
 def writing(program: Program) -> Iterator[Builder]:
     """Inside, the language's functions append to this program."""
-    builder = _TypedBuilder(program.body)
+    builder = TypedBuilder(program.body)
     builder.location = program.location
     token = trace.ACTIVE.set(trace.Trace(program, builder, TILE_SEMANTICS, lambda function, *args: function(*args)))
     try:
         yield builder
     finally:
         trace.ACTIVE.reset(token)
+
+
+def current_builder() -> TypedBuilder:
+    builder = trace.current().builder
+    assert isinstance(builder, TypedBuilder)
+    return builder
 
 
 def empty_like(program: Program) -> Program:

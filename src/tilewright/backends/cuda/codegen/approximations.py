@@ -8,7 +8,7 @@ from tilewright.ir.ops.threads import Join, Pick
 from tilewright.ir.ops.values import Apply, Cast
 
 _HAS_APPROXIMATION = ("exp", "div", "erf")  # the prelude has an `x_roughly` for each
-_PLAIN_ARITHMETIC = ("add", "sub", "mul", "div", "fma", "neg", "where")
+_PLAIN_ARITHMETIC = ("add", "sub", "mul", "div", "fma", "neg", "where", "mul_unless_zero", "mul_unless_either_zero")
 
 
 def approximations(body: Region) -> dict[Op, str]:
