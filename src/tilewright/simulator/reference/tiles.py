@@ -9,7 +9,7 @@ from tilewright.ir.core import Value
 from tilewright.ir.elementwise import ELEMENTWISE
 from tilewright.ir.evaluate import EVALUATORS
 from tilewright.ir.ops.control import Exit
-from tilewright.ir.ops.tiles import Broadcast, Combining, Dot, Reduce, Scan
+from tilewright.ir.ops.tiles import Combining, Dot, Reduce, Scan, is_zeros
 from tilewright.ir.ops.values import Apply
 from tilewright.simulator.interpreter import Mask
 from tilewright.simulator.reference.core import BlocksCore
@@ -22,7 +22,7 @@ class Tiles(BlocksCore):
         product = self._product(op)
         if op.subtracts:
             return self.values[op.accumulator] - product
-        if _is_zeros(op.accumulator):
+        if is_zeros(op.accumulator):
             return product
         return self.values[op.accumulator] + product
 
@@ -85,10 +85,6 @@ class Tiles(BlocksCore):
                 self.values[inner.result] = getattr(self, f"on_{inner.kind}")(inner, active)
         assert isinstance(last, Exit)
         return list(np.broadcast_arrays(*map(get, last.values), *earlier)[: len(earlier)])
-
-
-def _is_zeros(tile: Value) -> bool:
-    return isinstance(tile.op, Broadcast) and tile.op.source.constant == 0
 
 
 def _ufunc(op: Combining) -> np.ufunc | None:
