@@ -21,14 +21,14 @@ from tilewright.ir.program import Program
 from tilewright.ir.rewrite import Rewriter, downstream, has_effect, relabel
 from tilewright.transforms.accumulation import carries_a_total
 
-_MOST_TRIPS, _MOST_ELEMENTS = 4, 8192  # together; the latter of the tiles that they load
-_FEWEST_ELEMENTS = 512  # in a trip; fewer may not be fetched ahead, and would then be added up in another order
+_MOST_TRIPS, _MOST_ELEMENTS = 4, 8192  # that one group of trips may run, and may load
+_FEWEST_ELEMENTS = 512  # that a trip loads. Fewer may not be prefetched, which would change the order of additions.
 
 
 def interleave_trips(program: Program, most_bytes: int) -> Program:
     """Trips that run together load at most `most_bytes`."""
     counts = {loop: count for loop in program.body.find(For) if (count := _trips_at_once(loop, most_bytes)) > 1}
-    # With padded tiles, more of them would get more threads, which would add up in another order.
+    # More padded tiles would get more threads, which would change the order of additions.
     is_padded = any(result.size.bit_count() > 1 for op in program.body.walk() for result in op.results)
     if not counts or is_padded:
         return program
@@ -38,7 +38,7 @@ def interleave_trips(program: Program, most_bytes: int) -> Program:
 
 
 def _trips_at_once(loop: For, most_bytes: int) -> int:
-    """A power of two. A plain total's reduction is better left until after the loop, which this would prevent."""
+    """Return a power of two. It is 1 for a plain running total, whose reduction is better deferred past the loop."""
     *ops, end = loop.body.ops
     is_straight = isinstance(end, Exit) and end.target is loop.label and not loop.body.find(Control)
     if not is_straight or any(map(has_effect, ops)) or abs(loop.step) * _MOST_TRIPS > loop.index.dtype.limits[1]:
@@ -70,7 +70,7 @@ class _Interleaver(Rewriter):
         return super().rewrite(op, [last, stop, *carried])
 
     def _start_of_last(self, start: Value, stop: Value, step: int, count: int) -> Value:
-        """Of the last group of trips. That is never empty, so its index is one of the loop's, and cannot wrap."""
+        """Return the index at which the last group of trips starts. That group is never empty, so this cannot wrap."""
         builder = self.builder
         low, high = (start, stop) if step > 0 else (stop, start)
         distance = builder.cast(builder.sub(high, low), unsigned(start.dtype.size))

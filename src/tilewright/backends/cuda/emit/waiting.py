@@ -25,7 +25,7 @@ def wait_if(emit: ThreadBuilder, condition: Value) -> None:
 
 
 def start_next_if_in_graph(emit: ThreadBuilder, program: Program, target: Target, *, prefetches: bool) -> None:
-    """If it `prefetches`, the first block also has L2 fetch the small inputs, which is right whoever writes them."""
+    """With `prefetches`, the first block also prefetches the small inputs into L2, which is safe before the wait."""
 
     def prefetch() -> None:
         distance = emit.cast(emit.mul(emit.hardware_thread, LINE_BYTES), uint32)

@@ -35,7 +35,7 @@ class _Running(NamedTuple):
 
 
 def defer_reductions(body: Region, layouts: dict[Value, Layout], remarks: Remarks) -> None:
-    """Not beside products, whose rows each lie within a few lanes."""
+    """Skip kernels with products: a row of a product lies within a few lanes, so it is cheap to reduce."""
     if body.find(Product) or body.looped().isdisjoint(body.find(Reduce)):
         return
     for region in [body, *(region for op in body.walk() for region in op.regions)]:
@@ -54,7 +54,7 @@ def _has_one_end(loop: For) -> bool:
 
 
 def _running_totals(loop: For, reduce: Reduce) -> list[_Running] | None:
-    """One for each result, since the threads would meet for any other."""
+    """Match each result of `reduce` to a running total, or return None: any other use needs the full reduction."""
     readers, end, count = users(loop.body), loop.body.ops[-1], len(reduce.tiles)
 
     def only_user(value: Value) -> Op | None:
@@ -77,7 +77,7 @@ def _running_totals(loop: For, reduce: Reduce) -> list[_Running] | None:
 
 
 class _Deferral:
-    """It gives the tiles an axis for each index bit, so that the bits in registers can be reduced on their own."""
+    """Defers one reduction. Each index bit becomes an axis, so that the register bits can be reduced alone."""
 
     def __init__(self, layouts: dict[Value, Layout], loop: For, reduce: Reduce, totals: list[_Running]) -> None:
         self.layouts, self.loop, self.reduce, self.totals = layouts, loop, reduce, totals
@@ -86,7 +86,7 @@ class _Deferral:
         self.builder.location = reduce.location
 
     def run(self, layout: Layout) -> list[Op]:
-        """Change the loop, and give it with what goes before and after."""
+        """Rewrite the loop in place, and return it with the operations that go before and after it."""
         builder, loop, bits = self.builder, self.loop, combined_bits(self.reduce)
         with builder.inside(Region()) as trip:
             tiles = [self._placed(Reshape(tile), tile, (2,) * self.rank, layout) for tile in self.reduce.tiles]
@@ -103,7 +103,7 @@ class _Deferral:
         return [*self.before.ops, loop, *builder.region.ops]
 
     def _carry(self, total: _Running, term: Value) -> Value:
-        """Have the loop carry the threads' shares in place of the total. Give those that it ends with."""
+        """Have the loop carry each thread's partial result in place of the total, and return the final ones."""
         loop, layout, end = self.loop, self.layouts[term], self.loop.body.ops[-1]
         assert isinstance(end, Exit)
         carried, result = Value(*term.type), Value(*term.type, loop)

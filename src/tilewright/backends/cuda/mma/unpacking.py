@@ -16,13 +16,13 @@ from tilewright.ir.projections import source_bits
 from tilewright.ir.resources import MmaChoice
 
 _INSTRUCTION = 16, 8, 16
-_MOST_ROWS = 32  # with more, the tensor cores' own time counts
+_MOST_ROWS = 32  # with more rows, the tensor cores' time matters as well as the unpacking
 _LANE_BITS = 2  # of K, in one instruction
 _BYTE_BITS = 2  # which choose a byte of a word
 
 
 def choose_unpacking(dot: Dot) -> MmaChoice | None:
-    """If this is such a product. The weights are the engine's left operand, which comes from registers."""
+    """Choose `mma.sync` for a thin product with packed weights, which become its A operand, in registers."""
     if dot.sizes or dot.left.dtype not in (float16, bfloat16):
         return None
     (rows, columns), k = dot.result.shape[-2:], range(log2(dot.left.shape[-1]))
@@ -39,7 +39,7 @@ def choose_unpacking(dot: Dot) -> MmaChoice | None:
 
 
 def _field_bits(tile: Value, k: tuple[int, ...]) -> int:
-    """How many of the first of these index bits choose a field of a word, in what the tile is computed from."""
+    """Count the leading bits of `k` that choose a field within a packed word, from which the tile is computed."""
     pending, seen = [(tile, k)], set()
     while pending:
         tile, bits = state = pending.pop()

@@ -34,8 +34,8 @@ from tilewright.ir.threads import BLOCK, WARP, WARPGROUP
 _THREADS_OF_SMALL_PIECES = 128
 _MAX_CONSUMERS = 512  # threads, beside a producer
 _MAX_REGISTERS = 255
-_MOST_BESIDE_A_SUM = 96  # registers of a product, if its sum takes as many
-_FEW_COPIES = 4 * WARP  # for whose addresses a producer's one warp has registers
+_MOST_BESIDE_A_SUM = 96  # registers for a product's result, when its running sum takes as many again
+_FEW_COPIES = 4 * WARP  # a producer of one warp has registers for the addresses of this many copies
 _MOST_PADDING = 4  # times a tile's real size, beyond which the padding counts against the limits
 # By the consumer's threads. A producer needs more if its threads copy, or if it reports faults.
 _REGISTER_SPLITS = {256: RegisterSplit(40, 232), 384: RegisterSplit(32, 160), 512: RegisterSplit(32, 112)}
@@ -53,7 +53,7 @@ class Choices(NamedTuple):
     idle_threads: int
     spread: int  # blocks for each piece
     moves_registers: bool  # from a producer to the consumer
-    may_take_three: bool  # warpgroups
+    may_take_three: bool  # whether the consumer may have three warpgroups
 
     @property
     def copying_threads(self) -> int:
@@ -125,7 +125,7 @@ def choose(program: Program, setting: Setting, no_room: NoRoom) -> Choices:
             mma[dot] = mma[dot]._replace(parts=2)
     compact_stages(prefetch, mma, threads)
     reporting = choose_reporting(program, prefetch.batch_of, prefetch.has_producer)
-    # Products that mostly unpack need few registers, and gain more from other blocks, which all of them would keep out.
+    # Products that mostly unpack need few registers. Taking the whole register file would only lower occupancy.
     only_unpacks = all(choice.k_order for choice in mma.values()) and result_bytes(mma) <= _SMALL_RESULTS
     moves_registers = prefetch.has_producer and setting.target.setmaxnreg and not only_unpacks
     return Choices(

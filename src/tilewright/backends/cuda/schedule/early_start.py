@@ -36,12 +36,12 @@ from tilewright.ir.resources import Ring
 from tilewright.ir.rewrite import needed
 from tilewright.ir.scheduled import ScheduledProgram
 
-_FEW_BYTES = 2048  # of tiles, whose loads gain little from starting sooner
+_FEW_BYTES = 2048  # loads of no more than this gain little from starting sooner
 _THIN_PRODUCT = 64  # rows or columns; a larger one would gain too little
 
 
 def why_not_early(program: Program, target: Target) -> Refusal | None:
-    """It saves a microsecond once, but rules out read-only loads, which ptxas can move past writes and products."""
+    """An early start saves a microsecond, but rules out `ld.global.nc`, which ptxas can move past other work."""
     if not target.tma:
         return Refusal("the target cannot overlap launches")
     has_producer = bool(program.body.find(Role))
@@ -86,7 +86,7 @@ def choose_early_reads(kernel: ScheduledProgram, target: Target) -> None:
 
 
 def _first_lap(kernel: ScheduledProgram) -> list[MemoryAccess]:
-    """The copies that a producer can make for its first lap of a ring. It must decide nothing by memory."""
+    """The copies that a producer may issue before the wait, to fill a ring once. It must do nothing but copy."""
     body = kernel.program.body
     producer = body.find(Role)[0].body
     steps = (op for op in producer.walk() if not isinstance(op, Control | Exit | Acquire | Commit))

@@ -20,11 +20,11 @@ from tilewright.ir.rewrite import Rewriter
 
 
 def separate_partial_sums(program: Program, choices: Choices, remarks: Remarks) -> Program:
-    """If there are none, this gives `program` itself."""
+    """Return `program` itself if no product qualifies."""
     separated = set()
     for loop in program.body.find(For):
         dots = loop.body.find(Dot)
-        for dot in dots if len(dots) > 1 else ():  # one alone has nothing to run beside
+        for dot in dots if len(dots) > 1 else ():  # a lone product has no other work to overlap with
             if (
                 choices.mma[dot].engine == "wgmma"
                 and choices.mma[dot].promoted

@@ -1,6 +1,7 @@
 """Has warpgroups take turns, so that one's products run beside another's element-wise work.
 
-Two take turns to start their products. Three have them to spare, and take turns at their exponentials.
+Two warpgroups take turns to start their products. With three, the tensor cores are not the limit, so they take turns
+at their exponentials.
 """
 
 from __future__ import annotations
@@ -49,7 +50,7 @@ def insert_ping_pong(kernel: ScheduledProgram, remarks: Remarks) -> None:
 
 
 def _between_turns(kernel: ScheduledProgram, loop: For) -> slice | None:
-    """A trip's element-wise work, if one run of products comes before it and another, which it feeds, after."""
+    """Find a trip's element-wise work, if it lies between two runs of products and feeds the second."""
     *ops, _ = loop.body.ops
     dots = [op for op in ops if isinstance(op, AsyncDot)]
     is_straight = dots == loop.body.find(Product) and not escapes(loop) and not any(map(escapes, ops))
@@ -71,7 +72,10 @@ def _between_turns(kernel: ScheduledProgram, loop: For) -> slice | None:
 
 
 def _take_turns_at_exponentials(kernel: ScheduledProgram, loop: For) -> bool:
-    """Or they fall into step, and all wait for the same unit. A turn lasts until the trip's last product starts."""
+    """Insert turns, and return whether that was possible. A turn lasts until the trip's last product starts.
+
+    Without turns the warpgroups fall into step, and all wait for the special function unit at once.
+    """
     ops, dots = loop.body.ops, loop.body.find(Product)
     if len(dots) < 2 or dots[-1] not in ops or escapes(loop) or any(map(escapes, ops[:-1])):
         return False
@@ -80,7 +84,7 @@ def _take_turns_at_exponentials(kernel: ScheduledProgram, loop: For) -> bool:
     turn = ops[next(map(ops.index, exponentials), stop) : stop]
     if not turn or any(op.regions or isinstance(op, Product) for op in turn):
         return False
-    # Whoever has the turn must not wait for a stage that the others release only in theirs, or after it.
+    # The warpgroup with the turn must not wait for a stage that the others release only during or after their turns.
     taken = collections.Counter(op.ring for op in ops[:stop] if isinstance(op, WaitFull))
     if any(count > kernel.allocation.stages[ring] for ring, count in taken.items()):
         return False

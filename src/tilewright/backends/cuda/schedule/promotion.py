@@ -2,7 +2,7 @@
 
     acc += (a @ b) * scale
 
-Block scales are applied so. `partial_sums` gives this form to float8 products that have none.
+A GEMM with block scales has this form. `partial_sums` gives it to float8 products without scales.
 """
 
 from __future__ import annotations
@@ -27,11 +27,11 @@ from tilewright.ir.rewrite import upstream
 from tilewright.ir.scheduled import ScheduledProgram
 
 _ACCUMULATING = ("add", "sub", "fma", "maximum", "minimum")
-_MOST_KEPT = 16  # registers of scales
+_MOST_KEPT = 16  # registers that scales may hold from one part of a product to the next
 
 
 def promotion_of(dot: Dot | Product, readers: dict[Value, list[Op]]) -> list[Op]:
-    """The element-wise operations, if any, by which a product from zero goes into a sum and nowhere else."""
+    """The element-wise operations that add a product to a running sum, if it starts from zero and has no other use."""
     chain: list[Op] = []
     value = dot.result
     while is_zeros(dot.accumulator) and len(set(readers.get(value, ()))) == 1:
@@ -74,7 +74,7 @@ def schedule_promotions(kernel: ScheduledProgram) -> None:
 
 
 def _start_before_scales(region: Region, dot: AsyncDot) -> None:
-    """What threads read and compute just before a product, and not for it, can run beside it."""
+    """Move the product above the reads and arithmetic that it does not need, so that those overlap with it."""
     stop = start = region.ops.index(dot)
     while start and isinstance(region.ops[start - 1], Pointwise | Rearrangement | StageTile | ReadShared):
         start -= 1
@@ -83,7 +83,7 @@ def _start_before_scales(region: Region, dot: AsyncDot) -> None:
 
 
 def _read_for_each_part(kernel: ScheduledProgram, between: Sequence[Op], chain: Sequence[Op]) -> set[Op]:
-    """A scale for each column takes too many registers to keep from one part to the next."""
+    """Find the reads to repeat in each part, and their users. A scale for each column is too large to keep."""
     found: set[Op] = set()
     for op in between:
         is_large = isinstance(op, ReadShared) and kernel.layouts[op.result].count > _MOST_KEPT
@@ -103,7 +103,10 @@ def _wait_before(kernel: ScheduledProgram, ops: list[Op], first: Op, dot: AsyncD
 
 
 def _split(kernel: ScheduledProgram, region: Region, dot: AsyncDot, chain: Sequence[Op]) -> None:
-    """The operations stay as the first part. What they give in another part's registers is never used."""
+    """Issue the product and its promotion once for each part, and join the results.
+
+    The original operations become the first part. What they give in another part's registers is never used.
+    """
     start, stop = region.ops.index(dot), region.ops.index(chain[-1]) + 1
     between = region.ops[start + 1 : stop]
     if any(op.regions or isinstance(op, Product | WaitFull) for op in between):

@@ -11,12 +11,12 @@ from tilewright.ir.resources import MmaChoice
 from tilewright.ir.scheduled import ScheduledProgram
 from tilewright.ir.threads import WARP, WARPGROUP
 
-_ROWS, _MOST_COLUMNS = range(129, 193), 256  # the latter in all products, for the registers that a thread then has
-_MORE_IN_FLOAT8 = 8  # whose left operands take fewer
+_ROWS, _MOST_COLUMNS = range(129, 193), 256  # the columns of all products must fit a thread's registers
+_MORE_IN_FLOAT8 = 8  # columns, since float8 left operands take fewer registers
 
 
 def fits_three_warpgroups(dot: Dot) -> bool:
-    """Whether each would hold this product's result beside a sum as large."""
+    """Whether each of three warpgroups could hold its share of this product's result, beside a sum as large."""
     rows, columns = dot.real_sizes[-3:-1]
     return rows in _ROWS and 2 * columns <= _MOST_COLUMNS + 2 * _MORE_IN_FLOAT8
 
@@ -30,7 +30,7 @@ def suits_three_warpgroups(mma: dict[Dot, MmaChoice]) -> bool:
 
 
 def needs_every_warpgroup(kernel: ScheduledProgram) -> bool:
-    """Whether the last one would be waited for, or would be the only one to hold some real element."""
+    """Whether the fourth warpgroup must run, because others wait for it or it alone holds some real element."""
     program, consumer = kernel.program, kernel.program.body.find(Role)[-1]
     for op in consumer.walk():
         has_buffer = isinstance(op, WriteShared) or (op in kernel.scratch and not kernel.scratch[op].per_warp)
