@@ -68,7 +68,7 @@ def argmax(x: Array, axis: int) -> Array:
         at = empty(x, shape, tw.int64)
         piece = (rows_within(_SCAN_TILE, block), 1)
         pieces = tw.partition(best, piece), tw.partition(at, piece)
-        _argmax.using(stages=1)(*pieces, rows, places, scan, block)  # comparing limits it, so a ring is no help
+        _argmax.using(stages=1)(*pieces, rows, places, scan, block)  # compute-bound, so a ring is no help
         rows, places = best, at
     result_shape = [size for i, size in enumerate(x.shape) if i != axis % x.ndim]
     return swapped(places.reshape(*moved.shape[:-1], 1), axis).reshape(result_shape)

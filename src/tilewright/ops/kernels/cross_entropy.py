@@ -27,7 +27,7 @@ class Criterion(NamedTuple):
     smoothing: float
 
     def check(self, targets: Array, shape: tuple[int, ...]) -> None:
-        """For logits of this shape."""
+        """Check the targets and the options against logits of this shape."""
         arrays.require_integers("targets", targets)
         if self.reduction not in ("mean", "sum", "none"):
             raise ValueError(f"`reduction` must be 'mean', 'sum' or 'none', not {self.reduction!r}")
@@ -58,7 +58,7 @@ def _is_class(target: Any, classes: int) -> Any:
 
 
 def _check_targets(target: Any, counts: Any, classes: int) -> None:
-    """It comes last in a kernel, where no load waits for the threads' vote."""
+    """Raise for a target that is out of range. Kernels call this last, so that no load waits for its vote."""
     is_wrong = counts & ~_is_class(target, classes)
     if is_wrong.any():
         wrong = target.reshape(-1)[is_wrong.argmax()]
@@ -158,7 +158,7 @@ def _reduce(
 
 
 def total_and_share(losses: Array, targets: Array, dtype: tw.DType, criterion: Criterion) -> tuple[Array, Array]:
-    """The sum or mean of the losses, if there are any, and each one's factor in that."""
+    """Return the sum or mean of the losses, if they are given, and the factor that each has in it."""
     total, share, is_mean = empty(targets, (), dtype), empty(targets, (), dtype), criterion.reduction == "mean"
     needed = is_mean or (criterion.reduction == "sum" and losses is not None)
     pieces, weight = (tw.partition(total, ()), tw.partition(share, ())), criterion.weight if is_mean else None

@@ -20,11 +20,11 @@ from tilewright.tensor_ops.products.gemm_costs import LINE_BYTES, Tile
 from tilewright.tensor_ops.products.gemm_tiles import least_side
 
 BLOCK = 2048  # elements, in the kernels with no product
-_MOST_UNROLLED = 16  # choices
+_MOST_UNROLLED = 16  # a token's choices of expert, up to which the loop that combines them is unrolled
 
 
 def _choose_tile_rows(x: Array, choices: int, experts: int) -> int:
-    """Enough for twice the mean, since a second tile would read an expert's matrices again."""
+    """Fit twice an expert's mean number of rows, since a second tile would read its matrices again."""
     return least_side(2 * tw.cdiv(choices, max(experts, 1)), 128 if dtype_of(x).size == 2 else 64)
 
 

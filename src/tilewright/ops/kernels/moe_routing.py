@@ -27,7 +27,7 @@ class Routing(NamedTuple):
 
 
 def _load_chunk(experts: tw.In, first: Any, size: int, count: int) -> tuple[Any, Any]:
-    """Some choices' experts, with -1 past the end, and which of them are out of range."""
+    """Load the experts of `size` choices, with -1 past the end, and a mask of those that are out of range."""
     chosen = experts.load(first, size).astype(tw.int64)
     is_listed = first + tw.arange(size) < experts.shape[0]
     is_wrong = is_listed & ((chosen < 0) | (chosen >= count))

@@ -23,7 +23,7 @@ _WARP, _ITEMS = 32, 8
 _STRETCH = _WARP * _ITEMS  # what a warp loads at a time. A run is one or more of them.
 _MOST_RUNS = 1024
 _MOST_CLASSES = 2**30  # so that places have 32 bits
-_SUMMARISED = 8  # runs, by one block
+_SUMMARISED = 8  # the runs that one block summarises
 _DIGITS = 256
 
 
@@ -32,7 +32,7 @@ def _without_nan(logit: Any) -> Any:
 
 
 def _weight(logit: Any, top: Any, scale: float) -> Any:
-    """In proportion to the probability. `top` weighs 1, even if it is infinite, and so does NaN."""
+    """Return an unnormalised probability. `top` weighs 1, even if it is infinite, and so does NaN."""
     return tw.where(logit < top, tw.exp2(((logit - top) * scale).astype(tw.float32)), 1)
 
 
@@ -78,7 +78,7 @@ def _run_of(lane: Any) -> Any:
 
 
 def _for_own_run(is_wanted: Any, function: Callable[[Any], Any]) -> Any:
-    """A warp calls `function` together, with the run of each of its lanes that wants it. The others get 0."""
+    """The whole warp calls `function` on each wanted lane's run. That lane gets the result, and the rest get 0."""
     warp, result = tw.this_warp(), tw.float32(0)
     waiting = warp.ballot(is_wanted)
     for _ in range(tw.popcount(waiting)):
@@ -89,7 +89,7 @@ def _for_own_run(is_wanted: Any, function: Callable[[Any], Any]) -> Any:
 
 
 def _kth_greatest(k: Any, visit: Callable[..., Any], dtype: tw.DType) -> Any:
-    """A radix select among the logits of this `dtype` with which `visit(count)` calls `count`.
+    """Find the k-th greatest logit by radix select. `visit(count)` must call `count` on each candidate.
 
     It gives a bound that only logits less than the k-th are less than, which is -inf if there are fewer than k.
     """
@@ -133,7 +133,7 @@ def _least_of_top_k(row: Any, own_top: Any, k: Any, length: int) -> Any:
 
 
 def _arrival(weight: Any, seed: Any, counter: Any) -> Any:
-    """An exponential time. Of several, each is the first with a chance in proportion to its weight."""
+    """Draw an exponential arrival time. The chance that it is the earliest is proportional to its weight."""
     chance = (tw.random.bits(seed, ~counter).astype(tw.float32) + 0.5) * 2.0**-32  # `tw.randn` counts up from 0
     return -tw.log1p(-tw.minimum(chance, 1 - 2.0**-24)) / weight
 
@@ -165,7 +165,7 @@ def _draw(
     tokens: tw.Out, logits: tw.In, tops: tw.In, weights: tw.In, seeds: tw.In, seed: int, scale: float, k: int, p: float,
     LENGTH: tw.Const, HAS_TOP_P: tw.Const,
 ) -> None:  # fmt: skip
-    """There are no `weights` with top-k, which changes them."""
+    """Draw one row's token. With top-k, `weights` is None, since the filter changes the runs' weights."""
     block, (index,) = tw.this_block(), tokens.offset
     row, own_run = logits[index], _run_of(tw.this_warp().rank)
     counter = index << 32

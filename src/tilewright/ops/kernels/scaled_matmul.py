@@ -15,8 +15,8 @@ from tilewright.ops.memo import remembered
 from tilewright.tensor_ops.products.gemm_tiles import least_side
 
 BLOCK = 128  # the side of a block that shares a scale, and so the depth of a step
-_WIDE_TIME = 1.75  # of a piece of 128 by 256, over that of a square one
-_WORTH_A_COPY = 2**35  # multiplications
+_WIDE_TIME = 1.75  # the time of a 128 by 256 piece, relative to that of a square one
+_WORTH_A_COPY = 2**35  # the multiplications from which it pays to transpose the scales
 RESULT_TYPES = {dtype.name: dtype for dtype in (tw.bfloat16, tw.float16, tw.float32)}
 
 
@@ -65,7 +65,7 @@ def _scaled(
 
 
 def _reach_of(name: str, scales: Array, rows: int, depth: int) -> Reach | None:
-    """Tell it by the scales' shape. Where two shapes are the same, so are their meanings."""
+    """Infer the reach from the scales' shape. Where two reaches have one shape, they also mean the same."""
     if scales is None:
         return None
     arrays.require_floats(**{name: scales})
@@ -101,11 +101,11 @@ def _reaches(a: Array, b: Array, a_scales: Array, b_scales: Array) -> tuple[Reac
 
 
 def _tiles_for(a: Array, b: Array, b_reach: Reach | None) -> list[Tile]:
-    """From the best down to the smallest."""
+    """List the tiles to try, from the best down to the smallest."""
     m, n, info = a.shape[0], b.shape[1], tw.target_info(a.device)
     if not info["wgmma"]:
         return [Tile(least_side(m, 128), 64), Tile(16, 32)]
-    if m <= 64:  # these wait for memory
+    if m <= 64:  # a few rows are memory-bound
         return [Tile(least_side(m, 64), max(least_side(n, 128), 64), stages=8)]
     square, wide = (tw.cdiv(tw.cdiv(m, 128) * tw.cdiv(n, width), info["multiprocessors"]) for width in (128, 256))
     has_room = b_reach != Reach(1, True)  # scales for each column would take registers in the loop
@@ -113,7 +113,7 @@ def _tiles_for(a: Array, b: Array, b_reach: Reach | None) -> list[Tile]:
 
 
 def _by_step(scales: Array, reach: Reach | None, work: int) -> Array:
-    """For a large product, a step's scales are made to lie together. Gathering them would slow each step by a tenth."""
+    """For a large product, copy the scales so that each step's are contiguous. A gather would cost a tenth more."""
     return with_aligned_rows(scales.T).T if reach == Reach(1, True) and work >= _WORTH_A_COPY else scales
 
 

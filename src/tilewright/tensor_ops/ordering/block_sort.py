@@ -45,7 +45,7 @@ def _sort_rows(values: Out, places: Out, x: In, ORDER: Const, THREADS: Const) ->
 
 
 def _element(row: In, place: Any) -> Any:
-    """The mask always holds. It spares the kernel a check."""
+    """Gather from the row. The mask is always true, but it lets the compiler drop the bounds check."""
     return row.gather(place, mask=(place >= 0) & (place < row.shape[0]))
 
 

@@ -45,7 +45,7 @@ class _Inputs(NamedTuple):
 
 
 class _Setup(NamedTuple):
-    """What the launches take, whatever the lengths."""
+    """The launch parameters that do not depend on the sequences' lengths."""
 
     form: Form
     scaling: Scaling
@@ -72,7 +72,7 @@ def _setup(q: Array, v: Array, form: Form, options: Options) -> _Setup:
 
 
 def _allowance(dtype: tw.DType, widths: int, form: Form) -> float:
-    """With small, plain heads, tensor cores compute ds again sooner than memory gives it back."""
+    """Return 0 for small, plain heads, for which recomputing ds is faster than storing and loading it."""
     if dtype.size > 2 or widths > 256 or form.scaled:
         return 1.4
     return 1.1 if widths > 192 else 0
@@ -118,7 +118,7 @@ def attention_gradients(
 
 
 def _deltas(grad: Array, logsum_grad: Array, o: Array, shifts: Array, setup: _Setup) -> tuple[Array, Array]:
-    """Give a flag too, without which every trip subtracts the shifts. Only narrow floats can usually do without."""
+    """Return the rows' deltas, and for narrow floats a flag that says whether any row has a shift to subtract."""
     deltas, width = empty(shifts), setup.widths[1]
     any_far = empty(o, (1,), tw.int32, zeroed=True) if dtype_of(o).size < 4 else None
     count = _DELTA_TILE // tw.next_power_of_2(width)
@@ -176,7 +176,7 @@ def _five_products(
 
 
 def _part(x: Array, chunk: Chunk, k: Array) -> Array:
-    """A bias keeps the axes along which it is broadcast."""
+    """Slice a chunk's batches and heads out of `x`. A bias keeps the axes along which it is broadcast."""
     if x is None:
         return None
     group = x.shape[1] // k.shape[1]

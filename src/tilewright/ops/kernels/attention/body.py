@@ -10,7 +10,7 @@ from tilewright.ops.kernels.attention import caches, float8, scores, sequences
 from tilewright.ops.kernels.attention.scores import least_finite
 from tilewright.ops.kernels.attention.sequences import Sequence
 
-_FAR = 2**10  # beside less, float32 keeps a logarithm to more bits than a 16-bit result has
+_FAR = 2**10  # below this, a float32 logsum keeps more fractional bits than a 16-bit result has
 
 
 def exact_scaling(base_2: float, working: tw.DType, in_float8: bool) -> tuple[float, float]:
@@ -81,7 +81,7 @@ def attend(
 
     def base_for(top: Any) -> Any:
         scaled = top * factor_for(top)
-        if ONES:  # Errors then only raise weights, which saturate, and are added up as they are. So one factor serves.
+        if ONES:  # Rounding only raises weights, which saturate and are summed as they are, so one factor serves.
             return tw.maximum(scaled - (abs(scaled) * 2**-23 + float8.LIFT), least_finite(dtype))
         return scaled - tw.where(abs(top) < huge, dtype(float8.LIFT), 0) if in_float8 else scaled
 
@@ -96,7 +96,7 @@ def attend(
             s = scores.biased(s, scores.bias_at(bias, queries, own_keys, at, j, BN, FORM))
         if scores.hides_any(band, at.first, at.tokens, j, BN):
             s = tw.where(scores.is_seen(band, sequences.positions_at(at), j, sequences.positions(0, BN)), s, -math.inf)
-        if ONES:  # which leave no registers to carry it in
+        if ONES:  # three warpgroups have no registers to carry `base` from trip to trip
             base = base_for(top)
         top = tw.maximum(top, s.max(axis=1, keepdims=True))
         factor, high = factor_for(top), base_for(top)

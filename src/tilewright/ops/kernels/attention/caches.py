@@ -9,7 +9,7 @@ from tilewright.ops.kernels.attention.sequences import positions
 
 
 def cached_length(lengths: Any, number: Any, most: Any, queries: Any = None) -> Any:
-    """Check that a sequence's pages hold its length, or give 0. Unless that is 0, it must count the new `queries`."""
+    """Return a sequence's length, or 0 if its pages cannot hold it. A nonzero one must include the new `queries`."""
     given = lengths[number]
     length = tw.int64(given)
     fits = 0 <= length <= most
@@ -22,7 +22,7 @@ def cached_length(lengths: Any, number: Any, most: Any, queries: Any = None) -> 
 
 @tw.kernel
 def copy_lengths(checked: tw.Out, lengths: tw.In, most: int) -> None:
-    """Check them all, since attention has no piece for a sequence with no queries."""
+    """Check every length here, since attention runs no block for a sequence with no queries."""
     checked.store(cached_length(lengths, checked.index[0], most))
 
 

@@ -22,9 +22,9 @@ class Chunk(NamedTuple):
 def chunks_of(
     batch: int, heads: int, fitting: int, blocks: int, multiprocessors: int, causal: bool, allowance: float
 ) -> list[Chunk]:
-    """The first is the largest. The workspace holds `fitting` heads, and each takes so many `blocks`.
+    """List the chunks, largest first. The workspace holds `fitting` heads, and each head takes `blocks` blocks.
 
-    There are none if, for want of blocks, they would take over `allowance` times as long as a single launch.
+    The list is empty if the chunks would underfill the GPU, and take over `allowance` times as long as one launch.
     """
 
     def waves(count: int) -> float:

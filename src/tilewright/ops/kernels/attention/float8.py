@@ -10,14 +10,14 @@ from tilewright.ops.kernels.attention import sequences
 from tilewright.ops.kernels.attention.sequences import Sequence
 from tilewright.ops.kernels.copy import copy
 
-# Tensor cores take float8 as it is, or the kernel converts keys and values as it reads them, or copies come first.
+# native: tensor cores multiply float8. converted: the kernel widens keys and values. copied: they are widened first.
 Route = Literal["native", "converted", "copied"]
 
 WEIGHTS = tw.float8_e4m3fn
 LIFT = 8  # the greatest weight is 2 to this power, so that small ones use the rest of their type's range
 MAX_SIZE = 128  # of a head on the native route, which holds the values' product beside its sum
 ONES = 8  # the fewest columns that a product can gain
-LANES = 4  # that share a row of a product's result
+LANES = 4  # the lanes that share a row of a product's result
 _KEYS = 128  # in each piece of the transposed values. Every sequence starts a new one, and ends in zeros.
 
 
@@ -30,7 +30,7 @@ def in_fragment_order(x: Any) -> Any:
 
 
 def sums_by_lane(weights: Any) -> Any:
-    """Each row's sum in as many parts as threads hold it, so that none waits for another until the loop has ended."""
+    """Sum each row's elements within each lane, so that no shuffle is needed until the loop has ended."""
     return weights.reshape(weights.shape[0], -1, LANES, 2).sum(axis=(1, 3))
 
 
@@ -40,7 +40,7 @@ def spaced(start: Any, segment: Any) -> Any:
 
 
 def _packed_sequence_at(place: Any, offsets: Any, tokens: Any) -> tuple[Sequence, Any]:
-    """The last one that starts by this place, and the key that lies there. The body reports bad offsets."""
+    """Find the sequence and the key at this place in the transposed values. The main kernel reports bad offsets."""
     low, high = tw.int64(0), offsets.shape[0] - 1
     while low + 1 < high:
         middle = (low + high) // 2
@@ -80,7 +80,7 @@ def widened(x: Array) -> Array:
 
 
 def prepared(q: Array, k: Array, v: Array, key_offsets: Array, route: Route, ones: int) -> tuple[Array, Array, Array]:
-    """On the native route `v`, whose size is then a power of two, may gain columns of `ones`."""
+    """Copy the inputs as `route` needs. On the native one, `v` has a power-of-two size, and gains `ones` columns."""
     if route == "native":
         return q, k, _transposed(v, key_offsets, ones)
     return (widened(q), k, v) if route == "converted" else (widened(q), widened(k), widened(v))

@@ -37,7 +37,7 @@ class Inputs(NamedTuple):
 
 
 class Setup(NamedTuple):
-    """What the launches take, whatever the lengths."""
+    """The launch parameters that do not depend on the sequences' lengths."""
 
     form: Form
     scaling: Scaling
@@ -48,7 +48,7 @@ class Setup(NamedTuple):
     working: tw.DType
     multiprocessors: int
     route: float8.Route | None  # for float8 queries
-    ones: int = 0  # the columns that their values gain
+    ones: int = 0  # columns of ones appended to float8 values, so that the product also sums the weights
 
 
 def set_up(
@@ -131,7 +131,7 @@ def _setup(
     if kind.few_rows:
         return set_up(q, v, form, options, tiles.for_few_rows(q, v, kind.few_rows), q.shape[1] // k.shape[1], route)
     if route == "native":
-        # Three warpgroups have no registers to add up the weights, and their rounded sum would be a rough logsum.
+        # Three warpgroups lack the registers to sum the weights, so the product does, too roughly for a logsum.
         in_three = kind.fills_192 and v.shape[-1] in (64, 128) and not (with_logsums or form.scaled or form.windowed)
         setup = set_up(q, v, form, options, tiles.for_float8(in_three, form.bias_by_query), 1, route)
         return setup._replace(ones=float8.ONES if in_three else 0)
@@ -139,7 +139,7 @@ def _setup(
 
 
 def _route_of(q: Array, v: Array, kind: tiles.Kind) -> float8.Route | None:
-    """Few rows wait for memory, so any copy of the keys or the values would cost them more than it saves."""
+    """Choose how float8 is multiplied. A few rows are memory-bound, so copying keys or values would not pay."""
     if dtype_of(q) not in FLOAT8:
         return None
     if kind.few_rows:

@@ -42,6 +42,6 @@ def for_stored(q: Array, for_keys: Tile) -> tuple[int, int]:
 
 
 def _from(best: Tile, q: Array, v: Array, rows_to_step: int) -> list[Tile]:
-    """`best` is for 16-bit floats."""
+    """List `best` and then smaller tiles. Types wider than 16 bits get only the usual small ones."""
     usual = [Tile(rows, rows // rows_to_step, 8 if rows > 32 else 4) for rows in row_counts(q, tile_width(q, v))]
     return usual if dtype_of(q).size > 2 else [best, *(tile for tile in usual if tile.rows <= 64 and tile != best)]

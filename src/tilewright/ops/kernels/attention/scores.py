@@ -14,7 +14,7 @@ LOG2_E = math.log2(math.e)
 
 
 class Options(NamedTuple):
-    """As the operators take them, after their tensors."""
+    """Attention's options, in the order in which the operators take them after their tensors."""
 
     causal: bool = False
     scale: float | None = None
@@ -24,7 +24,7 @@ class Options(NamedTuple):
 
 
 class Form(NamedTuple):
-    """What of the options shapes a kernel's code."""
+    """The part of the options that is compiled into a kernel."""
 
     causal: bool
     at_end: bool

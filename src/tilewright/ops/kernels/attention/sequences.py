@@ -9,7 +9,7 @@ from tilewright.ops.arrays import Array
 
 
 class Sequence(NamedTuple):
-    """Its `batch`, or if it is packed the row at which it starts."""
+    """A sequence has an index in its `batch`, or if it is packed, the row at which it starts."""
 
     batch: Any
     start: Any

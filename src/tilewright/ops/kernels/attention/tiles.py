@@ -18,11 +18,11 @@ class Tile(NamedTuple):
 
 
 class Kind(NamedTuple):
-    """What of a call's lengths decides its tiles."""
+    """The facts about a call's lengths that decide its tiles."""
 
-    few_rows: int  # of a tile that holds all the queries that share some keys, or 0
+    few_rows: int  # the rows of one tile that holds all the queries that share some keys, or 0 if there are many
     prefers_192: bool
-    fills_192: bool = False  # well enough for float8, which gains more from them
+    fills_192: bool = False  # whether 192-row tiles are full enough for float8, which gains more from them
 
 
 _FEW_ROWS, _MANY_KEYS, _MANY_QUERIES = 64, 256, 1024
@@ -49,7 +49,7 @@ def kind_of(q: Array, k: Array, offsets: Array, causal: bool) -> Kind:
 
 
 def rows_for_a_cache(q: Array, values: Array, sequences: int) -> int:
-    """As `Kind.few_rows`."""
+    """Return `Kind.few_rows` for attention over a paged cache."""
     rows = tw.cdiv(q.shape[0], max(sequences, 1)) * q.shape[1] // values.shape[2]
     return _few_rows(rows) if rows <= _FEW_ROWS or tile_width(q, values) > MAX_SIZE else 0
 
@@ -59,13 +59,13 @@ def _few_rows(rows: int) -> int:
 
 
 def _suits_192_rows(length: int) -> bool:
-    """Small heads wait for their exponentials, which a third warpgroup hides, unless its rows go to waste."""
+    """Whether 192-row tiles add little padding. Their third warpgroup hides the exponentials of small heads."""
     return -(-length // 192) * 192 <= 1.05 * (-(-length // 128) * 128)
 
 
 @functools.cache
 def folded(rows: int, group: int) -> tuple[int, int]:
-    """Share a tile's rows among heads of one `group`, and tokens."""
+    """Divide a tile's rows between the query heads of one `group` and tokens, and return both counts."""
     heads = next(n for n in range(min(rows, max(group, 1)), 0, -1) if group % n == 0)
     return heads, rows // tw.next_power_of_2(heads)
 
@@ -84,12 +84,12 @@ def for_forward(q: Array, v: Array, prefers_192: bool = False, has_large_bias: b
 
 
 def for_float8(prefers_192: bool, has_large_bias: bool) -> list[Tile]:
-    """Where tensor cores take it as it is."""
+    """List the tiles of the native route, on which tensor cores multiply float8 directly."""
     return [Tile(192, 128, 12) if prefers_192 else Tile(128, 64 if has_large_bias else 128, 8), Tile(64, 32, 4)]
 
 
 def for_few_rows(q: Array, v: Array, rows: int) -> list[Tile]:
-    """These wait for memory, so a step is as long as leaves room for a few stages."""
+    """A few rows are memory-bound, so take the longest step that leaves room for a few stages."""
     room = tw.target_info(q.device)["shared_bytes"] // 3
     row_bytes = sum(tw.next_power_of_2(tile_width(x)) for x in (q, v)) * dtype_of(q).size
     steps = halvings(128 if dtype_of(q).size <= 2 else 32, 1)
