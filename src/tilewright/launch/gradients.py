@@ -18,6 +18,7 @@ from tilewright.launch.call import Call
 from tilewright.launch.definition import Definition
 from tilewright.launch.dispatcher import Dispatcher
 from tilewright.launch.entry import MISSES
+from tilewright.launch.forms import Form
 from tilewright.launch.memo import remember
 from tilewright.launch.options import Options
 from tilewright.launch.signature import Parameter
@@ -55,14 +56,18 @@ def _as_gradient(name: str, grad: Any) -> Any:
 class Backward:
     """The backward pass for the calls that have one key. `reads` names the tensors whose contents it needs."""
 
-    def __init__(self, definition: Definition, call: Call, wrt: Sequence[str] | None, given: dict[str, DType]) -> None:
-        self.form, self._parameters, self._call = definition.form_for(call), definition.parameters, call
+    def __init__(
+        self, definition: Definition, form: Form, call: Call, wrt: Sequence[str] | None, given: dict[str, DType]
+    ) -> None:
+        self.form, self._definition, self._parameters, self._call = form, definition, definition.parameters, call
         roots = self.form.analysis.program.roots
         if wrt is None:
             wrt = [name for name, root in roots.items() if root.element.is_float and not root.writable]
         _check_names("grads", given, {name: root for name, root in roots.items() if root.writable}, "outputs")
         _check_names("wrt", wrt, roots, "tensors")
-        key = tuple(wrt), *given.items()
+        self.wrt, self._given = tuple(wrt), given
+        self._narrower: dict[tuple[str, ...], Backward] = {}
+        key = self.wrt, *given.items()
         with definition.lock:
             if key not in self.form.derivatives:
                 self.form.derivatives[key] = _Derived(Derivative(self.form.analysis.program, wrt, given))
@@ -93,12 +98,19 @@ class Backward:
             return known
         with foreign.on_their_stream(map(foreign.whole, values)):
             call = Call(definition.name, definition.parameters, definition.borrowed(values), options)
-        made = Backward(definition, call, wrt, dict(given))
+        made = Backward(definition, definition.form_for(call), call, wrt, dict(given))
         if key is None:
             return made
         # Compiling may have added scalars to the keys.
         key = definition.entries.key_of(options.grid, *values), *key[1:]
         return remember(definition.backwards, key, made, _MAX_BACKWARDS)
+
+    def given_only(self, outputs: tuple[str, ...]) -> Backward:
+        """The pass for when only these outputs have gradients. It has this form, even if that is no longer current."""
+        if outputs not in self._narrower:
+            given = {name: self._given[name] for name in outputs}
+            self._narrower[outputs] = Backward(self._definition, self.form, self._call, self.wrt, given)
+        return self._narrower[outputs]
 
     def run(self, values: list[Any], grads: dict[str, Any]) -> dict[str, Any]:
         """The results are PyTorch's if any tensor is, and otherwise ours."""
