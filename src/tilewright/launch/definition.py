@@ -34,6 +34,7 @@ class Definition:
         self.dispatchers: dict[Options, Any] = {}
         self.versions: dict[Options, Any] = {}  # the kernels that `using` has made
         self.backwards: dict[Any, Any] = {}  # the backward passes of recent calls
+        self.make_recording_entry: Any = None  # generated for a differentiable kernel
         self._forms: dict[Any, Form] = {}
         self._outputs = [i for i, parameter in enumerate(parameters) if parameter.kind == "out"]
         self._with_tables: dict[_Layout, Definition] = {}

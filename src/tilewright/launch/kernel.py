@@ -16,7 +16,9 @@ from tilewright.launch.explain import explanation
 from tilewright.launch.forms import Choice, Compiled, Form, compiled
 from tilewright.launch.memo import remember
 from tilewright.launch.options import Options, block_shape, with_hints
+from tilewright.launch.recorded import recording_entry
 from tilewright.launch.targets import Destination, destination_of
+from tilewright.tensors import pytorch
 from tilewright.tensors.geometry import Shape, as_shape
 
 _MAX_VERSIONS, _MAX_GRIDS = 256, 64
@@ -31,6 +33,8 @@ class Kernel:
         self._options = options
         self._dispatcher = Dispatcher.of(definition, options)
         self._entry = self._dispatcher.entry(options.grid)
+        if options.differentiable:
+            self._entry = recording_entry(definition, options, self._entry)
         self._hinted: dict[Any, Kernel] = {}  # those with no grid, by the hints as `using` was given them
         self._with_grids: dict[Shape, Kernel] = {}
         functools.update_wrapper(self, definition.function, updated=())
@@ -101,6 +105,8 @@ class Kernel:
             kernel.__dict__ = self.__dict__.copy()
             kernel._options = _new_tuple(Options, (grid, *self._options[1:]))
             kernel._entry = self._dispatcher.entry(grid)
+            if self._options.differentiable:
+                kernel._entry = recording_entry(self._definition, kernel._options, kernel._entry)
             remember(self._with_grids, grid, kernel, _MAX_GRIDS)
         return kernel
 
@@ -110,6 +116,10 @@ class Kernel:
         It takes the arguments as they were before the launch, and writes none. `grads` maps outputs' names to their
         gradients, and one that is left out is zero. `wrt` may name an output, for the gradient of its old contents.
         """
+        if pytorch.interceptor():
+            raise TypeError(
+                "PyTorch is tracing, and its graph cannot hold `vjp`; use a kernel with differentiable=True"
+            )
         return gradients.vjp(self._definition, self._options, self._definition.bound(args, options), grads, wrt)
 
     def compile(self, /, *args: Any, target: str | None = None, **options: Any) -> Compiled:
@@ -152,6 +162,8 @@ class Kernel:
         if isinstance(base, Kernel) and base._definition is self._definition:
             return named if base is named else pickling.Recipe(getattr, named, "kernel")
         options = {"ordered": own.ordered, "floats": str(own.floats)}
+        if own.differentiable:  # only then, so that older versions can load the other pickles
+            options["differentiable"] = True
         if own.threads:
             return pickling.public("thread_kernel", pickling.unwrapped(function), **options, threads=own.threads)
         return pickling.public("kernel", pickling.unwrapped(function), **options)

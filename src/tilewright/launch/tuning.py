@@ -14,7 +14,7 @@ from tilewright import disk_cache, pickling
 from tilewright.backends.cuda.setting import Hints
 from tilewright.frontend.constants import MISSING, constant_key
 from tilewright.frontend.source import find_source
-from tilewright.launch import tuning_partitions
+from tilewright.launch import gradients, tuning_partitions
 from tilewright.launch.dispatcher import MayFailError
 from tilewright.launch.entry import MISSES
 from tilewright.launch.explain import explanation
@@ -199,6 +199,11 @@ class TunedKernel:
     def best(self, /, *args: Any, **options: Any) -> Configuration:
         """Return the configuration for these arguments, tuning first if need be. None of them is written."""
         return dict(self._configurations[self._choose(self._given(args, options)).number])
+
+    def vjp(self, /, *args: Any, grads: Mapping[str, Any], wrt: Any = None, **options: Any) -> dict[str, Any]:
+        """`Kernel.vjp`, in the best configuration of the forward pass."""
+        kernel, values = self._chosen(args, options)
+        return gradients.vjp(self._definition, kernel._options, self._definition.bound((), values), grads, wrt)
 
     def compile(self, /, *args: Any, target: str | None = None, **options: Any) -> Compiled:
         """`Kernel.compile`, in the best configuration."""
