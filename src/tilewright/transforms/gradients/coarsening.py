@@ -1,6 +1,7 @@
-"""Has one block do the work of several along an axis of the grid, if they all add to the same tile of a gradient.
+"""Has one block do the work of several along an axis of the grid, in a loop.
 
-It sums their terms in registers, so the gradient of a weight that every row reads takes few atomic additions.
+If they all add to the same tile of a gradient, as to that of a weight which every row reads, the block sums their
+terms in registers first. And while it waits for many reductions, the loop already fetches the next tiles.
 """
 
 from __future__ import annotations
@@ -11,7 +12,7 @@ from dataclasses import replace
 from tilewright.ir.core import Op, Value
 from tilewright.ir.ops.control import Control
 from tilewright.ir.ops.memory import Atomic, MemoryAccess, Store, View
-from tilewright.ir.ops.tiles import BlockIndex
+from tilewright.ir.ops.tiles import BlockIndex, Reduce
 from tilewright.ir.ops.values import LaunchArgument
 from tilewright.ir.program import Program
 from tilewright.ir.rewrite import Rewriter
@@ -23,11 +24,21 @@ from tilewright.transforms.gradients.scratch import forward_blocks
 from tilewright.transforms.gradients.writing import empty_like, view_on, writing
 
 _MOST_SUMMED = 32768  # elements that a block keeps in registers
+_ELEMENTS_PER_SM, _FEWEST_BLOCKS, _MOST_BLOCKS = 16384, 4, 64
+_MANY_REDUCTIONS = 4
 
 
-def can_coarsen(program: Program, axis: int) -> bool:
+def gains(program: Program, axis: int) -> bool:
+    """Whether coarsening along this axis is possible, and worth it."""
     summed = sum(store.tile.size for store in _shared_additions(program, _repeated(program, axis)))
-    return 0 < summed <= _MOST_SUMMED and not any(root.splits or root.rows for root in program.roots.values())
+    waits_much = len(program.body.find(Reduce)) >= _MANY_REDUCTIONS and not program.body.find(Control)
+    is_listed = any(root.splits or root.rows for root in program.roots.values())
+    return (summed > 0 or waits_much) and summed <= _MOST_SUMMED and not is_listed
+
+
+def blocks_to_fill_an_sm(program: Program) -> int:
+    largest = max((result.size for op in program.body.walk() for result in op.results), default=1)
+    return min(max(_ELEMENTS_PER_SM // largest, _FEWEST_BLOCKS), _MOST_BLOCKS)
 
 
 def coarsen(program: Program, axis: int, factor: int) -> Program:

@@ -20,7 +20,7 @@ from tilewright.language.functions import next_power_of_2
 from tilewright.transforms.gradients import copies
 from tilewright.transforms.gradients.activity import refuse_irreversible
 from tilewright.transforms.gradients.adjoint import Adjoint, adjoint_of
-from tilewright.transforms.gradients.coarsening import can_coarsen, coarsen
+from tilewright.transforms.gradients.coarsening import blocks_to_fill_an_sm, coarsen, gains
 from tilewright.transforms.gradients.interchange import interchange
 from tilewright.transforms.gradients.ownership import Footprint, filled_by, footprints_in, with_owned
 from tilewright.transforms.gradients.scratch import Scratch
@@ -28,7 +28,6 @@ from tilewright.transforms.gradients.structure import without_jumps
 from tilewright.transforms.gradients.tapes import Room
 from tilewright.transforms.gradients.writing import plain_root
 
-_BLOCKS_PER_SM = 4  # that coarsening leaves
 _LEAST_TILE = 32
 T = TypeVar("T")
 
@@ -158,19 +157,25 @@ class Plan:
     def _launch(self, program: Program, grid: Shape, way: str) -> None:
         owned = tuple((each, root) for each in self._footprints(program) if (root := self._owned(each, grid)))
         program = self._once(with_owned, program, owned)
-        filled = self._once(filled_by, program) if math.prod(grid) else ()
+        filled = self._once(filled_by, program)
         for root in program.roots.values():
             if name := self._summed.get(root.name):
                 self.buffers[root.name] = Buffer(root.dtype, self._sizes.shapes[name], root.name not in filled)
                 self.ways[name] = "summed" if root.scope else way
-        excess = -(-math.prod(grid) // (_BLOCKS_PER_SM * self._sizes.multiprocessors))
-        axes = [axis for axis in range(len(grid)) if excess > 1 and self._once(can_coarsen, program, axis)]
-        if axes and grid[axis := max(axes, key=grid.__getitem__)] > 1 and way == "owned":
-            factor = next_power_of_2(min(excess, grid[axis]))
-            program = self._once(coarsen, program, axis, factor)
-            grid = (*grid[:axis], -(-grid[axis] // factor), *grid[axis + 1 :])
+        if way == "owned":
+            program, grid = self._coarsened(program, grid)
         if program.body.ops:
             self.launches.append(Launch(program, grid))
+
+    def _coarsened(self, program: Program, grid: Shape) -> Launch:
+        excess = -(-math.prod(grid) // (self._once(blocks_to_fill_an_sm, program) * self._sizes.multiprocessors))
+        axes = [axis for axis, count in enumerate(grid) if min(count, excess) > 1 and self._once(gains, program, axis)]
+        if not axes:
+            return Launch(program, grid)
+        axis = max(axes, key=grid.__getitem__)
+        factor = next_power_of_2(min(excess, grid[axis]))
+        coarse = (*grid[:axis], -(-grid[axis] // factor), *grid[axis + 1 :])
+        return Launch(self._once(coarsen, program, axis, factor), coarse)
 
     def _finish(self, name: str, root: Root) -> None:
         """Bring a gradient to its tensor's type."""
