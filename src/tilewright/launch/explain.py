@@ -14,6 +14,7 @@ from tilewright.compiler.driver import Variant
 from tilewright.ir.roots import LISTING_PREFIX
 from tilewright.launch.bottlenecks import bottlenecks
 from tilewright.launch.call import Call
+from tilewright.launch.explain_gradients import explain_gradients
 from tilewright.launch.forms import Choice, Form, bounds_checks
 from tilewright.launch.pictures import Picture
 from tilewright.launch.targets import Destination, multiprocessors_of
@@ -59,6 +60,7 @@ def explanation(form: Form, choice: Choice, call: Call, remarks: Sequence[str] =
             "memory" if program.threads else "layouts and pipeline",
             [*artifact.report.notes, *_splitting(choice, call, dealing)],
         ),
+        *([Section("gradients", explain_gradients(program, call))] if call.options.differentiable else []),
         Section("ptxas", log, is_open=False),
     ]
     result = Explanation("\n".join(map(_as_text, parts)))

@@ -53,6 +53,15 @@ def _as_gradient(name: str, grad: Any) -> Any:
     return grad
 
 
+def float_inputs(program: Program) -> list[str]:
+    return [name for name, root in program.roots.items() if root.element.is_float and not root.writable]
+
+
+def sizes_of(call: Call) -> Sizes:
+    target, shapes = target_info(call.device), {name: geometry.shape for name, geometry in call.geometries.items()}
+    return Sizes(call.grid, shapes, call.argument, target["multiprocessors"], target["wgmma"])
+
+
 class Backward:
     """The backward pass for the calls that have one key. `reads` names the tensors whose contents it needs."""
 
@@ -61,8 +70,7 @@ class Backward:
     ) -> None:
         self.form, self._definition, self._parameters, self._call = form, definition, definition.parameters, call
         roots = self.form.analysis.program.roots
-        if wrt is None:
-            wrt = [name for name, root in roots.items() if root.element.is_float and not root.writable]
+        wrt = float_inputs(self.form.analysis.program) if wrt is None else wrt
         _check_names("grads", given, {name: root for name, root in roots.items() if root.writable}, "outputs")
         _check_names("wrt", wrt, roots, "tensors")
         self.wrt, self._given = tuple(wrt), given
@@ -71,10 +79,8 @@ class Backward:
         with definition.lock:
             if key not in self.form.derivatives:
                 self.form.derivatives[key] = _Derived(Derivative(self.form.analysis.program, wrt, given))
-            derived, target = self.form.derivatives[key], target_info(call.device)
-            shapes = {name: geometry.shape for name, geometry in call.geometries.items()}
-            sizes = Sizes(call.grid, shapes, call.argument, target["multiprocessors"], target["wgmma"])
-            self.plan = derived.derivative.plan(sizes)
+            derived = self.form.derivatives[key]
+            self.plan = derived.derivative.plan(sizes_of(call))
             self._steps = [(*derived.kernel(program, self._parameters), grid) for program, grid in self.plan.launches]
         self._entries = [dispatcher.entry(grid) for dispatcher, _, grid in self._steps]
         self._counts = {blocks_parameter(axis): count for axis, count in enumerate(call.grid)}

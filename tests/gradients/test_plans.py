@@ -1,0 +1,91 @@
+"""How a backward pass is launched: who owns a gradient, what is saved, and what `explain` says of it."""
+
+import numpy as np
+import pytest
+from differences import Cut, arguments, check_gradients, floats
+from layers import linear_gelu, rms_norm, softmax
+
+import tilewright as tw
+
+OWNED, SUMMED, MOVED = (
+    "each block computes its own piece",
+    "blocks add to the gradient atomically",
+    "a launch of its own",
+)
+
+
+def explained(kernel, *args):
+    _, passed = arguments(dict(enumerate(args)))
+    text = kernel.explain(*passed.values(), target="sm_90a")
+    return text.split("\ngradients\n")[1].split("\nptxas")[0]
+
+
+@tw.kernel(differentiable=True)
+def reading(y: tw.Out, x: tw.In, body: tw.Const):
+    y.store(tw.sin(body(y, x)))
+
+
+def in_rows(y, x):
+    total = tw.zeros((1, 4), tw.float64)
+    for i in range(y.extent[0]):
+        total += x.load((y.offset[0] + i, y.offset[1]), (1, 4))
+    return total
+
+
+@pytest.mark.parametrize(
+    ("body", "shape", "way"),
+    [
+        (lambda y, x: x.load_like(y), (10, 7), OWNED),
+        (lambda y, x: x.load(y.offset[::-1], (4, 4)), (7, 10), OWNED),
+        (lambda y, x: x.load_like(y) * x.load(y.offset, (1, 4)), (10, 7), OWNED),
+        (lambda y, x: x[y.index[1], y.index[0]].load(1, 4), (2, 3, 9), OWNED),
+        (in_rows, (10, 7), OWNED),
+        (lambda y, x: x.load((y.offset[0] + 1, y.offset[1]), (4, 4)), (10, 7), SUMMED),
+        (lambda y, x: x.load(y.offset, (5, 4))[1:], (10, 7), SUMMED),
+        (lambda y, x: x.load((y.offset[0], 0), (4, 4)), (10, 7), SUMMED),
+        (lambda y, x: x.load(y.offset, (4, 4)), (13, 7), SUMMED),
+    ],
+)
+def test_a_block_owns_what_no_other_reads(device, body, shape, way):
+    args = Cut(np.zeros((10, 7)), (4, 4)), floats(*shape), body
+    assert f"`x`: {way}" in explained(reading, *args)
+    check_gradients(reading, *args)
+
+
+@pytest.mark.parametrize(("piece", "way"), [((16, 32), MOVED), ((8, 8), SUMMED)])
+def test_a_loop_of_products_needs_no_tape(every_target, piece, way):
+    args = Cut(np.zeros((40, 50)), piece), floats(40, 37) / 4, floats(37, 50), floats(50), 16
+    text = explained(linear_gelu, *args)
+    assert all(words in text for words in (f"`x`: {way}", f"`w`: {way}", f"`bias`: {SUMMED}", "needs no tape"))
+    check_gradients(linear_gelu, *args)
+
+
+@pytest.mark.parametrize(("kernel", "weights"), [(rms_norm, [floats(5)]), (softmax, [])])
+def test_a_block_takes_several_of_very_many_rows(real_device, kernel, weights):
+    check_gradients(kernel, Cut(np.zeros((9001, 5)), (1, 8)), floats(9001, 5), *weights)
+
+
+def test_narrow_gradients_are_summed_in_float32(real_device):
+    x, weight = tw.ones((2048, 8), tw.bfloat16), tw.ones(8, tw.bfloat16)
+    found = rms_norm.vjp(tw.empty_like(x).partition((1, 8)), x, weight, grads={"y": x}, wrt="weight")
+    assert found["weight"].dtype == tw.bfloat16
+    assert found["weight"].tolist() == [2048] * 8  # bfloat16 would stop at 256
+
+
+@tw.kernel(differentiable=True)
+def recurrence(y: tw.Out, x: tw.In):
+    h = tw.zeros(y.shape)
+    for t in range(x.shape[0]):
+        h = tw.tanh(h + x[t].load(0, 1))
+    y.store(h)
+
+
+@pytest.mark.parametrize(
+    ("trips", "words"),
+    [
+        (64, "a tape of 1 MiB saves what the loop carries, at 64 iterations"),
+        (1 << 14, "a tape of 64 MiB saves what the loop carries, at 4096 iterations, and those between them are"),
+    ],
+)
+def test_explain_states_a_tape_s_memory(nvrtc, trips, words):
+    assert words in explained(recurrence, Cut(np.zeros(4096, np.float32), 256), np.zeros((trips, 1), np.float32))
