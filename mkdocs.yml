@@ -23,6 +23,7 @@ nav:
   - NumPy and the array API: array-api.md
   - Streams and graphs: streams.md
   - PyTorch and other libraries: pytorch.md
+  - Derived gradients: gradients.md
   - The library: library.md
   - Attention: attention.md
   - A language model: llm.md
