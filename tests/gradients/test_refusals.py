@@ -86,3 +86,12 @@ def test_numpy_s_arrays_and_a_changed_global(cpu):
     for settings["power"], slope in (2, 4), (3, 12):
         for convert in np.asarray, tw.tensor:
             assert power.vjp(tw.partition(convert(y), 4), convert(x), grads={"y": x / 2})["x"].tolist() == [slope] * 3
+
+
+def test_an_input_whose_data_is_replaced_before_the_backward_pass(real_device):
+    torch = pytest.importorskip("torch")
+    gate, y = torch.ones(8, device=real_device, requires_grad=True), torch.empty(8, device=real_device)
+    swiglu(tw.partition(y, 4), gate, gate.detach())
+    gate.data = torch.ones(800, device=real_device)
+    with pytest.raises(ValueError, match=r"`gate` was \(8,\) of float32 at the launch, and is now \(800,\)"):
+        y.sum().backward()

@@ -122,6 +122,7 @@ class Backward:
         """The results are PyTorch's if any tensor is, and otherwise ours."""
         named = {p.name: foreign.whole(value) for p, value in zip(self._parameters, values, strict=True)}
         like = next(filter(pytorch.is_tensor, (*named.values(), *grads.values())), None)
+        self._check_unchanged(named)
         for name, grad in grads.items():
             self._check_gradient(name, grad)
             named[self.plan.given[name]] = grad
@@ -133,6 +134,15 @@ class Backward:
         for entry, (dispatcher, _, _), (program, _) in zip(self._entries, self._steps, self.plan.launches, strict=True):
             entry(*(_passed(program, p, named[p.name]) for p in dispatcher.definition.parameters))
         return {name: named[buffer] for name, buffer in self.plan.results.items()}
+
+    def _check_unchanged(self, named: dict[str, Any]) -> None:
+        """The buffers are sized for the plan's call, and assigning to `.data` changes a saved tensor unnoticed."""
+        for name, root in self.form.analysis.program.roots.items():
+            if pytorch.is_tensor(x := named[name]):
+                shape = self._call.geometries[name].shape[: root.visible_ndim]
+                if (x.shape, as_dtype(x.dtype)) != (shape, root.element):
+                    now = f"{tuple(x.shape)} of {as_dtype(x.dtype)}"
+                    raise ValueError(f"`{name}` was {shape} of {root.element} at the launch, and is now {now}")
 
     def _check_gradient(self, name: str, grad: Any) -> None:
         shape, device = self._call.geometries[name].shape, self._call.device.name
