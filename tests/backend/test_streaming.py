@@ -233,3 +233,17 @@ def test_a_check_after_the_loop_and_a_value_that_never_changes_cost_it_nothing(d
     with pytest.raises(tw.BoundsError, match="the total is -8192"):
         kernel(y.partition(1), -x, False)
         tw.synchronize()
+
+
+def test_explain_leads_with_a_break_that_stops_prefetching(nvrtc):
+    @tw.kernel
+    def until_negative(y: tw.Out, x: tw.In):
+        total = tw.zeros(y.shape)
+        for start in range(0, x.shape[1], 1024):
+            total += x.load((y.offset[0], start), (1, 1024)).sum(axis=1)
+            if start > y.index[0] * 4096:
+                break
+        y.store(total)
+
+    text = until_negative.explain(tw.empty(1024).partition(1), tw.empty((1024, 8192)), target="sm_90a")
+    assert "each trip waits for `x`" in text.splitlines()[1]

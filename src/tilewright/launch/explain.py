@@ -108,7 +108,7 @@ def _splitting(choice: Choice, call: Call, dealing: Dealing) -> list[str]:
     parts = f"{dealing.parts} blocks"
     if candidate.counting is None and not split.is_forced:
         parts = f"as many of {parts} as its trips pay for"
-    done = f"the loop of {which} is split among {parts}, whose sums one adds in order"
+    done = f"the loop of {which} is split among {parts}, and their sums are added in a fixed order"
     return [f"line {candidate.found.loop.location.line}: {done}"]
 
 

@@ -17,6 +17,7 @@ from tilewright.backends.cuda.remarks import Cost, Refusal, Remarks, counted, di
 from tilewright.backends.cuda.schedule.choices import Choices
 from tilewright.backends.cuda.schedule.early_start import why_not_early
 from tilewright.backends.cuda.schedule.prefetch import loads_behind
+from tilewright.backends.cuda.schedule.streaming import could_stream
 from tilewright.backends.cuda.schedule.transport import TileRead, Transport, fills_swizzle
 from tilewright.backends.cuda.setting import Setting
 from tilewright.backends.cuda.target import VECTOR_BYTES, Target
@@ -59,6 +60,8 @@ def describe_choices(program: Program, setting: Setting, choices: Choices, remar
         is_matrix = sum(size > 1 for size in load.result.shape) > 1
         if choices.mma and is_matrix and load in looped and not (choices.prefetch.is_lookup(load) or is_hidden(load)):
             awaited.setdefault(refusal, []).append(load)
+        elif not choices.mma and could_stream(load, refusal, program):
+            remarks.limit(load, Cost.TENTHS, f"each trip waits for `{load.root.name}`: {refusal.reason}")
     for refusal, loads in awaited.items():
         names = listed(f"`{load.root.name}`" for load in loads)
         remarks.limit(loads[0], Cost.MOST, f"each trip waits for {names}, not fetched ahead: {refusal.reason}")
@@ -95,7 +98,7 @@ def _describe_transport(read: TileRead, transport: Transport, program: Program, 
         remarks.note(read, f"{what} threads, through their registers ({transport.why_not_cp_async.reason})")
         if fills_swizzle(transport.access):
             reason = transport.why_not_cp_async.reason
-            remarks.limit(read, Cost.TENTHS, f"`{read.root.name}` passes through registers on its way: {reason}")
+            remarks.limit(read, Cost.TENTHS, f"`{read.root.name}` is copied through registers: {reason}")
     else:
         nbytes = transport.access.width * read.root.dtype.size
         remarks.note(read, f"{what} cp.async, {nbytes} bytes at a time ({transport.why_not_only_tma.reason})")

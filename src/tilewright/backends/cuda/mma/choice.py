@@ -91,7 +91,7 @@ def _are_along_k(left: Source, right: Source) -> bool:
 def _choose_instruction(dot: Dot, dtype: DType, target: Target) -> Instruction | Refusal:
     """The largest `mma.sync` that fits in the product. Too few rows are repeated, but for float64."""
     if dtype is float32:
-        return Refusal("float32 is multiplied exactly, so give both operands one 16-bit type, or tw.tfloat32")
+        return Refusal("float32 is multiplied at full precision, so give both operands one 16-bit type, or tw.tfloat32")
     if dtype is float64:
         shapes = [shape for shape in _FLOAT64_INSTRUCTIONS if shape[0] <= target.float64_mma_rows]
         if not shapes:
@@ -99,7 +99,7 @@ def _choose_instruction(dot: Dot, dtype: DType, target: Target) -> Instruction |
     elif dtype in _TENSOR_CORE_TYPES:
         shapes = [(16, 8, STEP_BYTES // dtype.size)]
     else:
-        return Refusal(f"{dtype} is multiplied exactly")
+        return Refusal(f"{dtype} is multiplied at full precision")
     rows, columns = dot.result.shape[-2:]
     for m, n, k in shapes:
         if (m <= rows or dtype is not float64) and n <= columns and k <= dot.left.shape[-1]:

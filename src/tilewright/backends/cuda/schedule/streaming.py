@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from tilewright.backends.cuda.remarks import Refusal
+from tilewright.backends.cuda.schedule.repeatable import why_not_trips_ahead
 from tilewright.backends.cuda.schedule.transport import TileRead
 from tilewright.ir.core import Op
 from tilewright.ir.ops.control import AnyLoop
@@ -40,6 +41,12 @@ def why_not_streamed(read: TileRead, loop: AnyLoop, stages: int | None) -> Refus
     if nbytes > _MAX_TRIP_BYTES:
         return Refusal("its loop has no product, and a trip's own loads keep memory busy")
     return None
+
+
+def could_stream(read: TileRead, refusal: Refusal, program: Program) -> bool:
+    """Whether only the form of its loop keeps a read from a ring."""
+    loops = [loop for loop in program.body.find(AnyLoop) if read in loop.walk()]
+    return bool(loops) and read.result.nbytes >= _MIN_TRIP_BYTES and refusal == why_not_trips_ahead(read, loops)
 
 
 def _varying(loop: AnyLoop) -> set[Op]:
