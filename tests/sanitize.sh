@@ -26,7 +26,7 @@ export -f check
 
 files=("${@:2}")
 [ "${#files[@]}" != 0 ] || files=(
-  tests/{ops,backend,tensor_ops,dtypes,generated}/test_*.py tests/test_{examples,thread_examples,limits}.py
+  tests/{ops,backend,tensor_ops,dtypes,generated,gradients}/test_*.py tests/test_{examples,thread_examples,limits}.py
   tests/language/test_{arrays,atomics,coop,groups,numbers,sorting,subscripts,tables,tiles,views}.py tests/frontend/test_python.py
   tests/safety/test_{bounds,races,divergence}.py tests/runtime/test_graphs.py tests/launch/test_{splits,rows}.py
 )

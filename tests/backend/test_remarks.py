@@ -67,7 +67,12 @@ def explain(trip, piece=(128, 128), target="sm_90a"):
         (shuffled, "each trip waits for `a`", "a.gather(", "is not fetched ahead: its index along the contiguous"),
         (sliced, "`a` is copied 4 bytes at a time", "a[:, 2:]", "(its offset is not known to be a multiple of 16"),
         (filled, "the tensor cores' own rate", "fill=1", "16 bytes at a time (TMA fills only with zero)"),
-        (misaligned, "`a` is copied through registers", "a[:, 1:]", "(its rows are not known to start at multiples of 4"),
+        (
+            misaligned,
+            "`a` is copied through registers",
+            "a[:, 1:]",
+            "(its rows are not known to start at multiples of 4",
+        ),
         (in_a_branch, "in a branch that lacks another", "for k in", "fetched ahead by TMA"),
         (scaled, "a trip does more with a result than add to it", "for k in", "fetched ahead by TMA"),
         (in_float32, "does not use tensor cores", "astype(tw.float32) @", "fetched ahead by TMA"),

@@ -95,6 +95,7 @@ class Backward:
         given: tuple[tuple[str, DType], ...],
     ) -> Backward:
         """`given` has the type of each output's gradient. The definition and the values include any tables."""
+        key: Any
         try:
             key = definition.entries.key_of(options.grid, *values), options.threads, wrt, given
             known = definition.backwards.get(key)

@@ -9,7 +9,7 @@ from tilewright.ir.core import Value
 from tilewright.ir.ops.tiles import Combining, Reduce, Scan
 from tilewright.ir.ops.values import Apply, Bitcast
 from tilewright.ir.rewrite import Rewriter
-from tilewright.language import reductions, shapes, trace
+from tilewright.language import functions, reductions, shapes, trace
 from tilewright.language.arithmetic import where
 from tilewright.language.tile import Tile
 from tilewright.transforms.gradients import pointwise
@@ -93,9 +93,7 @@ class _Combiner:
         values = self._evaluated([shapes.taken(y, (place - 1).clip(0), axis) for y in ys], xs)
         ones = {slot: shapes.ones(shape, wide(xs[slot].dtype)) for slot in self.slots}
         columns = [self._pulled(values, {slot: one}) for slot, one in ones.items()]
-        following = (shape[axis] - place).clip(
-            None, shape[axis] - 1
-        )  # once flipped; the first has none, and needs none
+        following = functions.minimum(shape[axis] - place, shape[axis] - 1)  # once flipped; the first needs none
         matrix = [
             shapes.taken(column.get(self.params[slot], ones[slot] * 0), following, axis)
             for slot in self.slots

@@ -56,7 +56,8 @@ class Memory:
 
     def _add_output(self, root: Root, is_wanted: bool, is_active: bool) -> None:
         accesses = [op for op in self.forward.body.find(ViewAccess) if op.root.name == root.name]
-        stores, reads = ([op for op in accesses if isinstance(op, kind)] for kind in (Store, Read))
+        stores = [op for op in accesses if isinstance(op, Store)]
+        reads = [op for op in accesses if isinstance(op, Read)]
         is_reread = any(
             accesses.index(store) < accesses.index(read) or set(self._loops[store]) & set(self._loops[read])
             for store in stores

@@ -6,7 +6,6 @@ Such a gradient needs no atomics, and has the same bits in every run. The launch
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
 
 from tilewright.dtypes import DType
 from tilewright.ir.core import Op, Shape, Value
@@ -21,7 +20,7 @@ from tilewright.language.views import Out
 from tilewright.safety.bounds.ranges import Ranges, any_launch
 from tilewright.transforms.gradients.adjoint import finish
 from tilewright.transforms.gradients.footprints import anchor_of, conjuncts, placed, touch_once
-from tilewright.transforms.gradients.writing import empty_like, view_on, writing
+from tilewright.transforms.gradients.writing import empty_like, plain_root, view_on, writing
 
 
 class Footprint:
@@ -51,8 +50,7 @@ class Footprint:
             grid_axes.append(along if is_cut else None)
         if any(count > 1 and axis not in grid_axes for axis, count in enumerate(grid)):
             return None
-        cut = {"piece": tuple(piece), "grid_axes": tuple(grid_axes)}
-        return replace(self.root, element=self._dtype, dtype=self._dtype, scope="", **cut)
+        return plain_root(self.root.name, self._dtype, len(shape), piece=tuple(piece), grid_axes=tuple(grid_axes))
 
 
 def footprints_in(program: Program, gradients: Iterable[tuple[str, DType]]) -> list[Footprint]:

@@ -109,7 +109,8 @@ class _Deferral:
         carried, result = Value(*term.type), Value(*term.type, loop)
         self.layouts[carried] = self.layouts[result] = layout
         end.values[total.slot] = self._placed(Apply(total.kind, [carried, term]), term, term.shape, layout)
-        loop.body.params[1 + total.slot], loop.results[total.slot] = carried, result
+        loop.body.params[1 + total.slot] = carried
+        loop.results = [result if slot == total.slot else old for slot, old in enumerate(loop.results)]
         with self.builder.inside(self.before):
             nothing = self.builder.const(identity(total.kind, term.dtype), term.dtype)
             loop.initial[total.slot] = self.builder.broadcast(nothing, term.shape)
@@ -125,7 +126,7 @@ class _Deferral:
         shape = tuple(1 if axis in axes else size for axis, size in enumerate(tiles[0].shape))
         reduce = builder.insert(Reduce(tiles, combine, label, axes, True), [(tile.dtype, shape) for tile in tiles])
         self.layouts |= dict.fromkeys(reduce.results, result_layout(reduce, self.layouts[tiles[0]]))
-        return reduce.results
+        return list(reduce.results)
 
     def _placed(self, op: Op, like: Value, shape: tuple[int, ...], layout: Layout) -> Value:
         result = self.builder.result(op, like.dtype, shape)
