@@ -108,6 +108,11 @@ class Form:
         read = [guard.seen for guard in self.guards if isinstance(guard.seen, int | float | str)]
         return f"{format_program(self.analysis.traced.program)}\n{read}"
 
+    @cached_property
+    def identity(self) -> str:
+        """The description, with the contents of the kernel's tables."""
+        return self.description + "".join(map(repr, self.analysis.program.tables.values()))
+
     def choose(self, verdict: Verdict, call: Call, destination: Destination) -> Choice:
         found = self._split(verdict, call, destination.target)
         split, why_not = (None, found.reason) if isinstance(found, Refusal) else (found, None)

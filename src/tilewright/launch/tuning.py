@@ -45,7 +45,7 @@ from tilewright.tensors.tensor import Tensor
 
 Configuration = dict[str, Any]
 _OPTIONS = (*Hints._fields, "threads")
-_MAX_CONFIGURATIONS = 1024
+MAX_CONFIGURATIONS = 1024
 _MAX_CHOICES = 1024
 
 
@@ -60,10 +60,10 @@ def autotune(configurations: Sequence[Any] = ({},), /, **choices: Sequence[Any])
     for name, values in choices.items():
         if not isinstance(values, list | range):
             raise TypeError(f"the choices for `{name}` must be a list, not {values!r}")
-    combined = itertools.islice(itertools.product(configurations, *choices.values()), _MAX_CONFIGURATIONS + 1)
+    combined = itertools.islice(itertools.product(configurations, *choices.values()), MAX_CONFIGURATIONS + 1)
     expanded = [{**base, **dict(zip(choices, values, strict=True))} for base, *values in combined]
-    if not 1 <= len(expanded) <= _MAX_CONFIGURATIONS:
-        raise ValueError(f"autotune needs from 1 to {_MAX_CONFIGURATIONS} configurations")
+    if not 1 <= len(expanded) <= MAX_CONFIGURATIONS:
+        raise ValueError(f"autotune needs from 1 to {MAX_CONFIGURATIONS} configurations")
     return lambda kernel: TunedKernel(kernel, expanded, None)
 
 
@@ -161,19 +161,23 @@ class TunedKernel:
         if (interceptor := pytorch.interceptor()) and interceptor.launch_tuned(self, args, options):
             return
         given = self._given(args, options)
-        number, is_for_class = self._choose(given)
-        kernel, values = self._bind(number, given)
-        try:
-            kernel(**values)
-        except UNFIT:  # a scalar or a global may differ from those that the choice was made with
-            other, _ = self._choose(given, unless=number)
-            if other == number:
-                raise
-            kernel, values = self._bind(other, given)
-            kernel(**values)
-            return
+        number, is_for_class = self._launch_fitting(given, lambda _, kernel, values: kernel(**values))
         if is_for_class and key is not None and key not in self._shortcuts:
             remember(self._shortcuts, key, self._shortcut(number, given, len(args), options), _MAX_CHOICES)
+
+    def _launch_fitting(self, given: dict[str, Any], launch: Callable[[int, Kernel, dict[str, Any]], None]) -> _Choice:
+        """Call `launch` with the chosen configuration's number, kernel and arguments, or another's if it is unfit."""
+        choice = self._choose(given)
+        kernel, values = self._bind(choice.number, given)
+        try:
+            launch(choice.number, kernel, values)
+        except UNFIT:  # a scalar or a global may differ from those that the choice was made with
+            other, _ = self._choose(given, unless=choice.number)
+            if other == choice.number:
+                raise
+            launch(other, *self._bind(other, given))
+            return _Choice(other, is_for_class=False)
+        return choice
 
     def _shortcut(
         self, number: int, given: dict[str, Any], positional: int, options: dict[str, Any]
@@ -357,8 +361,7 @@ class TunedKernel:
         for number in range(len(self._configurations)):
             with contextlib.suppress(*UNFIT):
                 kernel, values = tuning_partitions.served(*self._bind(number, given))
-                form = kernel._form(list(values.values()))
-                return source + form.description + "".join(map(repr, form.analysis.program.tables.values()))
+                return source + kernel._form(list(values.values())).identity
         return source
 
     def _why_unfit(self, number: int, given: dict[str, Any], *, by_trial: bool = True) -> Exception | None:

@@ -6,6 +6,8 @@ Exported programs store the text, so it is a format that we must keep reading. I
     "using"      the options of `using` by name, if there are any
     "arguments"  the call's arguments by name
     "apart"      lists of views that must not overlap, if there are any (see `aliasing`)
+    "gradients"  only once a compiler has differentiated the launch: the names of the tensors that require grad as
+                 "wrt", and as "saved" how many of the read tensors `vjp` gets. The last output is then a stamp.
 
 Null, a bool, a number and a string stand for themselves, and a list for a tuple. Any other value has one key:
 

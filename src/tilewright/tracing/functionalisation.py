@@ -9,6 +9,7 @@ from __future__ import annotations
 from typing import Any
 
 import torch
+from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.fx.experimental.proxy_tensor import get_proxy_mode, get_proxy_slot
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
@@ -22,19 +23,37 @@ _COPIES = {
         for name in ("_to_copy", "alias", "cat", "clone", "constant_pad_nd", "copy", "repeat", "slice_scatter")
     ),
 }
+_EMPTIES = {
+    getattr(torch.ops.aten, name)
+    for name in ("empty", "empty_like", "empty_permuted", "empty_strided", "new_empty", "new_empty_strided")
+}
 
 
 def functionalise(mode: Any, operator: Any, types: Any, operands: tuple[Any, ...], keywords: Any) -> None:
     others, outputs = operands[:_FIRST_OUTPUT], operands[_FIRST_OUTPUT:]
     torch.autograd.graph.increment_version(outputs)  # as a launch does, so that autograd sees a saved tensor change
     with mode:
-        # Flipping no axis makes a copy that Inductor keeps, where it might drop a clone.
-        written = [output.flip(()) if _needs_a_temporary(output, outputs) else output for output in outputs]
+        written = [lasting_copy(output) if _needs_a_temporary(output, outputs) else output for output in outputs]
     mode.__torch_dispatch__(operator, types, (*others, *written), keywords)
     with mode, torch.no_grad():
         for output, temporary in zip(outputs, written, strict=True):
             if temporary is not output:
                 output.copy_(temporary)
+
+
+def lasting_copy(tensor: Any) -> Any:
+    """Flipping no axis makes a copy that Inductor keeps. It may drop a clone, even of an input that is then written."""
+    return tensor.flip(())
+
+
+def is_uninitialised(tensor: Any) -> bool:
+    """Whether this is known to be a view of a `torch.empty` that nothing has written."""
+    if not isinstance(tensor, FunctionalTensor) or tensor.requires_grad:
+        return False
+    node = _node_of(tensor.detach())  # an operator brings a view up to date with what was written to its base
+    while node and getattr(node.target, "is_view", False):
+        node = node.args[0]
+    return bool(node) and getattr(node.target, "overloadpacket", None) in _EMPTIES
 
 
 def _needs_a_temporary(output: Any, outputs: tuple[Any, ...]) -> bool:

@@ -14,9 +14,10 @@ from torch._subclasses.functional_tensor import FunctionalTensorMode
 from tilewright.tracing.replay import launcher_for
 
 MAX_OUTPUTS = 16
-_LIBRARY = torch.library.Library("tilewright", "FRAGMENT")
+OPERANDS = "str call, Tensor[] read, SymInt[] integers, Scalar[]? floats"
+LIBRARY = torch.library.Library("tilewright", "FRAGMENT")
 # With the default, which is exact strides, Inductor fails an assertion when it must copy an output of dynamic length.
-_TAGS = [torch.Tag.needs_fixed_stride_order, torch.Tag.pt2_compliant_tag]
+TAGS = [torch.Tag.needs_fixed_stride_order, torch.Tag.pt2_compliant_tag]
 _REFUSALS = {
     "FuncTorchDynamicLayerFrontMode": "a torch.func transform cannot see into: it would miss a batch or a tangent",
     "Tracer": "torch.jit.trace would miss while tracing; use torch.export",
@@ -41,19 +42,24 @@ def _refuse(why: str, *operands: Any) -> None:
     raise TypeError(f"this graph launches a kernel, which {why}")
 
 
-def _define(count: int) -> Any:
+def declare(operator: str, count: int) -> Any:
+    """Declare an operator's overload for this many outputs."""
     name, outputs = f"writes{count}", "".join(f", Tensor(a{i}!) written{i}" for i in range(count))
-    schema = f"launch.{name}(str call, Tensor[] read, SymInt[] integers, Scalar[]? floats{outputs}) -> ()"
-    _LIBRARY.define(schema, tags=_TAGS)
-    overload = getattr(torch.ops.tilewright.launch, name)
-    _LIBRARY.impl(overload, _run, "CompositeExplicitAutograd")
-    _LIBRARY.impl(overload, _skip, "Meta")
-    _LIBRARY.impl(overload, torch.library.fallthrough_kernel, "Autograd")  # every tensor is taken as data
+    LIBRARY.define(f"{operator}.{name}({OPERANDS}{outputs}) -> ()", tags=TAGS)
+    overload = getattr(getattr(torch.ops.tilewright, operator), name)
     for key, why in _REFUSALS.items():
-        _LIBRARY.impl(overload, functools.partial(_refuse, why), key)
-    torch.library.register_torch_dispatch(overload, FunctionalTensorMode, _functionalise, lib=_LIBRARY)
+        LIBRARY.impl(overload, functools.partial(_refuse, why), key)
     return overload
 
 
-LAUNCHES = [_define(count) for count in range(MAX_OUTPUTS + 1)]
+def _define(count: int) -> Any:
+    overload = declare("launch", count)
+    LIBRARY.impl(overload, _run, "CompositeExplicitAutograd")
+    LIBRARY.impl(overload, _skip, "Meta")
+    LIBRARY.impl(overload, torch.library.fallthrough_kernel, "Autograd")  # every tensor is taken as data
+    torch.library.register_torch_dispatch(overload, FunctionalTensorMode, _functionalise, lib=LIBRARY)
+    return overload
+
+
+LAUNCHES = [_define(count) for count in range(MAX_OUTPUTS + 2)]  # a stamp is one output more
 torch.fx.node.has_side_effect(LAUNCHES[0])  # it only asserts or prints, so nothing else would keep it in a graph

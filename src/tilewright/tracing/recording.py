@@ -15,6 +15,7 @@ from tilewright.tensors.listings import Distinct, Segments
 from tilewright.tensors.partitions import Partition
 from tilewright.tracing import aliasing, operators
 from tilewright.tracing.description import Description
+from tilewright.tracing.differentiation import DIFFERENTIABLE_LAUNCHES
 from tilewright.tracing.stand_ins import TracedIndices, TracedPartition
 from tilewright.tracing.tracer import Tracer
 
@@ -33,7 +34,11 @@ def record(tracer: Tracer, kernel: Kernel | TunedKernel, options: dict[str, Any]
     if (count := len(description.written)) > operators.MAX_OUTPUTS:
         limit = f"a launch in a graph may have {operators.MAX_OUTPUTS}"
         raise ValueError(f"`{kernel._definition.name}` has {count} outputs, and {limit}")
-    tracer.apply(operators.LAUNCHES[count], *description.operands())
+    if count and (kernel.kernel if isinstance(kernel, TunedKernel) else kernel)._options.differentiable:
+        tracer.apply(DIFFERENTIABLE_LAUNCHES[count], *description.operands())
+        tracer.note_histories()
+    else:
+        tracer.apply(operators.LAUNCHES[count], *description.operands())
 
 
 def by_name(kernel: Kernel | TunedKernel, args: Any, keywords: dict[str, Any]) -> dict[str, Any]:

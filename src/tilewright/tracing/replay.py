@@ -18,23 +18,52 @@ from tilewright.tensors import listings
 from tilewright.tensors.foreign import partition
 from tilewright.tracing import aliasing
 from tilewright.tracing.references import resolve
+from tilewright.tracing.stamps import StampedLaunch
 
 _OPERANDS = ("written", "read", "integers", "floats")
-_FIELDS = {"kernel", "using", "arguments", "apart"}
+_FIELDS = {"kernel", "using", "arguments", "apart", "gradients"}
 
 
 @functools.cache
-def launcher_for(text: str) -> Callable[..., None]:
+def launcher_for(text: str) -> Any:
     """Return a function of the operator's other arguments. It is generated, since it runs at every step of a model."""
     fields = json.loads(text)
+    if "gradients" not in fields:
+        return _generate(fields, "{kernel}({keywords})")
+    binders = (_generate(each, "return {kernel}, dict({keywords})") for each in (fields, fields | {"apart": []}))
+    return StampedLaunch(fields["gradients"], tensor_operands(fields), *binders)
+
+
+def tensor_operands(fields: dict[str, Any]) -> dict[str, tuple[str, int]]:
+    """For each tensor parameter that is given: "read" or "written", and its index among those operands."""
+    names = {parameter.name for parameter in _kernel_of(fields)._definition.parameters if parameter.is_tensor}
+    tensors = {name: _tensor_in(x) for name, x in fields["arguments"].items() if name in names and isinstance(x, dict)}
+    return {name: (kind, x[kind]) for name, x in tensors.items() for kind in ("read", "written") if kind in x}
+
+
+def count_read(value: Any) -> int:
+    """How many of the operator's "read" tensors it takes to include all that a value refers to."""
+    if isinstance(value, dict) and isinstance(value.get("read"), int):
+        return int(value["read"]) + 1
+    parts = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+    return max(map(count_read, parts), default=0)
+
+
+def _kernel_of(fields: dict[str, Any]) -> Kernel | TunedKernel:
     if unknown := fields.keys() - _FIELDS:
         raise _too_new(min(unknown))
     kernel = resolve(fields["kernel"])
     if not isinstance(kernel, Kernel | TunedKernel):
         raise TypeError(f"this graph launches `{fields['kernel']}`, which is now a {type(kernel).__name__}")
+    return kernel
+
+
+def _generate(fields: dict[str, Any], last_line: str) -> Any:
+    kernel = _kernel_of(fields)
     source = _Source(kernel)
     body = [source.test_of(views, fields["arguments"]) for views in fields.get("apart", ())]
-    body.append(f"{source.kernel_using(fields.get('using', {}))}({source.keywords(fields['arguments'])})")
+    using = source.kernel_using(fields.get("using", {}))
+    body.append(last_line.format(kernel=using, keywords=source.keywords(fields["arguments"])))
     lines = ["def make():", f"    def launch({listed(_OPERANDS)}):", *(f"        {line}" for line in body)]
     return define(kernel._definition.name, [*lines, "    return launch"], source.namespace)()
 

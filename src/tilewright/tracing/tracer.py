@@ -21,3 +21,6 @@ class Tracer:
 
     def note_output(self, tensor: Any) -> None:
         """Learn of a tensor that the launch writes."""
+
+    def note_histories(self) -> None:
+        """Learn that outputs, with their bases and views, may have come to require grad."""

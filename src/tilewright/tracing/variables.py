@@ -275,6 +275,21 @@ class _DynamoTracer(Tracer):
             if given.fake is not tensor and statically_known_true(given.fake.storage_offset() == 0):
                 _guard(given.source, lambda other: not other.storage_offset(), "begins its storage")
 
+    def note_histories(self) -> None:
+        """A variable remembers that it requires no grad, and Dynamo would then skip a function's own `backward`."""
+
+        def refresh(variable: Any) -> None:
+            if type.__instancecheck__(variables.TensorVariable, variable):  # `isinstance` would read a lazy one
+                fake = variable.as_proxy().node.meta.get("example_value")
+                if not variable.requires_grad and getattr(fake, "requires_grad", False):
+                    variable.requires_grad = variable.has_grad_fn = True
+
+        frame, held = self._tx, [self._variables, self._tx.output.side_effects.store_attr_mutations]
+        while frame is not None:
+            held += [frame.symbolic_locals, frame.stack]
+            frame = frame.parent
+        VariableTracker.visit(refresh, held)
+
     @functools.cached_property
     def _inputs(self) -> dict[Any, list[Any]]:
         """The graph's tensor inputs, by their storage."""
