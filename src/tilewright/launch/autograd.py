@@ -38,7 +38,7 @@ def record(definition: Definition, options: Options, plain: Callable[..., None],
     saved = tape.keep(definition, passed, list(written.values()))
     # A function that changes a view may have no other result, so then each output gets a function of its own.
     is_direct = len(outputs) == 1 or not any(output._is_view() for output in outputs.values())
-    results = TilewrightLaunch.apply(*operands.values(), (tape, saved, is_direct, plain, values))
+    results = _apply_launch(*operands.values(), (tape, saved, is_direct, plain, values))
     if not is_direct:
         for output, token in zip(outputs.values(), results, strict=True):
             TilewrightWrite.apply(output, token)
@@ -161,6 +161,10 @@ class TilewrightLaunch(torch.autograd.Function):
             return (None,) * (len(tape.operands) + 1)
         results = only_once(tape.kernel, lambda: tape.gradients(saved, given), (*saved, *given.values()))
         return *map(dict(zip(tape.backward.wrt, results, strict=True)).get, tape.operands), None
+
+
+# `Function.apply` adds only a test for torch.func, which `is_recorded` has made.
+_apply_launch = super(torch.autograd.Function, TilewrightLaunch).apply
 
 
 class TilewrightWrite(torch.autograd.Function):

@@ -28,7 +28,9 @@ from tilewright.ir.ops.control import AnyLoop
 from tilewright.ir.ops.tiles import Dot
 from tilewright.ir.printer import format_program
 from tilewright.launch.call import MAX_HARDWARE_BLOCKS, Call
+from tilewright.launch.generated import define
 from tilewright.launch.launcher import Launcher
+from tilewright.launch.runner import testing
 from tilewright.launch.symbols import opaque, pinned
 from tilewright.launch.targets import Destination, multiprocessors_of
 from tilewright.lazy import cached_property
@@ -76,6 +78,7 @@ class Form:
         request = Request(function, call.types, len(call.grid), options.threads, options.ordered, options.floats)
         self.analysis = Analysis(request)
         self.guards = self.analysis.traced.guards
+        self._test: Any = None
         self.run_makers: dict[Any, Any] = {}  # generated code, by how the arguments are passed and by device
         self.specialisations: dict[Any, Any] = {}
         self.derivatives: dict[Any, Any] = {}
@@ -89,7 +92,7 @@ class Form:
 
     def is_current(self) -> bool:
         """Whether the Python that the kernel read still gives this program."""
-        if all(guard.holds() for guard in self.guards):
+        if self._guards_hold():
             return True
         try:
             traced = self.analysis.trace()
@@ -99,8 +102,18 @@ class Form:
             return False
         if not is_same_program(traced.program, self.analysis.traced.program):
             return False
-        self.guards = traced.guards
+        self.guards, self._test = traced.guards, None
         return True
+
+    def _guards_hold(self) -> bool:
+        """The test is generated, since each launch that autograd records makes it."""
+        if not self.guards:
+            return True
+        if (test := self._test) is None:
+            namespace: dict[str, Any] = {}
+            lines = [*testing(self.guards, namespace), "return same"]
+            self._test = test = define("guards", ["def make():", *(f"    {line}" for line in lines)], namespace)
+        return bool(test())
 
     @cached_property
     def description(self) -> str:

@@ -62,6 +62,8 @@ class Parameter(NamedTuple):
 
     def convert(self, value: Any) -> Any:
         """Check a scalar parameter's value, and return it in the form that a launch sends."""
+        if value.__class__ is float and self.kind == "float":
+            return value
         assert self.scalar is not None
         dtype = self.scalar.dtype
         if value is MISSING:
