@@ -88,12 +88,8 @@ class Plan:
         self.buffers: dict[str, Buffer] = {}
         self.results: dict[str, str] = {}  # for each tensor whose gradient is wanted, its buffer
         self.ways: dict[str, str] = {}  # for each such input: "owned", "interchanged", "summed" or "zero"
-        self._derivative, self._once, self._sizes, self._roots = (
-            derivative,
-            derivative.once,
-            sizes,
-            derivative.forward.roots,
-        )
+        self._derivative, self._sizes = derivative, sizes
+        self._once, self._roots = derivative.once, derivative.forward.roots
         room = Room(derivative.forward, sizes.grid, sizes.shapes, sizes.argument)
         adjoint = self._once(derivative.adjoint, False)
         if not room.holds_every_trip(adjoint.scratch):

@@ -155,15 +155,14 @@ class _Interchanger:
         enabled = self.builder.true()
         for condition in conjuncts(window.enabled):
             # A check of a tile's number guards no address, since the view clips. The old launch still makes it.
-            if not (
-                isinstance(check := condition.op, Check) and self._is_index(check.index) and self._is_fixed(check.limit)
-            ):
+            if not (isinstance(condition.op, Check) and self._checks_tile_number(condition.op)):
                 enabled = self.builder.and_(enabled, self._scalar(condition))
         view = window.with_operands([enabled, *map(self._scalar, window.operands[1:])])
         return self.builder.shared(view, window.root.dtype), offsets
 
-    def _is_index(self, value: Value) -> bool:
-        return (value is self.loop.index or isinstance(value.op, BlockIndex)) and not self._is_fixed(value)
+    def _checks_tile_number(self, check: Check) -> bool:
+        is_index = check.index is self.loop.index or isinstance(check.index.op, BlockIndex)
+        return is_index and not self._is_fixed(check.index) and self._is_fixed(check.limit)
 
     def _tile(self, value: Value, labels: Labels) -> Tile:
         """Compute a tile again, with its labelled axes in their new sizes."""
@@ -180,14 +179,12 @@ class _Interchanger:
                 inner = tuple(label if size > 1 else None for label, size in zip(labels, op.source.shape, strict=False))
                 return self._tile(op.source, inner).broadcast_to(shape)
             case Permute():
-                return self._tile(op.source, tuple(labels[op.order.index(i)] for i in range(len(labels)))).permute(
-                    op.order
-                )
+                inner = tuple(labels[op.order.index(axis)] for axis in range(len(labels)))
+                return self._tile(op.source, inner).permute(op.order)
             case Reshape() if _without_ones(op.source.shape) == _without_ones(value.shape):
                 kept = (label for label, size in zip(labels, value.shape, strict=True) if size > 1)
-                return self._tile(
-                    op.source, tuple(next(kept) if size > 1 else None for size in op.source.shape)
-                ).reshape(shape)
+                inner = tuple(next(kept) if size > 1 else None for size in op.source.shape)
+                return self._tile(op.source, inner).reshape(shape)
         if value in self.gradients and self.summed_over in labels and _TRIP not in self._indices_of(value):
             return self._saved(value, labels, shape)
         match op:
