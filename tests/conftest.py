@@ -18,7 +18,7 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 from late_device import LateDevice
-from support import HAS_NVRTC, building_every_artifact, compiling_what_is_emulated, forget_choices, noting_pytorch
+from support import HAS_NVRTC, ROOT, building_every_artifact, compiling_what_is_emulated, forget_choices, noting_pytorch
 
 import tilewright as tw
 from tilewright.backends.cuda.target import Target
@@ -162,7 +162,8 @@ def _no_fault_outlives_its_test():
 def transformers(monkeypatch):
     # It must not take examples/kernels.py for the package of that name.
     monkeypatch.delitem(sys.modules, "kernels", raising=False)
-    monkeypatch.setattr(sys, "path", [folder for folder in sys.path if Path(folder).name != "examples"])
+    monkeypatch.syspath_prepend(ROOT)  # this saves the path, so it must come before any folder is removed
+    sys.path[:] = [folder for folder in sys.path if Path(folder).name != "examples"]
     yield pytest.importorskip("transformers")
     gc.freeze()  # or each later collection walks all that it imported
 

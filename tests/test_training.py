@@ -7,15 +7,13 @@ import sys
 from types import SimpleNamespace
 
 import pytest
-from support import ROOT
 
 torch = pytest.importorskip("torch")
 LENGTH = 12
 
 
 @pytest.fixture
-def train(transformers, monkeypatch):
-    monkeypatch.syspath_prepend(ROOT)
+def train(transformers):
     modules = (importlib.import_module(f"examples.train.{name}") for name in ("training", "llama", "__main__"))
     return SimpleNamespace(**{name: value for module in modules for name, value in vars(module).items()})
 
