@@ -70,6 +70,17 @@ def whole_numbers(*shape, seed=0):
     return tw.tensor(values), values.astype(np.float64)
 
 
+def assert_same(tensor, array):
+    np.testing.assert_array_equal(tensor.numpy(), array, strict=True)
+
+
+def result_of(kernel, *args):
+    """The one number that a kernel stores."""
+    out = tw.zeros(1)
+    kernel(out.partition(1), *args)
+    return out.item()
+
+
 def launch_saying(kernel, *args, says=()):
     """Run a kernel, whose explanation for Hopper must hold all of `says`."""
     text = kernel.explain(*args, target="sm_90a")

@@ -1,6 +1,6 @@
 import pytest
 from kernels import add
-from support import ROOT, hold_back, output_of
+from support import ROOT, hold_back, lookup, output_of
 
 import tilewright as tw
 from tilewright import ops
@@ -42,11 +42,6 @@ def test_an_operator_has_autograd_and_compiles_whole(real_device):
         function(x).backward()
         torch.testing.assert_close(x.grad, 12 * (x + 1) * x[0])
     torch.library.opcheck(square, (x, 2.0))
-
-
-@tw.kernel
-def lookup(out: tw.Out, table: tw.In, index: tw.In):
-    out.store(table.gather(index.load_like(out)))
 
 
 def test_launches_inside_a_cuda_graph(gpu):

@@ -9,17 +9,11 @@ from typing import NamedTuple
 
 import numpy as np
 import pytest
-from support import output_of, python
+from support import output_of, python, result_of
 
 import tilewright as tw
 
 VALUE = 3
-
-
-def result_of(kernel, *args):
-    out = tw.zeros(1)
-    kernel(out.partition(1), *args)
-    return out.item()
 
 
 def test_a_global_changes(real_device, monkeypatch):

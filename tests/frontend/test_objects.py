@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 import pytest
+from support import result_of
 
 import tilewright as tw
 from tilewright.compiler import driver
@@ -78,12 +79,6 @@ class Dual(NamedTuple):
     @property
     def scaled(self):
         return self.value * STATE.n
-
-
-def result_of(fn, *args):
-    out = tw.zeros(1)
-    fn(out.partition(1), *args)
-    return out.item()
 
 
 def kernel_of(read, thing):

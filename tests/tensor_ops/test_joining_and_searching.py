@@ -3,13 +3,10 @@
 import numpy as np
 import pytest
 from element_types import NESTED, Nested
+from support import assert_same
 
 import tilewright as tw
 from tilewright.tensor_ops.indexing import compaction
-
-
-def assert_same(tensor, array):
-    np.testing.assert_array_equal(tensor.numpy(), array, strict=True)
 
 
 @pytest.mark.parametrize("axis", [0, 1, -1, None])

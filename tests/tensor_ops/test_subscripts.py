@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from element_types import SAMPLES
+from support import assert_same
 
 import tilewright as tw
 from tilewright.tensor_ops.indexing import compaction, repeats
@@ -14,10 +15,6 @@ def on_device(key):
     if isinstance(key, tuple):
         return tuple(map(on_device, key))
     return tw.tensor(key) if isinstance(key, np.ndarray) else key
-
-
-def assert_same(tensor, array):
-    np.testing.assert_array_equal(tensor.numpy(), array, strict=True)
 
 
 def assert_as_numpy(array, key, ours=None, view=lambda x: x):
