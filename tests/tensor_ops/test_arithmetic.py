@@ -133,12 +133,24 @@ def test_functions_and_scalars(device):
     assert (t == None) is False and (t.T + 1).strides == (1, 3)  # noqa: E711
 
 
-@pytest.mark.parametrize(("dtype", "rtol"), [(np.complex64, 2e-6), (np.complex128, 1e-14)])
-def test_complex_math(device, dtype, rtol):
-    z = np.array([1 + 2j, -3 + 0.5j, -4, 0.25j, 2 - 1e-3j, -1 - 1j], dtype)
+COMPLEX_NUMBERS = [1 + 2j, -3 + 0.5j, -4, 0.25j, 2 - 1e-3j, -1 - 1j]
+COMPLEX_TOLERANCES = [(np.complex64, 2e-6), (np.complex128, 1e-14)]
+
+
+@pytest.mark.parametrize(("dtype", "rtol"), COMPLEX_TOLERANCES)
+def test_complex_functions(real_device, dtype, rtol):
+    """The array API's tests of special cases lower all of these."""
+    z = np.array(COMPLEX_NUMBERS, dtype)
     t = tw.tensor(z)
-    for name in ("exp", "log", "log10", "sqrt", "sin", "cos", "tan", "sinh", "cosh", "tanh", "abs"):
+    for name in ("exp", "log", "log10", "sqrt", "sin", "cos", "tan", "sinh", "cosh", "tanh"):
         np.testing.assert_allclose(getattr(tw, name)(t).numpy(), getattr(np, name)(z), rtol=rtol, strict=True)
+
+
+@pytest.mark.parametrize(("dtype", "rtol"), COMPLEX_TOLERANCES)
+def test_complex_arithmetic(device, dtype, rtol):
+    z = np.array(COMPLEX_NUMBERS, dtype)
+    t = tw.tensor(z)
+    np.testing.assert_allclose(tw.abs(t).numpy(), abs(z), rtol=rtol, strict=True)
     for function in (
         lambda v: v / v[::-1],
         lambda v: v ** (0.5 + 1j),
