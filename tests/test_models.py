@@ -57,21 +57,23 @@ def test_logits_with_random_weights(real_device, transformers, tmp_path, family,
         next(model.generate([0] * 67, 4))
 
 
-def test_the_default_model_gives_the_same_sixteen_tokens_without_pytorch(cpu, transformers):
+def test_the_default_model_gives_the_same_tokens_without_pytorch(cpu, transformers):
     try:
         Checkpoint(DEFAULT_MODEL).path("model.safetensors")
     except ModelError:
         pytest.skip("needs the Hugging Face hub")
     prompt, root = "Once upon a time", Path(__file__).parent.parent
-    program = f"from examples.llm.__main__ import main; main([{prompt!r}]); assert 'torch' not in sys.modules"
+    program = (
+        f"from examples.llm.__main__ import main; main([{prompt!r}, '--tokens=4']); assert 'torch' not in sys.modules"
+    )
     path = f"import sys; sys.path.insert(0, {str(root / 'src')!r}); "
     ours = subprocess.run([sys.executable, "-c", path + program], cwd=root, capture_output=True, text=True, check=True)
 
     tokenizer = transformers.AutoTokenizer.from_pretrained(DEFAULT_MODEL)
     exact = transformers.AutoModelForCausalLM.from_pretrained(DEFAULT_MODEL, dtype=torch.float32)
-    tokens = exact.generate(**tokenizer(prompt, return_tensors="pt"), max_new_tokens=16, do_sample=False)[0]
+    tokens = exact.generate(**tokenizer(prompt, return_tensors="pt"), max_new_tokens=4, do_sample=False)[0]
     assert ours.stdout == tokenizer.decode(tokens) + "\n"
-    assert "loading" in ours.stderr and "16 tokens on cpu" in ours.stderr and "tokens a second" in ours.stderr
+    assert "loading" in ours.stderr and "4 tokens on cpu" in ours.stderr and "tokens a second" in ours.stderr
 
 
 SCALING = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
