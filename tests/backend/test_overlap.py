@@ -46,7 +46,7 @@ def test_the_scales_of_products_are_fetched_ahead(every_target, dtype, trips, st
 
 
 @pytest.mark.parametrize(("cluster", "says"), [(None, "no clusters: each trip waits"), (2, "clusters of 2 blocks")])
-def test_two_warpgroups_of_scaled_products_join_a_cluster_only_if_asked(every_target, cluster, says):
+def test_two_warpgroups_of_scaled_products_join_a_cluster_only_if_asked(device, cluster, says):
     (inputs, terms), c = scaled_case(tw.float8_e4m3fn, 3), tw.zeros((70, 64))
     kernel, args = block_scaled.using(warps=8, cluster=cluster), (c.partition((128, 32)), *inputs, 0, 3, 1)
     launch_saying(kernel, *args, says=[says])

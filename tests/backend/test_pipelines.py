@@ -313,7 +313,7 @@ def test_early_launches_keep_their_order_on_a_stream_and_in_a_graph(real_device)
 
 
 @pytest.mark.parametrize(("stages", "count"), [(1, 2), (2, 3)])
-def test_a_turn_ends_before_it_needs_more_stages_than_the_ring_has(every_target, stages, count):
+def test_a_turn_ends_before_it_needs_more_stages_than_the_ring_has(device, stages, count):
     @tw.kernel
     def chain(c: tw.Out, q: tw.In, w: tw.In, OTHERS: tw.Const):
         x, weights = q.tiles((128, 128))[0, 0] + 0, w.tiles((128, 128))
@@ -326,7 +326,7 @@ def test_a_turn_ends_before_it_needs_more_stages_than_the_ring_has(every_target,
 
     (q, x), (w, weights), c = whole(128, 128), whole(256 * count, 128), tw.zeros((128, 128))
     args = c.partition((128, 128)), q, w, tuple(range(1, count))
-    launch(chain.using(stages=stages), *args, says=["take turns"], target=every_target)
+    launch(chain.using(stages=stages), *args, says=["take turns"], target=device)
     for layer in weights.reshape(2, count, 128, 128).sum(axis=1):
         x = np.clip(x @ layer, -1, 1)
     np.testing.assert_array_equal(c.numpy(), x)

@@ -279,21 +279,26 @@ def test_the_orderings(real_device, kind, dtype):
             assert ops.topk(tw.tensor(x), k, largest=descending)[1].tolist() == order[:, :k].tolist()
 
 
-@pytest.mark.parametrize("dtype", [*TYPES, tw.int32], ids=str)
+HISTOGRAMS = [
+    (256, -4, 4),
+    (2**19, -1, 1),
+    (12, 3, 39),
+    (10, 0, 1),
+    (49, -1, 6),
+    (7, 0.1, 0.8),
+    (30, 1e8, 1e8 + 90),
+    (3, -1e300, 1e300),
+    (5, 0, 1e-40),
+    (10000, -3, 997),
+]
+
+
+# The kernel first converts 16-bit floats to float32, which is exact, so a few ranges are enough for those.
 @pytest.mark.parametrize(
-    ("bins", "low", "high"),
-    [
-        (256, -4, 4),
-        (2**19, -1, 1),
-        (12, 3, 39),
-        (10, 0, 1),
-        (49, -1, 6),
-        (7, 0.1, 0.8),
-        (30, 1e8, 1e8 + 90),
-        (3, -1e300, 1e300),
-        (5, 0, 1e-40),
-        (10000, -3, 997),
-    ],
+    ("dtype", "bins", "low", "high"),
+    [(dtype, *case) for dtype in (tw.float32, tw.float64, tw.int32) for case in HISTOGRAMS]
+    + [(tw.float16, 256, -4, 4), (tw.float16, 49, -1, 6), (tw.bfloat16, 12, 3, 39), (tw.bfloat16, 5, 0, 1e-40)],
+    ids=str,
 )
 def test_a_histogram_is_exact_on_and_beside_its_edges(real_device, dtype, bins, low, high):
     with np.errstate(all="ignore"):

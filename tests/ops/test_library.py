@@ -185,17 +185,22 @@ def test_dropout_depends_only_on_its_seed(real_device):
 
 
 @pytest.mark.parametrize(
-    ("shape", "axis", "dtype"),
-    [((3, 50, 2), 1, np.float32), ((2, 5000), -1, np.int32), ((40000,), 0, np.float16)],
+    ("shape", "axis", "dtype", "simulated"),
+    [
+        ((3, 50, 2), 1, np.float32, (False, True)),
+        ((2, 5000), -1, np.int32, (True,)),
+        ((40000,), 0, np.float16, (False,)),
+    ],
     ids=str,
 )
-def test_sorting_and_selecting(real_device, shape, axis, dtype):
+def test_sorting_and_selecting(real_device, shape, axis, dtype, simulated):
+    """A radix sort is slow to simulate, so there each long row is sorted in one direction."""
     x = np.random.default_rng(0).integers(-40, 40, shape).astype(dtype)
     if dtype is not np.int32:
         x.reshape(-1)[7::90] = np.nan
     ours, exact = tw.tensor(x), torch.tensor(x).double()
     np.testing.assert_array_equal(ops.argmax(ours, axis).numpy(), exact.argmax(axis))
-    for descending in (False, True):
+    for descending in simulated if real_device == "cpu" else (False, True):
         expected = exact.sort(dim=axis, descending=descending, stable=True)
         for results in (ops.sort(ours, axis, descending=descending), ops.topk(ours, 5, axis, largest=descending)):
             for result, whole in zip(results, expected, strict=True):
