@@ -215,3 +215,18 @@ def test_print(device, capsys):
         "block 1 [3. 0.] (1, 'a') 0.60 True",
         '"done" %d {}!',
     ]
+
+
+def test_a_view_that_a_branch_or_a_loop_slices(device):
+    @tw.kernel
+    def shifted(y: tw.Out, x: tw.In, n: int):
+        view = x
+        if y.index[0]:
+            view = x[1:]
+        for _ in range(n):
+            view = view[2:]
+        y.store(view.load(0, 2))
+
+    y = tw.zeros(4, tw.int64)
+    shifted(y.partition(2), tw.arange(7), 2)
+    assert y.tolist() == [4, 5, 5, 6]

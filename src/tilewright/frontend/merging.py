@@ -156,10 +156,11 @@ def form_of(values: Sequence[Any], mark: int) -> Form:
     forms = tuple(form_of(parts, mark) for parts in zip(*(parts for _, parts in splits), strict=True))
     kind, _ = splits[0]
     if kind is Axis:
-        root_axis, step, extent, size, _ = forms
+        root_axis, step, extent, size, *_ = forms
         if not isinstance(root_axis, Fixed) or not isinstance(step, Fixed):
             return differ
-        forms = (root_axis, step, extent, size, Fixed(all(axis.single for axis in values)))
+        single, is_sliced = all(axis.single for axis in values), any(axis.is_sliced for axis in values)
+        forms = (root_axis, step, extent, size, Fixed(single), Fixed(is_sliced))
     return differ if any(isinstance(form, Unusable) for form in forms) else Compound(kind, forms)
 
 
