@@ -21,6 +21,7 @@ TICKET_BITS = 32  # the host keeps that address above them, in one Python intege
 REPORT_ROW, RECORD_ROW = 21, 6
 MAX_RECORDS = 1 << 16
 LINE_BYTES = 128  # of the caches
+MAP_BYTES = 128  # of a TMA descriptor
 WORKSPACE, COUNTERS = "<workspace>", 1 << 14
 MAX_PARTS = 27  # a counter has a bit for each, and above those the number of a slot
 

@@ -155,6 +155,16 @@ def upstream(body: Region, values: Iterable[Value]) -> set[Op]:
     return found
 
 
+def needed_by(ops: Iterable[Op], earlier: Sequence[Op]) -> list[Op]:
+    """Those of the `earlier` operations, in order, that the operands of `ops` are computed from."""
+    wanted, found = {operand for op in ops for operand in op.operands}, []
+    for op in reversed(earlier):
+        if not wanted.isdisjoint(op.results):
+            found.append(op)
+            wanted.update(op.operands)
+    return found[::-1]
+
+
 def downstream(body: Region, values: Iterable[Value]) -> set[Op]:
     """The operations of a loop's body that are computed from these values."""
     tainted, found = set(values), set()

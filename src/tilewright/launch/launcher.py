@@ -9,7 +9,7 @@ import struct
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from tilewright.abi import TICKET_BITS, WORKSPACE, Argument, Dealing, Split
+from tilewright.abi import MAP_BYTES, TICKET_BITS, WORKSPACE, Argument, Dealing, Split
 from tilewright.compiler.artifact import Artifact
 from tilewright.launch.generated import define, listed
 from tilewright.launch.symbols import field, opaque
@@ -25,7 +25,6 @@ from tilewright.tensors.geometry import Geometry
 _ATTRIBUTES_OFFSET = 40
 _ARGUMENTS_OFFSET = 64
 _SPARE_BYTES = 64  # the kernel's struct is padded to the alignment of a tensor map
-_MAP_BYTES = 128
 _WORD_BYTES = 8
 _MOST_PREFETCHED_BYTES = 32 * 1024  # of an input, while a launch in a graph waits
 
@@ -120,7 +119,7 @@ class Launcher:
         return KernelNode(self._function, sizes, block.shared_bytes, [packed], self.artifact.starts_early)
 
     def _buffer(self) -> ctypes.Array[ctypes.c_char]:
-        nbytes = sum(_MAP_BYTES if which.kind == "map" else _WORD_BYTES for which in self.artifact.arguments)
+        nbytes = sum(MAP_BYTES if which.kind == "map" else _WORD_BYTES for which in self.artifact.arguments)
         return ctypes.create_string_buffer(_ARGUMENTS_OFFSET + nbytes + _SPARE_BYTES)
 
     def _launching_fire(self) -> Fire:
@@ -163,7 +162,7 @@ class Launcher:
         match which.kind:
             case "map":
                 i, pointer = which.axis, variables[self.artifact.maps[which.axis].root]
-                return f"{_MAP_BYTES}s", f"map{i}({pointer}, lengths{i}, pitches{i})"
+                return f"{MAP_BYTES}s", f"map{i}({pointer}, lengths{i}, pitches{i})"
             case "pointer" if which.name == WORKSPACE:
                 return "Q", "workspace(workspace_bytes, stream)"
             case "pointer":

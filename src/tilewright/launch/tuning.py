@@ -37,7 +37,7 @@ from tilewright.runtime.device import Device
 from tilewright.runtime.devices import get_device
 from tilewright.runtime.gpu import CudaDevice
 from tilewright.runtime.locks import new_lock
-from tilewright.runtime.recording import CaptureError, current_recording
+from tilewright.runtime.recording import CaptureError, is_recording
 from tilewright.tensors import foreign, pytorch
 from tilewright.tensors.listings import Distinct, Segments
 from tilewright.tensors.partitions import Partition
@@ -370,7 +370,7 @@ class TunedKernel:
             planned = kernel._dispatcher.plan(kernel._options.grid, list(values.values())).specialisation
         except UNFIT as error:
             return error
-        if not by_trial or _is_recording(planned.device) or not planned.may_fail_by_shape:
+        if not by_trial or is_recording(planned.device) or not planned.may_fail_by_shape:
             return None
         trials = self._trials(given)
         trials.check(number)
@@ -398,7 +398,7 @@ class TunedKernel:
 
     def _tune(self, given: dict[str, Any]) -> int:
         name = self._definition.name
-        if _is_recording(_device_of(given)):
+        if is_recording(_device_of(given)):
             raise CaptureError(f"`{name}` cannot be tuned while a graph is recorded; launch it once beforehand")
         self._bind(0, given)  # a wrong call is no reason to try the others
         trials = self._trials(given)
@@ -424,10 +424,6 @@ def _device_of(given: dict[str, Any]) -> Device:
         if isinstance(value, Tensor):
             return value._geometry.device
     return get_device()
-
-
-def _is_recording(device: Device) -> bool:
-    return current_recording() is not None or device.foreign_capture(device.queue.get()) is not None
 
 
 def _is_partition(value: Any) -> bool:

@@ -11,7 +11,7 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from tilewright.abi import TensorMap
+from tilewright.abi import MAP_BYTES, TensorMap
 from tilewright.errors import DeviceError, OutOfMemoryError
 from tilewright.runtime import cuda_graph, driver
 from tilewright.runtime.allocator import Allocator
@@ -24,7 +24,6 @@ from tilewright.runtime.turns import Turns
 from tilewright.runtime.workspaces import Workspaces
 
 _PORTABLE_CLUSTER = 8
-_MAP_BYTES = 128
 
 
 class CudaDevice(Device):
@@ -263,8 +262,8 @@ class CudaDevice(Device):
             int(api.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B),
             int(api.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
         )
-        room = ctypes.create_string_buffer(2 * _MAP_BYTES)
-        descriptor = (ctypes.c_char * _MAP_BYTES).from_buffer(room, -ctypes.addressof(room) % _MAP_BYTES)
+        room = ctypes.create_string_buffer(2 * MAP_BYTES)
+        descriptor = (ctypes.c_char * MAP_BYTES).from_buffer(room, -ctypes.addressof(room) % MAP_BYTES)
 
         def encode(pointer: int, lengths: bytes, pitches: bytes) -> bytes:
             arguments = (descriptor, kind, rank, ctypes.c_void_p(pointer), lengths, pitches, *options)

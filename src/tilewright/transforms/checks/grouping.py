@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 from tilewright.ir.core import Effect, Op
 from tilewright.ir.ops.faults import Fallible, Faulted
 from tilewright.ir.ops.memory import Read
+from tilewright.ir.rewrite import needed_by
 
 
 def grouped(ops: Sequence[Op]) -> Iterator[list[Op]]:
@@ -21,7 +22,7 @@ def grouped(ops: Sequence[Op]) -> Iterator[list[Op]]:
             overtaken.append(op)
             continue
         if is_test := isinstance(op, Fallible | Faulted):
-            needed = _needed_by(op, overtaken)
+            needed = needed_by([op], overtaken)
             if not any(isinstance(each, Read) for each in needed):
                 checks += [*needed, op]
                 overtaken = [each for each in overtaken if each not in needed]
@@ -31,12 +32,3 @@ def grouped(ops: Sequence[Op]) -> Iterator[list[Op]]:
         if not checks:
             yield [op]
     yield from (checks, *([each] for each in overtaken))
-
-
-def _needed_by(op: Op, earlier: Sequence[Op]) -> list[Op]:
-    wanted, needed = set(op.operands), []
-    for each in reversed(earlier):
-        if not wanted.isdisjoint(each.results):
-            needed.append(each)
-            wanted.update(each.operands)
-    return needed[::-1]

@@ -42,11 +42,8 @@ def _of_builtin(op: Combining, tiles: list[Tile], result: Tile, given: list[Tile
     is_plain = isinstance(first, Apply) and set(first.inputs) == set(op.combine.params[:: len(tiles)])
     kind = first.kind if is_plain else None
     if isinstance(op, Scan):
-        return (
-            [_flipped(_flipped(given[0], op.axis).cumsum(op.axis), op.axis)]
-            if kind == "add" and len(tiles) == 1
-            else None
-        )
+        is_cumsum = kind == "add" and len(tiles) == 1
+        return [_flipped(_flipped(given[0], op.axis).cumsum(op.axis), op.axis)] if is_cumsum else None
     assert isinstance(op, Reduce)
     if kind == "or" and op.commutative:  # it picks the one element where the first tile is true
         return [where(tile, gradient, 0) for gradient in given]

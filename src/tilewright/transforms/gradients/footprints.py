@@ -109,9 +109,8 @@ def _are_apart(a: Store, b: Store, around: dict[Op, Around]) -> bool:
         (form, span), (other_form, other_span) = placed(a, axis), placed(b, axis)
         form.subtract(other_form)
         gap = form.pop(None, 0)
-        if not any(form.values()) and (
-            gap + min(span, 0) > max(other_span, 0) or gap + max(span, 0) < min(other_span, 0)
-        ):
+        is_after, is_before = gap + min(span, 0) > max(other_span, 0), gap + max(span, 0) < min(other_span, 0)
+        if not any(form.values()) and (is_after or is_before):
             return True
     return False
 

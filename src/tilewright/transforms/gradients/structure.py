@@ -66,9 +66,8 @@ class _Structurer(Rewriter):
         if (own := outcome.pop(op.label, None)) is None:
             return outcome
         self.mapped.update(zip(op.results, own.values, strict=True))
-        return (
-            self._branch(own.is_taken, partial(self._finish, rest), lambda: outcome) if outcome else self._finish(rest)
-        )
+        finish = partial(self._finish, rest)
+        return self._branch(own.is_taken, finish, lambda: outcome) if outcome else finish()
 
     def _control(self, op: Control) -> _Outcome:
         if isinstance(op, If):
@@ -99,11 +98,9 @@ class _Structurer(Rewriter):
             so_far = self._unpacked(packed, targets)
             goes_on, carried = so_far[loop.label]
             self.mapped.update(zip(loop.body.params, [index, *carried], strict=True))
-            packed_now = self._packed(
-                self._branch(goes_on, partial(self._finish, loop.body.ops), lambda: so_far), targets
-            )
+            outcome = self._branch(goes_on, partial(self._finish, loop.body.ops), lambda: so_far)
             builder.location = loop.location
-            return packed_now
+            return self._packed(outcome, targets)
 
         start, stop, *initial = (self.mapped[value] for value in loop.operands)
         packed = self._packed({loop.label: _Jump(builder.true(), initial)}, targets)

@@ -13,6 +13,7 @@ from tilewright.ir.core import Effect, Op, Region
 from tilewright.ir.ops.control import Control
 from tilewright.ir.ops.memory import Gather, Load
 from tilewright.ir.ops.scheduled import Product
+from tilewright.ir.rewrite import needed_by
 from tilewright.ir.scheduled import ScheduledProgram
 
 _MAX_REGISTERS = 12  # that early loads may hold at any one place
@@ -58,7 +59,7 @@ def _join(load: Op, registers: int, stretches: list[_Stretch]) -> bool:
     moving, passed = [load], 0
     for stretch in reversed(stretches):
         later = stretches[-passed].loads if passed else []
-        needed = _needed_by(moving, [*stretch.rest, *later])
+        needed = needed_by(moving, [*stretch.rest, *later])
         if registers > stretch.room or not all(map(_is_free_to_move, needed)):
             break
         moving, passed = [*needed, *moving], passed + 1
@@ -70,15 +71,6 @@ def _join(load: Op, registers: int, stretches: list[_Stretch]) -> bool:
         stretch.room -= registers
     stretches[-passed].loads += moving
     return True
-
-
-def _needed_by(ops: list[Op], earlier: list[Op]) -> list[Op]:
-    wanted, found = {operand for op in ops for operand in op.operands}, []
-    for op in reversed(earlier):
-        if not wanted.isdisjoint(op.results):
-            found.append(op)
-            wanted.update(op.operands)
-    return found[::-1]
 
 
 def _is_free_to_move(op: Op) -> bool:
