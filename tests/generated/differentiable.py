@@ -1,0 +1,118 @@
+"""Checks the derived gradients of generated kernels: against differences in float64, and then in narrower types.
+
+For a long campaign: PYTHONPATH=src:tests python -m generated.differentiable WRITER FIRST_SEED STOP_SEED [DEVICE ...]
+"""
+
+import contextlib
+import functools
+import sys
+from unittest import mock
+
+import numpy as np
+import torch
+from generated.comparison import campaign, kernel_in, running_on
+from generated.differentiable_programs import TABLE, WRITERS
+
+import tilewright as tw
+from tilewright.launch import gradients
+from tilewright.transforms.gradients import derivative
+
+# Of the largest element of a gradient. bfloat16 rounds by 2**-9, and a few roundings follow one another.
+TOLERANCES = {torch.float64: 1e-10, torch.float32: 1e-4, torch.bfloat16: 3e-2}
+
+
+class Trial:
+    """A case with its data, which every type holds exactly."""
+
+    def __init__(self, writer, seed, folder):
+        self.case, self.folder = WRITERS[writer](seed).case(), folder
+        self.random = torch.Generator().manual_seed(seed)
+        shapes = {name: shape for name, (shape, _) in self.case.outputs.items()} | self.case.inputs
+        self.values = {name: self.normal(shape) for name, shape in shapes.items()}
+        self.grads = {name: self.normal(shapes[name]) for name in self.case.outputs}
+        self.table = torch.randint(3, (TABLE,), generator=self.random)
+        self.ways = set()
+
+    def normal(self, shape):
+        return torch.randn(shape, generator=self.random).bfloat16().double()
+
+    def arguments(self, tensors):
+        pieces = {name: tw.partition(tensors[name], piece) for name, (_, piece) in self.case.outputs.items()}
+        return tensors | pieces | {"t": self.table.to(tensors["y"].device), "n": self.case.n}
+
+    @contextlib.contextmanager
+    def watching(self):
+        """Notes how each plan sums its gradients, and puts NaN in each buffer that a plan claims to fill."""
+        plan, allocate = derivative.Derivative.plan, gradients.Backward._allocate
+        blocks = (lambda _: 2) if self.case.is_cramped else derivative.blocks_to_fill_an_sm
+
+        def noted(own, sizes):
+            made = plan(own, sizes._replace(multiprocessors=1) if self.case.is_cramped else sizes)
+            self.ways.update(made.ways.values(), ["coarsened"] * coarsen.called)
+            return made
+
+        def poisoned(backward, buffer, like):
+            made = allocate(backward, buffer, like)
+            return made if buffer.is_zeroed or not buffer.dtype.is_float else made.fill_(torch.nan)
+
+        with (
+            mock.patch.object(derivative, "coarsen", wraps=derivative.coarsen) as coarsen,
+            mock.patch.object(derivative, "blocks_to_fill_an_sm", blocks),
+            mock.patch.object(derivative.Derivative, "plan", noted),
+            mock.patch.object(gradients.Backward, "_allocate", poisoned),
+        ):
+            yield
+
+    def vjp(self, name, dtype):
+        device, kernel = "cuda" if name == "cuda" else "cpu", kernel_in(self.case.source, self.folder)
+        values, grads = ({key: x.to(device, dtype) for key, x in each.items()} for each in (self.values, self.grads))
+        with running_on(name), self.watching():
+            found = kernel.vjp(**self.arguments(values), grads=grads, wrt=self.case.wrt)
+            tw.synchronize()
+        assert {x.dtype for x in found.values()} == {dtype}
+        return {key: x.cpu().double() for key, x in found.items()}
+
+    def gradcheck(self):
+        """By a step along one random direction in each tensor, so that a failure is as quick to report as a pass."""
+        kernel, wrt = kernel_in(self.case.source, self.folder), self.case.wrt
+        # A little noise parts the ties that rounding made.
+        start = {name: x + 1e-3 * torch.rand(x.shape, generator=self.random) for name, x in self.values.items()}
+        directions = {name: self.normal(start[name].shape) for name in wrt}
+
+        def terms(*steps):
+            tensors = {name: x.clone() for name, x in start.items()}
+            tensors |= {name: start[name] + step * directions[name] for name, step in zip(wrt, steps, strict=True)}
+            kernel(**self.arguments(tensors))
+            return torch.cat([(tensors[name] * grad).flatten() for name, grad in self.grads.items()])
+
+        steps = [torch.zeros((), dtype=torch.float64, requires_grad=True) for _ in wrt]
+        options = {"fast_mode": True, "check_undefined_grad": False}
+        check = functools.partial(torch.autograd.gradcheck, lambda *steps: terms(*steps).sum(), steps, **options)
+        with running_on("cpu"), self.watching():
+            rounding = 2e-15 * max(terms(*[0] * len(wrt)).abs().sum().item(), 100)
+            # A step may cross a kink, and then a shorter one most likely does not.
+            if not check(eps=1e-6, rtol=1e-6, atol=rounding / 1e-6, raise_exception=False):
+                check(eps=2e-8, rtol=1e-5, atol=rounding / 2e-8)
+
+    def compare(self, *names):
+        expected = self.vjp("cpu", torch.float64)
+        for name in names:
+            for dtype in (torch.float32, torch.bfloat16):
+                for key, found in self.vjp(name, dtype).items():
+                    most = TOLERANCES[dtype] * np.abs(expected[key].numpy()).max(initial=1)
+                    np.testing.assert_allclose(found, expected[key], 0, most, err_msg=f"`{key}` in {dtype} on {name}")
+
+
+def differentiate(writer, seed, folder, *names):
+    """Give the ways in which the gradients were summed. With no device named, it checks them against differences."""
+    trial = Trial(writer, seed, folder)
+    try:
+        trial.compare(*names) if names else trial.gradcheck()
+    except Exception as error:
+        error.add_note(f"in {trial.case._replace(source='')}\n{trial.case.source}")
+        raise
+    return tuple(sorted(trial.ways - {"zero"}))
+
+
+if __name__ == "__main__":
+    sys.exit(campaign(functools.partial(differentiate, sys.argv[1]), *sys.argv[2:]))
