@@ -35,7 +35,7 @@ def test_a_row_of_the_table(cpu, row):
 def test_only_steps_and_the_compiler_s_own_rows_lack_a_derivative():
     of_floats = (row for row in ELEMENTWISE.values() if row.accepts(tw.float64) and not row.predicate)
     assert {row.name for row in of_floats if not row.derivative} == {
-        "floordiv", "floor", "ceil", "trunc", "rint", "exponent", "where",
+        "floordiv", "floor", "ceil", "trunc", "rint", "exponent", "where", "detach",
     }  # fmt: skip
 
 
@@ -113,3 +113,15 @@ def spoilt_past_the_edge(y: tw.Out, x: tw.In, w: tw.In):
 
 def test_what_lies_past_an_edge_adds_nothing(device):
     check_gradients(spoilt_past_the_edge, Cut(np.zeros((11, 5)), (8, 8)), floats(11, 5), floats(5, 5))
+
+
+@pytest.mark.parametrize("dtype", [tw.bfloat16, tw.float64])
+def test_a_detached_tile_keeps_its_values_and_passes_no_gradient(device, dtype):
+    def function(a, b):
+        return a * a.detach() + (b * 0.1).detach() + tw.complex128(a, b).detach().real
+
+    y, a = tw.zeros(24, dtype), tw.full((4, 6), 3, dtype)
+    args = y.partition((None,)), a, tw.full((4, 6), 10, dtype), function
+    applied(*args)
+    found = applied.vjp(*args, grads={"y": tw.ones(24, dtype)})
+    assert (y == 13).all() and (found["a"] == 3).all() and (found["b"] == 0).all()

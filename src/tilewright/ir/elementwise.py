@@ -39,7 +39,7 @@ class Elementwise:
         return next((self.cuda[key] for key in keys if key in self.cuda), None)
 
     def accepts(self, dtype: DType) -> bool:
-        return self.spelling(dtype) is not None and (widened(dtype) is dtype or self.name == "where")
+        return self.spelling(dtype) is not None and (widened(dtype) is dtype or self.name in ("where", "detach"))
 
     def result_type(self, dtype: DType) -> DType:
         return bool_ if self.predicate else dtype
@@ -202,6 +202,7 @@ _ROWS = [
     _extreme("at_most", is_greater=False, at_tie=1),
     _extreme("at_least", is_greater=True, at_tie=1),
     Elementwise("where", 3, np.where, {"any": "{0} ? {1} : {2}"}),
+    Elementwise("detach", 1, np.asarray, {"float": "{0}"}),
     _bitwise("and", "&", np.bitwise_and),
     _bitwise("or", "|", np.bitwise_or),
     _bitwise("xor", "^", np.bitwise_xor),

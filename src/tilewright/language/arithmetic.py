@@ -64,6 +64,14 @@ def on_literals(name: str, xs: tuple[Any, ...]) -> Any:
         return ELEMENTWISE[name].numpy(*arrays).item()
 
 
+def detach(x: Tile) -> Tile:
+    builder = trace.current().builder
+    if x._weak:
+        return x
+    leaves = (builder.apply("detach", leaf) if leaf.dtype.is_float else leaf for leaf in composite.values_of(x))
+    return composite.from_values(x.dtype, x.shape, leaves)
+
+
 def is_infinite(x: Tile) -> Tile:
     is_finite = x * 0 == 0
     return ~(is_finite | (x != x))

@@ -1,6 +1,7 @@
 """Binds a tile's operators and methods to the language's functions."""
 
 from tilewright.language import (
+    arithmetic,
     complex_math,
     composite,
     conversions,
@@ -19,6 +20,7 @@ from tilewright.language.tile import Tile
 TILE_SEMANTICS: Semantics[Tile] = Semantics(
     elementwise=functions.elementwise,
     clip=functions.clip,
+    detach=arithmetic.detach,
     matmul=products.matmul,
     make_complex=complex_math.make,
     astype=conversions.astype,

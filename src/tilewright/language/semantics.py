@@ -33,6 +33,7 @@ class Semantics(Generic[T]):
 
     elementwise: Elementwise[T]
     clip: Callable[[T, Any, Any], T]
+    detach: Callable[[T], T]
     matmul: Callable[[T, Any], T]
     make_complex: Callable[[T, T], T]
 

@@ -99,6 +99,10 @@ class Tile(_Lenient):
         """The same bits, as another type of the same size."""
         return _semantics().reinterpret(self, dtype)
 
+    def detach(self) -> Tile:
+        """The same values, through which a derived backward pass sends no gradient."""
+        return _semantics().detach(self)
+
     def reshape(self, *shape: Any) -> Tile:
         """`tw.reshape` of this tile."""
         return _semantics().reshape(self, shape[0] if len(shape) == 1 else shape)

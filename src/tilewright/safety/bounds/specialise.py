@@ -64,8 +64,8 @@ class _Specialiser(Rewriter):
             return [builder.broadcast(builder.true(), result.shape) for result in op.results]
         if op.kind in CLIPS:
             return [builder.apply(CLIPS[op.kind], *operands)]
-        if isinstance(op, Stepped):
-            return [self.mapped[op.value]]
+        if isinstance(op, Stepped) or op.kind == "detach":
+            return operands[:1]
         if isinstance(op, Faulted) and not self.kept:
             return [builder.const(False, bool_)]
         if isinstance(op, For) and self.narrow.issuperset((op.start, op.stop, op.index)) and abs(op.step) < 2**31:

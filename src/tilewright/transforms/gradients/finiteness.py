@@ -19,7 +19,7 @@ from tilewright.transforms.gradients.writing import current_builder
 
 _KEEP_FINITE = frozenset([
     "add", "sub", "mul", "mul_unfused", "fma", "neg", "abs", "minimum", "maximum", "at_least", "at_most", "where",
-    "sin", "cos", "tanh", "atan", "erf", "erfc", "floor", "ceil", "trunc", "rint",
+    "sin", "cos", "tanh", "atan", "erf", "erfc", "detach", "floor", "ceil", "trunc", "rint",
 ])  # fmt: skip
 
 
