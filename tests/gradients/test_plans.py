@@ -89,3 +89,27 @@ def recurrence(y: tw.Out, x: tw.In):
 )
 def test_explain_states_a_tape_s_memory(nvrtc, trips, words):
     assert words in explained(recurrence, Cut(np.zeros(4096, np.float32), 256), np.zeros((trips, 1), np.float32))
+
+
+@pytest.mark.parametrize(
+    ("body", "way"),
+    [
+        (lambda y, x: x.load_like(y), OWNED),
+        (lambda y, x: x.load(y.offset, (4, 4)).sum(), SUMMED),
+        (lambda y, x: tw.where(tw.arange(4) < y.extent[0], x.load(y.offset, (4, 4)), 0).T, SUMMED),
+    ],
+)
+def test_a_piece_between_splits(device, body, way):
+    args = Cut(np.zeros((10, 7)), (4, 4), splits=[0, 1, 1, 7, 10]), floats(10, 7), body
+    assert f"`x`: {way}" in explained(reading, *args)
+    check_gradients(reading, *args)
+
+
+def test_a_few_terms_need_no_wide_copy(device):
+    def with_one_element(y, x):
+        return x.load_like(y) * 2 + x[y.index[0], 1]
+
+    x = tw.zeros((3, 8), tw.bfloat16)
+    args = tw.empty_like(x).partition((1, 8)), x, with_one_element
+    assert "1 launch, and 0 bytes" in reading.explain(*args, target="sm_90a")
+    assert reading.vjp(*args, grads={"y": tw.ones_like(x)})["x"].tolist() == [[2, 10, *[2] * 6]] * 3

@@ -21,8 +21,9 @@ from tilewright.transforms.gradients import copies
 from tilewright.transforms.gradients.activity import refuse_irreversible
 from tilewright.transforms.gradients.adjoint import Adjoint, adjoint_of
 from tilewright.transforms.gradients.coarsening import blocks_to_fill_an_sm, coarsen, gains
+from tilewright.transforms.gradients.footprints import split_output_around
 from tilewright.transforms.gradients.interchange import interchange
-from tilewright.transforms.gradients.ownership import Footprint, filled_by, footprints_in, with_owned
+from tilewright.transforms.gradients.ownership import Footprint, Input, filled_by, footprints_in, with_owned
 from tilewright.transforms.gradients.scratch import Scratch
 from tilewright.transforms.gradients.structure import without_jumps
 from tilewright.transforms.gradients.tapes import Room
@@ -63,6 +64,7 @@ class Derivative:
     def __init__(self, forward: Program, wrt: Collection[str], given: Mapping[str, DType]) -> None:
         refuse_irreversible(forward)
         self.forward, self.wrt, self.given = without_jumps(forward), wrt, given
+        self.inputs = {name: Input(forward.roots[name].dtype, split_output_around(self.forward, name)) for name in wrt}
         self._results: dict[Any, Any] = {}
 
     def plan(self, sizes: Sizes) -> Plan:
@@ -144,11 +146,11 @@ class Plan:
         return tuple(min(size, max(next_power_of_2(n), _LEAST_TILE)) for size, n in zip(most, shape, strict=False))
 
     def _footprints(self, program: Program) -> list[Footprint]:
-        dtypes = tuple((buffer, self._roots[name].dtype) for buffer, name in self._summed.items())
-        return self._once(footprints_in, program, dtypes)
+        inputs = tuple((buffer, self._derivative.inputs[name]) for buffer, name in self._summed.items())
+        return self._once(footprints_in, program, inputs)
 
     def _owned(self, footprint: Footprint, grid: Shape) -> Root | None:
-        return footprint.owned(self._sizes.shapes[self._summed[footprint.root.name]], grid)
+        return footprint.owned(self._summed[footprint.root.name], self._sizes.shapes, grid)
 
     def _launch(self, program: Program, grid: Shape, way: str) -> None:
         owned = tuple((each, root) for each in self._footprints(program) if (root := self._owned(each, grid)))

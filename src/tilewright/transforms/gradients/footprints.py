@@ -8,11 +8,12 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from tilewright.dtypes import int64
-from tilewright.ir.core import Op, Region, Value
+from tilewright.ir.core import Op, Region, Value, users
 from tilewright.ir.ops.control import For, If
-from tilewright.ir.ops.memory import Store
-from tilewright.ir.ops.tiles import BlockIndex, Stepped
+from tilewright.ir.ops.memory import Load, MemoryAccess, Store, View, partial_axes
+from tilewright.ir.ops.tiles import Arange, BlockIndex, Broadcast, Reshape, Stepped
 from tilewright.ir.program import Program
+from tilewright.ir.roots import Root
 from tilewright.safety.bounds.ranges import Ranges
 
 Form = Counter[Value | None]  # a sum of values with constant factors; None stands for 1
@@ -138,3 +139,34 @@ def _is_given(op: Op) -> bool:
 def conjuncts(condition: Value) -> list[Value]:
     is_and = condition.op.kind == "and"
     return [x for part in condition.op.operands for x in conjuncts(part)] if is_and else [condition]
+
+
+def split_output_around(program: Program, name: str) -> Root | None:
+    """The output with splits, if there is one, whose `load_like` is the only access to this input.
+
+    Such a tile may reach into the next piece, but a select then discards that part, so its gradient there is zero.
+    """
+    loads = [op for op in program.body.find(MemoryAccess) if op.root.name == name]
+    if len(loads) != 1 or not isinstance(load := loads[0], Load) or partial_axes(load.window):
+        return None
+    readers = users(program.body).get(load.result, [])
+    is_selected = len(readers) == 1 and readers[0].kind == "where" and readers[0].operands[1] is load.result
+    if not is_selected or load.window.axes != tuple(range(load.root.ndim)) or set(load.window.steps) != {1}:
+        return None
+    for piece in (view for view in program.body.find(View) if view.axes == load.window.axes):
+        is_there = piece.is_piece and (piece.starts, piece.root.piece) == (load.offsets, load.shape)
+        if is_there and piece.root.splits and any(_bounds_rows(x, piece) for x in conjuncts(readers[0].operands[0])):
+            return piece.root
+    return None
+
+
+def _bounds_rows(condition: Value, piece: View) -> bool:
+    """Whether it is `row < the piece's extent`, for the tile's own rows."""
+    while isinstance(condition.op, Broadcast):
+        condition = condition.op.source
+    if condition.op.kind != "lt":
+        return False
+    rows, extent = condition.op.operands
+    is_column = rows.shape == (rows.size, *[1] * (piece.root.ndim - 1))
+    counts = isinstance((rows.op.source if isinstance(rows.op, Reshape) else rows).op, Arange)
+    return is_column and counts and extent is piece.extents[0]

@@ -5,7 +5,9 @@ Such a gradient needs no atomics, and has the same bits in every run. The launch
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import NamedTuple
 
 from tilewright.dtypes import DType
 from tilewright.ir.core import Op, Shape, Value
@@ -22,24 +24,35 @@ from tilewright.transforms.gradients.adjoint import finish
 from tilewright.transforms.gradients.footprints import anchor_of, conjuncts, placed, touch_once
 from tilewright.transforms.gradients.writing import empty_like, plain_root, view_on, writing
 
+_MOST_ROUNDINGS = 3
+
+
+class Input(NamedTuple):
+    dtype: DType
+    like: Root | None  # see `split_output_around`
+
 
 class Footprint:
-    """Where a program's blocks add to one gradient. `dtype` is the input's."""
+    """Where a program's blocks add to the gradient `root`, of the input `of`."""
 
-    def __init__(self, program: Program, root: Root, dtype: DType, ranges: Ranges) -> None:
-        self.root = root
+    def __init__(self, program: Program, root: Root, of: Input, ranges: Ranges) -> None:
+        self.root, self._like = root, of.like
         stores = [op for op in program.body.find(Store) if op.root == root]
         self._is_scattered = any(op.root == root for op in program.body.find(Atomic)) or not stores
         if not self._is_scattered:
             self._anchors = [anchor_of(stores, axis, ranges) for axis in range(root.ndim)]
-            # With a single term for each element, nothing is lost by rounding it at once.
             self.is_written_once = touch_once(program, stores)
-            self._dtype = dtype if self.is_written_once else root.dtype
+            # A sum of so few terms may be rounded after each, as in PyTorch, which spares a wide copy of the tensor.
+            has_few_terms = len(stores) <= _MOST_ROUNDINGS and all(touch_once(program, [store]) for store in stores)
+            self._dtype = of.dtype if self.is_written_once or (has_few_terms and of.dtype.size > 1) else root.dtype
 
-    def owned(self, shape: Shape, grid: Shape) -> Root | None:
+    def owned(self, name: str, shapes: Mapping[str, Shape], grid: Shape) -> Root | None:
         """The gradient as an output with a piece for each block, if no two blocks of this launch meet in it."""
+        shape, like = shapes[name], self._like
         if self._is_scattered:
             return None
+        if like and shapes[like.name] == shape and self.is_written_once:
+            return replace(like, name=self.root.name, element=self._dtype, dtype=self._dtype)
         piece: list[int | None] = []
         grid_axes: list[int | None] = []
         for anchor, length in zip(self._anchors, shape, strict=True):
@@ -53,10 +66,10 @@ class Footprint:
         return plain_root(self.root.name, self._dtype, len(shape), piece=tuple(piece), grid_axes=tuple(grid_axes))
 
 
-def footprints_in(program: Program, gradients: Iterable[tuple[str, DType]]) -> list[Footprint]:
+def footprints_in(program: Program, gradients: Iterable[tuple[str, Input]]) -> list[Footprint]:
     """For those of these gradients that the program adds to."""
-    ranges, dtypes = Ranges(program, any_launch, ()), dict(gradients)
-    return [Footprint(program, root, dtypes[name], ranges) for name, root in program.roots.items() if name in dtypes]
+    ranges, inputs = Ranges(program, any_launch, ()), dict(gradients)
+    return [Footprint(program, root, inputs[name], ranges) for name, root in program.roots.items() if name in inputs]
 
 
 def with_owned(program: Program, owned: Sequence[tuple[Footprint, Root]]) -> Program:
@@ -71,13 +84,12 @@ def with_owned(program: Program, owned: Sequence[tuple[Footprint, Root]]) -> Pro
 
 def filled_by(program: Program) -> set[str]:
     """The tensors that it writes all of, unless a check fails."""
-    stores = (
-        op for op in program.body.ops if isinstance(op, Store) and op.window.is_piece and op.shape == op.root.piece
-    )
+    stores = (op for op in program.body.ops if isinstance(op, Store) and op.window.is_piece and not op.root.splits)
     return {
         store.root.name
         for store in stores
-        if all(x.constant is True or isinstance(x.op, Check) for x in conjuncts(store.mask))
+        if store.shape == store.root.piece
+        and all(x.constant is True or isinstance(x.op, Check) for x in conjuncts(store.mask))
     }
 
 
@@ -88,16 +100,16 @@ class _Owner(Rewriter):
         if not isinstance(op, Store) or op.root not in self.owned:
             return super().rewrite(op, operands)
         builder, store, (root, is_written_once) = self.builder, op.with_operands(operands), self.owned[op.root]
-        if is_written_once and _covers_piece(store, root):
+        if is_written_once and (root.splits or _covers_piece(store, root)):
             # Written so, it needs no zeros beforehand, and TMA can store it.
             Out(root).store(_as_piece(store, root), mask=Tile(store.mask) & Tile(store.window.enabled))
             return []
         store.view, store.adds = view_on(root, store.window), False
-        if is_written_once:
-            store.tile = builder.cast(store.tile, root.dtype)
-        else:
-            so_far = Load(store.view, builder.const(0, root.dtype), store.offsets, store.forward)
-            store.tile = builder.add(builder.result(so_far, *store.tile.type), store.tile)
+        if not is_written_once:
+            load = Load(store.view, builder.const(0, root.dtype), store.offsets, store.forward)
+            so_far = builder.cast(builder.result(load, root.dtype, store.shape), store.tile.dtype)
+            store.tile = builder.add(so_far, store.tile)
+        store.tile = builder.cast(store.tile, root.dtype)
         builder.insert(store)
         return []
 
