@@ -113,3 +113,16 @@ def test_a_few_terms_need_no_wide_copy(device):
     args = tw.empty_like(x).partition((1, 8)), x, with_one_element
     assert "1 launch, and 0 bytes" in reading.explain(*args, target="sm_90a")
     assert reading.vjp(*args, grads={"y": tw.ones_like(x)})["x"].tolist() == [[2, 10, *[2] * 6]] * 3
+
+
+def test_a_weight_that_a_batch_shares_needs_no_atomics(every_target):
+    @tw.kernel(differentiable=True)
+    def linear(y: tw.Out, x: tw.In, w: tw.In):
+        (b, i, j), acc = y.index, tw.zeros((16, 16), tw.float64)
+        for k in range(w.tiles((16, 16)).count[1]):
+            acc += x[b].tiles((16, 16))[i, k] @ w.tiles((16, 16))[j, k].T
+        y.store(tw.tanh(acc))
+
+    args = Cut(np.zeros((3, 20, 18)), (1, 16, 16)), floats(3, 20, 24) / 4, floats(18, 24)
+    assert explained(linear, *args).count(MOVED) == 2
+    check_gradients(linear, *args)

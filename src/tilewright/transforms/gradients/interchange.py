@@ -10,6 +10,7 @@ is the same function of the coordinates in tiles of any size, so the new launch 
 from __future__ import annotations
 
 import contextlib
+import itertools
 from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
@@ -76,6 +77,7 @@ class _Interchanger:
         self.sizes: dict[int, tuple[int, int]] = {}  # for each label, the old tiles' and the new ones'
         self.places: dict[int, Tile] = {}  # for each label, where the new tile starts; for a kept axis, its index
         self.summed_over = _TRIP  # the axis of the old grid that a loop now walks
+        self.folded: list[int] = []  # those along which only the products' operands move, which outer loops walk
         self._indices: dict[Value, frozenset[int]] = {loop.index: frozenset([_TRIP])}
 
     def run(self, store: Store, sizes: Shape) -> Moved:
@@ -83,10 +85,13 @@ class _Interchanger:
         cut = {x: axis for x, axis in zip(labels, store.window.axes, strict=True) if x is not None and axis is not None}
         _require(_TRIP in cut and len(cut) == len(labels) - labels.count(None) <= 2)
         _require(store.mask.constant is True and not self._indices_of(self.loop.stop))
-        for axis in (axis for axis in range(self.old.rank) if axis not in cut):
+        others = [axis for axis in range(self.old.rank) if axis not in cut]
+        moves_store = frozenset().union(*map(self._indices_of, (store.view, *store.offsets)))
+        for may_fold, axis in itertools.product((True, False), others):
             self.sizes = {label: (store.shape[labels.index(label)], sizes[own]) for label, own in cut.items()}
             self.new, self.saved, self.summed_over = empty_like(self.old), {}, axis
-            kept = tuple(other for other in range(self.old.rank) if other not in (*cut, axis))
+            self.folded = [other for other in others if may_fold and other != axis and other not in moves_store]
+            kept = tuple(other for other in others if other not in (*self.folded, axis))
             with contextlib.suppress(_RefusedError):
                 self._write(store, labels, kept)
                 self.known |= self.saved
@@ -138,6 +143,7 @@ class _Interchanger:
         _require(self._is_fixed(value) and not op.regions)
         _require(not (isinstance(op, MemoryAccess) and op.root.writable))
         if isinstance(op, BlockIndex):
+            _require(op.axis in self.places)
             return self.places[op.axis]._value
         if isinstance(op, LaunchArgument) and op.which.kind == "grid":
             return forward_blocks(op.which.axis)._value
@@ -210,14 +216,23 @@ class _Interchanger:
         _require(step >= _LEAST_SIZE)
         self.sizes[over] = depth, step
 
-        def trip(number: Value, total: Value) -> list[Value]:
-            self.places[over] = Tile(number) * step
-            left, right = self._tile(dot.left, (*batch, rows, over)), self._tile(dot.right, (*batch, over, columns))
-            del self.places[over]
-            return [(Tile(total) + left @ right)._value]
+        def summed(axes: list[int], total: Tile) -> Tile:
+            if not axes:
+                return total + self._tile(dot.left, (*batch, rows, over)) @ self._tile(
+                    dot.right, (*batch, over, columns)
+                )
+            (axis, *inner), (size, trips) = axes, (step, depth // step) if axes[0] == over else (1, 1)
 
-        trips = forward_blocks(over) * (depth // step)
-        return Tile(self.builder.count(self.builder.const(0, int64), trips._value, [start._value], trip)[0])
+            def trip(number: Value, so_far: Value) -> list[Value]:
+                self.places[axis] = Tile(number) * size
+                result = summed(inner, Tile(so_far))
+                del self.places[axis]
+                return [result._value]
+
+            stop = forward_blocks(axis) * trips
+            return Tile(self.builder.count(self.builder.const(0, int64), stop._value, [total._value], trip)[0])
+
+        return summed([*self.folded, over], start)
 
     def _saved(self, value: Value, labels: Labels, shape: Shape) -> Tile:
         """The tensor has an axis for each of the grid's that labels none of the tile's, and then the tile's."""
