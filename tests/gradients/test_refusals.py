@@ -95,3 +95,19 @@ def test_an_input_whose_data_is_replaced_before_the_backward_pass(real_device):
     gate.data = torch.ones(800, device=real_device)
     with pytest.raises(ValueError, match=r"`gate` was \(8,\) of float32 at the launch, and is now \(800,\)"):
         y.sum().backward()
+
+
+def test_pytorch_s_flag_for_determinism(cpu):
+    torch = pytest.importorskip("torch")
+    x = torch.ones(4, 8)
+    args = tw.partition(torch.empty_like(x), (1, 8)), x, x[0]
+    try:
+        torch.use_deterministic_algorithms(True)
+        assert swiglu.vjp(*args, grads={"y": x}, wrt="gate")["gate"].all()
+        with pytest.raises(RuntimeError, match="adds atomically to the gradient of `up`"):
+            swiglu.vjp(*args, grads={"y": x})
+        torch.use_deterministic_algorithms(True, warn_only=True)
+        with pytest.warns(UserWarning, match="adds atomically"):
+            assert swiglu.vjp(*args, grads={"y": x})["up"].all()
+    finally:
+        torch.use_deterministic_algorithms(False)

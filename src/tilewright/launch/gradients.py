@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import sys
+import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from tilewright.backends.cuda.remarks import listed
 from tilewright.compiler.driver import Generated
 from tilewright.dtypes import DType, as_dtype, int64
 from tilewright.frontend.build import Scalar
@@ -129,6 +131,8 @@ class Backward:
             named[self.plan.given[name]] = grad
             if name not in self.reads:  # only its shape is read, and its layout should not slow the gradient's loads
                 named[name] = grad
+        if like is not None and sys.modules["torch"].are_deterministic_algorithms_enabled():
+            self._require_deterministic()
         with foreign.on_their_stream(named.values()):
             named |= {name: self._allocate(buffer, like) for name, buffer in self.plan.buffers.items()}
         named |= self._counts
@@ -144,6 +148,16 @@ class Backward:
                 if (x.shape, as_dtype(x.dtype)) != (shape, root.element):
                     now = f"{tuple(x.shape)} of {as_dtype(x.dtype)}"
                     raise ValueError(f"`{name}` was {shape} of {root.element} at the launch, and is now {now}")
+
+    def _require_deterministic(self) -> None:
+        if summed := [f"`{name}`" for name, way in self.plan.ways.items() if way == "summed"]:
+            message = (
+                f"the backward pass of `{self._definition.name}` adds atomically to the gradient of {listed(summed)}"
+            )
+            message += ", but torch.use_deterministic_algorithms(True) is set"
+            if not sys.modules["torch"].is_deterministic_algorithms_warn_only_enabled():
+                raise RuntimeError(message)
+            warnings.warn(message, stacklevel=1)
 
     def _check_gradient(self, name: str, grad: Any) -> None:
         shape, device = self._call.geometries[name].shape, self._call.device.name
