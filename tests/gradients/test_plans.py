@@ -126,3 +126,12 @@ def test_a_weight_that_a_batch_shares_needs_no_atomics(every_target):
     args = Cut(np.zeros((3, 20, 18)), (1, 16, 16)), floats(3, 20, 24) / 4, floats(18, 24)
     assert explained(linear, *args).count(MOVED) == 2
     check_gradients(linear, *args)
+
+
+def test_explain_follows_requires_grad_and_names_what_limits_the_backward_pass(nvrtc):
+    torch = pytest.importorskip("torch")
+    y, x, w = (torch.empty(1024, 1024, dtype=torch.bfloat16) for _ in range(3))
+    text = linear_gelu.explain(tw.partition(y, (128, 256)), x.requires_grad_(), w, w[0], target="sm_90a")
+    notes = text.split("\ngradients\n")[1]
+    assert f"`x`: {MOVED}" in notes and "`w`:" not in notes and "2 launches, and 2 MiB" in notes
+    assert notes.count("a launch has the grid") == 2 and "too few pieces" in notes

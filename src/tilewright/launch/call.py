@@ -23,7 +23,7 @@ from tilewright.launch.targets import Destination
 from tilewright.runtime.device import Device
 from tilewright.runtime.devices import get_device
 from tilewright.tensors.foreign import LISTED, ForeignListedPartition, ForeignPartition
-from tilewright.tensors.geometry import Geometry, piece_count
+from tilewright.tensors.geometry import Cut, Geometry, piece_count
 from tilewright.tensors.partitions import Partition
 from tilewright.tensors.tensor import Tensor
 
@@ -58,13 +58,13 @@ class Call:
             elif parameter.kind == "const" or (parameter.is_tensor and value is None):
                 self.types[key] = _constant(key, value)
                 constants.add(key)
-            elif parameter.kind == "out" and isinstance(value, Partition):
-                self._add_tensor(key, value._cut.geometry, value._cut.piece)
-                grids[key] = value._cut.grid
-            elif parameter.kind == "in" and isinstance(value, Tensor):
-                self._add_tensor(key, value._geometry, None)
-            elif parameter.kind == "atomic" and isinstance(value, Tensor):
-                self._add_atomic(key, value._geometry)
+            elif parameter.kind == "out" and isinstance(cut := _described(value), Cut):
+                self._add_tensor(key, cut.geometry, cut.piece)
+                grids[key] = cut.grid
+            elif parameter.kind == "in" and isinstance(geometry := _described(value), Geometry):
+                self._add_tensor(key, geometry, None)
+            elif parameter.kind == "atomic" and isinstance(geometry := _described(value), Geometry):
+                self._add_atomic(key, geometry)
             else:
                 raise TypeError(_wrong_tensor(parameter, value))
         for parameter in parameters:
@@ -168,6 +168,11 @@ class Call:
         words = root.element.size // root.dtype.size
         is_packed = self.options.threads and words > 1 and root.visible_ndim and geometry.strides[-2] == words
         return memory._replace(words=words) if is_packed else memory
+
+
+def _described(value: Any) -> Any:
+    """A call that is only explained may give a geometry or a cut, and no memory."""
+    return value._geometry if isinstance(value, Tensor) else value._cut if isinstance(value, Partition) else value
 
 
 def plain_number(scalar: Any) -> Any:

@@ -14,7 +14,6 @@ from tilewright.compiler.driver import Variant
 from tilewright.ir.roots import LISTING_PREFIX
 from tilewright.launch.bottlenecks import bottlenecks
 from tilewright.launch.call import Call
-from tilewright.launch.explain_gradients import explain_gradients
 from tilewright.launch.forms import Choice, Form, bounds_checks
 from tilewright.launch.pictures import Picture
 from tilewright.launch.targets import Destination, multiprocessors_of
@@ -39,7 +38,7 @@ class Explanation(str):
         return self._html
 
 
-def explanation(form: Form, choice: Choice, call: Call, remarks: Sequence[str] = ()) -> str:
+def explanation(form: Form, choice: Choice, call: Call, remarks: Sequence[str], gradients: Sequence[str]) -> str:
     variant = choice.variant
     artifact, program = variant.artifact, form.analysis.program
     multiprocessors = call.device.multiprocessors if isinstance(call.device, CudaDevice) else None
@@ -60,7 +59,7 @@ def explanation(form: Form, choice: Choice, call: Call, remarks: Sequence[str] =
             "memory" if program.threads else "layouts and pipeline",
             [*artifact.report.notes, *_splitting(choice, call, dealing)],
         ),
-        *([Section("gradients", explain_gradients(program, call))] if call.options.differentiable else []),
+        *([Section("gradients", gradients)] if gradients else []),
         Section("ptxas", log, is_open=False),
     ]
     result = Explanation("\n".join(map(_as_text, parts)))

@@ -2,17 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 from tilewright.backends.cuda.remarks import counted
 from tilewright.errors import CompileError
 from tilewright.ir.ops.control import For
 from tilewright.ir.program import Program
+from tilewright.launch.bottlenecks import bottlenecks
 from tilewright.launch.call import Call
-from tilewright.launch.gradients import float_inputs, sizes_of
-from tilewright.transforms.gradients.derivative import Derivative, Plan
+from tilewright.launch.gradients import block_counts, definition_of, float_inputs, sizes_of
+from tilewright.launch.options import Options
+from tilewright.launch.signature import Parameter
+from tilewright.launch.targets import Destination, multiprocessors_of
+from tilewright.tensors import foreign
+from tilewright.tensors.geometry import Geometry, row_major_strides
+from tilewright.transforms.gradients.copies import COPY
+from tilewright.transforms.gradients.derivative import Derivative, Launch, Plan
+from tilewright.transforms.gradients.scratch import readable
 from tilewright.transforms.gradients.writing import wide
 
+_MOST_FINDINGS = 2
 _WAYS = {
     "owned": "each block computes its own piece of the gradient",
     "interchanged": "a launch of its own sums the products of the gradient, in a fixed order",
@@ -22,12 +33,19 @@ _WAYS = {
 _KEPT = {"log": "what this load reads from the output is saved", "sums": "these indices' gradients are summed"}
 
 
-def explain_gradients(forward: Program, call: Call) -> list[str]:
-    """For the gradients of all inputs of floats, from those of all outputs."""
+def explain_gradients(
+    forward: Program, call: Call, parameters: Sequence[Parameter], values: Sequence[Any], destination: Destination
+) -> list[str]:
+    """For the tensors that require grad, or else all inputs of floats, from the gradients of all outputs."""
+    named = {parameter.name: foreign.whole(value) for parameter, value in zip(parameters, values, strict=True)}
     given = {name: root.dtype for name, root in forward.roots.items() if root.writable and root.element.is_float}
+    floats = [name for name, root in forward.roots.items() if root.element.is_float]
+    wrt = [name for name in floats if getattr(named[name], "requires_grad", False)] or float_inputs(forward)
     try:
-        derivative = Derivative(forward, float_inputs(forward), given)
-        plan = derivative.plan(sizes_of(call))
+        derivative = Derivative(forward, wrt, given)
+        plan = derivative.plan(sizes_of(call)._replace(has_wgmma=destination.target.wgmma))
+        described = named | _geometries(plan, call) | block_counts(call.grid)
+        reports = [line for launch in plan.launches for line in _report(launch, parameters, described, destination)]
     except CompileError as error:
         return [f"line {error.line}: {error.message}"]
     temporary = sum(buffer.nbytes for name, buffer in plan.buffers.items() if name not in plan.results.values())
@@ -41,7 +59,39 @@ def explain_gradients(forward: Program, call: Call) -> list[str]:
             for each in plan.scratch
             if each.kind != "tape" and each.location
         ),
+        *reports,
     ]
+
+
+def _geometries(plan: Plan, call: Call) -> dict[str, Geometry]:
+    """Of every tensor that a launch may take. The outputs' gradients are taken to lie as the outputs do."""
+    buffers = {
+        name: Geometry(call.device, dtype, shape, row_major_strides(shape), 0, readonly=False)
+        for name, (dtype, shape, _) in plan.buffers.items()
+    }
+    return call.geometries | {given: call.geometries[name] for name, given in plan.given.items()} | buffers
+
+
+def _report(launch: Launch, own: Sequence[Parameter], described: dict[str, Any], destination: Destination) -> list[str]:
+    """Compile one launch, and say what limits its speed."""
+    program, grid = launch
+    if program.name == COPY or not math.prod(grid):
+        return []
+    definition, roots = definition_of(program, own), program.roots
+    values = [
+        described[p.name].cut(roots[p.name].piece) if p.kind == "out" else described[p.name]
+        for p in definition.parameters
+    ]
+    call = Call(program.name, definition.parameters, values, Options(grid))
+    form = definition.form_for(call)
+    variant, split, _ = form.choose(form.analysis.judge(call.argument, call.any_argument), call, destination)
+    artifact, multiprocessors = variant.artifact, multiprocessors_of(call.device)
+    assert program.location is not None
+    findings = bottlenecks(artifact, program.location, call.pieces * (split.parts if split else 1), multiprocessors)
+    heading = (
+        f"a launch has the grid {grid}, {artifact.block.threads} threads and {artifact.report.registers} registers"
+    )
+    return [heading, *(f"  {readable(finding)}" for finding in findings[:_MOST_FINDINGS])]
 
 
 def _loops(forward: Program, plan: Plan) -> Iterator[str]:

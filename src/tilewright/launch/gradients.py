@@ -64,6 +64,10 @@ def sizes_of(call: Call) -> Sizes:
     return Sizes(call.grid, shapes, call.argument, target["multiprocessors"], target["wgmma"])
 
 
+def block_counts(grid: Sequence[int]) -> dict[str, int]:
+    return {blocks_parameter(axis): count for axis, count in enumerate(grid)}
+
+
 class Backward:
     """The backward pass for the calls that have one key. `reads` names the tensors whose contents it needs."""
 
@@ -85,7 +89,7 @@ class Backward:
             self.plan = derived.derivative.plan(sizes_of(call))
             self._steps = [(*derived.kernel(program, self._parameters), grid) for program, grid in self.plan.launches]
         self._entries = [dispatcher.entry(grid) for dispatcher, _, grid in self._steps]
-        self._counts = {blocks_parameter(axis): count for axis, count in enumerate(call.grid)}
+        self._counts = block_counts(call.grid)
         self.reads = frozenset(name for _, touched, _ in self._steps for name in touched if name in roots)
 
     @staticmethod
@@ -197,13 +201,12 @@ class _Derived:
     def kernel(self, program: Program, own: Sequence[Parameter]) -> tuple[Dispatcher, set[str]]:
         """Its dispatcher, and the tensors that it touches. `own` are the forward kernel's parameters."""
         if id(program) not in self._kernels:
-            definition = Definition(Generated(program), _parameters_of(program, own))
             touched = {op.root.name for op in program.body.find(MemoryAccess)}
-            self._kernels[id(program)] = Dispatcher.of(definition, Options()), touched
+            self._kernels[id(program)] = Dispatcher.of(definition_of(program, own), Options()), touched
         return self._kernels[id(program)]
 
 
-def _parameters_of(program: Program, own: Sequence[Parameter]) -> list[Parameter]:
+def definition_of(program: Program, own: Sequence[Parameter]) -> Definition:
     parameters = []
     for name, root in program.roots.items():
         parameter = Parameter(name, "atomic" if root.scope else "in", None, MISSING, keyword_only=False)
@@ -214,4 +217,5 @@ def _parameters_of(program: Program, own: Sequence[Parameter]) -> list[Parameter
     scalars = {p.name: p._replace(default=MISSING, keyword_only=False) for p in own}
     read = (op.which.name for op in program.body.find(LaunchArgument) if op.which.kind in ("scalar", "words"))
     count = Parameter("", "int", Scalar(int64), MISSING, keyword_only=False)
-    return [*parameters, *(scalars.get(name) or count._replace(name=name) for name in dict.fromkeys(read))]
+    parameters += [scalars.get(name) or count._replace(name=name) for name in dict.fromkeys(read)]
+    return Definition(Generated(program), parameters)

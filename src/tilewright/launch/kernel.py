@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from tilewright import pickling
@@ -13,6 +13,7 @@ from tilewright.launch.call import Call
 from tilewright.launch.definition import Definition
 from tilewright.launch.dispatcher import Dispatcher
 from tilewright.launch.explain import explanation
+from tilewright.launch.explain_gradients import explain_gradients
 from tilewright.launch.forms import Choice, Compiled, Form, compiled
 from tilewright.launch.memo import remember
 from tilewright.launch.options import Options, block_shape, with_hints
@@ -135,7 +136,18 @@ class Kernel:
 
         It is text, which a notebook shows with drawings.
         """
-        return explanation(*self._choice(args, options, target))
+        return self._explanation(args, options, target)
+
+    def _explanation(
+        self, args: tuple[Any, ...], options: dict[str, Any], target: str | None, remarks: Sequence[str] = ()
+    ) -> str:
+        form, choice, call = self._choice(args, options, target)
+        notes = []
+        if self._options.differentiable:
+            definition, values = self._definition.with_tables(self._definition.bound(args, options))
+            destination = _destination(call, target)
+            notes = explain_gradients(form.analysis.program, call, definition.parameters, values, destination)
+        return explanation(form, choice, call, remarks, notes)
 
     if not TYPE_CHECKING:
 
@@ -176,13 +188,17 @@ class Kernel:
     def _choice(self, args: tuple[Any, ...], options: dict[str, Any], target: str | None) -> tuple[Form, Choice, Call]:
         definition, values = self._definition.with_tables(self._definition.bound(args, options))
         call = Call(definition.name, definition.parameters, definition.borrowed(values), self._options)
-        destination = destination_of(call.device) if target is None else Destination.named(target)
+        destination = _destination(call, target)
         form = definition.form_for(call)
         return form, form.choose(form.analysis.judge(call.argument, call.any_argument), call, destination), call
 
     def _form(self, values: list[Any]) -> Form:
         definition = self._definition
         return definition.form_for(Call(definition.name, definition.parameters, values, self._options))
+
+
+def _destination(call: Call, target: str | None) -> Destination:
+    return destination_of(call.device) if target is None else Destination.named(target)
 
 
 def version(definition: Definition, options: Options) -> Kernel:

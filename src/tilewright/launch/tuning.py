@@ -17,7 +17,6 @@ from tilewright.frontend.source import find_source
 from tilewright.launch import gradients, tuning_partitions
 from tilewright.launch.dispatcher import MayFailError
 from tilewright.launch.entry import MISSES
-from tilewright.launch.explain import explanation
 from tilewright.launch.forms import Compiled, compiled
 from tilewright.launch.kernel import Kernel, version
 from tilewright.launch.memo import remember
@@ -218,7 +217,7 @@ class TunedKernel:
     def explain(self, /, *args: Any, target: str | None = None, **options: Any) -> str:
         """`Kernel.explain`, in the best configuration."""
         kernel, values = self._chosen(args, options)
-        return explanation(*kernel._choice((), values, target), [f"tuned to {_show(self.best(*args, **options))}"])
+        return kernel._explanation((), values, target, [f"tuned to {_show(self.best(*args, **options))}"])
 
     def __repr__(self) -> str:
         return f"<tuned kernel {self._definition.name}>"

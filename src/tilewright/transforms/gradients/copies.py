@@ -12,6 +12,7 @@ from tilewright.language.functions import next_power_of_2
 from tilewright.transforms.gradients.adjoint import finish
 from tilewright.transforms.gradients.writing import plain_root, writing
 
+COPY = "gradient_copy"  # their programs' name
 _ELEMENTS = 2048
 
 
@@ -28,7 +29,7 @@ def piece_for(shape: Shape) -> Shape:
 def copy(target: str, dtype: DType, source: Root, piece: Shape, location: Location | None) -> Program:
     """It writes all of `target`, which has the shape of `source`."""
     out = plain_root(target, dtype, len(piece), piece=piece, grid_axes=tuple(range(len(piece))))
-    program = Program("copy", {target: out, source.name: source}, len(piece), location=location)
+    program = Program(COPY, {target: out, source.name: source}, len(piece), location=location)
     with writing(program):
         own = views.Out(out)
         own.store(views.whole(source).load_like(own).astype(dtype))

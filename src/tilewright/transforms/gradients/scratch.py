@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import re
 from collections.abc import Collection, Sequence
 from typing import Literal, NamedTuple
 
@@ -23,6 +24,11 @@ _PREFIX = "_derived_"  # keeps these names clear of the kernel's parameters
 
 def unused_name(taken: Collection[str], wanted: str) -> str:
     return next(name for i in itertools.count() if (name := f"{_PREFIX}{wanted}{i}") not in taken)
+
+
+def readable(text: str) -> str:
+    """Show these names without the prefix and the number that make them unique."""
+    return re.sub(rf"{_PREFIX}(\w+?)\d+\b", r"\1", text)
 
 
 def add_root(program: Program, wanted: str, dtype: DType, ndim: int, **fields: object) -> Root:
