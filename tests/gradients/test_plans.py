@@ -135,3 +135,17 @@ def test_explain_follows_requires_grad_and_names_what_limits_the_backward_pass(n
     notes = text.split("\ngradients\n")[1]
     assert f"`x`: {MOVED}" in notes and "`w`:" not in notes and "2 launches, and 2 MiB" in notes
     assert notes.count("a launch has the grid") == 2 and "too few pieces" in notes
+
+
+def test_products_in_tfloat32(real_device):
+    @tw.kernel
+    def product(y: tw.Out, a: tw.In, b: tw.In):
+        (i, j), acc = y.index, tw.zeros(y.shape)
+        for k in range(a.shape[1] // 16):
+            acc += a.tiles((16, 16))[i, k].astype(tw.tfloat32) @ b.tiles((16, 16))[k, j].astype(tw.tfloat32)
+        y.store(acc)
+
+    torch = pytest.importorskip("torch")
+    a, b, grad = (torch.tensor(floats(32, 32, seed=i), device=real_device).round().float() for i in range(3))
+    found = product.vjp(tw.partition(torch.empty_like(a), (16, 16)), a, b, grads={"y": grad})
+    assert torch.equal(found["a"], grad @ b.T) and torch.equal(found["b"], a.T @ grad)

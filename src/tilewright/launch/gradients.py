@@ -155,10 +155,8 @@ class Backward:
 
     def _require_deterministic(self) -> None:
         if summed := [f"`{name}`" for name, way in self.plan.ways.items() if way == "summed"]:
-            message = (
-                f"the backward pass of `{self._definition.name}` adds atomically to the gradient of {listed(summed)}"
-            )
-            message += ", but torch.use_deterministic_algorithms(True) is set"
+            what = f"the backward pass of `{self._definition.name}` adds atomically to the gradient of {listed(summed)}"
+            message = f"{what}, but torch.use_deterministic_algorithms(True) is set"
             if not sys.modules["torch"].is_deterministic_algorithms_warn_only_enabled():
                 raise RuntimeError(message)
             warnings.warn(message, stacklevel=1)

@@ -32,7 +32,7 @@ from tilewright.transforms.gradients.activity import Activity
 from tilewright.transforms.gradients.adjoint import finish
 from tilewright.transforms.gradients.footprints import conjuncts, linear
 from tilewright.transforms.gradients.scratch import forward_blocks, unused_name
-from tilewright.transforms.gradients.writing import empty_like, plain_root, writing
+from tilewright.transforms.gradients.writing import empty_like, plain_root, stored_as, writing
 
 _TRIP = -1  # the label of the loop's index; the others are the grid's axes
 _LEAST_SIZE, _STEP_BYTES = 16, 128
@@ -242,11 +242,13 @@ class _Interchanger:
         others = [axis for axis in range(self.old.rank) if axis not in labels]
         cut = {"piece": (*[1] * len(others), *value.shape), "grid_axes": (*others, *labels)}
         name = unused_name([*self.new.roots, *(root.name for root in self.known.values())], "saved")
-        root = self.saved.get(value) or self.known.get(value) or plain_root(name, value.dtype, len(cut["piece"]), **cut)
+        fresh = plain_root(name, stored_as(value.dtype), len(cut["piece"]), **cut)
+        root = self.saved.get(value) or self.known.get(value) or fresh
         _require(root.grid_axes == cut["grid_axes"])
         self.saved[value], self.new.roots[root.name] = root, plain_root(root.name, root.dtype, root.ndim)
         offset = [0 if label is None else self.places[label] for label in root.grid_axes]
-        return whole(self.new.roots[root.name])._load(tuple(offset), (*[1] * len(others), *shape), 0).reshape(shape)
+        tile = whole(self.new.roots[root.name])._load(tuple(offset), (*[1] * len(others), *shape), 0)
+        return tile.reshape(shape).astype(value.dtype)
 
 
 def _with_invariants_hoisted(original: Program) -> Program:
@@ -288,7 +290,7 @@ def _saving(program: Program, gone: Collection[Root], saved: dict[Value, Root]) 
         for op in program.body.ops:
             copier.inline([op])
             for value in (value for value in op.results if value in saved):
-                Out(saved[value]).store(Tile(copier.mapped[value]))
+                Out(saved[value]).store(Tile(copier.mapped[value]).astype(saved[value].dtype))
     return finish(result)
 
 

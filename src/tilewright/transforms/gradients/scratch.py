@@ -7,7 +7,7 @@ import re
 from collections.abc import Collection, Sequence
 from typing import Literal, NamedTuple
 
-from tilewright.dtypes import DType, float32, int64, tfloat32
+from tilewright.dtypes import DType, int64
 from tilewright.errors import Location
 from tilewright.ir.core import Shape, Value
 from tilewright.ir.ops.control import For
@@ -17,7 +17,7 @@ from tilewright.ir.roots import Argument, Root
 from tilewright.language import operands, shapes, trace
 from tilewright.language.tile import Tile
 from tilewright.language.views import Out
-from tilewright.transforms.gradients.writing import plain_root
+from tilewright.transforms.gradients.writing import plain_root, stored_as
 
 _PREFIX = "_derived_"  # keeps these names clear of the kernel's parameters
 
@@ -64,8 +64,7 @@ class Scratch(NamedTuple):
         program, location = trace.current().program, trace.current().builder.location
         piece = (*[1] * program.rank, *[None] * len(loops), *shape)
         grid_axes = (*range(program.rank), *[None] * (len(loops) + len(shape)))
-        stored = float32 if dtype is tfloat32 else dtype
-        root = add_root(program, kind, stored, len(piece), piece=piece, grid_axes=grid_axes)
+        root = add_root(program, kind, stored_as(dtype), len(piece), piece=piece, grid_axes=grid_axes)
         return Scratch(root, kind, tuple(loops), dtype, shape, location)
 
     def slots(self, depth: int = 0) -> Tile:

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from tilewright.dtypes import DType, float32, float64, int64
+from tilewright.dtypes import DType, float32, float64, int64, tfloat32
 from tilewright.ir.builder import Builder
 from tilewright.ir.core import Region, Shape, Value
 from tilewright.ir.ops.control import For
@@ -63,6 +63,11 @@ def empty_like(program: Program) -> Program:
 def wide(dtype: DType) -> DType:
     """The type in which the gradient of such a float is computed and summed."""
     return float64 if dtype is float64 else float32
+
+
+def stored_as(dtype: DType) -> DType:
+    """Other libraries have no tfloat32."""
+    return float32 if dtype is tfloat32 else dtype
 
 
 def zero_gradient(value: Value) -> Tile:
