@@ -125,3 +125,11 @@ def test_a_detached_tile_keeps_its_values_and_passes_no_gradient(device, dtype):
     applied(*args)
     found = applied.vjp(*args, grads={"y": tw.ones(24, dtype)})
     assert (y == 13).all() and (found["a"] == 3).all() and (found["b"] == 0).all()
+
+
+def test_a_mask_hides_an_input_s_nan(device):
+    a = floats(4, 6)
+    a[0, :2] = np.nan, -np.inf
+    args = tw.zeros(24, tw.float64).partition((None,)), tw.tensor(a), tw.ones((4, 6), tw.float64)
+    found = applied.vjp(*args, lambda a, b: tw.where(tw.isfinite(a), a * b[0, 0], 0), grads={"y": tw.ones(24)})
+    np.testing.assert_allclose(found["b"][0, 0].item(), a[np.isfinite(a)].sum())

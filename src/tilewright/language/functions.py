@@ -116,7 +116,7 @@ def clip(x: Any, low: Any = None, high: Any = None) -> TileOrTensor:
 
 
 def _bounded(row: str, x: Any, bound: Any) -> Any:
-    is_float = isinstance(x, Tile) and operands.common_type(x, bound).is_float
+    is_float = (isinstance(x, Tile) or isinstance(bound, Tile)) and operands.common_type(x, bound).is_float
     return elementwise(row if is_float else CLIPS[row], x, bound)
 
 

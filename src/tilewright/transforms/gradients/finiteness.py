@@ -19,14 +19,14 @@ from tilewright.transforms.gradients.writing import current_builder
 
 _KEEP_FINITE = frozenset([
     "add", "sub", "mul", "mul_unfused", "fma", "neg", "abs", "minimum", "maximum", "at_least", "at_most", "where",
-    "sin", "cos", "tanh", "atan", "erf", "erfc", "detach", "floor", "ceil", "trunc", "rint",
+    "mul_unless_zero", "sin", "cos", "tanh", "atan", "erf", "erfc", "detach", "floor", "ceil", "trunc", "rint",
 ])  # fmt: skip
 
 
 def times(gradient: Tile, slope: Tile | int) -> Tile:
     if not isinstance(slope, Tile):
         return gradient if slope == 1 else -gradient if slope == -1 else gradient * slope
-    match is_finite(gradient._value), is_finite(slope._value):
+    match is_finite(gradient._value), is_finite(slope._value, trusts_inputs=False):
         case True, True:
             return gradient * slope
         case True, False:
@@ -41,13 +41,13 @@ def as_factor(operand: Tile) -> Tile:
     return operand if is_finite(operand._value) else where(functions.isfinite(operand), operand, 0)
 
 
-def is_finite(value: Value) -> bool:
-    """Whether it is, in padding too, provided that the launch's tensors and numbers are, and no product overflows."""
-    known, seen, pending = current_builder().finite, set(), [value]
+def is_finite(value: Value, *, trusts_inputs: bool = True) -> bool:
+    """Whether it is, in padding too, unless a product overflows. A mask may be there to hide an input's NaN."""
+    known, seen, pending = current_builder().finite[trusts_inputs], set(), [value]
     while pending:
         value = pending.pop()
         if value.dtype.is_float and value not in known and value not in seen:
-            if (sources := _sources(value.op)) is None:
+            if (sources := _sources(value.op, trusts_inputs)) is None:
                 return False
             seen.add(value)
             pending += sources
@@ -55,13 +55,13 @@ def is_finite(value: Value) -> bool:
     return True
 
 
-def _sources(op: Op) -> list[Value] | None:
+def _sources(op: Op, trusts_inputs: bool) -> list[Value] | None:
     """The values that must be finite for its result to be, or None if that is not enough."""
     match op:
         case Const():
             return [] if math.isfinite(op.constant) else None
         case Load() | Gather():
-            return None if op.root.writable else [op.fill]
+            return [op.fill] if trusts_inputs and not op.root.writable else None
         case Reduce():
             return op.tiles if all(inner.kind in _KEEP_FINITE for inner in op.combine.ops[:-1]) else None
         case Cast() | Rearrangement() | Slice() | Take() | Dot() | Arange() | LaunchArgument():

@@ -26,7 +26,7 @@ class TypedBuilder(UntypedBuilder):
     def __init__(self, region: Region) -> None:
         super().__init__(region)
         self._share = True
-        self.finite: set[Value] = set()  # what `finiteness` has found so far
+        self.finite: dict[bool, set[Value]] = {True: set(), False: set()}  # what `finiteness` has found so far
 
     def untyped_const(self, number: Any) -> Value:
         return self.const(number, float32)
