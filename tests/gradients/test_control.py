@@ -109,3 +109,15 @@ def test_a_tape_with_too_few_slots_replays(device, monkeypatch, body):
     monkeypatch.setattr(tapes, "_FACTOR", 0)
     monkeypatch.setattr(tapes, "_LEAST_BYTES", 0)
     check(lambda *args: body(*args))  # a new function, so that no plan is reused
+
+
+def test_a_break_spares_the_iterations_after_it(real_device):
+    def converging(rows, w, n):
+        h = rows[0, 0]
+        for i in range(10**9):
+            if i > n:
+                break
+            h = tw.sin(h) * w
+        return h
+
+    check(converging)

@@ -149,3 +149,16 @@ def test_products_in_tfloat32(real_device):
     a, b, grad = (torch.tensor(floats(32, 32, seed=i), device=real_device).round().float() for i in range(3))
     found = product.vjp(tw.partition(torch.empty_like(a), (16, 16)), a, b, grads={"y": grad})
     assert torch.equal(found["a"], grad @ b.T) and torch.equal(found["b"], a.T @ grad)
+
+
+def test_a_loop_longer_than_any_axis_fills_its_tape_s_budget(nvrtc):
+    @tw.kernel(differentiable=True)
+    def iterated(y: tw.Out, x: tw.In):
+        v = x.load_like(y)
+        for _ in range(100_000):
+            v = tw.sin(v)
+        y.store(v)
+
+    assert "at 16384 iterations" in explained(
+        iterated, Cut(np.zeros(1024, np.float32), 256), np.zeros(1024, np.float32)
+    )

@@ -53,7 +53,7 @@ def explain_gradients(
     return [
         f"the backward pass takes {launches}, and {_bytes(temporary)} of temporary memory",
         *(f"`{name}`: {_WAYS[way].format(dtype=wide(forward.roots[name].dtype))}" for name, way in plan.ways.items()),
-        *dict.fromkeys(_loops(derivative.forward, plan)),
+        *_loops(derivative.forward, plan),
         *(
             f"line {each.location.line}: {_KEPT[each.kind]} in {_bytes(plan.buffers[each.root.name].nbytes)}"
             for each in plan.scratch
@@ -95,15 +95,17 @@ def _report(launch: Launch, own: Sequence[Parameter], described: dict[str, Any],
 
 
 def _loops(forward: Program, plan: Plan) -> Iterator[str]:
+    lines = {}  # a loop with a `break` comes after a copy of itself, which never has a tape
     for loop in forward.body.find(For):
         tapes = [each for each in plan.scratch if each.kind == "tape" and each.loops == (loop,)]
-        text = "the loop needs no tape"
+        lines[loop.location] = "the loop needs no tape"
         if tapes:
             nbytes, (slots,) = sum(plan.buffers[tape.root.name].nbytes for tape in tapes), plan.scratch[tapes[0]]
             text = f"a tape of {_bytes(nbytes)} saves what the loop carries, at {counted(slots, 'iteration')}"
-            text += ", and those between them are recomputed" if tapes[0] in plan.replayed else ""
-        if loop.location:
-            yield f"line {loop.location.line}: {text}"
+            lines[loop.location] = text + (
+                ", and those between them are recomputed" if tapes[0] in plan.replayed else ""
+            )
+    return (f"line {location.line}: {text}" for location, text in lines.items() if location)
 
 
 def _bytes(count: int) -> str:

@@ -20,7 +20,7 @@ def refuse_irreversible(program: Program) -> None:
         raise CompileError("a thread kernel cannot be differentiated", advice, program.location)
     for op in program.body.walk():
         if isinstance(op, Loop):
-            advice = "Write a `for` over the most trips that it may take, with a `break`."
+            advice = "Write a `for` over the most iterations that it may take, with a `break`."
             raise CompileError("a `while` loop cannot be differentiated", advice, op.location)
         if isinstance(op, Atomic) or (isinstance(op, MemoryAccess) and op.root.scope):
             advice = "Store each block's part in a tw.Out, and add those up afterwards."

@@ -26,7 +26,7 @@ from tilewright.transforms.gradients.interchange import interchange
 from tilewright.transforms.gradients.ownership import Footprint, Input, filled_by, footprints_in, with_owned
 from tilewright.transforms.gradients.scratch import Scratch
 from tilewright.transforms.gradients.structure import without_jumps
-from tilewright.transforms.gradients.tapes import Room
+from tilewright.transforms.gradients.tapes import TapeBudget
 from tilewright.transforms.gradients.writing import plain_root
 
 _LEAST_TILE = 32
@@ -92,12 +92,12 @@ class Plan:
         self.ways: dict[str, str] = {}  # for each such input: "owned", "interchanged", "summed" or "zero"
         self._derivative, self._sizes = derivative, sizes
         self._once, self._roots = derivative.once, derivative.forward.roots
-        room = Room(derivative.forward, sizes.grid, sizes.shapes, sizes.argument)
+        budget = TapeBudget(derivative.forward, sizes.grid, sizes.shapes, sizes.argument)
         adjoint = self._once(derivative.adjoint, False)
-        if not room.holds_every_trip(adjoint.scratch):
+        if not budget.holds_every_trip(adjoint.scratch):
             adjoint = self._once(derivative.adjoint, True)
-        self.scratch: dict[Scratch, Shape] = room.slots(adjoint.scratch)
-        self.replayed = {each for each in self.scratch if room.lacks_slots(each, self.scratch[each])}
+        self.scratch: dict[Scratch, Shape] = budget.slots(adjoint.scratch)
+        self.replayed = {each for each in self.scratch if budget.lacks_slots(each, self.scratch[each])}
         self.given = {name: root.name for name, root in adjoint.memory.given.items()}
         self._summed = {root.name: name for name, root in adjoint.memory.summed.items()}
         self._prepare(adjoint)
@@ -119,7 +119,9 @@ class Plan:
             elif is_needed:
                 self.buffers[root.name] = Buffer(root.dtype, shape, is_zeroed=True)
         for each, slots in self.scratch.items():
-            self.buffers[each.root.name] = Buffer(each.root.dtype, (*self._sizes.grid, *slots, *each.shape))
+            # After a fault, the sweep may take another way than the run that filled a log.
+            shape, is_zeroed = (*self._sizes.grid, *slots, *each.shape), each.kind == "log"
+            self.buffers[each.root.name] = Buffer(each.root.dtype, shape, is_zeroed)
 
     def _run(self, program: Program) -> None:
         grid = self._sizes.grid

@@ -29,7 +29,7 @@ from tilewright.transforms.gradients.writing import inside, trip_number, view_on
 
 Read = Load | Gather
 Access = TypeVar("Access", bound=ViewAccess)
-_FULL_LOG = "the backward pass has room for {1} trips of a loop that reads its own output, and this is trip {0}"
+_FULL_LOG = "the backward pass has room for {1} iterations of a loop that reads its output, and this is number {0}"
 
 
 class Memory:

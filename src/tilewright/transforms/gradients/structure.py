@@ -1,6 +1,7 @@
 """Turns `break`, `continue` and `return` into branches, so that every region has one end and can be run backward.
 
-A loop that could be left early now takes all its trips, and carries a flag that makes the rest do nothing.
+A loop that could be left early carries a flag, which makes any later trips do nothing. Where it can, a copy that computes
+only the way out runs first, and shortens the loop to the trips that are taken. That copy keeps its jumps.
 """
 
 from __future__ import annotations
@@ -12,11 +13,11 @@ from typing import NamedTuple
 
 from tilewright.dtypes import bool_
 from tilewright.ir.core import Label, Op, Region, Value, types_of
-from tilewright.ir.ops.control import Control, Exit, For, If, escapes
+from tilewright.ir.ops.control import Control, Exit, For, If, Scope, escapes
 from tilewright.ir.ops.faults import Print
-from tilewright.ir.ops.memory import Gather, Load
+from tilewright.ir.ops.memory import Gather, Load, Store
 from tilewright.ir.program import Program
-from tilewright.ir.rewrite import Rewriter
+from tilewright.ir.rewrite import Rewriter, relabel
 
 
 class _Jump(NamedTuple):
@@ -103,6 +104,8 @@ class _Structurer(Rewriter):
             return self._packed(outcome, targets)
 
         start, stop, *initial = (self.mapped[value] for value in loop.operands)
+        if len(targets) > 1 and not any(op.root.writable for op in loop.body.walk() if isinstance(op, Load | Gather)):
+            stop = _TripCounter(self, loop).stop()
         packed = self._packed({loop.label: _Jump(builder.true(), initial)}, targets)
         return self._unpacked(builder.count(start, stop, packed, trip, loop.step), targets)
 
@@ -121,6 +124,28 @@ class _Structurer(Rewriter):
             is_taken = next(values) if len(targets) > 1 else self.builder.true()
             outcome[target] = _Jump(is_taken, list(islice(values, len(self.slots[target]))))
         return outcome
+
+
+class _TripCounter(Rewriter):
+    """Runs a loop without its stores, to find the bound with which it would end after the trip that leaves it."""
+
+    def __init__(self, outer: Rewriter, loop: For) -> None:
+        super().__init__(outer.builder)
+        self.mapped, self.loop, self.leaving, self.label = dict(outer.mapped), loop, escapes(loop), Label()
+
+    def stop(self) -> Value:
+        with self.builder.inside(Region()) as body:
+            self.inline([self.loop])
+            self.builder.exit(self.label, [self.mapped[self.loop.stop]])
+        relabel(body, {self.label: self.label})
+        return self.builder.result(Scope(body, self.label), self.loop.index.dtype)
+
+    def rewrite(self, op: Op, operands: list[Value]) -> Sequence[Value]:
+        if isinstance(op, Exit) and op.target in self.leaving:
+            past = self.builder.apply("add" if self.loop.step > 0 else "sub", self.mapped[self.loop.index], 1)
+            self.builder.exit(self.label, [past])
+            return []
+        return [] if isinstance(op, Store | Print) else super().rewrite(op, operands)
 
 
 def _rejoins(side: Region, label: Label) -> bool:

@@ -12,16 +12,19 @@ from typing import Any
 
 from tilewright.ir.core import Shape
 from tilewright.ir.ops.control import For
+from tilewright.ir.ops.memory import MemoryAccess
 from tilewright.ir.program import Program
+from tilewright.ir.rewrite import needed
 from tilewright.ir.roots import Argument
 from tilewright.lazy import cached_property
 from tilewright.safety.bounds.ranges import Ranges, exactly
 from tilewright.transforms.gradients.scratch import Scratch
 
 _FACTOR, _LEAST_BYTES = 4, 64 << 20  # tapes may take so many times the tensors' bytes, or else this much
+_MOST_COUNTED = 2**31  # trips; more mean that a bound is not known
 
 
-class Room:
+class TapeBudget:
     def __init__(
         self, forward: Program, grid: Shape, shapes: Mapping[str, Shape], argument: Callable[[Argument], Any]
     ) -> None:
@@ -42,7 +45,7 @@ class Room:
             trips = self._most_trips(loop)
             if holds_every_trip if each.kind == "tape" else self._bytes(each) <= self._budget:
                 return trips
-            likely = min(trips, self._longest)
+            likely = min(trips, self._longest) if trips > _MOST_COUNTED or self._follows_data(loop) else trips
             # With fewer than the square root, replaying would take most of the time.
             return min(likely, max(self._budget // slot_bytes, math.isqrt(likely))) if each.kind == "tape" else likely
 
@@ -50,6 +53,10 @@ class Room:
 
     def lacks_slots(self, tape: Scratch, slots: Shape) -> bool:
         return tape.kind == "tape" and slots[0] < self._most_trips(tape.loops[0])
+
+    def _follows_data(self, loop: For) -> bool:
+        deciding, _ = needed(self._forward.body, lambda op: op is loop)
+        return any(isinstance(op, MemoryAccess) for op in deciding)
 
     def _bytes(self, scratch: Scratch) -> int:
         return self._slot_bytes(scratch) * math.prod(map(self._most_trips, scratch.loops))
