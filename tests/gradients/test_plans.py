@@ -162,3 +162,24 @@ def test_a_loop_longer_than_any_axis_fills_its_tape_s_budget(nvrtc):
     assert "at 16384 iterations" in explained(
         iterated, Cut(np.zeros(1024, np.float32), 256), np.zeros(1024, np.float32)
     )
+
+
+def test_long_unrolled_indices(cpu):
+    def hashed(y, x):
+        total = tw.zeros((1, 4), tw.float64)
+        for i in range(y.extent[0]):
+            h = place = i
+            for _ in tuple(range(40)):
+                h, place = h ^ (h >> 3) + 1, place + place * 2
+            total += x.load((h % 8, place % 2), (1, 4)) * x.load((place, 0), (1, 4))
+        return total
+
+    assert check_gradients(reading, Cut(np.zeros((8, 4)), (4, 4)), floats(8, 4), hashed)["x"].any()
+
+
+def test_many_rows_whose_combining_function_reads_each(real_device):
+    def body(y, x):
+        own = x[y.index[0], 0]
+        return tw.reduce(lambda a, b: a + b + own, x.load((0, 0), (1, 4)))
+
+    check_gradients(reading, Cut(np.zeros((9000, 4)), (1, 4)), floats(9000, 4), body)

@@ -145,6 +145,12 @@ def _inputs(op: Op) -> set[Value]:
     return {operand for inner in op.walk() for operand in inner.operands}
 
 
+def defined_in(op: Op) -> set[Value]:
+    """The parameters and results inside an operation's regions, at any depth."""
+    regions = [region for inner in op.walk() for region in inner.regions]
+    return {x for region in regions for x in (*region.params, *(y for inner in region.ops for y in inner.results))}
+
+
 def upstream(body: Region, values: Iterable[Value]) -> set[Op]:
     """The operations of a loop's body that these values are computed from."""
     wanted, found = set(values), set()

@@ -28,8 +28,8 @@ _ELEMENTS_PER_SM, _FEWEST_BLOCKS, _MOST_BLOCKS = 16384, 4, 64
 _MANY_REDUCTIONS = 4
 
 
-def gains(program: Program, axis: int) -> bool:
-    """Whether coarsening along this axis is possible, and worth it."""
+def should_coarsen(program: Program, axis: int) -> bool:
+    """Whether it is possible along this axis, and worth it."""
     summed = sum(store.tile.size for store in _shared_additions(program, _repeated(program, axis)))
     waits_much = len(program.body.find(Reduce)) >= _MANY_REDUCTIONS and not program.body.find(Control)
     is_listed = any(root.splits or root.rows for root in program.roots.values())
@@ -71,7 +71,8 @@ def _repeated(program: Program, axis: int) -> set[Op]:
     found: set[Op] = set()
     for op in program.body.ops:
         changes = isinstance(op, Control | Atomic) or (isinstance(op, MemoryAccess) and op.root.writable)
-        if changes or (isinstance(op, BlockIndex) and op.axis == axis) or any(x.op in found for x in op.operands):
+        is_index = any(isinstance(inner, BlockIndex) and inner.axis == axis for inner in op.walk())
+        if changes or is_index or any(x.op in found for inner in op.walk() for x in inner.operands):
             found.add(op)
     return found
 

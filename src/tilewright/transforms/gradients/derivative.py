@@ -20,7 +20,7 @@ from tilewright.language.functions import next_power_of_2
 from tilewright.transforms.gradients import copies
 from tilewright.transforms.gradients.activity import refuse_irreversible
 from tilewright.transforms.gradients.adjoint import Adjoint, adjoint_of
-from tilewright.transforms.gradients.coarsening import blocks_to_fill_an_sm, coarsen, gains
+from tilewright.transforms.gradients.coarsening import blocks_to_fill_an_sm, coarsen, should_coarsen
 from tilewright.transforms.gradients.footprints import split_output_around
 from tilewright.transforms.gradients.interchange import interchange
 from tilewright.transforms.gradients.ownership import Footprint, Input, filled_by, footprints_in, with_owned
@@ -169,7 +169,11 @@ class Plan:
 
     def _coarsened(self, program: Program, grid: Shape) -> Launch:
         excess = -(-math.prod(grid) // (self._once(blocks_to_fill_an_sm, program) * self._sizes.multiprocessors))
-        axes = [axis for axis, count in enumerate(grid) if min(count, excess) > 1 and self._once(gains, program, axis)]
+        axes = [
+            axis
+            for axis, count in enumerate(grid)
+            if min(count, excess) > 1 and self._once(should_coarsen, program, axis)
+        ]
         if not axes:
             return Launch(program, grid)
         axis = max(axes, key=grid.__getitem__)

@@ -13,11 +13,13 @@ from tilewright.ir.ops.control import For, If
 from tilewright.ir.ops.memory import Load, MemoryAccess, Store, View, partial_axes
 from tilewright.ir.ops.tiles import Arange, BlockIndex, Broadcast, Reshape, Stepped
 from tilewright.ir.program import Program
+from tilewright.ir.rewrite import defined_in
 from tilewright.ir.roots import Root
 from tilewright.safety.bounds.ranges import Ranges
 
 Form = Counter[Value | None]  # a sum of values with constant factors; None stands for 1
 Around = tuple[tuple[Op, Region], ...]  # the operations that hold one, outermost first, with the region in each
+_MOST_COMPARED = 64  # stores, since every pair is
 
 
 class Anchor(NamedTuple):
@@ -37,14 +39,17 @@ def enclosing(body: Region, around: Around = ()) -> dict[Op, Around]:
 
 def linear(value: Value, *, by_trips: bool = False) -> Form:
     """It holds modulo 2**64. With `by_trips`, a computed loop index is taken apart too."""
-    op, form = value.op, Form()
-    if value.constant is not None:
-        form[None] = value.constant
-    elif value.dtype is int64 and (terms := _terms(op, by_trips)):
-        for operand, factor in terms:
-            form.update({leaf: count * factor for leaf, count in linear(operand, by_trips=by_trips).items()})
-    else:
-        form[value] = 1
+    form, pending = Form(), Counter({value: 1})
+    while pending:
+        value = max(pending, key=lambda each: each.serial)  # all that use it are done, so it comes up only once
+        factor = pending.pop(value)
+        if value.constant is not None:
+            form[None] += factor * value.constant
+        elif value.dtype is int64 and (terms := _terms(value.op, by_trips)):
+            for operand, scale in terms:
+                pending[operand] += factor * scale
+        else:
+            form[value] = factor
     return Form({leaf: count for leaf, count in form.items() if count})
 
 
@@ -93,6 +98,8 @@ def _anchor(store: Store, axis: int, ranges: Ranges) -> Anchor | None:
 
 def touch_once(program: Program, stores: Sequence[Store]) -> bool:
     """Whether a block surely reaches no element twice through these."""
+    if len(stores) > _MOST_COMPARED:
+        return False
     around = enclosing(program.body)
     are_apart = all(_are_apart(a, b, around) for a, b in itertools.combinations(stores, 2))
     loops = {store: [op for op, _ in around[store] if isinstance(op, For)] for store in stores}
@@ -118,27 +125,25 @@ def _are_apart(a: Store, b: Store, around: dict[Op, Around]) -> bool:
 
 def _moves_on(store: Store, loop: For, outermost: For) -> bool:
     """Whether along some axis each trip moves the tile by at least its size, and nothing else moves it."""
-    inner = {value for op in outermost.walk() for value in (*op.results, *(x for r in op.regions for x in r.params))}
-
-    def varies(value: Value) -> bool:
-        is_computed = value.op.operands and not value.op.effects
-        return value in inner and (any(map(varies, value.op.operands)) if is_computed else not _is_given(value.op))
-
+    varying = defined_in(outermost)
+    for op in outermost.body.walk():
+        if not op.effects and not op.regions and varying.isdisjoint(op.operands):
+            varying.difference_update(op.results)
     for axis in range(store.root.ndim):
         form, span = placed(store, axis, by_trips=True)
         stride = abs(form.pop(loop.index, 0) * loop.step)
-        if stride > abs(span) and not any(leaf and varies(leaf) for leaf in (*form, loop.start)):
+        if stride > abs(span) and varying.isdisjoint((*form, loop.start)):
             return True
     return False
 
 
-def _is_given(op: Op) -> bool:
-    return op.kind in ("const", "argument", "block_index")
-
-
 def conjuncts(condition: Value) -> list[Value]:
-    is_and = condition.op.kind == "and"
-    return [x for part in condition.op.operands for x in conjuncts(part)] if is_and else [condition]
+    found, pending = {}, [condition]
+    while pending:
+        if (value := pending.pop()) not in found:
+            found[value] = value.op.kind != "and"
+            pending += [] if found[value] else value.op.operands
+    return [value for value, is_leaf in found.items() if is_leaf]
 
 
 def split_output_around(program: Program, name: str) -> Root | None:

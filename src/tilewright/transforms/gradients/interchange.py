@@ -11,11 +11,11 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from tilewright.dtypes import int64
-from tilewright.ir.core import REGION_PARAMETER, Effect, Op, Region, Shape, Value
+from tilewright.ir.core import Effect, Op, Shape, Value
 from tilewright.ir.ops.control import For
 from tilewright.ir.ops.faults import Check
 from tilewright.ir.ops.memory import Load, MemoryAccess, Store
@@ -65,7 +65,7 @@ def interchange(program: Program, tiles: Sequence[tuple[Root, Shape]], given: Co
         store, *others = (op for op in hoisted.body.find(MemoryAccess) if op.root == root)
         loop = next((op for op in hoisted.body.ops if isinstance(op, For) and store in op.body.ops), None)
         if not others and isinstance(store, Store) and loop and loop.start.constant == 0 and loop.step > 0:
-            with contextlib.suppress(_RefusedError):
+            with contextlib.suppress(_RefusedError, RecursionError):  # too long a computation to repeat
                 moved[root] = _Interchanger(hoisted, loop, gradients, saved).run(store, sizes)
     return Interchanged(_saving(hoisted, moved, saved) if moved else program, list(saved.values()), moved)
 
@@ -78,15 +78,15 @@ class _Interchanger:
         self.places: dict[int, Tile] = {}  # for each label, where the new tile starts; for a kept axis, its index
         self.summed_over = _TRIP  # the axis of the old grid that a loop now walks
         self.folded: list[int] = []  # those along which only the products' operands move, which outer loops walk
-        self._indices: dict[Value, frozenset[int]] = {loop.index: frozenset([_TRIP])}
+        self.indices = _indices_in(program, loop)
 
     def run(self, store: Store, sizes: Shape) -> Moved:
         labels = tuple(self._label(offset, size) for offset, size in zip(store.offsets, store.shape, strict=True))
         cut = {x: axis for x, axis in zip(labels, store.window.axes, strict=True) if x is not None and axis is not None}
         _require(_TRIP in cut and len(cut) == len(labels) - labels.count(None) <= 2)
-        _require(store.mask.constant is True and not self._indices_of(self.loop.stop))
+        _require(store.mask.constant is True and not self.indices[self.loop.stop])
         others = [axis for axis in range(self.old.rank) if axis not in cut]
-        moves_store = frozenset().union(*map(self._indices_of, (store.view, *store.offsets)))
+        moves_store = frozenset().union(*(self.indices[x] for x in (store.view, *store.offsets)))
         for may_fold, axis in itertools.product((True, False), others):
             self.sizes = {label: (store.shape[labels.index(label)], sizes[own]) for label, own in cut.items()}
             self.new, self.saved, self.summed_over = empty_like(self.old), {}, axis
@@ -121,21 +121,8 @@ class _Interchanger:
             return _TRIP
         return leaf.op.axis if isinstance(leaf.op, BlockIndex) and factor == size else None
 
-    def _indices_of(self, value: Value) -> frozenset[int]:
-        """The labels of all that it depends on."""
-        if value not in self._indices:
-            op = value.op
-            if op is REGION_PARAMETER:
-                found = {_TRIP}
-            else:
-                own = {x for inner in op.walk() for r in inner.regions for x in (*r.params, *_results_in(r))}
-                found = {inner.axis for inner in op.walk() if isinstance(inner, BlockIndex)}
-                found.update(*(self._indices_of(x) for inner in op.walk() for x in inner.operands if x not in own))
-            self._indices[value] = frozenset(found)
-        return self._indices[value]
-
     def _is_fixed(self, value: Value) -> bool:
-        return self._indices_of(value).isdisjoint([*self.sizes, self.summed_over])
+        return self.indices[value].isdisjoint([*self.sizes, self.summed_over])
 
     def _scalar(self, value: Value) -> Value:
         """Compute again what is the same in all the old blocks and trips that a new block stands for."""
@@ -191,7 +178,7 @@ class _Interchanger:
                 kept = (label for label, size in zip(labels, value.shape, strict=True) if size > 1)
                 inner = tuple(next(kept) if size > 1 else None for size in op.source.shape)
                 return self._tile(op.source, inner).reshape(shape)
-        if value in self.gradients and self.summed_over in labels and _TRIP not in self._indices_of(value):
+        if value in self.gradients and self.summed_over in labels and _TRIP not in self.indices[value]:
             return self._saved(value, labels, shape)
         match op:
             case Load() if not op.root.writable:
@@ -272,8 +259,15 @@ def _require(condition: object) -> None:
         raise _RefusedError
 
 
-def _results_in(region: Region) -> Iterator[Value]:
-    return (result for op in region.ops for result in op.results)
+def _indices_in(program: Program, loop: For) -> dict[Value, frozenset[int]]:
+    """For each value outside or directly inside the loop, the labels of all that it depends on."""
+    found = dict.fromkeys(loop.body.params, frozenset([_TRIP]))
+    at = program.body.ops.index(loop)
+    for op in (*program.body.ops[:at], *loop.body.ops):
+        own = frozenset(inner.axis for inner in op.walk() if isinstance(inner, BlockIndex))
+        read = (found.get(value, own) for inner in op.walk() for value in inner.operands)
+        found |= dict.fromkeys(op.results, own.union(*read))
+    return found
 
 
 def _without_ones(shape: Shape) -> list[int]:

@@ -7,14 +7,14 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 
-from tilewright.dtypes import int64
-from tilewright.ir.core import Op, Region, Value
+from tilewright.dtypes import DType, int64
+from tilewright.ir.core import Op, Region, Shape, Value
 from tilewright.ir.ops.control import Control, For, If
 from tilewright.ir.ops.faults import Require
 from tilewright.ir.ops.memory import Gather, Load, Store, ViewAccess
 from tilewright.ir.ops.tiles import Combining, Stepped, Take
 from tilewright.ir.ops.values import Pointwise
-from tilewright.ir.rewrite import Rewriter
+from tilewright.ir.rewrite import Rewriter, defined_in
 from tilewright.language import functions, operands, trace
 from tilewright.language.tile import Tile
 from tilewright.transforms.accumulation import only_adds_to
@@ -87,11 +87,19 @@ class Sweep(Rewriter):
                 return [(op.fill, self.memory.pull_read(op, primal, gradients[op.result]))]
         gradient, inputs = gradients[op.result], [Tile(primal[value]) for value in op.operands]
         if isinstance(op, Take):
-            self.scratch.append(sums := Scratch.add("sums", [], gradient.dtype, op.source.shape))
+            sums = self._sums(gradient.dtype, op.source.shape)
             return [(op.source, sums.scatter([primal[index] for index in op.indices], gradient))]
         if isinstance(op, Pointwise):
             return zip(op.operands, pointwise.pull_back(op, inputs, Tile(primal[op.result]), gradient), strict=True)
         return zip(op.operands, tiles.pull_back(op, inputs, gradient), strict=True)
+
+    def _sums(self, dtype: DType, shape: Shape) -> Scratch:
+        """Each scatter clears it first, so all of one type share it."""
+        for each in self.scratch:
+            if (each.kind, each.dtype, each.shape) == ("sums", dtype, shape):
+                return each
+        self.scratch.append(Scratch.add("sums", [], dtype, shape))
+        return self.scratch[-1]
 
     def _reverse_branch(self, branch: If) -> Iterable[tuple[Value, Tile]]:
         outside, given = self._read_inside(branch), self._of_results(branch)
@@ -197,9 +205,7 @@ class Sweep(Rewriter):
 
     def _read_inside(self, op: Control) -> list[Value]:
         """The values from outside that its regions read, and that have gradients."""
-        inner = [each for region in op.regions for each in region.walk()]
-        own = {x for each in op.walk() for region in each.regions for x in region.params}
-        own.update(result for each in inner for result in each.results)
+        own, inner = defined_in(op), (each for region in op.regions for each in region.walk())
         read = dict.fromkeys(value for each in inner for value in each.operands if value not in own)
         return list(filter(self.activity.has_gradient, read))
 
