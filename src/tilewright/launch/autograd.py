@@ -34,11 +34,11 @@ def record(definition: Definition, options: Options, plain: Callable[..., None],
     serving, passed = definition.with_tables(definition.converted(values))
     backward = Backward.of(serving, options, passed, wrt, tuple((n, as_dtype(x.dtype)) for n, x in outputs.items()))
     operands = outputs | {name: tensors[name] for name in wrt}  # autograd takes the first for the view that changes
-    tape = _Tape(definition.name, backward, list(operands), len(outputs))
-    saved = tape.keep(definition, passed, list(written.values()))
+    launch = _SavedLaunch(definition.name, backward, list(operands), len(outputs))
+    saved = launch.keep(definition, passed, list(written.values()))
     # A function that changes a view may have no other result, so then each output gets a function of its own.
     is_direct = len(outputs) == 1 or not any(output._is_view() for output in outputs.values())
-    results = _apply_launch(*operands.values(), (tape, saved, is_direct, plain, values))
+    results = _apply_launch(*operands.values(), (launch, saved, is_direct, plain, values))
     if not is_direct:
         for output, token in zip(outputs.values(), results, strict=True):
             TilewrightWrite.apply(output, token)
@@ -76,7 +76,7 @@ def _require_writable(output: Any) -> None:
         output.mul_(output.new_ones((), requires_grad=True))
 
 
-class _Tape:
+class _SavedLaunch:
     """What the backward pass needs of a launch. It holds no tensor of PyTorch's, since autograd must save those.
 
     `operands` names the function's tensors, of which the first `output_count` are outputs.
@@ -142,9 +142,9 @@ class TilewrightLaunch(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, *operands: Any) -> tuple[Any, ...]:
-        tape, saved, is_direct, plain, values = operands[-1]
+        launch, saved, is_direct, plain, values = operands[-1]
         plain(*values)  # if it raises, no history has changed
-        ctx.tape, outputs = tape, operands[: tape.output_count]
+        ctx.launch, outputs = launch, operands[: launch.output_count]
         ctx.save_for_backward(*saved)
         ctx.set_materialize_grads(False)
         if not is_direct:
@@ -154,13 +154,13 @@ class TilewrightLaunch(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> tuple[Any, ...]:
-        tape, saved = ctx.tape, ctx.saved_tensors
+        launch, saved = ctx.launch, ctx.saved_tensors
         pytorch.refuse_while_tracing()
-        given = {name: _plain_gradient(x) for name, x in zip(tape.operands, grads, strict=False) if x is not None}
+        given = {name: _plain_gradient(x) for name, x in zip(launch.operands, grads, strict=False) if x is not None}
         if not given:
-            return (None,) * (len(tape.operands) + 1)
-        results = only_once(tape.kernel, lambda: tape.gradients(saved, given), (*saved, *given.values()))
-        return *map(dict(zip(tape.backward.wrt, results, strict=True)).get, tape.operands), None
+            return (None,) * (len(launch.operands) + 1)
+        results = only_once(launch.kernel, lambda: launch.gradients(saved, given), (*saved, *given.values()))
+        return *map(dict(zip(launch.backward.wrt, results, strict=True)).get, launch.operands), None
 
 
 # `Function.apply` adds only a test for torch.func, which `is_recorded` has made.

@@ -20,7 +20,7 @@ from tilewright.tensors import foreign
 from tilewright.tensors.geometry import Geometry, row_major_strides
 from tilewright.transforms.gradients.copies import COPY
 from tilewright.transforms.gradients.derivative import Derivative, Launch, Plan
-from tilewright.transforms.gradients.scratch import readable
+from tilewright.transforms.gradients.names import readable
 from tilewright.transforms.gradients.writing import wide
 
 _MOST_FINDINGS = 2

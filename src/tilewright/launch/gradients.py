@@ -28,7 +28,7 @@ from tilewright.launch.targets import target_info
 from tilewright.tensors import foreign, pytorch
 from tilewright.tensors.tensor import Tensor, allocate, allocate_unfilled
 from tilewright.transforms.gradients.derivative import Buffer, Derivative, Sizes
-from tilewright.transforms.gradients.scratch import blocks_parameter
+from tilewright.transforms.gradients.names import blocks_parameter
 
 _MAX_BACKWARDS = 256  # of a kernel
 

@@ -19,9 +19,8 @@ from tilewright.ir.rewrite import Rewriter
 from tilewright.ir.roots import Argument, Root
 from tilewright.language import functions, shapes
 from tilewright.language.views import block_index
-from tilewright.transforms.gradients.adjoint import finish
-from tilewright.transforms.gradients.scratch import forward_blocks
-from tilewright.transforms.gradients.writing import empty_like, view_on, writing
+from tilewright.transforms.gradients.names import forward_blocks
+from tilewright.transforms.gradients.writing import empty_like, finish, view_on, writing
 
 _MOST_SUMMED = 32768  # elements that a block keeps in registers
 _ELEMENTS_PER_SM, _FEWEST_BLOCKS, _MOST_BLOCKS = 16384, 4, 64

@@ -45,7 +45,7 @@ def _of_builtin(op: Combining, tiles: list[Tile], result: Tile, given: list[Tile
         is_cumsum = kind == "add" and len(tiles) == 1
         return [_flipped(_flipped(given[0], op.axis).cumsum(op.axis), op.axis)] if is_cumsum else None
     assert isinstance(op, Reduce)
-    if kind == "or" and op.commutative:  # it picks the one element where the first tile is true
+    if kind == "or" and op.commutative:  # `only_hit`'s, since no function of a user's is taken to commute
         return [where(tile, gradient, 0) for gradient in given]
     if kind == "add" and len(tiles) == 1:
         return [given[0].broadcast_to(tile.shape)]

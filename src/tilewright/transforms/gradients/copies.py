@@ -9,8 +9,7 @@ from tilewright.ir.program import Program
 from tilewright.ir.roots import Root
 from tilewright.language import views
 from tilewright.language.functions import next_power_of_2
-from tilewright.transforms.gradients.adjoint import finish
-from tilewright.transforms.gradients.writing import plain_root, writing
+from tilewright.transforms.gradients.writing import finish, plain_root, writing
 
 COPY = "gradient_copy"  # their programs' name
 _ELEMENTS = 2048

@@ -29,10 +29,9 @@ from tilewright.language.arithmetic import where
 from tilewright.language.tile import Tile
 from tilewright.language.views import Out, block_index, whole
 from tilewright.transforms.gradients.activity import Activity
-from tilewright.transforms.gradients.adjoint import finish
 from tilewright.transforms.gradients.footprints import conjuncts, linear
-from tilewright.transforms.gradients.scratch import forward_blocks, unused_name
-from tilewright.transforms.gradients.writing import empty_like, plain_root, stored_as, writing
+from tilewright.transforms.gradients.names import forward_blocks, unused_name
+from tilewright.transforms.gradients.writing import empty_like, finish, plain_root, stored_as, writing
 
 _TRIP = -1  # the label of the loop's index; the others are the grid's axes
 _LEAST_SIZE, _STEP_BYTES = 16, 128

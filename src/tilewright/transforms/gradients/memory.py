@@ -24,10 +24,11 @@ from tilewright.language.tile import Tile
 from tilewright.language.views import whole
 from tilewright.transforms.gradients.activity import Activity
 from tilewright.transforms.gradients.footprints import enclosing, touch_once
-from tilewright.transforms.gradients.scratch import Scratch, add_atomically, add_root
+from tilewright.transforms.gradients.names import add_root
+from tilewright.transforms.gradients.scratch import Scratch, add_atomically
 from tilewright.transforms.gradients.writing import inside, trip_number, view_on, wide
 
-Read = Load | Gather
+TileRead = Load | Gather
 Access = TypeVar("Access", bound=ViewAccess)
 _FULL_LOG = "the backward pass has room for {1} iterations of a loop that reads its output, and this is number {0}"
 
@@ -57,7 +58,7 @@ class Memory:
     def _add_output(self, root: Root, is_wanted: bool, is_active: bool) -> None:
         accesses = [op for op in self.forward.body.find(ViewAccess) if op.root.name == root.name]
         stores = [op for op in accesses if isinstance(op, Store)]
-        reads = [op for op in accesses if isinstance(op, Read)]
+        reads = [op for op in accesses if isinstance(op, TileRead)]
         is_reread = any(
             accesses.index(store) < accesses.index(read) or set(self._loops[store]) & set(self._loops[read])
             for store in stores
@@ -86,7 +87,7 @@ class Memory:
     def slots(self, read: Op, primal: dict[Value, Value]) -> list[Tile]:
         return [trip_number(loop, primal) for loop in self._loops[read]]
 
-    def read_again(self, read: Read, primal: dict[Value, Value]) -> Value:
+    def read_again(self, read: TileRead, primal: dict[Value, Value]) -> Value:
         """What a load from an output gave."""
         if log := self.logs.get(read):
             return log.load(self.slots(read, primal))._value
@@ -106,7 +107,7 @@ class Memory:
             gradient = _load(self.given[store.root.name], copy)
         return where(Tile(copy.mask), gradient.astype(wide(store.tile.dtype)), 0)
 
-    def pull_read(self, read: Read, primal: dict[Value, Value], gradient: Tile) -> Tile:
+    def pull_read(self, read: TileRead, primal: dict[Value, Value], gradient: Tile) -> Tile:
         """Add to the gradient of the tensor, and give that of the fill."""
         copy, builder = _copied(read, primal), trace.current().builder
         window, root = copy.window, self.summed.get(read.root.name) or self.changing.get(read.root.name)
@@ -125,7 +126,7 @@ class Memory:
             is_read &= self._has_row(copy, gradient)
         return where(is_read, 0, gradient)
 
-    def _has_row(self, read: Read, like: Tile) -> Tile:
+    def _has_row(self, read: TileRead, like: Tile) -> Tile:
         places = read.indices if isinstance(read, Gather) else [
             (Tile(offset) + shapes.positions(like.shape, axis))._value for axis, offset in enumerate(read.offsets)
         ]  # fmt: skip
@@ -145,7 +146,7 @@ class _Logger(Rewriter):
         if not isinstance(op, ViewAccess) or op.root.piece is None:
             return super().rewrite(op, operands)
         if (root := memory.rewritten.get(op.root.name)) is None:
-            return [memory.read_again(op, self.mapped)] if isinstance(op, Read) else []
+            return [memory.read_again(op, self.mapped)] if isinstance(op, TileRead) else []
         results = self.builder.insert(_on(root, op.with_operands(operands)), types_of(op.results)).results
         if log := memory.logs.get(op):
             slots = memory.slots(op, self.mapped)

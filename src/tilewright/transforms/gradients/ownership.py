@@ -20,9 +20,8 @@ from tilewright.ir.roots import Root
 from tilewright.language.tile import Tile
 from tilewright.language.views import Out
 from tilewright.safety.bounds.ranges import Ranges, any_launch
-from tilewright.transforms.gradients.adjoint import finish
 from tilewright.transforms.gradients.footprints import anchor_of, conjuncts, placed, touch_once
-from tilewright.transforms.gradients.writing import empty_like, plain_root, view_on, writing
+from tilewright.transforms.gradients.writing import empty_like, finish, plain_root, view_on, writing
 
 _MOST_ROUNDINGS = 3
 

@@ -1,10 +1,8 @@
-"""Memory in which a block of the backward pass keeps tiles for itself, and the names of all its tensors."""
+"""Memory in which a block of the backward pass keeps tiles for itself."""
 
 from __future__ import annotations
 
-import itertools
-import re
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 from tilewright.dtypes import DType, int64
@@ -12,38 +10,12 @@ from tilewright.errors import Location
 from tilewright.ir.core import Shape, Value
 from tilewright.ir.ops.control import For
 from tilewright.ir.ops.memory import Atomic
-from tilewright.ir.program import Program
 from tilewright.ir.roots import Argument, Root
 from tilewright.language import operands, shapes, trace
 from tilewright.language.tile import Tile
 from tilewright.language.views import Out
-from tilewright.transforms.gradients.writing import plain_root, stored_as
-
-_PREFIX = "_derived_"  # keeps these names clear of the kernel's parameters
-
-
-def unused_name(taken: Collection[str], wanted: str) -> str:
-    return next(name for i in itertools.count() if (name := f"{_PREFIX}{wanted}{i}") not in taken)
-
-
-def readable(text: str) -> str:
-    """Show these names without the prefix and the number that make them unique."""
-    return re.sub(rf"{_PREFIX}(\w+?)\d+\b", r"\1", text)
-
-
-def add_root(program: Program, wanted: str, dtype: DType, ndim: int, **fields: object) -> Root:
-    root = plain_root(unused_name(program.roots, wanted), dtype, ndim, **fields)
-    program.roots[root.name] = root
-    return root
-
-
-def blocks_parameter(axis: int) -> str:
-    """The integer parameter that tells a launch with another grid the length of this axis of the kernel's own."""
-    return f"{_PREFIX}blocks{axis}"
-
-
-def forward_blocks(axis: int) -> Tile:
-    return Tile(trace.current().builder.argument(Argument("scalar", blocks_parameter(axis))))
+from tilewright.transforms.gradients.names import add_root
+from tilewright.transforms.gradients.writing import stored_as
 
 
 class Scratch(NamedTuple):

@@ -20,11 +20,10 @@ from tilewright.language.tile import Tile
 from tilewright.transforms.accumulation import only_adds_to
 from tilewright.transforms.gradients import combining, pointwise, tiles
 from tilewright.transforms.gradients.activity import Activity
+from tilewright.transforms.gradients.combining import Gradients
 from tilewright.transforms.gradients.memory import Memory
 from tilewright.transforms.gradients.scratch import Scratch
 from tilewright.transforms.gradients.writing import trip_count, trip_number, zero_gradient
-
-Gradients = dict[Value, Tile]
 
 
 class Sweep(Rewriter):

@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 from tilewright.dtypes import DType, float32, float64, int64, tfloat32
 from tilewright.ir.builder import Builder
-from tilewright.ir.core import Region, Shape, Value
+from tilewright.ir.core import Level, Op, Region, Shape, Value
 from tilewright.ir.ops.control import For
-from tilewright.ir.ops.memory import View
+from tilewright.ir.ops.memory import MemoryAccess, View
 from tilewright.ir.ops.values import LaunchArgument
 from tilewright.ir.program import Program
+from tilewright.ir.rewrite import has_effect, needed, prune, relabel
 from tilewright.ir.roots import Argument, Root
 from tilewright.ir.untyped import UntypedBuilder
+from tilewright.ir.verify import verify
 from tilewright.language import functions, shapes, trace
 from tilewright.language.methods import TILE_SEMANTICS
 from tilewright.language.tile import Tile
@@ -58,6 +60,25 @@ def current_builder() -> TypedBuilder:
 
 def empty_like(program: Program) -> Program:
     return Program(program.name, dict(program.roots), program.rank, sites=[*program.sites], location=program.location)
+
+
+def finish(program: Program, temporaries: Collection[str] = ()) -> Program:
+    """Drop, in place, what no result needs: operations, the writes to temporaries that nothing reads, and tensors."""
+    relabel(program.body)
+    unread = set(temporaries)
+
+    def is_root(op: Op) -> bool:
+        return has_effect(op) and not (isinstance(op, MemoryAccess) and op.root.name in unread)
+
+    while read := unread & {op.root.name for op in needed(program.body, is_root)[0] if isinstance(op, MemoryAccess)}:
+        unread -= read
+    prune(program.body, is_root)
+    names = {op.root.name for op in program.body.find(MemoryAccess)}
+    names |= {op.which.name for op in program.body.find(LaunchArgument) if op.which.kind == "shape"}
+    names |= {table for name, root in program.roots.items() if name in names for table in (root.splits, root.rows)}
+    program.roots = {name: root for name, root in program.roots.items() if name in names}
+    verify(program, Level.TILE)
+    return program
 
 
 def wide(dtype: DType) -> DType:
