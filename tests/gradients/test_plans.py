@@ -105,7 +105,7 @@ def test_a_piece_between_splits(device, body, way):
     check_gradients(reading, *args)
 
 
-def test_a_few_terms_need_no_wide_copy(device):
+def test_one_more_element_needs_no_wide_copy(device):
     def with_one_element(y, x):
         return x.load_like(y) * 2 + x[y.index[0], 1]
 

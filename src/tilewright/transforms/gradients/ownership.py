@@ -23,8 +23,6 @@ from tilewright.safety.bounds.ranges import Ranges, any_launch
 from tilewright.transforms.gradients.footprints import anchor_of, conjuncts, placed, touch_once
 from tilewright.transforms.gradients.writing import empty_like, finish, plain_root, view_on, writing
 
-_MOST_ROUNDINGS = 3
-
 
 class Input(NamedTuple):
     dtype: DType
@@ -41,9 +39,10 @@ class Footprint:
         if not self._is_scattered:
             self._anchors = [anchor_of(stores, axis, ranges) for axis in range(root.ndim)]
             self.is_written_once = touch_once(program, stores)
-            # A sum of so few terms may be rounded after each, as in PyTorch, which spares a wide copy of the tensor.
-            has_few_terms = len(stores) <= _MOST_ROUNDINGS and all(touch_once(program, [store]) for store in stores)
-            self._dtype = of.dtype if self.is_written_once or (has_few_terms and of.dtype.size > 1) else root.dtype
+            # One more term for a single element, as for a loss's target, is not worth a wide copy of the tensor.
+            is_nearly_once = len(stores) == 2 and any(store.tile.size == 1 for store in stores) and of.dtype.size > 1
+            is_nearly_once = is_nearly_once and all(touch_once(program, [store]) for store in stores)
+            self._dtype = of.dtype if self.is_written_once or is_nearly_once else root.dtype
 
     def owned(self, name: str, shapes: Mapping[str, Shape], grid: Shape) -> Root | None:
         """The gradient as an output with a piece for each block, if no two blocks of this launch meet in it."""

@@ -1,7 +1,7 @@
 """Turns `break`, `continue` and `return` into branches, so that every region has one end and can be run backward.
 
-A loop that could be left early carries a flag, which makes any later trips do nothing. Where it can, a copy that computes
-only the way out runs first, and shortens the loop to the trips that are taken. That copy keeps its jumps.
+A loop that could be left early carries a flag, which makes any later trips do nothing. Where it can, a copy that
+computes only the way out runs first, and shortens the loop to the trips that are taken. That copy keeps its jumps.
 """
 
 from __future__ import annotations
