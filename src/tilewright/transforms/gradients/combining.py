@@ -51,8 +51,8 @@ def _of_builtin(op: Combining, tiles: list[Tile], result: Tile, given: list[Tile
         return [given[0].broadcast_to(tile.shape)]
     if kind in ("minimum", "maximum") and len(tiles) == 1:
         is_hit = ~(tile > result if kind == "minimum" else tile < result)
-        hits = where(is_hit, shapes.ones((), given[0].dtype), 0).sum(op.axes, keepdims=True)
-        return [where(is_hit, given[0] / hits, 0)]
+        hits = is_hit.astype(given[0].dtype)
+        return [hits * (given[0] / hits.sum(op.axes, keepdims=True))]
     return None
 
 
