@@ -34,11 +34,17 @@ class Trial:
         self.ways = set()
 
     def normal(self, shape):
-        return torch.randn(shape, generator=self.random).bfloat16().double()
+        """Some have their axes in another order in memory."""
+        is_permuted = torch.rand((), generator=self.random) < 0.2
+        order = torch.randperm(len(shape), generator=self.random) if is_permuted else torch.arange(len(shape))
+        stored = torch.randn([shape[axis] for axis in order], generator=self.random)
+        return stored.bfloat16().double().permute(order.argsort().tolist())
 
     def arguments(self, tensors):
-        pieces = {name: tw.partition(tensors[name], piece) for name, (_, piece) in self.case.outputs.items()}
-        return tensors | pieces | {"t": self.table.to(tensors["y"].device), "n": self.case.n}
+        case, device = self.case, tensors["y"].device
+        listing = {key: torch.tensor(table, device=device) for key, table in case.listing.items()}
+        pieces = {name: tw.partition(tensors[name], piece, **listing) for name, (_, piece) in case.outputs.items()}
+        return tensors | pieces | {"t": self.table.to(device), "n": case.n}
 
     @contextlib.contextmanager
     def watching(self):
@@ -89,6 +95,8 @@ class Trial:
         options = {"fast_mode": True, "check_undefined_grad": False}
         check = functools.partial(torch.autograd.gradcheck, lambda *steps: terms(*steps).sum(), steps, **options)
         with running_on("cpu"), self.watching():
+            # What is planned for one `n` must not be reused for another that needs more.
+            kernel.vjp(**self.arguments(start) | {"n": 1}, grads=self.grads, wrt=wrt)
             rounding = 2e-15 * max(terms(*[0] * len(wrt)).abs().sum().item(), 100)
             # A step may cross a kink, and then a shorter one most likely does not.
             if not check(eps=1e-6, rtol=1e-6, atol=rounding / 1e-6, raise_exception=False):

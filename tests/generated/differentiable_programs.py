@@ -21,6 +21,7 @@ class Case(NamedTuple):
     source: str
     outputs: dict  # each one's shape and piece
     inputs: dict  # each one's shape
+    listing: dict  # the `rows` or `splits` of every output, if it has any
     n: int
     wrt: tuple
     is_cramped: bool  # whether to plan for a GPU that runs few blocks at once, so that a small grid is coarsened
@@ -44,6 +45,7 @@ class CaseWriter(Chooser):
     def __init__(self, seed):
         super().__init__(seed)
         self.outputs, self.inputs, self.n = {}, {}, self.pick(0, 1, 2, 2, 3, 3)
+        self.listing, self.is_aligned = {}, self.chance(0.4)
         self.oddness = self.pick(0.01, 0.03, 0.06, 0.2)
 
     def case(self):
@@ -52,15 +54,23 @@ class CaseWriter(Chooser):
         source = "\n".join([_OPENING, f"def kernel({', '.join(parameters)}):", *_indented(body), ""])
         wrt = [x for x in self.inputs if self.chance(0.85)] or [*self.inputs]
         wrt += [x for x in self.outputs if self.chance(0.25)]
-        return Case(source, self.outputs, self.inputs, self.n, tuple(wrt), self.chance(self.cramping))
+        return Case(source, self.outputs, self.inputs, self.listing, self.n, tuple(wrt), self.chance(self.cramping))
 
     def usually(self, usual, *odd):
         """An odd choice may well rule out an optimisation, so most kernels must make few of them."""
         return self.pick(*odd) if self.chance(self.oddness) else self.pick(usual)
 
     def ragged(self, count, size):
-        """A length that has so many tiles."""
-        return count * size - self.pick(0, self.random.randrange(size))
+        """A length that has so many tiles. TMA needs a multiple of 8."""
+        return count * size - self.pick(0, self.random.randrange(0, size, 8 if self.is_aligned and size > 8 else 1))
+
+    def list_rows(self, kind):
+        """Choose the rows of the outputs, which are all as long, or divide them into segments."""
+        length = self.outputs["y"][0][0]
+        if kind == "rows":
+            self.listing["rows"] = [-1 if self.chance(0.15) else row for row in self.shuffled(range(length))]
+        else:
+            self.listing["splits"] = [0, *sorted(self.random.choices(range(length + 1), k=2)), length]
 
     def shuffled(self, items):
         return self.random.sample(list(items), len(items))
@@ -81,6 +91,8 @@ class MixedWriter(CaseWriter):
         self.outputs["y"] = shape, piece
         if self.chance(0.3):
             self.outputs["z"] = self.pick((shape, piece), (self.grid, (1,) * len(piece)))
+        elif self.chance(0.25):
+            self.list_rows(self.pick("rows", "splits"))
         like = tuple(self.pick(1, size) for size in shape)[self.random.randrange(len(shape)) :]
         self.sources = {name: [self.random.randint(3, 9) for _ in range(rank + 1)] for rank, name in enumerate("uvw")}
         self.inputs = {"x": shape, "s": like} | {name: tuple(sizes) for name, sizes in self.sources.items()}
@@ -212,6 +224,8 @@ class MixedWriter(CaseWriter):
         return self.pick(
             lambda: f"{tile((*shape[:axis], size, *shape[axis:]))}.{kind}({axis})",
             lambda: f"({tile(shape)} - tw.sin({tile(shape)}).{kind}({axis}, keepdims=True))",
+            lambda: f"tw.sort({tile(shape)}, {axis})",
+            lambda: f"tw.scan(lambda p, q: p + q - p * q, tw.sigmoid({tile(shape)}), {axis})",
             lambda: f"tw.sin({tile(shape)}).{self.pick('cumsum', 'cumsum', 'cumprod')}({axis})",
         )
 
@@ -280,6 +294,8 @@ class WindowWriter(CaseWriter):
     def body(self):
         self.grid = grid = self.pick((4,), (6,), (2, 2), (3, 3), (3, 2), (1, 3), (2, 2, 2), (2, 1, 3))
         self.outputs["y"] = _with(grid, 0, self.ragged(grid[0], 2)), _with((1,) * len(grid), 0, 2)
+        if self.chance(0.1):
+            self.list_rows(self.pick("rows", "splits"))
         self.along = self.shuffled([*range(len(grid)), *[None] * (len(grid) < 3 and self.chance(0.4))])
         if self.chance(self.oddness):  # a diagonal, or an axis that the blocks share
             self.along[0] = self.pick(None, *self.along)
@@ -368,14 +384,18 @@ class ProductWriter(CaseWriter):
     """A loop of products. The axes are b for a batch, s for a part of K, i for rows, j for columns and k."""
 
     def body(self):
-        self.sizes = {axis: self.usually(self.pick(16, 16, 32, 48), 8, 24, 64) for axis in "ijk"} | {"b": 1, "s": 1}
+        self.sizes = {axis: self.usually(self.pick(16, 16, 32, 48, 64), 8, 24) for axis in "ijk"} | {"b": 1, "s": 1}
         self.counts = {axis: self.pick(1, 2, 2, 2, 3, 3) for axis in "ijk"} | {"b": self.pick(2, 3), "s": 2}
         self.lengths = {axis: self.ragged(self.counts[axis], size) for axis, size in self.sizes.items()}
         self.extra, self.made = self.pick("", "", "", "b", "b", "s"), []
         axes = self.pick(f"{self.extra}ij", f"{self.extra}ij", "".join(self.shuffled(f"{self.extra}ij")))
         self.outputs["y"] = tuple(self.lengths[axis] for axis in axes), tuple(self.sizes[axis] for axis in axes)
         shape = self.sizes["i"], self.sizes["j"]
+        if self.chance(0.15):
+            self.list_rows(self.pick("rows", "splits"))
         head = self.head()
+        if "splits" in self.listing and axes[0] in "ij":
+            self.offsets[axes[0]], self.numbers[axes[0]] = "y.offset[0]", None
         first = self.pick(*[f"tw.zeros({shape}, F)"] * 4, lambda: f"{self.operand('ij')}.astype(F)")
         lines = [f"{', '.join(axes)} = g", f"acc, other = {first}, tw.zeros({shape}, F)", head]
         trip = [f"left, right = {self.operand('ik')}, {self.operand('kj')}", self.accumulation("acc", "left @ right")]
@@ -385,7 +405,11 @@ class ProductWriter(CaseWriter):
         if self.chance(self.oddness):
             trip.append("other += left.astype(F).sum(1, keepdims=True) * 0.1")
         if self.chance(self.oddness):
-            trip = [f"if t[{self.pick('k', 'i', 'i + k')}] == 1:", f"    {self.pick('continue', 'break')}", *trip]
+            trip = [
+                f"if t[({self.pick('k', 'i', 'i + k')}) % {TABLE}] == 1:",
+                f"    {self.pick('continue', 'break')}",
+                *trip,
+            ]
         result = self.pick(
             "acc + other",
             "tw.sin(acc * 0.1) + other",
@@ -476,14 +500,15 @@ class ProductWriter(CaseWriter):
         """A matrix in a new tensor, and whether it has every tile that the grid and the loop reach."""
         parts, covers = [], True
         for axis in axes:
-            change = self.pick(*[0] * 8, 5, 40, 140, -self.sizes[axis])
-            length, covers = max(self.lengths[axis] + change, 1), covers and change >= 0
+            change = self.pick(*[0] * 8, 8, 40, 136, -self.sizes[axis])
+            length, covers = max(self.lengths[axis] + change, 0), covers and change >= 0
             forms = (length + 3, "3:"), (length + 20, f":{length}"), (2 * length, "::2"), (length, "::-1")
             if axis == "k" and self.extra == "part":
                 parts.append((axis, length, f"min(s * {self.counts['k'] * self.sizes['k']}, {length}):"))
             else:
                 parts.append((axis, *self.pick(*[(length, ":")] * 12, *forms)))
         choices = ["b", "b", "b", "b", "t[b]", "b // 2"] * 2 if self.extra == "b" else []
+        choices += ["y.segment"] * 4 * ("splits" in self.listing)
         if chosen := self.usually(self.pick(*choices, *[""] * 6, "n % 3", "1"), "t[i]", "t[j]", "i", "j"):
             parts.insert(self.pick(0, 0, 1, 2), ("", self.counts["b"] if chosen == "b" else 3, chosen))
         parts = parts[::-1] if self.chance(0.25) else parts
