@@ -15,10 +15,27 @@ from generated.differentiable_programs import TABLE, WRITERS
 
 import tilewright as tw
 from tilewright.launch import gradients
+from tilewright.simulator.reference.memory import Memory
 from tilewright.transforms.gradients import derivative
 
-# Of the largest element of a gradient. bfloat16 rounds by 2**-9, and a few roundings follow one another.
-TOLERANCES = {torch.float64: 1e-10, torch.float32: 1e-4, torch.bfloat16: 3e-2}
+# Of the largest element of a gradient. bfloat16 rounds by up to 2**-8, at each store and each operand of a product.
+TOLERANCES = {torch.float64: 1e-10, torch.float32: 1e-4, torch.bfloat16: 5e-2}
+
+
+def _store_within_piece(memory, op, active, tiles, store=Memory.store):
+    """On the simulator, blocks that add to one another's pieces may well get the right sum."""
+    root = op.root
+    if root.piece is not None and not (root.rows or root.splits):
+        places, is_inside = memory._windows(op).elements(memory.arrays(op.offsets), op.shape)
+        blocks, each = (
+            np.unravel_index(np.array(memory.numbers)[memory.block], memory.launch.grid),
+            len(op.shape) * (1,),
+        )
+        for axis, (place, size) in enumerate(zip(places, root.piece, strict=True)):
+            if size and (along := root.grid_axis(axis)) is not None:
+                strays = is_inside & active.reshape(-1, *each) & (place // size != blocks[along].reshape(-1, *each))
+                assert not strays.any(), f"a block stores outside its piece of `{root.name}`"
+    store(memory, op, active, tiles)
 
 
 class Trial:
@@ -66,6 +83,7 @@ class Trial:
             mock.patch.object(derivative, "blocks_to_fill_an_sm", blocks),
             mock.patch.object(derivative.Derivative, "plan", noted),
             mock.patch.object(gradients.Backward, "_allocate", poisoned),
+            mock.patch.object(Memory, "store", _store_within_piece),
         ):
             yield
 

@@ -304,7 +304,8 @@ class WindowWriter(CaseWriter):
         counts = [max(count + self.usually(0, 1, -1), 1) for count in counts]
         self.inputs = {"x": tuple(map(self.ragged, counts, self.sizes)), "w": (3,)}
         lines = ["total = F(0)"]
-        for _ in range(self.pick(1, 1, 2, 2, 3)):
+        self.mistake = self.pick(None, None, None, None, "late", "early", "sum", "overlap", "two loops")
+        for _ in range(1 if self.mistake else self.pick(1, 2, 2, 3)):
             lines += self.access()
             if self.chance(0.15):
                 lines += [f"if t[g[0]] == {self.pick(0, 1)}:", *_indented(self.access()), "else:"]
@@ -318,7 +319,9 @@ class WindowWriter(CaseWriter):
             is_exact = start == f"g[{along}] * {size}" and length >= (self.grid[along] - 1) * size
             part = self.usually(size, 1) if along is None else self.pick(size, size, max(size // 2, 1), 1)
             inside = self.pick(0, size - part) + self.usually(0, 1, -1)
-            if part < size and self.chance(0.5):
+            if self.mistake and axis == 0:
+                part, inside = self.mistaken(loops, size)
+            elif part < size and self.chance(0.5):
                 inside = self.loop(loops, size, part)
             subscript, offset = ":", f"{start} + {inside}"
             match self.usually(
@@ -352,6 +355,17 @@ class WindowWriter(CaseWriter):
         for head in self.shuffled(loops):
             lines = [head, *_indented(lines)]
         return lines
+
+    def mistaken(self, loops, size):
+        """Give a tile's size and its offset within the piece, which it leaves or reaches a part of twice."""
+        part = max(size // 2, 1)
+        if self.mistake == "overlap":
+            loops.append(f"for k0 in range({size - part + 1}):")
+            return part, "k0"
+        if self.mistake == "two loops":
+            loops += ["for k0 in range(2):", f"for k1 in range({max(size - 1, 1)}):"]
+            return 1, "k0 + k1"
+        return part, {"late": size - part + 1, "early": -1, "sum": f"g[{len(self.grid) - 1}] * {size}"}[self.mistake]
 
     def start(self, along, size):
         if along is None:
@@ -442,8 +456,13 @@ class ProductWriter(CaseWriter):
                 f"for k in range(0, {self.pick(self.lengths['k'], f'n * {size} - 3')}, {size * self.pick(1, 1, 1, 2)}):"
             )
         some = f"min(n, {count})", max(count - 1, 1), f"min(t[1] + 1, {count})"
-        rare = f"min(i + 1, {count})", f"1, {count}", f"{count - 1}, -1, -1", f"0, {count}, 2"
-        return f"for k in range({self.usually(self.pick(count, count, *some), *rare)}):"
+        rare = (
+            self.pick("min(i + 1, {})", "min(j + 1, {})").format(count),
+            f"1, {count}",
+            f"{count - 1}, -1, -1",
+            f"0, {count}, 2",
+        )
+        return f"for k in range({self.pick(*[count] * 6, *some, *some, *rare)}):"
 
     def accumulation(self, name, product):
         rare = f"-= {product}", f"+= 0.5 * ({product})", f"= {name} * 0.5 + {product}", f"+= tw.sin(0.1 * ({product}))"

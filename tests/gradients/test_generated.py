@@ -8,11 +8,11 @@ from generated.differentiable import differentiate  # noqa: E402
 
 AGAINST_DIFFERENCES = [
     ("mixed", range(10), {"owned", "summed", "coarsened"}),
-    ("windows", range(20), {"owned", "summed", "coarsened"}),
-    ("products", range(20), {"owned", "summed", "interchanged"}),
+    ("windows", range(40), {"owned", "summed", "coarsened"}),
+    ("products", range(30), {"owned", "summed", "interchanged"}),
     ("crowds", range(1), {"coarsened"}),
 ]
-LOWERED = [("mixed", 9, "coarsened"), ("windows", 1, "owned"), ("products", 4, "interchanged")]
+LOWERED = [("mixed", 9, "coarsened"), ("windows", 1, "owned"), ("products", 5, "interchanged")]
 
 
 @pytest.mark.parametrize(("writer", "seeds", "ways"), AGAINST_DIFFERENCES, ids=[row[0] for row in AGAINST_DIFFERENCES])
