@@ -183,3 +183,18 @@ def test_many_rows_whose_combining_function_reads_each(real_device):
         return tw.reduce(lambda a, b: a + b + own, x.load((0, 0), (1, 4)))
 
     check_gradients(reading, Cut(np.zeros((9000, 4)), (1, 4)), floats(9000, 4), body)
+
+
+def test_a_tile_that_two_products_load_is_one_operand(real_device):
+    @tw.kernel(differentiable=True)
+    def gated(y: tw.Out, x: tw.In, gate: tw.In, up: tw.In):
+        (i, j), rows = y.index, x.tiles((16, 16))
+        g = u = tw.zeros((16, 16), tw.float64)
+        for k in range(rows.count[1]):
+            g += rows[i, k] @ gate.tiles((16, 16))[k, j]
+            u += rows[i, k] @ up.tiles((16, 16))[k, j]
+        y.store(tw.sigmoid(g) * u)
+
+    args = Cut(np.zeros((20, 18)), (16, 16)), floats(20, 24) / 4, floats(24, 18), floats(24, 18, seed=1)
+    assert explained(gated, *args).count(MOVED) == 3
+    check_gradients(gated, *args)

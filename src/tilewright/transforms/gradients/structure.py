@@ -14,7 +14,7 @@ from typing import NamedTuple
 from tilewright.dtypes import bool_
 from tilewright.ir.core import Label, Op, Region, Value, types_of
 from tilewright.ir.ops.control import Control, Exit, For, If, Scope, escapes
-from tilewright.ir.ops.faults import Print
+from tilewright.ir.ops.faults import Check, Print
 from tilewright.ir.ops.memory import Gather, Load, Store
 from tilewright.ir.program import Program
 from tilewright.ir.rewrite import Rewriter, relabel
@@ -43,6 +43,9 @@ class _Structurer(Rewriter):
             return []
         if isinstance(op, Load | Gather) and not op.root.writable:
             return [self.builder.shared(op.with_operands(operands), *op.result.type)]
+        if isinstance(op, Check):  # of two that are alike, the first reports any fault
+            key = op.kind, *operands
+            return [self.builder.recall(key) or self.builder.remember(key, super().rewrite(op, operands)[0])]
         if isinstance(op, Control):
             return self._control(op)[op.label].values
         return super().rewrite(op, operands)
