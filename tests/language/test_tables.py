@@ -60,7 +60,7 @@ def test_it_has_the_views_and_loads_of_an_input(device):
     assert np.array_equal(out.numpy(), 3 * data + data[0] + 9 + data[2, 3] + shifted + 21 * data[4, ::-1])
 
 
-@pytest.mark.parametrize(("columns", "says"), [(64, "TMA cannot reach"), (61, "`weights` passes through registers")])
+@pytest.mark.parametrize(("columns", "says"), [(64, "TMA cannot reach"), (61, "`weights` is copied through registers")])
 def test_it_feeds_a_product_and_never_by_tma(every_target, columns, says):
     data, x = integers(256, columns, dtype=np.float16, low=-2, high=3), integers(64, 256, dtype=np.float16)
     weights = tw.constant(data)

@@ -172,7 +172,7 @@ class Call:
 
 def _described(value: Any) -> Any:
     """A call that is only explained may give a geometry or a cut, and no memory."""
-    return value._geometry if isinstance(value, Tensor) else value._cut if isinstance(value, Partition) else value
+    return value._geometry if isinstance(value, Tensor) else value._cut if type(value) is Partition else value
 
 
 def plain_number(scalar: Any) -> Any:
