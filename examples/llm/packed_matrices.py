@@ -29,7 +29,7 @@ class _Tiles(NamedTuple):
 # Measured in the model, where a launch shares each SM with the next one, which is already reading its weights.
 _TILES = {
     "gated": _Tiles(32, 4, 4, 3),
-    "normalised": _Tiles(32, 8, 8, 3),
+    "normalised": _Tiles(32, 8, 8, 4),
     "deep": _Tiles(16, 8, 4, 8),
     "plain": _Tiles(32, 8, 8, 6),
 }
