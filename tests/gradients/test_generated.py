@@ -12,7 +12,7 @@ AGAINST_DIFFERENCES = [
     ("products", range(30), {"owned", "summed", "interchanged"}),
     ("crowds", range(1), {"coarsened"}),
 ]
-LOWERED = [("mixed", 9, "coarsened"), ("windows", 1, "owned"), ("products", 5, "interchanged")]
+LOWERED = [("mixed", 7, "summed"), ("mixed", 9, "coarsened"), ("windows", 1, "owned"), ("products", 5, "interchanged")]
 
 
 @pytest.mark.parametrize(("writer", "seeds", "ways"), AGAINST_DIFFERENCES, ids=[row[0] for row in AGAINST_DIFFERENCES])

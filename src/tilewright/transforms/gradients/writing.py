@@ -10,6 +10,7 @@ from tilewright.dtypes import DType, float32, float64, int64, tfloat32
 from tilewright.ir.builder import Builder
 from tilewright.ir.core import Level, Op, Region, Shape, Value
 from tilewright.ir.ops.control import For
+from tilewright.ir.ops.faults import Fallible
 from tilewright.ir.ops.memory import MemoryAccess, View
 from tilewright.ir.ops.values import LaunchArgument
 from tilewright.ir.program import Program
@@ -73,12 +74,21 @@ def finish(program: Program, temporaries: Collection[str] = ()) -> Program:
     while read := unread & {op.root.name for op in needed(program.body, is_root)[0] if isinstance(op, MemoryAccess)}:
         unread -= read
     prune(program.body, is_root)
+    _number_checks(program)
     names = {op.root.name for op in program.body.find(MemoryAccess)}
     names |= {op.which.name for op in program.body.find(LaunchArgument) if op.which.kind == "shape"}
     names |= {table for name, root in program.roots.items() if name in names for table in (root.splits, root.rows)}
     program.roots = {name: root for name, root in program.roots.items() if name in names}
     verify(program, Level.TILE)
     return program
+
+
+def _number_checks(program: Program) -> None:
+    """Give each copy of a check a site of its own. Later passes prove a site, or move it to a producer, as one."""
+    checks = program.body.find(Fallible)
+    program.sites = [program.sites[check.site] for check in checks]
+    for site, check in enumerate(checks):
+        check.site = site
 
 
 def wide(dtype: DType) -> DType:
