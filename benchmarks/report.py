@@ -8,7 +8,7 @@ from typing import Any
 _ROOT = Path(__file__).parent.parent
 _RUN, _OTHER_RUN = (json.loads((_ROOT / f"benchmarks/{gpu}.json").read_text()) for gpu in ("h100", "h200"))
 _FIGURES = _RUN["figures"] + _OTHER_RUN["figures"]
-_PEERS = {"compile": "torch.compile", "Flash 2": "FlashAttention-2", "Flex": "FlexAttention"}
+_PEERS = {"ops": "hand-written", "compile": "torch.compile", "Flash 2": "FlashAttention-2", "Flex": "FlexAttention"}
 _CHARTED = {
     "matmul, 8192^3": "matmul, bfloat16",
     "matmul, 8192^3 float8": "matmul, float8",
@@ -16,7 +16,11 @@ _CHARTED = {
     "matmul, bias and GELU, 4096^3": "matmul with bias and GELU",
     "attention, 4 x 16 x 4096 x 128": "attention",
     "attention, window of 1024": "attention, sliding window",
+    "attention backward, those six, geometric mean": "attention, backward",
+    "paged_attention, 4 x 4096 packed queries, pages of 16": "paged prefill, pages of 16",
     "softmax, 32768 x 8192 bfloat16": "softmax",
+    "derived backward of rms_norm": "rms_norm, derived backward",
+    "derived backward of matmul, bias and GELU, 4096^3, in pieces of (128, 256)": "matmul with GELU, derived backward",
     "moe_prefill": "mixture of experts",
     "paged_prefill_page16": "paged attention",
     "geometric mean of all 37": "37 workloads, geometric mean",
@@ -69,7 +73,7 @@ def draw(path: Path) -> None:
     for row, (ratio, label) in enumerate(zip(ratios, labels, strict=True)):
         axes.text(max(ratio, 1) + 0.03, row, label, va="center")
     axes.axvline(1, color="black", linewidth=0.8)
-    axes.set(xlim=(0, max(ratios) * 1.3), xlabel=f"Speed over the peer's, with every check on ({_RUN['machine']})")
+    axes.set(xlim=(0, max(ratios) * 1.42), xlabel=f"Speed over the peer's, with every check on ({_RUN['machine']})")
     axes.invert_yaxis()
     axes.spines[["top", "right"]].set_visible(False)
     figure.savefig(path, metadata={"Date": None, "Creator": None})
