@@ -22,6 +22,7 @@ from support import HAS_NVRTC, ROOT, building_every_artifact, compiling_what_is_
 
 import tilewright as tw
 from tilewright.backends.cuda.target import Target
+from tilewright.launch import gradients
 from tilewright.launch.dispatcher import Dispatcher
 from tilewright.launch.forms import Form
 from tilewright.launch.targets import missing_from
@@ -72,6 +73,7 @@ def _fill_tma_outputs():
         return make_launcher(form, variant, call)
 
     Form.launcher = noting_tma_stores
+    gradients.allocate_unfilled = gradients.allocate
     Work.replaces_all = lambda work, *rest: (
         replaces_all(work, *rest) and id(getattr(work, "effects", None)) not in stored_by_tma
     )
