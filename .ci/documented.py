@@ -62,6 +62,7 @@ SETUPS = {  # the longest first
         also(TORCH),
         install("pip install transformers"),
         Step("python -m examples.train", r"\n +1 .*\nthe losses differ", "{} --steps 2"),
+        Step("python -m generated.differentiable *", "'summed'", EVIDENCE + "{} windows 0 3"),
         also('uv pip install -e ".[test]"'),
         Step("pytest tests/test_public_names.py --update-records", " passed"),
     ],
