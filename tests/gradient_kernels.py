@@ -177,3 +177,8 @@ PROGRAMS = {
     with_options: lambda x, w: x * w * 0.5 + w,
     tuned: torch.mul,
 }
+
+
+def plain_square(y: tw.Out, x: tw.In):
+    """The function of the kernel in `gradients/differentiable.pickle`."""
+    y.store(x.load_like(y) ** 2)

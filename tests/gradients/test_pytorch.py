@@ -7,6 +7,7 @@ import weakref
 
 import numpy as np
 import pytest
+from support import ROOT
 
 import tilewright as tw
 
@@ -221,3 +222,10 @@ def test_copies_of_a_kernel_are_differentiable(cpu):
     for same in (copy.deepcopy(kernel), pickle.loads(pickle.dumps(kernel))):
         assert launched(same, x).requires_grad
     assert b"differentiable" not in pickle.dumps(tw.kernel(plain_double))
+
+
+def test_a_pickle_that_an_earlier_version_saved_is_still_differentiable(cpu):
+    kernel = pickle.loads((ROOT / "tests/gradients/differentiable.pickle").read_bytes())
+    x, _ = inputs(cpu)
+    launched(kernel, x).sum().backward()
+    torch.testing.assert_close(x.grad, 2 * x.detach())

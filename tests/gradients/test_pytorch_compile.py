@@ -3,6 +3,7 @@
 import io
 
 import pytest
+from support import ROOT
 
 import tilewright as tw
 
@@ -176,6 +177,13 @@ def test_an_exported_program_can_be_trained(real_device, strict):
     program = torch.export.load(file)
     check(program.module(), PROGRAMS[in_place], x, w)
     check(compiled(program.module()), PROGRAMS[in_place], x, w)
+
+
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="a later PyTorch wrote the file")
+@pytest.mark.filterwarnings("ignore:The given buffer is not writable")
+def test_so_can_one_that_an_earlier_version_saved(cpu):
+    """`in_place` is the file's source."""
+    check(torch.export.load(ROOT / "tests/exported/differentiable.pt2").module(), PROGRAMS[in_place], *inputs(cpu))
 
 
 @pytest.mark.parametrize("mode", ["real", "symbolic"])
