@@ -18,14 +18,18 @@ def initialise_barriers(emit: ThreadBuilder, kernel: ScheduledProgram) -> None:
     for ring, stages in kernel.allocation.stages.items():
         warps = kernel.computing_threads // WARP
         releases = warps * kernel.scheduler.cluster_size if ring.multicast else 0
-        releases = releases + kernel.computing_threads if ring.threads_copy else max(releases, warps)
-        if ring is kernel.scheduler.queue:
-            releases += kernel.copying_threads // WARP
+        releases = releases + kernel.computing_threads if _threads_refill(kernel, ring) else max(releases, warps)
+        if ring is kernel.scheduler.queue and kernel.copying_threads > 1:
+            releases += kernel.copying_threads
         filling = (kernel.copying_threads if ring.threads_store else 1) + kernel.copying_threads * ring.threads_copy
         for i, count in enumerate([filling] * stages + [releases] * stages):
             emit.insert(MbarrierInit(emit.const(kernel.allocation.barriers[ring] + i * BARRIER_BYTES), count))
     if kernel.has_async_proxy:
         emit.insert(ProxyFence())
+
+
+def _threads_refill(kernel: ScheduledProgram, ring: Ring) -> bool:
+    return ring.threads_copy or ring is kernel.scheduler.queue
 
 
 def stage_address(emit: ThreadBuilder, kernel: ScheduledProgram, ring: Ring, stage: Value, offset: int) -> Value:
@@ -79,11 +83,11 @@ class PipelineState:
         """
         emit = self.emit
         lane, empty = emit.and_(emit.thread, WARP - 1), self._empty_barrier(stage)
-        if self.ring.threads_copy:
+        if every_lane := _threads_refill(self._kernel, self.ring):
             emit.insert(MbarrierArrive(empty, when))
         if self.ring.multicast:
             emit.insert(MbarrierArriveIn(empty, emit.and_(when, emit.lt(lane, self._cluster_size)), lane))
-        elif not self.ring.threads_copy:
+        elif not every_lane:
             emit.insert(MbarrierArrive(empty, emit.and_(when, emit.eq(lane, 0))))
 
     def commit(self) -> None:
@@ -119,7 +123,6 @@ class PipelineState:
     def receive(self) -> Value:
         emit, (stage, _) = self.emit, self.wait_full()
         number = emit.result(LoadShared(self.address(stage), emit.true(), width=1), uint32)
-        emit.barrier(WARP)  # one lane releases the stage for all
         self.release(stage, emit.true())
         self.advance()
         return emit.known_uniform(number)
