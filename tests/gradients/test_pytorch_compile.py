@@ -205,3 +205,6 @@ def test_vjp_breaks_the_graph(cpu):
     torch.testing.assert_close(torch.compile(gradient, backend="aot_eager")(x, w), (x + 1) ** 2 * w)
     with pytest.raises(TypeError, match="cannot hold `vjp`"):
         make_fx(gradient)(x, w)
+    tuned = tw.autotune([{"y": (1, 64)}, {"y": (2, 64)}])(product)
+    with pytest.raises(TypeError, match="cannot hold `vjp`"):
+        make_fx(lambda x, w: tuned.vjp(x, x, w, grads={"y": x + 1}), tracing_mode="fake")(x, w)

@@ -33,6 +33,11 @@ from tilewright.transforms.gradients.names import blocks_parameter
 _MAX_BACKWARDS = 256  # of a kernel
 
 
+def refuse_vjp_while_tracing() -> None:
+    if pytorch.interceptor():
+        raise TypeError("PyTorch is tracing, and its graph cannot hold `vjp`; use a kernel with differentiable=True")
+
+
 def vjp(definition: Definition, options: Options, values: list[Any], grads: Any, wrt: Any) -> dict[str, Any]:
     """`values` are a call's, bound and converted."""
     if not isinstance(grads, Mapping):

@@ -19,7 +19,6 @@ from tilewright.launch.memo import remember
 from tilewright.launch.options import Options, block_shape, with_hints
 from tilewright.launch.recorded import recording_entry
 from tilewright.launch.targets import Destination, destination_of
-from tilewright.tensors import pytorch
 from tilewright.tensors.geometry import Shape, as_shape
 
 _MAX_VERSIONS, _MAX_GRIDS = 256, 64
@@ -117,10 +116,7 @@ class Kernel:
         It takes the arguments as they were before the launch, and writes none. `grads` maps outputs' names to their
         gradients, and one that is left out is zero. `wrt` may name an output, for the gradient of its old contents.
         """
-        if pytorch.interceptor():
-            raise TypeError(
-                "PyTorch is tracing, and its graph cannot hold `vjp`; use a kernel with differentiable=True"
-            )
+        gradients.refuse_vjp_while_tracing()
         return gradients.vjp(self._definition, self._options, self._definition.bound(args, options), grads, wrt)
 
     def compile(self, /, *args: Any, target: str | None = None, **options: Any) -> Compiled:

@@ -205,6 +205,7 @@ class TunedKernel:
 
     def vjp(self, /, *args: Any, grads: Mapping[str, Any], wrt: Any = None, **options: Any) -> dict[str, Any]:
         """`Kernel.vjp`, in the best configuration of the forward pass."""
+        gradients.refuse_vjp_while_tracing()  # before tuning, which needs real tensors
         kernel, values = self._chosen(args, options)
         return gradients.vjp(self._definition, kernel._options, self._definition.bound((), values), grads, wrt)
 
