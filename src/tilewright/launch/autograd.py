@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch._C._autograd import CreationMeta, _get_creation_meta
 
-from tilewright.dtypes import as_dtype
 from tilewright.errors import CompileError
 from tilewright.launch.definition import Definition
 from tilewright.launch.gradients import Backward
@@ -31,8 +30,7 @@ def record(definition: Definition, options: Options, plain: Callable[..., None],
     for output in outputs.values():
         _require_writable(output)
     wrt = tuple(name for name, x in tensors.items() if x.requires_grad)
-    serving, passed = definition.with_tables(definition.converted(values))
-    backward = Backward.of(serving, options, passed, wrt, tuple((n, as_dtype(x.dtype)) for n, x in outputs.items()))
+    backward, passed = Backward.of(definition, options, definition.converted(values), wrt, outputs)
     operands = outputs | {name: tensors[name] for name in wrt}  # autograd takes the first for the view that changes
     launch = _SavedLaunch(definition.name, backward, list(operands), len(outputs))
     saved = launch.keep(definition, passed, list(written.values()))

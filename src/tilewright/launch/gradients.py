@@ -46,9 +46,8 @@ def vjp(definition: Definition, options: Options, values: list[Any], grads: Any,
         )
     given = {name: _as_gradient(name, grad) for name, grad in grads.items() if grad is not None}
     names = None if wrt is None else (wrt,) if isinstance(wrt, str) else tuple(dict.fromkeys(wrt))
-    definition, values = definition.with_tables(values)
-    dtypes = tuple((name, as_dtype(grad.dtype)) for name, grad in given.items())
-    return Backward.of(definition, options, values, names, dtypes).run(values, given)
+    backward, values = Backward.of(definition, options, values, names, given)
+    return backward.run(values, given)
 
 
 def _as_gradient(name: str, grad: Any) -> Any:
@@ -99,13 +98,11 @@ class Backward:
 
     @staticmethod
     def of(
-        definition: Definition,
-        options: Options,
-        values: list[Any],
-        wrt: tuple[str, ...] | None,
-        given: tuple[tuple[str, DType], ...],
-    ) -> Backward:
-        """`given` has the type of each output's gradient. The definition and the values include any tables."""
+        definition: Definition, options: Options, values: list[Any], wrt: tuple[str, ...] | None, grads: dict[str, Any]
+    ) -> tuple[Backward, list[Any]]:
+        """The pass for gradients of these types, and the values to run it on, which include any tables."""
+        definition, values = definition.with_tables(values)
+        given = tuple((name, as_dtype(grad.dtype)) for name, grad in grads.items())
         key: Any
         try:
             key = definition.entries.key_of(options.grid, *values), options.threads, wrt, given
@@ -113,15 +110,15 @@ class Backward:
         except MISSES:  # another library's array, or a wrong argument
             key = known = None
         if known is not None and known.form.is_current():
-            return known
+            return known, values
         with foreign.on_their_stream(map(foreign.whole, values)):
             call = Call(definition.name, definition.parameters, definition.borrowed(values), options)
         made = Backward(definition, definition.form_for(call), call, wrt, dict(given))
-        if key is None:
-            return made
-        # Compiling may have added scalars to the keys.
-        key = definition.entries.key_of(options.grid, *values), *key[1:]
-        return remember(definition.backwards, key, made, _MAX_BACKWARDS)
+        if key is not None:
+            # Compiling may have added scalars to the keys.
+            key = definition.entries.key_of(options.grid, *values), *key[1:]
+            remember(definition.backwards, key, made, _MAX_BACKWARDS)
+        return made, values
 
     def given_only(self, outputs: tuple[str, ...]) -> Backward:
         """The pass for when only these outputs have gradients. It has this form, even if that is no longer current."""

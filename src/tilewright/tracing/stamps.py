@@ -12,7 +12,6 @@ from typing import Any
 
 import torch
 
-from tilewright.dtypes import as_dtype
 from tilewright.launch.gradients import Backward
 from tilewright.launch.kernel import Kernel
 from tilewright.launch.memo import remember
@@ -76,9 +75,7 @@ class StampedLaunch:
     def _backward(self, kernel: Kernel, arguments: dict[str, Any], given: dict[str, Any]) -> tuple[Backward, list[Any]]:
         definition = kernel._definition
         values = definition.converted([arguments.get(p.name, p.default) for p in definition.parameters])
-        serving, values = definition.with_tables(values)
-        dtypes = tuple((name, as_dtype(x.dtype)) for name, x in given.items())
-        return Backward.of(serving, kernel._options, values, self.wrt, dtypes), values
+        return Backward.of(definition, kernel._options, values, self.wrt, given)
 
     def _key(self, outputs: list[Any], read: list[Any], integers: list[int]) -> Any:
         return *integers, *[(x.shape, x.dtype) for x in (*outputs, *read[: self._read_count])]

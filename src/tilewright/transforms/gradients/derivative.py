@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Collection, Mapping
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar
 
 from tilewright.dtypes import DType
 from tilewright.errors import compiling
@@ -31,6 +31,7 @@ from tilewright.transforms.gradients.writing import plain_root
 
 _LEAST_TILE = 32
 T = TypeVar("T")
+Way = Literal["owned", "interchanged", "summed", "zero"]  # in which an input gets its gradient
 
 
 class Sizes(NamedTuple):
@@ -89,7 +90,7 @@ class Plan:
         self.launches: list[Launch] = []
         self.buffers: dict[str, Buffer] = {}
         self.results: dict[str, str] = {}  # for each tensor whose gradient is wanted, its buffer
-        self.ways: dict[str, str] = {}  # for each such input: "owned", "interchanged", "summed" or "zero"
+        self.ways: dict[str, Way] = {}
         self._derivative, self._sizes = derivative, sizes
         self._once, self._roots = derivative.once, derivative.forward.roots
         budget = TapeBudget(derivative.forward, sizes.grid, sizes.shapes, sizes.argument)
@@ -154,7 +155,7 @@ class Plan:
     def _owned(self, footprint: Footprint, grid: Shape) -> Root | None:
         return footprint.owned(self._summed[footprint.root.name], self._sizes.shapes, grid)
 
-    def _launch(self, program: Program, grid: Shape, way: str) -> None:
+    def _launch(self, program: Program, grid: Shape, way: Way) -> None:
         owned = tuple((each, root) for each in self._footprints(program) if (root := self._owned(each, grid)))
         program = self._once(with_owned, program, owned)
         filled = self._once(filled_by, program)

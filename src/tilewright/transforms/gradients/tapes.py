@@ -38,21 +38,30 @@ class TapeBudget:
         return sum(self._bytes(each) for each in scratch if each.kind == "tape") <= self._budget
 
     def slots(self, scratch: Sequence[Scratch]) -> dict[Scratch, Shape]:
-        slot_bytes = sum(self._slot_bytes(each) for each in scratch if each.kind == "tape")
-        holds_every_trip = self.holds_every_trip(scratch)
+        """For each loop around each of these. The tapes share the budget, and each of the others has it whole."""
+        tapes = [each for each in scratch if each.kind == "tape"]
+        slot_bytes, tapes_fit = sum(map(self._slot_bytes, tapes)), self.holds_every_trip(tapes)
 
-        def count(each: Scratch, loop: For) -> int:
-            trips = self._most_trips(loop)
-            if holds_every_trip if each.kind == "tape" else self._bytes(each) <= self._budget:
-                return trips
-            likely = min(trips, self._longest) if trips > _MOST_COUNTED or self._follows_data(loop) else trips
+        def of_tape(loop: For) -> int:
+            if tapes_fit:
+                return self._most_trips(loop)
+            likely = self._likely_trips(loop)
             # With fewer than the square root, replaying would take most of the time.
-            return min(likely, max(self._budget // slot_bytes, math.isqrt(likely))) if each.kind == "tape" else likely
+            return min(likely, max(self._budget // slot_bytes, math.isqrt(likely)))
 
-        return {each: tuple(count(each, loop) for loop in each.loops) for each in scratch}
+        def counter(each: Scratch) -> Callable[[For], int]:
+            if each.kind == "tape":
+                return of_tape
+            return self._most_trips if self._bytes(each) <= self._budget else self._likely_trips
+
+        return {each: tuple(map(counter(each), each.loops)) for each in scratch}
 
     def lacks_slots(self, tape: Scratch, slots: Shape) -> bool:
         return tape.kind == "tape" and slots[0] < self._most_trips(tape.loops[0])
+
+    def _likely_trips(self, loop: For) -> int:
+        trips = self._most_trips(loop)
+        return min(trips, self._longest) if trips > _MOST_COUNTED or self._follows_data(loop) else trips
 
     def _follows_data(self, loop: For) -> bool:
         deciding, _ = needed(self._forward.body, lambda op: op is loop)
