@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import tilewright as tw
 from tilewright.ops.arrays import Array
-from tilewright.ops.kernels.sizes import rows_within
-
-_BLOCK = 2048
+from tilewright.tile_sizes import piece_to_copy
 
 
 @tw.kernel
@@ -15,11 +13,5 @@ def _copy(y: tw.Out, x: tw.In) -> None:
 
 
 def copy(y: Array, x: Array) -> Array:
-    """Pieces take their elements from the last axes first."""
-    piece: list[int] = []
-    room = _BLOCK
-    for length in reversed(y.shape):
-        piece.insert(0, min(rows_within(2 * length - 1, 1), room))
-        room //= piece[0]
-    _copy(tw.partition(y, tuple(piece)), x)
+    _copy(tw.partition(y, piece_to_copy(y.shape)), x)
     return y

@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 import tilewright as tw
-from tilewright.tensor_ops.tile_sizes import VECTOR
-from tilewright.tensor_ops.tile_sizes import tile_size as tile_size
+from tilewright.tile_sizes import VECTOR
+from tilewright.tile_sizes import tile_size as tile_size
 
 
 def rows_within(elements: int, width: int) -> int:

@@ -18,9 +18,9 @@ from tilewright.launch.signature import Const
 from tilewright.tensor_ops.arrays import Array, empty
 from tilewright.tensor_ops.scanning.row_scan import scan_rows
 from tilewright.tensor_ops.scanning.scan_rules import Scan, products, sums, terms
-from tilewright.tensor_ops.tile_sizes import tile_size
 from tilewright.tensors.foreign import partition
 from tilewright.tensors.tensor import Tensor
+from tilewright.tile_sizes import tile_size
 
 _TILE, _LONGEST_WHOLE = 2048, 8192
 _WIDEST = 64  # the columns that a tile takes of a long axis

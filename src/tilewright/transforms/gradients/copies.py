@@ -8,21 +8,9 @@ from tilewright.ir.core import Shape
 from tilewright.ir.program import Program
 from tilewright.ir.roots import Root
 from tilewright.language import views
-from tilewright.language.functions import next_power_of_2
 from tilewright.transforms.gradients.writing import finish, plain_root, writing
 
 COPY = "gradient_copy"  # their programs' name
-_ELEMENTS = 2048
-
-
-def piece_for(shape: Shape) -> Shape:
-    """It takes its elements from the last axes first."""
-    piece: list[int] = []
-    room = _ELEMENTS
-    for length in reversed(shape):
-        piece.insert(0, min(next_power_of_2(length), room))
-        room //= piece[0]
-    return tuple(piece)
 
 
 def copy(target: str, dtype: DType, source: Root, piece: Shape, location: Location | None) -> Program:

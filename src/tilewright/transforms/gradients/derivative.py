@@ -17,6 +17,7 @@ from tilewright.ir.core import Shape
 from tilewright.ir.program import Program
 from tilewright.ir.roots import Argument, Root
 from tilewright.language.functions import next_power_of_2
+from tilewright.tile_sizes import piece_to_copy
 from tilewright.transforms.gradients import copies
 from tilewright.transforms.gradients.activity import refuse_irreversible
 from tilewright.transforms.gradients.adjoint import Adjoint, adjoint_of
@@ -192,6 +193,6 @@ class Plan:
             self._copy(self.results[name], dtype, plain_root(root.name, buffer.dtype, root.ndim), shape)
 
     def _copy(self, target: str, dtype: DType, source: Root, shape: Shape) -> None:
-        piece, self.buffers[target] = copies.piece_for(shape), Buffer(dtype, shape)
+        piece, self.buffers[target] = piece_to_copy(shape), Buffer(dtype, shape)
         program = self._once(copies.copy, target, dtype, source, piece, self._derivative.forward.location)
         self.launches.append(Launch(program, tuple(-(-n // size) for n, size in zip(shape, piece, strict=True))))
