@@ -170,15 +170,6 @@ def only_hit(x: Tile, hit: Tile, axes: tuple[int, ...]) -> Tile:
     return composite.assemble(x.dtype, hits.shape, leaves)
 
 
-def first_extreme(better: Callable[[Any, Any], Any], a: Sequence[Tile], b: Sequence[Tile]) -> tuple[Tile, Tile]:
-    """Choose the better of two (value, position) pairs. A NaN is best, and the lower position breaks ties."""
-    (x, i), (y, j) = a, b
-    x_wins = better(x, y) | ((x != x) & (y == y))
-    y_wins = better(y, x) | ((y != y) & (x == x))
-    first = x_wins | (~y_wins & (i < j))
-    return arithmetic.where(first, x, y), arithmetic.where(first, i, j)
-
-
 def _position(extreme: str, x: Any, axis: int | None, keepdims: bool) -> Tile:
     """Find the extreme and then its first place, in under half the instructions of one reduction over pairs."""
     tile = _to_comparable(x)

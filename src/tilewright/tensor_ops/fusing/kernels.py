@@ -121,7 +121,16 @@ def _identity(reducer: Reducer, shape: Shape) -> Any:
 
 
 def _combined(reducer: Reducer, a: Any, b: Any) -> Any:
-    return (reducer.combine(a[0], b[0]),) if reducer.fold else on_tiles.first_extreme(reducer.combine, a, b)
+    return (reducer.combine(a[0], b[0]),) if reducer.fold else _first_extreme(reducer.combine, a, b)
+
+
+def _first_extreme(better: Callable[[Any, Any], Any], a: Any, b: Any) -> tuple[Any, Any]:
+    """Choose the better of two (value, position) pairs. A NaN is best, and the lower position breaks ties."""
+    (x, i), (y, j) = a, b
+    x_wins = better(x, y) | ((x != x) & (y == y))
+    y_wins = better(y, x) | ((y != y) & (x == x))
+    first = x_wins | (~y_wins & (i < j))
+    return where(first, x, y), where(first, i, j)
 
 
 def _folded(reducer: Reducer, state: Any, fold: Fold, divisor: Any) -> Any:
