@@ -16,7 +16,8 @@ from tilewright.runtime.faults import Access
 def side_effects(program: Program, *, can_fail: bool) -> SideEffects:
     ops = list(program.body.walk())
     read = {op.root.name for op in ops if isinstance(op, MemoryAccess) and not isinstance(op, Store | Write)}
-    replaced = {op.root.name for op in _surely_run(program.body) if isinstance(op, Store) and _fills_piece(op)}
+    stores = (op for op in _surely_run(program.body) if isinstance(op, Store))
+    replaced = {store.root.name for store in stores if store.covers_piece and store.mask.constant is True}
     accesses = tuple(
         Access(reads=name in read or bool(root.scope), writes=root.writable, replaces=name in replaced)
         for name, root in program.roots.items()
@@ -37,14 +38,3 @@ def _surely_run(region: Region) -> Iterator[Op]:
         yield from _surely_run(op.body) if isinstance(op, Scope) else [op]
         if escapes(op):
             return
-
-
-def _fills_piece(store: Store) -> bool:
-    """Whether a store that surely runs writes every element of its block's piece."""
-    window, root = store.window, store.root
-    if root.piece is None or root.splits or not window.is_piece:
-        return False
-    is_unconditional = store.mask.constant is True and window.enabled.constant is True
-    # An element of several words is stored a word at a time, each under the same conditions.
-    covers = store.tile.shape == root.piece[: root.visible_ndim]
-    return is_unconditional and covers and all(offset.constant == 0 for offset in store.offsets)

@@ -14,6 +14,7 @@ from tilewright.ir.core import AnyOp, Label, Op, Region, Shape, Type, Value, typ
 from tilewright.ir.elementwise import ELEMENTWISE
 from tilewright.ir.evaluate import EVALUATORS
 from tilewright.ir.ops.control import Exit, For, If, Loop, Scope
+from tilewright.ir.ops.memory import View
 from tilewright.ir.ops.threads import Join, Pick
 from tilewright.ir.ops.tiles import Broadcast, Reduce, Reshape
 from tilewright.ir.ops.values import Apply, Bitcast, Cast, Const, LaunchArgument, Pointwise
@@ -188,12 +189,24 @@ class Builder:
 
     def reduce(self, kind: str, tile: Value, axes: Sequence[int]) -> Value:
         """Combine along `axes`, which keep a length of 1, by a commutative element-wise operation."""
-        shape, label = tuple(1 if axis in axes else size for axis, size in enumerate(tile.shape)), Label()
-        if shape == tile.shape:
-            return tile
-        with self.inside(Region([Value(tile.dtype), Value(tile.dtype)])) as combine:
-            self.exit(label, [self.apply(kind, *combine.params)])
-        return self.result(Reduce([tile], combine, label, tuple(axes), commutative=True), tile.dtype, shape)
+        is_idle = all(tile.shape[axis] == 1 for axis in axes)
+        return tile if is_idle else self.reduce_together([kind], [tile], axes).result
+
+    def reduce_together(self, kinds: Sequence[str], tiles: Sequence[Value], axes: Sequence[int]) -> Reduce:
+        """One reduction of several tiles of one shape, each by its own operation."""
+        shape, label = tuple(1 if axis in axes else size for axis, size in enumerate(tiles[0].shape)), Label()
+        with self.inside(Region([Value(tile.dtype) for tile in (*tiles, *tiles)])) as combine:
+            self.exit(label, [self.apply(kind, *combine.params[i :: len(tiles)]) for i, kind in enumerate(kinds)])
+        reduce = Reduce(list(tiles), combine, label, tuple(axes), commutative=True)
+        return self.insert(reduce, [(tile.dtype, shape) for tile in tiles])
+
+    def coordinates_in(self, window: View, starts: Sequence[Value], indices: Sequence[Value]) -> list[Value]:
+        """Where the element at these indices of a view lies in its tensor, if the view begins at `starts`."""
+        coordinates = list(starts)
+        for axis, step, index in zip(window.axes, window.steps, indices, strict=True):
+            if axis is not None:
+                coordinates[axis] = self.add(coordinates[axis], self.mul(index, step))
+        return coordinates
 
     def exit(self, target: Label, values: Sequence[Value] = ()) -> Exit:
         return self.insert(Exit(list(values), target))

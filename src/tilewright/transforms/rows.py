@@ -97,10 +97,8 @@ class _Locator(Rewriter):
 
     def _elements(self, window: View, indices: list[Value], mask: Value, shape: Shape) -> tuple[list[Value], Value]:
         """Where the elements at these indices of a view lie in the tensor, and which of them exist."""
-        builder, coordinates = self.builder, list(window.starts)
-        for axis, step, index in zip(window.axes, window.steps, indices, strict=True):
-            if axis is not None:
-                coordinates[axis] = builder.add(coordinates[axis], builder.mul(index, step))
+        builder = self.builder
+        coordinates = builder.coordinates_in(window, window.starts, indices)
         coordinates, mask = self._located(window.root, coordinates, builder.and_(mask, window.enabled))
         return [builder.broadcast(x, shape) for x in coordinates], builder.broadcast(mask, shape)
 

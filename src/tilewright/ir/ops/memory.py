@@ -115,6 +115,15 @@ class Store(ViewAccess):
     def shape(self) -> Shape:
         return self.tile.shape
 
+    @property
+    def covers_piece(self) -> bool:
+        """Whether it surely writes every element of its block's piece, but for its mask."""
+        window, root = self.window, self.root
+        if root.piece is None or root.splits or not window.is_piece or window.enabled.constant is not True:
+            return False
+        # An element of several words is stored a word at a time, each under the same conditions.
+        return self.shape == root.piece[: root.visible_ndim] and all(x.constant == 0 for x in self.offsets)
+
     def is_well_typed(self) -> bool:
         located = self._places(self.tile, self.offsets) and is_mask(self.mask, self.tile.shape)
         return located and self.tile.dtype is self.root.dtype

@@ -100,7 +100,7 @@ class Memory:
         if root := self.changing.get(store.root.name):
             gradient = _load(root, copy)
             _store(root, copy, shapes.zeros(store.shape, root.dtype), copy.mask)
-        elif _is_whole_piece(copy):  # then the tensor's own edges clip it alike, and TMA can load it
+        elif copy.covers_piece:  # then the tensor's own edges clip it alike, and TMA can load it
             starts = tuple(map(Tile, copy.window.starts))
             gradient = whole(self.given[store.root.name])._load(starts, store.shape, 0)
         else:
@@ -182,14 +182,4 @@ def _store(root: Root, place: Load | Store, tile: Tile, mask: Value) -> None:
 
 
 def _coordinates(window: View, indices: Sequence[Value]) -> list[Tile]:
-    coordinates = list(map(Tile, window.starts))
-    for axis, step, index in zip(window.axes, window.steps, indices, strict=True):
-        if axis is not None:
-            coordinates[axis] += Tile(index) * step
-    return coordinates
-
-
-def _is_whole_piece(store: Store) -> bool:
-    window, root = store.window, store.root
-    is_plain = window.is_piece and window.enabled.constant is True and not root.splits
-    return is_plain and store.shape == root.piece and all(offset.constant == 0 for offset in store.offsets)
+    return list(map(Tile, trace.current().builder.coordinates_in(window, window.starts, indices)))

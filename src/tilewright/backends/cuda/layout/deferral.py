@@ -15,7 +15,7 @@ from typing import NamedTuple
 from tilewright.backends.cuda.layout.reductions import combined_bits, result_layout
 from tilewright.backends.cuda.remarks import Remarks
 from tilewright.ir.builder import Builder
-from tilewright.ir.core import Label, Op, Region, Value, users
+from tilewright.ir.core import Op, Region, Value, users
 from tilewright.ir.layout import Layout, log2
 from tilewright.ir.ops.control import Exit, For
 from tilewright.ir.ops.parts import identity
@@ -119,12 +119,8 @@ class _Deferral:
     def _reduced(self, tiles: list[Value], bits: Sequence[int]) -> list[Value]:
         if not bits:
             return tiles
-        builder, label, count = self.builder, Label(), len(tiles)
-        with builder.inside(Region([Value(tile.dtype) for tile in 2 * tiles])) as combine:
-            builder.exit(label, [builder.apply(x.kind, *combine.params[i::count]) for i, x in enumerate(self.totals)])
-        axes = tuple(sorted(self.rank - 1 - log2(bit) for bit in bits))
-        shape = tuple(1 if axis in axes else size for axis, size in enumerate(tiles[0].shape))
-        reduce = builder.insert(Reduce(tiles, combine, label, axes, True), [(tile.dtype, shape) for tile in tiles])
+        axes = sorted(self.rank - 1 - log2(bit) for bit in bits)
+        reduce = self.builder.reduce_together([total.kind for total in self.totals], tiles, axes)
         self.layouts |= dict.fromkeys(reduce.results, result_layout(reduce, self.layouts[tiles[0]]))
         return list(reduce.results)
 

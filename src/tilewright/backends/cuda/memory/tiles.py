@@ -152,11 +152,7 @@ class GlobalTiles:
         return self.elements.place(window.root, self._coordinates(window, indices), alignment)
 
     def _coordinates(self, window: View, indices: Sequence[Value]) -> list[Value]:
-        coordinates = list(map(self.own, window.starts))
-        for axis, step, index in zip(window.axes, window.steps, indices, strict=True):
-            if axis is not None:
-                coordinates[axis] = self.emit.add(coordinates[axis], self.emit.mul(index, step))
-        return coordinates
+        return self.emit.coordinates_in(window, list(map(self.own, window.starts)), indices)
 
     def _widest(self, op: Load | Store, access: Access, layout: Layout, bits: list[int], move: Move) -> list[Value]:
         """Move vectors, except in a thread that has one which the view's edge cuts through."""
