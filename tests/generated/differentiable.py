@@ -20,6 +20,7 @@ from tilewright.transforms.gradients import derivative
 
 # Of the largest element of a gradient. bfloat16 rounds by up to 2**-8, at each store and each operand of a product.
 TOLERANCES = {torch.float64: 1e-10, torch.float32: 1e-4, torch.bfloat16: 5e-2}
+_LARGEST = 1e6  # of the outputs' sum. Beyond it a step is no longer small for a `sin`, so the inputs are halved.
 
 
 def _store_within_piece(memory, op, active, tiles, store=Memory.store):
@@ -115,7 +116,11 @@ class Trial:
         with running_on("cpu"), self.watching():
             # What is planned for one `n` must not be reused for another that needs more.
             kernel.vjp(**self.arguments(start) | {"n": 1}, grads=self.grads, wrt=wrt)
-            rounding = 2e-15 * max(terms(*[0] * len(wrt)).abs().sum().item(), 100)
+            for _ in range(4):
+                if (size := terms(*[0] * len(wrt)).abs().sum().item()) < _LARGEST:
+                    break
+                start = {name: x / 2 for name, x in start.items()}
+            rounding = 2e-15 * max(size, 100)
             # A step may cross a kink, and then a shorter one most likely does not.
             if not check(eps=1e-6, rtol=1e-6, atol=rounding / 1e-6, raise_exception=False):
                 check(eps=2e-8, rtol=1e-5, atol=rounding / 2e-8)
