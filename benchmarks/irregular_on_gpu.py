@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import torch
 from cuda_library import launcher
-from harness import Figure, Run, device_seconds, require_close
+from harness import Figure, Run, device_seconds, rehearsed, require_close
 from threads import cell_lists, merge, traversal
 
 import tilewright as tw
@@ -28,6 +28,7 @@ def _viewed(words: torch.Tensor, dtype: tw.DType) -> tw.Tensor:
     return tw.from_dlpack(words).reinterpret(dtype).reshape(-1)
 
 
+@rehearsed()
 def hierarchy() -> Iterator[Figure]:
     rays = 1 << 20
     nodes, *vectors = (torch.tensor(x, device="cuda") for x in traversal.scene(1 << 16, rays))
@@ -38,6 +39,7 @@ def hierarchy() -> Iterator[Figure]:
     yield _race("traversal, 2²⁰ rays and 2¹⁶ spheres", ours, theirs, distances, 1e-2)  # rounding moves grazing rays
 
 
+@rehearsed()
 def merging() -> Iterator[Figure]:
     n = 1 << 24
     a, b = (torch.randint(1 << 30, (n,), dtype=torch.int32, device="cuda").sort().values for _ in range(2))
@@ -46,6 +48,7 @@ def merging() -> Iterator[Figure]:
     yield _race("merge, 2 × 2²⁴ int32", ours, _peer("merge", merged, a, b, n, n), merged, 0)
 
 
+@rehearsed()
 def cells() -> Iterator[Figure]:
     n, side = 1 << 21, 64
     points, starts = (torch.tensor(x, device="cuda") for x in cell_lists.in_cells(n, side))

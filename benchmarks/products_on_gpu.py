@@ -150,6 +150,7 @@ def tuned() -> Iterator[Figure]:
     yield Figure("tuned, geometric mean", "TFLOP/s", ours, "cuBLAS", peer, 0.95)
 
 
+@rehearsed()
 def float8() -> Iterator[Figure]:
     n, one = 8192, torch.ones((), device="cuda")
     c, a, b = random(n, n), random(n, n).to(torch.float8_e4m3fn), random(n, n).to(torch.float8_e4m3fn).T

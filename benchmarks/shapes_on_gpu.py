@@ -83,6 +83,7 @@ def odd_matmul_shapes() -> Iterator[Figure]:
     yield from summary(f"{_SHAPES} odd shapes", _ODD, 1.5, None)
 
 
+@rehearsed()
 def split_matmul() -> Iterator[Figure]:
     """The README's kernel, whose 32 pieces are too few unless the compiler splits their loop."""
     c, a, b = random(1024, 1024), random(1024, 8192), random(8192, 1024)

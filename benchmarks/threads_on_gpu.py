@@ -64,6 +64,7 @@ def coop() -> Iterator[Figure]:
     yield _race("block scan", runs, y, rows.cumsum(1).view(-1), "CUB", 0.97)
 
 
+@rehearsed()
 def textbook() -> Iterator[Figure]:
     x, y = (torch.randn(8192, 8192, device="cuda") for _ in range(2))
     runs = [lambda: transpose.transpose(tw.partition(y, (32, 32)), x), _peer("transpose", y, x, 8192)]
