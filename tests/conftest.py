@@ -36,6 +36,7 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=25, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+_PYTORCH_POOL = 2 << 30  # bytes
 GPU = [
     pytest.param(name, marks=[pytest.mark.gpu, pytest.mark.skipif(not driver.device_count(), reason="needs a GPU")])
     for name in ("cuda", "cuda-sm_80", "cuda-sm_89", "cuda-sm_120")
@@ -77,6 +78,15 @@ def _fill_tma_outputs():
     Work.replaces_all = lambda work, *rest: (
         replaces_all(work, *rest) and id(getattr(work, "effects", None)) not in stored_by_tma
     )
+
+
+@pytest.fixture(autouse=True)
+def _pytorch_s_memory_is_filled(request):
+    """TMA also stores to PyTorch's tensors, so for initcheck its pools of large and of small blocks start written."""
+    torch = sys.modules.get("torch")
+    if request.config.getoption("--fill-tma-outputs") and torch and torch.cuda.memory_reserved() < _PYTORCH_POOL:
+        blocks = [torch.zeros(size, dtype=torch.uint8, device="cuda") for size in (_PYTORCH_POOL, *[1 << 20] * 128)]
+        blocks.clear()
 
 
 @functools.cache
