@@ -42,11 +42,16 @@ def in_float32(function: Callable[..., Any], grad: torch.Tensor, *inputs: torch.
     return by_autograd(function, grad.float(), *(x.float() for x in inputs))()
 
 
+def _rms_norm(name: str, rows: int, width: int, target: float | None) -> Figure:
+    grad, x, weight = random(rows, width), random(rows, width), random(width)
+    expected = in_float32(lambda x, weight: functional.rms_norm(x, (width,), weight, 1e-6), grad, x, weight)
+    ours, peer = derived(layers.rms_norm, (1, width), grad, x, weight), by_autograd(ops.rms_norm, grad, x, weight)
+    return compared(name, ours, "ops", peer, expected, target)
+
+
 def rms_norm() -> Iterator[Figure]:
-    grad, x, weight = random(ROWS, WIDTH), random(ROWS, WIDTH), random(WIDTH)
-    expected = in_float32(lambda x, weight: functional.rms_norm(x, (WIDTH,), weight, 1e-6), grad, x, weight)
-    ours, peer = derived(layers.rms_norm, (1, WIDTH), grad, x, weight), by_autograd(ops.rms_norm, grad, x, weight)
-    yield compared("rms_norm", ours, "ops", peer, expected, 0.8)
+    yield _rms_norm("rms_norm", ROWS, WIDTH, 0.8)
+    yield _rms_norm(f"rms_norm, rows of {ROWS}", WIDTH, ROWS, None)
 
 
 def softmax() -> Iterator[Figure]:

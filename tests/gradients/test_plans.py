@@ -65,6 +65,14 @@ def test_a_block_takes_several_of_very_many_rows(real_device, kernel, weights):
     check_gradients(kernel, Cut(np.zeros((9001, 5)), (1, 8)), floats(9001, 5), *weights)
 
 
+@pytest.mark.parametrize(("width", "blocks"), [(4096, 4096), (8192, 512), (32768, 32768)])
+def test_rows_take_several_waves_of_blocks_and_long_ones_do_not_spill(nvrtc, width, blocks):
+    torch = pytest.importorskip("torch")
+    x = torch.empty(32768, width, dtype=torch.bfloat16)  # which takes no memory until it is touched
+    notes = rms_norm.explain(tw.partition(torch.empty_like(x), (1, width)), x, x[0], target="sm_90a")
+    assert f"grid ({blocks}, 1)" in notes.split("\ngradients\n")[1] and "spill from" not in notes
+
+
 def test_narrow_gradients_are_summed_in_float32(real_device):
     x, weight = tw.ones((2048, 8), tw.bfloat16), tw.ones(8, tw.bfloat16)
     found = rms_norm.vjp(tw.empty_like(x).partition((1, 8)), x, weight, grads={"y": x}, wrt="weight")

@@ -12,7 +12,7 @@ from dataclasses import replace
 from tilewright.ir.core import Op, Value
 from tilewright.ir.ops.control import Control
 from tilewright.ir.ops.memory import Atomic, MemoryAccess, Store, View
-from tilewright.ir.ops.tiles import BlockIndex, Reduce
+from tilewright.ir.ops.tiles import BlockIndex, Dot, Reduce
 from tilewright.ir.ops.values import LaunchArgument
 from tilewright.ir.program import Program
 from tilewright.ir.rewrite import Rewriter
@@ -25,6 +25,7 @@ from tilewright.transforms.gradients.writing import empty_like, finish, view_on,
 _MOST_SUMMED = 32768  # elements that a block keeps in registers
 _ELEMENTS_PER_SM, _FEWEST_BLOCKS, _MOST_BLOCKS = 16384, 4, 64
 _MANY_REDUCTIONS = 4
+_MOST_WAVES, _FEWEST_TRIPS, _FEWEST_ELEMENTS = 8, 8, 32768  # the last two are a block's
 
 
 def should_coarsen(program: Program, axis: int) -> bool:
@@ -32,12 +33,31 @@ def should_coarsen(program: Program, axis: int) -> bool:
     summed = sum(store.tile.size for store in _shared_additions(program, _repeated(program, axis)))
     waits_much = len(program.body.find(Reduce)) >= _MANY_REDUCTIONS and not program.body.find(Control)
     is_listed = any(root.splits or root.rows for root in program.roots.values())
-    return (summed > 0 or waits_much) and summed <= _MOST_SUMMED and not is_listed
+    return (summed > 0 or waits_much) and summed <= _MOST_SUMMED and not is_listed and not _would_spill(program)
+
+
+def _would_spill(program: Program) -> bool:
+    """Only outside a loop is a long row spread over a cluster, and a row that fills an SM leaves no room for sums."""
+    largest, adds = _largest_tile(program), any(store.adds for store in program.body.find(Store))
+    is_too_long = largest >= _ELEMENTS_PER_SM if adds else largest > _ELEMENTS_PER_SM
+    return is_too_long and not program.body.find(Dot)
 
 
 def blocks_to_fill_an_sm(program: Program) -> int:
-    largest = max((result.size for op in program.body.walk() for result in op.results), default=1)
-    return min(max(_ELEMENTS_PER_SM // largest, _FEWEST_BLOCKS), _MOST_BLOCKS)
+    return min(max(_ELEMENTS_PER_SM // _largest_tile(program), _FEWEST_BLOCKS), _MOST_BLOCKS)
+
+
+def trips_of_a_block(program: Program, in_one_wave: int) -> int:
+    """Several waves of shorter blocks are up to a sixth faster than one, if each block still pays for its start."""
+    largest = _largest_tile(program)
+    if largest >= _ELEMENTS_PER_SM // 2:  # `_FEWEST_BLOCKS` of those take several waves as it is
+        return in_one_wave
+    fewest = max(functions.next_power_of_2(_FEWEST_ELEMENTS // largest), _FEWEST_TRIPS)
+    return max(in_one_wave // _MOST_WAVES, min(in_one_wave, fewest))
+
+
+def _largest_tile(program: Program) -> int:
+    return max((result.size for op in program.body.walk() for result in op.results), default=1)
 
 
 def coarsen(program: Program, axis: int, factor: int) -> Program:

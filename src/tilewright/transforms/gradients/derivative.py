@@ -21,7 +21,7 @@ from tilewright.tile_sizes import piece_to_copy
 from tilewright.transforms.gradients import copies
 from tilewright.transforms.gradients.activity import refuse_irreversible
 from tilewright.transforms.gradients.adjoint import Adjoint, adjoint_of
-from tilewright.transforms.gradients.coarsening import blocks_to_fill_an_sm, coarsen, should_coarsen
+from tilewright.transforms.gradients.coarsening import blocks_to_fill_an_sm, coarsen, should_coarsen, trips_of_a_block
 from tilewright.transforms.gradients.footprints import split_output_around
 from tilewright.transforms.gradients.interchange import interchange
 from tilewright.transforms.gradients.ownership import Footprint, Input, filled_by, footprints_in, with_owned
@@ -179,7 +179,7 @@ class Plan:
         if not axes:
             return Launch(program, grid)
         axis = max(axes, key=grid.__getitem__)
-        factor = next_power_of_2(min(excess, grid[axis]))
+        factor = self._once(trips_of_a_block, program, next_power_of_2(min(excess, grid[axis])))
         coarse = (*grid[:axis], -(-grid[axis] // factor), *grid[axis + 1 :])
         return Launch(self._once(coarsen, program, axis, factor), coarse)
 
