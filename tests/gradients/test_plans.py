@@ -145,6 +145,23 @@ def test_explain_follows_requires_grad_and_names_what_limits_the_backward_pass(n
     assert notes.count("a launch has the grid") == 2 and "too few pieces" in notes
 
 
+@tw.kernel(differentiable=True)
+def halves(y: tw.Out, x: tw.In):
+    half = x.shape[1] // 2
+    y.store(x[:, :half].load_like(y) * x[:, half:].load_like(y))
+
+
+def test_explain_lists_every_launch_and_finds_many_atomic_additions(nvrtc):
+    y, x = (tw.empty((16384, width), tw.bfloat16) for width in (1024, 2048))
+    notes = halves.explain(y.partition((1, 512)), x, target="sm_90a").split("\ngradients\n")[1]
+    assert "takes 2 launches" in notes and "registers, and writes the gradient of `x`" in notes
+    assert "much is added atomically to the gradient of `x`: `y.store(" in notes
+    assert "a launch makes a bfloat16 copy of the gradient of `x`" in notes
+    notes = rms_norm.explain(y.partition((1, 1024)), y.copy(), y[0].copy(), target="sm_90a")
+    assert "`weight`: blocks add" in notes and "much is added" not in notes and "_derived_" not in notes
+    assert "writes the gradients of `x`, `weight`" in notes
+
+
 def test_products_in_tfloat32(real_device):
     @tw.kernel
     def product(y: tw.Out, a: tw.In, b: tw.In):

@@ -6,10 +6,12 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from tilewright.backends.cuda.remarks import counted
+from tilewright.backends.cuda.remarks import counted, listed
 from tilewright.errors import CompileError
 from tilewright.ir.ops.control import For
+from tilewright.ir.ops.memory import MemoryAccess
 from tilewright.ir.program import Program
+from tilewright.ir.threads import WARP
 from tilewright.launch.bottlenecks import bottlenecks
 from tilewright.launch.call import Call
 from tilewright.launch.gradients import block_counts, definition_of, float_inputs, sizes_of
@@ -20,10 +22,11 @@ from tilewright.tensors import foreign
 from tilewright.tensors.geometry import Geometry, row_major_strides
 from tilewright.transforms.gradients.copies import COPY
 from tilewright.transforms.gradients.derivative import Derivative, Launch, Plan
-from tilewright.transforms.gradients.names import readable
+from tilewright.transforms.gradients.names import describe, readable
 from tilewright.transforms.gradients.writing import wide
 
 _MOST_FINDINGS = 2
+_MANY_ADDITIONS = 2  # one for so many elements
 _WAYS = {
     "owned": "each block computes its own piece of the gradient",
     "interchanged": "a launch of its own sums the products of the gradient, in a fixed order",
@@ -45,13 +48,14 @@ def explain_gradients(
         derivative = Derivative(forward, wrt, given)
         plan = derivative.plan(sizes_of(call)._replace(has_wgmma=destination.target.wgmma))
         described = named | _geometries(plan, call) | block_counts(call.grid)
-        reports = [line for launch in plan.launches for line in _report(launch, parameters, described, destination)]
+        launches = [launch for launch in plan.launches if math.prod(launch.grid)]
+        reports = [line for launch in launches for line in _report(launch, parameters, described, destination)]
     except CompileError as error:
         return [f"line {error.line}: {error.message}"]
     temporary = sum(buffer.nbytes for name, buffer in plan.buffers.items() if name not in plan.results.values())
-    launches = "1 launch" if len(plan.launches) == 1 else f"{len(plan.launches)} launches"
+    count = "1 launch" if len(launches) == 1 else f"{len(launches)} launches"
     return [
-        f"the backward pass takes {launches}, and {_bytes(temporary)} of temporary memory",
+        f"the backward pass takes {count}, and {_bytes(temporary)} of temporary memory",
         *(f"`{name}`: {_WAYS[way].format(dtype=wide(forward.roots[name].dtype))}" for name, way in plan.ways.items()),
         *_loops(derivative.forward, plan),
         *(
@@ -73,10 +77,11 @@ def _geometries(plan: Plan, call: Call) -> dict[str, Geometry]:
 
 
 def _report(launch: Launch, own: Sequence[Parameter], described: dict[str, Any], destination: Destination) -> list[str]:
-    """Compile one launch, and say what limits its speed."""
+    """Compile one launch, and say what it writes and what limits its speed."""
     program, grid = launch
-    if program.name == COPY or not math.prod(grid):
-        return []
+    outputs = [root for root in program.roots.values() if root.writable]
+    if program.name == COPY:
+        return [f"a launch makes a {outputs[0].dtype} copy of {describe(outputs[0].name)[0]}"]
     definition, roots = definition_of(program, own), program.roots
     values = [
         described[p.name].cut(roots[p.name].piece) if p.kind == "out" else described[p.name]
@@ -88,10 +93,24 @@ def _report(launch: Launch, own: Sequence[Parameter], described: dict[str, Any],
     artifact, multiprocessors = variant.artifact, multiprocessors_of(call.device)
     assert program.location is not None
     findings = bottlenecks(artifact, program.location, call.pieces * (split.parts if split else 1), multiprocessors)
-    heading = (
-        f"a launch has the grid {grid}, {artifact.block.threads} threads and {artifact.report.registers} registers"
-    )
-    return [heading, *(f"  {readable(finding)}" for finding in findings[:_MOST_FINDINGS])]
+    findings = [*_atomic_findings(launch, described), *map(readable, findings)]
+    size = f"the grid {grid}" + (f" with its loop split {split.parts} ways" if split else "")
+    heading = f"a launch has {size}, {artifact.block.threads} threads and {artifact.report.registers} registers"
+    written = listed(describe(*(root.name for root in outputs)))
+    return [f"{heading}, and writes {written}", *(f"  {finding}" for finding in findings[:_MOST_FINDINGS])]
+
+
+def _atomic_findings(launch: Launch, described: dict[str, Any]) -> list[str]:
+    """The atomic additions that are in a loop, or that are many beside the launch's largest tensor."""
+    program, grid = launch
+    many = max(math.prod(described[name].shape) for name in program.roots) / _MANY_ADDITIONS
+    looped, findings = program.body.looped(), {}
+    for op in program.body.find(MemoryAccess):
+        if op.root.scope and op.location:
+            size = max(value.size for value in op.operands)
+            if (op in looped and size >= WARP) or size * math.prod(grid) >= many:
+                findings[op.root] = op.location.remark(f"much is added atomically to {describe(op.root.name)[0]}")
+    return list(findings.values())
 
 
 def _loops(forward: Program, plan: Plan) -> Iterator[str]:

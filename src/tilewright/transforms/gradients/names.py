@@ -14,15 +14,34 @@ from tilewright.language.tile import Tile
 from tilewright.transforms.gradients.writing import plain_root
 
 _PREFIX = "_derived_"  # keeps these names clear of the kernel's parameters
+_ROLES = {
+    "given": "the gradient{s} of {owners}",
+    "grad": "the gradient{s} of {owners}",
+    "copy": "the contents of {owners}",
+    "saved": "saved tiles",
+    "tape": "a tape",
+    "log": "saved loads",
+    "sums": "the sums of repeated indices",
+}
+_NAME = rf"{_PREFIX}((?P<owner>\w+)_)?(?P<role>{'|'.join(_ROLES)})\d+(_rounded)?"
 
 
 def unused_name(taken: Collection[str], wanted: str) -> str:
     return next(name for i in itertools.count() if (name := f"{_PREFIX}{wanted}{i}") not in taken)
 
 
+def describe(*names: str) -> list[str]:
+    """Say in words what these tensors hold, with a phrase for each kind."""
+    owners: dict[str, list[str]] = {}
+    for name in names:
+        found = re.fullmatch(_NAME, name)
+        assert found is not None
+        owners.setdefault(_ROLES[found["role"]], []).append(f"`{found['owner']}`")
+    return [phrase.format(s="s" * (len(each) > 1), owners=", ".join(each)) for phrase, each in owners.items()]
+
+
 def readable(text: str) -> str:
-    """Show these names without the prefix and the number that make them unique."""
-    return re.sub(rf"{_PREFIX}(\w+?)\d+\b", r"\1", text)
+    return re.sub(f"`({_NAME})`", lambda found: describe(found[1])[0], text)
 
 
 def add_root(program: Program, wanted: str, dtype: DType, ndim: int, **fields: object) -> Root:
