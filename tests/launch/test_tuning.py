@@ -24,6 +24,12 @@ def test_a_kernel_that_doubles_in_place_does_so_once(real_device):
     assert whole.tolist() == [1, 6] * 1000
 
 
+def test_what_a_call_passes_is_reported_in_place_of_the_configuration_s(nvrtc):
+    tuned, x = tw.autotune(x=[64, 256], BY=[2, 4], warps=[1])(tw.kernel(double)), tw.ones(2000)
+    assert tuned.best(x.partition(512), BY=3) == {"x": (512,), "BY": 3, "warps": 1}
+    assert "no GPU to time them, the first configuration that fits is x=64, BY=3" in tuned.explain(x, 3)
+
+
 def test_an_atomic_sum_is_right_on_the_first_call(real_device, capsys):
     @tw.autotune(BLOCK=[16, 32, 128])
     @tw.kernel
