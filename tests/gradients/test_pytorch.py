@@ -62,6 +62,7 @@ def test_a_wrong_call_has_the_usual_error(cpu):
         ((cut(y), x, w, None, 1), {}, "1 argument too many"),
         ((cut(y), x, w), {"z": 1}, "no parameter `z`"),
         ((cut(y), x, w), {"by": "1"}, "`by` takes float"),
+        ((cut(y), x, w), {"by": w.sum()}, "`by` takes float, not a tensor; to pass one, make it a tw.In"),
         ((y, x, w), {}, "is a tw.Out"),
     ]:
         with pytest.raises(TypeError, match=words):

@@ -52,6 +52,7 @@ def test_what_has_no_reverse_is_refused_at_its_line(cpu, kernel, words):
         ({"grads": {"y": np.ones(4, int)}}, TypeError, "must hold real floats"),
         ({"grads": {"y": np.ones(5)}}, ValueError, r"must have its shape, \(4,\), not \(5,\)"),
         ({"grads": {}, "wrt": ["z"]}, ValueError, "names 'z', but this call's tensors are: y, gate, up"),
+        ({"grads": {}, "wrt": [np.ones(3)]}, TypeError, "takes the names of parameters.*not ndarray"),
         ({"grads": {}, "wrt": "up"}, TypeError, "`up`, which holds int32"),
     ],
 )

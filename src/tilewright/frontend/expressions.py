@@ -99,7 +99,11 @@ class Expressions(Control):
         target = calls.resolve(function, (*args, *options.values()), self.compilation.surroundings)
         if isinstance(target, Closure):
             return self.inline(target, calls.bind(target, args, options), write_back)
-        return target(*args, **options)
+        try:
+            return target(*args, **options)
+        except TypeError as error:
+            pitfalls.check_keywords(error)
+            raise
 
     def operate(self, function: Any, *values: Any) -> Any:
         """Apply a unary or binary operator. With run-time operands, one that a user's class defines is inlined."""

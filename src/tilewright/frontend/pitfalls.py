@@ -1,4 +1,4 @@
-"""Notices the habits of CUDA and Numba that mean something else here. Those that are legal get a warning."""
+"""Notices the habits of CUDA, Numba and PyTorch that mean something else here. Those that are legal get a warning."""
 
 from __future__ import annotations
 
@@ -12,11 +12,12 @@ from typing import Any
 import numpy as np
 
 from tilewright.dtypes import float32
-from tilewright.errors import Location
+from tilewright.errors import CompileError, Location
 from tilewright.frontend.frames import Frame
 from tilewright.ir.core import Region, Value
 from tilewright.ir.rewrite import has_effect, needed
 from tilewright.language import grid_indices, operands
+from tilewright.language.tile import Tile
 from tilewright.language.views import Out
 from tilewright.language.windows import View
 
@@ -33,6 +34,8 @@ _NUMBA_NAMES = {
     "laneid": "Use tw.this_warp().rank.",
     "atomic": "Declare the parameter tw.Atomic, and use its methods, as in y.add(i, v).",
 }
+_PYTORCH_CASTS = ("to", "float", "half", "bfloat16", "double")
+_PYTORCH_KEYWORDS = {"dim": "axis", "keepdim": "keepdims", "keep_dims": "keepdims"}
 _ARITHMETIC = ("add", "sub", "mul", "div", "fma", "pow")
 _WARNED: dict[Any, Any] = {}  # so that a line which is traced again warns once
 
@@ -42,8 +45,17 @@ def in_place_of(holder: Any, name: str) -> str:
     if isinstance(holder, View) and name == "size":
         sizes = ".extent, or for the whole tensor of its .whole_shape" if isinstance(holder, Out) else ".shape"
         return f"Use math.prod of its {sizes}."
+    if isinstance(holder, Tile) and name in _PYTORCH_CASTS:
+        return "Convert a tile with `.astype(dtype)`."
     is_ours = isinstance(holder, ModuleType) and holder.__name__ == "tilewright"
     return _NUMBA_NAMES.get(name, "") if is_ours or is_numba_s(holder, name) else ""
+
+
+def check_keywords(error: TypeError) -> None:
+    """If a call failed for a keyword that NumPy spells otherwise, raise an error that says so."""
+    for theirs, ours in _PYTORCH_KEYWORDS.items():
+        if f"unexpected keyword argument '{theirs}'" in str(error):
+            raise CompileError(str(error), f"As in NumPy, it is called `{ours}`.") from None
 
 
 def is_numba_s(holder: Any, name: str) -> bool:

@@ -45,9 +45,16 @@ def vjp(definition: Definition, options: Options, values: list[Any], grads: Any,
             f"`grads` maps each output's name to its gradient, as in {{'y': dy}}; not {type(grads).__name__}"
         )
     given = {name: _as_gradient(name, grad) for name, grad in grads.items() if grad is not None}
-    names = None if wrt is None else (wrt,) if isinstance(wrt, str) else tuple(dict.fromkeys(wrt))
-    backward, values = Backward.of(definition, options, values, names, given)
+    backward, values = Backward.of(definition, options, values, None if wrt is None else _as_names(wrt), given)
     return backward.run(values, given)
+
+
+def _as_names(wrt: Any) -> tuple[str, ...]:
+    names = [wrt] if isinstance(wrt, str) or foreign.is_array(wrt) else list(wrt)
+    for name in names:
+        if not isinstance(name, str):
+            raise TypeError(f"`wrt` takes the names of parameters, as in wrt=['x']; not {type(name).__name__}")
+    return tuple(dict.fromkeys(names))
 
 
 def _as_gradient(name: str, grad: Any) -> Any:

@@ -20,7 +20,7 @@ from tilewright.frontend.build import Scalar
 from tilewright.frontend.constants import MISSING, attribute_or_missing
 from tilewright.language.atomics import Atomic
 from tilewright.language.views import In, Out
-from tilewright.tensors import pytorch
+from tilewright.tensors import foreign, pytorch
 
 if TYPE_CHECKING:
     Const = Any
@@ -80,7 +80,8 @@ class Parameter(NamedTuple):
         except TypeError:
             if pytorch.is_symbolic(value):
                 return value  # for the tracer, which the slow path calls
-            raise TypeError(f"`{self.name}` takes {self.shown}, not {reprlib.repr(value)}") from None
+            shown = "a tensor; to pass one, make it a tw.In" if foreign.is_array(value) else reprlib.repr(value)
+            raise TypeError(f"`{self.name}` takes {self.shown}, not {shown}") from None
         except (ValueError, OverflowError) as error:
             raise ValueError(f"`{self.name}`: {error}") from None
         return number if self.kind == "typed" else number.item()
