@@ -83,8 +83,11 @@ def _fill_tma_outputs():
 @pytest.fixture(autouse=True)
 def _pytorch_s_memory_is_filled(request):
     """TMA also stores to PyTorch's tensors, so for initcheck its pools of large and of small blocks start written."""
-    torch = sys.modules.get("torch")
-    if request.config.getoption("--fill-tma-outputs") and torch and torch.cuda.memory_reserved() < _PYTORCH_POOL:
+    if not request.config.getoption("--fill-tma-outputs"):
+        return
+    import torch
+
+    if torch.cuda.memory_reserved() < _PYTORCH_POOL:
         blocks = [torch.zeros(size, dtype=torch.uint8, device="cuda") for size in (_PYTORCH_POOL, *[1 << 20] * 128)]
         blocks.clear()
 

@@ -6,7 +6,7 @@ set -uo pipefail
 cd "$(dirname "$0")/.."
 
 check() {
-  local tool=$1 log="build/sanitize/$1-$2.log" status start=$SECONDS options=(--exact-allocations) filter=()
+  local tool=$1 log="build/sanitize/$1-$2.log" status verdict=clean start=$SECONDS options=(--exact-allocations) filter=()
   shift 2
   # Left out: tests that start other processes, that launch so much that the sanitizer would take hours, or whose time
   # goes to NumPy or to PyTorch's compiler.
@@ -23,8 +23,9 @@ check() {
   compute-sanitizer --tool "$tool" "${filter[@]}" --report-api-errors no --show-backtrace device --error-exitcode 1 \
     python -m pytest -v -m gpu "${options[@]}" -k "not ($skipped)" "$@" >"$log" 2>&1
   status=$?
-  echo "$log, $((SECONDS - start)) s: $(grep -E ' passed| failed|SUMMARY' "$log" | tr -d = | tr '\n' ' ')"
-  [ "$status" = 0 ] || [ "$status" = 5 ]  # with 5, pytest found no test for the GPU
+  [ "$status" = 0 ] || [ "$status" = 5 ] || verdict=FAILED  # with 5, pytest found no test for the GPU
+  echo "$verdict $log, $((SECONDS - start)) s: $(grep -E ' passed| failed|SUMMARY' "$log" | tr -d = | tr '\n' ' ')"
+  [ "$verdict" = clean ]
 }
 export -f check
 
@@ -37,7 +38,7 @@ files=("${@:2}")
 cores=$(env -u OMP_NUM_THREADS nproc) shares=()
 for i in "${!files[@]}"; do shares[i % (2 * cores)]+=" ${files[i]}"; done
 
-rm -rf build/sanitize && mkdir -p build/sanitize
+mkdir -p build/sanitize
 export TILEWRIGHT_CACHE=${TILEWRIGHT_CACHE:-$PWD/build/sanitize/cache}  # so that only the first tool waits for NVRTC
 for tool in ${1:-racecheck initcheck memcheck synccheck}; do
   for i in "${!shares[@]}"; do echo "$tool $i${shares[i]}"; done
