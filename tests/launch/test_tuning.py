@@ -24,10 +24,10 @@ def test_a_kernel_that_doubles_in_place_does_so_once(real_device):
     assert whole.tolist() == [1, 6] * 1000
 
 
-def test_what_a_call_passes_is_reported_in_place_of_the_configuration_s(nvrtc):
+def test_explain_reports_as_chosen_only_what_the_call_left_open(nvrtc):
     tuned, x = tw.autotune(x=[64, 256], BY=[2, 4], warps=[1])(tw.kernel(double)), tw.ones(2000)
-    assert tuned.best(x.partition(512), BY=3) == {"x": (512,), "BY": 3, "warps": 1}
-    assert "no GPU to time them, the first configuration that fits is x=64, BY=3" in tuned.explain(x, 3)
+    assert "nothing is timed: it takes x=64, warps=1\n" in tuned.explain(x, 3)
+    assert "it takes BY=2, warps=1\n" in tuned.explain(x.partition(512))
 
 
 def test_an_atomic_sum_is_right_on_the_first_call(real_device, capsys):

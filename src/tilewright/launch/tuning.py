@@ -200,15 +200,8 @@ class TunedKernel:
         return tuned
 
     def best(self, /, *args: Any, **options: Any) -> Configuration:
-        """Return the configuration for these arguments, tuning first if need be. None of them is written.
-
-        A partition or a constant that the call passes stands in place of the configuration's.
-        """
-        given = self._given(args, options)
-        configuration = self._configurations[self._choose(given).number]
-        passed = {name: x for name, x in given.items() if self._kind(name) == "const"}
-        passed |= {name: x.shape for name, x in given.items() if _is_partition(x)}
-        return {name: passed.get(name, value) for name, value in configuration.items()}
+        """Return the configuration for these arguments, tuning first if need be. None of them is written."""
+        return dict(self._configurations[self._choose(self._given(args, options)).number])
 
     def vjp(self, /, *args: Any, grads: Mapping[str, Any], wrt: Any = None, **options: Any) -> dict[str, Any]:
         """`Kernel.vjp`, in the best configuration of the forward pass."""
@@ -225,9 +218,12 @@ class TunedKernel:
     def explain(self, /, *args: Any, target: str | None = None, **options: Any) -> str:
         """`Kernel.explain`, in the best configuration."""
         kernel, values = self._chosen(args, options)
-        is_timed = isinstance(_device_of(self._as_tensors(self._given(args, options))), CudaDevice)
-        how = "tuned to" if is_timed else "with no GPU to time them, the first configuration that fits is"
-        return kernel._explanation((), values, target, [f"{how} {_show(self.best(*args, **options))}"])
+        given = self._given(args, options)
+        passed = {name for name, x in given.items() if self._kind(name) == "const" or _is_partition(x)}
+        chosen = _show({name: x for name, x in self.best(*args, **options).items() if name not in passed})
+        is_timed = isinstance(_device_of(self._as_tensors(given)), CudaDevice)
+        remark = f"tuned to {chosen}" if is_timed else f"on the CPU, nothing is timed: it takes {chosen}"
+        return kernel._explanation((), values, target, [remark])
 
     def __repr__(self) -> str:
         return f"<tuned kernel {self._definition.name}>"
