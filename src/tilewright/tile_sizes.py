@@ -13,7 +13,7 @@ def tile_size(length: int) -> int:
 
 
 def piece_to_copy(shape: tuple[int, ...]) -> tuple[int, ...]:
-    """It takes its elements from the last axes first, in powers of two."""
+    """The piece for a copy of this shape, which takes its elements from the last axes first, in powers of two."""
     piece: list[int] = []
     room = _COPIED
     for length in reversed(shape):

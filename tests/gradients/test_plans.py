@@ -156,10 +156,18 @@ def test_explain_lists_every_launch_and_finds_many_atomic_additions(nvrtc):
     notes = halves.explain(y.partition((1, 512)), x, target="sm_90a").split("\ngradients\n")[1]
     assert "takes 2 launches" in notes and "registers, and writes the gradient of `x`" in notes
     assert "much is added atomically to the gradient of `x`: `y.store(" in notes
-    assert "a launch makes a bfloat16 copy of the gradient of `x`" in notes
+    assert "a launch writes the gradient of `x` in bfloat16" in notes
     notes = rms_norm.explain(y.partition((1, 1024)), y.copy(), y[0].copy(), target="sm_90a")
     assert "`weight`: blocks add" in notes and "much is added" not in notes and "_derived_" not in notes
     assert "writes the gradients of `x`, `weight`" in notes
+
+
+def test_explain_names_a_launch_that_only_runs_checks(nvrtc):
+    def steps(y, x):
+        assert x[0] > 0
+        return tw.floor(x.load_like(y))
+
+    assert "and only runs checks" in explained(reading, Cut(np.zeros(64), (32,)), floats(64), steps)
 
 
 def test_products_in_tfloat32(real_device):

@@ -55,7 +55,7 @@ def check_keywords(error: TypeError) -> None:
     """If a call failed for a keyword that NumPy spells otherwise, raise an error that says so."""
     for theirs, ours in _PYTORCH_KEYWORDS.items():
         if f"unexpected keyword argument '{theirs}'" in str(error):
-            raise CompileError(str(error), f"As in NumPy, it is called `{ours}`.") from None
+            raise CompileError(str(error), f"Functions that take it call it `{ours}`, as NumPy does.") from None
 
 
 def is_numba_s(holder: Any, name: str) -> bool:

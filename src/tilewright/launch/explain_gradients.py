@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from tilewright.backends.cuda.remarks import counted, listed
+from tilewright.backends.cuda.remarks import counted
 from tilewright.errors import CompileError
 from tilewright.ir.ops.control import For
 from tilewright.ir.ops.memory import MemoryAccess
@@ -26,7 +26,7 @@ from tilewright.transforms.gradients.names import describe, readable
 from tilewright.transforms.gradients.writing import wide
 
 _MOST_FINDINGS = 2
-_MANY_ADDITIONS = 2  # one for so many elements
+_ELEMENTS_PER_ADDITION, _FEW_ADDITIONS = 2, 65536
 _WAYS = {
     "owned": "each block computes its own piece of the gradient",
     "interchanged": "a launch of its own sums the products of the gradient, in a fixed order",
@@ -81,7 +81,7 @@ def _report(launch: Launch, own: Sequence[Parameter], described: dict[str, Any],
     program, grid = launch
     outputs = [root for root in program.roots.values() if root.writable]
     if program.name == COPY:
-        return [f"a launch makes a {outputs[0].dtype} copy of {describe(outputs[0].name)[0]}"]
+        return [f"a launch writes {describe(outputs[0].name)[0]} in {outputs[0].dtype}"]
     definition, roots = definition_of(program, own), program.roots
     values = [
         described[p.name].cut(roots[p.name].piece) if p.kind == "out" else described[p.name]
@@ -96,14 +96,15 @@ def _report(launch: Launch, own: Sequence[Parameter], described: dict[str, Any],
     findings = [*_atomic_findings(launch, described), *map(readable, findings)]
     size = f"the grid {grid}" + (f" with its loop split {split.parts} ways" if split else "")
     heading = f"a launch has {size}, {artifact.block.threads} threads and {artifact.report.registers} registers"
-    written = listed(describe(*(root.name for root in outputs)))
-    return [f"{heading}, and writes {written}", *(f"  {finding}" for finding in findings[:_MOST_FINDINGS])]
+    purpose = f"writes {'; '.join(describe(*(root.name for root in outputs)))}" if outputs else "only runs checks"
+    return [f"{heading}, and {purpose}", *(f"  {finding}" for finding in findings[:_MOST_FINDINGS])]
 
 
 def _atomic_findings(launch: Launch, described: dict[str, Any]) -> list[str]:
     """The atomic additions that are in a loop, or that are many beside the launch's largest tensor."""
     program, grid = launch
-    many = max(math.prod(described[name].shape) for name in program.roots) / _MANY_ADDITIONS
+    largest = max((math.prod(described[name].shape) for name in program.roots), default=0)
+    many = max(largest / _ELEMENTS_PER_ADDITION, _FEW_ADDITIONS)
     looped, findings = program.body.looped(), {}
     for op in program.body.find(MemoryAccess):
         if op.root.scope and op.location:

@@ -50,7 +50,7 @@ def vjp(definition: Definition, options: Options, values: list[Any], grads: Any,
 
 
 def _as_names(wrt: Any) -> tuple[str, ...]:
-    names = [wrt] if isinstance(wrt, str) or foreign.is_array(wrt) else list(wrt)
+    names = [wrt] if isinstance(wrt, str) else list(wrt)
     for name in names:
         if not isinstance(name, str):
             raise TypeError(f"`wrt` takes the names of parameters, as in wrt=['x']; not {type(name).__name__}")

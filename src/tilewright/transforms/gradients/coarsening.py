@@ -37,7 +37,10 @@ def should_coarsen(program: Program, axis: int) -> bool:
 
 
 def _would_spill(program: Program) -> bool:
-    """Only outside a loop is a long row spread over a cluster, and a row that fills an SM leaves no room for sums."""
+    """A loop keeps a long row from being spread over a cluster, and its running sums take registers too.
+
+    A kernel with a product is never spread, so it loses nothing.
+    """
     largest, adds = _largest_tile(program), any(store.adds for store in program.body.find(Store))
     is_too_long = largest >= _ELEMENTS_PER_SM if adds else largest > _ELEMENTS_PER_SM
     return is_too_long and not program.body.find(Dot)

@@ -17,7 +17,7 @@ _PREFIX = "_derived_"  # keeps these names clear of the kernel's parameters
 _ROLES = {
     "given": "the gradient{s} of {owners}",
     "grad": "the gradient{s} of {owners}",
-    "copy": "the contents of {owners}",
+    "copy": "a copy of {owners}",
     "saved": "saved tiles",
     "tape": "a tape",
     "log": "saved loads",
@@ -41,6 +41,7 @@ def describe(*names: str) -> list[str]:
 
 
 def readable(text: str) -> str:
+    """Describe each of these tensors that a remark names."""
     return re.sub(f"`({_NAME})`", lambda found: describe(found[1])[0], text)
 
 

@@ -19,7 +19,7 @@ def initialise_barriers(emit: ThreadBuilder, kernel: ScheduledProgram) -> None:
         warps = kernel.computing_threads // WARP
         releases = warps * kernel.scheduler.cluster_size if ring.multicast else 0
         releases = releases + kernel.computing_threads if _threads_refill(kernel, ring) else max(releases, warps)
-        if ring is kernel.scheduler.queue and kernel.copying_threads > 1:
+        if ring is kernel.scheduler.queue and kernel.copying_threads > 1:  # a lone producer thread only sends
             releases += kernel.copying_threads
         filling = (kernel.copying_threads if ring.threads_store else 1) + kernel.copying_threads * ring.threads_copy
         for i, count in enumerate([filling] * stages + [releases] * stages):
