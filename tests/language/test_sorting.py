@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from support import integers
+from support import integers, skip_without_clusters
 
 import tilewright as tw
 
@@ -134,6 +134,7 @@ def top_of_row(places: tw.Out, x: tw.In, LENGTH: tw.Const):
 
 
 def test_the_top_of_a_row_that_no_block_holds(device):
+    skip_without_clusters()
     x, places = integers(1, 70000, dtype=np.float32, low=-9000, high=9000), tw.zeros((1, 3), tw.int32)
     top_of_row(places.partition((1, 3)), tw.tensor(x), 70000)
     np.testing.assert_array_equal(places.numpy(), np.argsort(-x, kind="stable")[:, :3])
