@@ -10,6 +10,7 @@ Where the suite itself is run with TILEWRIGHT_TARGET, it applies to `cuda`, and 
 import contextlib
 import functools
 import gc
+import math
 import os
 import sys
 import tempfile
@@ -25,6 +26,7 @@ from tilewright.backends.cuda.target import Target
 from tilewright.launch import gradients
 from tilewright.launch.dispatcher import Dispatcher
 from tilewright.launch.forms import Form
+from tilewright.launch.specialisation import Plan
 from tilewright.launch.targets import missing_from
 from tilewright.runtime import allocator, devices, driver
 from tilewright.runtime.gpu import CudaDevice
@@ -46,6 +48,7 @@ GPU = [
 def pytest_addoption(parser):
     parser.addoption("--exact-allocations", action="store_true", help="no rounding up, so compute-sanitizer sees edges")
     parser.addoption("--fill-tma-outputs", action="store_true", help="for initcheck, which sees no store by TMA")
+    parser.addoption("--most-elements", type=int, help="skip a test when it launches on a larger tensor or grid")
     parser.addoption("--update-records", action="store_true", help="rewrite tests/cuda/records and the public names")
 
 
@@ -61,6 +64,22 @@ def pytest_configure(config):
         allocator.size_class = lambda nbytes: max(nbytes, 1)
     if config.getoption("--fill-tma-outputs"):
         _fill_tma_outputs()
+    if most := config.getoption("--most-elements"):
+        _skip_launches_above(most)
+
+
+def _skip_launches_above(most):
+    """Every plan is given its sizes, whether the full analysis makes it or a rule does."""
+    slot = Plan.sizes
+
+    def check(plan, sizes):
+        grid, _, *tensors = sizes
+        for shape in (grid, *(shape for shape, _ in tensors)):
+            if all(type(n) is int for n in shape) and math.prod(shape) > most:  # a rule is derived on symbols
+                pytest.skip(f"it launches on over {most} elements")
+        slot.__set__(plan, sizes)
+
+    Plan.sizes = property(slot.__get__, check)
 
 
 def _fill_tma_outputs():

@@ -6,22 +6,26 @@ set -uo pipefail
 cd "$(dirname "$0")/.."
 
 check() {
-  local tool=$1 log="build/sanitize/$1-$2.log" status verdict=clean start=$SECONDS options=(--exact-allocations) filter=()
+  local tool=$1 log="build/sanitize/$1-$2.log" status verdict=clean start=$SECONDS options=(--exact-allocations)
   shift 2
   # Left out: tests that start other processes, that launch so much that the sanitizer would take hours, or whose time
   # goes to NumPy or to PyTorch's compiler.
   local skipped="demo or nobody_waited or above_2 or larger_than or report_slots or in_flight or every_pair_of_types"
   skipped+=" or ordered or large_sorts or inductor or many_lengths or opcheck"
-  # racecheck takes two atomic stores to one place for a race, as it does the repeated rank that a kernel refuses.
-  [ "$tool" != racecheck ] || skipped+=" or scatter_to_atomic or must_be_a_permutation"
-  if [ "$tool" = initcheck ]; then
-    options+=(--fill-tma-outputs)
-  else
-    filter=(--kernel-name kns=tw_)  # only our kernels; initcheck must see what PyTorch's write
-  fi
+  # Only our kernels are instrumented, except that initcheck must see what PyTorch's write.
+  local filter=(--kernel-name kns=tw_) most=$((1 << 26))
+  case $tool in
+    racecheck)
+      # It takes two atomic stores to one place for a race, as it does the repeated rank that a kernel refuses.
+      skipped+=" or scatter_to_atomic or must_be_a_permutation"
+      filter+=(--kernel-name kns=nvjet)  # cuBLAS's products crash under it if they are left out
+      most=$((1 << 22))                  # one larger launch can hold the GPU for minutes
+      ;;
+    initcheck) filter=() options+=(--fill-tma-outputs) ;;
+  esac
   # API errors are off because cuda-bindings, as it loads, asks the driver for functions that may be newer than it.
   compute-sanitizer --tool "$tool" "${filter[@]}" --report-api-errors no --show-backtrace device --error-exitcode 1 \
-    python -m pytest -v -m gpu "${options[@]}" -k "not ($skipped)" "$@" >"$log" 2>&1
+    python -m pytest -v -m gpu "${options[@]}" --most-elements "$most" -k "not ($skipped)" "$@" >"$log" 2>&1
   status=$?
   [ "$status" = 0 ] || [ "$status" = 5 ] || verdict=FAILED  # with 5, pytest found no test for the GPU
   echo "$verdict $log, $((SECONDS - start)) s: $(grep -E ' passed| failed|SUMMARY' "$log" | tr -d = | tr '\n' ' ')"
