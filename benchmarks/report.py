@@ -1,4 +1,4 @@
-"""Writes the tables of docs/performance.md from the recorded runs, and draws docs/speed.svg from the H100's."""
+"""Writes the tables of docs/performance.md from the recorded run, and draws docs/speed.svg from it."""
 
 import json
 import re
@@ -6,8 +6,7 @@ from pathlib import Path
 from typing import Any
 
 _ROOT = Path(__file__).parent.parent
-_RUN, _OTHER_RUN = (json.loads((_ROOT / f"benchmarks/{gpu}.json").read_text()) for gpu in ("h100", "h200"))
-_FIGURES = _RUN["figures"] + _OTHER_RUN["figures"]
+_RUN = json.loads((_ROOT / "benchmarks/h100.json").read_text())
 _PEERS = {"ops": "hand-written", "compile": "torch.compile", "Flash 2": "FlashAttention-2", "Flex": "FlexAttention"}
 _CHARTED = {
     "matmul, 8192^3": "matmul, bfloat16",
@@ -19,10 +18,14 @@ _CHARTED = {
     "attention backward, those six, geometric mean": "attention, backward",
     "paged_attention, 4 x 4096 packed queries, pages of 16": "paged prefill, pages of 16",
     "softmax, 32768 x 8192 bfloat16": "softmax",
+    "forward passes, 30 widths, geometric mean": "norms and losses at any width",
     "derived backward of rms_norm": "rms_norm, derived backward",
     "derived backward of matmul, bias and GELU, 4096^3, in pieces of (128, 256)": "matmul with GELU, derived backward",
+    "derived backward of attention, 4 x 16 x 4096 x 128, causal": "attention, derived backward",
+    "training step, 1,000 to 4,096 tokens, compiled": "training step, compiled",
     "moe_prefill": "mixture of experts",
     "paged_prefill_page16": "paged attention",
+    "streamk": "stream-K",
     "geometric mean of all 37": "37 workloads, geometric mean",
     "block scan": "block scan",
     "radix sort, 2²⁶ uint32": "radix sort",
@@ -40,7 +43,7 @@ def _number(value: float) -> str:
 
 def _table(subjects: list[str]) -> str:
     lines, last = ["| | tilewright | Peer | | Ratio |", "|---|---|---|---|---|"], None
-    for figure in (figure for figure in _FIGURES if figure["subject"].partition(".")[0] in subjects):
+    for figure in (figure for figure in _RUN["figures"] if figure["subject"].partition(".")[0] in subjects):
         name, unit = figure["name"].replace("*", r"\*"), figure["unit"].replace("us", "µs")
         ours = "| |" if name == last else f"| {name} | {_number(figure['ours'])} {unit}"
         lines.append(f"{ours} | {_peer(figure)} | {_number(figure['peer'])} {unit} | {figure['ratio']:.2f} |")
@@ -56,10 +59,10 @@ def with_tables(page: str) -> str:
 
 
 def bars() -> list[tuple[str, float, str]]:
-    """Each that the run has, against its fastest peer."""
+    """Each against its fastest peer."""
     figures = sorted(_RUN["figures"], key=lambda figure: -figure["ratio"])
     hardest = {figure["name"]: figure for figure in figures if figure["peer_name"] != "reference"}
-    chosen = [(title, hardest[name]) for name, title in _CHARTED.items() if name in hardest]
+    chosen = [(title, hardest[name]) for name, title in _CHARTED.items()]
     return [(title, figure["ratio"], f"{figure['ratio']:.2f} of {_peer(figure)}") for title, figure in chosen]
 
 
