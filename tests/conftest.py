@@ -167,6 +167,13 @@ def nvrtc(cpu):
         pytest.skip("needs NVRTC")
 
 
+@pytest.fixture
+def clusters():
+    """Under TILEWRIGHT_TARGET, a GPU may rightly refuse a tile that only a cluster can hold."""
+    if Target.named(tw.target_info()["name"]).max_cluster == 1:
+        pytest.skip("needs clusters")
+
+
 @pytest.fixture(autouse=True)
 def artifact_cache():
     """Any test may patch the compiler, so none uses cached artifacts unless its file overrides this fixture."""

@@ -11,10 +11,8 @@ from pathlib import Path
 from unittest import mock
 
 import numpy as np
-import pytest
 
 import tilewright as tw
-from tilewright.backends.cuda.target import Target
 from tilewright.compiler import cache
 from tilewright.compiler.artifact import Artifact
 from tilewright.launch import simulated
@@ -39,12 +37,6 @@ def compiling_what_is_emulated():
         return emulate(variant, *rest)
 
     return mock.patch.object(simulated, "on_emulator", compile_and_emulate)
-
-
-def skip_without_clusters():
-    """Under TILEWRIGHT_TARGET, a GPU may rightly refuse a tile that only a cluster can hold."""
-    if Target.named(tw.target_info()["name"]).max_cluster == 1:
-        pytest.skip("needs clusters")
 
 
 def building_every_artifact():

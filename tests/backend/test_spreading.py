@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from support import integers, launch_saying, skip_without_clusters
+from support import integers, launch_saying
 
 import tilewright as tw
 from tilewright.launch.dump import printed_ir
@@ -38,13 +38,12 @@ def test_reductions(device, shape, piece, axis, blocks):
 @pytest.mark.parametrize(
     "moved", [lambda x: x.cumsum(1), lambda x: x.T.reshape(x.shape), lambda x: x + x[:1, 5:6], lambda x: x[::-1]]
 )
-def test_other_operations_work_across_the_blocks(device, moved):
+def test_other_operations_work_across_the_blocks(device, clusters, moved):
     @tw.kernel
     def applied(y: tw.Out, x: tw.In):
         y.store(moved(x.load_like(y).astype(tw.int32)).astype(tw.int8))
         y[0, 0] = y[1, -1 % y.shape[1]]
 
-    skip_without_clusters()
     xs, y = integers(2, 10000, dtype=np.int8), tw.zeros((2, 10000), tw.int8)
     launch_saying(applied.using(cluster=2, warps=8), y.partition(y.shape), tw.tensor(xs), says=["a cluster of 2"])
     expected = moved(xs.astype(np.int32)).astype(np.int8)
@@ -52,8 +51,7 @@ def test_other_operations_work_across_the_blocks(device, moved):
     np.testing.assert_array_equal(y.numpy(), expected)
 
 
-def test_the_largest_tile(real_device):
-    skip_without_clusters()
+def test_the_largest_tile(real_device, clusters):
     xs, y = integers(3, 2**18, low=0, high=3, dtype=np.float32), tw.zeros((3, 2**18))
     centred(y.partition((1, 2**18)), tw.zeros(1, tw.int32), tw.tensor(xs), 1, 0)
     np.testing.assert_array_equal(y.numpy(), xs + xs.sum(1, keepdims=True) % 7)

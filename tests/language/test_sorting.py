@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from support import integers, skip_without_clusters
+from support import integers
 
 import tilewright as tw
 
@@ -133,8 +133,7 @@ def top_of_row(places: tw.Out, x: tw.In, LENGTH: tw.Const):
     places.store(tw.argsort(row, descending=True)[:, : places.shape[1]])
 
 
-def test_the_top_of_a_row_that_no_block_holds(device):
-    skip_without_clusters()
+def test_the_top_of_a_row_that_no_block_holds(device, clusters):
     x, places = integers(1, 70000, dtype=np.float32, low=-9000, high=9000), tw.zeros((1, 3), tw.int32)
     top_of_row(places.partition((1, 3)), tw.tensor(x), 70000)
     np.testing.assert_array_equal(places.numpy(), np.argsort(-x, kind="stable")[:, :3])
