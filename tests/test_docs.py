@@ -1,4 +1,3 @@
-import os
 import re
 import runpy
 import sys
@@ -14,7 +13,9 @@ def blocks(page, language):
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")])
-def test_a_page_runs_and_prints_what_it_shows(real_device, tmp_path, capsys, page):
+def test_a_page_runs_and_prints_what_it_shows(real_device, tmp_path, capsys, monkeypatch, page):
+    if page == "debugging":  # it shows an H100's report, and names no target
+        monkeypatch.delenv("TILEWRIGHT_TARGET", raising=False)
     code = "\n".join(["import tilewright as tw", *blocks(page, "python")])
     if re.search(r"\.(explain|compile)\(", code) and sys.platform != "linux":
         pytest.skip("needs NVRTC")
@@ -23,8 +24,7 @@ def test_a_page_runs_and_prints_what_it_shows(real_device, tmp_path, capsys, pag
     (tmp_path / "page.py").write_text(code)
     runpy.run_path(str(tmp_path / "page.py"))
     printed = capsys.readouterr().out
-    if not os.environ.get("TILEWRIGHT_TARGET"):  # the pages show an H100's reports
-        assert [shown for shown in blocks(page, "text") if shown not in printed] == []
+    assert [shown for shown in blocks(page, "text") if shown not in printed] == []
 
 
 def test_the_manual_has_no_block_that_is_not_run():

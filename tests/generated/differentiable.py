@@ -116,8 +116,9 @@ class Trial:
         with running_on("cpu"), self.watching():
             # What is planned for one `n` must not be reused for another that needs more.
             kernel.vjp(**self.arguments(start) | {"n": 1}, grads=self.grads, wrt=wrt)
-            for _ in range(4):
-                if (size := terms(*[0] * len(wrt)).abs().sum().item()) < _LARGEST:
+            for halvings_left in range(4, -1, -1):
+                size = terms(*[0] * len(wrt)).abs().sum().item()
+                if size < _LARGEST or not halvings_left:
                     break
                 start = {name: x / 2 for name, x in start.items()}
             rounding = 2e-15 * max(size, 100)

@@ -262,7 +262,8 @@ def empty_cache(monkeypatch, tmp_path):
 def test_a_tuned_kernel_takes_splits(real_device, empty_cache):
     tuned, out = tw.autotune(out=[4, 8], BY=[1])(add_segment), tw.zeros(10, tw.int64)
     assert tuned.best(out, splits=tw.tensor(OFFSETS))["out"] in (4, 8)
-    assert "BY=1" in tuned.explain(out, splits=tw.tensor(OFFSETS), target="sm_90a")
+    how = "nothing is timed: it takes" if real_device == "cpu" else "tuned to"
+    assert f"{how} out=" in tuned.explain(out, splits=tw.tensor(OFFSETS), target="sm_90a")
     tuned(out, splits=tw.tensor(OFFSETS))
     assert out.tolist() == SEGMENTS
     tuned(out.partition(2), splits=tw.tensor([0, 9, 10, 10]))
