@@ -18,7 +18,7 @@ check() {
     racecheck)
       # It takes two atomic stores to one place for a race, as it does the repeated rank that a kernel refuses.
       skipped+=" or scatter_to_atomic or must_be_a_permutation"
-      filter+=(--kernel-name kns=nvjet)  # cuBLAS's products crash under it if they are left out
+      filter+=(--kernel-name kns=nvjet)  # cuBLAS's products seem to crash it if they are left out
       most=$((1 << 22))                  # one larger launch can hold the GPU for minutes
       ;;
     initcheck) filter=() options+=(--fill-tma-outputs) ;;
