@@ -38,7 +38,7 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=25, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
-_PYTORCH_POOL = 2 << 30  # bytes
+_PYTORCH_POOL = 2048  # MiB
 GPU = [
     pytest.param(name, marks=[pytest.mark.gpu, pytest.mark.skipif(not driver.device_count(), reason="needs a GPU")])
     for name in ("cuda", "cuda-sm_80", "cuda-sm_89", "cuda-sm_120")
@@ -100,15 +100,23 @@ def _fill_tma_outputs():
 
 
 @pytest.fixture(autouse=True)
-def _pytorch_s_memory_is_filled(request):
-    """TMA also stores to PyTorch's tensors, so for initcheck its pools of large and of small blocks start written."""
+def _pytorch_s_memory_is_filled(request, monkeypatch):
+    """TMA also stores to PyTorch's tensors, so for initcheck its pools start written. Each graph has its own pools."""
     if not request.config.getoption("--fill-tma-outputs"):
         return
     import torch
 
-    if torch.cuda.memory_reserved() < _PYTORCH_POOL:
-        blocks = [torch.zeros(size, dtype=torch.uint8, device="cuda") for size in (_PYTORCH_POOL, *[1 << 20] * 128)]
+    def fill_pools(large, small):  # MiB
+        blocks = [torch.zeros(size << 20, dtype=torch.uint8, device="cuda") for size in (large, *[1] * small)]
         blocks.clear()
+
+    def begin_by_filling(graph, *args, begin=torch.cuda.CUDAGraph.capture_begin, **options):
+        begin(graph, *args, **options)
+        fill_pools(large=32, small=8)
+
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "capture_begin", begin_by_filling)
+    if torch.cuda.memory_reserved() < _PYTORCH_POOL << 20:
+        fill_pools(large=_PYTORCH_POOL, small=128)
 
 
 @functools.cache
