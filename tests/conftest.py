@@ -106,17 +106,18 @@ def _pytorch_s_memory_is_filled(request, monkeypatch):
         return
     import torch
 
-    def fill_pools(large, small):  # MiB
-        blocks = [torch.zeros(size << 20, dtype=torch.uint8, device="cuda") for size in (large, *[1] * small)]
+    def fill_pools(large_mib, small_blocks):
+        sizes = (large_mib, *[1] * small_blocks)
+        blocks = [torch.zeros(size << 20, dtype=torch.uint8, device="cuda") for size in sizes]
         blocks.clear()
 
     def begin_by_filling(graph, *args, begin=torch.cuda.CUDAGraph.capture_begin, **options):
         begin(graph, *args, **options)
-        fill_pools(large=32, small=8)
+        fill_pools(large_mib=32, small_blocks=8)  # captured, so it runs at each replay
 
     monkeypatch.setattr(torch.cuda.CUDAGraph, "capture_begin", begin_by_filling)
     if torch.cuda.memory_reserved() < _PYTORCH_POOL << 20:
-        fill_pools(large=_PYTORCH_POOL, small=128)
+        fill_pools(large_mib=_PYTORCH_POOL, small_blocks=128)
 
 
 @functools.cache
