@@ -123,7 +123,7 @@ SETUPS = {  # the longest first
         also("cd .. && tilewright doctor", "a kernel runs"),
     ],
 }
-NEED_A_GPU = ["tests/sanitize.sh", "compute-sanitizer *"]
+NEED_A_GPU = ["tests/sanitize.sh", "tests/sanitize.sh *", "compute-sanitizer *"]
 ONLY_MENTIONED = ["python -c", "tilewright"]
 PROGRAMS = r"uvx?|pip|python3?|pytest|tilewright|mkdocs|ruff|lint-imports|compute-sanitizer|\S+\.sh"
 
